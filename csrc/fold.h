@@ -1,0 +1,27 @@
+// The adjoint job: writes each cell of a dense source as the sum of the padded cells that read it.
+#pragma once
+
+#include "table.h"
+#include "threads.h"
+
+namespace anypad {
+
+class Fold {
+ public:
+  Fold(Geometry geometry, Float format, const Kernels& kernels);
+  void run(char* source, const char* padded, Team team) const;
+
+  const Geometry geometry;
+  Index bytes = 0;  // The memory traffic of one run.
+
+ private:
+  struct Walk;
+
+  const SumKernels& sums_;
+  const SumKernels& wide_;  // The same, for items that are sums already.
+  Index widening_;          // Bytes of a sum per byte of an item.
+  std::optional<Table> table_;
+  Tasks tasks_;
+};
+
+}  // namespace anypad

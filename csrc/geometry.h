@@ -1,0 +1,96 @@
+// Which cell of a source goes where in a padded array, checked so that following it is safe.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels.h"
+
+namespace anypad {
+
+constexpr int kMaxRank = 65;
+constexpr Index kFill = -1;  // The source of a run that holds the fill.
+
+// Throw std::invalid_argument, which Python sees as ValueError.
+void require(bool condition, const char* message);
+Index checked_product(Index a, Index b);
+
+// Bytes [low, high) around an array's first element.
+struct Extent {
+  Index low, high;
+  void stretch(Index size, Index stride);
+  bool holds(const Extent& other) const { return low <= other.low && other.high <= high; }
+};
+
+struct Range {
+  Index begin, end;
+};
+
+// Consecutive padded cells that read source, source + step, ...
+struct Run {
+  Index source, step, length;
+};
+
+// Padded positions [start, start + length), which repeat a cycle of runs.
+struct Segment {
+  Index start, length;
+  std::vector<Run> cycle;
+  Index period = 0;
+
+  Range clip(Range range) const {
+    return {std::max(range.begin, start), std::min(range.end, start + length)};
+  }
+
+  // Calls visit(position, run) for the runs of a clipped range, cut to fit it.
+  template <class Visit>
+  void for_each_run(Range range, Visit&& visit) const {
+    Index skipped = range.begin - start;
+    if (skipped >= period) skipped %= period;
+    for (Index at = range.begin; at < range.end;) {
+      for (const Run& run : cycle) {
+        const Index length = std::min(run.length - skipped, range.end - at);
+        if (length > 0) {
+          visit(at, Run{run.source + skipped * run.step, run.step, length});
+          at += length;
+        }
+        skipped = std::max<Index>(0, skipped - run.length);
+      }
+    }
+  }
+};
+
+// Strides are in bytes. Positions that no segment covers are left alone.
+struct Axis {
+  Index size, padded_size, stride, padded_stride;
+  std::vector<Segment> segments;
+
+  Index covered() const;
+};
+
+// Axes from outermost to innermost, over cells of `cell` contiguous bytes.
+struct Geometry {
+  Geometry(std::vector<Axis> axes, Index cell);
+  int rank() const { return int(axes.size()); }
+
+  std::vector<Axis> axes;
+  Index cell;
+  Extent source, padded;
+};
+
+// Cuts an index space into tasks: one index on each axis before `level`, a range on that one.
+// The cut ignores the number of threads, so sums come out the same with any.
+class Tasks {
+ public:
+  Tasks() = default;
+  Tasks(std::vector<Index> sizes, int level, Index positions);
+  Index count() const { return count_; }
+  int level() const { return level_; }
+  void box(Index task, Range* ranges) const;
+
+ private:
+  std::vector<Index> sizes_;
+  int level_ = 0;
+  Index positions_ = 1, cuts_ = 1, count_ = 1;
+};
+
+}  // namespace anypad

@@ -1,0 +1,156 @@
+#include "kernels.h"
+
+#include "vector.h"
+
+#ifndef ANYPAD_ISA
+#define ANYPAD_ISA baseline
+#endif
+#define ANYPAD_QUOTE(name) #name
+#define ANYPAD_NAME(name) ANYPAD_QUOTE(name)
+
+namespace anypad {
+namespace {
+
+using Bits = std::uint32_t;
+float as_float(Bits bits) { return load<float>(&bits); }
+Bits as_bits(float value) { return load<Bits>(&value); }
+
+// Each format says how its items widen into sums and round back, to the nearest even.
+template <class T>
+struct Exact {
+  using Item = T;
+  using Sum = T;
+  static Sum widen(Item item) { return item; }
+  static Item round(Sum sum) { return sum; }
+#ifdef ANYPAD_VECTORS
+  static Vector window(const char* from) { return load<Vector>(from); }
+#endif
+};
+
+struct Bfloat16 {
+  using Item = std::uint16_t;
+  using Sum = float;
+  static Sum widen(Item item) { return as_float(Bits{item} << 16); }
+  static Item round(Sum sum) {
+    const Bits bits = as_bits(sum);
+    return Item(sum != sum ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  }
+#ifdef ANYPAD_VECTORS
+  static Vector window(const char* from) { return widen_bfloat16(from); }
+#endif
+};
+
+struct Float16 {
+  using Item = std::uint16_t;
+  using Sum = float;
+  static constexpr Bits kRebias = (127 - 15) << 23;
+  static Sum widen(Item item) {
+    const Bits size = item & 0x7fff;
+    const Bits normal = (size << 13) + (size >= 0x7c00 ? 2 * kRebias : kRebias);
+    const Bits subnormal = as_bits(float(int(size)) * 0x1p-24f);
+    return as_float((size < 0x400 ? subnormal : normal) | Bits(item & 0x8000) << 16);
+  }
+  static Item round(Sum sum) {
+    const Bits size = as_bits(sum) & 0x7fffffff;
+    const Bits normal = (size - kRebias + 0xfff + (size >> 13 & 1)) >> 13;
+    // Beside 0.5, the last bit of a float32 is worth that of a subnormal float16.
+    const Bits subnormal = as_bits(as_float(size) + 0.5f) - as_bits(0.5f);
+    const Bits finite = size < as_bits(0x1p-14f) ? subnormal : normal;
+    const Bits beyond = size > 0x7f800000 ? 0x7e00 : 0x7c00;
+    return Item((size < as_bits(0x1p16f) ? finite : beyond) | (as_bits(sum) >> 16 & 0x8000));
+  }
+#ifdef ANYPAD_VECTORS
+  static Vector window(const char* from) { return widen_float16(from); }
+#endif
+};
+
+// The general sum: any strides, any cell. It wins on long rows, where it is one vector loop.
+template <class Format>
+void add(Stream cells, Index floats) {
+  using Item = typename Format::Item;
+  using Sum = typename Format::Sum;
+  if (cells.from_stride == floats * Index{sizeof(Item)} &&
+      cells.to_stride == floats * Index{sizeof(Sum)}) {
+    floats *= cells.count;
+    cells.count = 1;
+  }
+  for (Index cell = 0; cell < cells.count; ++cell) {
+    const char* from = cells.from + cell * cells.from_stride;
+    char* to = cells.to + cell * cells.to_stride;
+    for (Index i = 0; i < floats; ++i, from += sizeof(Item), to += sizeof(Sum)) {
+      store(to, load<Sum>(to) + Format::widen(load<Item>(from)));
+    }
+  }
+}
+
+template <class Format>
+void round(const char* sums, char* to, Index count) {
+  using Sum = typename Format::Sum;
+  for (Index i = 0; i < count; ++i, sums += sizeof(Sum), to += sizeof(typename Format::Item)) {
+    store(to, Format::round(load<Sum>(sums)));
+  }
+}
+
+#ifdef ANYPAD_VECTORS
+constexpr int kVectorBytes = sizeof(Vector);
+
+// Follows a recipe for each block. It wins on short rows and small planes, where a loop over
+// runs spends its time on bookkeeping: here a border costs one shuffle, whatever its mode.
+template <class Format, class Combine>
+void follow(const Recipe recipe, const Stream blocks, const Vector start, Combine combine) {
+  constexpr int kRead = kVectorBytes * sizeof(typename Format::Item) / sizeof(typename Format::Sum);
+  for (Index block = 0; block < blocks.count; ++block) {
+    const char* from = blocks.from + block * blocks.from_stride;
+    char* to = blocks.to + block * blocks.to_stride;
+    const std::int32_t* offset = recipe.offsets;
+    const std::uint8_t* picks = recipe.picks;
+    for (const Step* next = recipe.steps; next != recipe.end; ++next) {
+      const Step step = *next;
+      if (step.straight) {
+        for (Index i = 0; i < step.straight; ++i) {
+          store(to + step.to + i * kVectorBytes, Format::window(from + step.from + i * kRead));
+        }
+        continue;
+      }
+      Vector result = start;
+      for (int i = 0; i < step.windows; ++i, ++offset, picks += kVectorBytes) {
+        result = combine(result, Format::window(from + *offset), load<Vector>(picks));
+      }
+      store(to + step.to, result);
+    }
+  }
+}
+
+void shuffle(const Recipe& recipe, Stream blocks, const char* fill) {
+  follow<Exact<char>>(
+      recipe, blocks, load<Vector>(fill),
+      [](Vector kept, Vector window, Vector picks) { return merge(kept, window, picks); });
+}
+
+template <class Format>
+void gather(const Recipe& recipe, Stream blocks) {
+  typedef typename Format::Sum Sums __attribute__((vector_size(kVectorBytes)));
+  follow<Format>(recipe, blocks, Vector{}, [](Vector sums, Vector window, Vector picks) {
+    return Vector(Sums(sums) + Sums(merge(Vector{}, window, picks)));
+  });
+}
+#else
+constexpr int kVectorBytes = 0;
+constexpr auto shuffle = nullptr;
+template <class Format>
+constexpr auto gather = nullptr;
+#endif
+
+template <class Format>
+constexpr SumKernels kSums = {gather<Format>, add<Format>, round<Format>,
+                              sizeof(typename Format::Item), sizeof(typename Format::Sum)};
+
+}  // namespace
+
+const Kernels ANYPAD_ISA = {
+    ANYPAD_NAME(ANYPAD_ISA),
+    kVectorBytes,
+    shuffle,
+    {kSums<Float16>, kSums<Bfloat16>, kSums<Exact<float>>, kSums<Exact<double>>}};
+
+}  // namespace anypad

@@ -1,0 +1,166 @@
+#include "move.h"
+
+#include <cstdlib>
+#include <cstring>
+
+namespace anypad {
+namespace {
+
+constexpr Index kCacheLine = 64;
+
+// Two moves of a fixed size, which may overlap, cover any cell of up to twice that size.
+template <int kSize, bool kExact>
+void copy_small(const Stream cells, const Index cell) {
+  for (Index i = 0; i < cells.count; ++i) {
+    const char* from = cells.from + i * cells.from_stride;
+    char* to = cells.to + i * cells.to_stride;
+    std::memmove(to, from, kSize);
+    if (!kExact) std::memmove(to + cell - kSize, from + cell - kSize, kSize);
+  }
+}
+
+// The general copy: any strides, any cell. It wins on long rows, where it is one memmove.
+void copy_cells(const Stream cells, const Index cell) {
+  if (cells.from_stride == cell && cells.to_stride == cell) {
+    std::memmove(cells.to, cells.from, cells.count * cell);
+    return;
+  }
+  if (cell == 1) return copy_small<1, true>(cells, cell);
+  if (cell == 2) return copy_small<2, true>(cells, cell);
+  if (cell == 3) return copy_small<2, false>(cells, cell);
+  if (cell == 4) return copy_small<4, true>(cells, cell);
+  if (cell < 8) return copy_small<4, false>(cells, cell);
+  if (cell == 8) return copy_small<8, true>(cells, cell);
+  if (cell <= 16) return copy_small<8, false>(cells, cell);
+  for (Index i = 0; i < cells.count; ++i) {
+    std::memmove(cells.to + i * cells.to_stride, cells.from + i * cells.from_stride, cell);
+  }
+}
+
+// Repeats the first `period` bytes up to `total`, doubling while the pattern fits in cache.
+// It wins on wide borders, however short the axis that they repeat.
+void repeat(char* bytes, Index period, Index total) {
+  for (Index done = period; done < total;) {
+    const Index length = std::min(period, total - done);
+    std::memcpy(bytes + done, bytes, length);
+    done += length;
+    if (period < kTaskBytes / 8) period = done;
+  }
+}
+
+}  // namespace
+
+// One task's descent through the axes. A null source stands for the fill.
+struct Move::Walk {
+  const Move& job;
+  std::string_view fill;  // A whole number of items.
+  Range box[kMaxRank];
+
+  void fill_bytes(char* to, Index total) const {
+    const Index head = std::min(total, Index(fill.size()));
+    std::memcpy(to, fill.data(), head);
+    repeat(to, head, total);
+  }
+
+  void write_row(Stream cells) const {
+    const Index cell = job.geometry.cell;
+    if (cells.from) return copy_cells(cells, cell);
+    fill_bytes(cells.to, cell);
+    copy_cells({cells.to, 0, cells.to + cells.to_stride, cells.to_stride, cells.count - 1}, cell);
+  }
+
+  void write_blocks(int level, Stream blocks, bool consecutive) const {
+    const std::optional<Table>& table = job.table_;
+    if (blocks.from && table && level == table->level && blocks.count >= table->group &&
+        (consecutive || table->group == 1)) {
+      const Index group = table->group, last = blocks.count - group;
+      const Stream groups{blocks.from, blocks.from_stride * group, blocks.to,
+                          blocks.to_stride * group, blocks.count / group};
+      job.kernels_.shuffle(table->recipe(), groups, fill.data());
+      if (blocks.count % group == 0) return;
+      const Stream overlap{blocks.from + last * blocks.from_stride, 0,
+                           blocks.to + last * blocks.to_stride, 0, 1};
+      return job.kernels_.shuffle(table->recipe(), overlap, fill.data());
+    }
+    for (Index i = 0; i < blocks.count; ++i) {
+      descend(level + 1, blocks.from ? blocks.from + i * blocks.from_stride : nullptr,
+              blocks.to + i * blocks.to_stride);
+    }
+  }
+
+  void descend(int level, const char* source, char* padded) const {
+    const Axis& axis = job.geometry.axes[level];
+    const Index stride = axis.padded_stride;
+    const bool dense = level >= job.dense_level_ && level >= job.tasks_.level();
+    for (const Segment& segment : axis.segments) {
+      const Range range = segment.clip(box[level]);
+      if (range.begin >= range.end) continue;
+      const Index end = dense ? std::min(range.end, range.begin + segment.period) : range.end;
+      segment.for_each_run({range.begin, end}, [&](Index at, Run run) {
+        const char* from =
+            source && run.source != kFill ? source + run.source * axis.stride : nullptr;
+        Stream stream{from, run.step * axis.stride, padded + at * stride, stride, run.length};
+        if (dense && !from) return fill_bytes(stream.to, run.length * stride);
+        const bool is_long_constant = dense && run.step == 0 && run.length > 16;
+        if (is_long_constant) stream.count = 1;
+        if (level == job.geometry.rank() - 1) {
+          write_row(stream);
+        } else {
+          write_blocks(level, stream, run.step == 1);
+        }
+        if (is_long_constant) repeat(stream.to, stride, run.length * stride);
+      });
+      if (end < range.end) {
+        repeat(padded + range.begin * stride, segment.period * stride,
+               (range.end - range.begin) * stride);
+      }
+    }
+  }
+};
+
+Move::Move(Geometry given, Index item, const Kernels& kernels)
+    : geometry(std::move(given)), item_(item), kernels_(kernels), dense_level_(geometry.rank()) {
+  require(item > 0 && geometry.cell % item == 0, "a cell is not a whole number of items");
+  const std::vector<Axis>& axes = geometry.axes;
+  for (Index stride = geometry.cell; dense_level_ > 0; stride *= axes[--dense_level_].padded_size) {
+    const Axis& axis = axes[dense_level_ - 1];
+    if (axis.padded_stride != stride || axis.covered() != axis.padded_size) break;
+  }
+  // Vectors start on whole items, so one vector of fill serves them all.
+  if (kernels.vector_bytes % item == 0) {
+    table_ = Table::compile(geometry, std::max(0, dense_level_ - 1), {item, item, false},
+                            kernels.vector_bytes);
+  }
+
+  std::vector<Index> sizes;
+  for (const Axis& axis : axes) sizes.push_back(axis.padded_size);
+  // A cell far from its neighbours costs a whole cache line.
+  bytes = std::max(geometry.cell, std::min(std::abs(axes.back().padded_stride), kCacheLine));
+  for (int level = geometry.rank() - 1; level >= 0; --level) {
+    const Index group = table_ && level == table_->level ? table_->group : 1;
+    const bool fits =
+        bytes <= kTaskBytes || level == geometry.rank() - 1 || (table_ && level >= table_->level);
+    const bool whole = bytes * axes[level].covered() <= kTaskBytes;
+    if (fits)
+      tasks_ = Tasks(sizes, level, whole ? sizes[level] : (kTaskBytes / bytes / group + 1) * group);
+    bytes *= axes[level].covered();
+  }
+}
+
+void Move::run(const char* source, char* padded, std::string_view fill, Team team) const {
+  require(Index(fill.size()) == item_, "the fill is not one item");
+  char pattern[4 * kWidestVector];
+  if (fill.size() <= sizeof pattern) {
+    std::memcpy(pattern, fill.data(), fill.size());
+    fill = {pattern, sizeof pattern / fill.size() * fill.size()};
+    repeat(pattern, item_, Index(fill.size()));
+  }
+  const auto run_task = [&](Index task) {
+    Walk walk{*this, fill, {}};
+    tasks_.box(task, walk.box);
+    walk.descend(0, source, padded);
+  };
+  parallel_for(tasks_.count(), bytes, team, std::cref(run_task));
+}
+
+}  // namespace anypad

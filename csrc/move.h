@@ -1,0 +1,30 @@
+// The forward job: writes each covered cell of the padded array, from the source or the fill.
+#pragma once
+
+#include <string_view>
+
+#include "table.h"
+#include "threads.h"
+
+namespace anypad {
+
+class Move {
+ public:
+  // The fill repeats every `item` bytes.
+  Move(Geometry geometry, Index item, const Kernels& kernels);
+  void run(const char* source, char* padded, std::string_view fill, Team team) const;
+
+  const Geometry geometry;
+  Index bytes = 0;  // The memory traffic of one run.
+
+ private:
+  struct Walk;
+
+  Index item_;
+  const Kernels& kernels_;
+  int dense_level_;  // From this axis inwards, every padded byte is written and they are adjacent.
+  std::optional<Table> table_;
+  Tasks tasks_;
+};
+
+}  // namespace anypad

@@ -1,0 +1,135 @@
+#include "threads.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#ifndef _WIN32
+#include <dlfcn.h>
+#include <pthread.h>
+#endif
+
+namespace anypad {
+namespace {
+
+// Each thread works through a lane of neighbouring tasks, then helps with the other lanes.
+// So a thread keeps to its own pages, and one that starts late or never delays nobody.
+class Batch {
+ public:
+  Batch(Index tasks, int threads, const std::function<void(Index)>& run)
+      : lanes_(threads), run_(run) {
+    const Index share = (tasks + threads - 1) / threads;
+    for (int i = 0; i < threads; ++i) {
+      lanes_[i].next = i * share;
+      lanes_[i].end = std::min(tasks, (i + 1) * share);
+    }
+  }
+
+  void work() {
+    const size_t own = std::this_thread::get_id() == caller_ ? 0 : ++helpers_;
+    for (size_t i = 0; i < lanes_.size(); ++i) {
+      Lane& lane = lanes_[(own + i) % lanes_.size()];
+      for (Index task; (task = lane.next++) < lane.end;) run_(task);
+    }
+  }
+
+ private:
+  struct alignas(64) Lane {
+    std::atomic<Index> next;
+    Index end;
+  };
+  std::vector<Lane> lanes_;
+  const std::function<void(Index)>& run_;
+  const std::thread::id caller_ = std::this_thread::get_id();
+  std::atomic<size_t> helpers_{0};
+};
+
+class Pool {
+ public:
+  void run(Batch& batch, int helpers) {
+    const std::unique_lock turn(turn_, std::try_to_lock);
+    if (!turn) return batch.work();  // Another caller has the helpers, and so the cores.
+    try {
+      for (; started_ < helpers; ++started_) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error&) {
+      // Out of threads: those that there are share the work.
+    }
+    offer(&batch, helpers);
+    for (int i = 0; i < helpers; ++i) wake_.notify_one();
+    batch.work();
+    offer(nullptr, 0);
+    while (working_ > 0) std::this_thread::yield();
+  }
+
+ private:
+  void offer(Batch* batch, int seats) {
+    const std::lock_guard lock(mutex_);
+    batch_ = batch;
+    seats_ = seats;
+  }
+
+  [[noreturn]] void serve() {
+    using Clock = std::chrono::steady_clock;
+    for (;;) {
+      // Waking a sleeping thread takes as long as a small job, so linger for the next one.
+      const auto bedtime = Clock::now() + std::chrono::microseconds(100);
+      while (seats_ == 0 && Clock::now() < bedtime) std::this_thread::yield();
+      std::unique_lock lock(mutex_);
+      wake_.wait(lock, [this] { return seats_ > 0; });
+      --seats_;
+      ++working_;
+      Batch* batch = batch_;
+      lock.unlock();
+      batch->work();
+      --working_;
+    }
+  }
+
+  std::mutex turn_, mutex_;
+  std::condition_variable wake_;
+  Batch* batch_ = nullptr;
+  std::atomic<int> seats_{0}, working_{0};
+  int started_ = 0;
+};
+
+// Never destroyed: its threads outlive every static destructor.
+Pool* pool = new Pool;
+
+#ifdef _WIN32
+bool run_on_openmp(Batch&, int) { return false; }
+#else
+// A forked child inherits a pool's state without its threads. Ours starts anew; OpenMP's hangs.
+bool forked = false;
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+  pool = new Pool;
+  forked = true;
+});
+
+bool run_on_openmp(Batch& batch, int threads) {
+  if (forked) return false;
+  using Parallel = void(void (*)(void*), void*, unsigned, unsigned);
+  static const auto parallel = reinterpret_cast<Parallel*>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  if (parallel) parallel([](void* self) { static_cast<Batch*>(self)->work(); }, &batch, threads, 0);
+  return parallel != nullptr;
+}
+#endif
+
+}  // namespace
+
+void parallel_for(Index tasks, Index bytes, Team team, const std::function<void(Index)>& run) {
+  const int threads = int(std::min({Index{team.threads}, tasks, bytes / kBytesPerThread}));
+  if (threads <= 1) {
+    for (Index task = 0; task < tasks; ++task) run(task);
+    return;
+  }
+  Batch batch(tasks, threads, run);
+  // OpenMP gets the whole team, because it ends and restarts threads when a team's size changes.
+  if (!team.borrow_openmp || !run_on_openmp(batch, team.threads)) pool->run(batch, threads - 1);
+}
+
+}  // namespace anypad

@@ -1,0 +1,23 @@
+// Runs tasks on several threads.
+#pragma once
+
+#include <functional>
+
+#include "kernels.h"
+
+namespace anypad {
+
+constexpr Index kTaskBytes = 64 << 10;
+constexpr Index kBytesPerThread = 256 << 10;  // Less is done before a thread could join in.
+
+struct Team {
+  int threads;
+  // Use the OpenMP threads of the process, if it has any. PyTorch's keep spinning after each
+  // operation, so threads of our own would have to fight them for the cores.
+  bool borrow_openmp;
+};
+
+// Calls run(task) once for each task in [0, tasks), which move `bytes` in all. It may not throw.
+void parallel_for(Index tasks, Index bytes, Team team, const std::function<void(Index)>& run);
+
+}  // namespace anypad
