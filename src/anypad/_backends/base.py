@@ -1,0 +1,128 @@
+"""The backend of any array-API library, and what every other backend starts from."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+import array_api_compat
+import numpy as np
+
+from anypad._arguments import Dimensions
+from anypad._engines import portable
+from anypad._fills import Fills, check_kind, read_values
+from anypad._plan import Plan
+from anypad._toolkit import Toolkit, describe
+from anypad._types import Array, Shape
+
+# A prepared call serves every array with the signature of the one that it was prepared for, and
+# holds on to none. Its second argument is `out`.
+Call: TypeAlias = Callable[[Array, Array | None], Array]
+
+
+class Backend:
+    def signature(self, x: Array) -> Hashable | None:
+        """All that a prepared call depends on, or None if it must not be cached."""
+        return None
+
+    def shape(self, x: Array) -> Shape:
+        if None in x.shape:
+            raise ValueError(f"padding needs every length, but the shape is {x.shape}")
+        return tuple(x.shape)
+
+    def dimensions(self, x: Array) -> Dimensions:
+        return Dimensions(x.ndim)
+
+    def toolkit(self, x: Array) -> Toolkit:
+        xp = array_api_compat.array_namespace(x)
+        return Toolkit(xp, x.dtype, describe(xp, x.dtype), array_api_compat.device(x), x.ndim)
+
+    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
+        """A fill that is not a Python number, in the library, device and dtype of `x`."""
+        if is_host_data(fill):
+            return self.from_host(read_values(fill, kit.info), kit)
+        if not self.is_own(fill, x):
+            raise TypeError(
+                f"the fill is a {type(fill).__name__}, but the array is a {type(x).__name__}. "
+                "Give a number, a NumPy array or an array of the same library"
+            )
+        self.check_device(fill, x)
+        values = self.host_values(fill)
+        if values is None:
+            check_kind(self.toolkit(fill).info, kit.info)
+        else:
+            read_values(values, kit.info)
+        if kit.info.kind != "complex" and self.toolkit(fill).info.kind == "complex":
+            fill = kit.xp.real(fill)
+        return kit.xp.astype(fill, kit.dtype)
+
+    def is_own(self, fill: Array, x: Array) -> bool:
+        return type(fill) is type(x)
+
+    def check_device(self, fill: Array, x: Array) -> None:
+        if fill.device != x.device:
+            raise ValueError(
+                f"the fill is on {fill.device}, but the array is on {x.device}. Move it there"
+            )
+
+    def host_values(self, fill: Array) -> np.ndarray | None:
+        """A fill's values, unless reading them would need a transfer or a computation."""
+        try:
+            return np.from_dlpack(fill)
+        except (BufferError, RuntimeError, ValueError):
+            return None
+
+    def from_host(self, values: np.ndarray, kit: Toolkit) -> Array:
+        if values.dtype == bool and kit.info.kind != "bool":
+            values = values.astype(np.uint8)
+        if not kit.info.is_inexact:
+            values = values.astype(kit.info.name)
+        return kit.xp.asarray(values.tolist(), dtype=kit.dtype, device=kit.device)
+
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+        if out is not None:
+            raise self.immutable("out=", x)
+        kit = self.toolkit(x)
+        return lambda x, _: _unshared(kit, portable.pad(kit, x, plan, fills), not plan.borders)
+
+    def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
+        kit = self.toolkit(y)
+
+        def adjoint(y: Array, _: None) -> Array:
+            sums = portable.adjoint(kit, y, plan, kit.add_at)
+            return kit.xp.astype(sums, kit.dtype, copy=True)
+
+        return adjoint
+
+    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
+        raise self.immutable("fill_halo", y)
+
+    def unpad(self, y: Array, plan: Plan) -> Array:
+        return y[plan.interior]
+
+    def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
+        """The items, each padded to one shape, along a new first axis."""
+        jobs = zip(items, plans, fills, strict=True)
+        padded = [self.prepare_pad(x, plan, fill, None)(x, None) for x, plan, fill in jobs]
+        return self.toolkit(items[0]).xp.stack(padded)
+
+    def mask_like(self, mask: np.ndarray, batch: Array) -> Array:
+        kit = self.toolkit(batch)
+        return kit.xp.asarray(mask, device=kit.device)
+
+    def immutable(self, what: str, x: Array) -> TypeError:
+        return TypeError(
+            f"{what} takes NumPy arrays and PyTorch tensors, which can be written in place, but "
+            f"got a {type(x).__name__}. Use the array that pad returns"
+        )
+
+
+def is_host_data(value: Any) -> bool:
+    """True for NumPy's own types, and for all that is no array: lists, strings, objects."""
+    is_array = hasattr(value, "shape") and hasattr(value, "dtype")
+    return not is_array or isinstance(value, (np.ndarray, np.generic))
+
+
+def _unshared(kit: Toolkit, result: Array, may_be_view: bool) -> Array:
+    return kit.xp.astype(result, kit.dtype, copy=True) if may_be_view else result
+
+
+ARRAY_API = Backend()

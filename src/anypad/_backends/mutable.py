@@ -1,0 +1,187 @@
+"""What NumPy and PyTorch share: allocate once, move the interior, then write the borders."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from anypad._backends.base import Backend, Call
+from anypad._engines import in_place, native, segments
+from anypad._engines.native import Port, Rewrite, Write
+from anypad._fills import Fills
+from anypad._layout import Layout, dense_strides
+from anypad._modes.copying import Constant
+from anypad._plan import Axis, Plan
+from anypad._toolkit import Toolkit, is_number
+from anypad._types import Array
+
+Allocate = Callable[[Array], Array]  # Takes an array of the wanted dtype and device.
+
+
+class MutableBackend(Backend):
+    def layout(self, x: Array) -> Layout:
+        raise NotImplementedError
+
+    def allocator(self, x: Array, layout: Layout) -> Allocate:
+        raise NotImplementedError
+
+    def port(self, x: Array) -> Port | None:
+        """None if the native engine cannot take the array."""
+        raise NotImplementedError
+
+    def fill_bytes(self, number: complex, x: Array) -> bytes:
+        raise NotImplementedError
+
+    def check_writable(self, y: Array, what: str) -> None:
+        """Refuse an array that is read-only, or whose cells share memory."""
+        layout = self.layout(y)
+        cells = zip(layout.shape, layout.strides, strict=True)
+        if 0 not in layout.shape and any(size > 1 and stride == 0 for size, stride in cells):
+            raise ValueError(f"{what} is a broadcast view, whose cells share memory. Copy it first")
+
+    def overlap_test(self, x: Array, out: Array) -> Callable[[Array, Array], bool]:
+        raise NotImplementedError
+
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+        if out is not None:
+            return self._prepare_into(x, plan, fills, out)
+        padded = self.layout(x).like(plan.padded_shape)
+        allocate, write = self.allocator(x, padded), self.writer(x, plan, fills, padded)
+
+        def pad(x: Array, _: None) -> Array:
+            y = allocate(x)
+            write(x, y)
+            return y
+
+        return pad
+
+    def check_out(self, x: Array, plan: Plan, out: Array) -> None:
+        if not self.is_own(out, x):
+            raise TypeError(f"out is a {type(out).__name__}, but x is a {type(x).__name__}")
+        if tuple(out.shape) != plan.padded_shape:
+            raise ValueError(f"out has shape {tuple(out.shape)}, but needs {plan.padded_shape}")
+        if out.dtype != x.dtype:
+            raise TypeError(f"out has dtype {out.dtype}, but needs that of x, {x.dtype}")
+        if out.device != x.device:
+            raise ValueError(f"out is on {out.device}, but needs to be with x, on {x.device}")
+
+    def _prepare_into(self, x: Array, plan: Plan, fills: Fills, out: Array) -> Call:
+        self.check_out(x, plan, out)
+        self.check_writable(out, "out")
+        overlaps = self.overlap_test(x, out)
+        write = self.writer(x, plan, fills, self.layout(out))
+
+        def pad_into(x: Array, out: Array) -> Array:
+            if overlaps(x, out):
+                raise ValueError(
+                    "out overlaps x. To refresh the border around data that is already in place, "
+                    "use fill_halo"
+                )
+            write(x, out)
+            return out
+
+        return pad_into
+
+    def writer(self, x: Array, plan: Plan, fills: Fills, padded: Layout) -> Write:
+        """Writes every cell of an output with the given layout."""
+        if 0 in padded.shape:
+            return lambda x, y: None
+        kit, port = self.toolkit(x), self.port(x)
+        fill, moved = self._shared_fill(x, plan.axes, fills) if port else (b"", 0)
+        if port and 0 not in plan.shape and moved == len(plan.axes):
+            return native.mover(port, plan, self.layout(x), padded, fill)
+        if plan.crops:
+            whole = MutableBackend.prepare_pad(self, x, plan.uncropped(), fills, None)
+            return lambda x, y: in_place.assign(y, ..., whole(x, None)[plan.kept])
+
+        if port and 0 not in plan.shape:
+            place = native.mover(port, plan, self.layout(x), padded, fill)
+        else:
+            place, moved = lambda x, y: in_place.assign(y, plan.interior, x), 0
+        steps = self._border_steps(x, kit, plan, plan.axes[moved:], fills, padded)
+
+        def write(x: Array, y: Array) -> None:
+            place(x, y)
+            for step in steps:
+                step(y)
+
+        return write
+
+    def _shared_fill(self, x: Array, axes: Sequence[Axis], fills: Fills) -> tuple[bytes, int]:
+        """A native move takes one fill: that, and how many of the first axes it can finish."""
+        shared = b""
+        for count, axis in enumerate(axes):
+            for border in axis.borders:
+                fits = segments.is_movable(border)
+                if isinstance(border.mode, Constant):
+                    fill = fills[border.key]
+                    bits = self.fill_bytes(fill, x) if is_number(fill) else None
+                    shared = shared or bits or b""
+                    fits = bits == shared
+                if not fits:
+                    return shared or bytes(x.itemsize), count
+        return shared or bytes(x.itemsize), len(axes)
+
+    def _border_steps(
+        self, x: Array, kit: Toolkit, plan: Plan, axes: Sequence[Axis], fills: Fills, layout: Layout
+    ) -> list[Rewrite]:
+        port = self.port(x) if 0 not in plan.shape else None
+
+        def step(axis: Axis) -> Rewrite | None:
+            fill, moved = self._shared_fill(x, [axis], fills) if port else (b"", 0)
+            if port and moved:
+                return native.halo_mover(port, plan, axis, layout, fill)
+            walls = (fills.get((axis.number, False), 0), fills.get((axis.number, True), 0))
+            if port and native.can_blend(axis, kit.info) and all(map(is_number, walls)):
+                return native.blender(port, plan, axis, layout, kit.info, walls)
+            return None
+
+        steps = []
+        for axis in axes:
+            if not axis.borders:
+                continue
+            # One job for both sides passes over the array once; unlike sides need one each.
+            both = step(axis)
+            for side in [axis] if both else [axis._replace(borders=(b,)) for b in axis.borders]:
+                portable = functools.partial(in_place.fill_axis, kit, plan, side, fills)
+                steps.append(both or step(side) or portable)
+        return steps
+
+    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
+        self.check_writable(y, "the array")
+        steps = self._border_steps(y, self.toolkit(y), plan, plan.axes, fills, self.layout(y))
+
+        def fill_halo(y: Array, _: None) -> Array:
+            for step in steps:
+                step(y)
+            return y
+
+        return fill_halo
+
+    def folder(self, y: Array, plan: Plan, source: Layout) -> Write:
+        """Writes the adjoint of `y` into an array with the given layout."""
+        kit, port = self.toolkit(y), self.port(y)
+        is_empty = math.prod(plan.shape) == 0 or math.prod(plan.padded_shape) == 0
+        if port and not is_empty and segments.is_foldable(plan) and native.can_fold(kit.info):
+            return native.folder(port, plan, source, self.layout(y), kit.info)
+        return lambda x, y: in_place.adjoint(kit, x, y, plan)
+
+    def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
+        source = self.layout(y).like(plan.shape)
+        allocate, fold = self.allocator(y, source), self.folder(y, plan, source)
+
+        def adjoint(y: Array, _: None) -> Array:
+            x = allocate(y)
+            fold(x, y)
+            return x
+
+        return adjoint
+
+    def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
+        first = items[0]
+        shape = (len(items), *plans[0].padded_shape)
+        strides = dense_strides(shape, range(len(shape)), first.itemsize)
+        batch = self.allocator(first, Layout(shape, strides, first.itemsize))(first)
+        slot = Layout(shape[1:], strides[1:], first.itemsize)
+        for index, (x, plan, fill) in enumerate(zip(items, plans, fills, strict=True)):
+            self.writer(x, plan, fill, slot)(x, batch[index, ...])
+        return batch

@@ -1,0 +1,86 @@
+"""Plain NumPy arrays."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import array_api_compat.numpy as xp
+import numpy as np
+
+from anypad import _settings
+from anypad._backends.base import is_host_data
+from anypad._backends.mutable import Allocate, MutableBackend
+from anypad._backends.numpy_dtypes import describe_dtype, read_other
+from anypad._engines.native import Port
+from anypad._layout import Layout
+from anypad._toolkit import Toolkit
+from anypad._types import Array
+
+
+def _as_bytes(x: np.ndarray) -> np.ndarray:
+    return x.view(np.dtype((np.void, x.itemsize)))
+
+
+_NUMBERS = Port(lambda x: x, _settings.get_num_threads, borrow_openmp=False)
+_BYTES = _NUMBERS._replace(export=_as_bytes)  # The buffer protocol has no word for dates.
+
+
+class NumpyToolkit(Toolkit):
+    def has_float64(self) -> bool:
+        return True
+
+
+@functools.lru_cache(64)
+def numpy_toolkit(dtype: np.dtype, rank: int) -> Toolkit:
+    return NumpyToolkit(xp, dtype, describe_dtype(dtype), None, rank)
+
+
+class NumpyBackend(MutableBackend):
+    def signature(self, x: Array) -> Hashable | None:
+        return x.shape, x.strides, x.dtype, x.flags.writeable
+
+    def toolkit(self, x: Array) -> Toolkit:
+        return numpy_toolkit(x.dtype, x.ndim)
+
+    def is_own(self, fill: Array, x: Array) -> bool:
+        return isinstance(fill, np.ndarray) and not isinstance(fill, np.ma.MaskedArray)
+
+    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
+        if kit.info.kind == "other" and is_host_data(fill):
+            return read_other(fill, kit.dtype)
+        return super().adopt_fill(fill, x, kit)
+
+    def from_host(self, values: np.ndarray, kit: Toolkit) -> Array:
+        return values.astype(kit.dtype)
+
+    def layout(self, x: Array) -> Layout:
+        return Layout(x.shape, x.strides, x.itemsize)
+
+    def allocator(self, x: Array, layout: Layout) -> Allocate:
+        shape, order = layout.shape, layout.order
+        if order == tuple(sorted(order)):
+            return lambda like: np.empty(shape, like.dtype)
+        if order == tuple(sorted(order, reverse=True)):
+            return lambda like: np.empty(shape, like.dtype, "F")
+        stored, back = [shape[axis] for axis in order], np.argsort(order).tolist()
+        return lambda like: np.empty(stored, like.dtype).transpose(back)
+
+    def port(self, x: Array) -> Port | None:
+        dtype = x.dtype
+        if _settings.engine == "portable" or dtype.hasobject or dtype.itemsize == 0:
+            return None
+        return _NUMBERS if dtype.isnative and describe_dtype(dtype).kind != "other" else _BYTES
+
+    def fill_bytes(self, number: complex, x: Array) -> bytes:
+        return self.toolkit(x).as_array(number).tobytes()  # type: ignore[no-any-return]
+
+    def check_writable(self, y: Array, what: str) -> None:
+        if not y.flags.writeable:
+            raise ValueError(f"{what} is read-only. Copy it first")
+        super().check_writable(y, what)
+
+    def overlap_test(self, x: Array, out: Array) -> Callable[[Array, Array], bool]:
+        return np.shares_memory
+
+
+NUMPY = NumpyBackend()

@@ -1,0 +1,83 @@
+"""Plain tensors, outside autograd: their memory, and the engines that can write it."""
+
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from anypad import _native, _settings
+from anypad._backends.mutable import Allocate, MutableBackend
+from anypad._backends.torch_toolkit import TorchToolkit
+from anypad._engines.native import Port
+from anypad._layout import Layout, overlap
+from anypad._toolkit import Toolkit
+from anypad._types import Array
+
+_HUGE_BYTES = 4 << 20  # From here NumPy asks for huge pages. PyTorch does not.
+_FORKED_WITHOUT_EXEC = 0x40
+
+
+def _can_borrow_openmp() -> bool:
+    """OpenMP hangs in a forked child. The engine sees later forks; this sees an earlier one."""
+    status = Path("/proc/self/stat")
+    if sys.platform != "linux" or not status.exists():
+        return False
+    flags = int(status.read_bytes().rpartition(b")")[2].split()[6])
+    return not flags & _FORKED_WITHOUT_EXEC
+
+
+# Unlike Tensor.numpy, DLPack takes every dtype and leaves the storage resizable.
+_PORT = Port(to_dlpack, torch.get_num_threads, _can_borrow_openmp())
+
+
+class EagerBackend(MutableBackend):
+    def toolkit(self, x: Array) -> Toolkit:
+        return TorchToolkit(x)
+
+    def is_own(self, fill: Array, x: Array) -> bool:
+        return isinstance(fill, torch.Tensor)
+
+    def layout(self, x: Array) -> Layout:
+        size = x.itemsize
+        return Layout(tuple(x.shape), tuple(stride * size for stride in x.stride()), size)
+
+    def allocator(self, x: Array, layout: Layout) -> Allocate:
+        shape, strides = layout.shape, tuple(s // layout.itemsize for s in layout.strides)
+        size = math.prod(shape) * layout.itemsize
+        if not x.is_cpu or size < _HUGE_BYTES:
+            return lambda like: like.new_empty_strided(shape, strides)
+
+        def allocate_large(like: Array) -> Array:
+            try:
+                y = like.new_empty_strided(shape, strides)
+            except RuntimeError as error:
+                raise MemoryError(f"cannot allocate {size} bytes for shape {shape}") from error
+            _native.advise_huge_pages(to_dlpack(y))
+            return y
+
+        return allocate_large
+
+    def port(self, x: Array) -> Port | None:
+        return _PORT if x.is_cpu and _settings.engine == "native" else None
+
+    def fill_bytes(self, number: complex, x: Array) -> bytes:
+        return bytes(torch.tensor([number], dtype=x.dtype, device="cpu").view(torch.uint8).tolist())
+
+    def overlap_test(self, x: Array, out: Array) -> Callable[[Array, Array], bool]:
+        if x.is_meta or x.numel() == 0 or out.numel() == 0:
+            return lambda x, out: False
+        source, padded = self.layout(x), self.layout(out)
+        source_end, padded_end = source.extent[1], padded.extent[1]
+
+        def overlaps(x: Array, out: Array) -> bool:
+            here, there = x.data_ptr(), out.data_ptr()
+            is_near = here < there + padded_end and there < here + source_end
+            return is_near and overlap(here, source, there, padded)
+
+        return overlaps
+
+
+EAGER = EagerBackend()

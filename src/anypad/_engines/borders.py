@@ -1,0 +1,196 @@
+"""The cells of one border, and their transpose, in array-API operations.
+
+Both work on any stretch [start, stop) of the border, so that a wide one can be made in pieces.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from anypad._modes.base import Cycle, Map, Reduction, Run, Term
+from anypad._modes.pole import Pole
+from anypad._plan import Axis, Border, Plan, cut, longitude_of
+from anypad._toolkit import Toolkit, along, resized
+from anypad._types import Array, Pair
+
+Reader: TypeAlias = Callable[[int, int], Array]  # Data cells [start, stop) of the border's axis.
+
+
+def reader(array: Array, axis: int) -> Reader:
+    return lambda start, stop: array[along(axis, start, stop)]
+
+
+def distances(kit: Toolkit, border: Border, start: int, stop: int, *, as_float: bool) -> Array:
+    """The `k` of each cell: how far it is from the edge."""
+    if border.is_after:
+        return kit.count(border.axis, start + 1, stop + 1, as_float=as_float)
+    return border.width - kit.count(border.axis, start, stop, as_float=as_float)
+
+
+def terms_of(kit: Toolkit, border: Border, start: int, stop: int) -> tuple[tuple[Term, ...], Array]:
+    """The terms of a map's cells, and the `k` that their weights are for."""
+    mode = border.mode
+    assert isinstance(mode, Map)
+    k = None if mode.takes == "anything" else distances(kit, border, start, stop, as_float=True)
+    return mode.terms(border.size, border.width, k), k
+
+
+def sources(kit: Toolkit, border: Border, start: int, stop: int) -> list[Pair]:
+    """The ranges of data cells that some cells of the border depend on."""
+    if isinstance(border.mode, Reduction):
+        return [border.nearest(border.mode.depth(border.size))]
+    if not isinstance(border.mode, Map):
+        return []
+    terms, _ = terms_of(kit, border, start, stop)
+    return [run.span for term in terms for run in border.runs(term.cycle, start, stop)]
+
+
+def cells(kit: Toolkit, read: Reader, border: Border, fill: Any, start: int, stop: int) -> Array:
+    """Border cells, as an array that broadcasts to them. A pole's are not turned yet."""
+    mode = border.mode
+    if isinstance(mode, Reduction):
+        summary = mode.summarise(kit, read(*border.nearest(mode.depth(border.size))), border.axis)
+        return extend(kit, summary, border, fill, start, stop)
+    if not isinstance(mode, Map):
+        return kit.as_array(fill)
+
+    terms, k = terms_of(kit, border, start, stop)
+    total = None
+    for cycle, weight in terms:
+        copied = _follow(kit, read, border, cycle, start, stop)
+        if weight is None:
+            return copied
+        product = _times(kit, weight, copied)
+        total = product if total is None else total + product
+    share = mode.share(k, border.outward)
+    if share is not None:
+        total = total + _times(kit, share, kit.as_array(fill))
+    return total
+
+
+def extend(kit: Toolkit, summary: Array, border: Border, fill: Any, start: int, stop: int) -> Array:
+    """A reduction's cells, from its summary."""
+    assert isinstance(border.mode, Reduction)
+    k = distances(kit, border, start, stop, as_float=True)
+    fill = None if fill is None else kit.as_array(fill)
+    return border.mode.extend(kit, summary, border.width, k, fill)
+
+
+def turn(kit: Toolkit, rows: Array, longitudes: Axis) -> Array:
+    """Rows seen from across the pole. `longitudes` says how far they are padded already."""
+    axis, size, before = longitudes.number, longitudes.size, longitudes.before
+    if size == 0:
+        return rows
+    runs = cut((Run(before, 1, size),), size // 2 - before, longitudes.padded_size)
+    return _lay(kit, reader(rows, axis), axis, runs, longitudes.padded_size)
+
+
+def longitudes_for(border: Border, plan: Plan) -> Axis:
+    """The longitude axis as it is when a pole's turn comes: only earlier axes are padded."""
+    axis = plan.axes[longitude_of(border)]
+    return axis.uncropped() if axis.number < border.axis else Axis(axis.number, axis.size, 0, 0, ())
+
+
+def finished_cells(
+    kit: Toolkit, data: Array, plan: Plan, border: Border, fill: Any, start: int, stop: int
+) -> Array:
+    """Border cells for `data`, which is padded along the earlier axes and no others."""
+    found = cells(kit, reader(data, border.axis), border, fill, start, stop)
+    if isinstance(border.mode, Pole):
+        found = turn(kit, found, longitudes_for(border, plan))
+    return kit.cast(found, data.dtype)
+
+
+def spread(
+    kit: Toolkit, gradient: Array, border: Border, start: int, stop: int
+) -> list[tuple[Any, Array]]:
+    """The transpose of `cells`, as (where, addend): a first position, or indices if symbolic."""
+    mode, axis = border.mode, border.axis
+    if isinstance(mode, Reduction):
+        k = distances(kit, border, start, stop, as_float=True)
+        total = _sum(kit, _times(kit, mode.weight(border.size, border.width, k), gradient), axis)
+        depth = mode.depth(border.size)
+        return [(border.nearest(depth)[0], kit.stretch(total, axis, depth))]
+    if not isinstance(mode, Map):
+        return []
+    addends = []
+    for cycle, weight in terms_of(kit, border, start, stop)[0]:
+        weighted = gradient if weight is None else _times(kit, weight, gradient)
+        if _is_static(kit, border):
+            addends += _unlay(kit, weighted, axis, border.runs(cycle, start, stop))
+        else:
+            addends.append((_indices(kit, border, cycle, start, stop), weighted))
+    return addends
+
+
+def _is_static(kit: Toolkit, border: Border) -> bool:
+    return kit.is_static(border.size) and kit.is_static(border.width)
+
+
+def _times(kit: Toolkit, weight: Any, array: Array) -> Array:
+    array = kit.for_sums(array)
+    if not hasattr(weight, "shape"):
+        return array * weight
+    weight = kit.cast(weight, array.dtype)
+    # A weight of zero must not turn an infinite cell into NaN.
+    return kit.xp.where(weight == 0, weight, array) * weight
+
+
+def _sum(kit: Toolkit, array: Array, axis: int, *, keepdims: bool = True) -> Array:
+    return kit.cast(kit.xp.sum(array, axis=axis, keepdims=keepdims), array.dtype)
+
+
+def _follow(
+    kit: Toolkit, read: Reader, border: Border, cycle: Cycle, start: int, stop: int
+) -> Array:
+    if _is_static(kit, border):
+        return _lay(kit, read, border.axis, border.runs(cycle, start, stop), stop - start)
+    return kit.take(read(0, border.size), border.axis, _indices(kit, border, cycle, start, stop))
+
+
+def _indices(kit: Toolkit, border: Border, cycle: Cycle, start: int, stop: int) -> Array:
+    """A cycle as arithmetic, which holds for every size. Slices would fix where it wraps."""
+    period = sum(run.length for run in cycle)
+    phase = (distances(kit, border, start, stop, as_float=False) - 1) % period
+    depth = cycle[0].source + cycle[0].step * phase
+    for index in range(1, len(cycle)):
+        phase = phase - cycle[index - 1].length
+        depth = kit.xp.where(phase >= 0, cycle[index].source + cycle[index].step * phase, depth)
+    return border.size - 1 - depth if border.is_after else depth
+
+
+def _lay(kit: Toolkit, read: Reader, axis: int, runs: list[Run], count: int) -> Array:
+    """`count` cells that repeat the runs, in a number of operations that ignores `count`."""
+    xp, parts = kit.xp, []
+    for run in runs:
+        part = read(*run.span)
+        if run.step == 0:
+            part = kit.stretch(part, axis, run.length)
+        parts.append(xp.flip(part, axis=axis) if run.step < 0 and run.length > 1 else part)
+    laid = kit.join(parts, axis)
+    period = laid.shape[axis]
+    if period == count:
+        return laid
+    repeats = -(-count // period)
+    tiled = kit.stretch(xp.expand_dims(laid, axis=axis), axis, repeats)
+    return xp.reshape(tiled, resized(laid.shape, axis, repeats * period))[along(axis, 0, count)]
+
+
+def _unlay(kit: Toolkit, gradient: Array, axis: int, runs: list[Run]) -> list[tuple[int, Array]]:
+    """The transpose of `_lay`."""
+    xp, count = kit.xp, gradient.shape[axis]
+    period = sum(run.length for run in runs)
+    if period < count:
+        repeats = -(-count // period)
+        whole = xp.concat(
+            [gradient, kit.zeros(gradient, axis, repeats * period - count)], axis=axis
+        )
+        stacked = xp.reshape(whole, resized(gradient.shape, axis, repeats, period))
+        gradient = _sum(kit, stacked, axis, keepdims=False)
+    addends, position = [], 0
+    for run in runs:
+        part = gradient[along(axis, position, position + run.length)]
+        if run.length > 1 and run.step != 1:
+            part = _sum(kit, part, axis) if run.step == 0 else xp.flip(part, axis=axis)
+        addends.append((run.span[0], part))
+        position += run.length
+    return addends

@@ -1,0 +1,143 @@
+"""Checks that a fill fits the array, by one rule for every library."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from anypad._arguments import SideModes
+from anypad._plan import Border, Plan
+from anypad._toolkit import DType, Toolkit, is_number
+from anypad._types import Array
+
+# By Border.key: a Python number, or an array of the padded array's library, dtype and rank.
+Fills: TypeAlias = dict[tuple[int, bool], Any]
+
+_KINDS = ("bool", "integer", "float", "complex")  # Each can hold the kinds before it.
+
+
+def zero_fills(plan: Plan) -> Fills:
+    """The fills that leave the linear part of a plan."""
+    return {border.key: 0 for border in plan.borders if border.mode.fill_field}
+
+
+def read_fills(
+    plan: Plan, modes: Mapping[int, SideModes], kit: Toolkit, adopt: Callable[[Any], Array]
+) -> Fills:
+    """`adopt` checks an array's values and brings it into the library, device and dtype."""
+    borders = {border.key: border for border in plan.borders}
+    read: list[tuple[Any, Any]] = []  # One fill often serves many sides.
+    fills = {}
+    for axis, sides in modes.items():
+        for is_after, mode in zip((False, True), sides, strict=True):
+            if mode.fill_field is None:
+                continue
+            if not read or read[-1][0] is not mode.fill:
+                read.append((mode.fill, _read_fill(mode.fill, kit, adopt)))
+            fill, border = read[-1][1], borders.get((axis, is_after))
+            if border is not None:
+                fills[border.key] = fill if is_number(fill) else _shaped(fill, border, plan, kit)
+    return fills
+
+
+def _read_fill(fill: Any, kit: Toolkit, adopt: Callable[[Any], Array]) -> Any:
+    if isinstance(fill, tuple) and len(fill) == 2:
+        raise ValueError(
+            f"the fill {fill!r} is a two-item tuple, which is ambiguous. For one value before and "
+            f"one after, use mode=Sides({fill[0]!r}, {fill[1]!r}); for a colour, use an array"
+        )
+    if fill is None:
+        raise TypeError("a mode's value cannot be None. Give a number or an array")
+    if kit.info.kind == "other":
+        return 0 if type(fill) is int and fill == 0 else adopt(fill)
+    if isinstance(fill, np.generic) and fill.dtype.kind in "biufc":
+        fill = fill.item()  # A long double stays as it is, and goes on as an array.
+    elif isinstance(fill, numbers.Number) and not is_number(fill):
+        fill = float(fill)  # type: ignore[arg-type]
+    return read_number(fill, kit.info) if is_number(fill) else adopt(fill)
+
+
+def read_number(number: complex, dtype: DType) -> complex:
+    """The number as the Python type of the dtype's kind."""
+    if isinstance(number, complex):
+        if dtype.kind == "complex":
+            return complex(_read_real(number.real, dtype), _read_real(number.imag, dtype))
+        if number.imag != 0:
+            raise _misfit(number, dtype, "real numbers")
+        number = number.real
+    return _read_real(number, dtype)
+
+
+def _read_real(number: float, dtype: DType) -> float:
+    if dtype.is_inexact:
+        is_finite = isinstance(number, int) or -math.inf < number < math.inf
+        if is_finite and not (dtype.low < number < dtype.high and abs(number) <= _LARGEST):
+            raise _misfit(number, dtype, f"magnitudes below {dtype.high:.6g}")
+        if not is_finite and "fn" in dtype.name and number == number:
+            raise _misfit(number, dtype, "no infinities")
+        return float(number)
+    if not dtype.low <= number <= dtype.high or number != int(number):
+        raise _misfit(number, dtype, f"whole numbers from {dtype.low} to {dtype.high}")
+    return bool(number) if dtype.kind == "bool" else int(number)
+
+
+_LARGEST = float(np.finfo(np.float64).max)
+
+
+def _misfit(number: Any, dtype: DType, holds: str) -> ValueError:
+    return ValueError(
+        f"the fill {number!r} does not fit in {dtype.name}, which holds {holds}. "
+        "Use another fill, or convert the array first"
+    )
+
+
+def read_values(fill: Any, dtype: DType) -> np.ndarray:
+    """A fill that lies in host memory, once it is sure that the dtype holds all its values."""
+    if np.ma.is_masked(fill):
+        raise ValueError("a fill cannot be masked: constant cells are always unmasked")
+    values = np.asarray(fill)
+    if values.dtype.kind not in "biufc":
+        raise TypeError(f"the fill of a {dtype.name} array must be numeric, but got {fill!r}")
+    if values.dtype.kind == "c" and dtype.kind != "complex":
+        if values.imag.any():
+            raise _misfit(values[values.imag != 0][0].item(), dtype, "real numbers")
+        values = values.real
+    for part in (values.real, values.imag):
+        suspects = part[np.isfinite(part)] if dtype.is_inexact else part
+        if suspects.size and dtype.bits <= 64:
+            _read_real(suspects.min().item(), dtype)
+            _read_real(suspects.max().item(), dtype)
+        if not dtype.is_inexact and part.dtype.kind == "f" and (part % 1).any():
+            _read_real(part[part % 1 != 0][0].item(), dtype)
+    return values
+
+
+def check_kind(fill: DType, dtype: DType) -> None:
+    """The check for a fill whose values cannot be seen: it is traced, lazy or on a device."""
+    if fill.kind not in _KINDS or _KINDS.index(fill.kind) > _KINDS.index(dtype.kind):
+        raise ValueError(
+            f"a fill of dtype {fill.name} does not fit in {dtype.name}. Convert one to the other"
+        )
+
+
+def _shaped(fill: Array, border: Border, plan: Plan, kit: Toolkit) -> Array:
+    rank, given = len(plan.axes), tuple(fill.shape)
+    is_colour = len(given) == 1 and not plan.axes[-1].borders
+    if len(given) not in (0, rank) and not is_colour:
+        raise ValueError(
+            f"the fill has shape {given}, but the array has {rank} axes. A fill is a number, an "
+            f"array with {rank} axes, or a 1-D colour when the last axis is not padded"
+        )
+    shape = (1,) * (rank - len(given)) + given
+    for axis, length in zip(plan.axes, shape, strict=True):
+        if length == 1:
+            continue
+        if axis.number == border.axis or length != axis.size or (length == 0 and axis.borders):
+            wanted = [1 if other.number == border.axis else other.size or 1 for other in plan.axes]
+            raise ValueError(
+                f"the fill of axis {border.axis} has shape {given}, which does not fit an array of "
+                f"shape {plan.shape}. It must broadcast to {tuple(wanted)}"
+            )
+    return fill if shape == given else kit.xp.reshape(fill, shape)

@@ -1,0 +1,1 @@
+"""The boundaries, each defined once."""

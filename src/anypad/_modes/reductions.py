@@ -1,0 +1,106 @@
+"""The boundaries that summarise the edge: ramps and statistics, computed as NumPy does."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from anypad._modes.base import Reduction
+from anypad._toolkit import Toolkit, along
+from anypad._types import Array, as_positive
+
+STATISTICS = ("mean", "median", "minimum", "maximum")
+
+
+@dataclass(frozen=True)
+class LinearRamp(Reduction):
+    """Go in a straight line from the edge cell to `end` at the outermost cell.
+
+    >>> pad([6, 3, 7, 20], (3, 0), LinearRamp(0))
+    array([ 0,  2,  4,  6,  3,  7, 20])
+    """
+
+    end: Any = 0
+
+    fill_field: ClassVar[str] = "end"
+
+    @property
+    def name(self) -> str:
+        return "linear_ramp"
+
+    def depth(self, size: int) -> int:
+        return 1
+
+    def extend(self, kit: Toolkit, summary: Array, width: int, k: Array, fill: Array) -> Array:
+        xp, wide = kit.xp, kit.widest()
+        end, inward = kit.cast(fill, wide), kit.cast(width - k, wide)
+        rise = kit.cast(summary, wide) - end
+        if kit.info.is_inexact:
+            return inward * (rise / width) + end
+        # numpy.linspace divides last if any ramp is flat, and a floor can tell the difference.
+        is_any_flat = xp.any(rise == 0)
+        ramp = xp.where(is_any_flat, inward / width * rise, inward * (rise / width))
+        return xp.floor(ramp + end)
+
+    def weight(self, size: int, width: int, k: Array) -> Array:
+        return (width - k) / width
+
+
+@dataclass(frozen=True)
+class Statistic(Reduction):
+    """Fill with the mean, median, minimum or maximum of the `length` cells nearest the edge.
+
+    >>> pad([2, 3, 7, 20], 1, Statistic("maximum", 2))
+    array([ 3,  2,  3,  7, 20, 20])
+    """
+
+    kind: str
+    length: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kind, str) or self.kind.lower() not in STATISTICS:
+            raise ValueError(f"Statistic's kind must be one of {STATISTICS}, but got {self.kind!r}")
+        if self.length is not None:
+            as_positive(self.length, "Statistic's length")
+
+    @property
+    def name(self) -> str:
+        return self.kind.lower()
+
+    @property
+    def is_linear(self) -> bool:
+        return self.name == "mean"
+
+    def depth(self, size: int) -> int:
+        return size if self.length is None else min(size, int(self.length))
+
+    def summarise(self, kit: Toolkit, cells: Array, axis: int) -> Array:
+        xp, count = kit.xp, cells.shape[axis]
+        if self.name in ("minimum", "maximum") and kit.info.kind != "complex":
+            return (xp.min if self.name == "minimum" else xp.max)(cells, axis=axis, keepdims=True)
+        if self.name != "mean":
+            ranks = {"minimum": (0, 1), "maximum": (count - 1, count)}
+            start, stop = ranks.get(self.name, ((count - 1) // 2, count // 2 + 1))
+            cells = _ranked(kit, cells, axis, start, stop)
+            if self.name != "median":
+                return cells
+        if kit.info.is_inexact:
+            return xp.mean(kit.for_sums(cells), axis=axis, keepdims=True)
+        return xp.round(xp.mean(kit.cast(cells, kit.widest()), axis=axis, keepdims=True))
+
+    def weight(self, size: int, width: int, k: Array) -> float:
+        return 1 / self.depth(size)
+
+
+def _ranked(kit: Toolkit, cells: Array, axis: int, start: int, stop: int) -> Array:
+    """Some of the sorted cells. Complex ones sort by real part, then imaginary. NaN spreads."""
+    xp = kit.xp
+    if kit.info.kind == "complex":
+        for part in (xp.imag, xp.real):
+            order = xp.argsort(part(cells), axis=axis, stable=True)
+            cells = xp.take_along_axis(cells, order, axis=axis)
+    else:
+        cells = xp.sort(cells, axis=axis, stable=False)
+    chosen = cells[along(axis, start, stop)]
+    if not kit.info.is_inexact:
+        return chosen
+    has_nan = xp.any(xp.isnan(cells), axis=axis, keepdims=True)
+    return xp.where(has_nan, xp.full_like(chosen, xp.nan), chosen)

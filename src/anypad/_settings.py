@@ -1,0 +1,53 @@
+"""The choices that hold for the whole process: threads, engine and instruction set."""
+
+import os
+from collections.abc import Sequence
+
+from anypad import _native
+from anypad._types import as_positive
+
+_MAX_THREADS = 1024
+
+
+def _from_environment(name: str, choices: Sequence[str], default: str) -> str:
+    choice = os.environ.get(name, "").strip().lower() or default
+    if choice not in choices:
+        raise ValueError(f"{name} is {choice!r}, but on this machine it must be one of {choices}")
+    return choice
+
+
+def _default_threads() -> int:
+    # Process pools and cluster workers set this variable to keep libraries from oversubscribing.
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, int(limit) if limit.isdecimal() and int(limit) else _MAX_THREADS)
+
+
+engine = _from_environment("ANYPAD_ENGINE", ["native", "portable", "triton"], "native")
+isa = _from_environment("ANYPAD_ISA", _native.instruction_sets(), _native.instruction_sets()[-1])
+_threads = _default_threads()
+
+
+def get_num_threads() -> int:
+    """The most threads that one call on a NumPy array uses.
+
+    >>> get_num_threads() >= 1
+    True
+    """
+    return _threads
+
+
+def set_num_threads(n: int) -> None:
+    """Limit the threads of calls on NumPy arrays. Tensors follow `torch.set_num_threads`.
+
+    >>> before = get_num_threads()
+    >>> set_num_threads(1)
+    >>> get_num_threads()
+    1
+    >>> set_num_threads(before)
+    """
+    global _threads
+    count = as_positive(n, "the number of threads")
+    if count > _MAX_THREADS:
+        raise ValueError(f"the number of threads must be at most {_MAX_THREADS}, but got {count}")
+    _threads = count

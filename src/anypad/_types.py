@@ -1,0 +1,42 @@
+"""The names of things that several modules pass around, and the check for an integer."""
+
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, SupportsIndex, TypeAlias
+
+Array: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+Pair: TypeAlias = tuple[int, int]
+
+AxisName: TypeAlias = Hashable  # An index, or a dimension's name in xarray.
+Axes: TypeAlias = AxisName | Sequence[AxisName] | None
+Width: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+Widths: TypeAlias = Width | Sequence[Width] | Mapping[Any, Width]
+
+
+def as_integer(number: Any, what: str) -> int:
+    """A Python integer; a tracer's symbolic size passes through, so that it stays symbolic."""
+    if not isinstance(number, bool):
+        if isinstance(number, int) or type(number).__name__ == "SymInt":
+            return number  # type: ignore[no-any-return]
+        try:
+            return operator.index(number)
+        except TypeError:
+            pass
+    raise TypeError(f"{what} must be an integer, but got {number!r}")
+
+
+def as_positive(number: Any, what: str) -> int:
+    result = as_integer(number, what)
+    if result < 1:
+        raise ValueError(f"{what} must be at least 1, but got {result}")
+    return result
+
+
+def as_plain(argument: Any) -> Any:
+    """Integer arrays and ranges become lists; all else is left as it is."""
+    if isinstance(argument, range):
+        return list(argument)
+    if isinstance(argument, (int, list, tuple)) or not hasattr(argument, "tolist"):
+        return argument
+    return argument.tolist()

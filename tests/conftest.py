@@ -1,0 +1,47 @@
+import hypothesis
+import pytest
+
+from anypad import _calls, _native, _settings
+from libraries import CONVERTERS, MUTABLE
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=100,
+    # Our fixtures choose a setting, which holds for every example alike.
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def setting(monkeypatch):
+    """Changes a setting that is otherwise read from the environment, once, at import."""
+
+    def change(name, value):
+        monkeypatch.setattr(_settings, name, value)
+        _calls._calls.clear()
+
+    yield change
+    _calls._calls.clear()
+
+
+@pytest.fixture(params=["native", "portable"])
+def engine(request, setting):
+    setting("engine", request.param)
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def isa(request, setting):
+    setting("isa", request.param)
+
+
+@pytest.fixture(params=CONVERTERS)
+def asarray(request):
+    return CONVERTERS[request.param]
+
+
+@pytest.fixture(params=MUTABLE)
+def mutable(request):
+    return CONVERTERS[request.param]
