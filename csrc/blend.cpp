@@ -8,6 +8,7 @@ namespace anypad {
 namespace {
 
 constexpr size_t kMaxTerms = 3;
+constexpr Index kTileLines = 128;
 
 // One cell of many lines. Running across the lines keeps the weights in registers, which wins
 // on thin borders, where a loop along each line would end as soon as it began.
@@ -71,12 +72,16 @@ void Blend::descend(size_t level, char* line, const Range* box, Fills fills) con
       descend<T>(level + 1, line + i * stride, box, fills);
     return;
   }
-  for (const Cell& cell : cells_) {
-    // Adding -0.0 changes nothing, not even the sign of a zero.
-    const T constant = cell.share == 0 ? T(-0.0) : T(cell.share) * T(fills[cell.second_fill]);
-    constexpr std::array kernels{blend<T, 1>, blend<T, 2>, blend<T, 3>};
-    kernels[cell.terms.size() - 1](line + range.begin * stride, stride, range.end - range.begin,
-                                   cell, constant);
+  // The cells of a line share cache lines, so a few lines are finished while those are at hand.
+  const Index tile = stride == sizeof(T) ? range.end - range.begin : kTileLines;
+  for (Index first = range.begin; first < range.end; first += tile) {
+    for (const Cell& cell : cells_) {
+      // Adding -0.0 changes nothing, not even the sign of a zero.
+      const T constant = cell.share == 0 ? T(-0.0) : T(cell.share) * T(fills[cell.second_fill]);
+      static constexpr std::array kernels{blend<T, 1>, blend<T, 2>, blend<T, 3>};
+      kernels[cell.terms.size() - 1](line + first * stride, stride,
+                                     std::min(tile, range.end - first), cell, constant);
+    }
   }
 }
 

@@ -38,25 +38,23 @@ struct Fold::Walk {
   const Fold& job;
   Range box[kMaxRank];
 
-  void add_blocks(int level, Stream blocks, bool consecutive, bool fresh) const {
-    const std::optional<Table>& table = job.table_;
-    Index done = 0;
-    if (table && level == table->level && (consecutive || table->group == 1)) {
-      const Index group = table->group;
-      const Stream groups{blocks.from, blocks.from_stride * group, blocks.to,
-                          blocks.to_stride * group, blocks.count / group};
-      if (fresh) job.sums_.gather(table->recipe(), groups);
-      const Index sums = group * job.geometry.axes[level].stride / job.sums_.item_bytes;
-      for (Index i = 0; i < groups.count && !fresh; ++i) {
-        alignas(kWidestVector) char block[kMaxBlockBytes];
-        job.sums_.gather(table->recipe(), {groups.from + i * groups.from_stride, 0, block, 0, 1});
-        job.wide_.add({block, 0, groups.to + i * groups.to_stride, 0, 1}, sums);
+  void add_blocks(int level, Stream& blocks, bool consecutive, bool fresh) const {
+    job.tables_.take(level, blocks, consecutive, [&](const Table& table, const Stream& groups) {
+      if (fresh) return job.sums_.gather(table.recipe(), groups);
+      // Recipes assign, so sums that hold something already are added to from a scratch copy.
+      alignas(kWidestVector) char scratch[kMaxBlockBytes];
+      const Index size = table.group * job.geometry.axes[level].stride * job.widening_;
+      for (Index done = 0, count; done < groups.count; done += count) {
+        count = std::min(groups.count - done, kMaxBlockBytes / size);
+        job.sums_.gather(table.recipe(), {groups.from + done * groups.from_stride,
+                                          groups.from_stride, scratch, size, count});
+        job.wide_.add({scratch, size, groups.to + done * groups.to_stride, groups.to_stride, count},
+                      size / job.sums_.sum_bytes);
       }
-      done = groups.count * group;
-    }
-    for (; done < blocks.count; ++done) {
-      descend(level + 1, blocks.to + done * blocks.to_stride,
-              blocks.from + done * blocks.from_stride, fresh);
+    });
+    for (Index i = 0; i < blocks.count; ++i) {
+      descend(level + 1, blocks.to + i * blocks.to_stride, blocks.from + i * blocks.from_stride,
+              fresh);
     }
   }
 
@@ -77,9 +75,8 @@ struct Fold::Walk {
       segment.for_each_run(segment.clip({0, axis.padded_size}), [&](Index at, Run whole) {
         const auto [run, skipped] = reading(whole, owned);
         if (run.length <= 0) return;
-        const Stream stream{padded + (at + skipped) * axis.padded_stride, axis.padded_stride,
-                            sums + (run.source - owned.begin) * stride, run.step * stride,
-                            run.length};
+        Stream stream{padded + (at + skipped) * axis.padded_stride, axis.padded_stride,
+                      sums + (run.source - owned.begin) * stride, run.step * stride, run.length};
         if (is_row) return job.sums_.add(stream, job.geometry.cell / job.sums_.item_bytes);
         add_blocks(level, stream, run.step == 1, assign);
       });
@@ -109,12 +106,12 @@ Fold::Fold(Geometry given, Float format, const Kernels& kernels)
     bytes *= axes[level].padded_size;
   }
   bytes = std::max(bytes, dense);
-  table_ =
-      Table::compile(geometry, 0, {sums_.item_bytes, sums_.sum_bytes, true}, kernels.vector_bytes);
+  tables_ = Tables(geometry, Direction::kToSource, 0,
+                   {sums_.item_bytes, sums_.sum_bytes, kernels.vector_bytes});
 
   int level = 0;
   while (axes[level].stride * widening_ > kTaskBytes) ++level;
-  const Index group = table_ && level == table_->level ? table_->group : 1;
+  const Index group = tables_.group(level);
   tasks_ = Tasks(sizes, level, kTaskBytes / (axes[level].stride * widening_) / group * group);
 }
 

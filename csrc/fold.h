@@ -1,7 +1,7 @@
 // The adjoint job: writes each cell of a dense source as the sum of the padded cells that read it.
 #pragma once
 
-#include "table.h"
+#include "tables.h"
 #include "threads.h"
 
 namespace anypad {
@@ -20,7 +20,7 @@ class Fold {
   const SumKernels& sums_;
   const SumKernels& wide_;  // The same, for items that are sums already.
   Index widening_;          // Bytes of a sum per byte of an item.
-  std::optional<Table> table_;
+  Tables tables_;
   Tasks tasks_;
 };
 

@@ -66,7 +66,8 @@ struct Float16 {
 
 // The general sum: any strides, any cell. It wins on long rows, where it is one vector loop.
 template <class Format>
-void add(Stream cells, Index floats) {
+void add(const Stream& stream, Index floats) {
+  Stream cells = stream;
   using Item = typename Format::Item;
   using Sum = typename Format::Sum;
   if (cells.from_stride == floats * Index{sizeof(Item)} &&
@@ -94,41 +95,89 @@ void round(const char* sums, char* to, Index count) {
 #ifdef ANYPAD_VECTORS
 constexpr int kVectorBytes = sizeof(Vector);
 
-// Follows a recipe for each block. It wins on short rows and small planes, where a loop over
-// runs spends its time on bookkeeping: here a border costs one shuffle, whatever its mode.
+// Keeps the picks of a row's ends in registers, and writes strictly in order. It wins on thin
+// borders around rows of a few vectors or more, where it runs at the speed of a copy.
 template <class Format, class Combine>
-void follow(const Recipe recipe, const Stream blocks, const Vector start, Combine combine) {
-  constexpr int kRead = kVectorBytes * sizeof(typename Format::Item) / sizeof(typename Format::Sum);
+void follow_row(const Recipe& recipe, const Stream& rows, const Vector start, Combine combine) {
+  constexpr int kWidening = sizeof(typename Format::Sum) / sizeof(typename Format::Item);
+  const Index tail = recipe.row.tail, last = recipe.row.last, shift = recipe.row.shift;
+  const auto end_vector = [&](const std::int32_t* operands) {
+    const Vector first = load<Vector>(recipe.picks + operands[2]);
+    const Vector second = load<Vector>(recipe.picks + operands[4]);
+    return [=, here = Index{operands[1]}, there = Index{operands[3]}](const char* from) {
+      return combine(combine(start, Format::window(from + here), first),
+                     Format::window(from + there), second);
+    };
+  };
+  const auto head_of = end_vector(recipe.operands), tail_of = end_vector(recipe.operands + 5);
+  const auto [first_from, from_stride, first_to, to_stride, count] = rows;
+  for (Index row = 0; row < count; ++row) {
+    const char* from = first_from + row * from_stride;
+    char* to = first_to + row * to_stride;
+    store(to, head_of(from));
+    for (Index at = kVectorBytes; at < last; at += kVectorBytes) {
+      store(to + at, Format::window(from + (shift + at / kWidening)));
+    }
+    store(to + last, Format::window(from + (shift + last / kWidening)));
+    store(to + tail, tail_of(from));
+  }
+}
+
+// Follows a recipe for each block. It wins on short rows and small planes, where a loop over
+// runs spends its time on bookkeeping: here a border costs a shuffle or two, whatever its mode.
+template <class Format, class Combine>
+void follow(const Recipe& recipe, const Stream& blocks, const Vector start, Combine combine) {
+  if (recipe.steps == recipe.end) return follow_row<Format>(recipe, blocks, start, combine);
+  const std::uint8_t* const all_picks = recipe.picks;
   for (Index block = 0; block < blocks.count; ++block) {
     const char* from = blocks.from + block * blocks.from_stride;
     char* to = blocks.to + block * blocks.to_stride;
-    const std::int32_t* offset = recipe.offsets;
-    const std::uint8_t* picks = recipe.picks;
-    for (const Step* next = recipe.steps; next != recipe.end; ++next) {
-      const Step step = *next;
-      if (step.straight) {
-        for (Index i = 0; i < step.straight; ++i) {
-          store(to + step.to + i * kVectorBytes, Format::window(from + step.from + i * kRead));
+    const std::int32_t* next = recipe.operands;
+    const auto write = [&](const int windows, int count) __attribute__((always_inline)) {
+      for (; count > 0; --count, next += 1 + 2 * windows) {
+        Vector result = start;
+        for (int i = 0; i < windows; ++i) {
+          const Vector picks = load<Vector>(all_picks + next[2 + 2 * i]);
+          result = combine(result, Format::window(from + next[1 + 2 * i]), picks);
         }
-        continue;
+        store(to + next[0], result);
       }
-      Vector result = start;
-      for (int i = 0; i < step.windows; ++i, ++offset, picks += kVectorBytes) {
-        result = combine(result, Format::window(from + *offset), load<Vector>(picks));
+    };
+    for (const Step* step = recipe.steps; step != recipe.end; ++step) {
+      // The usual numbers of windows are spelled out, so that their loops have no branches.
+      switch (const int count = step->count; step->windows) {
+        case kStraight:
+          for (int i = 0; i < count; ++i, next += 2) {
+            store(to + next[0], Format::window(from + next[1]));
+          }
+          break;
+        case 1:
+          write(1, count);
+          break;
+        case 2:
+          write(2, count);
+          break;
+        case 3:
+          write(3, count);
+          break;
+        case 4:
+          write(4, count);
+          break;
+        default:
+          write(step->windows, count);
       }
-      store(to + step.to, result);
     }
   }
 }
 
-void shuffle(const Recipe& recipe, Stream blocks, const char* fill) {
+void shuffle(const Recipe& recipe, const Stream& blocks, const char* fill) {
   follow<Exact<char>>(
       recipe, blocks, load<Vector>(fill),
       [](Vector kept, Vector window, Vector picks) { return merge(kept, window, picks); });
 }
 
 template <class Format>
-void gather(const Recipe& recipe, Stream blocks) {
+void gather(const Recipe& recipe, const Stream& blocks) {
   typedef typename Format::Sum Sums __attribute__((vector_size(kVectorBytes)));
   follow<Format>(recipe, blocks, Vector{}, [](Vector sums, Vector window, Vector picks) {
     return Vector(Sums(sums) + Sums(merge(Vector{}, window, picks)));

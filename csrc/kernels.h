@@ -9,21 +9,34 @@ namespace anypad {
 using Index = std::int64_t;
 
 constexpr int kWidestVector = 64;
-constexpr std::uint8_t kKeep = 0x80;  // A pick that takes nothing from its window.
 
-// One vector of a block's output, gathered from `windows` loads, or else a `straight` copy.
+// A pick is kKeep plus its own place in the vector, or kTake plus a place in the window.
+constexpr std::uint8_t kKeep = 0x80, kTake = 0x40;
+
+// `count` vectors of a block that are each gathered from `windows` loads, or copied straight.
+constexpr int kStraight = -1;
 struct Step {
-  std::int32_t to, from, straight, windows;
+  std::int32_t windows, count;
 };
 
-// A recipe that writes one block. Each window has an offset and a vector of byte picks.
+// A row that is a straight copy but for its first and last vector, each of two windows.
+// Its middle vectors start no later than `last`, and read `shift` bytes on from their place.
+struct Row {
+  std::int32_t tail, last, shift;
+};
+
+// A recipe that writes one block. For each vector, the operands hold where it goes, then for each
+// window where it is read and where its byte picks are. A straight vector has no picks.
+// A recipe for a row has no steps, and only the operands of its two ends.
 struct Recipe {
   const Step *steps, *end;
-  const std::int32_t* offsets;
+  const std::int32_t* operands;
   const std::uint8_t* picks;
+  Row row;
 };
 
-// `count` blocks or cells, and the bytes between them on each side.
+// `count` blocks or cells, and the bytes between them on each side. Pass it by reference: a copy
+// reads back fresh stores in wider pieces, which stalls until the last block has reached the cache.
 struct Stream {
   const char* from;
   Index from_stride;
@@ -35,8 +48,8 @@ enum class Float { kFloat16, kBfloat16, kFloat32, kFloat64 };
 
 // Sums are kept in float32, or in float64 for float64.
 struct SumKernels {
-  void (*gather)(const Recipe&, Stream);
-  void (*add)(Stream, Index floats_per_cell);
+  void (*gather)(const Recipe&, const Stream&);
+  void (*add)(const Stream&, Index floats_per_cell);
   void (*round)(const char* sums, char* to, Index count);
   int item_bytes, sum_bytes;
 };
@@ -44,7 +57,7 @@ struct SumKernels {
 struct Kernels {
   const char* name;
   int vector_bytes;  // Zero where there is no byte shuffle, and so no recipe.
-  void (*shuffle)(const Recipe&, Stream, const char* fill);
+  void (*shuffle)(const Recipe&, const Stream&, const char* fill);
   SumKernels sums[4];  // Indexed by Float.
 };
 

@@ -99,6 +99,7 @@ NB_MODULE(_native, module) {
               const std::string& isa) {
              new (self) Move(make_geometry(axes, cell), item, kernels_named(isa));
            })
+      .def_prop_ro("is_small", [](const Move& job) { return job.bytes < 2 * kBytesPerThread; })
       .def("run", [](const Move& job, nb::handle source, nb::handle padded, nb::bytes fill,
                      int threads, bool openmp) {
         const Buffer read(source, false), written(padded, true);

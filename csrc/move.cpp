@@ -20,7 +20,7 @@ void copy_small(const Stream cells, const Index cell) {
 }
 
 // The general copy: any strides, any cell. It wins on long rows, where it is one memmove.
-void copy_cells(const Stream cells, const Index cell) {
+void copy_cells(const Stream& cells, const Index cell) {
   if (cells.from_stride == cell && cells.to_stride == cell) {
     std::memmove(cells.to, cells.from, cells.count * cell);
     return;
@@ -54,33 +54,28 @@ void repeat(char* bytes, Index period, Index total) {
 struct Move::Walk {
   const Move& job;
   std::string_view fill;  // A whole number of items.
+  bool is_one_byte;       // True if that is all the fill repeats, as zero does.
   Range box[kMaxRank];
 
   void fill_bytes(char* to, Index total) const {
-    const Index head = std::min(total, Index(fill.size()));
-    std::memcpy(to, fill.data(), head);
-    repeat(to, head, total);
+    if (is_one_byte) return void(std::memset(to, fill[0], total));
+    for (Index done = 0; done < total; done += fill.size()) {
+      std::memcpy(to + done, fill.data(), std::min(total - done, Index(fill.size())));
+    }
   }
 
-  void write_row(Stream cells) const {
+  void write_row(const Stream& cells) const {
     const Index cell = job.geometry.cell;
     if (cells.from) return copy_cells(cells, cell);
     fill_bytes(cells.to, cell);
     copy_cells({cells.to, 0, cells.to + cells.to_stride, cells.to_stride, cells.count - 1}, cell);
   }
 
-  void write_blocks(int level, Stream blocks, bool consecutive) const {
-    const std::optional<Table>& table = job.table_;
-    if (blocks.from && table && level == table->level && blocks.count >= table->group &&
-        (consecutive || table->group == 1)) {
-      const Index group = table->group, last = blocks.count - group;
-      const Stream groups{blocks.from, blocks.from_stride * group, blocks.to,
-                          blocks.to_stride * group, blocks.count / group};
-      job.kernels_.shuffle(table->recipe(), groups, fill.data());
-      if (blocks.count % group == 0) return;
-      const Stream overlap{blocks.from + last * blocks.from_stride, 0,
-                           blocks.to + last * blocks.to_stride, 0, 1};
-      return job.kernels_.shuffle(table->recipe(), overlap, fill.data());
+  void write_blocks(int level, Stream& blocks, bool consecutive) const {
+    if (blocks.from) {
+      job.tables_.take(level, blocks, consecutive, [&](const Table& table, const Stream& groups) {
+        job.kernels_.shuffle(table.recipe(), groups, fill.data());
+      });
     }
     for (Index i = 0; i < blocks.count; ++i) {
       descend(level + 1, blocks.from ? blocks.from + i * blocks.from_stride : nullptr,
@@ -101,14 +96,15 @@ struct Move::Walk {
             source && run.source != kFill ? source + run.source * axis.stride : nullptr;
         Stream stream{from, run.step * axis.stride, padded + at * stride, stride, run.length};
         if (dense && !from) return fill_bytes(stream.to, run.length * stride);
-        const bool is_long_constant = dense && run.step == 0 && run.length > 16;
+        const bool is_long_constant = dense && stream.from_stride == 0 &&
+                                      run.length > (level == job.geometry.rank() - 1 ? 16 : 1);
         if (is_long_constant) stream.count = 1;
         if (level == job.geometry.rank() - 1) {
           write_row(stream);
         } else {
           write_blocks(level, stream, run.step == 1);
         }
-        if (is_long_constant) repeat(stream.to, stride, run.length * stride);
+        if (is_long_constant) repeat(padded + at * stride, stride, run.length * stride);
       });
       if (end < range.end) {
         repeat(padded + range.begin * stride, segment.period * stride,
@@ -128,8 +124,8 @@ Move::Move(Geometry given, Index item, const Kernels& kernels)
   }
   // Vectors start on whole items, so one vector of fill serves them all.
   if (kernels.vector_bytes % item == 0) {
-    table_ = Table::compile(geometry, std::max(0, dense_level_ - 1), {item, item, false},
-                            kernels.vector_bytes);
+    tables_ = Tables(geometry, Direction::kToPadded, std::max(0, dense_level_ - 1),
+                     {item, item, kernels.vector_bytes});
   }
 
   std::vector<Index> sizes;
@@ -137,26 +133,27 @@ Move::Move(Geometry given, Index item, const Kernels& kernels)
   // A cell far from its neighbours costs a whole cache line.
   bytes = std::max(geometry.cell, std::min(std::abs(axes.back().padded_stride), kCacheLine));
   for (int level = geometry.rank() - 1; level >= 0; --level) {
-    const Index group = table_ && level == table_->level ? table_->group : 1;
-    const bool fits =
-        bytes <= kTaskBytes || level == geometry.rank() - 1 || (table_ && level >= table_->level);
-    const bool whole = bytes * axes[level].covered() <= kTaskBytes;
-    if (fits)
-      tasks_ = Tasks(sizes, level, whole ? sizes[level] : (kTaskBytes / bytes / group + 1) * group);
+    if (bytes <= kTaskBytes || level >= std::min(tables_.level, geometry.rank() - 1)) {
+      const Index group = tables_.group(level);
+      const bool is_small = bytes * axes[level].covered() <= kTaskBytes;
+      tasks_ =
+          Tasks(sizes, level, is_small ? sizes[level] : (kTaskBytes / bytes / group + 1) * group);
+    }
     bytes *= axes[level].covered();
   }
 }
 
 void Move::run(const char* source, char* padded, std::string_view fill, Team team) const {
   require(Index(fill.size()) == item_, "the fill is not one item");
-  char pattern[4 * kWidestVector];
+  const bool is_one_byte = fill.find_first_not_of(fill[0]) == fill.npos;
+  char pattern[16 * kWidestVector];
   if (fill.size() <= sizeof pattern) {
     std::memcpy(pattern, fill.data(), fill.size());
     fill = {pattern, sizeof pattern / fill.size() * fill.size()};
     repeat(pattern, item_, Index(fill.size()));
   }
   const auto run_task = [&](Index task) {
-    Walk walk{*this, fill, {}};
+    Walk walk{*this, fill, is_one_byte, {}};
     tasks_.box(task, walk.box);
     walk.descend(0, source, padded);
   };

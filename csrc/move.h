@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "table.h"
+#include "tables.h"
 #include "threads.h"
 
 namespace anypad {
@@ -23,7 +23,7 @@ class Move {
   Index item_;
   const Kernels& kernels_;
   int dense_level_;  // From this axis inwards, every padded byte is written and they are adjacent.
-  std::optional<Table> table_;
+  Tables tables_;
   Tasks tasks_;
 };
 

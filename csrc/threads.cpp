@@ -55,10 +55,14 @@ class Pool {
     const std::unique_lock turn(turn_, std::try_to_lock);
     if (!turn) return batch.work();  // Another caller has the helpers, and so the cores.
     try {
-      for (; started_ < helpers; ++started_) std::thread([this] { serve(); }).detach();
+      while (int(threads_.size()) < helpers) {
+        threads_.emplace_back([this] { serve(); });
+        avoided_core_ = -1;
+      }
     } catch (const std::system_error&) {
       // Out of threads: those that there are share the work.
     }
+    keep_helpers_off_this_core();
     offer(&batch, helpers);
     for (int i = 0; i < helpers; ++i) wake_.notify_one();
     batch.work();
@@ -67,20 +71,38 @@ class Pool {
   }
 
  private:
+  // Linux likes to wake a thread on the core of its waker, where it would only take turns.
+  void keep_helpers_off_this_core() {
+#ifdef __linux__
+    const int core = sched_getcpu();
+    cpu_set_t cores;
+    if (core == avoided_core_ || core < 0 || sched_getaffinity(0, sizeof cores, &cores)) return;
+    avoided_core_ = core;
+    CPU_CLR(core, &cores);
+    for (std::thread& thread : threads_) {
+      pthread_setaffinity_np(thread.native_handle(), sizeof cores, &cores);
+    }
+#endif
+  }
+
   void offer(Batch* batch, int seats) {
     const std::lock_guard lock(mutex_);
     batch_ = batch;
     seats_ = seats;
+    ++offers_;
   }
 
   [[noreturn]] void serve() {
     using Clock = std::chrono::steady_clock;
     for (;;) {
       // Waking a sleeping thread takes as long as a small job, so linger for the next one.
-      const auto bedtime = Clock::now() + std::chrono::microseconds(100);
-      while (seats_ == 0 && Clock::now() < bedtime) std::this_thread::yield();
+      const auto bedtime = Clock::now() + std::chrono::microseconds(200);
+      const unsigned seen = offers_;
+      while (seats_ == 0 && offers_ == seen && Clock::now() < bedtime) {
+      }
       std::unique_lock lock(mutex_);
-      wake_.wait(lock, [this] { return seats_ > 0; });
+      wake_.wait(lock, [&] { return seats_ > 0 || offers_ != seen; });
+      if (seats_ == 0) continue;  // Too late for that job, but in time for the next.
       --seats_;
       ++working_;
       Batch* batch = batch_;
@@ -94,7 +116,9 @@ class Pool {
   std::condition_variable wake_;
   Batch* batch_ = nullptr;
   std::atomic<int> seats_{0}, working_{0};
-  int started_ = 0;
+  std::atomic<unsigned> offers_{0};
+  std::vector<std::thread> threads_;
+  int avoided_core_ = -1;
 };
 
 // Never destroyed: its threads outlive every static destructor.
@@ -103,19 +127,32 @@ Pool* pool = new Pool;
 #ifdef _WIN32
 bool run_on_openmp(Batch&, int) { return false; }
 #else
-// A forked child inherits a pool's state without its threads. Ours starts anew; OpenMP's hangs.
+std::atomic<int (*)(int)> pause_openmp{nullptr};
 bool forked = false;
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
-  pool = new Pool;
-  forked = true;
-});
+
+// A forked child inherits a pool's state without its threads. Ours starts anew. OpenMP would hang,
+// in PyTorch's operations too, so a team that we may have started is ended before the fork.
+[[maybe_unused]] const int fork_handlers = pthread_atfork(
+    [] {
+      constexpr int kSoftPause = 1;
+      if (const auto pause = pause_openmp.load()) pause(kSoftPause);
+    },
+    nullptr,
+    [] {
+      pool = new Pool;
+      forked = true;
+    });
 
 bool run_on_openmp(Batch& batch, int threads) {
   if (forked) return false;
   using Parallel = void(void (*)(void*), void*, unsigned, unsigned);
   static const auto parallel = reinterpret_cast<Parallel*>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-  if (parallel) parallel([](void* self) { static_cast<Batch*>(self)->work(); }, &batch, threads, 0);
-  return parallel != nullptr;
+  static const auto pause =
+      reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+  if (!parallel || !pause) return false;
+  pause_openmp = pause;
+  parallel([](void* self) { static_cast<Batch*>(self)->work(); }, &batch, threads, 0);
+  return true;
 }
 #endif
 

@@ -8,7 +8,7 @@
 namespace anypad {
 
 constexpr Index kTaskBytes = 64 << 10;
-constexpr Index kBytesPerThread = 256 << 10;  // Less is done before a thread could join in.
+constexpr Index kBytesPerThread = 64 << 10;  // Less is done before a thread could join in.
 
 struct Team {
   int threads;

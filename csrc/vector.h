@@ -3,6 +3,8 @@
 
 #include <cstring>
 
+#include "kernels.h"
+
 #if defined(__AVX2__)
 #include <immintrin.h>
 #define ANYPAD_VECTORS
@@ -31,7 +33,7 @@ void store(void* to, T value) {
 #if defined(__AVX512VBMI__)
 using Vector = __m512i;
 inline Vector merge(Vector kept, Vector window, Vector picks) {
-  return _mm512_mask_permutexvar_epi8(kept, ~_mm512_movepi8_mask(picks), picks, window);
+  return _mm512_permutex2var_epi8(kept, picks, window);
 }
 inline Vector widen_float16(const char* from) {
   return Vector(_mm512_cvtph_ps(load<__m256i>(from)));
@@ -51,7 +53,7 @@ inline Vector widen_bfloat16(const char* from) {
 #elif defined(__aarch64__)
 using Vector = uint8x16_t;
 inline Vector merge(Vector kept, Vector window, Vector picks) {
-  return vqtbx1q_u8(kept, window, picks);
+  return vqtbx1q_u8(kept, window, picks ^ kTake);
 }
 inline Vector widen_float16(const char* from) {
   return Vector(vcvt_f32_f16(load<float16x4_t>(from)));

@@ -1,8 +1,8 @@
 import hypothesis
 import pytest
+from libraries import CONVERTERS, MUTABLE
 
 from anypad import _calls, _native, _settings
-from libraries import CONVERTERS, MUTABLE
 
 hypothesis.settings.register_profile(
     "seeded",

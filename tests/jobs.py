@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+import reference
 from hypothesis import strategies as st
 
 import anypad
-import reference
 
 COPYING = ["constant", "replicate", "reflect", "symmetric", "circular"]
 WEIGHTED = ["antireflect", "antisymmetric", "extrapolate", "dirichlet", "neumann"]

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-import anypad
 from jobs import COPYING, EVERY, LINEAR, jobs, relaid
 from libraries import assert_close, assert_same, to_numpy
+
+import anypad
 
 
 def check_pad(job, x, given):

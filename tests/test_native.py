@@ -6,15 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import reference
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-import anypad
-import reference
-from anypad import _native
 from jobs import COPYING, Job, distinct, jobs, relaid, sides
 from libraries import assert_close, assert_same
+
+import anypad
+from anypad import _native
 
 ITEMS = ["u1", "i2", "f4", "f8", "c16", "S3", "S24"]
 

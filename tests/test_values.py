@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from libraries import assert_close, assert_same
 
 import anypad
 from anypad import Dirichlet, LinearRamp, Neumann, Pole, Sides, Statistic, pad, pad_adjoint
-from libraries import assert_close, assert_same
 
 A = [3.0, 5.0, 9.0]
 M = [[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]

@@ -1,7 +1,7 @@
 """Prepares calls from their arguments, and remembers them: a repeat skips all parsing."""
 
 import contextlib
-import math
+import marshal
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
@@ -16,6 +16,9 @@ from anypad._modes.names import Sides
 from anypad._plan import Plan, make_plan, unpadded_shape
 from anypad._types import Array, Pair, Shape
 
+# Arguments are keyed by their marshalled form: that is quick, takes lists and dicts, and tells
+# apart 1, 1.0 and True, or 0.0 and -0.0, which are all equal.
+_NO_REFERENCES = 2  # The last version whose output does not depend on reference counts.
 _MAX_CALLS = 1024
 _calls: dict[Hashable, Call] = {}
 
@@ -32,9 +35,24 @@ def run(prepare: Prepare, x: Any, arguments: tuple[Any, ...], out: Array | None 
     if signature is None:
         return prepare(backend, x, arguments, out)(x, out)
     try:
-        key = prepare, signature, _fingerprint(arguments)
+        call = _calls[prepare, signature, marshal.dumps(arguments, _NO_REFERENCES)]
+    except (KeyError, ValueError):
+        call = None
+    return (call or _recall(prepare, backend, x, arguments, out, signature))(x, out)
+
+
+def _recall(
+    prepare: Prepare,
+    backend: Backend,
+    x: Array,
+    arguments: tuple[Any, ...],
+    out: Array | None,
+    signature: Hashable,
+) -> Call:
+    try:
+        key = prepare, signature, marshal.dumps(_as_builtins(arguments), _NO_REFERENCES)
     except _NotConstantError:
-        return prepare(backend, x, arguments, out)(x, out)
+        return prepare(backend, x, arguments, out)
     call = _calls.get(key)
     if call is None:
         call = prepare(backend, x, arguments, out)
@@ -42,38 +60,27 @@ def run(prepare: Prepare, x: Any, arguments: tuple[Any, ...], out: Array | None 
             with contextlib.suppress(KeyError, RuntimeError):  # Another thread is evicting too.
                 del _calls[next(iter(_calls))]
         _calls[key] = call
-    return call(x, out)
+    return call
 
 
 class _NotConstantError(Exception):
     """An argument holds an array or an object that may change, so its call is not kept."""
 
 
-def _fingerprint(items: Any) -> Hashable:
-    """Equal only for arguments that mean the same, unlike 1, 1.0 and True, or 0.0 and -0.0."""
-    parts = []
-    for item in items:
-        kind = type(item)
-        if kind is int or kind is str or item is None:
-            parts.append(item)
-        elif kind is tuple or kind is list:
-            if len(item) == 2 and type(item[0]) is int and type(item[1]) is int:
-                parts.append((kind, item[0], item[1]))
-            else:
-                parts.append((kind, _fingerprint(item)))
-        elif kind is float:
-            parts.append((kind, item.hex(), math.copysign(1, item)))
-        elif kind is dict:
-            parts.append((kind, _fingerprint(item), _fingerprint(item.values())))
-        elif kind is bool or kind is complex:
-            parts.append((kind, repr(item)))
-        elif isinstance(item, (Mode, Sides)):
-            parts.append((kind, _fingerprint(vars(item).values())))
-        elif isinstance(item, np.number):
-            parts.append((item.dtype, item.tobytes()))
-        else:
-            raise _NotConstantError
-    return tuple(parts)
+def _as_builtins(item: Any) -> Any:
+    """What marshal can write exactly. It writes any array as bare bytes, so no key holds bytes."""
+    kind = type(item)
+    if item is None or kind in (int, str, float, bool, complex):
+        return item
+    if kind is tuple or kind is list:
+        return kind(map(_as_builtins, item))
+    if kind is dict:
+        return {_as_builtins(key): _as_builtins(entry) for key, entry in item.items()}
+    if isinstance(item, (Mode, Sides)):
+        return ..., id(kind), *map(_as_builtins, vars(item).values())
+    if isinstance(item, np.number):
+        return ..., item.dtype.str, item.tobytes().hex()
+    raise _NotConstantError
 
 
 def plan_with_fills(

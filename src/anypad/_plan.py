@@ -143,6 +143,26 @@ class Plan(NamedTuple):
     def uncropped(self) -> "Plan":
         return Plan(tuple(axis.uncropped() for axis in self.axes))
 
+    def reversed(self) -> "Plan":
+        """The plan that crops what this one pads, and pads with zeros what it crops."""
+        return Plan(
+            tuple(
+                _axis(a.number, a.padded_size, (-a.before, -a.after), (ZEROS, ZEROS))
+                for a in self.axes
+            )
+        )
+
+
+def _axis(
+    number: int, size: int, widths: Pair, modes: SideModes, kit: Toolkit | None = None
+) -> Axis:
+    borders = tuple(
+        Border(number, size, width, is_after, mode.with_fill(0))
+        for width, is_after, mode in zip(widths, (False, True), modes, strict=True)
+        if (kit is not None and not kit.is_static(width)) or width > 0
+    )
+    return Axis(number, size, *widths, borders)
+
 
 def make_plan(
     shape: Shape, pairs: Mapping[int, Pair], modes: Mapping[int, SideModes], kit: Toolkit
@@ -156,13 +176,7 @@ def make_plan(
                 f"widths ({before}, {after}) would give axis {number}, of length {size}, the "
                 f"length {before + size + after}. Crop at most what the axis has"
             )
-        sides = zip((before, after), (False, True), modes.get(number, (ZEROS, ZEROS)), strict=True)
-        borders = tuple(
-            Border(number, size, width, is_after, mode.with_fill(0))
-            for width, is_after, mode in sides
-            if not kit.is_static(width) or width > 0
-        )
-        axes.append(Axis(number, size, before, after, borders))
+        axes.append(_axis(number, size, (before, after), modes.get(number, (ZEROS, ZEROS)), kit))
     plan = Plan(tuple(axes))
     for border in plan.borders:
         _check_dtype(border.mode, kit.info)

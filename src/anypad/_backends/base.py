@@ -16,6 +16,7 @@ from anypad._types import Array, Shape
 # A prepared call serves every array with the signature of the one that it was prepared for, and
 # holds on to none. Its second argument is `out`.
 Call: TypeAlias = Callable[[Array, Array | None], Array]
+Box: TypeAlias = tuple[slice, ...]  # Where an item lies within its slot of a batch.
 
 
 class Backend:
@@ -31,9 +32,12 @@ class Backend:
     def dimensions(self, x: Array) -> Dimensions:
         return Dimensions(x.ndim)
 
+    def device(self, x: Array) -> Any:
+        return array_api_compat.device(x)
+
     def toolkit(self, x: Array) -> Toolkit:
         xp = array_api_compat.array_namespace(x)
-        return Toolkit(xp, x.dtype, describe(xp, x.dtype), array_api_compat.device(x), x.ndim)
+        return Toolkit(xp, x.dtype, describe(xp, x.dtype), self.device(x), x.ndim)
 
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
         """A fill that is not a Python number, in the library, device and dtype of `x`."""
@@ -104,8 +108,15 @@ class Backend:
         padded = [self.prepare_pad(x, plan, fill, None)(x, None) for x, plan, fill in jobs]
         return self.toolkit(items[0]).xp.stack(padded)
 
-    def mask_like(self, mask: np.ndarray, batch: Array) -> Array:
-        kit = self.toolkit(batch)
+    def place(
+        self, items: Sequence[Array], boxes: Sequence[Box], shape: Shape, fill: complex
+    ) -> Array | None:
+        """`stack` for one constant, with no plan per item. None if the library has no such way."""
+        return None
+
+    def as_mask(self, mask: np.ndarray, item: Array) -> Array:
+        """A batch's mask, in the library and on the device of an item."""
+        kit = self.toolkit(item)
         return kit.xp.asarray(mask, device=kit.device)
 
     def immutable(self, what: str, x: Array) -> TypeError:

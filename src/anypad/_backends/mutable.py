@@ -1,18 +1,17 @@
 """What NumPy and PyTorch share: allocate once, move the interior, then write the borders."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
-from anypad._backends.base import Backend, Call
+from anypad._backends.base import Backend, Box, Call
 from anypad._engines import in_place, native, segments
 from anypad._engines.native import Port, Rewrite, Write
-from anypad._fills import Fills
+from anypad._fills import Fills, zero_fills
 from anypad._layout import Layout, dense_strides
 from anypad._modes.copying import Constant
 from anypad._plan import Axis, Plan
 from anypad._toolkit import Toolkit, is_number
-from anypad._types import Array
+from anypad._types import Array, Shape
 
 Allocate = Callable[[Array], Array]  # Takes an array of the wanted dtype and device.
 
@@ -32,7 +31,10 @@ class MutableBackend(Backend):
         raise NotImplementedError
 
     def check_writable(self, y: Array, what: str) -> None:
-        """Refuse an array that is read-only, or whose cells share memory."""
+        """Runs on every call, because it is no part of a signature."""
+        raise NotImplementedError
+
+    def _check_distinct_cells(self, y: Array, what: str) -> None:
         layout = self.layout(y)
         cells = zip(layout.shape, layout.strides, strict=True)
         if 0 not in layout.shape and any(size > 1 and stride == 0 for size, stride in cells):
@@ -66,11 +68,12 @@ class MutableBackend(Backend):
 
     def _prepare_into(self, x: Array, plan: Plan, fills: Fills, out: Array) -> Call:
         self.check_out(x, plan, out)
-        self.check_writable(out, "out")
+        self._check_distinct_cells(out, "out")
         overlaps = self.overlap_test(x, out)
         write = self.writer(x, plan, fills, self.layout(out))
 
         def pad_into(x: Array, out: Array) -> Array:
+            self.check_writable(out, "out")
             if overlaps(x, out):
                 raise ValueError(
                     "out overlaps x. To refresh the border around data that is already in place, "
@@ -89,6 +92,8 @@ class MutableBackend(Backend):
         fill, moved = self._shared_fill(x, plan.axes, fills) if port else (b"", 0)
         if port and 0 not in plan.shape and moved == len(plan.axes):
             return native.mover(port, plan, self.layout(x), padded, fill)
+        if not plan.borders:
+            return lambda x, y: in_place.assign(y, ..., x[plan.kept])
         if plan.crops:
             whole = MutableBackend.prepare_pad(self, x, plan.uncropped(), fills, None)
             return lambda x, y: in_place.assign(y, ..., whole(x, None)[plan.kept])
@@ -130,27 +135,37 @@ class MutableBackend(Backend):
             fill, moved = self._shared_fill(x, [axis], fills) if port else (b"", 0)
             if port and moved:
                 return native.halo_mover(port, plan, axis, layout, fill)
+            if port and native.can_cross_pole(axis, kit.info):
+                return native.pole_mover(port, plan, axis, layout, kit.info)
             walls = (fills.get((axis.number, False), 0), fills.get((axis.number, True), 0))
             if port and native.can_blend(axis, kit.info) and all(map(is_number, walls)):
                 return native.blender(port, plan, axis, layout, kit.info, walls)
             return None
 
-        steps = []
-        for axis in axes:
-            if not axis.borders:
-                continue
+        def portable(axis: Axis) -> Rewrite:
+            return functools.partial(in_place.fill_axis, kit, plan, axis, fills)
+
+        steps: list[Rewrite] = []
+        for axis in [axis for axis in axes if axis.borders]:
             # One job for both sides passes over the array once; unlike sides need one each.
-            both = step(axis)
-            for side in [axis] if both else [axis._replace(borders=(b,)) for b in axis.borders]:
-                portable = functools.partial(in_place.fill_axis, kit, plan, side, fills)
-                steps.append(both or step(side) or portable)
+            if both := step(axis):
+                steps.append(both)
+                continue
+            sides = [axis._replace(borders=(border,)) for border in axis.borders]
+            found = [step(side) for side in sides]
+            steps += (
+                [job or portable(side) for job, side in zip(found, sides, strict=True)]
+                if any(found)
+                else [portable(axis)]
+            )
         return steps
 
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
-        self.check_writable(y, "the array")
+        self._check_distinct_cells(y, "the array")
         steps = self._border_steps(y, self.toolkit(y), plan, plan.axes, fills, self.layout(y))
 
         def fill_halo(y: Array, _: None) -> Array:
+            self.check_writable(y, "the array")
             for step in steps:
                 step(y)
             return y
@@ -160,10 +175,33 @@ class MutableBackend(Backend):
     def folder(self, y: Array, plan: Plan, source: Layout) -> Write:
         """Writes the adjoint of `y` into an array with the given layout."""
         kit, port = self.toolkit(y), self.port(y)
-        is_empty = math.prod(plan.shape) == 0 or math.prod(plan.padded_shape) == 0
-        if port and not is_empty and segments.is_foldable(plan) and native.can_fold(kit.info):
-            return native.folder(port, plan, source, self.layout(y), kit.info)
-        return lambda x, y: in_place.adjoint(kit, x, y, plan)
+        if all(isinstance(border.mode, Constant) for border in plan.borders):
+            crop = plan.reversed()  # Nothing is summed.
+            write = self.writer(y, crop, zero_fills(crop), source)
+            return lambda x, y: write(y, x)
+        is_empty = 0 in plan.shape or 0 in plan.padded_shape
+        if not port or is_empty or not segments.is_foldable(plan) or not native.can_fold(kit.info):
+            return lambda x, y: in_place.adjoint(kit, x, y, plan)
+        layout = self.layout(y)
+        steps = list(zip(plan.axes, layout.strides, strict=True))
+        if not any(axis.borders and axis.padded_size > 1 and not step for axis, step in steps):
+            return native.folder(port, plan, source, layout, kit.info)
+
+        # The gradient of a sum is one broadcast cell. Vectors need one real block of it.
+        block = tuple(slice(None if axis.borders or step else 1) for axis, step in steps)
+        dense = layout.like(tuple(y[block].shape))
+        allocate = self.allocator(y, dense)
+        repeated = [
+            step * (size > 1) for size, step in zip(dense.shape, dense.strides, strict=True)
+        ]
+        fold = native.folder(port, plan, source, layout._replace(strides=tuple(repeated)), kit.info)
+
+        def fold_broadcast(x: Array, y: Array) -> None:
+            cells = allocate(y)
+            cells[...] = y[block]
+            fold(x, cells)
+
+        return fold_broadcast
 
     def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
         source = self.layout(y).like(plan.shape)
@@ -176,12 +214,31 @@ class MutableBackend(Backend):
 
         return adjoint
 
-    def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
-        first = items[0]
-        shape = (len(items), *plans[0].padded_shape)
+    def _new_batch(self, items: Sequence[Array], shape: Shape) -> Array:
+        first, shape = items[0], (len(items), *shape)
         strides = dense_strides(shape, range(len(shape)), first.itemsize)
-        batch = self.allocator(first, Layout(shape, strides, first.itemsize))(first)
-        slot = Layout(shape[1:], strides[1:], first.itemsize)
+        return self.allocator(first, Layout(shape, strides, first.itemsize))(first)
+
+    def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
+        batch = self._new_batch(items, plans[0].padded_shape)
+        slot = self.layout(batch[0, ...])
         for index, (x, plan, fill) in enumerate(zip(items, plans, fills, strict=True)):
             self.writer(x, plan, fill, slot)(x, batch[index, ...])
+        return batch
+
+    def place(
+        self, items: Sequence[Array], boxes: Sequence[Box], shape: Shape, fill: complex
+    ) -> Array | None:
+        batch = self._new_batch(items, shape)
+        # PyTorch is quickest with a Python number, but takes none above 63 bits.
+        cell = (
+            self.toolkit(items[0]).as_array(fill) if type(fill) is int and fill >= 2**63 else fill
+        )
+        for index, (x, box) in enumerate(zip(items, boxes, strict=True)):
+            for axis, span in enumerate(box):
+                if span.start > 0:
+                    batch[(index, *box[:axis], slice(span.start))] = cell
+                if span.stop < shape[axis]:
+                    batch[(index, *box[:axis], slice(span.stop, None))] = cell
+            batch[(index, *box, ...)] = x
         return batch

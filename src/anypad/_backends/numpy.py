@@ -12,6 +12,7 @@ from anypad._backends.base import is_host_data
 from anypad._backends.mutable import Allocate, MutableBackend
 from anypad._backends.numpy_dtypes import describe_dtype, read_other
 from anypad._engines.native import Port
+from anypad._engines.teams import array_team
 from anypad._layout import Layout
 from anypad._toolkit import Toolkit
 from anypad._types import Array
@@ -21,7 +22,7 @@ def _as_bytes(x: np.ndarray) -> np.ndarray:
     return x.view(np.dtype((np.void, x.itemsize)))
 
 
-_NUMBERS = Port(lambda x: x, _settings.get_num_threads, borrow_openmp=False)
+_NUMBERS = Port(lambda x: x, array_team)
 _BYTES = _NUMBERS._replace(export=_as_bytes)  # The buffer protocol has no word for dates.
 
 
@@ -37,7 +38,10 @@ def numpy_toolkit(dtype: np.dtype, rank: int) -> Toolkit:
 
 class NumpyBackend(MutableBackend):
     def signature(self, x: Array) -> Hashable | None:
-        return x.shape, x.strides, x.dtype, x.flags.writeable
+        return x.shape, x.strides, x.dtype
+
+    def device(self, x: Array) -> Any:
+        return None
 
     def toolkit(self, x: Array) -> Toolkit:
         return numpy_toolkit(x.dtype, x.ndim)
@@ -77,7 +81,6 @@ class NumpyBackend(MutableBackend):
     def check_writable(self, y: Array, what: str) -> None:
         if not y.flags.writeable:
             raise ValueError(f"{what} is read-only. Copy it first")
-        super().check_writable(y, what)
 
     def overlap_test(self, x: Array, out: Array) -> Callable[[Array, Array], bool]:
         return np.shares_memory

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from anypad._backends.base import Backend, Call
+from anypad._backends.base import Backend, Box, Call
 from anypad._backends.torch_eager import EAGER
 from anypad._backends.torch_toolkit import TorchToolkit
 from anypad._engines import portable
@@ -55,16 +55,22 @@ class _Affine(torch.autograd.Function):
 
 
 class _Stack(torch.autograd.Function):
+    """Items that each fill a slot of a batch. `transpose` takes a slot's index and gradient."""
+
     @staticmethod
-    def forward(ctx: Any, plans: Sequence[Plan], fills: Sequence[Fills], *items: Array) -> Array:
-        ctx.plans = plans
-        return EAGER.stack(items, plans, fills)
+    def forward(
+        ctx: Any,
+        stack: Callable[[], Array],
+        transpose: Callable[[int, Array], Array],
+        *items: Array,
+    ) -> Array:
+        ctx.transpose = transpose
+        return stack()
 
     @staticmethod
     def backward(ctx: Any, gradient: Array) -> tuple[Array | None, ...]:
-        jobs = zip(gradient.unbind(), ctx.plans, ctx.needs_input_grad[2:], strict=True)
-        sums = [TORCH.prepare_adjoint(y, p)(y, None) if wanted else None for y, p, wanted in jobs]
-        return None, None, *sums
+        slots = enumerate(zip(gradient.unbind(), ctx.needs_input_grad[2:], strict=True))
+        return None, None, *[ctx.transpose(i, y) if wanted else None for i, (y, wanted) in slots]
 
 
 class TorchBackend(Backend):
@@ -81,6 +87,9 @@ class TorchBackend(Backend):
                 "with to_dense, to_padded_tensor or dequantize"
             )
         return tuple(map(int, x.shape)) if torch.jit.is_tracing() else tuple(x.shape)
+
+    def device(self, x: Array) -> Any:
+        return x.device
 
     def toolkit(self, x: Array) -> Toolkit:
         return TorchToolkit(x)
@@ -124,14 +133,14 @@ class TorchBackend(Backend):
         if not (_is_eager([x], [plan], [fills]) and is_plain(out)):
             return lambda x, out: out.copy_(_composed(x, plan, fills))
         pad_into = EAGER.prepare_pad(x, plan, fills, out)
-        return lambda x, out: _written(pad_into(x, _writable(out)))
+        return lambda x, out: _written(pad_into(x, out))
 
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
         _refuse_gradients("fill_halo", [y, *fills.values()])
         if not _is_eager([y], [plan], [fills]):
             return lambda y, _: y.copy_(_composed(y[plan.interior], plan, fills))
         fill_halo = EAGER.prepare_halo(y, plan, fills)
-        return lambda y, _: _written(fill_halo(_writable(y), None))
+        return lambda y, _: _written(fill_halo(y, None))
 
     def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
         if not is_plain(y):
@@ -161,7 +170,20 @@ class TorchBackend(Backend):
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         if not _is_eager(items, plans, fills):
             return super().stack(items, plans, fills)
-        return _Stack.apply(plans, fills, *items)
+        return _Stack.apply(
+            lambda: EAGER.stack(items, plans, fills),
+            lambda index, y: self.prepare_adjoint(y, plans[index])(y, None),
+            *items,
+        )
+
+    def place(
+        self, items: Sequence[Array], boxes: Sequence[Box], shape: Shape, fill: complex
+    ) -> Array | None:
+        if not all(is_plain(x) for x in items):
+            return None
+        return _Stack.apply(
+            lambda: EAGER.place(items, boxes, shape, fill), lambda index, y: y[boxes[index]], *items
+        )
 
 
 def _is_eager(items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> bool:
@@ -208,14 +230,6 @@ def _refuse_gradients(what: str, operands: Sequence[Any]) -> None:
             f"{what} writes in place, which autograd cannot follow, but a tensor requires grad. "
             "Use the tensor that pad returns, or torch.no_grad()"
         )
-
-
-def _writable(y: Array) -> Array:
-    if y.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError(
-            "an inference tensor can be written only in inference mode. Clone it first"
-        )
-    return y
 
 
 def _written(y: Array) -> Array:

@@ -1,9 +1,7 @@
 """Plain tensors, outside autograd: their memory, and the engines that can write it."""
 
 import math
-import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -12,25 +10,15 @@ from anypad import _native, _settings
 from anypad._backends.mutable import Allocate, MutableBackend
 from anypad._backends.torch_toolkit import TorchToolkit
 from anypad._engines.native import Port
+from anypad._engines.teams import tensor_team
 from anypad._layout import Layout, overlap
 from anypad._toolkit import Toolkit
 from anypad._types import Array
 
 _HUGE_BYTES = 4 << 20  # From here NumPy asks for huge pages. PyTorch does not.
-_FORKED_WITHOUT_EXEC = 0x40
-
-
-def _can_borrow_openmp() -> bool:
-    """OpenMP hangs in a forked child. The engine sees later forks; this sees an earlier one."""
-    status = Path("/proc/self/stat")
-    if sys.platform != "linux" or not status.exists():
-        return False
-    flags = int(status.read_bytes().rpartition(b")")[2].split()[6])
-    return not flags & _FORKED_WITHOUT_EXEC
-
 
 # Unlike Tensor.numpy, DLPack takes every dtype and leaves the storage resizable.
-_PORT = Port(to_dlpack, torch.get_num_threads, _can_borrow_openmp())
+_PORT = Port(to_dlpack, tensor_team)
 
 
 class EagerBackend(MutableBackend):
@@ -65,6 +53,10 @@ class EagerBackend(MutableBackend):
 
     def fill_bytes(self, number: complex, x: Array) -> bytes:
         return bytes(torch.tensor([number], dtype=x.dtype, device="cpu").view(torch.uint8).tolist())
+
+    def check_writable(self, y: Array, what: str) -> None:
+        if y.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(f"{what} was made in inference mode, and is read-only outside it")
 
     def overlap_test(self, x: Array, out: Array) -> Callable[[Array, Array], bool]:
         if x.is_meta or x.numel() == 0 or out.numel() == 0:

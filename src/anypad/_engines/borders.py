@@ -75,12 +75,17 @@ def extend(kit: Toolkit, summary: Array, border: Border, fill: Any, start: int, 
     return border.mode.extend(kit, summary, border.width, k, fill)
 
 
+def turned_runs(first: int, size: int, lead: int, count: int) -> list[Run]:
+    """Half a turn of the longitudes stored from `first`, starting `lead` columns ahead of them."""
+    return cut((Run(first, 1, size),), size // 2 - lead, count)
+
+
 def turn(kit: Toolkit, rows: Array, longitudes: Axis) -> Array:
     """Rows seen from across the pole. `longitudes` says how far they are padded already."""
     axis, size, before = longitudes.number, longitudes.size, longitudes.before
     if size == 0:
         return rows
-    runs = cut((Run(before, 1, size),), size // 2 - before, longitudes.padded_size)
+    runs = turned_runs(before, size, before, longitudes.padded_size)
     return _lay(kit, reader(rows, axis), axis, runs, longitudes.padded_size)
 
 

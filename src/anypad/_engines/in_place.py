@@ -26,12 +26,27 @@ def fill_axis(kit: Toolkit, plan: Plan, axis: Axis, fills: Fills, y: Array) -> N
     for border in axis.borders:
         fill, offset = portable.widened_fill(kit, plan, border, fills), axis.start_of(border)
         mode = border.mode
-        varies = isinstance(mode, Map) or (isinstance(mode, Reduction) and mode.fill_field)
-        step = piece if varies and border.width > 4 else border.width
+        is_flat = not isinstance(mode, Map) and not (
+            isinstance(mode, Reduction) and mode.fill_field
+        )
+        if border is not axis.borders[0] and _repeats_first_border(axis):
+            lines[along(number, offset, offset + border.width)] = kit.xp.asarray(
+                lines[along(number, 0, 1)], copy=True
+            )
+            continue
+        step = border.width if is_flat else piece
         for start in range(0, border.width, step):
             stop = min(start + step, border.width)
             cells = borders.finished_cells(kit, data, plan, border, fill, start, stop)
             lines[along(number, offset + start, offset + stop)] = cells
+
+
+def _repeats_first_border(axis: Axis) -> bool:
+    """A statistic of the whole axis is the same on both sides, and costs a pass over the data."""
+    mode = axis.borders[0].mode
+    if not isinstance(mode, Reduction) or mode.fill_field:
+        return False
+    return mode == axis.borders[-1].mode and mode.depth(axis.size) == axis.size
 
 
 def assign(array: Array, index: object, cells: Array) -> None:

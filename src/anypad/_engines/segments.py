@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from anypad._modes.base import Copy, Run
+from anypad._modes.base import Copy, Map, Run
 from anypad._modes.copying import Constant
 from anypad._plan import Axis, Border, Plan
 
@@ -45,7 +45,7 @@ def straight(start: int, source: int, length: int) -> Segment:
     return Segment(start, length, [Run(source, 1, length)])
 
 
-def border_segment(axis: Axis, border: Border, shift: int = 0) -> list[Segment]:
+def border_segment(axis: Axis, border: Border) -> list[Segment]:
     """What is left of a border after cropping. Modes that do not copy get the fill."""
     origin = axis.start_of(border)
     start, stop = max(0, -origin), min(border.width, axis.padded_size - origin)
@@ -53,9 +53,18 @@ def border_segment(axis: Axis, border: Border, shift: int = 0) -> list[Segment]:
         return []
     runs = [Run(FILL, 0, stop - start)]
     if isinstance(border.mode, Copy):
-        copied = border.runs(border.mode.cycle(axis.size), start, stop)
-        runs = [Run(run.source + shift, run.step, run.length) for run in copied]
+        runs = border.runs(border.mode.cycle(axis.size), start, stop)
     return [Segment(origin + start, stop - start, runs)]
+
+
+def halo_segment(axis: Axis, border: Border) -> Segment:
+    """A border that is constant or has one term, reading the interior of the same array."""
+    runs = [Run(FILL, 0, border.width)]
+    if isinstance(border.mode, Map):
+        (term,) = border.mode.terms(axis.size, border.width, None)
+        runs = border.runs(term.cycle, 0, border.width)
+        runs = [run._replace(source=run.source + axis.before) for run in runs]
+    return Segment(axis.start_of(border), border.width, runs)
 
 
 def axis_segments(axis: Axis) -> list[Segment]:

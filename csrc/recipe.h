@@ -1,0 +1,49 @@
+// Compiles the links between two blocks of memory into a recipe of vector shuffles.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "kernels.h"
+
+namespace anypad {
+
+constexpr Index kMaxBlockBytes = 32 << 10;  // So that a recipe and its block stay in cache.
+constexpr Index kGroupBytes = 2 << 10;      // Enough vectors to make a loop over them long.
+
+// What a recipe moves: units that are `read` bytes in memory and `held` bytes in a vector.
+struct Units {
+  Index read, held;
+  int vector_bytes;
+};
+
+// One unit of the block that is written, and one of those that it is made from.
+struct Link {
+  Index to, from;
+};
+
+class Table {
+ public:
+  // Each is empty if it cannot write the `written` units of the block.
+  static std::optional<Table> for_row(std::vector<Link>, Index written, Units);
+  static std::optional<Table> for_block(std::vector<Link>, Index written, Units);
+
+  Recipe recipe() const {
+    return {steps_.data(), steps_.data() + steps_.size(), operands_.data(), picks_[0].bytes, row_};
+  }
+
+  Index group = 1;  // How many of the job's blocks make up this table's.
+
+ private:
+  class Assembler;
+  struct alignas(kWidestVector) Line {
+    std::uint8_t bytes[kWidestVector];
+  };
+
+  std::vector<Step> steps_;
+  std::vector<std::int32_t> operands_;
+  std::vector<Line> picks_;
+  Row row_{};
+};
+
+}  // namespace anypad

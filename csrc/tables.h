@@ -1,0 +1,40 @@
+// Chooses the innermost axes of a job that recipes will write.
+#pragma once
+
+#include "geometry.h"
+#include "recipe.h"
+
+namespace anypad {
+
+enum class Direction { kToPadded, kToSource };
+
+// The recipes of a job. A block is one position of the axis at `level`, with all axes inside it.
+struct Tables {
+  // The written array must be dense below `outermost`. No table is made that would not repay it.
+  Tables(const Geometry&, Direction, int outermost, Units);
+  Tables() = default;
+
+  // Calls follow(table, groups) for as many of the blocks as tables can take; leaves the rest.
+  template <class Follow>
+  void take(int at_level, Stream& blocks, bool consecutive, Follow&& follow) const {
+    if (at_level != level) return;
+    for (const Table& table : by_falling_group) {
+      const Index group = table.group;
+      if (blocks.count < group || (group > 1 && !consecutive)) continue;
+      const Index groups = group == 1 ? blocks.count : blocks.count / group, done = groups * group;
+      follow(table, Stream{blocks.from, blocks.from_stride * group, blocks.to,
+                           blocks.to_stride * group, groups});
+      if ((blocks.count -= done) == 0) break;
+      blocks.from += done * blocks.from_stride;
+      blocks.to += done * blocks.to_stride;
+    }
+  }
+
+  // What a task should take a multiple of, at some level.
+  Index group(int at_level) const { return at_level == level ? by_falling_group[0].group : 1; }
+
+  int level = kMaxRank;
+  std::vector<Table> by_falling_group;
+};
+
+}  // namespace anypad
