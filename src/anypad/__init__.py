@@ -15,7 +15,9 @@ from anypad._modes.names import Sides
 from anypad._modes.pole import Pole
 from anypad._modes.reductions import LinearRamp, Statistic
 from anypad._modes.weighted import Dirichlet, Neumann
+from anypad._rules import conv_output_size, conv_padding
 from anypad._settings import get_num_threads, set_num_threads
+from anypad._sizes import pad_batch, pad_to
 
 __all__ = [
     "Constant",
@@ -25,10 +27,14 @@ __all__ = [
     "Pole",
     "Sides",
     "Statistic",
+    "conv_output_size",
+    "conv_padding",
     "fill_halo",
     "get_num_threads",
     "pad",
     "pad_adjoint",
+    "pad_batch",
+    "pad_to",
     "pad_with_circular",
     "pad_with_constant",
     "pad_with_reflection",

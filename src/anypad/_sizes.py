@@ -1,0 +1,214 @@
+"""Padding up to a size: one array, or several into a batch."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from anypad._arguments import SideModes, as_list, named_axes, read_modes
+from anypad._backends import recognise
+from anypad._backends.base import Backend, Box
+from anypad._calls import plan_with_fills
+from anypad._fills import read_number
+from anypad._functional import pad
+from anypad._modes.copying import Constant
+from anypad._modes.names import Modes
+from anypad._plan import check_size
+from anypad._toolkit import is_number, resized
+from anypad._types import Array, Axes, AxisName, Pair, Shape, as_integer, as_plain, as_positive
+
+Side: TypeAlias = Literal["after", "before", "both"]
+Sizes: TypeAlias = int | Sequence[int] | None
+
+
+def pad_to(
+    x: Array,
+    size: Sizes = None,
+    *,
+    multiple_of: Sizes = None,
+    mode: Modes = "constant",
+    value: Any = None,
+    side: Side = "after",
+    axes: Axes = None,
+) -> tuple[Array, dict[AxisName, Pair]]:
+    """Pad up to `size`, then up to a multiple of `multiple_of`. Returns the array and its widths.
+
+    >>> y, widths = pad_to([3, 5, 9], multiple_of=4)
+    >>> y, widths
+    (array([3, 5, 9, 0]), {-1: (0, 1)})
+    >>> unpad(y, widths)
+    array([3, 5, 9])
+
+    Each of `size` and `multiple_of` has one entry per named axis, or one integer for all of
+    `axes`. With `side="both"`, the odd cell goes after.
+    """
+    if size is None and multiple_of is None:
+        raise ValueError("pad_to needs size, multiple_of or both")
+    backend, x = recognise(x)
+    shape = backend.shape(x)
+    named = named_axes(backend.dimensions(x), axes)
+    targets = _targets(shape, named, size, multiple_of, has_axes=axes is not None)
+    pairs = [_split(target - shape[axis], side) for axis, target in targets.items()]
+    names = [axis - len(shape) for axis in named] if axes is None else as_list(axes)
+    return pad(x, pairs, mode, value=value, axes=named), dict(zip(names, pairs, strict=True))
+
+
+def pad_batch(
+    arrays: Iterable[Array],
+    size: Sizes = None,
+    *,
+    multiple_of: Sizes = None,
+    mode: Modes = "constant",
+    value: Any = None,
+    side: Side = "after",
+    axes: Axes = None,
+) -> tuple[Array, Array]:
+    """Pad arrays to their largest shape and stack them. Returns the batch and a mask of its data.
+
+    >>> batch, mask = pad_batch([[4], [6, 7, 8]], side="before")
+    >>> batch
+    array([[0, 0, 4],
+           [6, 7, 8]])
+    >>> mask
+    array([[False, False,  True],
+           [ True,  True,  True]])
+
+    The options are those of `pad_to`. `axes` counts within an item; the items must agree on the
+    other axes, where the mask has length 1.
+    """
+    backend, items = _read_items(arrays)
+    shapes = [backend.shape(x) for x in items]
+    dimensions = backend.dimensions(items[0])
+    named = named_axes(dimensions, axes)
+    largest = tuple(max(sizes) for sizes in zip(*shapes, strict=True))
+    for index, shape in enumerate(shapes):
+        for axis, length in enumerate(shape):
+            if axis not in named and length != shapes[0][axis]:
+                raise ValueError(
+                    f"axis {axis} has length {length} in item {index} but {shapes[0][axis]} in "
+                    "item 0. Add it to axes to pad it"
+                )
+    targets = _targets(largest, named, size, multiple_of, has_axes=axes is not None)
+    padded_shape = tuple(targets.get(axis, length) for axis, length in enumerate(largest))
+    kit = backend.toolkit(items[0])
+    check_size((len(items), *padded_shape), kit)
+
+    boxes = [_box(shape, padded_shape, side) for shape in shapes]
+    widest = {axis: (0, targets[axis] - min(shape[axis] for shape in shapes)) for axis in named}
+    modes = read_modes(dimensions, widest, mode, value, by_dict=False)
+    fill = _only_constant(modes)
+    batch = None
+    if fill is not None and kit.info.kind != "other":
+        batch = backend.place(items, boxes, padded_shape, read_number(fill, kit.info))
+    if batch is None:
+        widths = [{a: (box[a].start, targets[a] - box[a].stop) for a in named} for box in boxes]
+        jobs = [
+            plan_with_fills(backend, *job, modes) for job in zip(items, shapes, widths, strict=True)
+        ]
+        batch = backend.stack(items, [plan for plan, _ in jobs], [fills for _, fills in jobs])
+    return batch, backend.as_mask(_mask(boxes, padded_shape, named), items[0])
+
+
+def _box(shape: Shape, padded_shape: Shape, side: Side) -> Box:
+    starts = [_split(n - size, side)[0] for size, n in zip(shape, padded_shape, strict=True)]
+    return tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
+
+
+def _only_constant(modes: dict[int, SideModes]) -> complex | None:
+    """The number that fills every side, if one does."""
+    sides = [side for pair in modes.values() for side in pair]
+    if sides and all(isinstance(side, Constant) and side.fill is sides[0].fill for side in sides):
+        return sides[0].fill if is_number(sides[0].fill) else None
+    return None
+
+
+def _mask(boxes: list[Box], padded_shape: Shape, named: list[int]) -> np.ndarray:
+    single = (1,) * len(padded_shape)
+    mask = np.ones((len(boxes), *single), bool)
+    for axis in named:
+        length = padded_shape[axis]
+        starts = np.array([[box[axis].start] for box in boxes])
+        stops = np.array([[box[axis].stop] for box in boxes])
+        is_data = (starts <= np.arange(length)) & (np.arange(length) < stops)
+        if not is_data.all():
+            mask = mask & is_data.reshape((len(boxes), *resized(single, axis, length)))
+    shape = [length if axis in named else 1 for axis, length in enumerate(padded_shape)]
+    return np.broadcast_to(mask, (len(boxes), *shape)).copy()
+
+
+def _read_items(arrays: Iterable[Array]) -> tuple[Backend, list[Array]]:
+    given = list(arrays)
+    if not given:
+        raise ValueError("pad_batch needs at least one array, but the list is empty")
+    if all(isinstance(item, (list, tuple)) for item in given):
+        given = _as_one_dtype(given)
+    backend, first = recognise(given[0])
+    dimensions, device = backend.dimensions(first), backend.device(first)
+    items = []
+    for index, item in enumerate(given):
+        other, x = recognise(item)
+        if other is not backend:
+            raise TypeError(
+                f"item {index} is a {type(x).__name__}, but item 0 is a {type(first).__name__}"
+            )
+        if x.dtype != first.dtype:
+            raise TypeError(f"item {index} has dtype {x.dtype}, but item 0 has {first.dtype}")
+        if x.ndim != first.ndim:
+            raise ValueError(f"item {index} has {x.ndim} axes, but item 0 has {first.ndim}")
+        if dimensions.names and x.dims != first.dims:
+            raise ValueError(f"item {index} has dimensions {x.dims}, but item 0 has {first.dims}")
+        if backend.device(x) != device:
+            raise ValueError(f"item {index} is on {x.device}, but item 0 is on {device}")
+        items.append(x)
+    return backend, items
+
+
+def _as_one_dtype(lists: list[Any]) -> list[np.ndarray]:
+    """Lists have no dtype of their own, so they get the one that they would have together."""
+    arrays = [np.asarray(item) for item in lists]
+    dtype = np.result_type(*({x.dtype for x in arrays if x.size} or {np.dtype(float)}))
+    return [x.astype(dtype, copy=False) for x in arrays]
+
+
+def _per_axis(given: Sizes, named: list[int], what: str, *, has_axes: bool) -> list[Any]:
+    plain = as_plain(given)
+    if not isinstance(plain, (list, tuple)):
+        if plain is not None and not has_axes and len(named) > 1:
+            raise ValueError(
+                f"{what} is one integer, but the array has {len(named)} axes. Say which it is "
+                f"for, as in axes=(-2, -1), or give one per axis"
+            )
+        return [plain] * len(named)
+    if len(plain) != len(named):
+        raise ValueError(
+            f"{what} has {len(plain)} entries, but {len(named)} axes are named. Give one for "
+            "each, or choose the axes with axes="
+        )
+    return list(plain)
+
+
+def _targets(
+    shape: Shape, named: list[int], size: Sizes, multiple_of: Sizes, *, has_axes: bool
+) -> dict[int, int]:
+    sizes = _per_axis(size, named, "size", has_axes=has_axes)
+    multiples = _per_axis(multiple_of, named, "multiple_of", has_axes=has_axes)
+    targets = {}
+    for axis, wanted, multiple in zip(named, sizes, multiples, strict=True):
+        target = shape[axis] if wanted is None else as_integer(wanted, "size")
+        if target < shape[axis]:
+            raise ValueError(
+                f"axis {axis} has length {shape[axis]}, which is more than size {target}. "
+                "Use a larger size, or crop first"
+            )
+        if multiple is not None:
+            step = as_positive(multiple, "multiple_of")
+            target = (target + step - 1) // step * step
+        targets[axis] = target
+    return targets
+
+
+def _split(total: int, side: Side) -> Pair:
+    if side not in ("after", "before", "both"):
+        raise ValueError(f"side must be 'after', 'before' or 'both', but got {side!r}")
+    before = {"after": 0, "before": total, "both": total // 2}[side]
+    return before, total - before

@@ -1,0 +1,140 @@
+"""`numpy.pad` on anypad's engines."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from anypad._functional import pad
+from anypad._modes.base import Mode, Reduction
+from anypad._modes.copying import REPLICATE, Constant
+from anypad._modes.names import Sides, resolve
+from anypad._modes.reductions import STATISTICS, Statistic
+from anypad._modes.weighted import Antireflect
+from anypad._toolkit import Toolkit
+from anypad._types import Array
+
+# Each mode's one keyword.
+_KEYWORDS = {
+    "constant": "constant_values",
+    "edge": None,
+    "wrap": None,
+    "reflect": "reflect_type",
+    "symmetric": "reflect_type",
+    "linear_ramp": "end_values",
+    **dict.fromkeys(STATISTICS, "stat_length"),
+}
+
+
+@dataclass(frozen=True)
+class _WrappingAntireflect(Antireflect):
+    """NumPy reflects integers too, and lets them overflow."""
+
+    @property
+    def takes(self) -> Literal["numbers"]:
+        return "numbers"
+
+
+@dataclass(frozen=True, eq=False)
+class _Linspace(Reduction):
+    """NumPy's ramp takes any end, and the end's own type decides how it is rounded."""
+
+    end: Any
+
+    def depth(self, size: int) -> int:
+        return 1
+
+    def extend(self, kit: Toolkit, summary: Array, width: int, k: Array, fill: Array) -> Array:
+        dtype = np.result_type(self.end, summary, 1.0)
+        rise, inward = np.subtract(summary, self.end, dtype=dtype), (width - k).astype(dtype)
+        step = rise / width
+        ramp = (inward / width * rise if (step == 0).any() else inward * step) + self.end
+        return ramp if kit.info.is_inexact else np.floor(ramp)
+
+
+def numpy_pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Any:
+    """`numpy.pad`, with its results, keywords and exception types.
+
+    >>> numpy_pad([1, 2, 3], (2, 1), "reflect", reflect_type="odd")
+    array([-1,  0,  1,  2,  3,  4])
+
+    What no engine can speed up goes to NumPy itself: a callable, "empty", odd symmetric, sums of
+    things that are not numbers, and arrays of other libraries that override `numpy.pad`.
+    """
+    overrides = getattr(type(array), "__array_function__", np.ndarray.__array_function__)
+    if overrides is not np.ndarray.__array_function__ or callable(mode) or mode == "empty":
+        return np.pad(array, pad_width, mode, **kwargs)
+    x = np.asarray(array)
+    widths = _read_widths(pad_width, x.ndim)
+    if mode not in _KEYWORDS:
+        raise ValueError(f"mode {mode!r} is not one of NumPy's: {', '.join(_KEYWORDS)}, empty")
+    if unknown := set(kwargs) - {_KEYWORDS[mode]}:
+        raise ValueError(f"mode {mode!r} does not take the keywords {sorted(unknown)}")
+
+    option = kwargs.get(_KEYWORDS[mode] or "", None if mode in STATISTICS else 0)
+    is_odd = mode in ("reflect", "symmetric") and option == "odd"
+    modes = _read_modes(x, mode, option, is_odd=is_odd)
+    if modes is None:
+        return np.pad(x, widths, mode, **kwargs)
+    order: Literal["C", "F"] = "F" if x.flags.fnc else "C"
+    if is_odd and x.dtype.kind in "iu":
+        return pad(x.astype(np.int64), widths, modes).astype(x.dtype, order)
+    shape = [before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)]
+    return pad(x, widths, modes, out=np.empty(shape, x.dtype, order))
+
+
+def _read_modes(x: np.ndarray, mode: str, option: Any, *, is_odd: bool) -> Any:
+    """anypad's mode for each axis, or None for a case that is left to NumPy."""
+    if mode == "constant":
+        return [Sides(*[_constant(v, x.dtype) for v in pair]) for pair in _pairs(option, x.ndim)]
+    if x.size == 0:
+        return "replicate"  # All that is left to do is to refuse to extend an empty axis.
+    if mode in ("edge", "wrap", "reflect", "symmetric") and not is_odd:
+        return [REPLICATE if size == 1 else resolve(mode) for size in x.shape]
+    if x.dtype.kind not in "iufc" or mode == "symmetric":
+        return None
+    if is_odd:
+        return [REPLICATE if size == 1 else _WrappingAntireflect() for size in x.shape]
+    if mode == "linear_ramp":
+        ends = _pairs(option, x.ndim)
+        is_numeric = np.asarray(option).dtype.kind in "biuf"
+        return [Sides(*map(_Linspace, pair)) for pair in ends] if is_numeric else None
+    lengths = _pairs(option, x.ndim, as_sizes=True)
+    if any(0 in pair for pair in lengths):
+        return None
+    return [Sides(*[Statistic(mode, length) for length in pair]) for pair in lengths]
+
+
+def _constant(value: Any, dtype: np.dtype) -> Mode:
+    """NumPy casts a constant as an assignment does."""
+    cell = np.empty(1, dtype)
+    cell[:] = value
+    return Constant(cell[0] if dtype.kind in "biufc" and dtype.isbuiltin == 1 else cell.reshape(()))
+
+
+def _read_widths(pad_width: Any, rank: int) -> list[list[int]]:
+    if isinstance(pad_width, dict):
+        named, pad_width = pad_width, [(0, 0)] * rank
+        for axis, width in named.items():
+            pair = (width, width) if isinstance(width, int) else width
+            if not isinstance(pair, tuple) or [isinstance(w, int) for w in pair] != [True, True]:
+                raise AssertionError(f"a width in a dict must be an int or a pair, not {width!r}")
+            pad_width[axis] = pair
+    widths = np.asarray(pad_width)
+    if widths.dtype.kind != "i":
+        raise TypeError(f"pad_width must hold signed integers, but got {pad_width!r}")
+    return [[int(before), int(after)] for before, after in _pairs(widths, rank, as_sizes=True)]
+
+
+def _pairs(argument: Any, rank: int, *, as_sizes: bool = False) -> list[Any]:
+    """One pair per axis. As in NumPy, a lone value or pair stays NumPy scalars, which cast freely."""
+    if argument is None:
+        return [(None, None)] * rank
+    values = np.asarray(argument)
+    if as_sizes:
+        values = np.round(values).astype(np.intp)
+        if values.min() < 0:
+            raise ValueError(f"widths and lengths cannot be negative, but got {argument!r}")
+    if values.ndim < 3 and values.size in (1, 2) and values.shape != (2, 1):
+        return [(values.flat[0], values.flat[-1])] * rank
+    return np.broadcast_to(values, (rank, 2)).tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,70 @@
+"""Modes as layers hold them: checked early, and with tensor fills that belong to the layer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from anypad._modes.base import Mode
+from anypad._modes.names import Sides, resolve
+from anypad._modes.pole import Pole
+
+_FILL = "padding_fill"
+
+
+def map_sides(mode: Any, change: Callable[[Any], Any]) -> Any:
+    """A mode argument of the same form, with each side's mode changed."""
+    if isinstance(mode, Mapping):
+        return {axis: map_sides(entry, change) for axis, entry in mode.items()}
+    if isinstance(mode, (list, tuple)):
+        return [map_sides(entry, change) for entry in mode]
+    if isinstance(mode, Sides):
+        return Sides(change(mode.before), change(mode.after))
+    return change(mode)
+
+
+def all_sides(mode: Any) -> list[Any]:
+    sides: list[Any] = []
+    map_sides(mode, sides.append)
+    return sides
+
+
+def check_modes(mode: Any) -> None:
+    for side in map(resolve, all_sides(mode)):
+        if isinstance(side, Pole) and not (
+            isinstance(side.longitude_axis, int) and side.longitude_axis < 0
+        ):
+            raise ValueError(
+                f"a layer takes inputs with or without a batch axis, so Pole's longitude_axis must "
+                f"count from the end, as in Pole(-1), but got {side.longitude_axis!r}"
+            )
+
+
+def _has_tensor(side: Any) -> bool:
+    return isinstance(side, Mode) and isinstance(side.fill, torch.Tensor)
+
+
+def register_fills(layer: nn.Module, mode: Any) -> None:
+    """Make tensor fills follow `.to()`. Only a Parameter adds a key to the state_dict."""
+    for name in [name for name in dir(layer) if name.startswith(_FILL)]:
+        delattr(layer, name)
+    for index, side in enumerate(filter(_has_tensor, all_sides(mode))):
+        if isinstance(side.fill, nn.Parameter):
+            layer.register_parameter(f"{_FILL}{index}", side.fill)
+        else:
+            layer.register_buffer(f"{_FILL}{index}", side.fill, persistent=False)
+
+
+def with_registered_fills(layer: nn.Module, mode: Any) -> Any:
+    if not hasattr(layer, f"{_FILL}0"):
+        return mode
+    seen: list[Any] = []
+
+    def current(side: Any) -> Any:
+        if not _has_tensor(side):
+            return side
+        seen.append(side)
+        return side.with_fill(getattr(layer, f"{_FILL}{len(seen) - 1}"))
+
+    return map_sides(mode, current)
