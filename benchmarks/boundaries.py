@@ -1,0 +1,51 @@
+"""What the modes that compute cost beside circular, and batches beside `pad_sequence`."""
+
+import itertools
+import random
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+import anypad
+from anypad import Dirichlet, LinearRamp, Neumann, Pole
+from benchmarks.cases import Case
+from benchmarks.timing import duration, header, race, row, times
+
+MODES = {
+    "circular": "circular",
+    "antireflect": "antireflect",
+    "antisymmetric": "antisymmetric",
+    "extrapolate": "extrapolate",
+    "Dirichlet": Dirichlet(1.0),
+    "Neumann": Neumann(1.0),
+    "Pole, with two circular axes": ["circular", Pole(2), "circular"],
+    "Pole with sign -1": ["circular", Pole(2, sign=-1), "circular"],
+    "LinearRamp": LinearRamp(),
+    "mean": "mean",
+}
+
+
+def modes() -> None:
+    x = Case("field", (128, 128, 128), ()).data()
+    header("128^3 by 2: time over circular's", "Mode", "Array", "Tensor")
+    columns = [
+        race({name: lambda m=mode, x=data: anypad.pad(x, 2, m) for name, mode in MODES.items()}, 21)
+        for data in (x, torch.from_numpy(x))
+    ]
+    for name in MODES:
+        row(name, *[f"{times(c[name] / c['circular'])} ({duration(c[name])})" for c in columns])
+
+
+def batches() -> None:
+    rng = random.Random(0)
+    steps = torch.rand(64, 500, 256)
+    # Lengths change from call to call, as they do in a data loader.
+    pool = [[item[: rng.randint(50, 500)] for item in steps] for _ in range(50)]
+    ours, theirs = itertools.cycle(pool), itertools.cycle(pool)
+    calls = {
+        "pad_batch": lambda: anypad.pad_batch(next(ours), axes=0),
+        "pad_sequence": lambda: pad_sequence(next(theirs), batch_first=True),
+    }
+    results = race(calls, 31)
+    header("64 sequences of 50 to 500 steps by 256 features", *results, "Speed")
+    row(*map(duration, results.values()), times(results["pad_sequence"] / results["pad_batch"]))
