@@ -4,6 +4,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <deque>
+
 #ifdef __linux__
 #include <sys/mman.h>
 #include <unistd.h>
@@ -13,6 +15,7 @@
 #include "buffer.h"
 #include "fold.h"
 #include "move.h"
+#include "stack.h"
 
 namespace nb = nanobind;
 using namespace anypad;
@@ -65,6 +68,25 @@ void without_gil_if_large(Index bytes, Work&& work) {
   work();
 }
 
+void stack_items(const vector<nb::handle>& arrays, const vector<Index>& starts, nb::handle batch,
+                 nb::bytes fill, int threads, bool openmp) {
+  require(!arrays.empty() && arrays.size() == starts.size(), "each item needs one start");
+  require(fill.size() > 0, "the fill is not one item");
+  const Buffer written(batch, true);
+  const Index bytes = written.extent().high, slot = bytes / Index(arrays.size());
+  std::deque<Buffer> held;
+  vector<Item> items;
+  for (const Index start : starts) {
+    const Buffer& read = held.emplace_back(arrays[items.size()], false);
+    const Index size = read.extent().high;
+    require(start >= 0 && start <= slot - size, "an item reaches outside its slot");
+    items.push_back({read.data({0, size}), size, start});
+  }
+  char* to = written.data({0, bytes});
+  const std::string_view cell(fill.c_str(), fill.size());
+  without_gil_if_large(bytes, [&] { stack(items, to, slot, cell, {threads, openmp}); });
+}
+
 // A fresh large array spends most of its first write in page faults; huge pages need far fewer.
 void advise_huge_pages([[maybe_unused]] nb::handle array) {
 #ifdef MADV_HUGEPAGE
@@ -81,6 +103,7 @@ void advise_huge_pages([[maybe_unused]] nb::handle array) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // Jobs live in caches until the interpreter exits.
   module.def("advise_huge_pages", advise_huge_pages);
+  module.def("stack", stack_items);
   module.def("instruction_sets", [] {
     vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);

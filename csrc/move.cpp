@@ -37,8 +37,8 @@ void copy_cells(const Stream& cells, const Index cell) {
   }
 }
 
-// Repeats the first `period` bytes up to `total`, doubling while the pattern fits in cache.
-// It wins on wide borders, however short the axis that they repeat.
+}  // namespace
+
 void repeat(char* bytes, Index period, Index total) {
   for (Index done = period; done < total;) {
     const Index length = std::min(period, total - done);
@@ -47,8 +47,6 @@ void repeat(char* bytes, Index period, Index total) {
     if (period < kTaskBytes / 8) period = done;
   }
 }
-
-}  // namespace
 
 // One task's descent through the axes. A null source stands for the fill.
 struct Move::Walk {

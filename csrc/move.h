@@ -8,6 +8,10 @@
 
 namespace anypad {
 
+// Repeats the first `period` bytes up to `total`, doubling while the pattern fits in cache.
+// It wins on wide borders, however short the axis that they repeat.
+void repeat(char* bytes, Index period, Index total);
+
 class Move {
  public:
   // The fill repeats every `item` bytes.

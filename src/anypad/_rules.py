@@ -39,15 +39,18 @@ class Window(NamedTuple):
         fixed = {"valid": (0, 0), "causal": (span, 0), "full": (span, span)}
         return fixed.get(self.padding, (span // 2, span - span // 2))
 
-    def output_size(self, size: int, axis: int = 0) -> int:
+    def output_size(self, size: int, axis: int = 0, *, ceil: bool = False) -> int:
+        """With `ceil`, a last window may hang over the end, if it starts before the data ends."""
         before, after = self.pair(size)
-        if before + size + after <= self.span:
+        room = before + size + after - self.span - 1 + (self.stride - 1 if ceil else 0)
+        if room < 0:
             raise ValueError(
                 f"the output would be empty: spatial axis {axis} has {size} cells, "
                 f"{before + size + after} with its padding, but the kernel covers "
                 f"{self.span + 1}. Use a larger input, or more padding, such as 'same'"
             )
-        return (before + size + after - self.span - 1) // self.stride + 1
+        steps = room // self.stride
+        return steps if ceil and steps * self.stride >= before + size else steps + 1
 
 
 def is_sequence(argument: Any) -> bool:

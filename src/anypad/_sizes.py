@@ -7,7 +7,7 @@ import numpy as np
 
 from anypad._arguments import SideModes, as_list, named_axes, read_modes
 from anypad._backends import recognise
-from anypad._backends.base import Backend, Box
+from anypad._backends.base import Backend, Slots
 from anypad._calls import plan_with_fills
 from anypad._fills import read_number
 from anypad._functional import pad
@@ -78,40 +78,35 @@ def pad_batch(
     """
     backend, items = _read_items(arrays)
     shapes = [backend.shape(x) for x in items]
+    lengths = np.array(shapes, np.int64)
     dimensions = backend.dimensions(items[0])
     named = named_axes(dimensions, axes)
-    largest = tuple(max(sizes) for sizes in zip(*shapes, strict=True))
-    for index, shape in enumerate(shapes):
-        for axis, length in enumerate(shape):
-            if axis not in named and length != shapes[0][axis]:
-                raise ValueError(
-                    f"axis {axis} has length {length} in item {index} but {shapes[0][axis]} in "
-                    "item 0. Add it to axes to pad it"
-                )
+    for axis in set(range(dimensions.rank)) - set(named):
+        for index in np.flatnonzero(lengths[:, axis] != shapes[0][axis])[:1]:
+            raise ValueError(
+                f"axis {axis} has length {lengths[index, axis]} in item {index} but "
+                f"{shapes[0][axis]} in item 0. Add it to axes to pad it"
+            )
+    largest = tuple(lengths.max(0).tolist())
     targets = _targets(largest, named, size, multiple_of, has_axes=axes is not None)
     padded_shape = tuple(targets.get(axis, length) for axis, length in enumerate(largest))
     kit = backend.toolkit(items[0])
     check_size((len(items), *padded_shape), kit)
 
-    boxes = [_box(shape, padded_shape, side) for shape in shapes]
-    widest = {axis: (0, targets[axis] - min(shape[axis] for shape in shapes)) for axis in named}
+    before, after = _split(np.array(padded_shape, np.int64) - lengths, side)
+    slots = Slots(padded_shape, before, before + lengths)
+    widest = {axis: (int(before[:, axis].max()), int(after[:, axis].max())) for axis in named}
     modes = read_modes(dimensions, widest, mode, value, by_dict=False)
     fill = _only_constant(modes)
     batch = None
     if fill is not None and kit.info.kind != "other":
-        batch = backend.place(items, boxes, padded_shape, read_number(fill, kit.info))
+        batch = backend.place(items, slots, read_number(fill, kit.info))
     if batch is None:
-        widths = [{a: (box[a].start, targets[a] - box[a].stop) for a in named} for box in boxes]
-        jobs = [
-            plan_with_fills(backend, *job, modes) for job in zip(items, shapes, widths, strict=True)
-        ]
-        batch = backend.stack(items, [plan for plan, _ in jobs], [fills for _, fills in jobs])
-    return batch, backend.as_mask(_mask(boxes, padded_shape, named), items[0])
-
-
-def _box(shape: Shape, padded_shape: Shape, side: Side) -> Box:
-    starts = [_split(n - size, side)[0] for size, n in zip(shape, padded_shape, strict=True)]
-    return tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
+        widths = [dict(enumerate(pairs)) for pairs in np.stack([before, after], -1).tolist()]
+        jobs = zip(items, shapes, widths, strict=True)
+        plans, fills = zip(*[plan_with_fills(backend, *job, modes) for job in jobs], strict=True)
+        batch = backend.stack(items, plans, fills)
+    return batch, backend.as_mask(_mask(slots, named), items[0])
 
 
 def _only_constant(modes: dict[int, SideModes]) -> complex | None:
@@ -122,31 +117,31 @@ def _only_constant(modes: dict[int, SideModes]) -> complex | None:
     return None
 
 
-def _mask(boxes: list[Box], padded_shape: Shape, named: list[int]) -> np.ndarray:
-    single = (1,) * len(padded_shape)
-    mask = np.ones((len(boxes), *single), bool)
+def _mask(slots: Slots, named: list[int]) -> np.ndarray:
+    count, single = len(slots.starts), (1,) * len(slots.shape)
+    mask = np.ones((count, *single), bool)
     for axis in named:
-        length = padded_shape[axis]
-        starts = np.array([[box[axis].start] for box in boxes])
-        stops = np.array([[box[axis].stop] for box in boxes])
-        is_data = (starts <= np.arange(length)) & (np.arange(length) < stops)
-        if not is_data.all():
-            mask = mask & is_data.reshape((len(boxes), *resized(single, axis, length)))
-    shape = [length if axis in named else 1 for axis, length in enumerate(padded_shape)]
-    return np.broadcast_to(mask, (len(boxes), *shape)).copy()
+        starts, stops = slots.starts[:, [axis]], slots.stops[:, [axis]]
+        if starts.any() or (stops < slots.shape[axis]).any():
+            positions = np.arange(slots.shape[axis])
+            is_data = (starts <= positions) & (positions < stops)
+            mask = mask & is_data.reshape((count, *resized(single, axis, len(positions))))
+    shape = [length if axis in named else 1 for axis, length in enumerate(slots.shape)]
+    return np.broadcast_to(mask, (count, *shape)).copy()
 
 
 def _read_items(arrays: Iterable[Array]) -> tuple[Backend, list[Array]]:
-    given = list(arrays)
+    given: list[Array] = list(arrays)
     if not given:
         raise ValueError("pad_batch needs at least one array, but the list is empty")
     if all(isinstance(item, (list, tuple)) for item in given):
         given = _as_one_dtype(given)
     backend, first = recognise(given[0])
-    dimensions, device = backend.dimensions(first), backend.device(first)
-    items = []
+    names, device = backend.dimensions(first).names, backend.device(first)
+    items, kind = [], type(first)
+    x: Array
     for index, item in enumerate(given):
-        other, x = recognise(item)
+        other, x = (backend, item) if type(item) is kind else recognise(item)
         if other is not backend:
             raise TypeError(
                 f"item {index} is a {type(x).__name__}, but item 0 is a {type(first).__name__}"
@@ -155,8 +150,8 @@ def _read_items(arrays: Iterable[Array]) -> tuple[Backend, list[Array]]:
             raise TypeError(f"item {index} has dtype {x.dtype}, but item 0 has {first.dtype}")
         if x.ndim != first.ndim:
             raise ValueError(f"item {index} has {x.ndim} axes, but item 0 has {first.ndim}")
-        if dimensions.names and x.dims != first.dims:
-            raise ValueError(f"item {index} has dimensions {x.dims}, but item 0 has {first.dims}")
+        if names and x.dims != names:
+            raise ValueError(f"item {index} has dimensions {x.dims}, but item 0 has {names}")
         if backend.device(x) != device:
             raise ValueError(f"item {index} is on {x.device}, but item 0 is on {device}")
         items.append(x)
@@ -207,8 +202,9 @@ def _targets(
     return targets
 
 
-def _split(total: int, side: Side) -> Pair:
+def _split(total: Any, side: Side) -> tuple[Any, Any]:
+    """The cells before and after, for one total or an array of them."""
     if side not in ("after", "before", "both"):
         raise ValueError(f"side must be 'after', 'before' or 'both', but got {side!r}")
-    before = {"after": 0, "before": total, "both": total // 2}[side]
+    before = {"after": total * 0, "before": total, "both": total // 2}[side]
     return before, total - before

@@ -101,8 +101,14 @@ class Toolkit:
         shape = resized(like.shape, axis, length)
         return self.xp.zeros(shape, dtype=like.dtype, device=self.device)
 
+    def part(self, array: Array, axis: int, start: int, stop: int) -> Array:
+        return array[along(axis, start, stop)]
+
     def stretch(self, array: Array, axis: int, length: int) -> Array:
-        return self.xp.broadcast_to(array, resized(array.shape, axis, length))
+        return self.broadcast(array, resized(array.shape, axis, length))
+
+    def broadcast(self, array: Array, shape: Shape) -> Array:
+        return self.xp.broadcast_to(array, shape)
 
     def join(self, parts: list[Array], axis: int) -> Array:
         return parts[0] if len(parts) == 1 else self.xp.concat(parts, axis=axis)
@@ -123,9 +129,9 @@ class Toolkit:
     def add_at(self, array: Array, axis: int, start: int, addend: Array) -> Array:
         """`array` with `addend` added from position `start` of `axis`."""
         stop, size = start + addend.shape[axis], array.shape[axis]
-        head = [array[along(axis, 0, start)]] if start > 0 else []
-        tail = [array[along(axis, stop, size)]] if stop < size else []
-        return self.join([*head, array[along(axis, start, stop)] + addend, *tail], axis)
+        head = [self.part(array, axis, 0, start)] if start > 0 else []
+        tail = [self.part(array, axis, stop, size)] if stop < size else []
+        return self.join([*head, self.part(array, axis, start, stop) + addend, *tail], axis)
 
     def add_indexed(self, array: Array, axis: int, indices: Array, addend: Array) -> Array:
         """The transpose of `take`, which only symbolic sizes need. The array API has none."""

@@ -1,7 +1,7 @@
 """The backend of any array-API library, and what every other backend starts from."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import array_api_compat
 import numpy as np
@@ -14,9 +14,19 @@ from anypad._toolkit import Toolkit, describe
 from anypad._types import Array, Shape
 
 # A prepared call serves every array with the signature of the one that it was prepared for, and
-# holds on to none. Its second argument is `out`.
-Call: TypeAlias = Callable[[Array, Array | None], Array]
-Box: TypeAlias = tuple[slice, ...]  # Where an item lies within its slot of a batch.
+# holds on to none. Its second argument is `out`, or None.
+Call: TypeAlias = Callable[[Array, Array], Array]
+
+
+class Slots(NamedTuple):
+    """Where the items of a batch lie. `starts` and `stops` have a row per item."""
+
+    shape: Shape
+    starts: np.ndarray
+    stops: np.ndarray
+
+    def box(self, index: int) -> tuple[slice, ...]:
+        return tuple(map(slice, self.starts[index].tolist(), self.stops[index].tolist()))
 
 
 class Backend:
@@ -108,9 +118,7 @@ class Backend:
         padded = [self.prepare_pad(x, plan, fill, None)(x, None) for x, plan, fill in jobs]
         return self.toolkit(items[0]).xp.stack(padded)
 
-    def place(
-        self, items: Sequence[Array], boxes: Sequence[Box], shape: Shape, fill: complex
-    ) -> Array | None:
+    def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
         """`stack` for one constant, with no plan per item. None if the library has no such way."""
         return None
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from anypad._backends.base import Backend, Box, Call
+from anypad._backends.base import Backend, Call, Slots
 from anypad._engines import in_place, native, segments
 from anypad._engines.native import Port, Rewrite, Write
 from anypad._fills import Fills, zero_fills
@@ -18,6 +18,9 @@ Allocate = Callable[[Array], Array]  # Takes an array of the wanted dtype and de
 
 class MutableBackend(Backend):
     def layout(self, x: Array) -> Layout:
+        raise NotImplementedError
+
+    def is_c_order(self, x: Array) -> bool:
         raise NotImplementedError
 
     def allocator(self, x: Array, layout: Layout) -> Allocate:
@@ -226,15 +229,18 @@ class MutableBackend(Backend):
             self.writer(x, plan, fill, slot)(x, batch[index, ...])
         return batch
 
-    def place(
-        self, items: Sequence[Array], boxes: Sequence[Box], shape: Shape, fill: complex
-    ) -> Array | None:
-        batch = self._new_batch(items, shape)
-        # PyTorch is quickest with a Python number, but takes none above 63 bits.
-        cell = (
-            self.toolkit(items[0]).as_array(fill) if type(fill) is int and fill >= 2**63 else fill
-        )
-        for index, (x, box) in enumerate(zip(items, boxes, strict=True)):
+    def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
+        first, shape = items[0], slots.shape
+        batch, port = self._new_batch(items, shape), self.port(first)
+        lengths = slots.stops - slots.starts
+        is_ragged_once = len(shape) > 0 and (lengths[:, 1:] == shape[1:]).all()
+        if port and is_ragged_once and lengths.all() and all(map(self.is_c_order, items)):
+            starts = slots.starts[:, 0] * self.layout(batch).strides[1]
+            native.stack(port, items, starts.tolist(), batch, self.fill_bytes(fill, first))
+            return batch
+        cell = self.toolkit(first).as_array(fill)
+        for index, x in enumerate(items):
+            box = slots.box(index)
             for axis, span in enumerate(box):
                 if span.start > 0:
                     batch[(index, *box[:axis], slice(span.start))] = cell

@@ -60,6 +60,9 @@ class NumpyBackend(MutableBackend):
     def layout(self, x: Array) -> Layout:
         return Layout(x.shape, x.strides, x.itemsize)
 
+    def is_c_order(self, x: Array) -> bool:
+        return bool(x.flags.c_contiguous)
+
     def allocator(self, x: Array, layout: Layout) -> Allocate:
         shape, order = layout.shape, layout.order
         if order == tuple(sorted(order)):

@@ -4,11 +4,11 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from anypad._backends.base import Box, Call
+from anypad._backends.base import Call, Slots
 from anypad._backends.numpy import NUMPY, NumpyBackend
 from anypad._fills import Fills, zero_fills
 from anypad._plan import Plan
-from anypad._types import Array, Shape
+from anypad._types import Array
 
 
 class SubclassBackend(NumpyBackend):
@@ -61,9 +61,7 @@ class MaskedBackend(SubclassBackend):
     def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
         raise TypeError("pad_adjoint sums cells, so it cannot keep a mask. Use y.filled(0)")
 
-    def place(
-        self, items: Sequence[Array], boxes: Sequence[Box], shape: Shape, fill: complex
-    ) -> Array | None:
+    def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
         return None
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:

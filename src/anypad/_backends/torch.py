@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from anypad._backends.base import Backend, Box, Call
+from anypad._backends.base import Backend, Call, Slots
 from anypad._backends.torch_eager import EAGER
-from anypad._backends.torch_toolkit import TorchToolkit
+from anypad._backends.torch_toolkit import TorchToolkit, is_static
 from anypad._engines import portable
 from anypad._fills import Fills, zero_fills
 from anypad._layout import stride_order
@@ -25,16 +25,20 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_storage = torch._C._has_storage
 
 
-def is_plain(x: Array) -> bool:
-    """True if nothing is watching the operations on `x`, and its memory holds its values."""
-    return (
-        not _is_compiling()
-        and type(x) in _PLAIN_TYPES
-        and not (_is_transforming() or _dispatch_modes() or _is_jit_tracing())
-        and forward_ad._current_level < 0
-        and _has_storage(x)
-        and not (x.is_conj() or x.is_neg() or x.is_nested or x._is_zerotensor())
-    )
+def is_plain(*tensors: Array) -> bool:
+    """True if nothing is watching the operations, and each tensor's memory holds its values."""
+    if _is_compiling() or _is_transforming() or _dispatch_modes() or _is_jit_tracing():
+        return False
+    for x in tensors:
+        if type(x) not in _PLAIN_TYPES or not _has_storage(x):
+            return False
+        if x.is_conj() or x.is_neg() or x.is_nested or x._is_zerotensor():
+            return False
+    return forward_ad._current_level < 0
+
+
+def is_jit_tracing() -> bool:
+    return not _is_compiling() and _is_jit_tracing()
 
 
 def needs_gradient(x: Any) -> bool:
@@ -73,6 +77,10 @@ class _Stack(torch.autograd.Function):
         return None, None, *[ctx.transpose(i, y) if wanted else None for i, (y, wanted) in slots]
 
 
+_affine: Callable[..., Array] = _Affine.apply
+_stack: Callable[..., Array] = _Stack.apply
+
+
 class TorchBackend(Backend):
     def signature(self, x: Array) -> Hashable | None:
         if not is_plain(x):
@@ -86,7 +94,7 @@ class TorchBackend(Backend):
                 "sparse, nested and quantized tensors cannot be padded. Make a dense one first, "
                 "with to_dense, to_padded_tensor or dequantize"
             )
-        return tuple(map(int, x.shape)) if torch.jit.is_tracing() else tuple(x.shape)
+        return tuple(map(int, x.shape) if is_jit_tracing() else x.shape)
 
     def device(self, x: Array) -> Any:
         return x.device
@@ -125,7 +133,7 @@ class TorchBackend(Backend):
         if not needs_gradient(x):
             return pad
         transpose = self.reprepared(lambda y: self.prepare_adjoint(y, plan))
-        return lambda x, _: _Affine.apply(x, pad, transpose)
+        return lambda x, _: _affine(x, pad, transpose)
 
     def _prepare_into(self, x: Array, plan: Plan, fills: Fills, out: Array) -> Call:
         EAGER.check_out(x, plan, out)
@@ -150,7 +158,7 @@ class TorchBackend(Backend):
         if not needs_gradient(y):
             return adjoint
         transpose = self.reprepared(lambda x: self.prepare_pad(x, plan, zero_fills(plan), None))
-        return lambda y, _: _Affine.apply(y, adjoint, transpose)
+        return lambda y, _: _affine(y, adjoint, transpose)
 
     def reprepared(self, prepare: Callable[[Array], Call]) -> Callable[[Array], Array]:
         """A call for tensors not seen yet, prepared again whenever their signature changes."""
@@ -170,27 +178,27 @@ class TorchBackend(Backend):
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         if not _is_eager(items, plans, fills):
             return super().stack(items, plans, fills)
-        return _Stack.apply(
+        return _stack(
             lambda: EAGER.stack(items, plans, fills),
             lambda index, y: self.prepare_adjoint(y, plans[index])(y, None),
             *items,
         )
 
-    def place(
-        self, items: Sequence[Array], boxes: Sequence[Box], shape: Shape, fill: complex
-    ) -> Array | None:
-        if not all(is_plain(x) for x in items):
+    def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
+        if not is_plain(*items):
             return None
-        return _Stack.apply(
-            lambda: EAGER.place(items, boxes, shape, fill), lambda index, y: y[boxes[index]], *items
+        if not any(x.requires_grad for x in items):
+            return EAGER.place(items, slots, fill)
+        return _stack(
+            lambda: EAGER.place(items, slots, fill), lambda index, y: y[slots.box(index)], *items
         )
 
 
 def _is_eager(items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> bool:
-    """False if PyTorch must see the operations: it traces them, or no adjoint gives the gradient."""
+    """False if PyTorch must see the operations: it traces them, or no adjoint is the gradient."""
     arrays = [fill for each in fills for fill in each.values() if not is_number(fill)]
     return (
-        all(is_plain(x) for x in [*items, *arrays])
+        is_plain(*items, *arrays)
         and not any(needs_gradient(fill) for fill in arrays)
         and all(
             plan.is_linear or not needs_gradient(x) for x, plan in zip(items, plans, strict=True)
@@ -210,8 +218,8 @@ def _composed(x: Array, plan: Plan, fills: Fills) -> Array:
 
 def _like(x: Array, result: Array, *, copy: bool) -> Array:
     """The result with the dtype and the stride order of `x`."""
-    kit, strides = TorchToolkit(x), tuple(x.stride())
-    if torch.jit.is_tracing() or not all(kit.is_static(size) for size in (*x.shape, *strides)):
+    strides = tuple(x.stride())
+    if is_jit_tracing() or not is_static(*x.shape, *strides):
         return result.to(x.dtype, copy=copy)
     order = stride_order(tuple(x.shape), strides, 1)
     if order == tuple(range(x.ndim)):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
-from torch.utils.dlpack import to_dlpack
+from torch._C import _to_dlpack as to_dlpack
 
 from anypad import _native, _settings
 from anypad._backends.mutable import Allocate, MutableBackend
@@ -31,6 +31,9 @@ class EagerBackend(MutableBackend):
     def layout(self, x: Array) -> Layout:
         size = x.itemsize
         return Layout(tuple(x.shape), tuple(stride * size for stride in x.stride()), size)
+
+    def is_c_order(self, x: Array) -> bool:
+        return bool(x.is_contiguous())
 
     def allocator(self, x: Array, layout: Layout) -> Allocate:
         shape, strides = layout.shape, tuple(s // layout.itemsize for s in layout.strides)

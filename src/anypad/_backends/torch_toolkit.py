@@ -6,7 +6,7 @@ import array_api_compat.torch as xp
 import torch
 
 from anypad._toolkit import DType, Toolkit, describe_float
-from anypad._types import Array
+from anypad._types import Array, Shape
 
 # PyTorch stores these but has few operations for them. Their bits move as signed integers.
 _STORED_ONLY = ("uint16", "uint32", "uint64", "complex32")
@@ -21,6 +21,14 @@ def describe_dtype(dtype: torch.dtype) -> DType:
         return describe_float(name, "complex" if dtype.is_complex else "float", torch.finfo(dtype))
     limits = torch.iinfo(dtype)
     return DType(name, "integer", limits.bits, limits.min, limits.max)
+
+
+def is_static(*sizes: int) -> bool:
+    """False if a tracer keeps any of the sizes symbolic."""
+    if not torch.compiler.is_dynamo_compiling():
+        return all(isinstance(size, int) for size in sizes)
+    # To the code that it traces, Dynamo shows symbolic sizes as int.
+    return all(torch.fx.experimental.symbolic_shapes.has_static_value(size) for size in sizes)
 
 
 class _Namespace:
@@ -56,10 +64,7 @@ class TorchToolkit(Toolkit):
         super().__init__(_Namespace() if is_stored_only else xp, x.dtype, info, x.device, x.ndim)
 
     def is_static(self, size: int) -> bool:
-        if not torch.compiler.is_dynamo_compiling():
-            return isinstance(size, int)
-        # To the code that it traces, Dynamo shows symbolic sizes as int.
-        return torch.fx.experimental.symbolic_shapes.has_static_value(size)
+        return is_static(size)
 
     def has_float64(self) -> bool:
         return bool(self.device.type != "mps")
@@ -68,6 +73,13 @@ class TorchToolkit(Toolkit):
         if isinstance(fill, int) and fill >= 2**63:
             return torch.tensor(fill, dtype=self.dtype, device=self.device).view((1,) * self.rank)
         return super().as_array(fill)
+
+    # Batched gradients can follow these two, but not their array-API forms.
+    def part(self, array: Array, axis: int, start: int, stop: int) -> Array:
+        return array.narrow(axis, start, stop - start)
+
+    def broadcast(self, array: Array, shape: Shape) -> Array:
+        return array.expand(shape)
 
     def join(self, parts: list[Array], axis: int) -> Array:
         return parts[0] if len(parts) == 1 else torch.cat(parts, axis)

@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 from anypad._modes.base import Cycle, Map, Reduction, Run, Term
 from anypad._modes.pole import Pole
 from anypad._plan import Axis, Border, Plan, cut, longitude_of
-from anypad._toolkit import Toolkit, along, resized
+from anypad._toolkit import Toolkit, resized
 from anypad._types import Array, Pair
 
 Reader: TypeAlias = Callable[[int, int], Array]  # Data cells [start, stop) of the border's axis.
 
 
-def reader(array: Array, axis: int) -> Reader:
-    return lambda start, stop: array[along(axis, start, stop)]
+def reader(kit: Toolkit, array: Array, axis: int) -> Reader:
+    return lambda start, stop: kit.part(array, axis, start, stop)
 
 
 def distances(kit: Toolkit, border: Border, start: int, stop: int, *, as_float: bool) -> Array:
@@ -70,6 +70,8 @@ def cells(kit: Toolkit, read: Reader, border: Border, fill: Any, start: int, sto
 def extend(kit: Toolkit, summary: Array, border: Border, fill: Any, start: int, stop: int) -> Array:
     """A reduction's cells, from its summary."""
     assert isinstance(border.mode, Reduction)
+    if border.mode.is_flat:
+        return summary
     k = distances(kit, border, start, stop, as_float=True)
     fill = None if fill is None else kit.as_array(fill)
     return border.mode.extend(kit, summary, border.width, k, fill)
@@ -86,7 +88,7 @@ def turn(kit: Toolkit, rows: Array, longitudes: Axis) -> Array:
     if size == 0:
         return rows
     runs = turned_runs(before, size, before, longitudes.padded_size)
-    return _lay(kit, reader(rows, axis), axis, runs, longitudes.padded_size)
+    return _lay(kit, reader(kit, rows, axis), axis, runs, longitudes.padded_size)
 
 
 def longitudes_for(border: Border, plan: Plan) -> Axis:
@@ -99,7 +101,7 @@ def finished_cells(
     kit: Toolkit, data: Array, plan: Plan, border: Border, fill: Any, start: int, stop: int
 ) -> Array:
     """Border cells for `data`, which is padded along the earlier axes and no others."""
-    found = cells(kit, reader(data, border.axis), border, fill, start, stop)
+    found = cells(kit, reader(kit, data, border.axis), border, fill, start, stop)
     if isinstance(border.mode, Pole):
         found = turn(kit, found, longitudes_for(border, plan))
     return kit.cast(found, data.dtype)
@@ -177,7 +179,7 @@ def _lay(kit: Toolkit, read: Reader, axis: int, runs: list[Run], count: int) -> 
         return laid
     repeats = -(-count // period)
     tiled = kit.stretch(xp.expand_dims(laid, axis=axis), axis, repeats)
-    return xp.reshape(tiled, resized(laid.shape, axis, repeats * period))[along(axis, 0, count)]
+    return kit.part(xp.reshape(tiled, resized(laid.shape, axis, repeats * period)), axis, 0, count)
 
 
 def _unlay(kit: Toolkit, gradient: Array, axis: int, runs: list[Run]) -> list[tuple[int, Array]]:
@@ -186,14 +188,12 @@ def _unlay(kit: Toolkit, gradient: Array, axis: int, runs: list[Run]) -> list[tu
     period = sum(run.length for run in runs)
     if period < count:
         repeats = -(-count // period)
-        whole = xp.concat(
-            [gradient, kit.zeros(gradient, axis, repeats * period - count)], axis=axis
-        )
+        whole = kit.join([gradient, kit.zeros(gradient, axis, repeats * period - count)], axis)
         stacked = xp.reshape(whole, resized(gradient.shape, axis, repeats, period))
         gradient = _sum(kit, stacked, axis, keepdims=False)
     addends, position = [], 0
     for run in runs:
-        part = gradient[along(axis, position, position + run.length)]
+        part = kit.part(gradient, axis, position, position + run.length)
         if run.length > 1 and run.step != 1:
             part = _sum(kit, part, axis) if run.step == 0 else xp.flip(part, axis=axis)
         addends.append((run.span[0], part))

@@ -4,7 +4,7 @@ import math
 
 from anypad._engines import borders, portable
 from anypad._fills import Fills
-from anypad._modes.base import Map, Reduction
+from anypad._modes.base import Reduction
 from anypad._plan import Axis, Plan
 from anypad._toolkit import Toolkit, along
 from anypad._types import Array
@@ -25,16 +25,12 @@ def fill_axis(kit: Toolkit, plan: Plan, axis: Axis, fills: Fills, y: Array) -> N
     piece = max(_PIECE_CELLS // cells_per_position, axis.padded_size // _PIECES, 1)
     for border in axis.borders:
         fill, offset = portable.widened_fill(kit, plan, border, fills), axis.start_of(border)
-        mode = border.mode
-        is_flat = not isinstance(mode, Map) and not (
-            isinstance(mode, Reduction) and mode.fill_field
-        )
         if border is not axis.borders[0] and _repeats_first_border(axis):
             lines[along(number, offset, offset + border.width)] = kit.xp.asarray(
                 lines[along(number, 0, 1)], copy=True
             )
             continue
-        step = border.width if is_flat else piece
+        step = border.width if border.mode.is_flat else piece
         for start in range(0, border.width, step):
             stop = min(start + step, border.width)
             cells = borders.finished_cells(kit, data, plan, border, fill, start, stop)
@@ -44,7 +40,7 @@ def fill_axis(kit: Toolkit, plan: Plan, axis: Axis, fills: Fills, y: Array) -> N
 def _repeats_first_border(axis: Axis) -> bool:
     """A statistic of the whole axis is the same on both sides, and costs a pass over the data."""
     mode = axis.borders[0].mode
-    if not isinstance(mode, Reduction) or mode.fill_field:
+    if not isinstance(mode, Reduction) or not mode.is_flat:
         return False
     return mode == axis.borders[-1].mode and mode.depth(axis.size) == axis.size
 

@@ -1,7 +1,7 @@
 """Turns plans into jobs of the compiled engine, for plain arrays in host memory."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -105,6 +105,11 @@ def blender(
     """As `halo_mover`, for borders that are weighted sums."""
     run, (export, team) = _blend_job(plan, axis, layout, dtype).run, port
     return lambda y: run(export(y), fills, *team())
+
+
+def stack(port: Port, items: Sequence[Array], starts: list[int], batch: Array, fill: bytes) -> None:
+    """Dense items, each from its start, in bytes, within its slot of a dense batch."""
+    _native.stack([*map(port.export, items)], starts, port.export(batch), fill, *port.team())
 
 
 def _float_name(dtype: DType) -> str:
@@ -217,7 +222,7 @@ def _listed(border: Border, dtype: DType) -> list[tuple[list[tuple[int, float]],
     assert isinstance(border.mode, Map)
     kit = Toolkit(np, np.dtype(dtype.name), dtype, None, 1)
     terms, k = borders.terms_of(kit, border._replace(axis=0), 0, border.width)
-    weights = [np.broadcast_to(term.weight, k.shape).tolist() for term in terms]
+    weights = [(np.ones_like(k) * term.weight).tolist() for term in terms]
     shares = border.mode.share(k, border.outward)
     return [
         (

@@ -8,7 +8,7 @@ from anypad._fills import Fills
 from anypad._modes.copying import CIRCULAR, REPLICATE
 from anypad._modes.pole import Pole
 from anypad._plan import Axis, Border, Plan, longitude_of
-from anypad._toolkit import Toolkit, along, is_number, resized
+from anypad._toolkit import Toolkit, is_number, resized
 from anypad._types import Array
 
 AddAt: TypeAlias = Callable[[Array, int, int, Array], Array]
@@ -26,7 +26,7 @@ def _pad_axis(kit: Toolkit, x: Array, plan: Plan, axis: Axis, fills: Fills) -> A
     for border in axis.borders:
         fill = widened_fill(kit, plan, border, fills)
         cells = borders.finished_cells(kit, x, plan, border, fill, 0, border.width)
-        cells = kit.xp.broadcast_to(cells, resized(x.shape, axis.number, border.width))
+        cells = kit.broadcast(cells, resized(x.shape, axis.number, border.width))
         parts = [*parts, cells] if border.is_after else [cells, *parts]
     return kit.join(parts, axis.number)
 
@@ -83,10 +83,10 @@ def turned_back(kit: Toolkit, gradient: Array, border: Border) -> Array:
 def _fold_axis(kit: Toolkit, y: Array, axis: Axis, add_at: AddAt) -> Array:
     if not axis.borders:
         return y
-    x = y[along(axis.number, axis.before, axis.before + axis.size)]
+    x = kit.part(y, axis.number, axis.before, axis.before + axis.size)
     for border in axis.borders:
         start = axis.start_of(border)
-        gradient = turned_back(kit, y[along(axis.number, start, start + border.width)], border)
+        gradient = turned_back(kit, kit.part(y, axis.number, start, start + border.width), border)
         for where, addend in borders.spread(kit, gradient, border, 0, border.width):
             add = kit.add_indexed if hasattr(where, "shape") else add_at
             x = add(x, axis.number, where, addend)

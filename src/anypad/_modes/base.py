@@ -46,6 +46,7 @@ class Mode:
     """A boundary."""
 
     shortest_axis: ClassVar[int] = 1
+    is_flat: ClassVar[bool] = False  # True if the border is the same at every distance.
     fill_field: ClassVar[str | None] = None  # The field that is an operand rather than geometry.
 
     @property
@@ -117,8 +118,8 @@ class Reduction(Mode):
         return cells
 
     def extend(self, kit: Toolkit, summary: Array, width: int, k: Array, fill: Array) -> Array:
-        """The border cells `k`, or one cell that stands for them all."""
-        return summary
+        """The border cells `k`. A flat border is its summary, and needs none."""
+        raise NotImplementedError
 
     def weight(self, size: int, width: int, k: Array) -> Array | float:
         """If it is linear, the derivative of border cell `k` by each summarised cell."""

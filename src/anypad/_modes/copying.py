@@ -17,6 +17,7 @@ class Constant(Mode):
     value: Any = 0
 
     shortest_axis: ClassVar[int] = 0
+    is_flat: ClassVar[bool] = True
     fill_field: ClassVar[str] = "value"
 
     @property

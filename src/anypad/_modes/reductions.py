@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from anypad._modes.base import Reduction
-from anypad._toolkit import Toolkit, along
+from anypad._toolkit import Toolkit
 from anypad._types import Array, as_positive
 
 STATISTICS = ("mean", "median", "minimum", "maximum")
@@ -55,6 +55,8 @@ class Statistic(Reduction):
     kind: str
     length: int | None = None
 
+    is_flat: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         if not isinstance(self.kind, str) or self.kind.lower() not in STATISTICS:
             raise ValueError(f"Statistic's kind must be one of {STATISTICS}, but got {self.kind!r}")
@@ -99,7 +101,7 @@ def _ranked(kit: Toolkit, cells: Array, axis: int, start: int, stop: int) -> Arr
             cells = xp.take_along_axis(cells, order, axis=axis)
     else:
         cells = xp.sort(cells, axis=axis, stable=False)
-    chosen = cells[along(axis, start, stop)]
+    chosen = kit.part(cells, axis, start, stop)
     if not kit.info.is_inexact:
         return chosen
     has_nan = xp.any(xp.isnan(cells), axis=axis, keepdims=True)

@@ -35,7 +35,7 @@ class _WrappingAntireflect(Antireflect):
         return "numbers"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _Linspace(Reduction):
     """NumPy's ramp takes any end, and the end's own type decides how it is rounded."""
 
@@ -75,7 +75,7 @@ def numpy_pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any)
     is_odd = mode in ("reflect", "symmetric") and option == "odd"
     modes = _read_modes(x, mode, option, is_odd=is_odd)
     if modes is None:
-        return np.pad(x, widths, mode, **kwargs)
+        return np.pad(x, pad_width, mode, **kwargs)
     order: Literal["C", "F"] = "F" if x.flags.fnc else "C"
     if is_odd and x.dtype.kind in "iu":
         return pad(x.astype(np.int64), widths, modes).astype(x.dtype, order)
@@ -127,7 +127,7 @@ def _read_widths(pad_width: Any, rank: int) -> list[list[int]]:
 
 
 def _pairs(argument: Any, rank: int, *, as_sizes: bool = False) -> list[Any]:
-    """One pair per axis. As in NumPy, a lone value or pair stays NumPy scalars, which cast freely."""
+    """One pair per axis. A lone value or pair stays NumPy scalars, which cast freely."""
     if argument is None:
         return [(None, None)] * rank
     values = np.asarray(argument)

@@ -1,0 +1,21 @@
+"""The examples do what they say."""
+
+import numpy as np
+from libraries import assert_close
+
+from examples import demo, heat, periodic_filter
+
+
+def test_the_demo():
+    assert len(demo.picture().axes) == len(demo.MODES)
+    assert set(demo.race()) == {"anypad", "PyTorch"}
+
+
+def test_the_heat_solver_converges_at_second_order():
+    orders = -np.diff(np.log2([heat.error(n) for n in (8, 16, 32)]))
+    np.testing.assert_allclose(orders, 2, atol=0.2)
+
+
+def test_circular_padding_gives_the_result_of_the_fft():
+    assert_close(periodic_filter.by_padding("circular"), periodic_filter.by_fft(), 1e-12)
+    assert np.abs(periodic_filter.by_padding("reflect") - periodic_filter.by_fft()).max() > 1e-3

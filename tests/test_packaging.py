@@ -1,0 +1,46 @@
+"""A wheel, an sdist and a Git URL each give a package that works outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+CHECK = """
+import pathlib, anypad, anypad.compat
+assert pathlib.Path(anypad.__file__).parents[1] == pathlib.Path.cwd()
+assert pathlib.Path("anypad/py.typed").exists()
+print(anypad.pad([3, 5, 9], 2, "reflect"))
+"""
+
+pytestmark = pytest.mark.network
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def check_install(source, target):
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, source)
+    # -S leaves out the editable install, and PYTHONPATH brings back the dependencies.
+    environment = {"PYTHONPATH": sysconfig.get_path("purelib")}
+    assert (
+        run(sys.executable, "-S", "-c", CHECK, cwd=target, env=environment) == "[9 5 3 5 9 5 3]\n"
+    )
+
+
+def test_a_wheel_built_from_the_sdist(tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+    check_install(next(tmp_path.glob("*.whl")), tmp_path / "site")
+
+
+def test_a_git_url(tmp_path):
+    """The working tree is committed to a new repository, so that it is what gets tested."""
+    clone = tmp_path / "clone"
+    shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
+    for command in ("init", "add .", "-c user.name=test -c user.email= commit -m test"):
+        run("git", *command.split(), cwd=clone)
+    check_install(f"git+{clone.as_uri()}", tmp_path / "site")
