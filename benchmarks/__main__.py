@@ -17,6 +17,7 @@ DEFAULT = {
     "scaling": "sweep",
     "modes": "boundaries",
     "batches": "boundaries",
+    "convolutions": "convolutions",
 }
 SUITES = {**DEFAULT}
 

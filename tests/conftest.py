@@ -45,3 +45,11 @@ def asarray(request):
 @pytest.fixture(params=MUTABLE)
 def mutable(request):
     return CONVERTERS[request.param]
+
+
+@pytest.fixture(scope="session")
+def resnet():
+    """A pretrained ResNet-50. Copy it before changing it."""
+    import transformers
+
+    return transformers.AutoModel.from_pretrained("microsoft/resnet-50").eval()

@@ -3,7 +3,7 @@
 import numpy as np
 from libraries import assert_close
 
-from examples import demo, heat, periodic_filter
+from examples import advection, demo, heat, periodic_filter
 
 
 def test_the_demo():
@@ -19,3 +19,9 @@ def test_the_heat_solver_converges_at_second_order():
 def test_circular_padding_gives_the_result_of_the_fft():
     assert_close(periodic_filter.by_padding("circular"), periodic_filter.by_fft(), 1e-12)
     assert np.abs(periodic_filter.by_padding("reflect") - periodic_filter.by_fft()).max() > 1e-3
+
+
+def test_only_zero_padding_errs_at_the_border():
+    zeros, circular = (advection.error_by_distance(mode, 200) for mode in ("zeros", "circular"))
+    assert zeros[0] > 3 * zeros[-1]
+    assert max(circular) < 1.2 * min(circular) < zeros[0] / 3

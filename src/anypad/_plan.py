@@ -159,7 +159,8 @@ def _axis(
     borders = tuple(
         Border(number, size, width, is_after, mode.with_fill(0))
         for width, is_after, mode in zip(widths, (False, True), modes, strict=True)
-        if (kit is not None and not kit.is_static(width)) or width > 0
+        # Asking a symbolic width if it is 0 would compile once more for each answer.
+        if (width > 0 if kit is None or kit.is_static(width) else width >= 0)
     )
     return Axis(number, size, *widths, borders)
 

@@ -220,7 +220,10 @@ def _like(x: Array, result: Array, *, copy: bool) -> Array:
     """The result with the dtype and the stride order of `x`."""
     strides = tuple(x.stride())
     if is_jit_tracing() or not is_static(*x.shape, *strides):
-        return result.to(x.dtype, copy=copy)
+        formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+        is_last = x.ndim in formats and not is_jit_tracing() and strides[1] < strides[-1]
+        memory_format = formats[x.ndim] if is_last else torch.contiguous_format
+        return result.to(x.dtype, copy=copy).contiguous(memory_format=memory_format)
     order = stride_order(tuple(x.shape), strides, 1)
     if order == tuple(range(x.ndim)):
         return result.to(x.dtype, copy=copy).contiguous()

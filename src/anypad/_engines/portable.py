@@ -22,13 +22,20 @@ def pad(kit: Toolkit, x: Array, plan: Plan, fills: Fills) -> Array:
 
 
 def _pad_axis(kit: Toolkit, x: Array, plan: Plan, axis: Axis, fills: Fills) -> Array:
-    parts = [x]
+    parts, lead, length = [x], 0, x.shape[axis.number]
     for border in axis.borders:
+        # A tracer fixes a symbolic length that may be 0 or 1. Spare cells keep it clear of both.
+        spare = 0 if kit.is_static(border.width) else 2
+        start, stop = (0, border.width + spare) if border.is_after else (-spare, border.width)
         fill = widened_fill(kit, plan, border, fills)
-        cells = borders.finished_cells(kit, x, plan, border, fill, 0, border.width)
-        cells = kit.broadcast(cells, resized(x.shape, axis.number, border.width))
+        cells = borders.finished_cells(kit, x, plan, border, fill, start, stop)
+        cells = kit.broadcast(cells, resized(x.shape, axis.number, stop - start))
         parts = [*parts, cells] if border.is_after else [cells, *parts]
-    return kit.join(parts, axis.number)
+        lead, length = lead - start, length + border.width
+    padded = kit.join(parts, axis.number)
+    if all(kit.is_static(border.width) for border in axis.borders):
+        return padded
+    return kit.part(padded, axis.number, lead, lead + length)
 
 
 def widened_fill(kit: Toolkit, plan: Plan, border: Border, fills: Fills) -> Any:

@@ -1,5 +1,8 @@
 """PyTorch layers with any boundary."""
 
+from anypad.nn._conv import Conv1d, Conv2d, Conv3d
+from anypad.nn._conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from anypad.nn._convert import convert
 from anypad.nn._pads import (
     CircularPad1d,
     CircularPad2d,
@@ -18,14 +21,27 @@ from anypad.nn._pads import (
     ZeroPad2d,
     ZeroPad3d,
 )
+from anypad.nn._pools import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 
 __all__ = [
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
     "CircularPad1d",
     "CircularPad2d",
     "CircularPad3d",
     "ConstantPad1d",
     "ConstantPad2d",
     "ConstantPad3d",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
     "Pad",
     "ReflectionPad1d",
     "ReflectionPad2d",
@@ -36,6 +52,7 @@ __all__ = [
     "ZeroPad1d",
     "ZeroPad2d",
     "ZeroPad3d",
+    "convert",
 ]
 
 # Pickles name a class by its module. The public one lets the private ones move.

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from anypad._modes.base import Mode
-from anypad._modes.names import Sides, resolve
+from anypad._modes.copying import Constant
+from anypad._modes.names import Sides, is_bare_number, resolve
 from anypad._modes.pole import Pole
 
 _FILL = "padding_fill"
@@ -30,6 +31,21 @@ def all_sides(mode: Any) -> list[Any]:
     return sides
 
 
+def is_partial(side: Any) -> bool:
+    return isinstance(side, str) and side.lower() == "partial"
+
+
+def has_zero_fill(mode: Mode) -> bool:
+    return mode.fill_field is None or (is_bare_number(mode.fill) and mode.fill == 0)
+
+
+def is_zeros(side: Any) -> bool:
+    if side is None or is_partial(side):
+        return False
+    mode = resolve(side)
+    return isinstance(mode, Constant) and has_zero_fill(mode)
+
+
 def check_modes(mode: Any) -> None:
     for side in map(resolve, all_sides(mode)):
         if isinstance(side, Pole) and not (
@@ -47,8 +63,9 @@ def _has_tensor(side: Any) -> bool:
 
 def register_fills(layer: nn.Module, mode: Any) -> None:
     """Make tensor fills follow `.to()`. Only a Parameter adds a key to the state_dict."""
-    for name in [name for name in dir(layer) if name.startswith(_FILL)]:
-        delattr(layer, name)
+    for name in [*layer._parameters, *layer._buffers]:
+        if name.startswith(_FILL):
+            delattr(layer, name)
     for index, side in enumerate(filter(_has_tensor, all_sides(mode))):
         if isinstance(side.fill, nn.Parameter):
             layer.register_parameter(f"{_FILL}{index}", side.fill)

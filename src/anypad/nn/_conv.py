@@ -1,0 +1,198 @@
+"""Convolutions with any boundary."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from anypad._backends.torch import is_plain
+from anypad._backends.torch_toolkit import is_static
+from anypad._functional import pad_adjoint
+from anypad._modes.names import Modes, Sides, is_bare_number, resolve
+from anypad._rules import Integers, Padding, Window
+from anypad._types import Pair
+from anypad.nn._boundary import all_sides, check_modes, is_partial, is_zeros
+from anypad.nn._windowed import (
+    Windowed,
+    discount_absent,
+    is_absent,
+    is_unpadded,
+    pad_space,
+    spatial_axes,
+)
+
+_CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
+
+
+class _Job(NamedTuple):
+    """Some pads, each as (pairs, modes), then a convolution that may add zeros of its own."""
+
+    pads: list[tuple[list[Pair], list[Sides]]]
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+
+    @property
+    def is_replayable(self) -> bool:
+        """True if the pads have adjoints, and no fill can change before the backward pass."""
+        modes = [resolve(side) for _, modes in self.pads for side in all_sides(modes)]
+        return all(m.is_linear and (m.fill is None or is_bare_number(m.fill)) for m in modes)
+
+    def pad(self, x: torch.Tensor) -> torch.Tensor:
+        for pairs, modes in self.pads:
+            x = pad_space(x, pairs, modes)
+        return x
+
+    def run(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        convolve = _CONVOLVE[len(self.stride) - 1]
+        options = self.stride, self.padding, self.dilation, self.groups
+        return convolve(self.pad(x), weight, bias, *options)
+
+
+class _PadAgain(torch.autograd.Function):
+    """Saves the input where PyTorch would save its padded copy, and pads it again when needed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, job: _Job
+    ) -> torch.Tensor:
+        ctx.job = job
+        ctx.save_for_backward(x, weight)
+        return job.run(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (x, weight), job = ctx.saved_tensors, ctx.job
+        rank, wanted = len(job.stride), ctx.needs_input_grad[:3]
+        geometry = job.stride, job.padding, job.dilation, False, [0] * rank, job.groups
+        to_x, to_weight, to_bias = torch.ops.aten.convolution_backward(
+            upstream, job.pad(x), weight, weight.shape[:1], *geometry, wanted
+        )
+        for pairs, modes in reversed(job.pads if wanted[0] else []):
+            to_x = pad_adjoint(to_x, pairs, modes, axes=spatial_axes(rank))
+        return to_x if wanted[0] else None, to_weight, to_bias if wanted[2] else None, None
+
+
+_pad_again: Callable[..., torch.Tensor] = _PadAgain.apply
+
+
+def _convolve(
+    job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    operands = [x, weight] if bias is None else [x, weight, bias]
+    saves_a_copy = job.pads and torch.is_grad_enabled() and any(t.requires_grad for t in operands)
+    if not (saves_a_copy and is_plain(*operands) and x.is_floating_point() and job.is_replayable):
+        return job.run(x, weight, bias)
+    device = x.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        # Autocast does not reach the backward pass, so that must be given what it would cast.
+        dtype = torch.get_autocast_dtype(device)
+        x, weight, *rest = [t if t.dtype == torch.float64 else t.to(dtype) for t in operands]
+        bias = rest[0] if rest else None
+    if x.ndim < weight.ndim:
+        return _pad_again(x[None], weight, bias, job)[0]
+    return _pad_again(x, weight, bias, job)
+
+
+def _fits_inside(window: Window, size: int, zeros: Pair) -> bool:
+    """True if PyTorch's padding, the same on both sides, gives the same windows as these zeros."""
+    before, after = zeros
+    if not is_static(before, after):
+        return False
+    if before == after or not is_static(size):
+        return before == after
+    room = size + sum(window.pair(size)) - window.span - 1
+    return (room + before - after) // window.stride == room // window.stride
+
+
+class _Conv(Windowed):
+    groups: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Integers,
+        stride: Integers = 1,
+        padding: Padding = 0,
+        dilation: Integers = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: Modes = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        plain = in_channels, out_channels, kernel_size, stride, 0, dilation, groups, bias
+        super().__init__(*plain, device=device, dtype=dtype)
+        self.padding, self.padding_mode = padding, padding_mode
+        self._windows()
+
+    def _check_sides(self, sides: list[Any]) -> None:
+        check_modes([side for side in sides if not is_partial(side)])
+
+    def _conv_forward(
+        self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        windows, sizes = self._windows(), self._sizes(input)
+        pairs = []
+        for axis, (window, size) in enumerate(zip(windows, sizes, strict=True)):
+            window.output_size(size, axis)
+            pairs.append(window.pair(size))
+        present, modes, absent = self._edges(pairs)
+        if all(is_absent(side) or is_zeros(side) for pair in self._sides() for side in pair):
+            job = self._job(windows, sizes, [], pairs)
+        else:
+            job = self._job(windows, sizes, [(present, modes)], absent)
+        if is_unpadded(absent):
+            return _convolve(job, input, weight, bias)
+        y = discount_absent(_convolve(job, input, weight, None), windows, sizes, absent)
+        return add_bias(y, bias, self._rank)
+
+    def _job(
+        self,
+        windows: Sequence[Window],
+        sizes: Sequence[int],
+        pads: list[tuple[list[Pair], list[Sides]]],
+        zeros: list[Pair],
+    ) -> _Job:
+        padding = [before for before, _ in zeros]
+        if not all(_fits_inside(*each) for each in zip(windows, sizes, zeros, strict=True)):
+            pads = [*pads, (zeros, [Sides("zeros", "zeros")] * self._rank)]
+            padding = [0] * self._rank
+        strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+        pads = [(pairs, modes) for pairs, modes in pads if not is_unpadded(pairs)]
+        return _Job(pads, strides, padding, dilations, self.groups)
+
+
+def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Tensor:
+    return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * rank)
+
+
+class Conv1d(_Conv, nn.Conv1d):
+    """`torch.nn.Conv1d` with the padding of `Conv2d`."""
+
+    _rank = 1
+
+
+class Conv2d(_Conv, nn.Conv2d):
+    """`torch.nn.Conv2d` with any boundary, and every padding rule at any stride.
+
+    >>> layer = Conv2d(3, 8, 3, stride=2, padding="same", padding_mode=("zeros", "circular"))
+    >>> layer(torch.ones(1, 3, 9, 16)).shape
+    torch.Size([1, 8, 5, 8])
+
+    `padding` is an integer, an integer or pair per axis, or a rule of `conv_padding`.
+    `padding_mode` is a mode or one per axis. "partial" pads with zeros, and scales each output by
+    its window's cells over its real ones.
+    """
+
+    _rank = 2
+
+
+class Conv3d(_Conv, nn.Conv3d):
+    """`torch.nn.Conv3d` with the padding of `Conv2d`."""
+
+    _rank = 3

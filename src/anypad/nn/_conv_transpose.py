@@ -1,0 +1,159 @@
+"""Transposed convolutions with any linear boundary."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from anypad._backends.torch_toolkit import is_static
+from anypad._functional import pad_adjoint
+from anypad._modes.names import Modes, resolve
+from anypad._rules import Integers, Padding, Window, per_axis
+from anypad._types import as_integer
+from anypad.nn._boundary import check_modes, has_zero_fill, is_partial, is_zeros
+from anypad.nn._conv import add_bias
+from anypad.nn._windowed import Windowed, is_unpadded, spatial_axes
+
+_CONVOLVE = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+_SCALING_RULES = ("same", "same_lower", "centered", "causal")  # They give `size * stride` cells.
+
+
+class _ConvTranspose(Windowed):
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    groups: int
+    output_padding: Any
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Integers,
+        stride: Integers = 1,
+        padding: Padding = 0,
+        output_padding: Integers = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Integers = 1,
+        padding_mode: Modes = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        plain = in_channels, out_channels, kernel_size, stride, 0, output_padding, groups, bias
+        super().__init__(*plain, dilation, device=device, dtype=dtype)
+        self.padding, self.padding_mode = padding, padding_mode
+        extras = per_axis(output_padding, self._rank, "output_padding")
+        for window, extra in zip(self._windows(), extras, strict=True):
+            if extra and window.padding in _SCALING_RULES:
+                raise ValueError(
+                    f"padding {window.padding!r} gives size * stride cells, so it takes no "
+                    "output_padding. For another length, pass output_size to the call"
+                )
+            if not 0 <= extra < max(window.stride, window.dilation):
+                raise ValueError(
+                    f"output_padding must be 0 or more, and below the stride or the dilation, "
+                    f"but got {output_padding!r}"
+                )
+
+    def _check_sides(self, sides: list[Any]) -> None:
+        for side in sides:
+            if is_partial(side) or not (resolve(side).is_linear and has_zero_fill(resolve(side))):
+                raise ValueError(
+                    f"a convolution with padding_mode {side!r} is not a linear map of padded "
+                    "cells, so it has no transpose. Use a mode such as 'circular' or Dirichlet(0)"
+                )
+        check_modes(sides)
+
+    def forward(
+        self, input: torch.Tensor, output_size: Sequence[int] | None = None
+    ) -> torch.Tensor:
+        windows, sizes = self._windows(), self._sizes(input)
+        lengths = self._lengths(input, windows, output_size)
+        pairs = [window.pair(n) for window, n in zip(windows, lengths, strict=True)]
+        # The cells at the end of the padded output that no window reaches.
+        extras = [
+            before + n + after - _reach(window, size)
+            for window, size, n, (before, after) in zip(windows, sizes, lengths, pairs, strict=True)
+        ]
+        strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+        convolve = _CONVOLVE[self._rank - 1]
+
+        if is_unpadded(pairs) or all(is_zeros(side) for pair in self._sides() for side in pair):
+            crops = [before for before, _ in pairs]
+            kept = [
+                extra + before - after for extra, (before, after) in zip(extras, pairs, strict=True)
+            ]
+            if is_static(*crops, *kept) and all(
+                0 <= cells < max(w.stride, w.dilation)
+                for cells, w in zip(kept, windows, strict=True)
+            ):
+                options = strides, crops, kept, self.groups, dilations
+                return convolve(input, self.weight, self.bias, *options)
+
+        padded = convolve(input, self.weight, None, strides, 0, extras, self.groups, dilations)
+        y = pad_adjoint(padded, pairs, self._edges(pairs).modes, axes=spatial_axes(self._rank))
+        return add_bias(y, self.bias, self._rank)
+
+    def _lengths(
+        self, x: torch.Tensor, windows: list[Window], output_size: Sequence[int] | None
+    ) -> list[int]:
+        sizes = self._sizes(x)
+        if output_size is None:
+            extras = per_axis(self.output_padding, self._rank, "output_padding")
+            return [_length(*each) for each in zip(windows, sizes, extras, strict=True)]
+        if len(output_size) not in (self._rank, x.ndim):
+            raise ValueError(
+                f"output_size must have {self._rank} or {x.ndim} entries, but got {output_size}"
+            )
+        lengths = [as_integer(n, "output_size") for n in output_size[-self._rank :]]
+        for axis, (window, size, n) in enumerate(zip(windows, sizes, lengths, strict=True)):
+            if not 0 <= n + sum(window.pair(n)) - _reach(window, size) < window.stride:
+                raise ValueError(
+                    f"output_size is {n} on spatial axis {axis}, but the convolution does not turn "
+                    f"{n} cells into the input's {size}. It does that to {_length(window, size, 0)}"
+                )
+        return lengths
+
+
+def _reach(window: Window, size: int) -> int:
+    """The cells that `size` windows cover."""
+    return (size - 1) * window.stride + window.span + 1
+
+
+def _length(window: Window, size: int, extra: int) -> int:
+    if window.padding in _SCALING_RULES:
+        return size * window.stride
+    length = _reach(window, size) - sum(window.pair(size)) + extra
+    if length < 1:
+        raise ValueError(
+            f"the output would be empty: {size} cells spread over {_reach(window, size)}, and the "
+            f"padding {window.pair(size)} takes them all. Use a larger input, or less padding"
+        )
+    return length
+
+
+class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
+    """The transpose of the `Conv1d` with the same arguments."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
+    """The transpose of the `Conv2d` with the same arguments.
+
+    >>> layer = ConvTranspose2d(8, 3, 4, stride=2, padding="same", padding_mode="circular")
+    >>> layer(torch.ones(1, 8, 5, 8)).shape
+    torch.Size([1, 3, 10, 16])
+
+    What falls on the padding is folded back by `pad_adjoint`, so the modes must be linear.
+    """
+
+    _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
+    """The transpose of the `Conv3d` with the same arguments."""
+
+    _rank = 3

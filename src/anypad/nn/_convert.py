@@ -1,0 +1,186 @@
+"""Changes the boundary of a model that already exists."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from anypad._arguments import as_list
+from anypad._modes.copying import CIRCULAR
+from anypad._modes.names import Modes, resolve, sides_of
+from anypad._modes.pole import Pole
+from anypad.compat._torch import read_flat
+from anypad.nn import _conv, _conv_transpose, _pads, _pools
+from anypad.nn._boundary import (
+    all_sides,
+    check_modes,
+    is_partial,
+    is_zeros,
+    map_sides,
+    register_fills,
+)
+from anypad.nn._windowed import Windowed
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_FAMILIES = (_conv._Conv, _conv_transpose._ConvTranspose, _pools._MaxPool, _pools._AvgPool)
+# Each of our layers has PyTorch's as its last base.
+_WINDOWED = {ours.__bases__[-1]: ours for family in _FAMILIES for ours in family.__subclasses__()}
+_FLAT_PADS = {
+    kind: ours for ours in _pads.FlatPad.__subclasses__() for kind in (ours, ours.__bases__[-1])
+}
+
+
+class _UnchangeableError(Exception):
+    """Says why a layer must stay as it is."""
+
+
+def convert(model: Model, padding_mode: Modes) -> Model:
+    """Change the boundary of a model's convolutions, pools and pad layers in place; return it.
+
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, padding=1))
+    >>> convert(model, ("zeros", "circular"))[0].padding_mode
+    ('zeros', 'circular')
+
+    Parameters, hooks, `state_dict` keys and output shapes stay. Each layer that pads and cannot
+    be changed gets a warning. Functional calls are out of reach; `anypad.audit` shows them.
+    """
+    sides = all_sides(padding_mode)
+    check_modes([side for side in sides if not is_partial(side)])
+    if isinstance(padding_mode, Mapping):
+        raise ValueError("padding_mode must be one mode, or a sequence with one per spatial axis")
+    if any(isinstance(getattr(side, "fill", None), nn.Parameter) for side in sides):
+        raise ValueError("convert keeps the state_dict's keys, so a fill cannot be a Parameter")
+
+    # Each change is made on a stand-in first, so that an error leaves the whole model as it was.
+    changes = []
+    for name, layer in model.named_modules():
+        try:
+            changes.append((layer, _converted(layer, padding_mode)))
+        except _UnchangeableError as reason:
+            label = f"{name} ({type(layer).__name__})" if name else type(layer).__name__
+            warnings.warn(f"{label} does not get {padding_mode!r}: {reason}", stacklevel=2)
+            changes.append((layer, _reset(layer)))
+    for layer, changed in changes:
+        if changed is not None:
+            layer.__class__ = type(changed)
+            layer.__dict__.update(changed.__dict__)
+    return model
+
+
+def _converted(layer: nn.Module, mode: Any) -> nn.Module | None:
+    kind = parametrize.type_before_parametrizations(layer)
+    is_ours = isinstance(layer, (Windowed, _pads.Pad))
+    if not (is_ours or kind in _WINDOWED or kind in _FLAT_PADS) or "forward" in vars(layer):
+        is_leaf = next(layer.children(), None) is None
+        if isinstance(layer, (*_WINDOWED, *_FLAT_PADS)) or (is_leaf and _pads_something(layer)):
+            raise _UnchangeableError("anypad does not know what its forward does")
+        return None
+    if _learns_fill(layer):
+        raise _UnchangeableError("it learns its fill")
+    if isinstance(layer, _pads.Pad) or kind in _FLAT_PADS:
+        return _converted_pad(layer, mode)
+
+    changed = _stand_in(layer, kind if is_ours else _WINDOWED[kind])
+    changed._mode_before_convert = _first_mode(changed)
+    if isinstance(mode, (list, tuple)) and len(mode) != changed._rank:
+        if not _pads_something(layer):
+            return None
+        raise _UnchangeableError(f"it has {changed._rank} spatial axes")
+    if isinstance(changed, _conv_transpose._ConvTranspose):
+        mode = _transposed_mode(changed, mode)
+    elif isinstance(changed, _pools._Pool):
+        mode = map_sides(mode, lambda side: None if is_partial(side) or is_zeros(side) else side)
+        if isinstance(changed, _pools._MaxPool) and not _pads_something(layer):
+            mode = None  # Nothing reads it, and its indices might refuse it.
+        try:
+            changed._check_sides(all_sides(mode))
+        except ValueError as error:
+            raise _UnchangeableError(error) from None
+    changed.padding_mode = mode
+    return changed  # type: ignore[no-any-return]
+
+
+def _first_mode(layer: Windowed) -> Any:
+    """What a later conversion falls back on. A transposed convolution stops wrapping."""
+    mode = getattr(layer, "_mode_before_convert", getattr(layer, "padding_mode", None))
+    if isinstance(layer, _conv_transpose._ConvTranspose):
+        return map_sides(mode, lambda side: "zeros" if _wraps(side) else side)
+    return mode
+
+
+def _stand_in(layer: nn.Module, kind: type) -> Any:
+    """A layer of another class that shares the hooks, parameters and children of this one."""
+    if parametrize.is_parametrized(layer):
+        # Its class was made for it alone, and holds a property for each parametrized tensor.
+        kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(layer))))
+    changed: Any = object.__new__(kind)
+    changed.__dict__.update(layer.__dict__)
+    for name in ("_buffers", "_non_persistent_buffers_set"):  # Where fills are kept.
+        changed.__dict__[name] = copy.copy(layer.__dict__[name])
+    return changed
+
+
+def _reset(layer: nn.Module) -> nn.Module | None:
+    """Undo a conversion that this one cannot replace, so that only the last one counts."""
+    if not isinstance(layer, Windowed) or "forward" in vars(layer) or _learns_fill(layer):
+        return None
+    changed = _stand_in(layer, parametrize.type_before_parametrizations(layer))
+    changed.padding_mode = changed._mode_before_convert = _first_mode(layer)
+    return changed  # type: ignore[no-any-return]
+
+
+def _learns_fill(layer: nn.Module) -> bool:
+    return any(name == "value" or "fill" in name for name in layer._parameters)
+
+
+def _pads_something(layer: nn.Module) -> bool:
+    padding = getattr(layer, "padding", 0)
+    return any(entry not in (0, (0, 0), "valid", None) for entry in as_list(padding))
+
+
+def _wraps(entry: Any) -> bool:
+    sides = [side for side in sides_of(entry) if not is_partial(side)]
+    modes = [resolve(side) for side in sides]
+    return len(modes) == 2 and all(mode == CIRCULAR or isinstance(mode, Pole) for mode in modes)
+
+
+def _transposed_mode(layer: Any, mode: Any) -> Any:
+    """Folding a border back restores the missing terms only where the domain closes on itself."""
+
+    def per_axis(given: Any) -> list[Any]:
+        return list(given) if isinstance(given, (list, tuple)) else [given] * layer._rank
+
+    wanted = per_axis(mode)
+    is_plain = all(is_partial(side) or is_zeros(side) for side in all_sides(mode))
+    if not (is_plain or any(map(_wraps, wanted))) and _pads_something(layer):
+        raise _UnchangeableError("a transposed convolution changes only on axes that wrap")
+    kept = per_axis(layer._mode_before_convert)
+    entries = [new if _wraps(new) else old for new, old in zip(wanted, kept, strict=True)]
+    return entries[0] if all(entry is entries[0] for entry in entries) else tuple(entries)
+
+
+def _converted_pad(layer: Any, mode: Any) -> nn.Module:
+    is_flat = not isinstance(layer, _pads.Pad)
+    changed = _stand_in(layer, _pads.Pad if is_flat else type(layer))
+    if is_flat:
+        changed.widths = {-1 - i: pair for i, pair in enumerate(read_flat(layer.padding))}
+        changed.axes = None
+    mode = map_sides(mode, lambda side: "zeros" if is_partial(side) else side)
+    if isinstance(mode, (list, tuple)):
+        mode = _by_axis(changed, mode)
+    changed.mode, changed.value = mode, None
+    register_fills(changed, mode)
+    return changed  # type: ignore[no-any-return]
+
+
+def _by_axis(layer: _pads.Pad, entries: Any) -> dict[int, Any]:
+    named = list(layer.widths) if isinstance(layer.widths, Mapping) else as_list(layer.axes)
+    if None not in named and all(-len(entries) <= axis < 0 for axis in named):
+        return {axis: entries[axis] for axis in named}
+    if None not in named and len(named) == len(entries) and min(named) >= 0:
+        return dict(zip(sorted(named), entries, strict=True))
+    raise _UnchangeableError(f"it does not name {len(entries)} spatial axes")

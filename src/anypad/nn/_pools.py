@@ -1,0 +1,213 @@
+"""Pools with any boundary."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from anypad._backends.torch_toolkit import is_static
+from anypad._modes.base import Copy, Cycle, Map, Run
+from anypad._modes.names import resolve
+from anypad._rules import Integers, Padding, Window
+from anypad._types import Pair
+from anypad.nn._boundary import all_sides, check_modes
+from anypad.nn._windowed import (
+    Edges,
+    Windowed,
+    discount_absent,
+    is_unpadded,
+    pad_space,
+    spatial_axes,
+)
+
+_MAX: Any = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
+_AVERAGE: Any = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
+
+
+class _Job(NamedTuple):
+    windows: list[Window]
+    edges: Edges
+    outside: list[Pair]  # The absent cells that PyTorch's pool cannot add by itself.
+    options: tuple[list[int], ...]  # Its kernel_size, stride and padding.
+    lengths: list[int]
+
+    def pad(self, x: torch.Tensor, absent_mode: Any) -> torch.Tensor:
+        x = pad_space(x, self.edges.present, self.edges.modes)
+        return pad_space(x, self.outside, absent_mode)
+
+    def trim(self, y: torch.Tensor) -> torch.Tensor:
+        """In ceil_mode, PyTorch starts a window on padding that it takes for data."""
+        for axis, length in zip(spatial_axes(len(self.lengths)), self.lengths, strict=True):
+            if y.shape[axis] != length:
+                y = y.narrow(axis, 0, length).clone()
+        return y
+
+
+class _Pool(Windowed):
+    ceil_mode: bool
+
+    def _check_sides(self, sides: list[Any]) -> None:
+        check_modes([side for side in sides if side is not None])
+
+    def _job(self, x: torch.Tensor) -> _Job:
+        windows = self._windows()
+        axes = list(zip(windows, self._sizes(x), strict=True))
+        lengths = [w.output_size(n, axis, ceil=self.ceil_mode) for axis, (w, n) in enumerate(axes)]
+        edges = self._edges([window.pair(size) for window, size in axes])
+        # Pooling in three dimensions wants a whole kernel of real cells.
+        fits_inside = all(
+            is_static(before, after)
+            and before == after <= window.kernel_size // 2
+            and (self._rank < 3 or not is_static(size) or size >= window.kernel_size)
+            for (window, size), (before, after) in zip(axes, edges.absent, strict=True)
+        )
+        inside = [before if fits_inside else 0 for before, _ in edges.absent]
+        outside = [(0, 0)] * self._rank if fits_inside else edges.absent
+        options = [w.kernel_size for w in windows], [w.stride for w in windows], inside
+        return _Job(windows, edges, outside, options, lengths)
+
+    def extra_repr(self) -> str:
+        mode = "" if self.padding_mode is None else f", padding_mode={self.padding_mode!r}"
+        return super().extra_repr() + mode
+
+
+@dataclass(frozen=True)
+class _FirstTap(Copy):
+    """An absent cell that ties for a maximum stands for the nearest real cell of its window."""
+
+    dilation: int
+
+    def cycle(self, size: int) -> Cycle:
+        count = min(self.dilation, size)
+        return (Run(count - 1, -1, count),)
+
+
+class _MaxPool(_Pool):
+    return_indices: bool
+
+    def __init__(
+        self,
+        kernel_size: Integers,
+        stride: Integers | None = None,
+        padding: Padding = 0,
+        dilation: Integers = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+        *,
+        padding_mode: Any = None,
+    ) -> None:
+        super().__init__(kernel_size, stride, 0, dilation, return_indices, ceil_mode)
+        self.padding, self.padding_mode = padding, padding_mode
+        self._windows()
+
+    def _check_sides(self, sides: list[Any]) -> None:
+        super()._check_sides(sides)
+        for mode in [resolve(side) for side in sides if side is not None and self.return_indices]:
+            if not (isinstance(mode, Map) and mode.takes == "anything"):
+                raise ValueError(
+                    f"mode {mode.name!r} makes cells that are not in the input, so a maximum may "
+                    "have no index. Use a mode that copies, such as 'circular', or None"
+                )
+
+    def forward(self, input: torch.Tensor) -> Any:
+        job = self._job(input)
+        dilations = [window.dilation for window in job.windows]
+        lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
+        pooled = _MAX[self._rank - 1](
+            job.pad(input, lowest), *job.options, dilations, self.ceil_mode, self.return_indices
+        )
+        if not self.return_indices:
+            return job.trim(pooled)
+        self._check_sides(all_sides(self.padding_mode))
+        y, indices = map(job.trim, pooled)
+        if is_unpadded([*job.edges.present, *job.outside]):
+            return y, indices
+        sizes = self._sizes(input)
+        cells = torch.arange(math.prod(sizes), device=input.device).view(sizes)
+        sources = job.pad(cells, [_FirstTap(dilation) for dilation in dilations])
+        return y, sources.flatten()[indices]
+
+
+class _AvgPool(_Pool):
+    count_include_pad: bool
+
+    def __init__(
+        self,
+        kernel_size: Integers,
+        stride: Integers | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+        *,
+        padding_mode: Any = None,
+    ) -> None:
+        divisor = [] if divisor_override is None else [divisor_override]
+        super().__init__(kernel_size, stride, 0, ceil_mode, count_include_pad, *divisor)
+        self.padding, self.padding_mode = padding, padding_mode
+        self._windows()
+        if not count_include_pad and all(side is not None for side in all_sides(padding_mode)):
+            raise ValueError(
+                f"with padding_mode {padding_mode!r}, padded cells count as data. Leave out "
+                "count_include_pad=False, or padding_mode"
+            )
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        job, divisor = self._job(input), getattr(self, "divisor_override", None)
+        counting = [self.count_include_pad, *([] if divisor is None else [divisor])]
+        pool = _AVERAGE[self._rank - 1]
+        y = job.trim(pool(job.pad(input, "zeros"), *job.options, self.ceil_mode, *counting))
+        if self.count_include_pad or divisor is not None or is_unpadded(job.outside):
+            return y
+        return discount_absent(y, job.windows, self._sizes(input), job.outside)
+
+
+class MaxPool1d(_MaxPool, nn.MaxPool1d):
+    """`torch.nn.MaxPool1d` with the padding of `MaxPool2d`."""
+
+    _rank = 1
+
+
+class MaxPool2d(_MaxPool, nn.MaxPool2d):
+    """`torch.nn.MaxPool2d` with any boundary, and every padding rule.
+
+    >>> MaxPool2d(2, 1, "same", padding_mode="circular")(torch.tensor([[[9.0, 1.0, 2.0]]]))
+    tensor([[[9., 2., 9.]]])
+
+    Where the mode is None, padding never wins a maximum. Indices refer to the unpadded input.
+    """
+
+    _rank = 2
+
+
+class MaxPool3d(_MaxPool, nn.MaxPool3d):
+    """`torch.nn.MaxPool3d` with the padding of `MaxPool2d`."""
+
+    _rank = 3
+
+
+class AvgPool1d(_AvgPool, nn.AvgPool1d):
+    """`torch.nn.AvgPool1d` with the padding of `AvgPool2d`."""
+
+    _rank = 1
+
+
+class AvgPool2d(_AvgPool, nn.AvgPool2d):
+    """`torch.nn.AvgPool2d` with any boundary, and every padding rule.
+
+    >>> AvgPool2d(2, 1, "same", padding_mode="circular")(torch.tensor([[[9.0, 1.0, 3.0]]]))
+    tensor([[[5., 2., 6.]]])
+
+    Where the mode is None, the padding is zeros, which count if `count_include_pad` says so.
+    """
+
+    _rank = 2
+
+
+class AvgPool3d(_AvgPool, nn.AvgPool3d):
+    """`torch.nn.AvgPool3d` with the padding of `AvgPool2d`."""
+
+    _rank = 3
