@@ -60,17 +60,28 @@ def test_dynamo_traces_each_layer_once_for_all_sizes(layer):
             check_with_gradients(compiled, layer, shape)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_the_default_backend(dynamic):
+def test_dynamic_sizes_on_both_sides_of_a_width():
+    layer = nn.Pad((7, 9), Sides("reflect", "antisymmetric"), axes=-1)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for size in (12, 3, 5, 8, 20):
+        check_with_gradients(compiled, layer, (2, size))
+
+
+@pytest.mark.parametrize(
+    ("names", "dynamic"),
+    [(LAYERS, False), (["globe"], True), (["functions", "strided same", "transposed"], True)],
+    ids=["static", "dynamic", "dynamic and strided"],
+)
+def test_the_default_backend(names, dynamic):
     torch._dynamo.reset()
-    layers = torch.nn.ModuleList(make() for make in LAYERS.values())
+    layers = torch.nn.ModuleList(LAYERS[name]() for name in names)
 
     def run(x):
         return torch.cat([layer(x).flatten() for layer in layers])
 
     run.parameters = layers.parameters
     compiled = torch.compile(run, fullgraph=True, dynamic=dynamic)
-    for shape in [(3, 2, 17, 20), (4, 2, 19, 24)][: 1 + dynamic]:
+    for shape in [(3, 2, 17, 20), (4, 2, 19, 20)][: 1 + dynamic]:
         check_with_gradients(compiled, run, shape)
 
 

@@ -140,4 +140,4 @@ def _shaped(fill: Array, border: Border, plan: Plan, kit: Toolkit) -> Array:
                 f"the fill of axis {border.axis} has shape {given}, which does not fit an array of "
                 f"shape {plan.shape}. It must broadcast to {tuple(wanted)}"
             )
-    return fill if shape == given else kit.xp.reshape(fill, shape)
+    return fill if shape == given else fill[(*[None] * (rank - len(given)), ...)]

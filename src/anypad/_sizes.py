@@ -102,11 +102,10 @@ def pad_batch(
     if fill is not None and kit.info.kind != "other":
         batch = backend.place(items, slots, read_number(fill, kit.info))
     if batch is None:
-        widths = [dict(enumerate(pairs)) for pairs in np.stack([before, after], -1).tolist()]
-        jobs = zip(items, shapes, widths, strict=True)
+        jobs = zip(items, shapes, slots.widths(), strict=True)
         plans, fills = zip(*[plan_with_fills(backend, *job, modes) for job in jobs], strict=True)
         batch = backend.stack(items, plans, fills)
-    return batch, backend.as_mask(_mask(slots, named), items[0])
+    return batch, backend.mask(items, slots, named)
 
 
 def _only_constant(modes: dict[int, SideModes]) -> complex | None:
@@ -115,19 +114,6 @@ def _only_constant(modes: dict[int, SideModes]) -> complex | None:
     if sides and all(isinstance(side, Constant) and side.fill is sides[0].fill for side in sides):
         return sides[0].fill if is_number(sides[0].fill) else None
     return None
-
-
-def _mask(slots: Slots, named: list[int]) -> np.ndarray:
-    count, single = len(slots.starts), (1,) * len(slots.shape)
-    mask = np.ones((count, *single), bool)
-    for axis in named:
-        starts, stops = slots.starts[:, [axis]], slots.stops[:, [axis]]
-        if starts.any() or (stops < slots.shape[axis]).any():
-            positions = np.arange(slots.shape[axis])
-            is_data = (starts <= positions) & (positions < stops)
-            mask = mask & is_data.reshape((count, *resized(single, axis, len(positions))))
-    shape = [length if axis in named else 1 for axis, length in enumerate(slots.shape)]
-    return np.broadcast_to(mask, (count, *shape)).copy()
 
 
 def _read_items(arrays: Iterable[Array]) -> tuple[Backend, list[Array]]:

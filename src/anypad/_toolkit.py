@@ -113,18 +113,13 @@ class Toolkit:
     def join(self, parts: list[Array], axis: int) -> Array:
         return parts[0] if len(parts) == 1 else self.xp.concat(parts, axis=axis)
 
-    def count(self, axis: int, start: int, stop: int, *, as_float: bool) -> Array:
-        """start, ..., stop - 1: flat integers, or floats that lie along `axis`."""
+    def count(self, axis: int, start: int, stop: int) -> Array:
+        """start, ..., stop - 1, as floats that lie along `axis`."""
         numbers = self.xp.arange(start, stop, device=self.device)
-        if not as_float:
-            return numbers
         is_single = self.info.is_inexact and self.info.bits <= 32
         is_exact = not self.is_static(stop) or max(-start, stop) < math.ldexp(1, 23)
         dtype = self.xp.float32 if is_single and is_exact else self.widest(real=True)
         return self.xp.reshape(self.cast(numbers, dtype), resized((1,) * self.rank, axis, -1))
-
-    def take(self, array: Array, axis: int, indices: Array) -> Array:
-        return self.xp.take(array, indices, axis=axis)
 
     def add_at(self, array: Array, axis: int, start: int, addend: Array) -> Array:
         """`array` with `addend` added from position `start` of `axis`."""
@@ -132,7 +127,3 @@ class Toolkit:
         head = [self.part(array, axis, 0, start)] if start > 0 else []
         tail = [self.part(array, axis, stop, size)] if stop < size else []
         return self.join([*head, self.part(array, axis, start, stop) + addend, *tail], axis)
-
-    def add_indexed(self, array: Array, axis: int, indices: Array, addend: Array) -> Array:
-        """The transpose of `take`, which only symbolic sizes need. The array API has none."""
-        raise TypeError("pad_adjoint needs a concrete shape in this library")

@@ -10,8 +10,8 @@ from anypad._arguments import Dimensions
 from anypad._engines import portable
 from anypad._fills import Fills, check_kind, read_values
 from anypad._plan import Plan
-from anypad._toolkit import Toolkit, describe
-from anypad._types import Array, Shape
+from anypad._toolkit import Toolkit, describe, resized
+from anypad._types import Array, Pair, Shape
 
 # A prepared call serves every array with the signature of the one that it was prepared for, and
 # holds on to none. Its second argument is `out`, or None.
@@ -27,6 +27,23 @@ class Slots(NamedTuple):
 
     def box(self, index: int) -> tuple[slice, ...]:
         return tuple(map(slice, self.starts[index].tolist(), self.stops[index].tolist()))
+
+    def widths(self) -> list[dict[int, Pair]]:
+        pairs = np.stack([self.starts, np.array(self.shape, np.int64) - self.stops], -1)
+        return [dict(enumerate(item)) for item in pairs.tolist()]
+
+    def mask(self, named: list[int]) -> np.ndarray:
+        """True on data. It has length 1 on the axes that are not named."""
+        count, single = len(self.starts), (1,) * len(self.shape)
+        mask = np.ones((count, *single), bool)
+        for axis in named:
+            starts, stops = self.starts[:, [axis]], self.stops[:, [axis]]
+            if starts.any() or (stops < self.shape[axis]).any():
+                positions = np.arange(self.shape[axis])
+                is_data = (starts <= positions) & (positions < stops)
+                mask = mask & is_data.reshape((count, *resized(single, axis, len(positions))))
+        shape = [length if axis in named else 1 for axis, length in enumerate(self.shape)]
+        return np.broadcast_to(mask, (count, *shape)).copy()
 
 
 class Backend:
@@ -114,18 +131,22 @@ class Backend:
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         """The items, each padded to one shape, along a new first axis."""
+        return self.toolkit(items[0]).xp.stack(self.pad_each(items, plans, fills))
+
+    def pad_each(
+        self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]
+    ) -> list[Array]:
         jobs = zip(items, plans, fills, strict=True)
-        padded = [self.prepare_pad(x, plan, fill, None)(x, None) for x, plan, fill in jobs]
-        return self.toolkit(items[0]).xp.stack(padded)
+        return [self.prepare_pad(x, plan, fill, None)(x, None) for x, plan, fill in jobs]
 
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
         """`stack` for one constant, with no plan per item. None if the library has no such way."""
         return None
 
-    def as_mask(self, mask: np.ndarray, item: Array) -> Array:
-        """A batch's mask, in the library and on the device of an item."""
-        kit = self.toolkit(item)
-        return kit.xp.asarray(mask, device=kit.device)
+    def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
+        """A batch's mask, in the library and on the device of its items."""
+        kit = self.toolkit(items[0])
+        return kit.xp.asarray(slots.mask(named), device=kit.device)
 
     def immutable(self, what: str, x: Array) -> TypeError:
         return TypeError(

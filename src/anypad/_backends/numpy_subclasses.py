@@ -30,7 +30,7 @@ class MaskedBackend(SubclassBackend):
     """The mask is padded with the data, and constant cells are unmasked."""
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
-        _check_copies(plan)
+        check_copies(plan)
         if out is not None and not isinstance(out, np.ma.MaskedArray):
             raise TypeError(f"out is a {type(out).__name__}, but x is a masked array")
         pad = NUMPY.prepare_pad(x.data, plan, fills, None if out is None else out.data)
@@ -47,7 +47,7 @@ class MaskedBackend(SubclassBackend):
         return pad_masked
 
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
-        _check_copies(plan)
+        check_copies(plan)
         fill_data = NUMPY.prepare_halo(y.data, plan, fills)
 
         def fill_halo(y: Array, _: None) -> Array:
@@ -66,7 +66,7 @@ class MaskedBackend(SubclassBackend):
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         for plan in plans:
-            _check_copies(plan)
+            check_copies(plan)
         data = NUMPY.stack([x.data for x in items], plans, fills)
         masks = [np.ma.getmaskarray(x) for x in items]
         return _masked_like(items[0], data, NUMPY.stack(masks, plans, list(map(zero_fills, plans))))
@@ -83,7 +83,7 @@ def _mask_of(y: Array) -> Array:
     return y.mask
 
 
-def _check_copies(plan: Plan) -> None:
+def check_copies(plan: Plan) -> None:
     for border in plan.borders:
         if border.mode.takes != "anything":
             raise TypeError(

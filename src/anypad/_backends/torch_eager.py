@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch._C import _to_dlpack as to_dlpack
@@ -9,10 +10,13 @@ from torch._C import _to_dlpack as to_dlpack
 from anypad import _native, _settings
 from anypad._backends.mutable import Allocate, MutableBackend
 from anypad._backends.torch_toolkit import TorchToolkit
-from anypad._engines.native import Port
+from anypad._engines.native import Port, Write
+from anypad._engines import segments
+from anypad._fills import Fills
+from anypad._plan import Plan
 from anypad._engines.teams import tensor_team
 from anypad._layout import Layout, overlap
-from anypad._toolkit import Toolkit
+from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array
 
 _HUGE_BYTES = 4 << 20  # From here NumPy asks for huge pages. PyTorch does not.
@@ -52,7 +56,20 @@ class EagerBackend(MutableBackend):
         return allocate_large
 
     def port(self, x: Array) -> Port | None:
-        return _PORT if x.is_cpu and _settings.engine == "native" else None
+        return _PORT if x.is_cpu and _settings.engine != "portable" else None
+
+    def writer(self, x: Array, plan: Plan, fills: Fills, padded: Layout) -> Write:
+        gpu = _gpu_engine(x, plan)
+        if not (gpu and gpu.can_move(x) and all(map(is_number, fills.values()))):
+            return super().writer(x, plan, fills, padded)
+        cells = {key: self.fill_bytes(fill, x) for key, fill in fills.items()}
+        return gpu.mover(plan, self.layout(x), padded, cells)  # type: ignore[no-any-return]
+
+    def folder(self, y: Array, plan: Plan, source: Layout) -> Write:
+        gpu = _gpu_engine(y, plan)
+        if not (gpu and gpu.can_fold(y)):
+            return super().folder(y, plan, source)
+        return gpu.folder(plan, source, self.layout(y))  # type: ignore[no-any-return]
 
     def fill_bytes(self, number: complex, x: Array) -> bytes:
         return bytes(torch.tensor([number], dtype=x.dtype, device="cpu").view(torch.uint8).tolist())
@@ -73,6 +90,15 @@ class EagerBackend(MutableBackend):
             return is_near and overlap(here, source, there, padded)
 
         return overlaps
+
+
+def _gpu_engine(x: Array, plan: Plan) -> ModuleType | None:
+    is_empty = 0 in plan.shape or 0 in plan.padded_shape
+    if _settings.engine != "triton" or is_empty or not segments.is_foldable(plan):
+        return None
+    from anypad._engines import triton
+
+    return triton if triton.takes(x) else None
 
 
 EAGER = EagerBackend()

@@ -83,10 +83,3 @@ class TorchToolkit(Toolkit):
 
     def join(self, parts: list[Array], axis: int) -> Array:
         return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
-
-    def take(self, array: Array, axis: int, indices: Array) -> Array:
-        return array.index_select(axis, indices)
-
-    def add_indexed(self, array: Array, axis: int, indices: Array, addend: Array) -> Array:
-        spread = indices.view([-1 if other == axis else 1 for other in range(array.ndim)])
-        return array.scatter_add(axis, spread.expand(addend.shape), addend)

@@ -6,7 +6,7 @@ Both work on any stretch [start, stop) of the border, so that a wide one can be 
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from anypad._modes.base import Cycle, Map, Reduction, Run, Term
+from anypad._modes.base import Map, Reduction, Run, Term
 from anypad._modes.pole import Pole
 from anypad._plan import Axis, Border, Plan, cut, longitude_of
 from anypad._toolkit import Toolkit, resized
@@ -19,18 +19,18 @@ def reader(kit: Toolkit, array: Array, axis: int) -> Reader:
     return lambda start, stop: kit.part(array, axis, start, stop)
 
 
-def distances(kit: Toolkit, border: Border, start: int, stop: int, *, as_float: bool) -> Array:
+def distances(kit: Toolkit, border: Border, start: int, stop: int) -> Array:
     """The `k` of each cell: how far it is from the edge."""
     if border.is_after:
-        return kit.count(border.axis, start + 1, stop + 1, as_float=as_float)
-    return border.width - kit.count(border.axis, start, stop, as_float=as_float)
+        return kit.count(border.axis, start + 1, stop + 1)
+    return border.width - kit.count(border.axis, start, stop)
 
 
 def terms_of(kit: Toolkit, border: Border, start: int, stop: int) -> tuple[tuple[Term, ...], Array]:
     """The terms of a map's cells, and the `k` that their weights are for."""
     mode = border.mode
     assert isinstance(mode, Map)
-    k = None if mode.takes == "anything" else distances(kit, border, start, stop, as_float=True)
+    k = None if mode.takes == "anything" else distances(kit, border, start, stop)
     return mode.terms(border.size, border.width, k), k
 
 
@@ -56,7 +56,7 @@ def cells(kit: Toolkit, read: Reader, border: Border, fill: Any, start: int, sto
     terms, k = terms_of(kit, border, start, stop)
     total = None
     for cycle, weight in terms:
-        copied = _follow(kit, read, border, cycle, start, stop)
+        copied = _lay(kit, read, border.axis, border.runs(cycle, start, stop), stop - start)
         if weight is None:
             return copied
         product = _times(kit, weight, copied)
@@ -72,7 +72,7 @@ def extend(kit: Toolkit, summary: Array, border: Border, fill: Any, start: int, 
     assert isinstance(border.mode, Reduction)
     if border.mode.is_flat:
         return summary
-    k = distances(kit, border, start, stop, as_float=True)
+    k = distances(kit, border, start, stop)
     fill = None if fill is None else kit.as_array(fill)
     return border.mode.extend(kit, summary, border.width, k, fill)
 
@@ -109,11 +109,11 @@ def finished_cells(
 
 def spread(
     kit: Toolkit, gradient: Array, border: Border, start: int, stop: int
-) -> list[tuple[Any, Array]]:
-    """The transpose of `cells`, as (where, addend): a first position, or indices if symbolic."""
+) -> list[tuple[int, Array]]:
+    """The transpose of `cells`, as addends, each with the position of its first cell."""
     mode, axis = border.mode, border.axis
     if isinstance(mode, Reduction):
-        k = distances(kit, border, start, stop, as_float=True)
+        k = distances(kit, border, start, stop)
         total = _sum(kit, _times(kit, mode.weight(border.size, border.width, k), gradient), axis)
         depth = mode.depth(border.size)
         return [(border.nearest(depth)[0], kit.stretch(total, axis, depth))]
@@ -122,15 +122,8 @@ def spread(
     addends = []
     for cycle, weight in terms_of(kit, border, start, stop)[0]:
         weighted = gradient if weight is None else _times(kit, weight, gradient)
-        if _is_static(kit, border):
-            addends += _unlay(kit, weighted, axis, border.runs(cycle, start, stop))
-        else:
-            addends.append((_indices(kit, border, cycle, start, stop), weighted))
+        addends += _unlay(kit, weighted, axis, border.runs(cycle, start, stop))
     return addends
-
-
-def _is_static(kit: Toolkit, border: Border) -> bool:
-    return kit.is_static(border.size) and kit.is_static(border.width)
 
 
 def _times(kit: Toolkit, weight: Any, array: Array) -> Array:
@@ -146,27 +139,12 @@ def _sum(kit: Toolkit, array: Array, axis: int, *, keepdims: bool = True) -> Arr
     return kit.cast(kit.xp.sum(array, axis=axis, keepdims=keepdims), array.dtype)
 
 
-def _follow(
-    kit: Toolkit, read: Reader, border: Border, cycle: Cycle, start: int, stop: int
-) -> Array:
-    if _is_static(kit, border):
-        return _lay(kit, read, border.axis, border.runs(cycle, start, stop), stop - start)
-    return kit.take(read(0, border.size), border.axis, _indices(kit, border, cycle, start, stop))
-
-
-def _indices(kit: Toolkit, border: Border, cycle: Cycle, start: int, stop: int) -> Array:
-    """A cycle as arithmetic, which holds for every size. Slices would fix where it wraps."""
-    period = sum(run.length for run in cycle)
-    phase = (distances(kit, border, start, stop, as_float=False) - 1) % period
-    depth = cycle[0].source + cycle[0].step * phase
-    for index in range(1, len(cycle)):
-        phase = phase - cycle[index - 1].length
-        depth = kit.xp.where(phase >= 0, cycle[index].source + cycle[index].step * phase, depth)
-    return border.size - 1 - depth if border.is_after else depth
-
-
 def _lay(kit: Toolkit, read: Reader, axis: int, runs: list[Run], count: int) -> Array:
-    """`count` cells that repeat the runs, in a number of operations that ignores `count`."""
+    """`count` cells that repeat the runs, in a number of operations that ignores `count`.
+
+    It takes slices, never indices: their gradient would be a scatter, which is slow, sums in no
+    fixed order, and is compiled wrongly by PyTorch 2.13 for channels-last tensors.
+    """
     xp, parts = kit.xp, []
     for run in runs:
         part = read(*run.span)

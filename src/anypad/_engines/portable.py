@@ -94,7 +94,6 @@ def _fold_axis(kit: Toolkit, y: Array, axis: Axis, add_at: AddAt) -> Array:
     for border in axis.borders:
         start = axis.start_of(border)
         gradient = turned_back(kit, kit.part(y, axis.number, start, start + border.width), border)
-        for where, addend in borders.spread(kit, gradient, border, 0, border.width):
-            add = kit.add_indexed if hasattr(where, "shape") else add_at
-            x = add(x, axis.number, where, addend)
+        for position, addend in borders.spread(kit, gradient, border, 0, border.width):
+            x = add_at(x, axis.number, position, addend)
     return x

@@ -9,7 +9,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
-from anypad._toolkit import Toolkit
+from anypad._toolkit import DType, Toolkit
 from anypad._types import Array
 
 
@@ -112,6 +112,10 @@ class Reduction(Mode):
     def depth(self, size: int) -> int:
         """How many cells are summarised."""
         raise NotImplementedError
+
+    def sorts(self, dtype: DType) -> bool:
+        """True if the summary needs all the cells at once, and cannot be made from parts."""
+        return False
 
     def summarise(self, kit: Toolkit, cells: Array, axis: int) -> Array:
         """One cell along `axis`."""

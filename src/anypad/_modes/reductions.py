@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from anypad._modes.base import Reduction
-from anypad._toolkit import Toolkit
+from anypad._toolkit import DType, Toolkit
 from anypad._types import Array, as_positive
 
 STATISTICS = ("mean", "median", "minimum", "maximum")
@@ -74,9 +74,12 @@ class Statistic(Reduction):
     def depth(self, size: int) -> int:
         return size if self.length is None else min(size, int(self.length))
 
+    def sorts(self, dtype: DType) -> bool:
+        return self.name == "median" or (self.name != "mean" and dtype.kind == "complex")
+
     def summarise(self, kit: Toolkit, cells: Array, axis: int) -> Array:
         xp, count = kit.xp, cells.shape[axis]
-        if self.name in ("minimum", "maximum") and kit.info.kind != "complex":
+        if self.name != "mean" and not self.sorts(kit.info):
             return (xp.min if self.name == "minimum" else xp.max)(cells, axis=axis, keepdims=True)
         if self.name != "mean":
             ranks = {"minimum": (0, 1), "maximum": (count - 1, count)}
