@@ -53,3 +53,16 @@ def resnet():
     import transformers
 
     return transformers.AutoModel.from_pretrained("microsoft/resnet-50").eval()
+
+
+@pytest.fixture(scope="session")
+def client():
+    """Two worker processes on loopback."""
+    import distributed
+
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    with (
+        distributed.LocalCluster(host="127.0.0.1", **options) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client

@@ -1,12 +1,22 @@
 """The array libraries that one test body runs over. A missing one is an error, never a skip."""
 
 import array_api_strict
+import dask
+import dask.array as da
+import jax
 import numpy as np
 import torch
+import xarray as xr
+
+jax.config.update("jax_enable_x64", True)
+dask.config.set(scheduler="synchronous")
 
 CONVERTERS = {
     "numpy": np.array,
     "torch": lambda x: torch.from_numpy(np.array(x)),
+    "jax": lambda x: jax.numpy.asarray(np.array(x)),
+    "dask": lambda x: da.from_array(np.array(x), chunks=2),
+    "xarray": lambda x: xr.DataArray(np.array(x)),
     "array_api_strict": lambda x: array_api_strict.asarray(np.array(x), device=STRICT_DEVICE),
 }
 MUTABLE = ["numpy", "torch"]

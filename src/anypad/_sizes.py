@@ -14,7 +14,7 @@ from anypad._functional import pad
 from anypad._modes.copying import Constant
 from anypad._modes.names import Modes
 from anypad._plan import check_size
-from anypad._toolkit import is_number, resized
+from anypad._toolkit import is_number
 from anypad._types import Array, Axes, AxisName, Pair, Shape, as_integer, as_plain, as_positive
 
 Side: TypeAlias = Literal["after", "before", "both"]

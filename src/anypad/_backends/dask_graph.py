@@ -91,7 +91,10 @@ class _Layer:
     def slabs(self, chunks: _Chunks, line: Shape, start: int, stop: int) -> list[TaskRef]:
         found = []
         for index, first, last in chunks.covering(start, stop):
-            slab, (origin, end) = self.chunk(chunks.array, line, index), chunks.bounds[index : index + 2]
+            slab, (origin, end) = (
+                self.chunk(chunks.array, line, index),
+                chunks.bounds[index : index + 2],
+            )
             if (first, last) != (origin, end):
                 span = first - origin, last - origin
                 slab = self.step("slab", (*slab.key, *span), dask_tasks.cut, slab, self.axis, *span)
@@ -193,7 +196,9 @@ def pad_axis(x: Array, plan: Plan, axis: Axis, fills: Fills) -> Array:
         return x
     number, sizes = axis.number, list(x.chunks[axis.number])
     operands = [fills.get(border.key) for border in axis.borders]
-    layer = _Layer("pad", x, axis, repr(plan), [f if not is_number(f) else repr(f) for f in operands])
+    layer = _Layer(
+        "pad", x, axis, repr(plan), [f if not is_number(f) else repr(f) for f in operands]
+    )
     thin: dict[bool, dict[Shape, list[TaskRef]]] = {}
     wide: dict[bool, dict[Shape, list[TaskRef]]] = {False: {}, True: {}}
     lengths: dict[bool, list[int]] = {False: [], True: []}
@@ -228,7 +233,9 @@ def fold_axis(y: Array, axis: Axis) -> Array:
     owed: list[list[tuple[Piece, Array, int]]] = [[] for _ in x.chunks[number]]
     for border in axis.borders:
         start = axis.start_of(border)
-        gradient = portable.turned_back(kit, kit.part(y, number, start, start + border.width), border)
+        gradient = portable.turned_back(
+            kit, kit.part(y, number, start, start + border.width), border
+        )
         gradient = _aligned(gradient, x, number)
         for index, *span in _Chunks(gradient, number).covering(0, border.width):
             piece = Piece(border, *span)

@@ -57,7 +57,9 @@ def cells(
 def join(chunk: Array, axis: int, before: Array | None, after: Array | None) -> Array:
     """A chunk with thin borders, which the native engine moves into place."""
     lead, tail = (0 if side is None else side.shape[axis] for side in (before, after))
-    plan = make_plan(chunk.shape, {axis: (lead, tail)}, {axis: (ZEROS, ZEROS)}, NUMPY.toolkit(chunk))
+    plan = make_plan(
+        chunk.shape, {axis: (lead, tail)}, {axis: (ZEROS, ZEROS)}, NUMPY.toolkit(chunk)
+    )
     y = NUMPY.prepare_pad(chunk, plan, zero_fills(plan), None)(chunk, None)
     for start, side in ((0, before), (lead + chunk.shape[axis], after)):
         if side is not None:

@@ -10,12 +10,12 @@ from torch._C import _to_dlpack as to_dlpack
 from anypad import _native, _settings
 from anypad._backends.mutable import Allocate, MutableBackend
 from anypad._backends.torch_toolkit import TorchToolkit
-from anypad._engines.native import Port, Write
 from anypad._engines import segments
-from anypad._fills import Fills
-from anypad._plan import Plan
+from anypad._engines.native import Port, Write
 from anypad._engines.teams import tensor_team
+from anypad._fills import Fills
 from anypad._layout import Layout, overlap
+from anypad._plan import Plan
 from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array
 

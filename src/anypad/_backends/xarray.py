@@ -60,7 +60,9 @@ class XarrayBackend(Backend):
         shared = {
             name: coordinate.variable
             for name, coordinate in first.coords.items()
-            if all(name in x.coords and x[name].variable.equals(coordinate.variable) for x in others)
+            if all(
+                name in x.coords and x[name].variable.equals(coordinate.variable) for x in others
+            )
         }
         bare = [xr.DataArray(x.variable, name=x.name) for x in padded]
         return xr.concat(bare, _BATCH, combine_attrs="drop_conflicts").assign_coords(shared)
@@ -74,7 +76,9 @@ def _labelled(x: xr.DataArray, data: Array, plan: Plan) -> xr.DataArray:
     axes = dict(zip(x.dims, plan.axes, strict=True))
     grown = [name for name, axis in axes.items() if axis.borders]
     crops = {name: axis.kept for name, axis in axes.items() if name not in grown}
-    kept = x.coords.to_dataset().drop_dims(grown, errors="ignore").isel(crops, missing_dims="ignore")
+    kept = (
+        x.coords.to_dataset().drop_dims(grown, errors="ignore").isel(crops, missing_dims="ignore")
+    )
     y = xr.DataArray(data, kept.coords, x.dims, attrs=dict(x.attrs)).rename(x.name)
     for name, old in x.coords.items():
         if old.ndim == 1 and old.dims[0] in grown:

@@ -8,7 +8,7 @@ If its source is negative they hold the fill instead. Where fills meet, the high
 
 # mypy: ignore-errors
 # Triton reads annotations as declarations, so only compile-time constants have them.
-# ruff: noqa: ANN001, ANN201, ANN202
+# ruff: noqa: ANN001, ANN202
 
 import triton
 import triton.language as tl
@@ -105,4 +105,6 @@ def fold(x, y, outer, inner, rows, ROWS: tl.constexpr, COLUMNS: tl.constexpr, IN
     for a in tl.static_range(len(outer)):
         target, rest = target + rest % outer[a][0] * outer[a][2], rest // outer[a][0]
     is_written = (row < rows)[:, None] & (column < inner[0])[None, :]
-    tl.store(x + target[:, None] + column[None, :] * inner[2], sums.to(x.dtype.element_ty), is_written)
+    tl.store(
+        x + target[:, None] + column[None, :] * inner[2], sums.to(x.dtype.element_ty), is_written
+    )

@@ -1,0 +1,140 @@
+"""Dask: chunks, graphs, and a real cluster."""
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from dask.optimization import cull
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jobs import EVERY, LINEAR, distinct, jobs
+from libraries import assert_close, assert_same
+
+from anypad import Dirichlet, Pole, pad, pad_adjoint, pad_batch
+
+
+@st.composite
+def chunked(draw, x):
+    """Chunks of any sizes, empty ones too."""
+    cuts = [sorted(draw(st.lists(st.integers(0, size), max_size=3))) for size in x.shape]
+    chunks = [np.diff([0, *cut, size]).tolist() for cut, size in zip(cuts, x.shape, strict=True)]
+    return da.from_array(x, chunks=tuple(map(tuple, chunks)))
+
+
+def computed(x):
+    """The values, once it is sure that each chunk is what the array says."""
+    blocks = dask.compute(*x.to_delayed().flat)
+    for index, block in zip(np.ndindex(x.numblocks), blocks, strict=True):
+        assert block.shape == tuple(sizes[i] for sizes, i in zip(x.chunks, index, strict=True))
+        assert block.dtype == x.dtype
+    return x.compute()
+
+
+@settings(max_examples=150)
+@given(jobs(EVERY, sizes=(0, 7), widths=(-2, 9)), st.data())
+def test_any_chunks(job, data):
+    x = job.data()
+    assert_close(computed(pad(data.draw(chunked(x)), job.widths, job.modes)), job.expected(x))
+
+
+@settings(max_examples=100)
+@given(jobs(LINEAR, sizes=(0, 7), widths=(-2, 9)), st.data())
+def test_the_adjoint_of_any_chunks(job, data):
+    y = job.upstream()
+    sums = pad_adjoint(data.draw(chunked(y)), job.widths, job.modes)
+    assert_close(computed(sums), pad_adjoint(y, job.widths, job.modes))
+
+
+@pytest.mark.parametrize("mode", ["constant", "circular", "extrapolate", "mean"])
+@pytest.mark.parametrize(
+    ("widths", "chunks"),
+    [(1, (21, 20, 21)), ((0, 10), (20, 20, 30)), ((45, 25), (5, 20, 20, 20, 20, 20, 20, 5))],
+)
+def test_thin_borders_join_the_edge_and_wide_ones_are_cut(mode, widths, chunks):
+    assert pad(da.ones(60, chunks=20), widths, mode).chunks == (chunks,)
+
+
+@pytest.mark.parametrize(
+    ("mode", "block", "read"),
+    [
+        ("constant", (0, 0), {(0, 0)}),
+        ("reflect", (0, 3), {(0, 3)}),
+        ("circular", (1, 2), {(1, 2)}),
+        ("circular", (0, 1), {(0, 1), (3, 1)}),
+        ("circular", (0, 0), {(0, 0), (0, 3), (3, 0), (3, 3)}),
+        ([Pole(1), "circular"], (0, 1), {(0, 1), (0, 3)}),
+        ("maximum", (1, 0), {(1, 0), (1, 1), (1, 2), (1, 3)}),
+    ],
+)
+def test_a_chunk_depends_only_on_those_that_it_reads(mode, block, read):
+    x = da.from_array(distinct((16, 16)), chunks=4)
+    y = pad(x, 1, mode)
+    needed, _ = cull(dict(y.dask), [(y.name, *block)])
+    assert {key[1:] for key in needed if key[0] == x.name} == read
+
+
+@pytest.mark.parametrize("function", [pad, pad_adjoint])
+@pytest.mark.parametrize("mode", ["circular", "replicate", "mean"])
+def test_the_graph_grows_in_step_with_the_chunks(function, mode):
+    def size(count):
+        x = da.ones(30 * count, chunks=10)
+        graph = dict(function(x, 10 * count, mode).dask)
+        return len(graph) + sum(map(len, cull(graph, list(graph))[1].values()))
+
+    assert size(200) < 12 * size(20)
+
+
+def test_nothing_is_computed_early():
+    def refuse(*_, **__):
+        raise AssertionError("computed")
+
+    x = da.ones((10**6, 10**6), chunks=10**5)
+    with dask.config.set(scheduler=refuse):
+        assert pad(x, 3, ["median", Dirichlet(x[:, :1])]).shape == (10**6 + 6,) * 2
+        assert pad_adjoint(x, 3, "mean").shape == (10**6 - 6,) * 2
+        assert pad_batch([x, x[1:]])[1].shape == (2, 10**6, 10**6)
+
+
+def test_different_calls_share_no_keys():
+    x = da.from_array(np.array([1.0, 2.0]), chunks=1)
+    modes = [0.0, -0.0, 1, "wrap", "edge", Dirichlet(1), Dirichlet(2)]
+    for mode, y in zip(modes, dask.compute(*[pad(x, 1, mode) for mode in modes]), strict=True):
+        assert y.tobytes() == pad(x.compute(), 1, mode).tobytes()
+    assert pad(x, 1, "wrap").name == pad(x, 1, "wrap").name
+
+
+@pytest.mark.parametrize("dtype", ["datetime64[s]", "U3", "object", ">f4", "float16"])
+@pytest.mark.parametrize("mode", ["constant", "symmetric"])
+def test_dtypes(dtype, mode):
+    x = np.arange(5).astype(dtype)
+    assert (
+        computed(pad(da.from_array(x, 2), (1, 6), mode)).tolist() == pad(x, (1, 6), mode).tolist()
+    )
+
+
+def test_masked_chunks():
+    x = da.from_array(np.ma.array([1, 2, 3], mask=[True, False, False]), chunks=2)
+    assert pad(x, 1, "circular").compute().tolist() == [3, None, 2, 3, None]
+    assert pad(x, (1, 0), 7).compute().tolist() == [7, None, 2, 3]
+    with pytest.raises(TypeError, match="mask"):
+        pad(x, 1, "mean")
+
+
+def test_refusals():
+    x = da.ones(4, chunks=2)
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        pad(x[x > 0], 1)
+    with pytest.raises(ValueError, match="Use larger chunks"):
+        pad(x, 10**12)
+    with pytest.raises(TypeError, match="written in place"):
+        pad(x, 0, out=x)
+
+
+def test_a_cluster_of_two_processes(client):
+    x, widths = distinct((12, 10, 8)), [(1, 30), (2, 2), (3, 1)]
+    modes = ["reflect", Pole(2, sign=-1), "circular"]
+    y = pad(da.from_array(x, chunks=4), widths, modes)
+    padded, sums = client.gather(client.compute([y, pad_adjoint(y, widths, modes)]))
+    assert_same(padded, pad(x, widths, modes))
+    assert_close(sums, pad_adjoint(padded, widths, modes))
+    assert len(client.nthreads()) == 2
