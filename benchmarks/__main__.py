@@ -18,8 +18,9 @@ DEFAULT = {
     "modes": "boundaries",
     "batches": "boundaries",
     "convolutions": "convolutions",
+    "jitted": "on_jax",
 }
-SUITES = {**DEFAULT}
+SUITES = {**DEFAULT, "zarr": "on_dask", "gpu": "on_gpu"}
 
 
 def main() -> None:

@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 from libraries import CONVERTERS, MUTABLE
@@ -9,10 +11,16 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     max_examples=100,
+    report_multiple_bugs=False,
     # Our fixtures choose a setting, which holds for every example alike.
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Triton reads this when a kernel is defined.
+    os.environ["TRITON_INTERPRET"] = str(int(config.getoption("markexpr") != "gpu"))
 
 
 @pytest.fixture

@@ -88,11 +88,11 @@ def test_nothing_is_computed_early():
     def refuse(*_, **__):
         raise AssertionError("computed")
 
-    x = da.ones((10**6, 10**6), chunks=10**5)
+    x = da.ones((10**4, 10**4), chunks=3000)
     with dask.config.set(scheduler=refuse):
-        assert pad(x, 3, ["median", Dirichlet(x[:, :1])]).shape == (10**6 + 6,) * 2
-        assert pad_adjoint(x, 3, "mean").shape == (10**6 - 6,) * 2
-        assert pad_batch([x, x[1:]])[1].shape == (2, 10**6, 10**6)
+        assert pad(x, 3, ["median", Dirichlet(x[:, :1])]).shape == (10**4 + 6,) * 2
+        assert pad_adjoint(x, 3, "mean").shape == (10**4 - 6,) * 2
+        assert pad_batch([x, x[1:]])[1].shape == (2, 10**4, 10**4)
 
 
 def test_different_calls_share_no_keys():

@@ -15,7 +15,8 @@ def test_a_colour(asarray):
     image = distinct((2, 3, 3), dtype="uint8")
     expected = np.full((4, 5, 3), [255, 0, 9], "uint8")
     expected[1:-1, 1:-1] = image
-    for colour in ([255, 0, 9], (255, 0, 9), np.array([255.0, 0, 9]), asarray([255, 0, 9])):
+    own = asarray([[[255, 0, 9]]])[0, 0, :]
+    for colour in ([255, 0, 9], (255, 0, 9), np.array([255.0, 0, 9]), own):
         assert_same(pad(asarray(image), 1, value=colour, axes=(0, 1)), expected)
 
 

@@ -36,7 +36,9 @@ class DaskBackend(Backend):
         return numpy_toolkit(x.dtype, x.ndim)
 
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
-        return (NUMPY if is_host_data(fill) else super()).adopt_fill(fill, x, kit)
+        if is_host_data(fill):
+            return NUMPY.adopt_fill(fill, x, kit)
+        return super().adopt_fill(fill, x, kit)
 
     def check_device(self, fill: Array, x: Array) -> None:
         self.shape(fill)

@@ -76,7 +76,7 @@ class _Layer:
     def finish(self, line: Shape, index: int, chunk: TaskRef) -> None:
         """The last task takes the chunk's key; a chunk that is passed on is an alias."""
         key = self.key(self.name, line, index)
-        if chunk.key in self.tasks and not chunk.key[0].startswith("slab"):
+        if chunk.key in self.tasks:
             task = self.tasks.pop(chunk.key)
             self.add(key, task.func, *task.args)
         else:
@@ -97,7 +97,8 @@ class _Layer:
             )
             if (first, last) != (origin, end):
                 span = first - origin, last - origin
-                slab = self.step("slab", (*slab.key, *span), dask_tasks.cut, slab, self.axis, *span)
+                where = *self.key(chunks.array.name, line, index), *span
+                slab = self.step("slab", where, dask_tasks.cut, slab, self.axis, *span)
             found.append(slab)
         return found
 
@@ -137,10 +138,14 @@ def _summary(x: Array, border: Border) -> Array:
     mode, axis = border.mode, border.axis
     assert isinstance(mode, Reduction)
     kit, cells = _lazy_toolkit(x), x[along(axis, *border.nearest(mode.depth(border.size)))]
+    # Dask's reductions trip over empty chunks.
+    cells = cells.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in cells.chunks))
+    if cells.size == 0:
+        return da.zeros_like(x[along(axis, 0, 1)], chunks=resized(x.chunks, axis, 1))
     if not mode.sorts(kit.info):
         return _aligned(mode.summarise(kit, cells, axis), x, axis)
     if cells.numblocks[axis] > 1:  # Sorting needs whole lines.
-        cells = cells.rechunk(resized(("auto",) * x.ndim, axis, -1))  # type: ignore[arg-type]
+        cells = cells.rechunk(resized(("auto",) * x.ndim, axis, -1))
     chunks = resized(cells.chunks, axis, 1)
     task = functools.partial(dask_tasks.summarise, mode=mode, axis=axis)
     return _aligned(cells.map_blocks(task, chunks=chunks, meta=x._meta), x, axis)
@@ -236,8 +241,10 @@ def fold_axis(y: Array, axis: Axis) -> Array:
         gradient = portable.turned_back(
             kit, kit.part(y, number, start, start + border.width), border
         )
+        if isinstance(border.mode, Reduction):
+            gradient = borders.gather(kit, gradient, border, 0, border.width)
         gradient = _aligned(gradient, x, number)
-        for index, *span in _Chunks(gradient, number).covering(0, border.width):
+        for index, *span in _Chunks(gradient, number).covering(0, gradient.shape[number]):
             piece = Piece(border, *span)
             for target in {i for source in piece.sources() for i, *_ in targets.covering(*source)}:
                 owed[target].append((piece, gradient, index))

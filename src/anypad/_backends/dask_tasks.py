@@ -68,11 +68,18 @@ def join(chunk: Array, axis: int, before: Array | None, after: Array | None) -> 
 
 
 def fold(chunk: Array, origin: int, pieces: Sequence[Piece], gradients: Sequence[Array]) -> Array:
-    """A chunk that starts at `origin` on its axis, plus what some pieces of border owe it."""
+    """A chunk that starts at `origin` on its axis, plus what some pieces of border owe it.
+
+    A reduction's gradient comes gathered, as one cell.
+    """
     sums, kit = chunk.copy(order="K"), NUMPY.toolkit(chunk)
     for (border, start, stop), gradient in zip(pieces, gradients, strict=True):
         axis = border.axis
-        for position, addend in borders.spread(kit, gradient, border, start, stop):
+        if isinstance(border.mode, Reduction):
+            addends = [borders.share_out(kit, gradient, border)]
+        else:
+            addends = borders.spread(kit, gradient, border, start, stop)
+        for position, addend in addends:
             shift = position - origin
             first, last = max(0, shift), min(shift + addend.shape[axis], chunk.shape[axis])
             if first < last:

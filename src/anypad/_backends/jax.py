@@ -81,16 +81,8 @@ def _toolkit(x: Array) -> Toolkit:
 
 
 def _pad(plan: Plan, x: Array, fills: Fills) -> Array:
-    if not plan.borders:
-        return jnp.copy(x[plan.kept])
-    is_constant = all(isinstance(border.mode, Constant) for border in plan.borders)
-    if not is_constant or any(fill.size != 1 for fill in fills.values()):
-        return portable.pad(_toolkit(x), x, plan, fills)
-    for border in plan.borders:  # XLA fuses these into one pass.
-        widths = [(0, 0, 0)] * x.ndim
-        widths[border.axis] = (0, border.width, 0) if border.is_after else (border.width, 0, 0)
-        x = jax.lax.pad(x, jnp.reshape(fills[border.key], ()), widths)
-    return x[plan.kept]
+    y = portable.pad(_toolkit(x), x, plan, fills)
+    return y if plan.borders else jnp.copy(y)
 
 
 _compiled = functools.partial(jax.jit, static_argnums=0)
@@ -110,7 +102,16 @@ def _pad_composed(plan: Plan, x: Array, fills: Fills) -> Array:
     return kit.cast(_pad(plan, kit.for_sums(x), widened), x.dtype)
 
 
-_affine = jax.custom_jvp(_pad, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _affine(plan: Plan, x: Array, fills: Fills) -> Array:
+    is_constant = all(isinstance(border.mode, Constant) for border in plan.borders)
+    if not (fills and is_constant and all(fill.size == 1 for fill in fills.values())):
+        return _pad(plan, x, fills)
+    for border in plan.borders:  # XLA fuses these into one pass.
+        widths = [(0, 0, 0)] * x.ndim
+        widths[border.axis] = (0, border.width, 0) if border.is_after else (border.width, 0, 0)
+        x = jax.lax.pad(x, jnp.reshape(fills[border.key], ()), widths)
+    return x[plan.kept]
 
 
 @_affine.defjvp

@@ -1,6 +1,7 @@
 """PyTorch tensors: eager calls with their gradients, and the portable engine for all else."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ _is_jit_tracing = torch._C._is_tracing
 _is_transforming = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_storage = torch._C._has_storage
+
+# The audit sets this, to see each pad whole. It gets x, the plan, the fills and the call to make.
+PADDING_OBSERVER: ContextVar[Callable[..., Array] | None] = ContextVar("observer", default=None)
 
 
 def is_plain(*tensors: Array) -> bool:
@@ -207,6 +211,13 @@ def _is_eager(items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fil
 
 
 def _composed(x: Array, plan: Plan, fills: Fills) -> Array:
+    observer = None if _is_compiling() else PADDING_OBSERVER.get()
+    if observer is None:
+        return _compose(x, plan, fills)
+    return observer(x, plan, fills, lambda: _compose(x, plan, fills))
+
+
+def _compose(x: Array, plan: Plan, fills: Fills) -> Array:
     """Padding in PyTorch's own operations, which it can differentiate, batch and export."""
     kit, data = TorchToolkit(x), x
     operands = [x, *fills.values()]

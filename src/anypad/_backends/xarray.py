@@ -84,14 +84,8 @@ def _labelled(x: xr.DataArray, data: Array, plan: Plan) -> xr.DataArray:
         if old.ndim == 1 and old.dims[0] in grown:
             new = _continued(old.to_numpy(), axes[old.dims[0]])
             if new is not None:
-                y.coords[name] = old.dims, _in_zone(new, old), old.attrs
+                y.coords[name] = old.dims, new, old.attrs
     return y
-
-
-def _in_zone(values: np.ndarray, old: xr.DataArray) -> Any:
-    """NumPy has no time zones, so times went through it as UTC."""
-    zone = getattr(old.dtype, "tz", None)
-    return values if zone is None else xr.IndexVariable("_", values).to_index().tz_convert(zone)
 
 
 def _continued(values: np.ndarray, axis: Axis) -> np.ndarray | None:

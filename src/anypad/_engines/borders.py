@@ -113,10 +113,7 @@ def spread(
     """The transpose of `cells`, as addends, each with the position of its first cell."""
     mode, axis = border.mode, border.axis
     if isinstance(mode, Reduction):
-        k = distances(kit, border, start, stop)
-        total = _sum(kit, _times(kit, mode.weight(border.size, border.width, k), gradient), axis)
-        depth = mode.depth(border.size)
-        return [(border.nearest(depth)[0], kit.stretch(total, axis, depth))]
+        return [share_out(kit, gather(kit, gradient, border, start, stop), border)]
     if not isinstance(mode, Map):
         return []
     addends = []
@@ -124,6 +121,19 @@ def spread(
         weighted = gradient if weight is None else _times(kit, weight, gradient)
         addends += _unlay(kit, weighted, axis, border.runs(cycle, start, stop))
     return addends
+
+
+def gather(kit: Toolkit, gradient: Array, border: Border, start: int, stop: int) -> Array:
+    """What each summarised cell is owed by some cells of a reduction's border."""
+    assert isinstance(border.mode, Reduction)
+    weight = border.mode.weight(border.size, border.width, distances(kit, border, start, stop))
+    return _sum(kit, _times(kit, weight, gradient), border.axis)
+
+
+def share_out(kit: Toolkit, total: Array, border: Border) -> tuple[int, Array]:
+    assert isinstance(border.mode, Reduction)
+    depth = border.mode.depth(border.size)
+    return border.nearest(depth)[0], kit.stretch(total, border.axis, depth)
 
 
 def _times(kit: Toolkit, weight: Any, array: Array) -> Array:

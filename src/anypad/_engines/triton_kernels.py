@@ -2,7 +2,7 @@
 
 An axis is (size, padded size, stride, padded stride, priority, families), in cells. A family is a
 run that may repeat: (start, end, period, length, source, step, fill). It covers the positions
-`start + m * period + j` below `end`, for each `j` below `length`, and they read `source + step * j`.
+`start + m * period + j` below `end`, for each `j` below `length`; they read `source + step * j`.
 If its source is negative they hold the fill instead. Where fills meet, the highest priority wins.
 """
 

@@ -1,0 +1,5 @@
+"""What padding does to a PyTorch network."""
+
+from anypad.audit._audit import audit
+
+__all__ = ["audit"]

@@ -1,0 +1,103 @@
+"""The tensors of one run that depend on its input, and the steps between them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from anypad.audit import _rules
+from anypad.audit._layers import Margins
+from anypad.audit._paths import Node, Rule, Step
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class Graph:
+    def __init__(self, x: torch.Tensor) -> None:
+        self.steps: list[Step] = []
+        self._nodes: dict[int, Node] = {}
+        self._alive: list[torch.Tensor] = []  # So that no id is used twice.
+        self._pads: dict[Node, list[Margins]] = {}
+        self.start = self._new(x)
+
+    def _new(self, x: torch.Tensor) -> Node:
+        self._alive.append(x)
+        node = self._nodes[id(x)] = Node(len(self._alive), tuple(x.shape))
+        return node
+
+    def node(self, x: torch.Tensor) -> Node | None:
+        """None if `x` does not depend on the input."""
+        node, base = self._nodes.get(id(x)), self._nodes.get(id(x._base))
+        if base is not None and (node is None or node < base):  # Written since the view was made.
+            geometry, lay = _geometry(x), _laid_like(x._base)
+            node = self._new(x)
+            rule = _rules.linear(lambda whole: lay(whole).as_strided(*geometry), [base.shape])
+            self.steps.append(Step("a view", [base], [node], rule))
+        return node
+
+    def pads_of(self, x: torch.Tensor) -> list[Margins]:
+        """The explicit pads that made `x`, innermost first."""
+        node = self.node(x)
+        return [] if node is None else self._pads.get(node, [])
+
+    def add(
+        self,
+        name: str,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        rule: Rule | None,
+        pads: Sequence[Margins] = (),
+    ) -> None:
+        sources = [node for node in map(self.node, inputs) if node is not None]
+        if sources:
+            self.steps.append(Step(name, sources, [*map(self._new, outputs)], rule))
+            self._pads[self.steps[-1].outputs[0]] = list(pads)
+
+    def add_operation(self, name: str, operation: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Record one of ATen's operations."""
+        kind, outputs = _rules.name_of(operation), tensors_in(result)
+        inputs = [x for x in tensors_in((args[kind == "copy" :], kwargs)) if self.node(x)]
+        if not outputs or not (outputs[0].is_floating_point() or outputs[0].is_complex()):
+            return  # Masks and indices carry no paths.
+        if kind.endswith("_like") or kind.startswith("new_"):
+            return
+        y = outputs[0]
+        is_write = operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags
+        if is_write and kind in ("copy", "fill", "zero") and not (inputs and kind == "copy"):
+            if self.node(y) is None:
+                return
+            self.add(name, [y], [y], lambda counts: [0 * counts[0]])
+        elif inputs:
+            shapes = [self._nodes[id(x)].shape for x in inputs]
+            rule = _rules.for_operation(operation, args, kwargs, inputs, shapes, tuple(y.shape))
+            pads = self.pads_of(inputs[0]) if kind in _rules.COPIES else []
+            self.add(name, inputs, outputs, rule, pads)
+        else:
+            return
+        if is_write and y._base is not None:
+            self._write_through(name, y, y._base)
+
+    def _write_through(self, name: str, view: torch.Tensor, base: torch.Tensor) -> None:
+        geometry, lay, shape = _geometry(view), _laid_like(base), tuple(base.shape)
+        sources = [self._nodes[id(x)] for x in (view, base) if id(x) in self._nodes]
+
+        def written(part: torch.Tensor, whole: torch.Tensor | None = None) -> torch.Tensor:
+            result = lay(part.new_zeros(shape) if whole is None else whole)
+            result.as_strided(*geometry).copy_(part)
+            return result
+
+        rule = _rules.linear(written, [node.shape for node in sources])
+        self.steps.append(Step(name, sources, [self._new(base)], rule))
+
+
+def _geometry(x: torch.Tensor) -> tuple[Any, Any, Any]:
+    return x.shape, x.stride(), x.storage_offset()
+
+
+def _laid_like(base: Any) -> Any:
+    """Puts values where `base` has them in memory, so that the geometry of its views holds."""
+    shape, strides, _ = _geometry(base)
+    return lambda values: values.new_empty_strided(shape, strides).copy_(values)
