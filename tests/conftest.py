@@ -1,10 +1,13 @@
 import os
+import shlex
+import signal
+import types
 
 import hypothesis
 import pytest
 from libraries import CONVERTERS, MUTABLE
 
-from anypad import _calls, _native, _settings
+from anypad import _calls, _cli, _native, _settings
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -74,3 +77,27 @@ def client():
         distributed.Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    """Runs commands in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    def ok(*parts):
+        status, output = _cli.main(shlex.split(" ".join(parts))), capfd.readouterr()
+        assert status == 0, output.err
+        return output
+
+    def fails(command):
+        before = files()
+        assert _cli.main(shlex.split(command)) != 0
+        assert files() == before
+        (line,) = capfd.readouterr().err.splitlines()
+        return line
+
+    return types.SimpleNamespace(ok=ok, fails=fails)

@@ -47,8 +47,7 @@ def pad_to(
     backend, x = recognise(x)
     shape = backend.shape(x)
     named = named_axes(backend.dimensions(x), axes)
-    targets = _targets(shape, named, size, multiple_of, has_axes=axes is not None)
-    pairs = [_split(target - shape[axis], side) for axis, target in targets.items()]
+    pairs = widths_up_to(shape, named, size, multiple_of, side, has_axes=axes is not None)
     names = [axis - len(shape) for axis in named] if axes is None else as_list(axes)
     return pad(x, pairs, mode, value=value, axes=named), dict(zip(names, pairs, strict=True))
 
@@ -106,6 +105,13 @@ def pad_batch(
         plans, fills = zip(*[plan_with_fills(backend, *job, modes) for job in jobs], strict=True)
         batch = backend.stack(items, plans, fills)
     return batch, backend.mask(items, slots, named)
+
+
+def widths_up_to(
+    shape: Shape, named: list[int], size: Sizes, multiple_of: Sizes, side: Side, *, has_axes: bool
+) -> list[Pair]:
+    targets = _targets(shape, named, size, multiple_of, has_axes=has_axes)
+    return [_split(target - shape[axis], side) for axis, target in targets.items()]
 
 
 def _only_constant(modes: dict[int, SideModes]) -> complex | None:
