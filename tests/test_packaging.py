@@ -1,5 +1,6 @@
 """A wheel, an sdist and a Git URL each give a package that works outside the checkout."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -9,12 +10,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-CHECK = """
-import pathlib, anypad, anypad.compat
-assert pathlib.Path(anypad.__file__).parents[1] == pathlib.Path.cwd()
-assert pathlib.Path("anypad/py.typed").exists()
-print(anypad.pad([3, 5, 9], 2, "reflect"))
-"""
 
 pytestmark = pytest.mark.network
 
@@ -26,10 +21,10 @@ def run(*command, **options):
 def check_install(source, target):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, source)
     # -S leaves out the editable install, and PYTHONPATH brings back the dependencies.
-    environment = {"PYTHONPATH": sysconfig.get_path("purelib")}
-    assert (
-        run(sys.executable, "-S", "-c", CHECK, cwd=target, env=environment) == "[9 5 3 5 9 5 3]\n"
-    )
+    environment = {"PYTHONPATH": os.pathsep.join([str(target), sysconfig.get_path("purelib")])}
+    found = run(sys.executable, "-S", ROOT / "tests/check_wheel.py", cwd=target, env=environment)
+    assert Path(found.strip()) == target / "anypad"
+    assert (target / "bin/anypad").exists()
 
 
 def test_a_wheel_built_from_the_sdist(tmp_path):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, PngImagePlugin
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 Image.MAX_IMAGE_PIXELS = None  # Scans and maps are this large, and the file is the user's own.
 
@@ -38,7 +38,7 @@ def read_image(path: Path) -> Picture:
             return Picture(_deep_pixels(data, image), image, int(np.max(bits)))
         ImageOps.exif_transpose(image, in_place=True)
         return Picture(np.asarray(image), image, int(np.max(bits)))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError(f"{path} is not a PNG, JPEG or TIFF image of a known kind") from None
     except (OSError, ValueError, SyntaxError, RuntimeError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None
@@ -121,6 +121,7 @@ def _deep_tiff(pixels: np.ndarray, source: Any, options: dict[str, Any]) -> byte
     # TIFF's codes: 1 is grey, 2 is RGB; among extra samples, 2 is alpha.
     photometric = tags.get(_TAG.PhotometricInterpretation, 2 if channels[0] > 2 else 1)
     has_extra = channels[0] in (2, 4) and source.mode != "CMYK"
+    dpi = options.get("dpi")
     encoded = imagecodecs.tiff_encode(
         pixels,
         photometric=photometric,
@@ -128,7 +129,7 @@ def _deep_tiff(pixels: np.ndarray, source: Any, options: dict[str, Any]) -> byte
         extrasample=tags.get(_TAG.ExtraSamples, (2,))[0] if has_extra else None,
         compression="deflate" if "compression" in options else None,
         iccprofile=options.get("icc_profile"),
-        resolution=tuple(map(float, options["dpi"])) if "dpi" in options else None,
-        resolutionunit="inch" if "dpi" in options else None,
+        resolution=dpi and (float(dpi[0]), float(dpi[1])),
+        resolutionunit=dpi and "inch",
     )
     return bytes(encoded)

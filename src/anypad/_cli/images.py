@@ -41,7 +41,7 @@ def _colour(picture: Picture, fill: str | list[Any]) -> Any:
         return [*fill, full] if is_opaque else fill
     swatch = Image.new("RGBA", (1, 1), ImageColor.getrgb(fill))
     plain = {1: "L", 2: "LA"}.get(channels, mode)
-    levels = np.squeeze(swatch.convert(plain)) / 255 * full
+    levels = np.asarray(swatch.convert(plain))[0, 0] / 255 * full
     return levels if pixels.dtype.kind == "f" else levels.round()
 
 

@@ -1,6 +1,7 @@
 """What the flags ask for, and how that applies to one array."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -20,7 +21,7 @@ _WITH_ARGUMENT: dict[str, Callable[[Any], Any]] = {
     "neumann": Neumann,
     "linear_ramp": LinearRamp,
     "pole": Pole,
-    **{kind: lambda length, kind=kind: Statistic(kind, length) for kind in STATISTICS},  # type: ignore[misc]
+    **{kind: functools.partial(Statistic, kind) for kind in STATISTICS},
 }
 Flag = Sequence[str] | None  # A flag may be repeated, in place of commas.
 

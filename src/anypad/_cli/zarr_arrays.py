@@ -26,7 +26,9 @@ def pad_zarr(source: Path, target: Path, request: Request, scheduler: str | None
     y = pad(da.from_zarr(stored, chunks=unit), widths, mode, value=request.fill(stored.dtype))
 
     kept = {"attributes": stored.attrs.asdict(), "fill_value": stored.fill_value}
-    padded = zarr.from_array(target, data=stored, write_data=False, dimension_names=names, **kept)
+    padded: Any = zarr.from_array(
+        target, data=stored, write_data=False, dimension_names=names, **kept
+    )
     padded.resize(y.shape)
     job = da.store(y.rechunk(unit), padded, lock=False, compute=False)
     if scheduler is None:

@@ -1,6 +1,6 @@
 """The tensors of one run that depend on its input, and the steps between them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -66,9 +66,8 @@ class Graph:
             return
         y = outputs[0]
         is_write = operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags
-        if is_write and kind in ("copy", "fill", "zero") and not (inputs and kind == "copy"):
-            if self.node(y) is None:
-                return
+        is_erased = kind in ("fill", "zero") or (kind == "copy" and not inputs)
+        if is_write and is_erased and self.node(y):
             self.add(name, [y], [y], lambda counts: [0 * counts[0]])
         elif inputs:
             shapes = [self._nodes[id(x)].shape for x in inputs]
@@ -97,7 +96,7 @@ def _geometry(x: torch.Tensor) -> tuple[Any, Any, Any]:
     return x.shape, x.stride(), x.storage_offset()
 
 
-def _laid_like(base: Any) -> Any:
+def _laid_like(base: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     """Puts values where `base` has them in memory, so that the geometry of its views holds."""
     shape, strides, _ = _geometry(base)
     return lambda values: values.new_empty_strided(shape, strides).copy_(values)

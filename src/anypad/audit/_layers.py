@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anypad._modes.copying import Constant
-from anypad._modes.names import is_bare_number, resolve
+from anypad._modes.names import resolve
 from anypad._plan import Plan
 from anypad._types import Pair, Shape
 from anypad.audit._windows import Sliding
@@ -43,16 +43,12 @@ def mode_name(side: Any) -> str:
 def margins_of(plan: Plan, fills: Any) -> Margins:
     def name(key: tuple[int, bool]) -> str:
         mode = next((border.mode for border in plan.borders if border.key == key), None)
-        return mode_name(fills[key] if _is_number_fill(mode, fills.get(key)) else mode)
+        return mode_name(Constant(fills[key]) if isinstance(mode, Constant) else mode)
 
     return [
         ((axis.before, name((axis.number, False))), (axis.after, name((axis.number, True))))
         for axis in plan.axes
     ]
-
-
-def _is_number_fill(mode: Any, fill: Any) -> bool:
-    return isinstance(mode, Constant) and is_bare_number(fill)
 
 
 def describe(

@@ -86,9 +86,12 @@ def smallest_size(subject: Subject, size: Shape) -> Shape | None:
         size = tuple(2 * length for length in size)
         if math.prod(size) > _MAX_CELLS:
             return None
-    for axis, length in enumerate(size):
-        with_length = functools.partial(resized, size, axis)
-        shortest = bisect.bisect(range(length), False, 1, key=lambda n: has_room(with_length(n)))
-        size = with_length(shortest)
+
+    def shortened(size: Shape, axis: int) -> Shape:
+        lengths = range(size[axis])
+        least = bisect.bisect(lengths, False, 1, key=lambda n: has_room(resized(size, axis, n)))
+        return resized(size, axis, least)
+
+    size = functools.reduce(shortened, range(len(size)), size)
     larger = (tuple(length + step for length in size) for step in range(_MAX_MISFITS))
     return next((each for each in larger if failure(each) is None), size)
