@@ -1,5 +1,7 @@
 #include "kernels.h"
 
+#include <type_traits>
+
 #include "vector.h"
 
 #ifndef ANYPAD_ISA
@@ -87,6 +89,11 @@ void add(const Stream& stream, Index floats) {
 template <class Format>
 void round(const char* sums, char* to, Index count) {
   using Sum = typename Format::Sum;
+#ifdef __AVX2__
+  for (; std::is_same_v<Format, Float16> && count >= 8; count -= 8, sums += 32, to += 16) {
+    store(to, _mm256_cvtps_ph(load<__m256>(sums), _MM_FROUND_TO_NEAREST_INT));
+  }
+#endif
   for (Index i = 0; i < count; ++i, sums += sizeof(Sum), to += sizeof(typename Format::Item)) {
     store(to, Format::round(load<Sum>(sums)));
   }
@@ -97,7 +104,7 @@ constexpr int kVectorBytes = sizeof(Vector);
 
 // Keeps the picks of a row's ends in registers, and writes strictly in order. It wins on thin
 // borders around rows of a few vectors or more, where it runs at the speed of a copy.
-template <class Format, class Combine>
+template <class Format, int kWindows, class Combine>
 void follow_row(const Recipe& recipe, const Stream& rows, const Vector start, Combine combine) {
   constexpr int kWidening = sizeof(typename Format::Sum) / sizeof(typename Format::Item);
   const Index tail = recipe.row.tail, last = recipe.row.last, shift = recipe.row.shift;
@@ -105,8 +112,8 @@ void follow_row(const Recipe& recipe, const Stream& rows, const Vector start, Co
     const Vector first = load<Vector>(recipe.picks + operands[2]);
     const Vector second = load<Vector>(recipe.picks + operands[4]);
     return [=, here = Index{operands[1]}, there = Index{operands[3]}](const char* from) {
-      return combine(combine(start, Format::window(from + here), first),
-                     Format::window(from + there), second);
+      const Vector one = combine(start, Format::window(from + here), first);
+      return kWindows == 1 ? one : combine(one, Format::window(from + there), second);
     };
   };
   const auto head_of = end_vector(recipe.operands), tail_of = end_vector(recipe.operands + 5);
@@ -127,7 +134,8 @@ void follow_row(const Recipe& recipe, const Stream& rows, const Vector start, Co
 // runs spends its time on bookkeeping: here a border costs a shuffle or two, whatever its mode.
 template <class Format, class Combine>
 void follow(const Recipe& recipe, const Stream& blocks, const Vector start, Combine combine) {
-  if (recipe.steps == recipe.end) return follow_row<Format>(recipe, blocks, start, combine);
+  if (recipe.row.windows == 1) return follow_row<Format, 1>(recipe, blocks, start, combine);
+  if (recipe.row.windows == 2) return follow_row<Format, 2>(recipe, blocks, start, combine);
   const std::uint8_t* const all_picks = recipe.picks;
   for (Index block = 0; block < blocks.count; ++block) {
     const char* from = blocks.from + block * blocks.from_stride;
@@ -170,21 +178,24 @@ void follow(const Recipe& recipe, const Stream& blocks, const Vector start, Comb
   }
 }
 
+template <bool kWords>
 void shuffle(const Recipe& recipe, const Stream& blocks, const char* fill) {
   follow<Exact<char>>(
-      recipe, blocks, load<Vector>(fill),
-      [](Vector kept, Vector window, Vector picks) { return merge(kept, window, picks); });
+      recipe, blocks, load<Vector>(fill), [](Vector kept, Vector window, Vector picks) {
+        return kWords ? merge_words(kept, window, picks) : merge(kept, window, picks);
+      });
 }
 
 template <class Format>
 void gather(const Recipe& recipe, const Stream& blocks) {
   typedef typename Format::Sum Sums __attribute__((vector_size(kVectorBytes)));
   follow<Format>(recipe, blocks, Vector{}, [](Vector sums, Vector window, Vector picks) {
-    return Vector(Sums(sums) + Sums(merge(Vector{}, window, picks)));
+    return Vector(Sums(sums) + Sums(merge_words(Vector{}, window, picks)));
   });
 }
 #else
 constexpr int kVectorBytes = 0;
+template <bool kWords>
 constexpr auto shuffle = nullptr;
 template <class Format>
 constexpr auto gather = nullptr;
@@ -199,7 +210,7 @@ constexpr SumKernels kSums = {gather<Format>, add<Format>, round<Format>,
 const Kernels ANYPAD_ISA = {
     ANYPAD_NAME(ANYPAD_ISA),
     kVectorBytes,
-    shuffle,
+    {shuffle<false>, shuffle<true>},
     {kSums<Float16>, kSums<Bfloat16>, kSums<Exact<float>>, kSums<Exact<double>>}};
 
 }  // namespace anypad

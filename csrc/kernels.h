@@ -19,10 +19,10 @@ struct Step {
   std::int32_t windows, count;
 };
 
-// A row that is a straight copy but for its first and last vector, each of two windows.
+// A row that is a straight copy but for its first and last vector, each of one or two windows.
 // Its middle vectors start no later than `last`, and read `shift` bytes on from their place.
 struct Row {
-  std::int32_t tail, last, shift;
+  std::int32_t tail, last, shift, windows;
 };
 
 // A recipe that writes one block. For each vector, the operands hold where it goes, then for each
@@ -57,7 +57,8 @@ struct SumKernels {
 struct Kernels {
   const char* name;
   int vector_bytes;  // Zero where there is no byte shuffle, and so no recipe.
-  void (*shuffle)(const Recipe&, const Stream&, const char* fill);
+  // For items of any size, then for multiples of four bytes.
+  void (*shuffle[2])(const Recipe&, const Stream&, const char* fill);
   SumKernels sums[4];  // Indexed by Float.
 };
 

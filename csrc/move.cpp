@@ -72,7 +72,7 @@ struct Move::Walk {
   void write_blocks(int level, Stream& blocks, bool consecutive) const {
     if (blocks.from) {
       job.tables_.take(level, blocks, consecutive, [&](const Table& table, const Stream& groups) {
-        job.kernels_.shuffle(table.recipe(), groups, fill.data());
+        job.kernels_.shuffle[job.item_ % 4 == 0](table.recipe(), groups, fill.data());
       });
     }
     for (Index i = 0; i < blocks.count; ++i) {

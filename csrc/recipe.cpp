@@ -102,10 +102,12 @@ std::optional<Table> Table::for_row(std::vector<Link> links, Index written, Unit
     if (!from) continue;
     Table table;
     table.row_ = {std::int32_t(tail * units.held), std::int32_t(last * units.held),
-                  std::int32_t(*from - first * units.read)};
+                  std::int32_t(*from - first * units.read), 1};
     for (const Index to : {Index{0}, tail}) {
+      const size_t windows = assembler.gathered(to).size() / 2;
+      if (windows > 2) return {};
+      if (windows == 2) table.row_.windows = 2;
       const Operands operands = assembler.gathered(to, 2);
-      if (operands.size() / 2 > 2) return {};
       table.operands_.insert(table.operands_.end(), operands.begin(), operands.end());
     }
     return assembler.finish(std::move(table));

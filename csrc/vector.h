@@ -29,6 +29,7 @@ void store(void* to, T value) {
 }
 
 // merge() replaces each byte of `kept` by the byte of `window` that its pick names, if any.
+// merge_words() does the same where the picks name whole four-byte words, which may be quicker.
 // widen_*() load as many 16-bit floats as fill a vector with float32.
 #if defined(__AVX512VBMI__)
 using Vector = __m512i;
@@ -42,13 +43,24 @@ inline Vector widen_bfloat16(const char* from) {
   return _mm512_slli_epi32(_mm512_cvtepu16_epi32(load<__m256i>(from)), 16);
 }
 #elif defined(__AVX2__)
-using Vector = __m128i;  // AVX2 cannot shuffle bytes across its two halves.
+using Vector = __m256i;
+// AVX2 shuffles bytes only within each half, so both halves of the window take a turn.
 inline Vector merge(Vector kept, Vector window, Vector picks) {
-  return _mm_blendv_epi8(_mm_shuffle_epi8(window, picks), kept, picks);
+  const Vector low = _mm256_shuffle_epi8(_mm256_permute2x128_si256(window, window, 0x00), picks);
+  const Vector high = _mm256_shuffle_epi8(_mm256_permute2x128_si256(window, window, 0x11), picks);
+  return _mm256_blendv_epi8(_mm256_blendv_epi8(low, high, _mm256_slli_epi16(picks, 3)), kept,
+                            picks);
 }
-inline Vector widen_float16(const char* from) { return Vector(_mm_cvtph_ps(_mm_loadu_si64(from))); }
+#define ANYPAD_MERGE_WORDS
+inline Vector merge_words(Vector kept, Vector window, Vector picks) {
+  const Vector taken = _mm256_permutevar8x32_epi32(window, _mm256_srli_epi32(picks, 2));
+  return _mm256_blendv_epi8(taken, kept, picks);
+}
+inline Vector widen_float16(const char* from) {
+  return Vector(_mm256_cvtph_ps(load<__m128i>(from)));
+}
 inline Vector widen_bfloat16(const char* from) {
-  return _mm_unpacklo_epi16(Vector{}, _mm_loadu_si64(from));
+  return _mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(from)), 16);
 }
 #elif defined(__aarch64__)
 using Vector = uint8x16_t;
@@ -60,6 +72,12 @@ inline Vector widen_float16(const char* from) {
 }
 inline Vector widen_bfloat16(const char* from) {
   return Vector(vshll_n_u16(load<uint16x4_t>(from), 16));
+}
+#endif
+
+#if defined(ANYPAD_VECTORS) && !defined(ANYPAD_MERGE_WORDS)
+inline Vector merge_words(Vector kept, Vector window, Vector picks) {
+  return merge(kept, window, picks);
 }
 #endif
 

@@ -63,7 +63,7 @@ def test_page(page, cli, request):
             exec(code, names)
         else:
             assert language == "pycon"
-            run_examples(code, page.name, names)
+            run_examples(code.replace("\n\n", "\n<BLANKLINE>\n"), page.name, names)
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists()
 

@@ -13,7 +13,9 @@ LAYERS = [
 
 
 def imports():
-    paths = {".".join(p.relative_to(SOURCE).with_suffix("").parts): p for p in SOURCE.rglob("*.py*")}
+    paths = {
+        ".".join(p.relative_to(SOURCE).with_suffix("").parts): p for p in SOURCE.rglob("*.py*")
+    }
     paths = {name.removesuffix(".__init__"): p for name, p in paths.items() if p.suffix != ".pyc"}
     found = {name: set() for name in paths}
     for name, path in paths.items():
