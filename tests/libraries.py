@@ -9,6 +9,7 @@ import torch
 import xarray as xr
 
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 2)
 dask.config.set(scheduler="synchronous")
 
 CONVERTERS = {

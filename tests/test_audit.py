@@ -1,6 +1,7 @@
 """The audit, against known counts and against the gradient of a network of ones."""
 
 import copy
+import threading
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -134,6 +135,10 @@ def test_paths_are_the_gradient_of_a_network_of_ones(model, shape):
         *(nn.BatchNorm2d(2), nn.GroupNorm(1, 2), nn.InstanceNorm2d(2), nn.LayerNorm(5)),
         *(nn.GELU(), nn.SiLU(True), nn.PReLU(), nn.Hardswish(True), nn.LeakyReLU(), nn.ReLU6()),
         *(nn.ELU(), nn.Mish(), nn.Softmax(1), nn.Dropout(), nn.Hardsigmoid(), nn.Tanh()),
+        nn.LocalResponseNorm(3),
+        nn.LazyBatchNorm2d(),
+        nn.Upsample((5, 5), mode="area"),
+        Net(lambda x: x - sum(torch.var_mean(x, 1, keepdim=True))),
         Net(lambda x: torch.where(x > 0, x, 0.1 * x) + torch.arange(5)),
         Net(lambda x: F.normalize(F.glu(x.repeat(1, 2, 1, 1), 1)).half().float()),
         Net(lambda x: x.unsqueeze(0).clone().squeeze_(0).flatten(2).view_as(x)),
@@ -185,6 +190,10 @@ def strided(rank, depth):
     return [getattr(nn, f"Conv{rank}d")(1, 1, 3, 2, 1) for _ in range(depth)]
 
 
+def with_coarse_level(x, layer):
+    return x + F.interpolate(layer(x), scale_factor=2)
+
+
 def square_only(x, layer):
     return layer(x + x.mT)
 
@@ -197,6 +206,7 @@ def square_only(x, layer):
         (nn.Sequential(*strided(1, 4)), (10,), (None, (17,))),
         (nn.Sequential(*strided(1, 1), nn.Linear(4, 1)), (8,), ((7,), (9,))),
         (Net(square_only, *strided(2, 1)), (8, 8), ((7, 7), (9, 9))),
+        (Net(with_coarse_level, *strided(1, 1)), (8,), (None, None)),
         (ours.Conv1d(1, 1, 3, padding="causal"), (160_000,), (None, None)),
     ],
 )
@@ -223,6 +233,33 @@ def test_an_operation_that_cannot_be_followed_is_named():
     assert audit(model[::-1], (1, 1, 5)).foveation is not None
     with pytest.warns(UserWarning, match="cannot follow aten._?convolution"):
         audit(torch.jit.trace(model[1], torch.ones(1, 1, 5)), (1, 1, 5))
+
+
+@pytest.mark.parametrize(
+    ("shape", "arrange"),
+    [
+        ((2, 8, 6), lambda x: x[:, None]),
+        ((2, 8, 6, 1), lambda x: x.permute(0, 3, 1, 2)),
+        ((1, 8, 6), lambda x: x),
+        ((2, 3, 1, 8, 6), lambda x: x.flatten(0, 1)),
+    ],
+)
+def test_other_orders_of_axes(shape, arrange):
+    report = audit(nn.Sequential(Net(arrange), *strided(2, 1)), shape)
+    assert (report.even_sizes, report.foveation.shape) == (((7, 5), (9, 7)), (8, 6))
+
+
+def test_the_advice_says_when_the_last_layer_is_one_branch():
+    model = Net(lambda x, a, b: a(x) + b(x), *strided(1, 1), nn.Conv1d(1, 1, 1, 2))
+    assert "such as layers.0" in " ".join(str(audit(model, (1, 1, 9))).split())
+
+
+def test_what_a_model_holds_is_left_alone():
+    model, seen = nn.Sequential(*strided(1, 1)), []
+    model.lock, model.cache = threading.Lock(), [model(torch.ones(1, 1, 4))]
+    model[0].register_forward_hook(lambda *call: seen.append(call))
+    assert audit(model, (1, 1, 8)).even_sizes == ((7,), (9,))
+    assert (seen, len(model[0]._forward_hooks)) == ([], 1)
 
 
 def test_a_forward_that_looks_at_values():

@@ -55,7 +55,7 @@ def test_flags(cli, flags, arguments):
         (np.array([1], "uint64"), 2**64 - 1),
         (np.array(["ab", "c"]), "12"),
         (np.array(["2024-01-01"], "M8[D]"), "NaT"),
-        (np.zeros((0, 2), bool), 1),
+        (np.zeros((0, 2), bool), True),
     ],
 )
 def test_npy_keeps_dtype_and_order(cli, x, value):
@@ -113,6 +113,7 @@ def test_zarr_on_a_cluster_by_dimension_name(cli, client):
         ("pad empty.npy out.npy --width 1", "empty.npy is not a whole"),
         ("pad notes.txt out.npy --width 1", "does not end in"),
         ("pad group out.zarr --width 1", "one of its arrays: group/t"),
+        ("pad group/t group/t --width 1 --force", "consolidated metadata"),
         ("pad . out.zarr --width 1", "not a Zarr array"),
         ("pad in.zarr group --width 1 --force", "even --force"),
         ("pad in.zarr . --width 1 --force", "even --force"),
@@ -126,8 +127,15 @@ def test_a_mistake_gets_one_line_and_changes_nothing(cli, tmp_path, command, mes
     (tmp_path / "short.npy").write_bytes((tmp_path / "in.npy").read_bytes()[:-8])
     (tmp_path / "empty.npy").touch()
     (tmp_path / "notes.txt").touch()
-    zarr.open_group("group").create_array("t", data=X)
+    zarr.open_group("group", zarr_format=2).create_array("t", data=X)
+    zarr.consolidate_metadata("group")
     assert message in cli.fails(command)
+
+
+def test_force_keeps_permissions(cli):
+    os.chmod("in.npy", 0o600)
+    cli.ok("pad in.npy in.npy --width 1 --force")
+    assert (os.stat("in.npy").st_mode & 0o777, np.load("in.npy").shape) == (0o600, (6, 8))
 
 
 def test_a_full_disk_keeps_the_old_output(cli, monkeypatch):

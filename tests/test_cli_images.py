@@ -66,11 +66,46 @@ def test_sixteen_bit_colour(cli, source, target, channels):
     assert opened(target).info.get("icc_profile") == (None if source == "in.png" else PROFILE)
 
 
-@pytest.mark.parametrize("dtype", ["int16", "uint32", "float32"])
-def test_other_samples_in_a_tiff(cli, dtype):
-    tifffile.imwrite("in.tif", distinct((4, 6), dtype=dtype))
+@pytest.mark.parametrize(
+    ("dtype", "shape", "options"),
+    [
+        *[(dtype, (4, 6), {}) for dtype in ("bool", "int8", "uint32", "float16", "float64")],
+        ("float32", (4, 6, 3), {"photometric": "rgb"}),
+        ("uint8", (4, 6, 4), {"photometric": "rgb", "extrasamples": [0]}),
+        ("uint8", (4, 6, 4), {"photometric": "rgb", "extrasamples": ["assocalpha"]}),
+        ("uint16", (4, 6, 6), {"photometric": "minisblack", "planarconfig": "contig"}),
+        ("uint8", (4, 6), {"photometric": "miniswhite"}),
+        ("uint16", (4, 6), {"bitspersample": 12}),
+        ("uint16", (4, 6), {"imagej": True, "resolution": (3, 4), "metadata": {"unit": "um"}}),
+    ],
+)
+def test_a_tiff_keeps_any_samples(cli, dtype, shape, options):
+    def described(name):
+        with tifffile.TiffFile(name) as file:
+            page = file.pages[0]
+            scale = page.resolution, page.resolutionunit, file.imagej_metadata
+            return page.photometric, page.extrasamples, page.bitspersample, scale
+
+    tifffile.imwrite("in.tif", distinct(shape, dtype=dtype), **options)
     wrap(cli, "in.tif", "out.tiff")
-    assert_same(tifffile.imread("out.tiff"), wrapped(distinct((4, 6), dtype=dtype)))
+    assert_same(tifffile.imread("out.tiff"), wrapped(distinct(shape, dtype=dtype)))
+    assert described("out.tiff") == described("in.tif")
+
+
+@pytest.mark.parametrize("target", ["out.png", "out.tif"])
+def test_a_scan_in_which_zero_is_white(cli, target):
+    tifffile.imwrite("in.tif", PIXELS[..., 0] > 99, photometric="miniswhite")
+    cli.ok("pad in.tif", target, "--width 1 --value white")
+    assert_same(opened(target), pad(np.asarray(opened("in.tif")), 1, value=True))
+
+
+@pytest.mark.parametrize("mode", ["1", "LA", "P", "RGB"])
+def test_between_png_and_tiff(cli, mode):
+    picture(mode).save("in.png", dpi=(254, 508))
+    cli.ok("pad in.png between.tif --width 0")
+    wrap(cli, "between.tif", "out.png")
+    assert (opened("out.png").mode, opened("out.png").info["dpi"]) == (mode, (254, 508))
+    assert_same(opened("out.png").convert("RGBA"), wrapped(picture(mode).convert("RGBA")))
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -80,11 +115,12 @@ def test_other_samples_in_a_tiff(cli, dtype):
 def test_sides_are_those_of_the_displayed_image(cli, orientation, mode, name):
     exif = Image.Exif()
     exif[ORIENTATION] = orientation
-    picture("L").convert(mode).save(name, exif=exif)
+    picture("L").convert(mode).save(name, exif=exif, dpi=(254, 508))
     wrap(cli, name, "out.png")
     with open(name, "rb") as file:
         displayed = ImageOps.exif_transpose(Image.open(file))
     assert_same(ImageOps.exif_transpose(opened("out.png")), wrapped(displayed))
+    assert opened("out.png").info["dpi"] == ((508, 254) if orientation > 4 else (254, 508))
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
@@ -121,6 +157,8 @@ def test_a_png_keeps_its_gamma_and_its_transparent_colour(cli):
         ("RGB", "'9, 8, 7'", (9, 8, 7)),
         ("RGBA", "255,0,9", (255, 0, 9, 255)),
         ("RGBA", "Red", (255, 0, 0, 255)),
+        ("RGB", "000080", (0, 0, 128)),
+        ("RGB", "'rgb(1, 2, 3)'", (1, 2, 3)),
         ("L", "white", 255),
         ("I;16", "white", 65535),
         ("CMYK", "white", (0, 0, 0, 0)),
@@ -134,7 +172,12 @@ def test_colours(cli, mode, value, corner):
 
 @pytest.mark.parametrize(
     ("flags", "corner"),
-    [("", (5, 5, 5, 0)), ("--value 0", (9, 0, 0, 255)), ("--value blue", (0, 0, 255, 255))],
+    [
+        ("", (5, 5, 5, 0)),
+        ("--value 0", (9, 0, 0, 255)),
+        ("--value blue", (0, 0, 255, 255)),
+        ("--mode constant=blue", (0, 0, 255, 255)),
+    ],
 )
 def test_a_constant_in_a_palette(cli, flags, corner):
     image = Image.fromarray(PIXELS[..., 0] % 3)
@@ -153,13 +196,16 @@ def test_a_constant_in_a_palette(cli, flags, corner):
     [
         ("pages.tif out.tif", "pages.tif: it has 2 pages"),
         ("pages.png out.png", "pages.png: it has 2 pages"),
-        ("text.png out.png", "text.png is not a PNG"),
+        ("text.png out.png", "text.png: it is not a PNG"),
         ("short.png out.png", "cannot read short.png"),
-        ("alpha.png out.jpg", "RGBA as JPEG"),
+        ("alpha.png out.jpg", "RGBA channels"),
         ("deep.png out.jpg", "16-bit samples"),
         ("palette.png out.tif", "transparency"),
         ("palette.png out.png --mode mean", "has a palette"),
         ("palette.png out.png --value 300", "no index"),
+        ("palette.png out.png --mode 300", "no index"),
+        ("stack.tif out.tif", "stack.tif: it has 5 pages"),
+        ("text.tif out.tif", "cannot read text.tif"),
         ("alpha.png out.png --value 300", "0 to 255"),
         ("alpha.png out.png --value 1,2", "a pixel has 4"),
         ("alpha.png out.png --value rde", "unknown color"),
@@ -172,6 +218,8 @@ def test_refusals(cli, command, message):
     picture("RGBA").save("alpha.png")
     picture("P").save("palette.png", transparency=0)
     picture("L").convert("I;16").save("deep.png")
+    tifffile.imwrite("stack.tif", np.ones((5, 6, 8), "uint16"), imagej=True, truncate=True)
+    Path("text.tif").write_text("no image")
     Path("text.png").write_text("no image")
     Path("short.png").write_bytes(Path("alpha.png").read_bytes()[:70])
     assert message in cli.fails(f"pad {command} --width 1")

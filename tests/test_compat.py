@@ -120,3 +120,9 @@ def test_torch_pad_goes_beyond_pytorch():
     for flat, message in [((-3, 1), "nothing to wrap"), ((1,), "two widths"), ((1,) * 4, "2 axes")]:
         with pytest.raises(ValueError, match=message):
             torch_pad(x, flat, "circular")
+
+
+def test_torch_pad_casts_a_scalar_tensor_as_it_does_a_number():
+    x = torch.tensor([[1, 2]])
+    assert torch_pad(x, (1, 0), value=torch.tensor(2.5)).tolist() == [[2, 1, 2]]
+    assert torch_pad(x, (1, 0), "reflect", torch.tensor(0.0)).tolist() == [[2, 1, 2]]

@@ -114,3 +114,14 @@ def test_a_failure_leaves_the_model_as_it_was(mode):
     with warnings.catch_warnings(action="error"), pytest.raises((ValueError, UserWarning)):
         convert(model, mode)
     assert repr(model) == repr(encoder_decoder())
+
+
+def test_zeros_leave_a_pad_of_minus_infinity():
+    model = torch.nn.Sequential(torch.nn.ConstantPad1d(1, -torch.inf), torch.nn.MaxPool1d(3, 1))
+    anypad.nn.convert(anypad.nn.convert(model, "circular"), "zeros")
+    assert model(torch.tensor([[-3.0, -2.0, -1.0]])).tolist() == [[-2, -1, -1]]
+
+
+def test_an_overhang_gets_a_warning():
+    with pytest.warns(UserWarning, match="ceil_mode"):
+        anypad.nn.convert(torch.nn.MaxPool2d(3, 2, ceil_mode=True), "circular")

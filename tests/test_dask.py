@@ -64,6 +64,7 @@ def test_thin_borders_join_the_edge_and_wide_ones_are_cut(mode, widths, chunks):
         ("circular", (0, 0), {(0, 0), (0, 3), (3, 0), (3, 3)}),
         ([Pole(1), "circular"], (0, 1), {(0, 1), (0, 3)}),
         ("maximum", (1, 0), {(1, 0), (1, 1), (1, 2), (1, 3)}),
+        ("median", (1, 0), {(1, 0), (1, 1), (1, 2), (1, 3)}),
     ],
 )
 def test_a_chunk_depends_only_on_those_that_it_reads(mode, block, read):
@@ -82,6 +83,17 @@ def test_the_graph_grows_in_step_with_the_chunks(function, mode):
         return len(graph) + sum(map(len, cull(graph, list(graph))[1].values()))
 
     assert size(200) < 12 * size(20)
+
+
+def test_a_small_item_does_not_shred_a_batch():
+    batch, mask = pad_batch([da.ones((4, 4)), da.ones((512, 512), chunks=256)])
+    assert batch.numblocks == mask.numblocks == (2, 2, 2)
+    assert len(batch.dask) < 100
+
+
+def test_a_pole_over_empty_chunks():
+    x, job = distinct((2, 1)), ([(1, 3), (1, 0)], ["wrap", Pole(0)])
+    assert_same(pad(da.from_array(x, chunks=((1, 1), (0, 1))), *job), pad(x, *job))
 
 
 def test_nothing_is_computed_early():
@@ -112,8 +124,16 @@ def test_dtypes(dtype, mode):
     )
 
 
+def test_an_object_as_the_fill():
+    x = da.from_array(np.array(["a", None], object), chunks=1)
+    assert pad(x, (1, 0), value="b").compute().tolist() == ["b", "a", None]
+
+
 def test_masked_chunks():
-    x = da.from_array(np.ma.array([1, 2, 3], mask=[True, False, False]), chunks=2)
+    x = da.from_array(np.ma.array([1, 2, 3], mask=[True, False, False], fill_value=-9), chunks=2)
+    assert pad(x, 1).compute().fill_value == -9
+    with pytest.raises(ValueError, match="cannot be masked"):
+        pad(x, 1, value=x[:1])
     assert pad(x, 1, "circular").compute().tolist() == [3, None, 2, 3, None]
     assert pad(x, (1, 0), 7).compute().tolist() == [7, None, 2, 3]
     with pytest.raises(TypeError, match="mask"):

@@ -37,6 +37,10 @@ def test_a_later_axis_pads_the_profile_too(asarray):
     assert_same(padded, np.pad(np.vstack([profile, x, profile]), [(0, 0), (1, 1)], "reflect"))
 
 
+def test_an_empty_profile(asarray):
+    assert pad(asarray(np.ones((0, 2))), {1: 1}, value=np.ones((0, 1))).shape == (0, 4)
+
+
 def test_a_changed_fill_is_seen_by_the_next_call(mutable):
     grid, wall = mutable(np.zeros((3, 2))), mutable([[1.0, 2.0]])
     mode = Dirichlet(wall)

@@ -14,6 +14,7 @@ from anypad import (
     Dirichlet,
     LinearRamp,
     Neumann,
+    Sides,
     fill_halo,
     pad,
     pad_adjoint,
@@ -94,6 +95,25 @@ def test_half_precision_is_rounded_once(dtype):
     assert_same(pull_back(upstream)[0], exact.astype(dtype))
 
 
+def test_a_bfloat16_scalar_as_the_fill():
+    lowest = jnp.finfo(jnp.bfloat16).min
+    assert pad(jnp.ones(1, jnp.bfloat16), (1, 0), value=lowest).tolist() == [lowest, 1]
+
+
+def test_explicit_sharding_is_kept():
+    def step(x):
+        return pad(x, [(9, -1), (1, 1)], ["wrap", Sides("edge", 2)], axes=(1, 2))
+
+    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,))
+    values = distinct((4, 2, 3))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(values, jax.P("batch"))
+        y, gradient = step(x), jax.grad(lambda x: step(x).sum())(x)
+    assert y.sharding.spec[0] == gradient.sharding.spec[0] == "batch"
+    assert_same(y, step(values))
+    assert_same(gradient, jax.grad(lambda x: step(x).sum())(values))
+
+
 def test_single_precision_is_enough():
     with jax.enable_x64(False):
         assert pad(jnp.array([2], "uint8"), (3, 0), LinearRamp(8)).tolist() == [8, 6, 4, 2]
@@ -103,6 +123,8 @@ def test_single_precision_is_enough():
 def test_random_keys_are_copied():
     keys = jax.random.split(jax.random.key(0), 2)
     assert (pad(keys, (1, 0), "circular") == keys[np.array([1, 0, 1])]).all()
+    with pytest.raises(TypeError, match="no constants"):
+        pad(keys, 1)
 
 
 def test_export_with_a_symbolic_batch():

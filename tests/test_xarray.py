@@ -83,7 +83,13 @@ def test_a_narrow_coordinate_does_not_wrap():
 
 
 @pytest.mark.parametrize(
-    "labels", [[1, 2, 4], [5], list("abc"), pd.date_range("2024-01", periods=3, freq="MS")]
+    "labels",
+    [
+        *([1, 2, 4], [5], list("abc"), np.array([0, 1, 3, 4], "float32") + 2451545),
+        *[pd.date_range("2021", periods=3, freq=freq) for freq in ("MS", "YS", "YE")],
+        np.array(["2262-04-10", "2262-04-11"], "M8[ns]"),  # The next day does not fit.
+        np.array([2**63, 2**63 + 1], "uint64"),
+    ],
 )
 def test_uneven_coordinates_are_dropped(labels):
     assert not pad(xr.DataArray(np.ones(len(labels)), {"t": labels}), 1).coords
@@ -104,6 +110,13 @@ def test_sizes(globe):
     assert mask.values[:, 0, :, 0].tolist() == [[True] * 3, [True, True, False]]
 
 
+def test_a_batch_of_unlike_items():
+    a, b = (xr.DataArray([1, 2], dims="t", name=name) for name in "ab")
+    assert pad_batch([a, b])[0].name is None
+    with pytest.raises(TypeError, match="dask.Array and numpy.ndarray"):
+        pad_batch([a.chunk(1), b])
+
+
 def test_an_unknown_name_is_an_error(globe):
     for call in (
         lambda: pad(globe, {"x": 1}),
@@ -112,5 +125,5 @@ def test_an_unknown_name_is_an_error(globe):
     ):
         with pytest.raises(ValueError, match="'x', but the dimensions are"):
             call()
-    with pytest.raises(TypeError, match="Dataset.map"):
+    with pytest.raises(TypeError, match="each of its DataArrays"):
         pad(globe.to_dataset(), 1)

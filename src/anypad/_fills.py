@@ -98,6 +98,8 @@ def read_values(fill: Any, dtype: DType) -> np.ndarray:
     if np.ma.is_masked(fill):
         raise ValueError("a fill cannot be masked: constant cells are always unmasked")
     values = np.asarray(fill)
+    if values.dtype.kind == "V" and np.can_cast(values.dtype, np.float64):
+        values = values.astype(np.float64)  # bfloat16 and its kin, which NumPy gets from JAX.
     if values.dtype.kind not in "biufc":
         raise TypeError(f"the fill of a {dtype.name} array must be numeric, but got {fill!r}")
     if values.dtype.kind == "c" and dtype.kind != "complex":

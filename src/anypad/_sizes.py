@@ -15,7 +15,17 @@ from anypad._modes.copying import Constant
 from anypad._modes.names import Modes
 from anypad._plan import check_size
 from anypad._toolkit import is_number
-from anypad._types import Array, Axes, AxisName, Pair, Shape, as_integer, as_plain, as_positive
+from anypad._types import (
+    Array,
+    Axes,
+    AxisName,
+    Pair,
+    Shape,
+    as_integer,
+    as_plain,
+    as_positive,
+    type_name,
+)
 
 Side: TypeAlias = Literal["after", "before", "both"]
 Sizes: TypeAlias = int | Sequence[int] | None
@@ -135,9 +145,7 @@ def _read_items(arrays: Iterable[Array]) -> tuple[Backend, list[Array]]:
     for index, item in enumerate(given):
         other, x = (backend, item) if type(item) is kind else recognise(item)
         if other is not backend:
-            raise TypeError(
-                f"item {index} is a {type(x).__name__}, but item 0 is a {type(first).__name__}"
-            )
+            raise TypeError(f"item {index} is a {type_name(x)}, but item 0 is a {type_name(first)}")
         if x.dtype != first.dtype:
             raise TypeError(f"item {index} has dtype {x.dtype}, but item 0 has {first.dtype}")
         if x.ndim != first.ndim:
@@ -159,6 +167,8 @@ def _as_one_dtype(lists: list[Any]) -> list[np.ndarray]:
 
 def _per_axis(given: Sizes, named: list[int], what: str, *, has_axes: bool) -> list[Any]:
     plain = as_plain(given)
+    if isinstance(plain, dict):
+        raise TypeError(f"{what} cannot be a dict. Give {[*plain.values()]}, and axes={[*plain]}")
     if not isinstance(plain, (list, tuple)):
         if plain is not None and not has_axes and len(named) > 1:
             raise ValueError(

@@ -33,6 +33,11 @@ def as_positive(number: Any, what: str) -> int:
     return result
 
 
+def type_name(x: Any) -> str:
+    """With its library, since several call theirs Array."""
+    return f"{type(x).__module__.partition('.')[0]}.{type(x).__name__}".removeprefix("builtins.")
+
+
 def as_plain(argument: Any) -> Any:
     """Integer arrays and ranges become lists; all else is left as it is."""
     if isinstance(argument, range):

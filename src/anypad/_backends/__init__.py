@@ -35,7 +35,7 @@ def recognise(x: Any) -> tuple[Backend, Array]:
     if _is_instance(x, "xarray", "DataArray"):
         return _xarray_backend(), x
     if _is_instance(x, "xarray", "Dataset"):
-        raise TypeError("cannot pad a Dataset. Pad each of its DataArrays, as with Dataset.map")
+        raise TypeError("cannot pad a Dataset. Pad each of its DataArrays")
     if hasattr(x, "__array_namespace__"):
         return ARRAY_API, x
     raise TypeError(

@@ -11,7 +11,7 @@ from anypad._engines import portable
 from anypad._fills import Fills, check_kind, read_values
 from anypad._plan import Plan
 from anypad._toolkit import Toolkit, describe, resized
-from anypad._types import Array, Pair, Shape
+from anypad._types import Array, Pair, Shape, type_name
 
 # A prepared call serves every array with the signature of the one that it was prepared for, and
 # holds on to none. Its second argument is `out`, or None.
@@ -72,7 +72,7 @@ class Backend:
             return self.from_host(read_values(fill, kit.info), kit)
         if not self.is_own(fill, x):
             raise TypeError(
-                f"the fill is a {type(fill).__name__}, but the array is a {type(x).__name__}. "
+                f"the fill is a {type_name(fill)}, but the array is a {type_name(x)}. "
                 "Give a number, a NumPy array or an array of the same library"
             )
         self.check_device(fill, x)
@@ -106,7 +106,8 @@ class Backend:
             values = values.astype(np.uint8)
         if not kit.info.is_inexact:
             values = values.astype(kit.info.name)
-        return kit.xp.asarray(values.tolist(), dtype=kit.dtype, device=kit.device)
+        cells = kit.xp.asarray(values.tolist(), dtype=kit.dtype, device=kit.device)
+        return kit.xp.reshape(cells, values.shape)  # A list forgets the axes after an empty one.
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         if out is not None:
@@ -151,7 +152,7 @@ class Backend:
     def immutable(self, what: str, x: Array) -> TypeError:
         return TypeError(
             f"{what} takes NumPy arrays and PyTorch tensors, which can be written in place, but "
-            f"got a {type(x).__name__}. Use the array that pad returns"
+            f"got a {type_name(x)}. Use the array that pad returns"
         )
 
 

@@ -42,6 +42,8 @@ class DaskBackend(Backend):
 
     def check_device(self, fill: Array, x: Array) -> None:
         self.shape(fill)
+        if _is_masked(fill):
+            raise ValueError("a fill cannot be masked: constant cells are always unmasked")
 
     def host_values(self, fill: Array) -> np.ndarray | None:
         return None
@@ -49,12 +51,7 @@ class DaskBackend(Backend):
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         if out is not None:
             raise self.immutable("out=", x)
-        if not _is_masked(x):
-            return lambda x, _: _pad(x, plan, fills)
-        check_copies(plan)
-        return lambda x, _: da.ma.masked_array(
-            _pad(da.ma.getdata(x), plan, fills), _pad(da.ma.getmaskarray(x), plan, zero_fills(plan))
-        )
+        return lambda x, _: _pad(x, plan, fills)
 
     def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
         if _is_masked(y):
@@ -62,7 +59,7 @@ class DaskBackend(Backend):
         uncrop = plan.reversed()
 
         def adjoint(y: Array, _: None) -> Array:
-            sums = y.astype(np.float32) if self.toolkit(y).info.is_half else y
+            sums = _tidy(y.astype(np.float32) if self.toolkit(y).info.is_half else y)
             for axis in portable.adjoint_order(plan):
                 sums = pad_axis(sums, uncrop, uncrop.axes[axis.number], zero_fills(uncrop))
                 sums = fold_axis(sums, axis.uncropped())
@@ -71,27 +68,44 @@ class DaskBackend(Backend):
         return adjoint
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
-        return da.stack(self.pad_each(items, plans, fills))
+        return _stack(items, plans, fills)
 
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
         """As lazy as the batch, since it may have as many cells."""
-        masks = []
+        masks, plans = [], []
         for x, pairs in zip(items, slots.widths(), strict=True):
             chunks = tuple(sizes if axis in named else (1,) for axis, sizes in enumerate(x.chunks))
-            is_data = da.ones(tuple(map(sum, chunks)), dtype=bool, chunks=chunks)
-            plan = make_plan(is_data.shape, pairs, {}, self.toolkit(is_data))
-            masks.append(_pad(is_data, plan, zero_fills(plan)))
-        return da.stack(masks)
+            masks.append(da.ones(tuple(map(sum, chunks)), dtype=bool, chunks=chunks))
+            plans.append(make_plan(masks[-1].shape, pairs, {}, self.toolkit(masks[-1])))
+        return _stack(masks, plans, [zero_fills(plan) for plan in plans])
 
 
 def _is_masked(x: Array) -> bool:
     return isinstance(x._meta, np.ma.MaskedArray)
 
 
-def _pad(x: Array, plan: Plan, fills: Fills) -> Array:
+def _tidy(x: Array) -> Array:
+    """Without empty chunks, which Dask's own operations trip over."""
+    return x.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in x.chunks))
+
+
+def _pad(x: Array, plan: Plan, fills: Fills, usual: Sequence[int] = ()) -> Array:
+    if _is_masked(x):
+        check_copies(plan)
+        mask = _pad(da.ma.getmaskarray(x), plan, zero_fills(plan), usual)
+        data = _pad(da.ma.getdata(x), plan, fills, usual)
+        return da.ma.masked_array(data, mask, x._meta.fill_value)
+    x = _tidy(x)
     for axis in plan.axes:
-        x = pad_axis(x, plan, axis, fills)
+        x = pad_axis(x, plan, axis, fills, usual[axis.number] if usual else 0)
     return (x[plan.kept] if plan.crops else x).copy()
+
+
+def _stack(items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
+    """All items get the largest chunks, or the smallest item would shred the others."""
+    usual = tuple(max(1, *sizes) for sizes in zip(*[x.chunksize for x in items], strict=True))
+    jobs = zip(items, plans, fills, strict=True)
+    return da.stack([_pad(*job, usual).rechunk(usual) for job in jobs])
 
 
 DASK = DaskBackend()

@@ -31,6 +31,7 @@ from anypad._toolkit import Toolkit, along, is_number, resized
 from anypad._types import Array, Pair, Shape
 
 _MAX_CHUNKS = 10**7
+_MAX_SORTED_BYTES = 128 << 20
 _PIECES_PER_FOLD = 4  # A wide border is added a few chunks at a time, so that it can stream.
 
 
@@ -118,9 +119,9 @@ def _aligned(array: Array, x: Array, axis: int) -> Array:
     return array.rechunk({a: x.chunks[a] for a in shared}) if array.size else array
 
 
-def _pieces(x: Array, border: Border) -> tuple[list[Piece], bool]:
+def _pieces(x: Array, border: Border, usual: int) -> tuple[list[Piece], bool]:
     """A border cut to the usual size of a chunk, and whether it is thin enough to join one."""
-    usual = max(x.chunks[border.axis]) or border.width
+    usual = usual or max(x.chunks[border.axis]) or border.width
     if 2 * border.width <= usual:
         return [Piece(border, 0, border.width)], True
     count = border.width // usual * math.prod(resized(x.numblocks, border.axis, 1))
@@ -138,14 +139,13 @@ def _summary(x: Array, border: Border) -> Array:
     mode, axis = border.mode, border.axis
     assert isinstance(mode, Reduction)
     kit, cells = _lazy_toolkit(x), x[along(axis, *border.nearest(mode.depth(border.size)))]
-    # Dask's reductions trip over empty chunks.
-    cells = cells.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in cells.chunks))
     if cells.size == 0:
         return da.zeros_like(x[along(axis, 0, 1)], chunks=resized(x.chunks, axis, 1))
     if not mode.sorts(kit.info):
         return _aligned(mode.summarise(kit, cells, axis), x, axis)
-    if cells.numblocks[axis] > 1:  # Sorting needs whole lines.
-        cells = cells.rechunk(resized(("auto",) * x.ndim, axis, -1))
+    lines = cells.rechunk({axis: -1})  # Sorting needs whole lines.
+    is_huge = math.prod(lines.chunksize) * x.itemsize > _MAX_SORTED_BYTES
+    cells = cells.rechunk(resized(("auto",) * x.ndim, axis, -1)) if is_huge else lines
     chunks = resized(cells.chunks, axis, 1)
     task = functools.partial(dask_tasks.summarise, mode=mode, axis=axis)
     return _aligned(cells.map_blocks(task, chunks=chunks, meta=x._meta), x, axis)
@@ -168,7 +168,7 @@ def _fill(x: Array, plan: Plan, border: Border, fills: Fills) -> Any:
     fill = fills.get(border.key)
     if fill is None or is_number(fill):
         return fill
-    fill = da.asarray(fill)
+    fill = fill if isinstance(fill, da.Array) else da.from_array(fill, chunks=-1)
     for axis in plan.axes[: border.axis]:
         if fill.shape[axis.number] != 1:
             fill = pad_axis(fill, plan, portable.corner_axis(axis), {})
@@ -195,20 +195,23 @@ def _border_tasks(
     return tasks
 
 
-def pad_axis(x: Array, plan: Plan, axis: Axis, fills: Fills) -> Array:
-    """`x` is padded along the earlier axes of the plan, and no others. Nothing is cropped."""
+def pad_axis(x: Array, plan: Plan, axis: Axis, fills: Fills, usual: int = 0) -> Array:
+    """`x` is padded along the earlier axes of the plan, and no others. Nothing is cropped.
+
+    `usual` is the size to cut wide borders to; by default, that of the largest chunk.
+    """
     if not axis.borders:
         return x
     number, sizes = axis.number, list(x.chunks[axis.number])
     operands = [fills.get(border.key) for border in axis.borders]
     layer = _Layer(
-        "pad", x, axis, repr(plan), [f if not is_number(f) else repr(f) for f in operands]
+        "pad", x, axis, repr(plan), usual, [f if not is_number(f) else repr(f) for f in operands]
     )
     thin: dict[bool, dict[Shape, list[TaskRef]]] = {}
     wide: dict[bool, dict[Shape, list[TaskRef]]] = {False: {}, True: {}}
     lengths: dict[bool, list[int]] = {False: [], True: []}
     for border in axis.borders:
-        pieces, is_thin = _pieces(x, border)
+        pieces, is_thin = _pieces(x, border, usual)
         (thin if is_thin else wide)[border.is_after] = _border_tasks(layer, plan, pieces, fills)
         if is_thin:
             sizes[-1 if border.is_after else 0] += border.width

@@ -17,6 +17,16 @@ from anypad._toolkit import DType, Toolkit, describe, is_number
 from anypad._types import Array
 
 
+class _JaxToolkit(Toolkit):
+    def join(self, parts: list[Array], axis: int) -> Array:
+        """Where sharding is part of the type, new cells must be given that of the data."""
+        shardings = [jax.typeof(part).sharding for part in parts]
+        wanted = max(shardings, key=lambda sharding: sum(map(bool, sharding.spec)))
+        if any(wanted.spec):
+            parts = [jax.sharding.reshard(part, wanted) for part in parts]
+        return super().join(parts, axis)
+
+
 class JaxBackend(Backend):
     def signature(self, x: Array) -> Hashable | None:
         is_static = all(isinstance(size, int) for size in x.shape)
@@ -39,8 +49,7 @@ class JaxBackend(Backend):
     def host_values(self, fill: Array) -> np.ndarray | None:
         if _is_traced(fill) or any(device.platform != "cpu" for device in fill.devices()):
             return None
-        values = np.asarray(fill)
-        return values if values.dtype.kind in "biufc" else values.astype(np.float32)
+        return np.asarray(fill)
 
     def from_host(self, values: np.ndarray, kit: Toolkit) -> Array:
         """It stays with NumPy: under jit a JAX array is a tracer, which no cached call may keep."""
@@ -49,6 +58,8 @@ class JaxBackend(Backend):
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         if out is not None:
             raise self.immutable("out=", x)
+        if fills and _toolkit(x).info.kind == "other":
+            raise TypeError(f"{x.dtype} has no constants. Use a mode that copies, such as 'edge'")
         # As operands, other fills need no other program.
         operands = {
             key: np.full((1,) * x.ndim, fill, x.dtype) if is_number(fill) else fill
@@ -77,7 +88,7 @@ def _is_placed(x: Array) -> bool:
 def _toolkit(x: Array) -> Toolkit:
     is_key = jnp.issubdtype(x.dtype, jax.dtypes.extended)
     info = DType(str(x.dtype), "other") if is_key else describe(jnp, x.dtype)
-    return Toolkit(jnp, x.dtype, info, None, x.ndim)
+    return _JaxToolkit(jnp, x.dtype, info, None, x.ndim)
 
 
 def _pad(plan: Plan, x: Array, fills: Fills) -> Array:

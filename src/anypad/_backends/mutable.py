@@ -11,7 +11,7 @@ from anypad._layout import Layout, dense_strides
 from anypad._modes.copying import Constant
 from anypad._plan import Axis, Plan
 from anypad._toolkit import Toolkit, is_number
-from anypad._types import Array, Shape
+from anypad._types import Array, Shape, type_name
 
 Allocate = Callable[[Array], Array]  # Takes an array of the wanted dtype and device.
 
@@ -61,7 +61,7 @@ class MutableBackend(Backend):
 
     def check_out(self, x: Array, plan: Plan, out: Array) -> None:
         if not self.is_own(out, x):
-            raise TypeError(f"out is a {type(out).__name__}, but x is a {type(x).__name__}")
+            raise TypeError(f"out is a {type_name(out)}, but x is a {type_name(x)}")
         if tuple(out.shape) != plan.padded_shape:
             raise ValueError(f"out has shape {tuple(out.shape)}, but needs {plan.padded_shape}")
         if out.dtype != x.dtype:

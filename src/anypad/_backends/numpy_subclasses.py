@@ -8,7 +8,7 @@ from anypad._backends.base import Call, Slots
 from anypad._backends.numpy import NUMPY, NumpyBackend
 from anypad._fills import Fills, zero_fills
 from anypad._plan import Plan
-from anypad._types import Array
+from anypad._types import Array, type_name
 
 
 class SubclassBackend(NumpyBackend):
@@ -32,7 +32,7 @@ class MaskedBackend(SubclassBackend):
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         check_copies(plan)
         if out is not None and not isinstance(out, np.ma.MaskedArray):
-            raise TypeError(f"out is a {type(out).__name__}, but x is a masked array")
+            raise TypeError(f"out is a {type_name(out)}, but x is a masked array")
         pad = NUMPY.prepare_pad(x.data, plan, fills, None if out is None else out.data)
 
         def pad_masked(x: Array, out: Array | None) -> Array:

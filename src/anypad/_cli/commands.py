@@ -14,7 +14,12 @@ from anypad._modes.names import ALIASES, NAMED
 from anypad._modes.pole import Pole
 from anypad._modes.weighted import Dirichlet, Neumann
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, help="Pad arrays and images.")
+app = typer.Typer(
+    help="Pad arrays and images.",
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 _KINDS = {
     ".npy": "a .npy file",
@@ -23,8 +28,8 @@ _KINDS = {
 }
 
 
-def _flag(metavar: str, help: str, *names: str) -> typer.models.OptionInfo:
-    return typer.Option(*names, metavar=metavar, help=help)  # type: ignore[no-any-return]
+def _flag(metavar: str, help: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar=metavar, help=help)  # type: ignore[no-any-return]
 
 
 @app.command()
@@ -69,8 +74,9 @@ def pad(
     # Each format's libraries take a while to load.
     with staging.staged(target, force=force, is_zarr=source.is_dir()) as path:
         if source.is_dir():
-            from anypad._cli.zarr_arrays import pad_zarr
+            from anypad._cli.zarr_arrays import check_place, pad_zarr
 
+            check_place(target)
             pad_zarr(source, path, request, scheduler)
         elif kind == "an image":
             from anypad._cli.images import pad_image

@@ -92,7 +92,7 @@ class Request(NamedTuple):
         return dict(zip(named, widths, strict=True)), dict(zip(named, modes, strict=True))
 
     def fill(self, dtype: Any) -> Any:
-        if self.value is None or dtype.kind in "SUTM":
+        if self.value is None or dtype.kind in "SUTMO" or "(" in self.value:
             return self.value
         items = [number_or_text(entry) for entry in _entries([self.value])]
         return items[0] if len(items) == 1 else items
@@ -102,7 +102,7 @@ def number_or_text(text: str) -> Any:
     for kind in (int, float, complex):
         with contextlib.suppress(ValueError):
             return kind(text)
-    return text
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def _entries(flag: Flag) -> list[str]:
@@ -118,7 +118,7 @@ def _sides(entry: str, flag: str) -> tuple[str, str]:
 
 def _integer(text: str, flag: str) -> int:
     number = number_or_text(text)
-    if isinstance(number, int):
+    if type(number) is int:
         return number
     # 640x480 has the width first, and an array has the height first.
     hint = ", height first" if re.fullmatch(r"\d+\s*[xX]\s*\d+", text) else ""
@@ -133,5 +133,8 @@ def _mode(text: str) -> Any:
     if name in ("dirichlet", "neumann", "pole"):
         raise ValueError(f"--mode {name} needs an argument, as in {name}=1")
     mode = number_or_text(text.lower())
-    resolve(mode)
+    try:
+        resolve(mode)
+    except ValueError as error:
+        raise ValueError(f"{str(error).partition(' The names')[0]} See anypad modes") from None
     return mode

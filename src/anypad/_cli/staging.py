@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,8 @@ def staged(target: Path, *, force: bool, is_zarr: bool) -> Iterator[Path]:
             with new.open("r+b") as file:
                 os.fsync(file.fileno())  # A disk may report only now that it is full.
         _check_free(target, force=force, is_zarr=is_zarr)
+        if place.exists():
+            shutil.copymode(place, new)
         try:
             if place.is_dir():
                 place.rename(old)

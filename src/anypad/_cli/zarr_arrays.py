@@ -31,12 +31,29 @@ def pad_zarr(source: Path, target: Path, request: Request, scheduler: str | None
     )
     padded.resize(y.shape)
     job = da.store(y.rechunk(unit), padded, lock=False, compute=False)
-    if scheduler is None:
-        # Leaving the pool waits for its tasks, so that none writes after an interruption.
-        with ThreadPoolExecutor(get_num_threads()) as pool, ProgressBar(out=sys.stderr):
-            job.compute(scheduler=pool)
-    else:
+    if scheduler is not None:
         _run_on_cluster(job, scheduler, [source.resolve(), target])
+        return
+    # Leaving the pool waits for its tasks, so that none writes after an interruption.
+    with ThreadPoolExecutor(get_num_threads()) as pool, ProgressBar(out=sys.stderr):
+        try:
+            job.compute(scheduler=pool)
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(f"cannot read a chunk of {source}: {error}") from None
+
+
+def check_place(target: Path) -> None:
+    """Readers trust a group's consolidated metadata over its arrays' own."""
+    for folder in target.resolve().parents:
+        try:
+            group = zarr.open_group(folder, mode="r")
+        except (ValueError, OSError):
+            return
+        if group.metadata.consolidated_metadata is not None:
+            raise ValueError(
+                f"{target} lies in a group whose consolidated metadata would go stale. "
+                f"Write it outside {folder}"
+            )
 
 
 def _open(source: Path) -> Any:

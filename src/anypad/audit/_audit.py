@@ -8,7 +8,7 @@ from torch import nn
 
 from anypad._arguments import as_list
 from anypad._types import Shape, as_positive
-from anypad.audit._paths import foveation
+from anypad.audit._paths import foveation, leading_to
 from anypad.audit._report import Report, spelled
 from anypad.audit._sizes import even_sizes, smallest_size
 from anypad.audit._subject import Subject
@@ -32,26 +32,32 @@ def audit(model: nn.Module, input_shape: Sequence[int]) -> Report:
     shape = tuple(as_positive(length, "a length in input_shape") for length in as_list(input_shape))
     if len(shape) < 2:
         raise ValueError(f"input_shape must be (batch, channels, *spatial), but got {shape}")
-    rank = max(1, len(shape) - 2)
-    size = shape[-rank:]
-    subject, trace = _first_run(model, shape[:-rank], size)
+    subject, trace = _first_run(model, shape)
 
-    paths, unfollowed = None, trace.hidden
-    if trace.end is not None:
-        paths, blocked = foveation(trace.graph.steps, trace.graph.start, trace.end, rank)
+    paths, unfollowed, aside = None, trace.hidden, []
+    if trace.layers:
+        subject.find_space(trace.layers[0])
+        steps, end = trace.graph.steps, trace.ends[-1]
+        paths, blocked = foveation(steps, trace.graph.start, end, subject.space)
         unfollowed = list(dict.fromkeys([*blocked, *unfollowed]))
+        counted = leading_to(steps, end)
+        aside = [
+            a.name for a, node in zip(trace.layers, trace.ends, strict=True) if node not in counted
+        ]
     if unfollowed:
         lost = ", so there is no foveation map" if paths is None else ""
         warnings.warn(f"the audit cannot follow {', '.join(unfollowed)}{lost}", stacklevel=2)
-    return Report(size, trace.layers, even_sizes(subject, size, trace.layers), paths, unfollowed)
+    sizes = even_sizes(subject, subject.size, trace.layers)
+    return Report(subject.size, trace.layers, sizes, paths, unfollowed, aside)
 
 
-def _first_run(model: nn.Module, lead: Shape, size: Shape) -> tuple[Subject, Trace]:
-    subject = Subject(model, lead, with_values=False)
+def _first_run(model: nn.Module, shape: Shape) -> tuple[Subject, Trace]:
+    subject = Subject(model, shape, with_values=False)
+    size = subject.size
     try:
         with contextlib.suppress(RuntimeError, TypeError):  # Its forward may look at values.
             return subject, subject.run(size)
-        subject = Subject(model, lead, with_values=True)
+        subject = Subject(model, shape, with_values=True)
         return subject, subject.run(size)
     except EmptyOutputError as error:
         smallest = smallest_size(subject, size)

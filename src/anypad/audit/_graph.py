@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from anypad.audit import _rules
+from anypad.audit import _aten_rules
 from anypad.audit._layers import Margins
 from anypad.audit._paths import Node, Rule, Step
 
@@ -34,7 +34,7 @@ class Graph:
         if base is not None and (node is None or node < base):  # Written since the view was made.
             geometry, lay = _geometry(x), _laid_like(x._base)
             node = self._new(x)
-            rule = _rules.linear(lambda whole: lay(whole).as_strided(*geometry), [base.shape])
+            rule = _aten_rules.linear(lambda whole: lay(whole).as_strided(*geometry), [base.shape])
             self.steps.append(Step("a view", [base], [node], rule))
         return node
 
@@ -58,7 +58,7 @@ class Graph:
 
     def add_operation(self, name: str, operation: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Record one of ATen's operations."""
-        kind, outputs = _rules.name_of(operation), tensors_in(result)
+        kind, outputs = _aten_rules.name_of(operation), tensors_in(result)
         inputs = [x for x in tensors_in((args[kind == "copy" :], kwargs)) if self.node(x)]
         if not outputs or not (outputs[0].is_floating_point() or outputs[0].is_complex()):
             return  # Masks and indices carry no paths.
@@ -71,8 +71,10 @@ class Graph:
             self.add(name, [y], [y], lambda counts: [0 * counts[0]])
         elif inputs:
             shapes = [self._nodes[id(x)].shape for x in inputs]
-            rule = _rules.for_operation(operation, args, kwargs, inputs, shapes, tuple(y.shape))
-            pads = self.pads_of(inputs[0]) if kind in _rules.COPIES else []
+            rule = _aten_rules.for_operation(
+                operation, args, kwargs, inputs, shapes, tuple(y.shape)
+            )
+            pads = self.pads_of(inputs[0]) if kind in _aten_rules.COPIES else []
             self.add(name, inputs, outputs, rule, pads)
         else:
             return
@@ -88,7 +90,7 @@ class Graph:
             result.as_strided(*geometry).copy_(part)
             return result
 
-        rule = _rules.linear(written, [node.shape for node in sources])
+        rule = _aten_rules.linear(written, [node.shape for node in sources])
         self.steps.append(Step(name, sources, [self._new(base)], rule))
 
 

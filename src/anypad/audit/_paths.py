@@ -52,12 +52,24 @@ def _compact(cells: torch.Tensor) -> torch.Tensor:
     return cells
 
 
+def zeros(shape: Shape) -> torch.Tensor:
+    return torch.zeros(shape, dtype=torch.float64, device="cpu")
+
+
 def _filled(node: Node, count: float) -> torch.Tensor:
     return torch.full([1] * len(node.shape), count, dtype=torch.float64, device="cpu")
 
 
+def leading_to(steps: Sequence[Step], end: Node) -> set[Node]:
+    nodes = {end}
+    for step in reversed(steps):
+        if nodes.intersection(step.outputs):
+            nodes.update(step.inputs)
+    return nodes
+
+
 def foveation(
-    steps: Sequence[Step], start: Node, end: Node, rank: int
+    steps: Sequence[Step], start: Node, end: Node, space: slice
 ) -> tuple[np.ndarray | None, list[str]]:
     """The paths from `start`'s spatial cells, or else the names of the steps that hide them."""
     counts, unfollowed = {end: _Counts(_filled(end, 1), 0)}, []
@@ -84,6 +96,7 @@ def foveation(
     if unfollowed:
         return None, unfollowed[::-1]
     if start not in counts:
-        return np.zeros(start.shape[-rank:]), []
-    cells = counts[start].cells.sum(list(range(len(start.shape) - rank)))
-    return (cells / cells.max()).expand(start.shape[-rank:]).contiguous().numpy(), []
+        return np.zeros(start.shape[space]), []
+    others = [axis for axis in range(len(start.shape)) if not space.start <= axis < space.stop]
+    cells = counts[start].cells.sum(others)
+    return (cells / cells.max()).expand(start.shape[space]).contiguous().numpy(), []

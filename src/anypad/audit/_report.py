@@ -21,6 +21,7 @@ class Report:
     even_sizes: tuple[Shape | None, Shape | None]
     foveation: np.ndarray | None  # None if an operation could not be followed.
     unfollowed: list[str]
+    _aside: list[str]  # The layers that do not feed the last one.
 
     def __repr__(self) -> str:
         rows = [_COLUMNS, *map(_row, self.layers)]
@@ -59,11 +60,18 @@ class Report:
         if sizes := " or ".join(spelled(each) for each in self.even_sizes if each):
             return f"{finding} Use inputs of {sizes}, where no layer does."
         return (
-            f"{finding} No size within a factor of two mends that. Unless you mean it, as in a "
-            "causal layer, use odd kernels with the same padding on both sides."
+            f"{finding} The model takes no size within a factor of two that mends it. Unless you "
+            "mean it, as in a causal layer, pad both sides alike, and give strided layers an even "
+            "kernel for even sizes and an odd one for odd sizes."
         )
 
     def _borders(self, foveation: np.ndarray) -> str:
+        if self._aside:
+            return (
+                f"The foveation map ends at {self.layers[-1].name}, so it leaves out the paths "
+                f"through {len(self._aside)} other layers, such as {self._aside[-1]}. To see them "
+                "all, audit a model that ends in one convolution or pool."
+            )
         faint = float((foveation < _FAINT).mean())
         if not faint:
             return "Every input cell has at least half the paths of the best-connected one."

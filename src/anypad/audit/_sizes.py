@@ -54,14 +54,14 @@ class _EvenSearch:
         return next((n for n in lengths if self._is_even(resized(self.size, axis, n), last)), None)
 
     def _is_even(self, size: Shape, axis: int | None = None) -> bool:
-        """What follows the last layer is not run: a head may fit one size only."""
+        """A head is not run, because it may fit one size only."""
 
         def is_uneven(layer: Layer) -> bool:
             pairs = layer.consumed if axis is None else layer.consumed[axis:][:1]
             return any(before != after for before, after in pairs)
 
-        def is_enough(layers: list[Layer]) -> bool:
-            return len(layers) == self.count or is_uneven(layers[-1])
+        def is_enough(layers: list[Layer], is_at_head: bool) -> bool:
+            return len(layers) >= self.count if is_at_head else is_uneven(layers[-1])
 
         try:
             return not any(map(is_uneven, self.subject.run(size, is_enough).layers))

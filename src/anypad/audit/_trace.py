@@ -5,8 +5,9 @@ meant. All else is caught as ATen's operations, of which there are far fewer.
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -19,13 +20,18 @@ from torch.utils._pytree import tree_map_only
 from anypad._backends.torch import PADDING_OBSERVER
 from anypad._fills import Fills
 from anypad._plan import Plan
-from anypad.audit import _rules
+from anypad.audit import _layer_rules
 from anypad.audit._graph import Graph, tensors_in
 from anypad.audit._layers import Layer, describe, margins_of, mode_name
 from anypad.audit._paths import Node
 from anypad.audit._windows import Sliding, read_call
 from anypad.compat._torch import torch_pad
 from anypad.nn._windowed import Windowed
+
+# Takes the layers so far, and whether a head may start here.
+IsEnough: TypeAlias = Callable[[list[Layer], bool], bool]
+
+_HEADS = ("flatten", "view", "reshape", "linear")
 
 
 class EmptyOutputError(Exception):
@@ -37,14 +43,12 @@ class _Enough(BaseException):
 
 
 class Trace:
-    """`is_enough` sees the layers so far, and may end the run."""
+    """`is_enough` may end the run after a layer, or before what may be the start of a head."""
 
-    def __init__(
-        self, model: nn.Module, x: torch.Tensor, is_enough: Callable[[list[Layer]], bool]
-    ) -> None:
+    def __init__(self, model: nn.Module, x: torch.Tensor, is_enough: IsEnough) -> None:
         self.graph = Graph(x)
         self.layers: list[Layer] = []
-        self.end: Node | None = None  # The output of the last layer.
+        self.ends: list[Node] = []  # The output of each layer.
         self.hidden: list[str] = []  # Layers that came as ATen's operations, as from TorchScript.
         self._is_enough = is_enough
         self._names = {id(module): name for name, module in model.named_modules()}
@@ -96,13 +100,20 @@ class Trace:
         with self._paused():
             y = pad()
         pads = [*self.graph.pads_of(x), margins_of(plan, fills)]
-        self.graph.add(self._name("pad"), [x], [y], _rules.for_padding(plan), pads)
+        self.graph.add(self._name("pad"), [x], [y], _layer_rules.for_padding(plan), pads)
         return y
 
     def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(function, "__name__", "")
         if self._is_paused:
             return function(*args, **kwargs)
+        if name in _HEADS and self._is_enough(self.layers, True):
+            raise _Enough
+        if function is F.local_response_norm:  # The pool inside it is no layer.
+            with self._paused():
+                y = function(*args, **kwargs)
+            self.graph.add(self._name(name), args[:1], [y], lambda counts: counts)
+            return y
         if function is F.pad:
             with self._paused():
                 function(*args, **kwargs)  # What PyTorch refuses must fail here too.
@@ -118,7 +129,7 @@ class Trace:
             _check_room(name, call, x)
             raise
         y = tensors_in(result)[0]
-        self.graph.add(name, [x], [y], _rules.for_windows(call, x.shape, y.shape))
+        self.graph.add(name, [x], [y], _layer_rules.for_windows(call, x.shape, y.shape))
         module, given = self._modules[-1]
         if not isinstance(module, Windowed) or given is None:
             self._add_layer(name, call, [(call.mode, call.mode)] * len(call.windows), x, y)
@@ -132,7 +143,7 @@ class Trace:
         if not self._is_paused:
             module = self._names[id(self._modules[-1][0])] or "the model's forward"
             name = f"{operation.overloadpacket} in {module}"
-            if "convolution" in operation.__name__ or "_pool" in operation.__name__:
+            if re.match("_?convolution|max_pool|avg_pool", operation.__name__):
                 self.hidden.append(name)
             self.graph.add_operation(name, operation, args, kwargs, result)
         return result
@@ -145,8 +156,8 @@ class Trace:
             return  # It works on weights or constants.
         shapes = tuple(x.shape), tuple(y.shape)
         self.layers.append(describe(name, call, modes, shapes, self.graph.pads_of(x)))
-        self.end = end
-        if self._is_enough(self.layers):
+        self.ends.append(end)
+        if self._is_enough(self.layers, False):
             raise _Enough
 
 

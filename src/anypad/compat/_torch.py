@@ -45,6 +45,9 @@ def _prepare(backend: Backend, x: Array, arguments: tuple[Any, ...], _: None) ->
     if len(given) > len(shape):
         raise ValueError(f"pad {pad} covers {len(given)} axes, but the input has {len(shape)}")
     pairs = {len(shape) - 1 - i: pair for i, pair in enumerate(given)}
+    if backend.is_own(value, x) and value.ndim == 0 and not getattr(value, "requires_grad", False):
+        seen = backend.host_values(value)
+        value = value if seen is None else seen.item()
     if is_bare_number(value):
         # PyTorch lets a zero pass with any mode.
         value = None if value == 0 and mode != "constant" else _cast(value, backend.toolkit(x).info)

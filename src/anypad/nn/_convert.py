@@ -1,6 +1,7 @@
 """Changes the boundary of a model that already exists."""
 
 import copy
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from anypad._arguments import as_list
-from anypad._modes.copying import CIRCULAR
+from anypad._modes.copying import CIRCULAR, Constant
 from anypad._modes.names import Modes, resolve, sides_of
 from anypad._modes.pole import Pole
 from anypad.compat._torch import read_flat
@@ -58,10 +59,12 @@ def convert(model: Model, padding_mode: Modes) -> Model:
     # Each change is made on a stand-in first, so that an error leaves the whole model as it was.
     changes = []
     for name, layer in model.named_modules():
+        label = f"{name} ({type(layer).__name__})" if name else type(layer).__name__
+        if _overhangs(layer) and not all(is_partial(side) or is_zeros(side) for side in sides):
+            warnings.warn(f"{label} has ceil_mode, whose overhang gets no mode", stacklevel=2)
         try:
             changes.append((layer, _converted(layer, padding_mode)))
         except _UnchangeableError as reason:
-            label = f"{name} ({type(layer).__name__})" if name else type(layer).__name__
             warnings.warn(f"{label} does not get {padding_mode!r}: {reason}", stacklevel=2)
             changes.append((layer, _reset(layer)))
     for layer, changed in changes:
@@ -142,6 +145,11 @@ def _pads_something(layer: nn.Module) -> bool:
     return any(entry not in (0, (0, 0), "valid", None) for entry in as_list(padding))
 
 
+def _overhangs(layer: nn.Module) -> bool:
+    """True if its last window may pass the end even at sizes that its stride divides."""
+    return bool(getattr(layer, "ceil_mode", False)) and layer.kernel_size != layer.stride
+
+
 def _wraps(entry: Any) -> bool:
     sides = [side for side in sides_of(entry) if not is_partial(side)]
     modes = [resolve(side) for side in sides]
@@ -169,7 +177,11 @@ def _converted_pad(layer: Any, mode: Any) -> nn.Module:
     if is_flat:
         changed.widths = {-1 - i: pair for i, pair in enumerate(read_flat(layer.padding))}
         changed.axes = None
-    mode = map_sides(mode, lambda side: "zeros" if is_partial(side) else side)
+    # A pad of -inf stands for a max pool's own padding, which zeros leave as it is.
+    is_lowest = isinstance(getattr(layer, "value", None), float) and layer.value == -math.inf
+    changed._feeds_maximum = getattr(layer, "_feeds_maximum", is_lowest)
+    blank = Constant(-math.inf) if changed._feeds_maximum else "zeros"
+    mode = map_sides(mode, lambda side: blank if is_partial(side) or is_zeros(side) else side)
     if isinstance(mode, (list, tuple)):
         mode = _by_axis(changed, mode)
     changed.mode, changed.value = mode, None

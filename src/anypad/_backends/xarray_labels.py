@@ -1,0 +1,59 @@
+"""Carries a DataArray's name, attributes and coordinates over to its padded data."""
+
+import numpy as np
+import xarray as xr
+
+from anypad._plan import Axis, Plan
+from anypad._types import Array
+
+
+def labelled(x: xr.DataArray, data: Array, plan: Plan) -> xr.DataArray:
+    axes = dict(zip(x.dims, plan.axes, strict=True))
+    grown = [name for name, axis in axes.items() if axis.borders]
+    crops = {name: axis.kept for name, axis in axes.items() if name not in grown}
+    kept = (
+        x.coords.to_dataset().drop_dims(grown, errors="ignore").isel(crops, missing_dims="ignore")
+    )
+    y = xr.DataArray(data, kept.coords, x.dims, attrs=dict(x.attrs)).rename(x.name)
+    for name, old in x.coords.items():
+        if old.ndim == 1 and old.dims[0] in grown:
+            new = _continued(old.to_numpy(), axes[old.dims[0]])
+            if new is not None:
+                y.coords[name] = old.dims, new, old.attrs
+    return y
+
+
+def _continued(values: np.ndarray, axis: Axis) -> np.ndarray | None:
+    """Evenly spaced numbers or times, carried on through the padding. None for anything else."""
+    is_time = values.dtype.kind in "mM" or (len(values) and hasattr(values[0], "timetuple"))
+    if len(values) < 2 or not (is_time or values.dtype.kind in "iuf"):
+        return None
+    exact = values if is_time else values.astype(values.dtype.kind.replace("u", "i") + "8")
+    count = np.arange(len(values))
+    if values.dtype.kind == "f":
+        step = (exact[-1] - exact[0]) / count[-1]
+        # Grids are often computed by repeated sums, or in single precision.
+        slack = max(4 * np.finfo(values.dtype).eps * np.abs(exact).max(), 1e-4 * abs(step))
+        is_even = np.abs(exact[0] + step * count - exact) <= min(slack, abs(step) / 20)
+    else:
+        step = exact[1] - exact[0]
+        is_even = (np.diff(exact) == step).all() & (exact == values)
+    if not is_even.all() or _follows_calendar(values):
+        return None
+    before = exact[0] + step * np.arange(-axis.before, 0)
+    after = exact[-1] + step * np.arange(1, axis.after + 1)
+    whole = np.concatenate([before, exact, after])
+    if ((whole[1:] >= whole[:-1]) != (exact[1] >= exact[0])).any():  # It has overflowed.
+        return None
+    whole = whole[axis.kept]
+    narrow = whole.astype(values.dtype)
+    return whole if values.dtype.kind in "iu" and (narrow != whole).any() else narrow
+
+
+def _follows_calendar(values: np.ndarray) -> bool:
+    """A few months or years may be equally long by chance, and the next is not."""
+    if values.dtype.kind != "M":
+        return False
+    months = values.astype("M8[M]")
+    starts, ends = values - months, months + 1 - values
+    return bool((starts == starts[0]).all() or (ends == ends[0]).all())
