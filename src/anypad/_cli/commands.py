@@ -62,18 +62,19 @@ def pad(
     --width 1:2,0:3 --mode replicate:0,circular. One entry serves every axis.
     """
     request = Request.parse(width, mode, value, axes, size, multiple_of, side)
-    kind = "a Zarr array" if source.is_dir() else _KINDS.get(source.suffix.lower())
+    is_zarr = source.is_dir()
+    kind = "a Zarr array" if is_zarr else _KINDS.get(source.suffix.lower())
     if kind is None:
         raise ValueError(f"{source} is not a Zarr folder, and does not end in {', '.join(_KINDS)}")
     if _KINDS.get(target.suffix.lower(), "a Zarr array") != kind:
         suffixes = " or ".join(suffix for suffix in _KINDS if _KINDS[suffix] == kind)
         raise ValueError(f"{source} is {kind}, so {target} must end in {suffixes}")
-    if scheduler is not None and not source.is_dir():
+    if scheduler is not None and not is_zarr:
         raise ValueError(f"--scheduler is for Zarr arrays, but {source} is {kind}")
 
     # Each format's libraries take a while to load.
-    with staging.staged(target, force=force, is_zarr=source.is_dir()) as path:
-        if source.is_dir():
+    with staging.staged(target, force=force, is_zarr=is_zarr) as path:
+        if is_zarr:
             from anypad._cli.zarr_arrays import check_place, pad_zarr
 
             check_place(target)

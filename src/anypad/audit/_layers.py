@@ -29,7 +29,11 @@ class Layer:
 
     @property
     def uneven(self) -> bool:
-        return any(before != after for before, after in self.consumed)
+        return any_unequal(self.consumed)
+
+
+def any_unequal(pairs: Sequence[Pair]) -> bool:
+    return any(before != after for before, after in pairs)
 
 
 def mode_name(side: Any) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from anypad._toolkit import resized
 from anypad._types import Shape
-from anypad.audit._layers import Layer
+from anypad.audit._layers import Layer, any_unequal
 from anypad.audit._subject import Subject
 from anypad.audit._trace import EmptyOutputError
 
@@ -57,8 +57,7 @@ class _EvenSearch:
         """A head is not run, because it may fit one size only."""
 
         def is_uneven(layer: Layer) -> bool:
-            pairs = layer.consumed if axis is None else layer.consumed[axis:][:1]
-            return any(before != after for before, after in pairs)
+            return any_unequal(layer.consumed if axis is None else layer.consumed[axis:][:1])
 
         def is_enough(layers: list[Layer], is_at_head: bool) -> bool:
             return len(layers) >= self.count if is_at_head else is_uneven(layers[-1])

@@ -167,11 +167,11 @@ def _own_call(module: Windowed) -> Sliding:
 
 
 def _check_room(name: str, call: Sliding, x: torch.Tensor, ceil: bool = False) -> None:
+    if call.kind == "transposed":
+        return
     sizes = tuple(x.shape[-len(call.windows) :])
     try:
-        for size, window in zip(
-            sizes, call.windows if call.kind != "transposed" else [], strict=False
-        ):
+        for size, window in zip(sizes, call.windows, strict=False):
             window.output_size(size, ceil=ceil)
     except ValueError:
         spans = tuple(window.span + 1 for window in call.windows)

@@ -1,4 +1,8 @@
-"""Reads the windows of a convolution or a pool from the arguments of PyTorch's function."""
+"""Reads the windows of a convolution or a pool from the arguments of PyTorch's function.
+
+Each reader repeats that function's signature, so that Python binds the arguments. The signatures
+only look alike: a transposed convolution has `groups` before `dilation`.
+"""
 
 import re
 from collections.abc import Callable
