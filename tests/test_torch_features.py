@@ -6,6 +6,7 @@ import pickle
 import onnxruntime
 import pytest
 import torch
+import torch._inductor.config
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -69,9 +70,12 @@ def test_dynamic_sizes_on_both_sides_of_a_width():
 
 @pytest.mark.parametrize(
     ("names", "dynamic"),
-    [(LAYERS, False), (["globe"], True), (["functions", "strided same", "transposed"], True)],
-    ids=["static", "dynamic", "dynamic and strided"],
+    [(LAYERS, False), *[([name], True) for name in LAYERS]],  # Alone, they compile sooner.
+    ids=["static", *[f"dynamic {name}" for name in LAYERS]],
 )
+# PyTorch 2.13 may load a convolution's backward pass that an earlier run built for other sizes.
+@torch._inductor.config.patch(fx_graph_cache=False)
+@torch._functorch.config.patch(enable_autograd_cache=False)
 def test_the_default_backend(names, dynamic):
     torch._dynamo.reset()
     layers = torch.nn.ModuleList(LAYERS[name]() for name in names)
@@ -81,7 +85,7 @@ def test_the_default_backend(names, dynamic):
 
     run.parameters = layers.parameters
     compiled = torch.compile(run, fullgraph=True, dynamic=dynamic)
-    for shape in [(3, 2, 17, 20), (4, 2, 19, 20)][: 1 + dynamic]:
+    for shape in [(3, 2, 17, 20), (4, 2, 19, 24)][: 1 + dynamic]:
         check_with_gradients(compiled, run, shape)
 
 
