@@ -1,18 +1,25 @@
 """What a release stored opens in every later one.
 
 Each file in stored/ was written by the release that it is named after, and is never changed.
-`python tests/test_stored.py` adds the one for the installed version.
+`python tests/test_stored.py` adds those that the installed version lacks.
 """
 
 import importlib.metadata
+import pickle
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from anypad import Constant, Dirichlet, LinearRamp, Neumann, Pole, Sides, Statistic, nn, pad
+import anypad
+from anypad import Constant, Dirichlet, LinearRamp, Neumann, Pole, Sides, Statistic, compat, nn, pad
+from anypad.audit import audit
 
 FOLDER = Path(__file__).with_name("stored")
+RELEASES = ["0.1.0"]
+MODULES = [anypad, nn, compat, anypad.audit]
 
 
 def modes():
@@ -42,7 +49,59 @@ def results(x, modes, layers):
         return [*[pad(x, {-2: 2}, mode) for mode in modes], *[layer(x) for layer in layers]]
 
 
-@pytest.mark.parametrize("release", ["0.1.0"])
+def calls():
+    """Calls that have all their arguments, as a data loader or a process pool keeps them."""
+    x = np.arange(12.0).reshape(3, 4) ** 2
+    return [
+        partial(pad, x, 1, [Pole(1, sign=-1), "circular"]),
+        partial(pad, x, (2, 0), Sides(Dirichlet(1), "edge")),
+        partial(anypad.pad_adjoint, x, 1, "wrap"),
+        partial(anypad.pad_to, x, multiple_of=(4, 8), mode=Statistic("mean", 2)),
+        partial(anypad.pad_batch, [x, x[:1]], axes=0, value=7),
+        partial(anypad.conv_padding, 6, 3, "same", stride=2),
+        partial(compat.numpy_pad, x, 2, "linear_ramp", end_values=3),
+        partial(compat.torch_pad, x, (1, 2), "reflect"),
+    ]
+
+
+def findings(report):
+    fields = (
+        "name",
+        "mode",
+        "input_size",
+        "output_size",
+        "padding",
+        "consumed",
+        "stride",
+        "uneven",
+    )
+    layers = [[getattr(layer, field) for field in fields] for layer in report.layers]
+    return layers, report.input_size, report.even_sizes, report.foveation, report.unfollowed
+
+
+def stored_objects(release):
+    return pickle.loads((FOLDER / f"{release}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_pickled_functions_are_todays(release):
+    stored = stored_objects(release)
+    public = {name: getattr(module, name) for module in MODULES for name in module.__all__}
+    assert {"pad", "set_num_threads", "convert", "audit"} <= stored["public"].keys()
+    assert stored["public"].items() <= public.items()
+    np.testing.assert_equal([call() for call in stored["calls"]], stored["results"])
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_pickled_report_is_whole(release):
+    stored = stored_objects(release)
+    report = stored["report"]
+    np.testing.assert_equal(findings(report), stored["findings"])
+    assert "uneven" in repr(report)
+    assert report.plot().axes
+
+
+@pytest.mark.parametrize("release", RELEASES)
 def test_pickles_and_state_dicts_give_what_they_gave(release):
     stored = torch.load(FOLDER / f"{release}.pt", weights_only=False)
     found = results(stored["x"], stored["modes"], stored["layers"])
@@ -62,9 +121,28 @@ def test_pickles_name_no_private_module(tmp_path):
     }
 
 
-if __name__ == "__main__":
+def store_layers(file):
     contents = {"x": torch.rand(1, 2, 4, 6), "modes": modes(), "layers": layers()}
     contents["results"] = results(**contents)
     contents["states"] = [layer.state_dict() for layer in contents["layers"]]
-    with (FOLDER / f"{importlib.metadata.version('anypad')}.pt").open("xb") as file:
-        torch.save(contents, file)
+    torch.save(contents, file)
+
+
+def store_objects(file):
+    report = audit(layers()[-1], (1, 2, 8, 8))
+    contents = {
+        "public": {name: getattr(module, name) for module in MODULES for name in module.__all__},
+        "calls": calls(),
+        "results": [call() for call in calls()],
+        "report": report,
+        "findings": findings(report),
+    }
+    pickle.dump(contents, file)
+
+
+if __name__ == "__main__":
+    for suffix, store in [("pt", store_layers), ("pickle", store_objects)]:
+        path = FOLDER / f"{importlib.metadata.version('anypad')}.{suffix}"
+        if not path.exists():
+            with path.open("xb") as file:
+                store(file)
