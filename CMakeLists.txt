@@ -35,7 +35,12 @@ function(add_kernels name)
 endfunction()
 
 include(CheckCXXSourceCompiles)
-check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avx512vbmi\"); }" ANYPAD_X86)
+# Clang only warns of a feature name that it does not know, so the target is tested as well.
+check_cxx_source_compiles("
+  #ifndef __x86_64__
+  #error
+  #endif
+  int main() { return __builtin_cpu_supports(\"avx512vbmi\"); }" ANYPAD_X86)
 if(ANYPAD_X86)
   target_compile_definitions(_native PRIVATE ANYPAD_X86)
   add_kernels(avx2 -mavx2 -mf16c)

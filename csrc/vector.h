@@ -5,8 +5,10 @@
 
 #include "kernels.h"
 
-#if defined(__AVX2__)
+// A user's own flags, such as -mavx2 alone, may give the baseline only part of what a set needs.
+#if defined(__AVX2__) && defined(__F16C__)
 #include <immintrin.h>
+#define ANYPAD_AVX2
 #define ANYPAD_VECTORS
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -31,7 +33,7 @@ void store(void* to, T value) {
 // merge() replaces each byte of `kept` by the byte of `window` that its pick names, if any.
 // merge_words() does the same where the picks name whole four-byte words, which may be quicker.
 // widen_*() load as many 16-bit floats as fill a vector with float32.
-#if defined(__AVX512VBMI__)
+#if defined(ANYPAD_AVX2) && defined(__AVX512VBMI__)
 using Vector = __m512i;
 inline Vector merge(Vector kept, Vector window, Vector picks) {
   return _mm512_permutex2var_epi8(kept, picks, window);
@@ -42,7 +44,7 @@ inline Vector widen_float16(const char* from) {
 inline Vector widen_bfloat16(const char* from) {
   return _mm512_slli_epi32(_mm512_cvtepu16_epi32(load<__m256i>(from)), 16);
 }
-#elif defined(__AVX2__)
+#elif defined(ANYPAD_AVX2)
 using Vector = __m256i;
 // AVX2 shuffles bytes only within each half, so both halves of the window take a turn.
 inline Vector merge(Vector kept, Vector window, Vector picks) {
