@@ -88,9 +88,9 @@ struct Fold::Walk {
   }
 };
 
-Fold::Fold(Geometry given, Float format, const Kernels& kernels)
+Fold::Fold(Geometry given, Float format, bool is_long, const Kernels& kernels)
     : geometry(std::move(given)),
-      sums_(kernels.sums[int(format)]),
+      sums_((is_long ? kernels.long_sums : kernels.sums)[int(format)]),
       wide_(kernels.sums[int(format == Float::kFloat64 ? format : Float::kFloat32)]),
       widening_(sums_.sum_bytes / sums_.item_bytes) {
   require(geometry.cell % sums_.item_bytes == 0 && geometry.cell * widening_ <= kTaskBytes,
@@ -107,7 +107,7 @@ Fold::Fold(Geometry given, Float format, const Kernels& kernels)
   }
   bytes = std::max(bytes, dense);
   tables_ = Tables(geometry, Direction::kToSource, 0,
-                   {sums_.item_bytes, sums_.sum_bytes, kernels.vector_bytes});
+                   {sums_.item_bytes, sums_.sum_bytes, sums_.gather ? kernels.vector_bytes : 0});
 
   int level = 0;
   while (axes[level].stride * widening_ > kTaskBytes) ++level;

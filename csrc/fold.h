@@ -8,7 +8,7 @@ namespace anypad {
 
 class Fold {
  public:
-  Fold(Geometry geometry, Float format, const Kernels& kernels);
+  Fold(Geometry geometry, Float format, bool is_long, const Kernels& kernels);
   void run(char* source, const char* padded, Team team) const;
 
   const Geometry geometry;

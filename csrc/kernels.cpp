@@ -66,6 +66,15 @@ struct Float16 {
 #endif
 };
 
+// For long sums, whose float32 total would lose the low bits of each addend. It has no recipes.
+template <class Format>
+struct InDouble {
+  using Item = typename Format::Item;
+  using Sum = double;
+  static Sum widen(Item item) { return Format::widen(item); }
+  static Item round(Sum sum) { return Format::round(float(sum)); }
+};
+
 // The general sum: any strides, any cell. It wins on long rows, where it is one vector loop.
 template <class Format>
 void add(const Stream& stream, Index floats) {
@@ -89,7 +98,7 @@ void add(const Stream& stream, Index floats) {
 template <class Format>
 void round(const char* sums, char* to, Index count) {
   using Sum = typename Format::Sum;
-#ifdef __AVX2__
+#ifdef ANYPAD_AVX2
   for (; std::is_same_v<Format, Float16> && count >= 8; count -= 8, sums += 32, to += 16) {
     store(to, _mm256_cvtps_ph(load<__m256>(sums), _MM_FROUND_TO_NEAREST_INT));
   }
@@ -204,6 +213,9 @@ constexpr auto gather = nullptr;
 template <class Format>
 constexpr SumKernels kSums = {gather<Format>, add<Format>, round<Format>,
                               sizeof(typename Format::Item), sizeof(typename Format::Sum)};
+template <class Format>
+constexpr SumKernels kLongSums = {nullptr, add<InDouble<Format>>, round<InDouble<Format>>,
+                                  sizeof(typename Format::Item), sizeof(double)};
 
 }  // namespace
 
@@ -211,6 +223,7 @@ const Kernels ANYPAD_ISA = {
     ANYPAD_NAME(ANYPAD_ISA),
     kVectorBytes,
     {shuffle<false>, shuffle<true>},
-    {kSums<Float16>, kSums<Bfloat16>, kSums<Exact<float>>, kSums<Exact<double>>}};
+    {kSums<Float16>, kSums<Bfloat16>, kSums<Exact<float>>, kSums<Exact<double>>},
+    {kLongSums<Float16>, kLongSums<Bfloat16>, kLongSums<Exact<float>>, kSums<Exact<double>>}};
 
 }  // namespace anypad

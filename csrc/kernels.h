@@ -46,9 +46,8 @@ struct Stream {
 
 enum class Float { kFloat16, kBfloat16, kFloat32, kFloat64 };
 
-// Sums are kept in float32, or in float64 for float64.
 struct SumKernels {
-  void (*gather)(const Recipe&, const Stream&);
+  void (*gather)(const Recipe&, const Stream&);  // Null if there are no recipes.
   void (*add)(const Stream&, Index floats_per_cell);
   void (*round)(const char* sums, char* to, Index count);
   int item_bytes, sum_bytes;
@@ -59,7 +58,8 @@ struct Kernels {
   int vector_bytes;  // Zero where there is no byte shuffle, and so no recipe.
   // For items of any size, then for multiples of four bytes.
   void (*shuffle[2])(const Recipe&, const Stream&, const char* fill);
-  SumKernels sums[4];  // Indexed by Float.
+  // Indexed by Float. Sums are kept in float32, but long ones and float64's in float64.
+  SumKernels sums[4], long_sums[4];
 };
 
 extern const Kernels baseline, avx2, avx512;

@@ -4,7 +4,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
 #include <deque>
+#include <exception>
+#include <thread>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -60,12 +63,32 @@ const Kernels& kernels_named(const std::string& name) {
   throw nb::value_error("this CPU does not support that instruction set");
 }
 
+// While the interpreter exits, Python before 3.14 ends a thread that asks for the GIL by unwinding
+// its stack, which aborts in C++. Such a thread waits here for the process to end instead.
+void take_gil(PyThreadState* state) {
+  struct WaitIfEnded {
+    bool has_gil = false;
+    ~WaitIfEnded() {
+      while (!has_gil) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  } wait;
+  PyEval_RestoreThread(state);
+  wait.has_gil = true;
+}
+
 // Handing the GIL over costs more than a small job does.
 template <class Work>
 void without_gil_if_large(Index bytes, Work&& work) {
   if (bytes < kTaskBytes) return work();
-  const nb::gil_scoped_release released;
-  work();
+  std::exception_ptr error;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    work();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  take_gil(state);
+  if (error) std::rethrow_exception(error);
 }
 
 void stack_items(const vector<nb::handle>& arrays, const vector<Index>& starts, nb::handle batch,
@@ -103,6 +126,7 @@ void advise_huge_pages([[maybe_unused]] nb::handle array) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // Jobs live in caches until the interpreter exits.
   module.def("advise_huge_pages", advise_huge_pages);
+  module.def("count_cores", count_cores);
   module.def("stack", stack_items);
   module.def("instruction_sets", [] {
     vector<std::string> names;
@@ -134,9 +158,9 @@ NB_MODULE(_native, module) {
 
   nb::class_<Fold>(module, "Fold")
       .def("__init__",
-           [](Fold* self, const vector<AxisArgs>& axes, Index cell, Float format,
+           [](Fold* self, const vector<AxisArgs>& axes, Index cell, Float format, bool is_long,
               const std::string& isa) {
-             new (self) Fold(make_geometry(axes, cell), format, kernels_named(isa));
+             new (self) Fold(make_geometry(axes, cell), format, is_long, kernels_named(isa));
            })
       .def("run",
            [](const Fold& job, nb::handle source, nb::handle padded, int threads, bool openmp) {

@@ -17,6 +17,25 @@
 namespace anypad {
 namespace {
 
+#ifdef __linux__
+// With OMP_PROC_BIND, OpenMP binds the main thread to one place, and new threads inherit that.
+// Its places still list the cores that the process was given.
+cpu_set_t usable_cores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores)) CPU_ZERO(&cores);
+  const auto count_places = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_num_places"));
+  const auto count = reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_get_place_num_procs"));
+  const auto list =
+      reinterpret_cast<void (*)(int, int*)>(dlsym(RTLD_DEFAULT, "omp_get_place_proc_ids"));
+  for (int place = 0; count_places && count && list && place < count_places(); ++place) {
+    std::vector<int> found(count(place));
+    list(place, found.data());
+    for (const int core : found) CPU_SET(core, &cores);
+  }
+  return cores;
+}
+#endif
+
 // Each thread works through a lane of neighbouring tasks, then helps with the other lanes.
 // So a thread keeps to its own pages, and one that starts late or never delays nobody.
 class Batch {
@@ -75,9 +94,9 @@ class Pool {
   void keep_helpers_off_this_core() {
 #ifdef __linux__
     const int core = sched_getcpu();
-    cpu_set_t cores;
-    if (core == avoided_core_ || core < 0 || sched_getaffinity(0, sizeof cores, &cores)) return;
+    if (core == avoided_core_ || core < 0) return;
     avoided_core_ = core;
+    cpu_set_t cores = usable_cores();
     CPU_CLR(core, &cores);
     for (std::thread& thread : threads_) {
       pthread_setaffinity_np(thread.native_handle(), sizeof cores, &cores);
@@ -157,6 +176,13 @@ bool run_on_openmp(Batch& batch, int threads) {
 #endif
 
 }  // namespace
+
+int count_cores() {
+#ifdef __linux__
+  if (const cpu_set_t cores = usable_cores(); CPU_COUNT(&cores) > 0) return CPU_COUNT(&cores);
+#endif
+  return std::max(1, int(std::thread::hardware_concurrency()));
+}
 
 void parallel_for(Index tasks, Index bytes, Team team, const std::function<void(Index)>& run) {
   const int threads = int(std::min({Index{team.threads}, tasks, bytes / kBytesPerThread}));

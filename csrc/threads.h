@@ -17,6 +17,9 @@ struct Team {
   bool borrow_openmp;
 };
 
+// The cores that the process may run on.
+int count_cores();
+
 // Calls run(task) once for each task in [0, tasks), which move `bytes` in all. It may not throw.
 void parallel_for(Index tasks, Index bytes, Team team, const std::function<void(Index)>& run);
 

@@ -1,24 +1,17 @@
 import os
+
+# Each worker has a core. These are read when the libraries load, and child processes inherit them.
+os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+
 import shlex
 import signal
 import types
 
-import hypothesis
+import effort  # noqa: F401  It registers the profiles.
 import pytest
 from libraries import CONVERTERS, MUTABLE
 
 from anypad import _calls, _cli, _native, _settings
-
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    max_examples=100,
-    report_multiple_bugs=False,
-    # Our fixtures choose a setting, which holds for every example alike.
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
@@ -48,6 +41,23 @@ def isa(request, setting):
     setting("isa", request.param)
 
 
+@pytest.fixture
+def native_runs(monkeypatch):
+    """The kinds of native job that have run so far."""
+    runs = []
+
+    def counted(name, run):
+        return lambda *arguments: (runs.append(name), run(*arguments))[1]
+
+    for name in ("Move", "Fold", "Blend"):
+        kind = getattr(_native, name)
+        monkeypatch.setattr(kind, "run", counted(name, kind.run))
+    monkeypatch.setattr(_native, "stack", counted("stack", _native.stack))
+    _calls._calls.clear()
+    yield runs
+    _calls._calls.clear()
+
+
 @pytest.fixture(params=CONVERTERS)
 def asarray(request):
     return CONVERTERS[request.param]
@@ -71,7 +81,7 @@ def client():
     """Two worker processes on loopback."""
     import distributed
 
-    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
     with (
         distributed.LocalCluster(host="127.0.0.1", **options) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import dask.array as da
 import numpy as np
 import reference
 from hypothesis import strategies as st
@@ -107,3 +108,19 @@ def relaid(draw, x):
     view = room.transpose(np.argsort(order))[(*[slice(None, None, s) for s in steps], ...)]
     view[...] = x
     return view
+
+
+@st.composite
+def repeated(draw, x):
+    """`x`, or else its first cells broadcast along an axis, whose stride is then zero."""
+    if x.size == 0 or x.ndim == 0 or draw(st.integers(0, 3)) < 3:
+        return x
+    return np.broadcast_to(x.take([0], draw(st.integers(0, x.ndim - 1))), x.shape)
+
+
+@st.composite
+def chunked(draw, x):
+    """Chunks of any sizes, empty ones too."""
+    cuts = [sorted(draw(st.lists(st.integers(0, size), max_size=3))) for size in x.shape]
+    chunks = [np.diff([0, *cut, size]).tolist() for cut, size in zip(cuts, x.shape, strict=True)]
+    return da.from_array(x, chunks=tuple(map(tuple, chunks)))

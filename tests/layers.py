@@ -3,10 +3,33 @@
 import torch
 from hypothesis import strategies as st
 
-import anypad.nn
+import anypad
+from anypad import Dirichlet, Neumann, Pole, Sides, nn
 
 RULES = ["valid", "same", "same_lower", "centered", "causal", "full"]
 PADDINGS = st.sampled_from(RULES) | st.integers(0, 2) | st.tuples(*[st.integers(0, 4)] * 2)
+
+
+class Functions(torch.nn.Module):
+    def forward(self, x):
+        x = anypad.pad(x, {-1: (9, 2), -2: (-1, 1)}, {-1: "reflect", -2: "linear_ramp"})
+        return anypad.pad_adjoint(x, 1, "symmetric", axes=(2, 3))
+
+
+LAYERS = {
+    "functions": Functions,
+    "flat pads": lambda: torch.nn.Sequential(nn.CircularPad2d((1, 2, 0, 1)), nn.ZeroPad1d(1)),
+    "walls": lambda: nn.Pad(
+        2, [Sides(Dirichlet(torch.ones(1, 2, 1, 1)), Neumann(0.5)), "antireflect"], axes=(-2, -1)
+    ),
+    "globe": lambda: nn.Conv2d(2, 2, 3, padding=1, padding_mode=[Pole(-1), "circular"]),
+    "strided same": lambda: nn.Conv2d(2, 2, 4, 2, "same", padding_mode=("zeros", "circular")),
+    "strided zeros": lambda: nn.Conv2d(2, 2, 3, 2, "same"),
+    "partial": lambda: nn.Conv2d(2, 2, 3, 1, "causal", padding_mode="partial"),
+    "transposed": lambda: nn.ConvTranspose2d(2, 2, 3, 2, "same", padding_mode=("reflect", "wrap")),
+    "max": lambda: nn.MaxPool2d(3, 2, "same", padding_mode=(None, "circular")),
+    "average": lambda: nn.AvgPool2d(3, 1, "causal", False, False, padding_mode=(None, "edge")),
+}
 
 
 @st.composite
@@ -22,7 +45,7 @@ def geometries(draw, paddings=PADDINGS):
     return [max(span + 1, 5) + draw(st.integers(0, 3)) for span in spans], options
 
 
-def layer_of(kind, rank, *arguments, library=anypad.nn, **options):
+def layer_of(kind, rank, *arguments, library=nn, **options):
     return getattr(library, f"{kind}{rank}d")(*arguments, **options).double()
 
 

@@ -9,7 +9,7 @@ import torch
 import xarray as xr
 
 jax.config.update("jax_enable_x64", True)
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 4)
 dask.config.set(scheduler="synchronous")
 
 CONVERTERS = {
@@ -30,7 +30,7 @@ def to_numpy(x):
         return x.detach().cpu().numpy()
     if getattr(x, "device", None) == STRICT_DEVICE:
         return np.from_dlpack(x.to_device(array_api_strict.Device("CPU_DEVICE")))
-    return np.asarray(x)
+    return np.asarray(x.compute() if isinstance(x, da.Array) else x)
 
 
 def assert_same(actual, expected):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from jobs import EVERY, LINEAR, distinct, jobs
 from libraries import assert_close, assert_same
 from torch.autograd import gradcheck, gradgradcheck
@@ -19,13 +20,13 @@ def check_derivatives(function, values):
     assert gradgradcheck(function, x, check_fwd_over_rev=True, fast_mode=True)
 
 
-@settings(max_examples=40)
+@examples(0.4)
 @given(jobs(EVERY, **SMALL).filter(lambda job: 0 not in job.padded_shape))
 def test_derivatives_of_pad(job):
     check_derivatives(lambda x: pad(x, job.widths, job.modes), job.data())
 
 
-@settings(max_examples=40)
+@examples(0.4)
 @given(jobs(LINEAR, **SMALL).filter(lambda job: 0 not in job.padded_shape))
 def test_derivatives_of_the_adjoint(job):
     check_derivatives(lambda y: pad_adjoint(y, job.widths, job.modes), job.upstream())
@@ -44,7 +45,7 @@ def test_the_gradient_is_the_adjoint(engine, job):
         assert_close(gradient, pad_adjoint(upstream.numpy().copy(), job.widths, job.modes))
 
 
-@settings(max_examples=50)
+@examples(0.5)
 @given(jobs(EVERY, sizes=(1, 4)))
 def test_vmap(job):
     items = np.stack([job.data(), job._replace(seed=job.seed + 9).data()], -1)

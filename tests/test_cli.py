@@ -68,7 +68,10 @@ def test_npy_keeps_dtype_and_order(cli, x, value):
 
 @pytest.mark.parametrize("options", [{"zarr_format": 2}, {"shards": (4, 4), "compressors": None}])
 def test_zarr_keeps_how_it_is_stored(cli, options):
-    before = zarr.create_array("a b", data=X, chunks=(2, 2), fill_value=7, **options)
+    before = zarr.create_array(
+        "a b", shape=X.shape, dtype=X.dtype, chunks=(2, 2), fill_value=7, **options
+    )
+    before[:] = X  # With data=, Zarr 3.1.0 loses most chunks of a shard.
     before.attrs["units"] = "K"
     assert "100%" in cli.ok("pad 'a b' 'a b' --width 3 --mode wrap --force").err
     after = zarr.open_array("a b")
@@ -76,6 +79,7 @@ def test_zarr_keeps_how_it_is_stored(cli, options):
     assert after.metadata.to_dict() == before.metadata.to_dict() | {"shape": (10, 12)}
 
 
+@pytest.mark.slow
 def test_zarr_on_a_cluster_by_dimension_name(cli, client):
     with distributed.get_task_stream(client) as stream:
         cli.ok("pad in.zarr out.zarr --width 3 --axes x --scheduler", client.scheduler.address)
@@ -146,6 +150,7 @@ def test_a_full_disk_keeps_the_old_output(cli, monkeypatch):
     assert "No space left" in cli.fails("pad in.npy in.npy --width 1 --force")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interruption_leaves_nothing(tmp_path, number):
     command = "-m anypad pad in.zarr out.zarr --width 100 --mode wrap"

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from effort import examples
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from jobs import distinct, relaid
 from libraries import assert_same
@@ -61,7 +62,7 @@ def outcome(function, *arguments, **keywords):
             return type(error)
 
 
-@settings(max_examples=2000)
+@examples(20)
 @given(numpy_calls())
 def test_numpy_pad_is_numpy_pad(call):
     x, widths, mode, keywords = call
@@ -88,7 +89,7 @@ def test_what_numpy_pad_hands_to_numpy():
     assert type(numpy_pad(np.ma.ones(2), 1)) is type(np.pad(np.ma.ones(2), 1))
 
 
-@settings(max_examples=600)
+@examples(6)
 @given(
     st.lists(st.integers(1, 5), min_size=2, max_size=5),
     st.lists(st.tuples(st.integers(-2, 4), st.integers(-2, 4)), min_size=1, max_size=3),

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from effort import examples
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from layers import RULES, geometries, layer_of, noise
 from torch.testing import assert_close
@@ -58,7 +59,7 @@ def test_pytorchs_arguments_give_pytorchs_results(geometry, mode, data):
     assert_close(*gradients)
 
 
-@settings(max_examples=30)
+@examples(0.3)
 @given(geometries(), st.sampled_from(["same", "same_lower"]))
 def test_same_is_xlas(geometry, rule):
     sizes, options = geometry
@@ -96,6 +97,7 @@ def test_a_convolution_pads_then_convolves(geometry, data):
         layer_of("Conv", len(sizes), 2, 3, padding_mode=modes, **options),
         noise(2, 2, *sizes),
     )
+    x = x.tanh() if data.draw(st.booleans()) else x  # The layer then pads again to go backward.
     results = layer(x), by_definition(layer, x, modes)
     assert_close(*results)
     upstream = noise(*results[0].shape)
@@ -132,7 +134,7 @@ def test_higher_derivatives(mode):
     layer = layer_of("Conv", 2, 1, 2, 2, padding="same", padding_mode=mode)
 
     def convolve(x, weight):
-        return torch.func.functional_call(layer, {"weight": weight}, x)
+        return torch.func.functional_call(layer, {"weight": weight}, x.tanh())
 
     operands = noise(1, 3, 4), noise(2, 1, 2, 2)
     assert torch.autograd.gradcheck(convolve, operands, check_forward_ad=True)
@@ -141,8 +143,13 @@ def test_higher_derivatives(mode):
 
 @pytest.mark.parametrize("mode", ["zeros", "circular", ("reflect", Dirichlet(1))])
 @pytest.mark.parametrize("padding", [1, "causal"])
-def test_only_the_input_and_the_weight_are_saved(mode, padding):
-    layer, x, saved = nn.Conv2d(2, 2, 3, 1, padding, padding_mode=mode), torch.rand(1, 2, 5, 5), []
+@pytest.mark.parametrize(
+    "activation", [torch.relu, torch.tanh, torch.sigmoid, F.leaky_relu_, F.elu_]
+)
+def test_an_input_that_is_kept_anyway_is_saved_in_place_of_its_copy(mode, padding, activation):
+    layer, saved = nn.Conv2d(2, 2, 3, 1, padding, padding_mode=mode), []
+    x = activation(noise(1, 2, 5, 5).float())
+    assert x.grad_fn._saved_result.data_ptr() == x.data_ptr()
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         layer(x)
     assert {t.data_ptr() for t in saved} == {x.data_ptr(), layer.weight.data_ptr()}

@@ -4,40 +4,34 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+from dask.core import flatten
 from dask.optimization import cull
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
-from jobs import EVERY, LINEAR, distinct, jobs
+from jobs import EVERY, LINEAR, chunked, distinct, jobs
 from libraries import assert_close, assert_same
 
-from anypad import Dirichlet, Pole, pad, pad_adjoint, pad_batch
-
-
-@st.composite
-def chunked(draw, x):
-    """Chunks of any sizes, empty ones too."""
-    cuts = [sorted(draw(st.lists(st.integers(0, size), max_size=3))) for size in x.shape]
-    chunks = [np.diff([0, *cut, size]).tolist() for cut, size in zip(cuts, x.shape, strict=True)]
-    return da.from_array(x, chunks=tuple(map(tuple, chunks)))
+from anypad import Dirichlet, Pole, pad, pad_adjoint, pad_batch, pad_to
 
 
 def computed(x):
     """The values, once it is sure that each chunk is what the array says."""
-    blocks = dask.compute(*x.to_delayed().flat)
+    keys = list(flatten(x.__dask_keys__()))
+    blocks = dask.get(dict(x.__dask_graph__()), keys)
     for index, block in zip(np.ndindex(x.numblocks), blocks, strict=True):
         assert block.shape == tuple(sizes[i] for sizes, i in zip(x.chunks, index, strict=True))
         assert block.dtype == x.dtype
     return x.compute()
 
 
-@settings(max_examples=150)
+@examples(1.5)
 @given(jobs(EVERY, sizes=(0, 7), widths=(-2, 9)), st.data())
 def test_any_chunks(job, data):
     x = job.data()
     assert_close(computed(pad(data.draw(chunked(x)), job.widths, job.modes)), job.expected(x))
 
 
-@settings(max_examples=100)
 @given(jobs(LINEAR, sizes=(0, 7), widths=(-2, 9)), st.data())
 def test_the_adjoint_of_any_chunks(job, data):
     y = job.upstream()
@@ -89,6 +83,43 @@ def test_a_small_item_does_not_shred_a_batch():
     batch, mask = pad_batch([da.ones((4, 4)), da.ones((512, 512), chunks=256)])
     assert batch.numblocks == mask.numblocks == (2, 2, 2)
     assert len(batch.dask) < 100
+
+
+@pytest.mark.parametrize("chunks", [3, 1])
+@pytest.mark.parametrize("mode", ["constant", "reflect", "mean"])
+def test_a_wide_border_on_a_small_array_has_a_few_large_chunks(chunks, mode):
+    x = da.from_array(distinct(3), chunks=chunks)
+    y = pad(x, 10**6, mode)
+    assert y.numblocks == (x.numblocks[0] + 2,)
+    assert_close(y, pad(distinct(3), 10**6, mode))
+    assert pad_to(x, 10**6, mode=mode)[0].numblocks == (x.numblocks[0] + 1,)
+    assert {part.numblocks for part in pad_batch([x], 10**6, mode=mode)} == {(1, 1)}
+    assert pad_adjoint(x, -(10**6)).numblocks[0] <= 5
+
+
+def test_large_chunks_stay_within_dasks_preferred_size():
+    with dask.config.set({"array.chunk-size": "1 MiB"}):
+        y = pad(da.ones((3, 3)), 2000, "wrap")
+    assert 2**19 < 8 * np.prod([max(sizes) for sizes in y.chunks]) <= 2**20
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill", "misfit"),
+    [
+        ("M8[D]", np.array(["2020-02-29"], "M8[D]"), None),
+        ("M8[D]", np.array(["2020-02-29"], "M8[s]"), np.array(["2020-02-29T12"], "M8[s]")),
+        ("U3", np.array(["ab"]), np.array(["long"])),
+        ("u1", np.array([255]), np.array([256])),
+    ],
+)
+def test_a_lazy_fill_is_checked_as_on_numpy(dtype, fill, misfit):
+    x = np.arange(3).astype(dtype)
+    lazy = da.from_array(x, chunks=2)
+    assert_same(pad(lazy, 1, value=da.from_array(fill, chunks=((0, 1),))), pad(x, 1, value=fill))
+    if misfit is not None:
+        y = pad(lazy, 1, value=da.from_array(misfit))
+        with pytest.raises(ValueError, match="does not fit"):
+            y.compute()
 
 
 def test_a_pole_over_empty_chunks():
@@ -143,13 +174,14 @@ def test_masked_chunks():
 def test_refusals():
     x = da.ones(4, chunks=2)
     with pytest.raises(ValueError, match="compute_chunk_sizes"):
-        pad(x[x > 0], 1)
+        pad(x.map_blocks(np.unique, chunks=((np.nan, np.nan),), dtype=float), 1)
     with pytest.raises(ValueError, match="Use larger chunks"):
-        pad(x, 10**12)
+        pad(x, 10**15)
     with pytest.raises(TypeError, match="written in place"):
         pad(x, 0, out=x)
 
 
+@pytest.mark.slow
 def test_a_cluster_of_two_processes(client):
     x, widths = distinct((12, 10, 8)), [(1, 30), (2, 2), (3, 1)]
     modes = ["reflect", Pole(2, sign=-1), "circular"]

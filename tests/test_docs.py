@@ -27,7 +27,9 @@ PUBLIC = {name: getattr(module, name) for module in MODULES for name in module._
 def run_examples(text, name, names):
     test = doctest.DocTestParser().get_doctest(text, {}, name, name, 0)
     test.globs = names
-    assert doctest.DocTestRunner().run(test, clear_globs=False).failed == 0
+    results = doctest.DocTestRunner().run(test, clear_globs=False)
+    assert results.attempted > 0 and results.failed == 0
+    return {word for example in test.examples for word in re.findall(r"\w+", example.source)}
 
 
 def run_command(command, cli):
@@ -43,7 +45,7 @@ def run_command(command, cli):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstring(name):
-    run_examples(PUBLIC[name].__doc__, name, {"np": np, "torch": torch, **PUBLIC})
+    assert name in run_examples(PUBLIC[name].__doc__, name, {"np": np, "torch": torch, **PUBLIC})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -69,8 +71,14 @@ def test_page(page, cli, request):
 
 
 def test_the_reference_lists_every_name():
-    text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in PUBLIC if re.sub(r"[123]d$", "", name) not in text] == []
+    listed = set()
+    for line in (ROOT / "docs/api.md").read_text().partition("## Environment")[0].splitlines():
+        # A name counts where it opens a piece of code, in a table's first column or as a mode.
+        cell = line.split("|")[1] if line.startswith("| `") else line * ("mode classes" in line)
+        names = re.findall(r"(?:^|\s)`(?:anypad\.\w+\.)?(\w+)[`(]", cell)
+        ranks = ["1d", "2d", "3d"] if "each `1d`, `2d` and `3d`" in cell else [""]
+        listed |= {name + rank for name in names for rank in ranks}
+    assert set(PUBLIC) - listed == set()
 
 
 def test_the_table_of_modes_is_current():

@@ -62,6 +62,12 @@ def test_objects_are_referenced_and_not_copied():
     assert [id(item) for item in padded] == [id(fill), id(cell), id(cell)]
 
 
+@pytest.mark.parametrize("make", [dict, set, tuple])
+def test_an_equal_object_is_not_taken_for_an_earlier_fill(make):
+    fills = [make([(1, 2), (3, 4), (5, 6)]) for _ in range(2)]
+    assert all(pad(np.array([None]), 1, value=fill)[0] is fill for fill in fills)
+
+
 TORCH_DTYPES = "bool uint8 int8 uint16 int16 uint32 uint64 float16 bfloat16 complex64 float8_e5m2"
 
 
@@ -112,6 +118,7 @@ def test_channels_last_is_kept_with_one_channel():
     assert pad(x, 1, axes=(2, 3)).stride() == (36, 1, 6, 1)
 
 
+@pytest.mark.slow
 def test_more_cells_than_32_bits_count():
     x = np.zeros((2**16 + 1, 2**15), "u1")  # Its untouched pages take no memory.
     x[-1, -2:] = 7, 9

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 
 import anypad
 from anypad import Dirichlet, Neumann, Pole, Sides, Statistic, pad, pad_adjoint, unpad
@@ -110,3 +111,17 @@ def test_a_remembered_call_does_not_excuse_an_equal_but_wrong_argument(mutable):
 def test_an_output_too_large_to_allocate_fails_at_once(mutable, engine, mode):
     with pytest.raises(MemoryError):
         pad(mutable([1.0, 2.0]), 10**15, mode)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: pad(x[0].requires_grad_(), 10**12, "median"),
+        lambda x: pad(x[0], 10**12, value=torch.ones((), requires_grad=True)),
+        lambda x: torch.vmap(lambda row: pad(row, 10**12, "extrapolate"))(x),
+        lambda x: torch.vmap(lambda row: pad_adjoint(row, -(10**12), "wrap"))(x),
+    ],
+)
+def test_pytorchs_own_operations_raise_memory_error_too(call):
+    with pytest.raises(MemoryError):
+        call(torch.ones(2, 3))

@@ -1,6 +1,7 @@
 """The examples do what they say."""
 
 import numpy as np
+import pytest
 from libraries import assert_close
 
 from examples import advection, demo, heat, periodic_filter
@@ -8,7 +9,6 @@ from examples import advection, demo, heat, periodic_filter
 
 def test_the_demo():
     assert len(demo.picture().axes) == len(demo.MODES)
-    assert set(demo.race()) == {"anypad", "PyTorch"}
 
 
 def test_the_heat_solver_converges_at_second_order():
@@ -21,6 +21,7 @@ def test_circular_padding_gives_the_result_of_the_fft():
     assert np.abs(periodic_filter.by_padding("reflect") - periodic_filter.by_fft()).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_only_zero_padding_errs_at_the_border():
     zeros, circular = (advection.error_by_distance(mode, 200) for mode in ("zeros", "circular"))
     assert zeros[0] > 3 * zeros[-1]

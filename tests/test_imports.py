@@ -1,35 +1,88 @@
-"""Imports flow one way."""
+"""Imports flow one way, and each library's private names stand in one file."""
 
 import ast
 import graphlib
 from pathlib import Path
 
+import pytest
+
 SOURCE = Path(__file__).parents[1] / "src"
 LAYERS = [
-    *("_native", "_types", "_settings", "_toolkit", "_layout", "_modes", "_arguments", "_plan"),
-    *("_fills", "_rules", "_engines", "_backends", "_calls", "_functional", "_sizes"),
-    *("compat", "nn", "audit", "_cli", "__main__"),
+    *("_native", "_symbolic", "_cores", "_types", "_settings", "_toolkit", "_layout", "_modes"),
+    *("_arguments", "_plan", "_fills", "_rules", "_engines", "_backends", "_calls", "_functional"),
+    *("_sizes", "compat", "nn", "audit", "_cli", "__main__"),
 ]
+PATHS = {
+    ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in SOURCE.rglob("*.py*")
+    if path.suffix != ".pyc"
+}
+TREES = {name: ast.parse(path.read_text()) for name, path in PATHS.items()}
 
 
-def imports():
-    paths = {
-        ".".join(p.relative_to(SOURCE).with_suffix("").parts): p for p in SOURCE.rglob("*.py*")
-    }
-    paths = {name.removesuffix(".__init__"): p for name, p in paths.items() if p.suffix != ".pyc"}
-    found = {name: set() for name in paths}
-    for name, path in paths.items():
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module in paths:
-                wanted = [f"{node.module}.{alias.name}" for alias in node.names]
-                found[name] |= {each if each in paths else node.module for each in wanted}
-    return found
+def imported_names(tree):
+    """Each dotted name that is imported, at any depth of the module."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_no_module_imports_from_a_higher_layer():
+def our_modules(tree):
+    names = [name for name in imported_names(tree) if name.partition(".")[0] == "anypad"]
+    return {name if name in TREES else name.rpartition(".")[0] for name in names}
+
+
+def imports_from_above(name, tree):
     def layer(name):
         return len(LAYERS) if name == "anypad" else LAYERS.index(name.split(".")[1])
 
-    graph = imports()
-    assert [(a, b) for a in graph for b in graph[a] if layer(b) > layer(a)] == []
+    return [other for other in our_modules(tree) if layer(other) > layer(name)]
+
+
+def test_no_module_imports_from_a_higher_layer():
+    assert {name: found for name in TREES if (found := imports_from_above(name, TREES[name]))} == {}
+    graph = {name: our_modules(tree) for name, tree in TREES.items()}
     assert "anypad._plan" in graphlib.TopologicalSorter(graph).static_order()  # Raises on a cycle.
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import anypad",
+        "import anypad.nn as x",
+        "from anypad import nn",
+        "from anypad.nn import Pad",
+    ],
+)
+def test_each_form_of_import_is_seen(line):
+    assert imports_from_above("anypad._plan", ast.parse(f"def late():\n    {line}"))
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def defined_names():
+    """What anypad itself defines or assigns, and the methods of every named tuple."""
+    names = {"_replace", *[part for name in TREES for part in name.split(".")]}
+    for node in [node for tree in TREES.values() for node in ast.walk(tree)]:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            names.add(node.name)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            names.add(getattr(node, "id", getattr(node, "attr", "")))
+    return names - {"_meta", "_parameters"}  # These we define only to override Dask's.
+
+
+def foreign_private_names(tree, defined):
+    used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)} - defined
+    imported = [name for name in imported_names(tree) if not name.startswith("anypad")]
+    return set(filter(is_private, used | {part for name in imported for part in name.split(".")}))
+
+
+def test_private_names_of_other_libraries_stand_in_their_own_files():
+    defined = defined_names()
+    users = {name for name, tree in TREES.items() if foreign_private_names(tree, defined)}
+    assert users == {"anypad._backends.torch_private", "anypad._backends.dask_private"}

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from jobs import distinct
 from libraries import CONVERTERS, MUTABLE, assert_same
 
@@ -57,6 +59,34 @@ def test_memory_that_cannot_be_written_is_refused():
             fill_halo(y, 1)
         with pytest.raises(ValueError, match=message):
             pad(y[:3] * 1, 1, out=y)
+
+
+@given(st.lists(st.tuples(st.integers(3, 4), st.integers(0, 13)), min_size=1, max_size=3))
+def test_memory_is_refused_just_when_its_cells_overlap(mutable, axes):
+    shape, steps = zip(*axes, strict=True)
+    memory, x = mutable(np.zeros(200)), distinct([n - 2 for n in shape])
+    if isinstance(memory, np.ndarray):
+        y = np.lib.stride_tricks.as_strided(memory, shape, [8 * step for step in steps])
+    else:
+        y = memory.as_strided(shape, steps)
+    if len({np.dot(index, steps) for index in np.ndindex(shape)}) == np.prod(shape):
+        assert_same(pad(mutable(x), 1, "wrap", out=y), np.pad(x, 1, "wrap"))
+        return
+    for call in (lambda: pad(mutable(x), 1, out=y), lambda: fill_halo(y, 1, 1)):
+        with pytest.raises(ValueError, match="share memory"):
+            call()
+    assert not memory.any()
+
+
+@pytest.mark.parametrize("frozen", ["data", "mask"])
+def test_a_masked_array_that_is_partly_read_only_is_left_whole(frozen):
+    parts = {"data": np.arange(4.0), "mask": np.array([True, False, False, True])}
+    parts[frozen].flags.writeable = False
+    y = np.ma.MaskedArray(**parts)
+    for call in (lambda: fill_halo(y, 1, "wrap"), lambda: pad(np.ma.ones(2), 1, out=y)):
+        with pytest.raises(ValueError, match="read-only"):
+            call()
+        assert (y.data.tolist(), y.mask.tolist()) == ([0, 1, 2, 3], [True, False, False, True])
 
 
 @pytest.mark.parametrize("name", sorted(set(CONVERTERS) - {*MUTABLE}))

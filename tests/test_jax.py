@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from jax.test_util import check_grads
 from jobs import LINEAR, distinct, jobs
 from libraries import assert_close, assert_same
@@ -43,7 +44,7 @@ def test_jit_vmap_and_derivatives(function):
     check_grads(jax.jit(lambda x: jnp.sin(function(x))), (batch[0],), order=2, eps=1e-6)
 
 
-@settings(max_examples=25)
+@examples(0.25)
 @given(jobs(LINEAR))
 def test_the_gradient_is_the_adjoint_and_the_tangent_is_the_linear_part(job):
     x, upstream = jnp.asarray(job.data()), job.upstream()

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from jobs import COPYING, EVERY, LINEAR, jobs, relaid
 from libraries import assert_close, assert_same, to_numpy
@@ -17,7 +18,7 @@ def check_pad(job, x, given):
     return result
 
 
-@settings(max_examples=60)
+@examples(0.6)
 @given(jobs(EVERY), st.sampled_from(["float64", "complex128"]))
 def test_every_library_equals_the_reference(asarray, job, dtype):
     x = job.data(dtype)
@@ -26,13 +27,13 @@ def test_every_library_equals_the_reference(asarray, job, dtype):
     assert getattr(result, "device", None) == getattr(given, "device", None)
 
 
-@settings(max_examples=200)
+@examples(2)
 @given(jobs(EVERY))
 def test_every_engine_equals_the_reference(mutable, engine, job):
     check_pad(job, job.data(), mutable(job.data()))
 
 
-@settings(max_examples=200)
+@examples(2)
 @given(jobs(COPYING, ranks=(0, 4), sizes=(0, 4), widths=(-2, 5)), st.data())
 def test_any_strides_in_and_out(engine, job, data):
     x = data.draw(relaid(job.data("int16")))
@@ -53,19 +54,19 @@ def check_transpose(job, convert, dtype):
     np.testing.assert_allclose(np.vdot(x, sums), np.vdot(linear_part, y), rtol=1e-9, atol=1e-9)
 
 
-@settings(max_examples=60)
+@examples(0.6)
 @given(jobs(LINEAR), st.sampled_from(["float64", "complex128"]))
 def test_adjoint_is_the_transpose_in_every_library(asarray, job, dtype):
     check_transpose(job, asarray, dtype)
 
 
-@settings(max_examples=150)
+@examples(1.5)
 @given(jobs(LINEAR) | jobs(COPYING))
 def test_adjoint_is_the_transpose_in_every_engine(mutable, engine, job):
     check_transpose(job, mutable, "float64")
 
 
-@settings(max_examples=150)
+@examples(1.5)
 @given(jobs(EVERY, widths=(0, 7)), st.sampled_from(["float32", "float64"]), st.data())
 def test_fill_halo_restores_what_pad_made(engine, job, dtype, data):
     x = job.data(dtype)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import reference
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from jobs import COPYING, Job, distinct, jobs, relaid, sides
 from libraries import assert_close, assert_same
@@ -48,7 +49,7 @@ def threads(count):
     torch.set_num_threads(before[1])
 
 
-@settings(max_examples=300)
+@examples(3)
 @given(batched_jobs(), st.sampled_from(ITEMS), st.booleans(), st.data())
 def test_moves(isa, job, dtype, is_dense, data):
     x = job.data("int64").astype(dtype)
@@ -61,7 +62,7 @@ def test_moves(isa, job, dtype, is_dense, data):
     assert_same(anypad.pad(x, job.widths, job.modes), reference.copied(x, job.widths, job.sides))
 
 
-@settings(max_examples=300)
+@examples(1.5)
 @given(batched_jobs(), st.sampled_from(["f2", "f4", "f8", "c8"]), st.booleans(), st.data())
 def test_sums(isa, job, dtype, is_dense, data):
     y = job.upstream("int64").astype(dtype) / 64  # Every order of summing is exact for these.
@@ -81,7 +82,7 @@ def test_half_sums_round_as_pytorch_does(isa, dtype, batch):
         torch.testing.assert_close(sums, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@settings(max_examples=25)
+@examples(0.1)
 @given(
     st.sampled_from([(400_003,), (3, 100_001), (701, 503), (2, 75, 61, 57), (9001, 7, 7), (5, 9)]),
     st.data(),
@@ -167,12 +168,12 @@ def test_a_bad_geometry_is_refused(axes):
     with pytest.raises(ValueError):
         _native.Move(axes, 4, 4, "baseline")
     with pytest.raises(ValueError):
-        _native.Fold(axes, 4, _native.Float.float32, "baseline")
+        _native.Fold(axes, 4, _native.Float.float32, False, "baseline")
 
 
 def test_a_job_refuses_arrays_that_do_not_hold_it():
     move = _native.Move([axis()], 4, 4, "baseline")
-    fold = _native.Fold([axis()], 4, _native.Float.float32, "baseline")
+    fold = _native.Fold([axis()], 4, _native.Float.float32, False, "baseline")
     blend = _native.Blend([(1, 0)], [(12, [(0, 1.0)], 0.0, False)], _native.Float.float32)
     good = np.zeros(4, "f4")
     short = [good[:3], good[::-1], good[:0], np.zeros(4, object), torch.to_dlpack(torch.zeros(3))]

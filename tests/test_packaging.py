@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from anypad import _native
+
 ROOT = Path(__file__).parents[1]
 
 pytestmark = pytest.mark.network
@@ -18,8 +20,8 @@ def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-def check_install(source, target):
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, source)
+def check_install(source, target, *options):
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, source, *options)
     # -S leaves out the editable install, and PYTHONPATH brings back the dependencies.
     environment = {"PYTHONPATH": os.pathsep.join([str(target), sysconfig.get_path("purelib")])}
     found = run(sys.executable, "-S", ROOT / "tests/check_wheel.py", cwd=target, env=environment)
@@ -38,4 +40,7 @@ def test_a_git_url(tmp_path):
     shutil.copytree(ROOT, clone, ignore=shutil.ignore_patterns(".*", "build", "__pycache__"))
     for command in ("init", "add .", "-c user.name=test -c user.email= commit -m test"):
         run("git", *command.split(), cwd=clone)
-    check_install(f"git+{clone.as_uri()}", tmp_path / "site")
+    # Built with a user's own flags: no optimisation, and AVX2 without the F16C that goes with it.
+    flags = "-mavx2" if "avx2" in _native.instruction_sets() else ""
+    options = "-Ccmake.build-type=None", f"-Ccmake.define.CMAKE_CXX_FLAGS={flags}"
+    check_install(f"git+{clone.as_uri()}", tmp_path / "site", *options)

@@ -6,7 +6,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from layers import geometries, layer_of, noise
 from torch.testing import assert_close
@@ -51,7 +52,7 @@ def windows_of(x, options, modes, ceil_mode):
     return tuple(map(len, slices)), [padded[index] for index in itertools.product(*slices)]
 
 
-@settings(max_examples=150)
+@examples(1.5)
 @given(geometries(), st.booleans(), st.sampled_from(["max", "mean", "mean of real"]), st.data())
 def test_pools_reduce_their_windows(geometry, ceil_mode, kind, data):
     sizes, options = geometry

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from jobs import distinct
 from libraries import assert_same, to_numpy
@@ -35,7 +36,7 @@ def test_lists():
     assert_same(pad_batch([[], [1]])[0], np.array([[0], [1]]))
 
 
-@settings(max_examples=40)
+@examples(0.4)
 @given(
     st.lists(st.tuples(st.integers(1, 5), st.integers(1, 3)), min_size=1, max_size=3),
     st.sampled_from([None, 0]),

@@ -3,45 +3,20 @@
 import copy
 import pickle
 
-import onnxruntime
 import pytest
 import torch
 import torch._inductor.config
+from layers import LAYERS
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from tracers import as_onnx
 
-import anypad
-from anypad import Dirichlet, Neumann, Pole, Sides, nn
-
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-
-
-class Functions(torch.nn.Module):
-    def forward(self, x):
-        x = anypad.pad(x, {-1: (9, 2), -2: (-1, 1)}, {-1: "reflect", -2: "linear_ramp"})
-        return anypad.pad_adjoint(x, 1, "symmetric", axes=(2, 3))
-
-
-LAYERS = {
-    "functions": Functions,
-    "flat pads": lambda: torch.nn.Sequential(nn.CircularPad2d((1, 2, 0, 1)), nn.ZeroPad1d(1)),
-    "walls": lambda: nn.Pad(
-        2, [Sides(Dirichlet(torch.ones(1, 2, 1, 1)), Neumann(0.5)), "antireflect"], axes=(-2, -1)
-    ),
-    "globe": lambda: nn.Conv2d(2, 2, 3, padding=1, padding_mode=[Pole(-1), "circular"]),
-    "strided same": lambda: nn.Conv2d(2, 2, 4, 2, "same", padding_mode=("zeros", "circular")),
-    "strided zeros": lambda: nn.Conv2d(2, 2, 3, 2, "same"),
-    "partial": lambda: nn.Conv2d(2, 2, 3, 1, "causal", padding_mode="partial"),
-    "transposed": lambda: nn.ConvTranspose2d(2, 2, 3, 2, "same", padding_mode=("reflect", "wrap")),
-    "max": lambda: nn.MaxPool2d(3, 2, "same", padding_mode=(None, "circular")),
-    "average": lambda: nn.AvgPool2d(3, 1, "causal", False, False, padding_mode=(None, "edge")),
-}
+from anypad import Sides, nn, pad_to
 
 
 @pytest.fixture(params=LAYERS)
 def layer(request):
     torch.manual_seed(0)
-    torch._dynamo.reset()
     return LAYERS[request.param]()
 
 
@@ -54,13 +29,53 @@ def check_with_gradients(run, layer, shape=(3, 2, 7, 10)):
     assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
-def test_dynamo_traces_each_layer_once_for_all_sizes(layer):
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+class AllLayers(torch.nn.Module):
+    """They share one compilation."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.ModuleList(make() for make in LAYERS.values())
+
+    def forward(self, x):
+        return torch.cat([layer(x).flatten() for layer in self.layers])
+
+
+@pytest.fixture
+def inductor():
+    """PyTorch 2.13 may load a convolution's backward pass that was built for other sizes."""
+    torch.compiler.reset()
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@pytest.mark.slow
+def test_compiled_for_one_size(inductor):
+    layers = AllLayers()
+    check_with_gradients(torch.compile(layers, fullgraph=True, dynamic=False), layers)
+
+
+@pytest.mark.slow
+def test_compiled_once_for_all_sizes(inductor, layer):
+    """One by one, because symbolic sizes make the time grow faster than the program."""
+    # Inductor compiles PyTorch's own convolution again for a new width or a greater height.
+    is_convolution = hasattr(layer, "weight")
+    backend = "eager" if is_convolution else "inductor"
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for shape in [(3, 2, 17, 20), (4, 2, 18, 24), (5, 2, 23, 26)]:
             check_with_gradients(compiled, layer, shape)
+    if is_convolution:
+        torch.compiler.reset()
+        compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+        for shape in [(3, 2, 17, 20), (4, 2, 14, 20)]:
+            check_with_gradients(compiled, layer, shape)
 
 
+@pytest.mark.slow
 def test_dynamic_sizes_on_both_sides_of_a_width():
     layer = nn.Pad((7, 9), Sides("reflect", "antisymmetric"), axes=-1)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -68,42 +83,25 @@ def test_dynamic_sizes_on_both_sides_of_a_width():
         check_with_gradients(compiled, layer, (2, size))
 
 
-@pytest.mark.parametrize(
-    ("names", "dynamic"),
-    [(LAYERS, False), *[([name], True) for name in LAYERS]],  # Alone, they compile sooner.
-    ids=["static", *[f"dynamic {name}" for name in LAYERS]],
-)
-# PyTorch 2.13 may load a convolution's backward pass that an earlier run built for other sizes.
-@torch._inductor.config.patch(fx_graph_cache=False)
-@torch._functorch.config.patch(enable_autograd_cache=False)
-def test_the_default_backend(names, dynamic):
-    torch._dynamo.reset()
-    layers = torch.nn.ModuleList(LAYERS[name]() for name in names)
-
-    def run(x):
-        return torch.cat([layer(x).flatten() for layer in layers])
-
-    run.parameters = layers.parameters
-    compiled = torch.compile(run, fullgraph=True, dynamic=dynamic)
-    for shape in [(3, 2, 17, 20), (4, 2, 19, 24)][: 1 + dynamic]:
-        check_with_gradients(compiled, run, shape)
+@pytest.mark.slow
+def test_exported_for_one_size():
+    layers, x = AllLayers().eval(), torch.rand(3, 2, 7, 10)
+    program = torch.export.export(layers, (x,), strict=True)
+    for run in (program.module(), as_onnx(program)):
+        assert_close(run(x), layers(x), rtol=1e-4, atol=1e-5)
 
 
-def test_export(layer):
-    x, size = torch.rand(3, 2, 17, 20), torch.export.Dim.DYNAMIC
-    assert_close(torch.export.export(layer, (x,), strict=True).module()(x), layer(x))
-    program = torch.export.export(layer, (x,), dynamic_shapes=[{0: size, 2: size, 3: size}])
-    other = torch.rand(5, 2, 22, 26)
-    assert_close(program.module()(other), layer(other))
+@pytest.mark.slow
+def test_an_exported_program_compiles_with_its_gradient(inductor):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return pad_to(x, (16, 16), axes=(2, 3), side="both", mode=["reflect", "edge"])[0]
 
-
-def test_onnx(layer):
-    x = torch.rand(3, 2, 7, 10)
-    model = torch.onnx.export(layer.eval(), (x,), verbose=False).model_proto
-    assert {node.domain for node in model.graph.node} == {""}
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    (y,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
-    assert_close(torch.from_numpy(y), layer(x), rtol=1e-4, atol=1e-5)
+    x = torch.rand(3, 20, 9, 11).contiguous(memory_format=torch.channels_last)
+    sizes = dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC)
+    program = torch.export.export(Model(), (x,), dynamic_shapes=[sizes]).module()
+    results = torch.compile(program, dynamic=False)(x.requires_grad_()), Model()(x)
+    assert_close(*[torch.autograd.grad(y.square().sum(), x) for y in results])
 
 
 def test_func(layer):

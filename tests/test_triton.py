@@ -7,7 +7,8 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from effort import examples
+from hypothesis import given
 from hypothesis import strategies as st
 from jobs import COPYING, EVERY, distinct, jobs
 from libraries import assert_close, assert_same
@@ -40,7 +41,7 @@ def strided(draw, values, device):
     return spaced.permute(np.argsort(order).tolist())
 
 
-@settings(max_examples=60)
+@examples(0.6)
 @given(JOBS, st.sampled_from(["uint8", "float16", "float32", "int64", "complex64"]), st.data())
 def test_forward_is_one_launch_and_equals_the_reference(device, launches, job, dtype, data):
     launches.clear()
@@ -49,7 +50,7 @@ def test_forward_is_one_launch_and_equals_the_reference(device, launches, job, d
     assert len(launches) == (0 not in job.padded_shape)
 
 
-@settings(max_examples=30)
+@examples(0.3)
 @given(jobs(COPYING, ranks=(0, 3), sizes=(1, 5), widths=(-2, 5)), st.data())
 def test_the_adjoint_is_one_launch_and_the_transpose(device, launches, job, data):
     launches.clear()
@@ -60,7 +61,7 @@ def test_the_adjoint_is_one_launch_and_the_transpose(device, launches, job, data
     assert_close(np.vdot(x, sums.cpu().numpy()), np.vdot(linear_part, y))
 
 
-@settings(max_examples=30)
+@examples(0.3)
 @given(jobs(EVERY))
 def test_other_modes_fall_back(device, job):
     x = job.data()
@@ -91,13 +92,14 @@ def test_offsets_beyond_32_bits(device, launches):
 
 
 @pytest.mark.gpu
-@settings(max_examples=50)
+@examples(0.5)
 @given(jobs(EVERY))
 def test_the_portable_engine_on_a_gpu(job):
     x = job.data()
     assert_close(anypad.pad(torch.tensor(x, device="cuda"), job.widths, job.modes), job.expected(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernels_compile(capability, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

@@ -7,6 +7,7 @@ import pytest
 import xarray as xr
 from jobs import distinct
 from libraries import assert_same
+from xarray.core import indexing
 
 from anypad import Dirichlet, Pole, pad, pad_adjoint, pad_batch, pad_to, unpad
 
@@ -63,6 +64,7 @@ def test_cropping_keeps_every_coordinate(globe):
         np.arange(6) * np.timedelta64(90, "m"),
         pd.date_range("2024-02-27", periods=6),
         pd.date_range("2024-03-30 23:00", periods=6, freq="h", tz="Europe/Paris"),
+        pd.date_range("2024-03-30 23:00", periods=6, freq="h", tz="Asia/Tokyo", unit="ns"),
     ],
 )
 def test_numbers_and_times_continue(whole):
@@ -115,6 +117,33 @@ def test_a_batch_of_unlike_items():
     assert pad_batch([a, b])[0].name is None
     with pytest.raises(TypeError, match="dask.Array and numpy.ndarray"):
         pad_batch([a.chunk(1), b])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: pad(x, 1, "wrap"),
+        lambda x: pad_adjoint(x, (1, 0), "wrap"),
+        lambda x: pad_to(x, (4, 4, 4)),
+        lambda x: pad_batch([xr.DataArray(VALUES, dims=x.dims), x]),
+    ],
+)
+def test_a_variable_that_is_not_cached_is_read_once(call):
+    reads = []
+
+    class Stored(xr.backends.BackendArray):
+        shape, dtype = VALUES.shape, VALUES.dtype
+
+        def __getitem__(self, key):
+            reads.append(key)
+            return VALUES[key.tuple]
+
+    class Engine(xr.backends.BackendEntrypoint):
+        def open_dataset(self, name, *, drop_variables=None):
+            return xr.Dataset({name: (tuple("zyx"), indexing.LazilyIndexedArray(Stored()))})
+
+    call(xr.open_dataarray("wind", engine=Engine, cache=False))
+    assert len(reads) == 1
 
 
 def test_an_unknown_name_is_an_error(globe):

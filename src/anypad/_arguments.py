@@ -8,6 +8,7 @@ from anypad._modes.base import Mode
 from anypad._modes.copying import ZEROS, Constant
 from anypad._modes.names import is_bare_number, resolve, sides_of
 from anypad._modes.pole import Pole
+from anypad._symbolic import holds_now
 from anypad._types import Axes, Pair, Widths, as_integer, as_plain
 
 SideModes = tuple[Mode, Mode]
@@ -94,7 +95,7 @@ def _read_flat(items: list[Any], named: list[int], *, is_axes_given: bool) -> Pa
             f"Write it in (before, after) pairs: {', or '.join(readings)}"
         )
     before, after = flat[0], flat[-1]
-    if is_axes_given and len(named) == 2 and before != after:
+    if is_axes_given and len(named) == len(flat) == 2 and holds_now(before != after):
         raise ValueError(
             f"widths ({before}, {after}) with two axes is ambiguous. Write it in pairs: "
             f"{[(before, before), (after, after)]} for one width per axis, or "

@@ -14,6 +14,7 @@ from anypad._fills import Fills, read_fills
 from anypad._modes.base import Mode
 from anypad._modes.names import Sides
 from anypad._plan import Plan, make_plan, unpadded_shape
+from anypad._symbolic import holds_now
 from anypad._types import Array, Pair, Shape
 
 # Arguments are keyed by their marshalled form: that is quick, takes lists and dicts, and tells
@@ -106,7 +107,7 @@ def _read(
 
 def _refuse_crops(pairs: Mapping[int, Pair], function: str) -> None:
     for axis, (before, after) in pairs.items():
-        if before < 0 or after < 0:
+        if holds_now(before < 0) or holds_now(after < 0):
             raise ValueError(
                 f"{function} needs widths of 0 or more, but axis {axis} has ({before}, {after}): "
                 "cells that were cropped are gone. Only pad and pad_adjoint take negative widths"

@@ -2,15 +2,16 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from anypad._arguments import SideModes
 from anypad._plan import Border, Plan
+from anypad._symbolic import holds_now
 from anypad._toolkit import DType, Toolkit, is_number
-from anypad._types import Array
+from anypad._types import Array, type_name
 
 # By Border.key: a Python number, or an array of the padded array's library, dtype and rank.
 Fills: TypeAlias = dict[tuple[int, bool], Any]
@@ -56,14 +57,19 @@ def _read_fill(fill: Any, kit: Toolkit, adopt: Callable[[Any], Array]) -> Any:
         fill = fill.item()  # A long double stays as it is, and goes on as an array.
     elif isinstance(fill, numbers.Number) and not is_number(fill):
         fill = float(fill)  # type: ignore[arg-type]
-    return read_number(fill, kit.info) if is_number(fill) else adopt(fill)
+    if not is_number(fill):
+        return adopt(fill)
+    kit.pin_sign(fill)
+    return read_number(fill, kit.info)
 
 
 def read_number(number: complex, dtype: DType) -> complex:
     """The number as the Python type of the dtype's kind."""
     if isinstance(number, complex):
         if dtype.kind == "complex":
-            return complex(_read_real(number.real, dtype), _read_real(number.imag, dtype))
+            _read_real(number.real, dtype)
+            _read_real(number.imag, dtype)
+            return number
         if number.imag != 0:
             raise _misfit(number, dtype, "real numbers")
         number = number.real
@@ -93,10 +99,18 @@ def _misfit(number: Any, dtype: DType, holds: str) -> ValueError:
     )
 
 
+def has_own_arithmetic(array: Any) -> bool:
+    """True for a subclass of ndarray that gives its numbers a meaning, as a unit does."""
+    if not isinstance(array, np.ndarray):
+        return False
+    return type(array).__array_ufunc__ is not np.ndarray.__array_ufunc__
+
+
 def read_values(fill: Any, dtype: DType) -> np.ndarray:
     """A fill that lies in host memory, once it is sure that the dtype holds all its values."""
     if np.ma.is_masked(fill):
         raise ValueError("a fill cannot be masked: constant cells are always unmasked")
+    refuse_own_arithmetic(fill if isinstance(fill, (list, tuple)) else [fill], "the fill")
     values = np.asarray(fill)
     if values.dtype.kind == "V" and np.can_cast(values.dtype, np.float64):
         values = values.astype(np.float64)  # bfloat16 and its kin, which NumPy gets from JAX.
@@ -114,6 +128,15 @@ def read_values(fill: Any, dtype: DType) -> np.ndarray:
         if not dtype.is_inexact and part.dtype.kind == "f" and (part % 1).any():
             _read_real(part[part % 1 != 0][0].item(), dtype)
     return values
+
+
+def refuse_own_arithmetic(arrays: Sequence[Any], what: str) -> None:
+    for array in arrays:
+        if type(array) not in (int, float) and has_own_arithmetic(array):
+            raise TypeError(
+                f"{what} holds a {type_name(array)}, whose meaning, such as a unit, would be lost. "
+                "Give plain numbers, or make the array and its fill one such array each"
+            )
 
 
 def check_kind(fill: DType, dtype: DType) -> None:
@@ -134,12 +157,13 @@ def _shaped(fill: Array, border: Border, plan: Plan, kit: Toolkit) -> Array:
         )
     shape = (1,) * (rank - len(given)) + given
     for axis, length in zip(plan.axes, shape, strict=True):
-        if length == 1:
+        if holds_now(length == 1):
             continue
-        if axis.number == border.axis or length != axis.size or (length == 0 and axis.borders):
+        is_empty = holds_now(length == 0) and axis.borders
+        if axis.number == border.axis or holds_now(length != axis.size) or is_empty:
             wanted = [1 if other.number == border.axis else other.size or 1 for other in plan.axes]
             raise ValueError(
                 f"the fill of axis {border.axis} has shape {given}, which does not fit an array of "
                 f"shape {plan.shape}. It must broadcast to {tuple(wanted)}"
             )
-    return fill if shape == given else fill[(*[None] * (rank - len(given)), ...)]
+    return fill if len(given) == rank else fill[(*[None] * (rank - len(given)), ...)]

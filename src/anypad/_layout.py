@@ -9,6 +9,8 @@ import numpy as np
 
 from anypad._types import Pair, Shape
 
+_ANY_ADDRESS = 4096
+
 
 class Layout(NamedTuple):
     shape: Shape
@@ -71,3 +73,20 @@ def overlap(address: int, layout: Layout, other_address: int, other: Layout) -> 
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
     return np.shares_memory(stand_in(address, layout), stand_in(other_address, other))
+
+
+def overlaps_itself(layout: Layout) -> bool:
+    """True if two cells share a byte, as in a broadcast view or a view of sliding windows."""
+    if 0 in layout.shape or layout.itemsize == 0:
+        return False
+    axes = sorted((abs(s), n) for n, s in zip(layout.shape, layout.strides, strict=True) if n > 1)
+    reach = layout.itemsize
+    for count, (stride, size) in enumerate(axes):
+        if stride < reach:  # Axes may interleave, so ask if the first slab meets any later one.
+            shape, strides = tuple(n for _, n in axes[:count]), tuple(s for s, _ in axes[:count])
+            first = Layout(shape, strides, layout.itemsize)
+            later = Layout((*shape, size - 1), (*strides, stride), layout.itemsize)
+            if overlap(_ANY_ADDRESS, first, _ANY_ADDRESS + stride, later):
+                return True
+        reach += stride * (size - 1)
+    return False

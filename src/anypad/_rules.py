@@ -1,9 +1,11 @@
 """How much a convolution or a pool pads, apart from what it pads with."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from anypad._arguments import read_pair
+from anypad._symbolic import holds_now, maximum, minimum
 from anypad._types import Pair, as_integer, as_plain, as_positive
 
 RULES = ("valid", "same", "same_lower", "centered", "causal", "full")
@@ -13,7 +15,8 @@ Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 AxisPadding: TypeAlias = str | Pair
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     """A kernel along one axis."""
 
     kernel_size: int
@@ -33,7 +36,7 @@ class Window(NamedTuple):
         if self.padding in ("same", "same_lower"):
             total = span - (size - 1) % self.stride if self.stride > 1 else span
             if span < self.stride - 1:
-                total = (total + abs(total)) // 2  # max(0, total), with no branch for a tracer.
+                total = maximum(total, 0)
             less, more = total // 2, total - total // 2
             return (less, more) if self.padding == "same" else (more, less)
         fixed = {"valid": (0, 0), "causal": (span, 0), "full": (span, span)}
@@ -43,14 +46,16 @@ class Window(NamedTuple):
         """With `ceil`, a last window may hang over the end, if it starts before the data ends."""
         before, after = self.pair(size)
         room = before + size + after - self.span - 1 + (self.stride - 1 if ceil else 0)
-        if room < 0:
+        if holds_now(room < 0):
             raise ValueError(
                 f"the output would be empty: spatial axis {axis} has {size} cells, "
                 f"{before + size + after} with its padding, but the kernel covers "
                 f"{self.span + 1}. Use a larger input, or more padding, such as 'same'"
             )
         steps = room // self.stride
-        return steps if ceil and steps * self.stride >= before + size else steps + 1
+        if not ceil:
+            return steps + 1
+        return steps + minimum(maximum(before + size - steps * self.stride, 0), 1)  # type: ignore[no-any-return]
 
 
 def is_sequence(argument: Any) -> bool:
@@ -102,7 +107,7 @@ def _read(
     lengths = [len(a) for a in (size, kernel_size, stride, dilation) if is_sequence(a)]  # type: ignore[arg-type]
     rank = max(lengths, default=len(padding) if is_sequence(padding) else 1)  # type: ignore[arg-type]
     sizes = [as_integer(item, "size") for item in per_axis(size, rank, "size")]
-    if any(item < 0 for item in sizes):
+    if any(holds_now(item < 0) for item in sizes):
         raise ValueError(f"size cannot be negative, but got {size!r}")
     windows = read_windows(rank, kernel_size, padding, stride, dilation)
     return list(zip(sizes, windows, strict=True)), bool(lengths) or is_sequence(padding)

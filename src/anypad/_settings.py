@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from anypad import _native
+from anypad._cores import default_threads
 from anypad._types import as_positive
 
 _MAX_THREADS = 1024
@@ -16,16 +17,9 @@ def _from_environment(name: str, choices: Sequence[str], default: str) -> str:
     return choice
 
 
-def _default_threads() -> int:
-    # Process pools and cluster workers set this variable to keep libraries from oversubscribing.
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, int(limit) if limit.isdecimal() and int(limit) else _MAX_THREADS)
-
-
 engine = _from_environment("ANYPAD_ENGINE", ["native", "portable", "triton"], "native")
 isa = _from_environment("ANYPAD_ISA", _native.instruction_sets(), _native.instruction_sets()[-1])
-_threads = _default_threads()
+_threads = min(default_threads(), _MAX_THREADS)
 
 
 def get_num_threads() -> int:

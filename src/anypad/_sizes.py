@@ -1,12 +1,13 @@
 """Padding up to a size: one array, or several into a batch."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from anypad._arguments import SideModes, as_list, named_axes, read_modes
-from anypad._backends import recognise
+from anypad._backends import from_list, recognise
 from anypad._backends.base import Backend, Slots
 from anypad._calls import plan_with_fills
 from anypad._fills import read_number
@@ -14,7 +15,8 @@ from anypad._functional import pad
 from anypad._modes.copying import Constant
 from anypad._modes.names import Modes
 from anypad._plan import check_size
-from anypad._toolkit import is_number
+from anypad._symbolic import holds_now, maximum
+from anypad._toolkit import Toolkit, is_number
 from anypad._types import (
     Array,
     Axes,
@@ -58,6 +60,8 @@ def pad_to(
     shape = backend.shape(x)
     named = named_axes(backend.dimensions(x), axes)
     pairs = widths_up_to(shape, named, size, multiple_of, side, has_axes=axes is not None)
+    if size is not None:
+        x = _require_room(backend.toolkit(x), x, shape, named, size)
     names = [axis - len(shape) for axis in named] if axes is None else as_list(axes)
     return pad(x, pairs, mode, value=value, axes=named), dict(zip(names, pairs, strict=True))
 
@@ -87,32 +91,44 @@ def pad_batch(
     """
     backend, items = _read_items(arrays)
     shapes = [backend.shape(x) for x in items]
-    lengths = np.array(shapes, np.int64)
+    lengths: list[Sequence[int]] = [*zip(*shapes, strict=True)]
     dimensions = backend.dimensions(items[0])
-    named = named_axes(dimensions, axes)
-    for axis in set(range(dimensions.rank)) - set(named):
-        for index in np.flatnonzero(lengths[:, axis] != shapes[0][axis])[:1]:
-            raise ValueError(
-                f"axis {axis} has length {lengths[index, axis]} in item {index} but "
-                f"{shapes[0][axis]} in item 0. Add it to axes to pad it"
-            )
-    largest = tuple(lengths.max(0).tolist())
+    named, kit = named_axes(dimensions, axes), backend.toolkit(items[0])
+    largest = tuple(
+        functools.reduce(maximum, sizes) if axis in named else _shared(sizes, axis)
+        for axis, sizes in enumerate(lengths)
+    )
     targets = _targets(largest, named, size, multiple_of, has_axes=axes is not None)
     padded_shape = tuple(targets.get(axis, length) for axis, length in enumerate(largest))
-    kit = backend.toolkit(items[0])
     check_size((len(items), *padded_shape), kit)
+    if size is not None:
+        items[0] = _require_room(kit, items[0], largest, named, size)
 
-    before, after = _split(np.array(padded_shape, np.int64) - lengths, side)
-    slots = Slots(padded_shape, before, before + lengths)
-    widest = {axis: (int(before[:, axis].max()), int(after[:, axis].max())) for axis in named}
+    starts: list[Sequence[int]] = [
+        [_split(target - length, side)[0] for length in sizes]
+        if axis in named
+        else [0] * len(items)
+        for axis, (target, sizes) in enumerate(zip(padded_shape, lengths, strict=True))
+    ]
+    slots = Slots(len(items), padded_shape, starts, lengths)
+    # A dict of modes must cover the axes that are padded, or may be.
+    is_padded = {
+        axis: not kit.can_branch(targets[axis], *lengths[axis])
+        or min(lengths[axis]) < targets[axis]
+        for axis in (named if isinstance(mode, Mapping) else [])
+    }
+    widest = {axis: (0, int(is_padded.get(axis, True))) for axis in named}
     modes = read_modes(dimensions, widest, mode, value, by_dict=False)
     fill = _only_constant(modes)
     batch = None
     if fill is not None and kit.info.kind != "other":
         batch = backend.place(items, slots, read_number(fill, kit.info))
     if batch is None:
-        jobs = zip(items, shapes, slots.widths(), strict=True)
-        plans, fills = zip(*[plan_with_fills(backend, *job, modes) for job in jobs], strict=True)
+        jobs = [
+            plan_with_fills(backend, x, shapes[index], slots.widths(index, named), modes)
+            for index, x in enumerate(items)
+        ]
+        plans, fills = zip(*jobs, strict=True)
         batch = backend.stack(items, plans, fills)
     return batch, backend.mask(items, slots, named)
 
@@ -121,7 +137,27 @@ def widths_up_to(
     shape: Shape, named: list[int], size: Sizes, multiple_of: Sizes, side: Side, *, has_axes: bool
 ) -> list[Pair]:
     targets = _targets(shape, named, size, multiple_of, has_axes=has_axes)
-    return [_split(target - shape[axis], side) for axis, target in targets.items()]
+    totals = [target - shape[axis] for axis, target in targets.items()]
+    return [_split(total, side) for total in totals]
+
+
+def _shared(sizes: Sequence[int], axis: int) -> int:
+    """The length of an axis that is not padded."""
+    for index, size in enumerate(sizes):
+        if size is not sizes[0] and holds_now(size != sizes[0]):
+            raise ValueError(
+                f"axis {axis} has length {size} in item {index} but {sizes[0]} in item 0. "
+                "Add it to axes to pad it"
+            )
+    return sizes[0]
+
+
+def _require_room(kit: Toolkit, x: Array, shape: Shape, named: list[int], size: Sizes) -> Array:
+    """A traced program must fail on an input that is longer than `size`, and not crop it."""
+    for axis, wanted in zip(named, _per_axis(size, named, "size", has_axes=True), strict=True):
+        if wanted is not None and not kit.can_branch(shape[axis], as_integer(wanted, "size")):
+            x = kit.require(x, wanted - shape[axis])
+    return x
 
 
 def _only_constant(modes: dict[int, SideModes]) -> complex | None:
@@ -140,10 +176,11 @@ def _read_items(arrays: Iterable[Array]) -> tuple[Backend, list[Array]]:
         given = _as_one_dtype(given)
     backend, first = recognise(given[0])
     names, device = backend.dimensions(first).names, backend.device(first)
-    items, kind = [], type(first)
+    items, kind = [first], type(first)
     x: Array
-    for index, item in enumerate(given):
-        other, x = (backend, item) if type(item) is kind else recognise(item)
+    for index, item in enumerate(given[1:], 1):
+        is_known = type(item) is kind and not names  # A DataArray's data may yet need to be read.
+        other, x = (backend, item) if is_known else recognise(item)
         if other is not backend:
             raise TypeError(f"item {index} is a {type_name(x)}, but item 0 is a {type_name(first)}")
         if x.dtype != first.dtype:
@@ -155,12 +192,12 @@ def _read_items(arrays: Iterable[Array]) -> tuple[Backend, list[Array]]:
         if backend.device(x) != device:
             raise ValueError(f"item {index} is on {x.device}, but item 0 is on {device}")
         items.append(x)
-    return backend, items
+    return backend, backend.unify(items)
 
 
 def _as_one_dtype(lists: list[Any]) -> list[np.ndarray]:
     """Lists have no dtype of their own, so they get the one that they would have together."""
-    arrays = [np.asarray(item) for item in lists]
+    arrays = [from_list(item) for item in lists]
     dtype = np.result_type(*({x.dtype for x in arrays if x.size} or {np.dtype(float)}))
     return [x.astype(dtype, copy=False) for x in arrays]
 
@@ -192,21 +229,23 @@ def _targets(
     targets = {}
     for axis, wanted, multiple in zip(named, sizes, multiples, strict=True):
         target = shape[axis] if wanted is None else as_integer(wanted, "size")
-        if target < shape[axis]:
+        if wanted is not None and holds_now(target < shape[axis]):
             raise ValueError(
                 f"axis {axis} has length {shape[axis]}, which is more than size {target}. "
                 "Use a larger size, or crop first"
             )
         if multiple is not None:
-            step = as_positive(multiple, "multiple_of")
-            target = (target + step - 1) // step * step
+            target = target + -target % as_positive(multiple, "multiple_of")
         targets[axis] = target
     return targets
 
 
-def _split(total: Any, side: Side) -> tuple[Any, Any]:
-    """The cells before and after, for one total or an array of them."""
-    if side not in ("after", "before", "both"):
-        raise ValueError(f"side must be 'after', 'before' or 'both', but got {side!r}")
-    before = {"after": total * 0, "before": total, "both": total // 2}[side]
-    return before, total - before
+def _split(total: int, side: Side) -> Pair:
+    """The cells before and after."""
+    if side == "after":
+        return 0, total
+    if side == "before":
+        return total, 0
+    if side == "both":
+        return total // 2, total - total // 2
+    raise ValueError(f"side must be 'after', 'before' or 'both', but got {side!r}")

@@ -1,14 +1,21 @@
 """Array-API operations bound to one array's library, device and dtype."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import array_api_compat.numpy
 
 from anypad._types import Array, Shape
+
+# Added one by one in float32, this many cells are off by up to 3e-5. Longer sums use float64.
+LONG_SUM = 1024
 
 Kind = Literal["bool", "integer", "float", "complex", "other"]
 
 
-class DType(NamedTuple):
+@dataclass(frozen=True)
+class DType:
     """What padding needs to know of a dtype, the same in every library."""
 
     name: str
@@ -73,6 +80,21 @@ class Toolkit:
         """False for a size that a tracer keeps symbolic."""
         return isinstance(size, int)
 
+    def can_branch(self, *sizes: int) -> bool:
+        """False if a branch on these sizes would be recorded once, and then hold for all others."""
+        return all(self.is_static(size) for size in sizes)
+
+    def is_never_negative(self, size: int) -> bool:
+        """True if a tracer can prove that of a symbolic size."""
+        return False
+
+    def require(self, array: Array, slack: int) -> Array:
+        """`array`, in a traced program that fails wherever `slack` turns out negative."""
+        return array
+
+    def pin_sign(self, number: complex) -> None:
+        """Tells a compiler that 0.0 and -0.0 are different fills."""
+
     def has_float64(self) -> bool:
         return "float64" in self.xp.__array_namespace_info__().dtypes(device=self.device)
 
@@ -89,6 +111,11 @@ class Toolkit:
         """Half precision is summed in float32."""
         return self.cast(array, self.xp.float32) if self.info.is_half else array
 
+    def sum(self, array: Array, axis: int) -> Array:
+        """One cell along `axis`. NumPy adds one cell after another, so it needs float64."""
+        dtype = self.widest() if self.info.is_inexact and self.info.bits < 64 else None
+        return self.cast(self.xp.sum(array, axis=axis, keepdims=True, dtype=dtype), array.dtype)
+
     def as_array(self, fill: Any) -> Array:
         """A fill with the array's rank. The integer 0 is the zero of any dtype."""
         if not is_number(fill):
@@ -104,6 +131,16 @@ class Toolkit:
     def part(self, array: Array, axis: int, start: int, stop: int) -> Array:
         return array[along(axis, start, stop)]
 
+    def part_or_whole(self, array: Array, axis: int, start: int, stop: int) -> Array:
+        """`part`, for symbolic bounds that may take in the whole axis. It may be a copy."""
+        return self.part(array, axis, start, stop)
+
+    def sort(self, array: Array, axis: int) -> Array:
+        return self.xp.sort(array, axis=axis, stable=False)
+
+    def take(self, array: Array, axis: int, indices: Array) -> Array:
+        return self.xp.take(array, indices, axis=axis)
+
     def stretch(self, array: Array, axis: int, length: int) -> Array:
         return self.broadcast(array, resized(array.shape, axis, length))
 
@@ -113,13 +150,21 @@ class Toolkit:
     def join(self, parts: list[Array], axis: int) -> Array:
         return parts[0] if len(parts) == 1 else self.xp.concat(parts, axis=axis)
 
+    def arange(self, start: int, stop: int) -> Array:
+        return self.xp.arange(start, stop, device=self.device)
+
+    def laid_along(self, line: Array, axis: int) -> Array:
+        """A 1-D array with the array's rank, so that it broadcasts along the other axes."""
+        return self.xp.reshape(line, resized((1,) * self.rank, axis, line.shape[0]))
+
     def count(self, axis: int, start: int, stop: int) -> Array:
         """start, ..., stop - 1, as floats that lie along `axis`."""
-        numbers = self.xp.arange(start, stop, device=self.device)
         is_single = self.info.is_inexact and self.info.bits <= 32
-        is_exact = not self.is_static(stop) or max(-start, stop) < math.ldexp(1, 23)
+        is_exact = not (self.is_static(start) and self.is_static(stop)) or max(
+            -start, stop
+        ) < math.ldexp(1, 23)
         dtype = self.xp.float32 if is_single and is_exact else self.widest(real=True)
-        return self.xp.reshape(self.cast(numbers, dtype), resized((1,) * self.rank, axis, -1))
+        return self.laid_along(self.cast(self.arange(start, stop), dtype), axis)
 
     def add_at(self, array: Array, axis: int, start: int, addend: Array) -> Array:
         """`array` with `addend` added from position `start` of `axis`."""
@@ -127,3 +172,15 @@ class Toolkit:
         head = [self.part(array, axis, 0, start)] if start > 0 else []
         tail = [self.part(array, axis, stop, size)] if stop < size else []
         return self.join([*head, self.part(array, axis, start, stop) + addend, *tail], axis)
+
+
+class HostToolkit(Toolkit):
+    """For NumPy arrays, which always have float64."""
+
+    def __init__(
+        self, dtype: Any, info: DType, rank: int, xp: Any = array_api_compat.numpy
+    ) -> None:
+        super().__init__(xp, dtype, info, None, rank)
+
+    def has_float64(self) -> bool:
+        return True

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
+from anypad._symbolic import holds_now, is_symbolic
+
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Pair: TypeAlias = tuple[int, int]
@@ -17,7 +19,7 @@ Widths: TypeAlias = Width | Sequence[Width] | Mapping[Any, Width]
 def as_integer(number: Any, what: str) -> int:
     """A Python integer; a tracer's symbolic size passes through, so that it stays symbolic."""
     if not isinstance(number, bool):
-        if isinstance(number, int) or type(number).__name__ == "SymInt":
+        if isinstance(number, int) or is_symbolic(number):
             return number  # type: ignore[no-any-return]
         try:
             return operator.index(number)
@@ -28,7 +30,7 @@ def as_integer(number: Any, what: str) -> int:
 
 def as_positive(number: Any, what: str) -> int:
     result = as_integer(number, what)
-    if result < 1:
+    if holds_now(result < 1):
         raise ValueError(f"{what} must be at least 1, but got {result}")
     return result
 
@@ -44,4 +46,4 @@ def as_plain(argument: Any) -> Any:
         return list(argument)
     if isinstance(argument, (int, list, tuple)) or not hasattr(argument, "tolist"):
         return argument
-    return argument.tolist()
+    return argument if is_symbolic(argument) else argument.tolist()

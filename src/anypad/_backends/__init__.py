@@ -4,11 +4,14 @@ import functools
 import sys
 from typing import Any
 
+import array_api_compat
 import numpy as np
 
 from anypad._backends.base import ARRAY_API, Backend
 from anypad._backends.numpy import NUMPY
-from anypad._backends.numpy_subclasses import MASKED, SUBCLASS
+from anypad._backends.numpy_masked import MASKED
+from anypad._backends.numpy_subclasses import SUBCLASS
+from anypad._fills import refuse_own_arithmetic
 from anypad._types import Array
 
 
@@ -16,14 +19,15 @@ def recognise(x: Any) -> tuple[Backend, Array]:
     """The backend for `x`, and `x` as its array: lists and numbers become NumPy arrays."""
     if type(x) is np.ndarray:
         return NUMPY, x
-    if hasattr(x, "__torch_function__"):
+    # Older versions of Dynamo do not always see the attribute.
+    if hasattr(x, "__torch_function__") or _is_instance(x, "torch", "Tensor"):
         import anypad._backends.torch as torch_backend
 
         return torch_backend.TORCH, x
     if isinstance(x, np.ndarray):
         return (MASKED if isinstance(x, np.ma.MaskedArray) else SUBCLASS), x
     if isinstance(x, (list, tuple, range, int, float, complex, np.generic)):
-        return NUMPY, np.asarray(x)
+        return NUMPY, from_list(x)
     if _is_instance(x, "jax", "Array"):
         from anypad._backends.jax import JAX
 
@@ -33,15 +37,25 @@ def recognise(x: Any) -> tuple[Backend, Array]:
 
         return DASK, x
     if _is_instance(x, "xarray", "DataArray"):
-        return _xarray_backend(), x
+        # A variable that is read lazily from a file may be read again at each use of `data`.
+        return _xarray_backend(), x.copy(deep=False, data=x.data)
     if _is_instance(x, "xarray", "Dataset"):
         raise TypeError("cannot pad a Dataset. Pad each of its DataArrays")
-    if hasattr(x, "__array_namespace__"):
+    if array_api_compat.is_array_api_obj(x):  # It knows CuPy, which has no __array_namespace__.
         return ARRAY_API, x
     raise TypeError(
         f"cannot pad a {type(x).__name__}. Give a list, or an array of NumPy, PyTorch, JAX, Dask, "
         "xarray or an array-API library; numpy.asarray converts most other things"
     )
+
+
+def from_list(x: Any) -> np.ndarray:
+    """NumPy would drop the units or the masks of a list's arrays."""
+    if isinstance(x, (list, tuple)) and x and isinstance(x[0], np.ndarray):
+        refuse_own_arithmetic(x, "the list")
+        if any(np.ma.is_masked(item) for item in x):
+            raise TypeError("the list holds masked arrays. Join them with numpy.ma.stack first")
+    return np.asarray(x)
 
 
 def _is_instance(x: Any, module: str, name: str) -> bool:

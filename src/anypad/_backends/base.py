@@ -19,31 +19,49 @@ Call: TypeAlias = Callable[[Array, Array], Array]
 
 
 class Slots(NamedTuple):
-    """Where the items of a batch lie. `starts` and `stops` have a row per item."""
+    """Where the items of a batch lie. `starts` and `lengths` hold, for each axis, one per item."""
 
+    items: int
     shape: Shape
-    starts: np.ndarray
-    stops: np.ndarray
+    starts: list[Sequence[int]]
+    lengths: list[Sequence[int]]
+
+    def span(self, index: int, axis: int) -> Pair:
+        """Not a slice, because Dynamo fixes a symbolic size that is read from one."""
+        start = self.starts[axis][index]
+        return start, start + self.lengths[axis][index]
 
     def box(self, index: int) -> tuple[slice, ...]:
-        return tuple(map(slice, self.starts[index].tolist(), self.stops[index].tolist()))
+        return tuple(slice(*self.span(index, axis)) for axis in range(len(self.shape)))
 
-    def widths(self) -> list[dict[int, Pair]]:
-        pairs = np.stack([self.starts, np.array(self.shape, np.int64) - self.stops], -1)
-        return [dict(enumerate(item)) for item in pairs.tolist()]
+    def widths(self, index: int, named: list[int]) -> dict[int, Pair]:
+        spans = {axis: self.span(index, axis) for axis in named}
+        return {axis: (start, self.shape[axis] - stop) for axis, (start, stop) in spans.items()}
 
     def mask(self, named: list[int]) -> np.ndarray:
         """True on data. It has length 1 on the axes that are not named."""
-        count, single = len(self.starts), (1,) * len(self.shape)
-        mask = np.ones((count, *single), bool)
+        single = (1,) * len(self.shape)
+        mask = np.ones((self.items, *single), bool)
         for axis in named:
-            starts, stops = self.starts[:, [axis]], self.stops[:, [axis]]
-            if starts.any() or (stops < self.shape[axis]).any():
+            starts, lengths = np.array([self.starts[axis], self.lengths[axis]])[..., None]
+            if (lengths < self.shape[axis]).any():
                 positions = np.arange(self.shape[axis])
-                is_data = (starts <= positions) & (positions < stops)
-                mask = mask & is_data.reshape((count, *resized(single, axis, len(positions))))
+                is_data = (starts <= positions) & (positions < starts + lengths)
+                mask = mask & is_data.reshape((self.items, *resized(single, axis, len(positions))))
         shape = [length if axis in named else 1 for axis, length in enumerate(self.shape)]
-        return np.broadcast_to(mask, (count, *shape)).copy()
+        return np.broadcast_to(mask, (self.items, *shape)).copy()
+
+    def traced_mask(self, kit: Toolkit, named: list[int]) -> Array:
+        """The same in a library's own operations, which take symbolic sizes."""
+        masks = []
+        for index in range(self.items):
+            mask = kit.xp.reshape(kit.arange(0, 1) == 0, (1,) * len(self.shape))
+            for axis in named:
+                start, stop = self.span(index, axis)
+                positions = kit.laid_along(kit.arange(0, self.shape[axis]), axis)
+                mask = mask & (positions >= start) & (positions < stop)
+            masks.append(mask)
+        return kit.xp.stack(masks)
 
 
 class Backend:
@@ -70,11 +88,7 @@ class Backend:
         """A fill that is not a Python number, in the library, device and dtype of `x`."""
         if is_host_data(fill):
             return self.from_host(read_values(fill, kit.info), kit)
-        if not self.is_own(fill, x):
-            raise TypeError(
-                f"the fill is a {type_name(fill)}, but the array is a {type_name(x)}. "
-                "Give a number, a NumPy array or an array of the same library"
-            )
+        self.check_library(fill, x)
         self.check_device(fill, x)
         values = self.host_values(fill)
         if values is None:
@@ -87,6 +101,13 @@ class Backend:
 
     def is_own(self, fill: Array, x: Array) -> bool:
         return type(fill) is type(x)
+
+    def check_library(self, fill: Array, x: Array) -> None:
+        if not self.is_own(fill, x):
+            raise TypeError(
+                f"the fill is a {type_name(fill)}, but the array is a {type_name(x)}. "
+                "Give a number, a NumPy array or an array of the same library"
+            )
 
     def check_device(self, fill: Array, x: Array) -> None:
         if fill.device != x.device:
@@ -129,6 +150,10 @@ class Backend:
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         return y[plan.interior]
+
+    def unify(self, items: list[Array]) -> list[Array]:
+        """The items of a batch, in the terms of the first, such as its unit."""
+        return items
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         """The items, each padded to one shape, along a new first axis."""

@@ -1,5 +1,7 @@
 """Dask arrays of NumPy chunks. Every call is lazy, and every check is made at once."""
 
+import copy
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,15 +9,17 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from anypad._backends import dask_tasks
 from anypad._backends.base import Backend, Call, Slots, is_host_data
-from anypad._backends.dask_graph import fold_axis, pad_axis
+from anypad._backends.dask_graph import chunk_length, fold_axis, pad_axis, tidy, zeros
+from anypad._backends.dask_private import meta_of
 from anypad._backends.numpy import NUMPY, numpy_toolkit
-from anypad._backends.numpy_subclasses import MASKED, check_copies
+from anypad._backends.numpy_masked import MASKED, check_copies
 from anypad._engines import portable
-from anypad._fills import Fills, zero_fills
+from anypad._fills import Fills, check_kind, has_own_arithmetic, zero_fills
 from anypad._plan import Plan, make_plan
-from anypad._toolkit import Toolkit
-from anypad._types import Array, Shape
+from anypad._toolkit import Toolkit, resized
+from anypad._types import Array, Shape, type_name
 
 
 class DaskBackend(Backend):
@@ -25,8 +29,9 @@ class DaskBackend(Backend):
                 f"padding needs every length, but the shape is {x.shape}. "
                 "Call compute_chunk_sizes() first"
             )
-        if not isinstance(x._meta, np.ndarray):
-            raise TypeError(f"the chunks must be NumPy arrays, not {type(x._meta).__name__}")
+        meta = meta_of(x)
+        if not isinstance(meta, np.ndarray) or has_own_arithmetic(meta):
+            raise TypeError(f"the chunks must be plain NumPy arrays, not {type_name(meta)}")
         return tuple(map(int, x.shape))
 
     def device(self, x: Array) -> Any:
@@ -38,12 +43,17 @@ class DaskBackend(Backend):
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
         if is_host_data(fill):
             return NUMPY.adopt_fill(fill, x, kit)
-        return super().adopt_fill(fill, x, kit)
-
-    def check_device(self, fill: Array, x: Array) -> None:
+        self.check_library(fill, x)
         self.shape(fill)
         if _is_masked(fill):
             raise ValueError("a fill cannot be masked: constant cells are always unmasked")
+        if kit.info.kind != "other":
+            check_kind(self.toolkit(fill).info, kit.info)
+        if fill.dtype == x.dtype:
+            return fill
+        # Its values are checked as on NumPy, when they are computed.
+        convert = functools.partial(dask_tasks.convert_fill, dtype=x.dtype)
+        return fill.map_blocks(convert, dtype=x.dtype, meta=np.empty((0,) * fill.ndim, x.dtype))
 
     def host_values(self, fill: Array) -> np.ndarray | None:
         return None
@@ -59,53 +69,68 @@ class DaskBackend(Backend):
         uncrop = plan.reversed()
 
         def adjoint(y: Array, _: None) -> Array:
-            sums = _tidy(y.astype(np.float32) if self.toolkit(y).info.is_half else y)
+            kit = self.toolkit(y)
+            if 0 in plan.shape or 0 in plan.padded_shape:
+                chunks = da.core.normalize_chunks("auto", plan.shape, dtype=y.dtype)
+                return zeros(y, chunks)
+            is_long = kit.info.is_inexact and kit.info.bits < 64 and plan.has_long_sums
+            sums = tidy(
+                y.astype(kit.widest()) if is_long else y.astype("f4") if kit.info.is_half else y
+            )
             for axis in portable.adjoint_order(plan):
                 sums = pad_axis(sums, uncrop, uncrop.axes[axis.number], zero_fills(uncrop))
                 sums = fold_axis(sums, axis.uncropped())
-            return sums.astype(y.dtype).copy()
+            return copy.copy(sums.astype(y.dtype))
 
         return adjoint
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
-        return _stack(items, plans, fills)
+        return _stack(items, plans, fills, items[0].dtype.itemsize)
 
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
         """As lazy as the batch, since it may have as many cells."""
         masks, plans = [], []
-        for x, pairs in zip(items, slots.widths(), strict=True):
+        for index, x in enumerate(items):
             chunks = tuple(sizes if axis in named else (1,) for axis, sizes in enumerate(x.chunks))
             masks.append(da.ones(tuple(map(sum, chunks)), dtype=bool, chunks=chunks))
-            plans.append(make_plan(masks[-1].shape, pairs, {}, self.toolkit(masks[-1])))
-        return _stack(masks, plans, [zero_fills(plan) for plan in plans])
+            plans.append(
+                make_plan(masks[-1].shape, slots.widths(index, named), {}, self.toolkit(masks[-1]))
+            )
+        return _stack(masks, plans, [zero_fills(plan) for plan in plans], items[0].dtype.itemsize)
 
 
 def _is_masked(x: Array) -> bool:
-    return isinstance(x._meta, np.ma.MaskedArray)
-
-
-def _tidy(x: Array) -> Array:
-    """Without empty chunks, which Dask's own operations trip over."""
-    return x.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in x.chunks))
+    return isinstance(meta_of(x), np.ma.MaskedArray)
 
 
 def _pad(x: Array, plan: Plan, fills: Fills, usual: Sequence[int] = ()) -> Array:
     if _is_masked(x):
         check_copies(plan)
-        mask = _pad(da.ma.getmaskarray(x), plan, zero_fills(plan), usual)
-        data = _pad(da.ma.getdata(x), plan, fills, usual)
-        return da.ma.masked_array(data, mask, x._meta.fill_value)
-    x = _tidy(x)
+        meta = meta_of(x)
+        mask = x.map_blocks(np.ma.getmaskarray, meta=np.ma.getmaskarray(meta))
+        data = x.map_blocks(np.ma.getdata, meta=np.ma.getdata(meta))
+        join = functools.partial(np.ma.MaskedArray, fill_value=meta.fill_value)
+        padded = _pad(data, plan, fills, usual), _pad(mask, plan, zero_fills(plan), usual)
+        return da.map_blocks(join, *padded, meta=meta)
+    x = tidy(x)
     for axis in plan.axes:
         x = pad_axis(x, plan, axis, fills, usual[axis.number] if usual else 0)
-    return (x[plan.kept] if plan.crops else x).copy()
+    return copy.copy(
+        x[plan.kept] if plan.crops else x
+    )  # Assigning to it must not change the input.
 
 
-def _stack(items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
+def _stack(
+    items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills], itemsize: int
+) -> Array:
     """All items get the largest chunks, or the smallest item would shred the others."""
-    usual = tuple(max(1, *sizes) for sizes in zip(*[x.chunksize for x in items], strict=True))
+    usual = [max(1, *[max(x.chunks[axis]) for x in items]) for axis in range(items[0].ndim)]
+    for axis, length in enumerate(plans[0].padded_shape):
+        count = max(x.numblocks[axis] for x in items)
+        across = math.prod(resized(tuple(usual), axis, itemsize))
+        usual[axis] = max(1, min(length, chunk_length(length, usual[axis], count, across)))
     jobs = zip(items, plans, fills, strict=True)
-    return da.stack([_pad(*job, usual).rechunk(usual) for job in jobs])
+    return da.stack([_pad(*job, usual).rechunk(tuple(usual)) for job in jobs])
 
 
 DASK = DaskBackend()

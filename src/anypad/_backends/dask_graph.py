@@ -9,28 +9,30 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
-import array_api_compat.dask.array as xp
+import dask
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, List, Task, TaskRef
+from dask.utils import parse_bytes
 
 from anypad._backends import dask_tasks
+from anypad._backends.dask_private import from_tasks, meta_of, settled
 from anypad._backends.dask_tasks import Piece
-from anypad._backends.numpy import NumpyToolkit
 from anypad._backends.numpy_dtypes import describe_dtype
 from anypad._engines import borders, portable
 from anypad._fills import Fills
 from anypad._modes.base import Reduction
 from anypad._modes.pole import Pole
 from anypad._plan import Axis, Border, Plan
-from anypad._toolkit import Toolkit, along, is_number, resized
+from anypad._toolkit import HostToolkit, along, is_number, resized
 from anypad._types import Array, Pair, Shape
 
 _MAX_CHUNKS = 10**7
+_FEW_CHUNKS = 64
 _MAX_SORTED_BYTES = 128 << 20
 _PIECES_PER_FOLD = 4  # A wide border is added a few chunks at a time, so that it can stream.
 
@@ -59,7 +61,7 @@ class _Layer:
         self.name = f"{label}-{tokenize(x, repr(axis), operands)}"
         self.x, self.axis = x, axis.number
         self.tasks: dict[Any, Any] = {}
-        self.inputs = {x.name: x}
+        self.inputs = {x.name: settled(x)}
 
     def lines(self) -> Iterator[Shape]:
         return np.ndindex(resized(self.x.numblocks, self.axis, 1))
@@ -85,9 +87,10 @@ class _Layer:
 
     def chunk(self, array: Array, line: Shape, index: int = 0) -> TaskRef:
         """An array with one chunk on another axis serves every line there."""
-        self.inputs[array.name] = array
+        if array.name not in self.inputs:
+            self.inputs[array.name] = settled(array)
         shared = tuple(min(i, count - 1) for i, count in zip(line, array.numblocks, strict=True))
-        return TaskRef(self.key(array.name, shared, index))
+        return TaskRef(self.key(self.inputs[array.name].name, shared, index))
 
     def slabs(self, chunks: _Chunks, line: Shape, start: int, stop: int) -> list[TaskRef]:
         found = []
@@ -104,13 +107,34 @@ class _Layer:
         return found
 
     def array(self, sizes: list[int]) -> Array:
-        graph = HighLevelGraph.from_collections(self.name, self.tasks, [*self.inputs.values()])
         chunks = (*self.x.chunks[: self.axis], tuple(sizes), *self.x.chunks[self.axis + 1 :])
-        return da.Array(graph, self.name, chunks, meta=self.x._meta)
+        return from_tasks(self.name, self.tasks, [*self.inputs.values()], chunks)
 
 
-def _lazy_toolkit(x: Array) -> Toolkit:
-    return NumpyToolkit(xp, x.dtype, describe_dtype(x.dtype), None, x.ndim)
+class _LazyToolkit(HostToolkit):
+    """Only slices, concatenations and reductions, which both kinds of Dask array have."""
+
+    def __init__(self, x: Array) -> None:
+        xp = SimpleNamespace(
+            **{name: getattr(np, name) for name in ("float32", "float64", "complex128")},
+            **{name: getattr(da, name) for name in ("min", "max", "mean", "sum")},
+            concat=da.concatenate,
+            round=da.rint,
+            astype=lambda array, dtype: array.astype(dtype),
+        )
+        super().__init__(x.dtype, describe_dtype(x.dtype), x.ndim, xp)
+
+
+def tidy(x: Array) -> Array:
+    """Without empty chunks, which Dask's own operations trip over."""
+    chunks = tuple(tuple(filter(None, sizes)) or (0,) for sizes in x.chunks)
+    if 0 in x.shape and chunks != x.chunks:  # Dask declines to rechunk some empty arrays.
+        return zeros(x, chunks)
+    return x.rechunk(chunks)
+
+
+def zeros(like: Array, chunks: tuple[Shape, ...]) -> Array:
+    return da.zeros(tuple(map(sum, chunks)), dtype=like.dtype, chunks=chunks)
 
 
 def _aligned(array: Array, x: Array, axis: int) -> Array:
@@ -119,11 +143,24 @@ def _aligned(array: Array, x: Array, axis: int) -> Array:
     return array.rechunk({a: x.chunks[a] for a in shared}) if array.size else array
 
 
+def chunk_length(width: int, usual: int, count: int, bytes_per_cell: int) -> int:
+    """The length of chunks for `width` new cells, beside `count` chunks of the usual length.
+
+    Where the new chunks would far outnumber the old, they grow up to Dask's preferred size.
+    """
+    if width <= usual * max(_FEW_CHUNKS, 4 * count):
+        return usual
+    preferred = parse_bytes(dask.config.get("array.chunk-size")) // max(1, bytes_per_cell)
+    return max(1, preferred // usual) * usual
+
+
 def _pieces(x: Array, border: Border, usual: int) -> tuple[list[Piece], bool]:
     """A border cut to the usual size of a chunk, and whether it is thin enough to join one."""
     usual = usual or max(x.chunks[border.axis]) or border.width
     if 2 * border.width <= usual:
         return [Piece(border, 0, border.width)], True
+    across = math.prod(resized(tuple(map(max, x.chunks)), border.axis, x.dtype.itemsize))
+    usual = chunk_length(border.width, usual, x.numblocks[border.axis], across)
     count = border.width // usual * math.prod(resized(x.numblocks, border.axis, 1))
     if count > _MAX_CHUNKS:
         raise ValueError(
@@ -138,17 +175,17 @@ def _pieces(x: Array, border: Border, usual: int) -> tuple[list[Piece], bool]:
 def _summary(x: Array, border: Border) -> Array:
     mode, axis = border.mode, border.axis
     assert isinstance(mode, Reduction)
-    kit, cells = _lazy_toolkit(x), x[along(axis, *border.nearest(mode.depth(border.size)))]
+    kit, cells = _LazyToolkit(x), x[along(axis, *border.nearest(mode.depth(border.size)))]
     if cells.size == 0:
-        return da.zeros_like(x[along(axis, 0, 1)], chunks=resized(x.chunks, axis, 1))
+        return zeros(x, (*x.chunks[:axis], (1,), *x.chunks[axis + 1 :]))
     if not mode.sorts(kit.info):
         return _aligned(mode.summarise(kit, cells, axis), x, axis)
     lines = cells.rechunk({axis: -1})  # Sorting needs whole lines.
-    is_huge = math.prod(lines.chunksize) * x.itemsize > _MAX_SORTED_BYTES
+    is_huge = math.prod(map(max, lines.chunks)) * x.dtype.itemsize > _MAX_SORTED_BYTES
     cells = cells.rechunk(resized(("auto",) * x.ndim, axis, -1)) if is_huge else lines
     chunks = resized(cells.chunks, axis, 1)
     task = functools.partial(dask_tasks.summarise, mode=mode, axis=axis)
-    return _aligned(cells.map_blocks(task, chunks=chunks, meta=x._meta), x, axis)
+    return _aligned(cells.map_blocks(task, chunks=chunks, meta=meta_of(x)), x, axis)
 
 
 def _source(x: Array, plan: Plan, border: Border) -> _Chunks:
@@ -160,7 +197,9 @@ def _source(x: Array, plan: Plan, border: Border) -> _Chunks:
     spans = Piece(border, 0, border.width).sources()
     start, stop = min(span[0] for span in spans), max(span[1] for span in spans)
     rows, longitudes = x[along(border.axis, start, stop)], borders.longitudes_for(border, plan)
-    turned = borders.turn(_lazy_toolkit(x), rows, longitudes)
+    kit, number = _LazyToolkit(x), longitudes.number
+    rows = kit.part(rows, number, longitudes.before, longitudes.before + longitudes.size)
+    turned = pad_axis(tidy(portable.turned_back(kit, rows, border)), plan, longitudes, {})
     return _Chunks(_aligned(turned, x, border.axis), border.axis, start)
 
 
@@ -168,7 +207,7 @@ def _fill(x: Array, plan: Plan, border: Border, fills: Fills) -> Any:
     fill = fills.get(border.key)
     if fill is None or is_number(fill):
         return fill
-    fill = fill if isinstance(fill, da.Array) else da.from_array(fill, chunks=-1)
+    fill = tidy(fill) if isinstance(fill, da.Array) else da.from_array(fill, chunks=-1)
     for axis in plan.axes[: border.axis]:
         if fill.shape[axis.number] != 1:
             fill = pad_axis(fill, plan, portable.corner_axis(axis), {})
@@ -231,11 +270,21 @@ def pad_axis(x: Array, plan: Plan, axis: Axis, fills: Fills, usual: int = 0) -> 
     return layer.array([*lengths[False], *sizes, *lengths[True]])
 
 
+def _gathered(gradient: Array, axis: Axis, border: Border) -> Array:
+    """For each chunk of a reduction's border, the gradient that it gives each summarised cell."""
+    layer = _Layer("gather", gradient, axis, border.is_after)
+    spans = list(_Chunks(gradient, axis.number).covering(0, border.width))
+    for line, (place, (index, *span)) in itertools.product(layer.lines(), enumerate(spans)):
+        call = dask_tasks.gather, layer.chunk(gradient, line, index), Piece(border, *span)
+        layer.add(layer.key(layer.name, line, place), *call)
+    return layer.array([1] * len(spans))
+
+
 def fold_axis(y: Array, axis: Axis) -> Array:
     """The transpose of `pad_axis`."""
     if not axis.borders:
         return y
-    number, kit = axis.number, _lazy_toolkit(y)
+    number, kit = axis.number, _LazyToolkit(y)
     x = kit.part(y, number, axis.before, axis.before + axis.size)
     layer, targets = _Layer("pad_adjoint", x, axis, y), _Chunks(x, number)
     owed: list[list[tuple[Piece, Array, int]]] = [[] for _ in x.chunks[number]]
@@ -245,7 +294,7 @@ def fold_axis(y: Array, axis: Axis) -> Array:
             kit, kit.part(y, number, start, start + border.width), border
         )
         if isinstance(border.mode, Reduction):
-            gradient = borders.gather(kit, gradient, border, 0, border.width)
+            gradient = kit.sum(_gathered(gradient, axis, border), number)
         gradient = _aligned(gradient, x, number)
         for index, *span in _Chunks(gradient, number).covering(0, gradient.shape[number]):
             piece = Piece(border, *span)

@@ -1,6 +1,7 @@
 """What a Dask worker runs on its NumPy chunks. Each task sees one axis."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,12 +28,17 @@ class Piece(NamedTuple):
         return self.stop - self.start
 
     def sources(self) -> list[Pair]:
-        return borders.sources(NUMPY.toolkit(np.empty(0)), self.border._replace(axis=0), *self[1:])
+        return borders.sources(NUMPY.toolkit(np.empty(0)), replace(self.border, axis=0), *self[1:])
 
 
 def cut(chunk: Array, axis: int, start: int, stop: int) -> Array:
     """A copy, so that a thin slab does not keep its chunk in memory."""
     return chunk[along(axis, start, stop)].copy(order="K")
+
+
+def convert_fill(chunk: Array, dtype: np.dtype) -> Array:
+    like = np.empty(0, dtype)
+    return NUMPY.adopt_fill(np.asarray(chunk), like, NUMPY.toolkit(like))
 
 
 def summarise(chunk: Array, mode: Reduction, axis: int) -> Array:
@@ -65,6 +71,10 @@ def join(chunk: Array, axis: int, before: Array | None, after: Array | None) -> 
         if side is not None:
             y[along(axis, start, start + side.shape[axis])] = side
     return y
+
+
+def gather(gradient: Array, piece: Piece) -> Array:
+    return borders.gather(NUMPY.toolkit(gradient), gradient, *piece).astype(gradient.dtype)
 
 
 def fold(chunk: Array, origin: int, pieces: Sequence[Piece], gradients: Sequence[Array]) -> Array:

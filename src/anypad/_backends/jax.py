@@ -24,7 +24,39 @@ class _JaxToolkit(Toolkit):
         wanted = max(shardings, key=lambda sharding: sum(map(bool, sharding.spec)))
         if any(wanted.spec):
             parts = [jax.sharding.reshard(part, wanted) for part in parts]
-        return super().join(parts, axis)
+        length = sum(part.shape[axis] for part in parts)
+        if not self.is_static(length) or self.can_branch(*[part.shape[axis] for part in parts]):
+            return super().join(parts, axis)
+        # JAX 0.8 cannot concatenate symbolic lengths whose sum is a constant.
+        whole, start = self.zeros(parts[0], axis, length), 0
+        for part in parts:
+            whole = jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis)
+            start += part.shape[axis]
+        return whole
+
+    def part(self, array: Array, axis: int, start: int, stop: int) -> Array:
+        if self.can_branch(start, stop, array.shape[axis]):
+            return super().part(array, axis, start, stop)
+        # A slice needs a proof that it lies within the axis, and JAX can prove little.
+        return self.take(array, axis, start + jnp.arange(stop - start))
+
+    def take(self, array: Array, axis: int, indices: Array) -> Array:
+        return jnp.take(array, indices, axis, mode="clip")
+
+    def arange(self, start: int, stop: int) -> Array:
+        return jnp.arange(stop - start) + start
+
+    def sum(self, array: Array, axis: int) -> Array:
+        """XLA sums in a tree, which stays accurate at any length."""
+        return self.cast(jnp.sum(array, axis, keepdims=True), array.dtype)
+
+    def add_at(self, array: Array, axis: int, start: int, addend: Array) -> Array:
+        if jax.device_count() == 1:
+            return super().add_at(array, axis, start, addend)
+        # Slower, but XLA's partitioner mistakes a concatenation of one array's slices for a roll.
+        widths = [(0, 0, 0)] * array.ndim
+        widths[axis] = start, array.shape[axis] - start - addend.shape[axis], 0
+        return array + jax.lax.pad(addend, jnp.zeros((), addend.dtype), widths)
 
 
 class JaxBackend(Backend):
@@ -65,14 +97,24 @@ class JaxBackend(Backend):
             key: np.full((1,) * x.ndim, fill, x.dtype) if is_number(fill) else fill
             for key, fill in fills.items()
         }
-        has_adjoint = plan.is_linear and not any(map(_is_traced, operands.values()))
-        pad = _pad_affine if has_adjoint else _pad_composed
-        return lambda x, _: pad(plan, x, operands)
+        if not plan.is_linear or any(map(_is_traced, operands.values())):
+            return lambda x, _: _pad_composed(plan, x, operands)
+        is_uniform = _is_uniform(plan, operands)
+        return lambda x, _: _pad_affine(plan, is_uniform, x, operands)
 
     def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
         return lambda y, _: _adjoint(plan, y)
 
+    def unpad(self, y: Array, plan: Plan) -> Array:
+        kit = _toolkit(y)
+        for axis in plan.axes:
+            if axis.before != 0 or axis.after != 0:
+                y = kit.part(y, axis.number, axis.before, axis.before + axis.size)
+        return y
+
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
+        if any(self.signature(x) is None for x in items):
+            return slots.traced_mask(_toolkit(items[0]), named)
         devices = [*items[0].devices()] if _is_placed(items[0]) else []
         return jnp.asarray(slots.mask(named), device=devices[0] if len(devices) == 1 else None)
 
@@ -89,6 +131,15 @@ def _toolkit(x: Array) -> Toolkit:
     is_key = jnp.issubdtype(x.dtype, jax.dtypes.extended)
     info = DType(str(x.dtype), "other") if is_key else describe(jnp, x.dtype)
     return _JaxToolkit(jnp, x.dtype, info, None, x.ndim)
+
+
+def _is_uniform(plan: Plan, fills: Fills) -> bool:
+    """True if one number fills every border."""
+    return (
+        all(isinstance(border.mode, Constant) for border in plan.borders)
+        and all(isinstance(fill, np.ndarray) and fill.size == 1 for fill in fills.values())
+        and len({fill.tobytes() for fill in fills.values()}) == 1
+    )
 
 
 def _pad(plan: Plan, x: Array, fills: Fills) -> Array:
@@ -113,8 +164,12 @@ def _pad_composed(plan: Plan, x: Array, fills: Fills) -> Array:
     return kit.cast(_pad(plan, kit.for_sums(x), widened), x.dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _affine(plan: Plan, x: Array, fills: Fills) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _affine(plan: Plan, is_uniform: bool, x: Array, fills: Fills) -> Array:
+    if is_uniform and any(jax.typeof(x).sharding.spec):
+        # One operation, though slower: explicit sharding must divide every shape on the way.
+        fill = jnp.reshape(next(iter(fills.values())), ())
+        return jax.lax.pad(x, fill, [(axis.before, axis.after, 0) for axis in plan.axes])
     is_constant = all(isinstance(border.mode, Constant) for border in plan.borders)
     if not (fills and is_constant and all(fill.size == 1 for fill in fills.values())):
         return _pad(plan, x, fills)
@@ -122,23 +177,23 @@ def _affine(plan: Plan, x: Array, fills: Fills) -> Array:
         widths = [(0, 0, 0)] * x.ndim
         widths[border.axis] = (0, border.width, 0) if border.is_after else (border.width, 0, 0)
         x = jax.lax.pad(x, jnp.reshape(fills[border.key], ()), widths)
-    return x[plan.kept]
+    return portable.crop(_toolkit(x), x, plan)
 
 
 @_affine.defjvp
-def _affine_jvp(plan: Plan, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _affine_jvp(plan: Plan, is_uniform: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Written as the adjoint's transpose, so that its own transpose is the adjoint again.
 
     That adds each border to the edge alone, where JAX's own would add whole arrays.
     """
-    y = _affine(plan, *primals)
+    y = _affine(plan, is_uniform, *primals)
     (tangent,) = jax.linear_transpose(functools.partial(_adjoint, plan), y)(tangents[0])
     return y, tangent
 
 
-@_compiled
-def _pad_affine(plan: Plan, x: Array, fills: Fills) -> Array:
-    return _affine(plan, x, fills)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _pad_affine(plan: Plan, is_uniform: bool, x: Array, fills: Fills) -> Array:
+    return _affine(plan, is_uniform, x, fills)
 
 
 JAX = JaxBackend()

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from anypad._backends.base import Backend, Call, Slots
 from anypad._engines import in_place, native, segments
 from anypad._engines.native import Port, Rewrite, Write
 from anypad._fills import Fills, zero_fills
-from anypad._layout import Layout, dense_strides
+from anypad._layout import Layout, dense_strides, overlaps_itself
 from anypad._modes.copying import Constant
 from anypad._plan import Axis, Plan
 from anypad._toolkit import Toolkit, is_number
@@ -37,11 +38,11 @@ class MutableBackend(Backend):
         """Runs on every call, because it is no part of a signature."""
         raise NotImplementedError
 
-    def _check_distinct_cells(self, y: Array, what: str) -> None:
-        layout = self.layout(y)
-        cells = zip(layout.shape, layout.strides, strict=True)
-        if 0 not in layout.shape and any(size > 1 and stride == 0 for size, stride in cells):
-            raise ValueError(f"{what} is a broadcast view, whose cells share memory. Copy it first")
+    def check_distinct_cells(self, y: Array, what: str) -> None:
+        if overlaps_itself(self.layout(y)):
+            raise ValueError(
+                f"{what} has cells that share memory, as a broadcast view does. Copy it first"
+            )
 
     def overlap_test(self, x: Array, out: Array) -> Callable[[Array, Array], bool]:
         raise NotImplementedError
@@ -71,7 +72,7 @@ class MutableBackend(Backend):
 
     def _prepare_into(self, x: Array, plan: Plan, fills: Fills, out: Array) -> Call:
         self.check_out(x, plan, out)
-        self._check_distinct_cells(out, "out")
+        self.check_distinct_cells(out, "out")
         overlaps = self.overlap_test(x, out)
         write = self.writer(x, plan, fills, self.layout(out))
 
@@ -154,7 +155,7 @@ class MutableBackend(Backend):
             if both := step(axis):
                 steps.append(both)
                 continue
-            sides = [axis._replace(borders=(border,)) for border in axis.borders]
+            sides = [replace(axis, borders=(border,)) for border in axis.borders]
             found = [step(side) for side in sides]
             steps += (
                 [job or portable(side) for job, side in zip(found, sides, strict=True)]
@@ -164,7 +165,7 @@ class MutableBackend(Backend):
         return steps
 
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
-        self._check_distinct_cells(y, "the array")
+        self.check_distinct_cells(y, "the array")
         steps = self._border_steps(y, self.toolkit(y), plan, plan.axes, fills, self.layout(y))
 
         def fill_halo(y: Array, _: None) -> Array:
@@ -232,11 +233,12 @@ class MutableBackend(Backend):
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
         first, shape = items[0], slots.shape
         batch, port = self._new_batch(items, shape), self.port(first)
-        lengths = slots.stops - slots.starts
-        is_ragged_once = len(shape) > 0 and (lengths[:, 1:] == shape[1:]).all()
-        if port and is_ragged_once and lengths.all() and all(map(self.is_c_order, items)):
-            starts = slots.starts[:, 0] * self.layout(batch).strides[1]
-            native.stack(port, items, starts.tolist(), batch, self.fill_bytes(fill, first))
+        shortest = tuple(map(min, slots.lengths))
+        is_ragged_once = len(shape) > 0 and shortest[1:] == shape[1:]
+        if port and is_ragged_once and all(shortest) and all(map(self.is_c_order, items)):
+            stride = self.layout(batch).strides[1]
+            starts = [start * stride for start in slots.starts[0]]
+            native.stack(port, items, starts, batch, self.fill_bytes(fill, first))
             return batch
         cell = self.toolkit(first).as_array(fill)
         for index, x in enumerate(items):

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import array_api_compat.numpy as xp
 import numpy as np
 
 from anypad import _settings
@@ -13,9 +12,11 @@ from anypad._backends.mutable import Allocate, MutableBackend
 from anypad._backends.numpy_dtypes import describe_dtype, read_other
 from anypad._engines.native import Port
 from anypad._engines.teams import array_team
+from anypad._fills import has_own_arithmetic
 from anypad._layout import Layout
-from anypad._toolkit import Toolkit
-from anypad._types import Array
+from anypad._plan import Plan
+from anypad._toolkit import HostToolkit, Toolkit
+from anypad._types import Array, type_name
 
 
 def _as_bytes(x: np.ndarray) -> np.ndarray:
@@ -26,19 +27,16 @@ _NUMBERS = Port(lambda x: x, array_team)
 _BYTES = _NUMBERS._replace(export=_as_bytes)  # The buffer protocol has no word for dates.
 
 
-class NumpyToolkit(Toolkit):
-    def has_float64(self) -> bool:
-        return True
-
-
 @functools.lru_cache(64)
 def numpy_toolkit(dtype: np.dtype, rank: int) -> Toolkit:
-    return NumpyToolkit(xp, dtype, describe_dtype(dtype), None, rank)
+    return HostToolkit(dtype, describe_dtype(dtype), rank)
 
 
 class NumpyBackend(MutableBackend):
     def signature(self, x: Array) -> Hashable | None:
-        return x.shape, x.strides, x.dtype
+        # A cached call would keep one fill object for all those that equal it.
+        dtype = x.dtype
+        return None if dtype.hasobject else (x.shape, x.strides, dtype)
 
     def device(self, x: Array) -> Any:
         return None
@@ -53,6 +51,13 @@ class NumpyBackend(MutableBackend):
         if kit.info.kind == "other" and is_host_data(fill):
             return read_other(fill, kit.dtype)
         return super().adopt_fill(fill, x, kit)
+
+    def check_out(self, x: Array, plan: Plan, out: Array) -> None:
+        if has_own_arithmetic(out):
+            raise TypeError(
+                f"out is a {type_name(out)}, but x is a plain array. Give a view of out"
+            )
+        super().check_out(x, plan, out)
 
     def from_host(self, values: np.ndarray, kit: Toolkit) -> Array:
         return values.astype(kit.dtype)

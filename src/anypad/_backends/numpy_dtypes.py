@@ -1,6 +1,7 @@
 """NumPy's dtypes beyond the array API: dates, strings, objects, records and swapped bytes."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ def describe_dtype(dtype: np.dtype) -> DType:
     if not issubclass(dtype.type, (np.number, np.bool_)) or dtype.kind == "m":
         return DType(str(dtype), "other", 8 * dtype.itemsize)
     # A byte-swapped dtype keeps a name of its own, such as ">f4", so no native sum takes it.
-    return describe(np, dtype.newbyteorder("="))._replace(name=str(dtype))
+    return replace(describe(np, dtype.newbyteorder("=")), name=str(dtype))
 
 
 def read_other(fill: Any, dtype: np.dtype) -> np.ndarray:
@@ -53,6 +54,8 @@ def _is_kept(fill: Any, converted: np.ndarray) -> bool:
     if dtype.kind in "mM":
         if given.dtype.kind in "iuf":
             return bool((given == converted.astype(np.int64)).all())
+        if np.isnat(converted).all():  # "NaT" alone has no unit to be read in.
+            return True
         exact = np.asarray(fill, dtype.kind + "8")
         return bool(((exact == converted) | np.isnat(exact)).all())
     if dtype.kind in "SU":

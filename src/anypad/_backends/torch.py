@@ -8,45 +8,22 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from anypad._backends import torch_composed
 from anypad._backends.base import Backend, Call, Slots
 from anypad._backends.torch_eager import EAGER
-from anypad._backends.torch_toolkit import TorchToolkit, is_static
-from anypad._engines import portable
-from anypad._fills import Fills, zero_fills
-from anypad._layout import stride_order
+from anypad._backends.torch_private import (
+    is_plain,
+    is_untraced,
+    may_have_tangents,
+)
+from anypad._backends.torch_toolkit import TorchToolkit, for_addition, is_static, needs_gradient
+from anypad._fills import Fills, read_number, zero_fills
 from anypad._plan import Plan
 from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array, Shape
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_is_compiling = torch.compiler.is_compiling
-_is_jit_tracing = torch._C._is_tracing
-_is_transforming = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_storage = torch._C._has_storage
-
 # The audit sets this, to see each pad whole. It gets x, the plan, the fills and the call to make.
 PADDING_OBSERVER: ContextVar[Callable[..., Array] | None] = ContextVar("observer", default=None)
-
-
-def is_plain(*tensors: Array) -> bool:
-    """True if nothing is watching the operations, and each tensor's memory holds its values."""
-    if _is_compiling() or _is_transforming() or _dispatch_modes() or _is_jit_tracing():
-        return False
-    for x in tensors:
-        if type(x) not in _PLAIN_TYPES or not _has_storage(x):
-            return False
-        if x.is_conj() or x.is_neg() or x.is_nested or x._is_zerotensor():
-            return False
-    return forward_ad._current_level < 0
-
-
-def is_jit_tracing() -> bool:
-    return not _is_compiling() and _is_jit_tracing()
-
-
-def needs_gradient(x: Any) -> bool:
-    return not is_number(x) and x.requires_grad and torch.is_grad_enabled()
 
 
 class _Affine(torch.autograd.Function):
@@ -98,7 +75,7 @@ class TorchBackend(Backend):
                 "sparse, nested and quantized tensors cannot be padded. Make a dense one first, "
                 "with to_dense, to_padded_tensor or dequantize"
             )
-        return tuple(map(int, x.shape) if is_jit_tracing() else x.shape)
+        return tuple(x.shape)
 
     def device(self, x: Array) -> Any:
         return x.device
@@ -111,8 +88,9 @@ class TorchBackend(Backend):
 
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
         if torch.compiler.is_dynamo_compiling() and not isinstance(fill, torch.Tensor):
-            fill = torch.as_tensor(fill, device=x.device)  # Traced, so checked by dtype only.
-        return super().adopt_fill(fill, x, kit).to(x.device)
+            fill = _traced_fill(fill, kit)
+        cells = super().adopt_fill(fill, x, kit).to(x.device)
+        return cells if hasattr(cells, "device_mesh") else TorchToolkit(x).adopt(cells)
 
     def check_device(self, fill: Array, x: Array) -> None:
         if fill.ndim > 0 or not fill.is_cpu:  # As in PyTorch, a CPU scalar goes anywhere.
@@ -131,9 +109,12 @@ class TorchBackend(Backend):
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         if out is not None:
             return self._prepare_into(x, plan, fills, out)
-        if not _is_eager([x], [plan], [fills]):
+        if _is_eager([x], [plan], [fills]):
+            pad = EAGER.prepare_pad(x, plan, fills, None)
+        elif _must_hide_weights(x, plan, fills):
+            pad = lambda x, _: _composed(x, plan, fills).clone()  # noqa: E731
+        else:
             return lambda x, _: _composed(x, plan, fills)
-        pad = EAGER.prepare_pad(x, plan, fills, None)
         if not needs_gradient(x):
             return pad
         transpose = self.reprepared(lambda y: self.prepare_adjoint(y, plan))
@@ -143,6 +124,7 @@ class TorchBackend(Backend):
         EAGER.check_out(x, plan, out)
         _refuse_gradients("out=", [x, out, *fills.values()])
         if not (_is_eager([x], [plan], [fills]) and is_plain(out)):
+            _check_distinct_cells(out, "out")
             return lambda x, out: out.copy_(_composed(x, plan, fills))
         pad_into = EAGER.prepare_pad(x, plan, fills, out)
         return lambda x, out: _written(pad_into(x, out))
@@ -150,19 +132,37 @@ class TorchBackend(Backend):
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
         _refuse_gradients("fill_halo", [y, *fills.values()])
         if not _is_eager([y], [plan], [fills]):
-            return lambda y, _: y.copy_(_composed(y[plan.interior], plan, fills))
+            _check_distinct_cells(y, "the array")
+            return lambda y, _: y.copy_(_composed(self.unpad(y, plan), plan, fills))
         fill_halo = EAGER.prepare_halo(y, plan, fills)
         return lambda y, _: _written(fill_halo(y, None))
 
     def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
-        if not is_plain(y):
-            kit = TorchToolkit(y)
-            return lambda y, _: _like(y, portable.adjoint(kit, y, plan, kit.add_at), copy=True)
-        adjoint = EAGER.prepare_adjoint(y, plan)
+        if for_addition(y) is not y:
+            signed = self.prepare_adjoint(for_addition(y), plan)
+            return lambda y, _: signed(for_addition(y), None).view(y.dtype)
+        if is_plain(y):
+            adjoint = EAGER.prepare_adjoint(y, plan)
+        elif _must_hide_weights(y, plan, {}):
+            adjoint = lambda y, _: torch_composed.adjoint(y, plan).clone()  # noqa: E731
+        else:
+            return lambda y, _: torch_composed.adjoint(y, plan)
         if not needs_gradient(y):
             return adjoint
         transpose = self.reprepared(lambda x: self.prepare_pad(x, plan, zero_fills(plan), None))
         return lambda y, _: _affine(y, adjoint, transpose)
+
+    def unpad(self, y: Array, plan: Plan) -> Array:
+        if is_static(*plan.shape, *plan.padded_shape):
+            return y[plan.interior]
+        for axis in plan.axes:  # A slice would be clamped to the size that a tracer saw.
+            y = y.narrow(axis.number, axis.before, axis.size)
+        return y
+
+    def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
+        if is_plain(*items):
+            return super().mask(items, slots, named)
+        return slots.traced_mask(TorchToolkit(items[0]), named)
 
     def reprepared(self, prepare: Callable[[Array], Call]) -> Callable[[Array], Array]:
         """A call for tensors not seen yet, prepared again whenever their signature changes."""
@@ -198,6 +198,16 @@ class TorchBackend(Backend):
         )
 
 
+def _traced_fill(fill: Any, kit: Toolkit) -> Array:
+    """Host data as a tensor, in steps that Dynamo can follow. An array is checked by dtype only."""
+    if isinstance(fill, (list, tuple)) and fill:
+        return torch.stack([_traced_fill(item, kit) for item in fill])
+    if not is_number(fill):
+        return torch.as_tensor(fill, device=kit.device)
+    kit.pin_sign(fill)
+    return kit.as_array(read_number(fill, kit.info)).reshape(())
+
+
 def _is_eager(items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> bool:
     """False if PyTorch must see the operations: it traces them, or no adjoint is the gradient."""
     arrays = [fill for each in fills for fill in each.values() if not is_number(fill)]
@@ -210,41 +220,36 @@ def _is_eager(items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fil
     )
 
 
+def _must_hide_weights(x: Array, plan: Plan, fills: Fills) -> bool:
+    """True under a dispatch mode, where autograd would save weights that an eager call does not.
+
+    A checkpoint fails if its two runs save different tensors, and a mode may watch only one.
+    """
+    arrays = [fill for fill in fills.values() if not is_number(fill)]
+    return (
+        is_untraced(x, *arrays)
+        and needs_gradient(x)
+        and plan.is_linear
+        and not plan.only_copies
+        and not any(needs_gradient(fill) for fill in arrays)
+    )
+
+
+def _check_distinct_cells(y: Array, what: str) -> None:
+    if is_static(*y.shape, *y.stride()):
+        EAGER.check_distinct_cells(y, what)
+
+
 def _composed(x: Array, plan: Plan, fills: Fills) -> Array:
-    observer = None if _is_compiling() else PADDING_OBSERVER.get()
+    observer = None if torch.compiler.is_compiling() else PADDING_OBSERVER.get()
     if observer is None:
-        return _compose(x, plan, fills)
-    return observer(x, plan, fills, lambda: _compose(x, plan, fills))
-
-
-def _compose(x: Array, plan: Plan, fills: Fills) -> Array:
-    """Padding in PyTorch's own operations, which it can differentiate, batch and export."""
-    kit, data = TorchToolkit(x), x
-    operands = [x, *fills.values()]
-    if kit.info.is_half and (_is_transforming() or any(needs_gradient(t) for t in operands)):
-        data = x.float()  # So that gradients are summed in float32 and rounded once.
-        fills = {key: kit.as_array(fill).float() for key, fill in fills.items()}
-    return _like(x, portable.pad(TorchToolkit(data), data, plan, fills), copy=not plan.borders)
-
-
-def _like(x: Array, result: Array, *, copy: bool) -> Array:
-    """The result with the dtype and the stride order of `x`."""
-    strides = tuple(x.stride())
-    if is_jit_tracing() or not is_static(*x.shape, *strides):
-        formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-        is_last = x.ndim in formats and not is_jit_tracing() and strides[1] < strides[-1]
-        memory_format = formats[x.ndim] if is_last else torch.contiguous_format
-        return result.to(x.dtype, copy=copy).contiguous(memory_format=memory_format)
-    order = stride_order(tuple(x.shape), strides, 1)
-    if order == tuple(range(x.ndim)):
-        return result.to(x.dtype, copy=copy).contiguous()
-    stored = result.to(x.dtype, copy=copy).permute(order).contiguous()
-    return stored.permute([order.index(axis) for axis in range(x.ndim)])
+        return torch_composed.pad(x, plan, fills)
+    return observer(x, plan, fills, lambda: torch_composed.pad(x, plan, fills))
 
 
 def _refuse_gradients(what: str, operands: Sequence[Any]) -> None:
     tensors = [operand for operand in operands if not is_number(operand)]
-    is_dual = forward_ad._current_level >= 0 and any(
+    is_dual = may_have_tangents() and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     )
     if is_dual or any(needs_gradient(tensor) for tensor in tensors):

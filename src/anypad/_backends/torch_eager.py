@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 import torch
-from torch._C import _to_dlpack as to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from anypad import _native, _settings
 from anypad._backends.mutable import Allocate, MutableBackend
@@ -21,8 +21,15 @@ from anypad._types import Array
 
 _HUGE_BYTES = 4 << 20  # From here NumPy asks for huge pages. PyTorch does not.
 
-# Unlike Tensor.numpy, DLPack takes every dtype and leaves the storage resizable.
+
+def _export_bytes(x: Array) -> object:
+    """Older releases of PyTorch refuse to export float8."""
+    return to_dlpack(x.view(torch.uint8) if x.itemsize == 1 else x)
+
+
+# Unlike Tensor.numpy, DLPack takes bfloat16 and leaves the storage resizable.
 _PORT = Port(to_dlpack, tensor_team)
+_FLOAT8_PORT = Port(_export_bytes, tensor_team)
 
 
 class EagerBackend(MutableBackend):
@@ -50,13 +57,15 @@ class EagerBackend(MutableBackend):
                 y = like.new_empty_strided(shape, strides)
             except RuntimeError as error:
                 raise MemoryError(f"cannot allocate {size} bytes for shape {shape}") from error
-            _native.advise_huge_pages(to_dlpack(y))
+            _native.advise_huge_pages(_export_bytes(y))
             return y
 
         return allocate_large
 
     def port(self, x: Array) -> Port | None:
-        return _PORT if x.is_cpu and _settings.engine != "portable" else None
+        if not x.is_cpu or _settings.engine == "portable":
+            return None
+        return _FLOAT8_PORT if x.itemsize == 1 and x.is_floating_point() else _PORT
 
     def writer(self, x: Array, plan: Plan, fills: Fills, padded: Layout) -> Write:
         gpu = _gpu_engine(x, plan)
@@ -67,7 +76,7 @@ class EagerBackend(MutableBackend):
 
     def folder(self, y: Array, plan: Plan, source: Layout) -> Write:
         gpu = _gpu_engine(y, plan)
-        if not (gpu and gpu.can_fold(y)):
+        if not (gpu and gpu.can_fold(y)) or plan.has_long_sums:
             return super().folder(y, plan, source)
         return gpu.folder(plan, source, self.layout(y))  # type: ignore[no-any-return]
 

@@ -39,7 +39,8 @@ class XarrayBackend(Backend):
         if isinstance(fill, xr.DataArray):
             if not set(fill.dims) <= set(x.dims):
                 raise ValueError(f"the fill has dimensions {fill.dims}, but the array has {x.dims}")
-            fill = fill.variable.set_dims(x.dims).data
+            cells = fill.variable.set_dims(x.dims)
+            fill = cells.data if x.chunks is not None else cells.compute().data
         return self._inner(x).adopt_fill(fill, x.data, kit)
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:

@@ -1,6 +1,7 @@
 """Carries a DataArray's name, attributes and coordinates over to its padded data."""
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from anypad._plan import Axis, Plan
@@ -17,10 +18,24 @@ def labelled(x: xr.DataArray, data: Array, plan: Plan) -> xr.DataArray:
     y = xr.DataArray(data, kept.coords, x.dims, attrs=dict(x.attrs)).rename(x.name)
     for name, old in x.coords.items():
         if old.ndim == 1 and old.dims[0] in grown:
-            new = _continued(old.to_numpy(), axes[old.dims[0]])
+            try:
+                new = _continued_labels(old, axes[old.dims[0]])
+            except OverflowError:  # Times raise since NumPy 2.5. All else wraps round.
+                continue
             if new is not None:
                 y.coords[name] = old.dims, new, old.attrs
     return y
+
+
+def _continued_labels(old: xr.DataArray, axis: Axis) -> Array | None:
+    index = old.to_index() if old.dtype.kind in "MO" else None
+    if getattr(index, "tz", None) is None:
+        return _continued(old.to_numpy(), axis)
+    assert isinstance(index, pd.DatetimeIndex)
+    # NumPy has no zones. The calendar is the local one, and the steps are even in UTC.
+    is_calendar = len(index) > 1 and _follows_calendar(index.tz_localize(None).to_numpy())
+    times = None if is_calendar else _continued(index.tz_convert(None).to_numpy(), axis)
+    return None if times is None else pd.DatetimeIndex(times, tz="UTC").tz_convert(index.tz)
 
 
 def _continued(values: np.ndarray, axis: Axis) -> np.ndarray | None:
@@ -55,5 +70,5 @@ def _follows_calendar(values: np.ndarray) -> bool:
     if values.dtype.kind != "M":
         return False
     months = values.astype("M8[M]")
-    starts, ends = values - months, months + 1 - values
+    starts, ends = values - months, months + np.timedelta64(1, "M") - values
     return bool((starts == starts[0]).all() or (ends == ends[0]).all())

@@ -1,22 +1,32 @@
 """The cells of one border, and their transpose, in array-API operations.
 
 Both work on any stretch [start, stop) of the border, so that a wide one can be made in pieces.
+A border that a tracer cannot branch on is made whole, by `indexed`.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from anypad._engines import indexed
 from anypad._modes.base import Map, Reduction, Run, Term
 from anypad._modes.pole import Pole
 from anypad._plan import Axis, Border, Plan, cut, longitude_of
+from anypad._symbolic import maximum
 from anypad._toolkit import Toolkit, resized
 from anypad._types import Array, Pair
 
-Reader: TypeAlias = Callable[[int, int], Array]  # Data cells [start, stop) of the border's axis.
+Reader: TypeAlias = Callable[[int, Any], Array]  # Data cells [start, stop) of the border's axis.
 
 
 def reader(kit: Toolkit, array: Array, axis: int) -> Reader:
-    return lambda start, stop: kit.part(array, axis, start, stop)
+    def read(start: int, stop: Any) -> Array:  # Dynamo 2.8 cannot evaluate `int | None`.
+        return array if stop is None else kit.part_or_whole(array, axis, start, stop)
+
+    return read
+
+
+def is_indexed(kit: Toolkit, border: Border) -> bool:
+    return not kit.can_branch(border.size, border.width)
 
 
 def distances(kit: Toolkit, border: Border, start: int, stop: int) -> Array:
@@ -31,7 +41,7 @@ def terms_of(kit: Toolkit, border: Border, start: int, stop: int) -> tuple[tuple
     mode = border.mode
     assert isinstance(mode, Map)
     k = None if mode.takes == "anything" else distances(kit, border, start, stop)
-    return mode.terms(border.size, border.width, k), k
+    return mode.terms(border.size, None if is_indexed(kit, border) else border.width, k), k
 
 
 def sources(kit: Toolkit, border: Border, start: int, stop: int) -> list[Pair]:
@@ -41,7 +51,7 @@ def sources(kit: Toolkit, border: Border, start: int, stop: int) -> list[Pair]:
     if not isinstance(border.mode, Map):
         return []
     terms, _ = terms_of(kit, border, start, stop)
-    return [run.span for term in terms for run in border.runs(term.cycle, start, stop)]
+    return [run.span() for term in terms for run in border.runs(term.cycle, start, stop)]
 
 
 def cells(kit: Toolkit, read: Reader, border: Border, fill: Any, start: int, stop: int) -> Array:
@@ -56,7 +66,10 @@ def cells(kit: Toolkit, read: Reader, border: Border, fill: Any, start: int, sto
     terms, k = terms_of(kit, border, start, stop)
     total = None
     for cycle, weight in terms:
-        copied = _lay(kit, read, border.axis, border.runs(cycle, start, stop), stop - start)
+        if is_indexed(kit, border):
+            copied = indexed.lay(kit, read(0, None), border, cycle)
+        else:
+            copied = _lay(kit, read, border.axis, border.runs(cycle, start, stop), stop - start)
         if weight is None:
             return copied
         product = _times(kit, weight, copied)
@@ -74,7 +87,12 @@ def extend(kit: Toolkit, summary: Array, border: Border, fill: Any, start: int, 
         return summary
     k = distances(kit, border, start, stop)
     fill = None if fill is None else kit.as_array(fill)
-    return border.mode.extend(kit, summary, border.width, k, fill)
+    return border.mode.extend(kit, summary, _divisor(border), k, fill)
+
+
+def _divisor(border: Border) -> int:
+    """The width. Where it is 0, spare cells are still made, and their gradient must be finite."""
+    return maximum(border.width, 1) if border.spare else border.width
 
 
 def turned_runs(first: int, size: int, lead: int, count: int) -> list[Run]:
@@ -85,6 +103,8 @@ def turned_runs(first: int, size: int, lead: int, count: int) -> list[Run]:
 def turn(kit: Toolkit, rows: Array, longitudes: Axis) -> Array:
     """Rows seen from across the pole. `longitudes` says how far they are padded already."""
     axis, size, before = longitudes.number, longitudes.size, longitudes.before
+    if not kit.can_branch(size, before, longitudes.after):
+        return indexed.turn(kit, rows, longitudes)
     if size == 0:
         return rows
     runs = turned_runs(before, size, before, longitudes.padded_size)
@@ -119,20 +139,25 @@ def spread(
     addends = []
     for cycle, weight in terms_of(kit, border, start, stop)[0]:
         weighted = gradient if weight is None else _times(kit, weight, gradient)
-        addends += _unlay(kit, weighted, axis, border.runs(cycle, start, stop))
+        if is_indexed(kit, border):
+            addends += [(0, addend) for addend in indexed.unlay(kit, weighted, border, cycle)]
+        else:
+            addends += _unlay(kit, weighted, axis, border.runs(cycle, start, stop))
     return addends
 
 
 def gather(kit: Toolkit, gradient: Array, border: Border, start: int, stop: int) -> Array:
     """What each summarised cell is owed by some cells of a reduction's border."""
     assert isinstance(border.mode, Reduction)
-    weight = border.mode.weight(border.size, border.width, distances(kit, border, start, stop))
-    return _sum(kit, _times(kit, weight, gradient), border.axis)
+    weight = border.mode.weight(border.size, _divisor(border), distances(kit, border, start, stop))
+    return kit.sum(_times(kit, weight, gradient), border.axis)
 
 
 def share_out(kit: Toolkit, total: Array, border: Border) -> tuple[int, Array]:
     assert isinstance(border.mode, Reduction)
     depth = border.mode.depth(border.size)
+    if is_indexed(kit, border):
+        return 0, indexed.spread_over(kit, total, border, border.nearest(depth))
     return border.nearest(depth)[0], kit.stretch(total, border.axis, depth)
 
 
@@ -145,10 +170,6 @@ def _times(kit: Toolkit, weight: Any, array: Array) -> Array:
     return kit.xp.where(weight == 0, weight, array) * weight
 
 
-def _sum(kit: Toolkit, array: Array, axis: int, *, keepdims: bool = True) -> Array:
-    return kit.cast(kit.xp.sum(array, axis=axis, keepdims=keepdims), array.dtype)
-
-
 def _lay(kit: Toolkit, read: Reader, axis: int, runs: list[Run], count: int) -> Array:
     """`count` cells that repeat the runs, in a number of operations that ignores `count`.
 
@@ -157,7 +178,7 @@ def _lay(kit: Toolkit, read: Reader, axis: int, runs: list[Run], count: int) -> 
     """
     xp, parts = kit.xp, []
     for run in runs:
-        part = read(*run.span)
+        part = read(*run.span())
         if run.step == 0:
             part = kit.stretch(part, axis, run.length)
         parts.append(xp.flip(part, axis=axis) if run.step < 0 and run.length > 1 else part)
@@ -178,12 +199,12 @@ def _unlay(kit: Toolkit, gradient: Array, axis: int, runs: list[Run]) -> list[tu
         repeats = -(-count // period)
         whole = kit.join([gradient, kit.zeros(gradient, axis, repeats * period - count)], axis)
         stacked = xp.reshape(whole, resized(gradient.shape, axis, repeats, period))
-        gradient = _sum(kit, stacked, axis, keepdims=False)
+        gradient = xp.reshape(kit.sum(stacked, axis), resized(gradient.shape, axis, period))
     addends, position = [], 0
     for run in runs:
         part = kit.part(gradient, axis, position, position + run.length)
         if run.length > 1 and run.step != 1:
-            part = _sum(kit, part, axis) if run.step == 0 else xp.flip(part, axis=axis)
-        addends.append((run.span[0], part))
+            part = kit.sum(part, axis) if run.step == 0 else xp.flip(part, axis=axis)
+        addends.append((run.span()[0], part))
         position += run.length
     return addends

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,7 +15,7 @@ from anypad._layout import Layout
 from anypad._modes.base import Map
 from anypad._modes.pole import Pole
 from anypad._plan import Axis, Border, Plan, longitude_of
-from anypad._toolkit import DType, Toolkit
+from anypad._toolkit import DType, HostToolkit
 from anypad._types import Array
 
 _JOBS = 512
@@ -113,7 +114,9 @@ def stack(port: Port, items: Sequence[Array], starts: list[int], batch: Array, f
 
 
 def _float_name(dtype: DType) -> str:
-    return f"float{dtype.bits}" if dtype.kind == "complex" else dtype.name
+    """By name, because a byte-swapped dtype has the same kind and bits."""
+    is_complex = dtype.name == f"complex{2 * dtype.bits}"
+    return f"float{dtype.bits}" if is_complex else dtype.name
 
 
 def _cells(loops: list[Loop], itemsize: int) -> tuple[list[Loop], int]:
@@ -138,7 +141,7 @@ def _move_job(plan: Plan, source: Layout, padded: Layout, isa: str) -> _native.M
 def _fold_job(plan: Plan, source: Layout, padded: Layout, name: str, isa: str) -> _native.Fold:
     loops = segments.plan_loops(plan, source.strides, padded.strides)
     loops, cell = _cells([loops[axis] for axis in padded.order], source.itemsize)
-    return _native.Fold(loops, cell, _native.Float[name], isa)
+    return _native.Fold(loops, cell, _native.Float[name], plan.has_long_sums, isa)
 
 
 def _lines(axis: Axis, other: Axis) -> tuple[int, int]:
@@ -220,8 +223,8 @@ def _blend_job(plan: Plan, axis: Axis, layout: Layout, dtype: DType) -> _native.
 def _listed(border: Border, dtype: DType) -> list[tuple[list[tuple[int, float]], float]]:
     """Each cell's (source, weight) terms and its share of the fill."""
     assert isinstance(border.mode, Map)
-    kit = Toolkit(np, np.dtype(dtype.name), dtype, None, 1)
-    terms, k = borders.terms_of(kit, border._replace(axis=0), 0, border.width)
+    kit = HostToolkit(np.dtype(dtype.name), dtype, 1)
+    terms, k = borders.terms_of(kit, replace(border, axis=0), 0, border.width)
     weights = [(np.ones_like(k) * term.weight).tolist() for term in terms]
     shares = border.mode.share(k, border.outward)
     return [

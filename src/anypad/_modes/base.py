@@ -20,14 +20,12 @@ class Run(NamedTuple):
     step: int
     length: int
 
-    @property
     def last(self) -> int:
         return self.source + self.step * (self.length - 1)
 
-    @property
     def span(self) -> tuple[int, int]:
         """The range of sources, as for a slice."""
-        return (self.last, self.source + 1) if self.step < 0 else (self.source, self.last + 1)
+        return (self.last(), self.source + 1) if self.step < 0 else (self.source, self.last() + 1)
 
 
 # The depths that cells k = 1, 2, ... read. It repeats for as far as the border goes.
@@ -78,7 +76,8 @@ class Mode:
 class Map(Mode):
     """Each border cell is a sum of terms, plus a share of the fill."""
 
-    def terms(self, size: int, width: int, k: Array) -> tuple[Term, ...]:
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
+        """`width` allows simpler terms for a narrow border. None asks for those of any width."""
         raise NotImplementedError
 
     def share(self, k: Array, outward: int) -> Array | float | None:
@@ -97,7 +96,7 @@ class Copy(Map):
     def cycle(self, size: int) -> Cycle:
         raise NotImplementedError
 
-    def terms(self, size: int, width: int, k: Array) -> tuple[Term, ...]:
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         return (Term(self.cycle(size)),)
 
 

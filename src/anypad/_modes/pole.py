@@ -38,6 +38,6 @@ class Pole(Map):
     def widest_border(self, size: int) -> int:
         return size - 1 if self.on_grid else size
 
-    def terms(self, size: int, width: int, k: Array) -> tuple[Term, ...]:
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         mirror = REFLECT if self.on_grid else SYMMETRIC
         return (Term(mirror.cycle(size), None if self.sign == 1 else -1),)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from anypad._modes.base import Reduction
-from anypad._toolkit import DType, Toolkit
+from anypad._symbolic import minimum
+from anypad._toolkit import LONG_SUM, DType, Toolkit
 from anypad._types import Array, as_positive
 
 STATISTICS = ("mean", "median", "minimum", "maximum")
@@ -72,7 +73,7 @@ class Statistic(Reduction):
         return self.name == "mean"
 
     def depth(self, size: int) -> int:
-        return size if self.length is None else min(size, int(self.length))
+        return size if self.length is None else minimum(size, int(self.length))
 
     def sorts(self, dtype: DType) -> bool:
         return self.name == "median" or (self.name != "mean" and dtype.kind == "complex")
@@ -82,29 +83,38 @@ class Statistic(Reduction):
         if self.name != "mean" and not self.sorts(kit.info):
             return (xp.min if self.name == "minimum" else xp.max)(cells, axis=axis, keepdims=True)
         if self.name != "mean":
-            ranks = {"minimum": (0, 1), "maximum": (count - 1, count)}
-            start, stop = ranks.get(self.name, ((count - 1) // 2, count // 2 + 1))
-            cells = _ranked(kit, cells, axis, start, stop)
+            ranks = {"minimum": (0, 0), "maximum": (count - 1, count - 1)}
+            first, last = ranks.get(self.name, ((count - 1) // 2, count // 2))
+            cells = _ranked(kit, cells, axis, first, last)
             if self.name != "median":
                 return cells
         if kit.info.is_inexact:
-            return xp.mean(kit.for_sums(cells), axis=axis, keepdims=True)
+            return self.mean(kit, kit.for_sums(cells), axis)
         return xp.round(xp.mean(kit.cast(cells, kit.widest()), axis=axis, keepdims=True))
 
-    def weight(self, size: int, width: int, k: Array) -> float:
-        return 1 / self.depth(size)
+    def mean(self, kit: Toolkit, cells: Array, axis: int) -> Array:
+        count = cells.shape[axis]
+        if kit.is_static(count) and count > LONG_SUM:
+            return kit.sum(cells, axis) / count
+        return kit.xp.mean(cells, axis=axis, keepdims=True)
+
+    def weight(self, size: int, width: int, k: Array) -> Array:
+        return (0 * k + 1) / self.depth(size)  # In the precision of k, whatever the size's type.
 
 
-def _ranked(kit: Toolkit, cells: Array, axis: int, start: int, stop: int) -> Array:
-    """Some of the sorted cells. Complex ones sort by real part, then imaginary. NaN spreads."""
+def _ranked(kit: Toolkit, cells: Array, axis: int, first: int, last: int) -> Array:
+    """One of the sorted cells, or two neighbours. Complex ones sort by real part. NaN spreads."""
     xp = kit.xp
     if kit.info.kind == "complex":
         for part in (xp.imag, xp.real):
             order = xp.argsort(part(cells), axis=axis, stable=True)
             cells = xp.take_along_axis(cells, order, axis=axis)
     else:
-        cells = xp.sort(cells, axis=axis, stable=False)
-    chosen = kit.part(cells, axis, start, stop)
+        cells = kit.sort(cells, axis)
+    if kit.can_branch(first, last) or kit.info.kind == "complex":
+        chosen = kit.part(cells, axis, first, last + 1)
+    else:  # A tracer would fix whether they are one cell or two.
+        chosen = kit.take(cells, axis, first + kit.arange(0, 2) * (last - first))
     if not kit.info.is_inexact:
         return chosen
     has_nan = xp.any(xp.isnan(cells), axis=axis, keepdims=True)

@@ -14,8 +14,8 @@ from anypad._types import Array
 class Antireflect(Map):
     shortest_axis: ClassVar[int] = 2
 
-    def terms(self, size: int, width: int, k: Array) -> tuple[Term, ...]:
-        if width < size:
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
+        if width is not None and width < size:
             return Term(cell_at(0), 2), Term(REFLECT.cycle(size), -1)
         # Reflections alternate between the two end cells, and each adds twice its pivot.
         passed = (k - 1) // (size - 1)
@@ -29,8 +29,9 @@ class Antireflect(Map):
 
 @dataclass(frozen=True)
 class Antisymmetric(Map):
-    def terms(self, size: int, width: int, k: Array) -> tuple[Term, ...]:
-        sign = -1 if width <= size else 2 * ((k - 1) // size % 2) - 1
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
+        is_narrow = width is not None and width <= size
+        sign = -1 if is_narrow else 2 * ((k - 1) // size % 2) - 1
         return (Term(SYMMETRIC.cycle(size), sign),)
 
 
@@ -38,7 +39,7 @@ class Antisymmetric(Map):
 class Extrapolate(Map):
     shortest_axis: ClassVar[int] = 2
 
-    def terms(self, size: int, width: int, k: Array) -> tuple[Term, ...]:
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         return Term(cell_at(0), k + 1), Term(cell_at(1), -k)
 
 
@@ -57,7 +58,7 @@ class Dirichlet(Map):
     def widest_border(self, size: int) -> int:
         return size
 
-    def terms(self, size: int, width: int, k: Array) -> tuple[Term, ...]:
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         return (Term(SYMMETRIC.cycle(size), -1),)
 
     def share(self, k: Array, outward: int) -> float:
@@ -86,7 +87,7 @@ class Neumann(Map):
     def widest_border(self, size: int) -> int:
         return size
 
-    def terms(self, size: int, width: int, k: Array) -> tuple[Term, ...]:
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         return (Term(SYMMETRIC.cycle(size), 1),)
 
     def share(self, k: Array, outward: int) -> Array:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from anypad._backends.torch_private import map_tensors, tree_leaves
 from anypad._toolkit import resized
 from anypad._types import Shape
 from anypad.audit._paths import Rule, zeros
@@ -97,7 +97,7 @@ def _with_inputs(
         def stand_in(x: torch.Tensor) -> torch.Tensor:
             return unused.pop(0) if any(x is each for each in inputs) else zeros(x.shape)
 
-        given, named = tree_map_only(torch.Tensor, stand_in, (args, kwargs))
+        given, named = map_tensors(stand_in, (args, kwargs))
         return packet(*given, **named)
 
     return call

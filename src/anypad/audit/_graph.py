@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from anypad._backends.torch_private import base_of, is_mutating, tree_leaves
 from anypad.audit import _aten_rules
 from anypad.audit._layers import Margins
 from anypad.audit._paths import Node, Rule, Step
@@ -30,9 +30,9 @@ class Graph:
 
     def node(self, x: torch.Tensor) -> Node | None:
         """None if `x` does not depend on the input."""
-        node, base = self._nodes.get(id(x)), self._nodes.get(id(x._base))
+        node, base = self._nodes.get(id(x)), self._nodes.get(id(base_of(x)))
         if base is not None and (node is None or node < base):  # Written since the view was made.
-            geometry, lay = _geometry(x), _laid_like(x._base)
+            geometry, lay = _geometry(x), _laid_like(base_of(x))
             node = self._new(x)
             rule = _aten_rules.linear(lambda whole: lay(whole).as_strided(*geometry), [base.shape])
             self.steps.append(Step("a view", [base], [node], rule))
@@ -65,7 +65,7 @@ class Graph:
         if kind.endswith("_like") or kind.startswith("new_"):
             return
         y = outputs[0]
-        is_write = operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags
+        is_write = is_mutating(operation) and torch.Tag.inplace_view not in operation.tags
         is_erased = kind in ("fill", "zero") or (kind == "copy" and not inputs)
         if is_write and is_erased and self.node(y):
             self.add(name, [y], [y], lambda counts: [0 * counts[0]])
@@ -78,8 +78,8 @@ class Graph:
             self.add(name, inputs, outputs, rule, pads)
         else:
             return
-        if is_write and y._base is not None:
-            self._write_through(name, y, y._base)
+        if is_write and (base := base_of(y)) is not None:
+            self._write_through(name, y, base)
 
     def _write_through(self, name: str, view: torch.Tensor, base: torch.Tensor) -> None:
         geometry, lay, shape = _geometry(view), _laid_like(base), tuple(base.shape)

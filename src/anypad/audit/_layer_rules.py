@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -71,7 +72,7 @@ class _CountedMap(Map):
 
     mode: Map
 
-    def terms(self, size: int, width: int, k: Array) -> tuple[Term, ...]:
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         terms = self.mode.terms(size, width, k)
         return tuple(Term(cycle, 1 if w is None else 1 * (w != 0)) for cycle, w in terms)
 
@@ -98,7 +99,7 @@ def _counted(mode: Mode) -> Mode:
 def for_padding(plan: Plan) -> Rule:
     counted = Plan(
         tuple(
-            axis._replace(borders=tuple(b._replace(mode=_counted(b.mode)) for b in axis.borders))
+            replace(axis, borders=tuple(replace(b, mode=_counted(b.mode)) for b in axis.borders))
             for axis in plan.axes
         )
     )

@@ -5,8 +5,8 @@ from collections import OrderedDict
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from anypad._backends.torch_private import forward_hooks, tree_leaves
 from anypad._types import Shape
 from anypad.audit._layers import Layer
 from anypad.audit._trace import IsEnough, Trace
@@ -26,7 +26,7 @@ class Subject:
         stand_ins = {id(leaf): leaf for leaf in held if not callable(leaf)}
         stand_ins |= {id(x): _copied(x, with_values) for x in tensors}
         # Forward hooks mostly record, and would overwrite what they have with the audit's tensors.
-        stand_ins |= {id(module._forward_hooks): OrderedDict() for module in model.modules()}
+        stand_ins |= {id(forward_hooks(module)): OrderedDict() for module in model.modules()}
         self._model = copy.deepcopy(model, stand_ins).eval()
 
     @property

@@ -6,6 +6,7 @@ meant. All else is caught as ATen's operations, of which there are far fewer.
 
 import contextlib
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -14,10 +15,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from anypad._backends.torch import PADDING_OBSERVER
+from anypad._backends.torch_private import dispatch_mode_class, map_tensors
 from anypad._fills import Fills
 from anypad._plan import Plan
 from anypad.audit import _layer_rules
@@ -61,6 +61,9 @@ class Trace:
             stack.enter_context(_Functions(self._on_function))
             stack.enter_context(_Operations(self._on_operation))
             stack.enter_context(contextlib.suppress(_Enough))
+            # PyTorch warns that global hooks also see a compiled module's wrapper, as these should.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")
             model(x)
 
     @contextlib.contextmanager
@@ -129,6 +132,8 @@ class Trace:
             _check_room(name, call, x)
             raise
         y = tensors_in(result)[0]
+        if y.numel() == 0:  # On the meta device, PyTorch 2.10 and earlier may not raise.
+            _check_room(name, call, x)
         self.graph.add(name, [x], [y], _layer_rules.for_windows(call, x.shape, y.shape))
         module, given = self._modules[-1]
         if not isinstance(module, Windowed) or given is None:
@@ -138,7 +143,7 @@ class Trace:
     def _on_operation(self, operation: Any, args: Any, kwargs: Any) -> Any:
         given, named = args, kwargs
         if any(x.is_meta for x in tensors_in((args, kwargs))):  # A constant made in forward is not.
-            given, named = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+            given, named = map_tensors(lambda x: x.to("meta"), (args, kwargs))
         result = operation(*given, **named)
         if not self._is_paused:
             module = self._names[id(self._modules[-1][0])] or "the model's forward"
@@ -188,9 +193,9 @@ class _Functions(TorchFunctionMode):
         return self._handle(func, args, kwargs or {})
 
 
-class _Operations(TorchDispatchMode):
+class _Operations(dispatch_mode_class()):  # type: ignore[misc]
     def __init__(self, handle: Callable[..., Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._handle = handle
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

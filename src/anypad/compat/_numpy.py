@@ -36,6 +36,14 @@ class _WrappingAntireflect(Antireflect):
 
 
 @dataclass(frozen=True)
+class _NumpyStatistic(Statistic):
+    """NumPy sums a long line of float32 in float32."""
+
+    def mean(self, kit: Toolkit, cells: Array, axis: int) -> Array:
+        return np.mean(cells, axis=axis, keepdims=True)
+
+
+@dataclass(frozen=True)
 class _Linspace(Reduction):
     """NumPy's ramp takes any end, and the end's own type decides how it is rounded."""
 
@@ -102,7 +110,7 @@ def _read_modes(x: np.ndarray, mode: str, option: Any, *, is_odd: bool) -> Any:
     lengths = _pairs(option, x.ndim, as_sizes=True)
     if any(0 in pair for pair in lengths):
         return None
-    return [Sides(*[Statistic(mode, length) for length in pair]) for pair in lengths]
+    return [Sides(*[_NumpyStatistic(mode, length) for length in pair]) for pair in lengths]
 
 
 def _constant(value: Any, dtype: np.dtype) -> Mode:

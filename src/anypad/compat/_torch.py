@@ -10,6 +10,7 @@ from anypad._backends.base import Backend, Call
 from anypad._fills import read_number
 from anypad._modes.copying import CIRCULAR
 from anypad._modes.names import Modes, is_bare_number
+from anypad._symbolic import holds_now, maximum, minimum
 from anypad._toolkit import DType
 from anypad._types import Array, Pair, as_integer, as_plain
 
@@ -50,26 +51,34 @@ def _prepare(backend: Backend, x: Array, arguments: tuple[Any, ...], _: None) ->
         value = value if seen is None else seen.item()
     if is_bare_number(value):
         # PyTorch lets a zero pass with any mode.
-        value = None if value == 0 and mode != "constant" else _cast(value, backend.toolkit(x).info)
+        value = None if mode != "constant" and value == 0 else _cast(value, backend.toolkit(x).info)
     modes = read_modes(backend.dimensions(x), pairs, mode, value, by_dict=False)
 
     # PyTorch's circular crops first, and wraps what is left.
-    kept, crops = [slice(None)] * len(shape), False
+    kit, kept = backend.toolkit(x), []
     for axis, (before, after) in list(pairs.items()):
-        if modes[axis] == (CIRCULAR, CIRCULAR) and (before < 0 or after < 0):
-            start, stop = max(0, -before), shape[axis] + min(0, after)
-            if start > stop or (start == stop and (before > 0 or after > 0)):
+        if modes[axis] != (CIRCULAR, CIRCULAR):
+            continue
+        if not kit.can_branch(before, after) or before < 0 or after < 0:
+            start, stop = maximum(0, -before), shape[axis] + minimum(0, after)
+            pairs[axis] = maximum(0, before), maximum(0, after)
+            if holds_now(start > stop) or (holds_now(start == stop) and sum(pairs[axis]) > 0):
                 raise ValueError(
                     f"widths ({before}, {after}) crop all of axis {axis}, of length {shape[axis]}, "
                     "which leaves 'circular' nothing to wrap"
                 )
-            kept[axis], shape[axis], crops = slice(start, stop), stop - start, True
-            pairs[axis] = max(0, before), max(0, after)
-    index = tuple(kept)
-    source = x[index] if crops else x
+            kept.append((axis, start, stop))
+            shape[axis] = stop - start
+
+    def crop(x: Array) -> Array:
+        for axis, start, stop in kept:
+            x = kit.part_or_whole(x, axis, start, stop)
+        return x
+
+    source = crop(x)
     plan, fills = _calls.plan_with_fills(backend, source, tuple(shape), pairs, modes)
     call = backend.prepare_pad(source, plan, fills, None)
-    return (lambda x, _: call(x[index], None)) if crops else call
+    return (lambda x, _: call(crop(x), None)) if kept else call
 
 
 def _cast(value: Any, dtype: DType) -> Any:

@@ -61,9 +61,15 @@ def _has_tensor(side: Any) -> bool:
     return isinstance(side, Mode) and isinstance(side.fill, torch.Tensor)
 
 
+def own_tensors(layer: nn.Module) -> list[str]:
+    """The names of its parameters and buffers, without its children's."""
+    kinds = layer.named_parameters, layer.named_buffers
+    return [name for named in kinds for name, _ in named(recurse=False, remove_duplicate=False)]
+
+
 def register_fills(layer: nn.Module, mode: Any) -> None:
     """Make tensor fills follow `.to()`. Only a Parameter adds a key to the state_dict."""
-    for name in [*layer._parameters, *layer._buffers]:
+    for name in own_tensors(layer):
         if name.startswith(_FILL):
             delattr(layer, name)
     for index, side in enumerate(filter(_has_tensor, all_sides(mode))):

@@ -1,19 +1,21 @@
 """Convolutions with any boundary."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from anypad._backends.torch import is_plain
+from anypad._backends.torch_private import is_untraced
 from anypad._backends.torch_toolkit import is_static
 from anypad._functional import pad_adjoint
 from anypad._modes.names import Modes, Sides, is_bare_number, resolve
 from anypad._rules import Integers, Padding, Window
 from anypad._types import Pair
 from anypad.nn._boundary import all_sides, check_modes, is_partial, is_zeros
+from anypad.nn._layer import is_proxy
 from anypad.nn._windowed import (
     Windowed,
     discount_absent,
@@ -24,9 +26,13 @@ from anypad.nn._windowed import (
 )
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
+_SAVE_THEIR_RESULT = {  # The last two are the forms that work in place.
+    *("ReluBackward0", "SigmoidBackward0", "TanhBackward0", "LeakyReluBackward1", "EluBackward1"),
+}
 
 
-class _Job(NamedTuple):
+@dataclass(frozen=True)
+class _Job:
     """Some pads, each as (pairs, modes), then a convolution that may add zeros of its own."""
 
     pads: list[tuple[list[Pair], list[Sides]]]
@@ -79,19 +85,31 @@ class _PadAgain(torch.autograd.Function):
 _pad_again: Callable[..., torch.Tensor] = _PadAgain.apply
 
 
+def _is_kept_for_backward(x: torch.Tensor) -> bool:
+    """True if the operation that made `x` has saved it, so that it may not be changed in place.
+
+    Only then is it safe to save `x` in place of its padded copy, as `x += conv(x)` shows. And only
+    then does that save memory, since nothing else keeps `x` alive.
+    """
+    return x.grad_fn is not None and x.grad_fn.name() in _SAVE_THEIR_RESULT
+
+
 def _convolve(
     job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
     operands = [x, weight] if bias is None else [x, weight, bias]
-    saves_a_copy = job.pads and torch.is_grad_enabled() and any(t.requires_grad for t in operands)
-    if not (saves_a_copy and is_plain(*operands) and x.is_floating_point() and job.is_replayable):
+    saves_a_copy = job.pads and torch.is_grad_enabled() and is_untraced(*operands)
+    if not (
+        saves_a_copy and _is_kept_for_backward(x) and x.is_floating_point() and job.is_replayable
+    ):
         return job.run(x, weight, bias)
     device = x.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        # Autocast does not reach the backward pass, so that must be given what it would cast.
-        dtype = torch.get_autocast_dtype(device)
-        x, weight, *rest = [t if t.dtype == torch.float64 else t.to(dtype) for t in operands]
-        bias = rest[0] if rest else None
+        # Autocast does not reach the backward pass, so that must be given what it would cast. But
+        # the input is cast after it is padded, and the order shows in modes that compute.
+        if x.dtype != torch.get_autocast_dtype(device) or weight.dtype == torch.float64:
+            return job.run(x, weight, bias)
+        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     if x.ndim < weight.ndim:
         return _pad_again(x[None], weight, bias, job)[0]
     return _pad_again(x, weight, bias, job)
@@ -136,20 +154,37 @@ class _Conv(Windowed):
     def _conv_forward(
         self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
+        return self._pad_and_convolve(input, weight, bias)
+
+    def _pad_and_convolve(
+        self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        if is_proxy(input):
+            return self._record("_pad_and_convolve", input, weight, bias)  # type: ignore[no-any-return]
         windows, sizes = self._windows(), self._sizes(input)
-        pairs = []
         for axis, (window, size) in enumerate(zip(windows, sizes, strict=True)):
             window.output_size(size, axis)
-            pairs.append(window.pair(size))
+        windows = self._shortened(windows, sizes)
+        pairs = [window.pair(size) for window, size in zip(windows, sizes, strict=True)]
         present, modes, absent = self._edges(pairs)
         if all(is_absent(side) or is_zeros(side) for pair in self._sides() for side in pair):
             job = self._job(windows, sizes, [], pairs)
         else:
             job = self._job(windows, sizes, [(present, modes)], absent)
+            if not job.pads and self._must_copy(input, weight):
+                input = input.clone()
         if is_unpadded(absent):
             return _convolve(job, input, weight, bias)
         y = discount_absent(_convolve(job, input, weight, None), windows, sizes, absent)
         return add_bias(y, bias, self._rank)
+
+    def _must_copy(self, x: torch.Tensor, weight: torch.Tensor) -> bool:
+        """In a mode, PyTorch pads even by 0. So what it saves is a copy, and `x` may be changed."""
+        if not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
+            return False
+        if getattr(self, "_mode_before_convert", None) == "zeros":
+            return False  # This model never had that freedom.
+        return not (is_untraced(x) and _is_kept_for_backward(x))
 
     def _job(
         self,
@@ -172,7 +207,11 @@ def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Ten
 
 
 class Conv1d(_Conv, nn.Conv1d):
-    """`torch.nn.Conv1d` with the padding of `Conv2d`."""
+    """`torch.nn.Conv1d` with the padding of `Conv2d`.
+
+    >>> Conv1d(3, 8, 3, 2, "same", padding_mode="circular")(torch.ones(3, 9)).shape
+    torch.Size([8, 5])
+    """
 
     _rank = 1
 
@@ -193,6 +232,10 @@ class Conv2d(_Conv, nn.Conv2d):
 
 
 class Conv3d(_Conv, nn.Conv3d):
-    """`torch.nn.Conv3d` with the padding of `Conv2d`."""
+    """`torch.nn.Conv3d` with the padding of `Conv2d`.
+
+    >>> Conv3d(3, 8, 3, 2, "same", padding_mode="circular")(torch.ones(3, 9, 9, 9)).shape
+    torch.Size([8, 5, 5, 5])
+    """
 
     _rank = 3

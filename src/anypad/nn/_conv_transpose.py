@@ -11,10 +11,12 @@ from anypad._backends.torch_toolkit import is_static
 from anypad._functional import pad_adjoint
 from anypad._modes.names import Modes, resolve
 from anypad._rules import Integers, Padding, Window, per_axis
-from anypad._types import as_integer
+from anypad._symbolic import holds_now
+from anypad._types import Pair, as_integer
 from anypad.nn._boundary import check_modes, has_zero_fill, is_partial, is_zeros
 from anypad.nn._conv import add_bias
-from anypad.nn._windowed import Windowed, is_unpadded, spatial_axes
+from anypad.nn._layer import is_proxy
+from anypad.nn._windowed import Windowed, is_unpadded, pad_space, spatial_axes
 
 _CONVOLVE = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 _SCALING_RULES = ("same", "same_lower", "centered", "causal")  # They give `size * stride` cells.
@@ -69,14 +71,20 @@ class _ConvTranspose(Windowed):
     def forward(
         self, input: torch.Tensor, output_size: Sequence[int] | None = None
     ) -> torch.Tensor:
+        return self._convolve_and_fold(input, output_size)
+
+    def _convolve_and_fold(
+        self, input: torch.Tensor, output_size: Sequence[int] | None
+    ) -> torch.Tensor:
+        if is_proxy(input):
+            return self._record("_convolve_and_fold", input, output_size)  # type: ignore[no-any-return]
         windows, sizes = self._windows(), self._sizes(input)
         lengths = self._lengths(input, windows, output_size)
-        pairs = [window.pair(n) for window, n in zip(windows, lengths, strict=True)]
-        # The cells at the end of the padded output that no window reaches.
-        extras = [
-            before + n + after - _reach(window, size)
-            for window, size, n, (before, after) in zip(windows, sizes, lengths, pairs, strict=True)
-        ]
+        if is_static(*lengths) and not any(
+            per_axis(self.output_padding, self._rank, "output_padding")
+        ):
+            windows = self._shortened(windows, lengths)
+        pairs, extras = self._margins(windows, sizes, lengths, is_default=output_size is None)
         strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
         convolve = _CONVOLVE[self._rank - 1]
 
@@ -92,9 +100,28 @@ class _ConvTranspose(Windowed):
                 options = strides, crops, kept, self.groups, dilations
                 return convolve(input, self.weight, self.bias, *options)
 
-        padded = convolve(input, self.weight, None, strides, 0, extras, self.groups, dilations)
+        if is_static(*extras):
+            padded = convolve(input, self.weight, None, strides, 0, extras, self.groups, dilations)
+        else:  # A tracer takes output_padding for a constant.
+            padded = convolve(input, self.weight, None, strides, 0, 0, self.groups, dilations)
+            padded = pad_space(padded, [(0, extra) for extra in extras], "zeros")
         y = pad_adjoint(padded, pairs, self._edges(pairs).modes, axes=spatial_axes(self._rank))
         return add_bias(y, self.bias, self._rank)
+
+    def _margins(
+        self, windows: list[Window], sizes: list[int], lengths: list[int], *, is_default: bool
+    ) -> tuple[list[Pair], list[int]]:
+        """The output's padding, and the cells at the end of it that no window reaches."""
+        pairs, extras = [], []
+        given = per_axis(self.output_padding, self._rank, "output_padding")
+        for window, size, n, extra in zip(windows, sizes, lengths, given, strict=True):
+            if is_default and not is_static(size):
+                # Neither depends on the size. For a fixed one, a tracer sees constants.
+                size = window.span + sum(window.pair(window.stride)) + 1
+                n = _length(window, size, extra)
+            pairs.append(window.pair(n))
+            extras.append(n + sum(pairs[-1]) - _reach(window, size))
+        return pairs, extras
 
     def _lengths(
         self, x: torch.Tensor, windows: list[Window], output_size: Sequence[int] | None
@@ -109,7 +136,8 @@ class _ConvTranspose(Windowed):
             )
         lengths = [as_integer(n, "output_size") for n in output_size[-self._rank :]]
         for axis, (window, size, n) in enumerate(zip(windows, sizes, lengths, strict=True)):
-            if not 0 <= n + sum(window.pair(n)) - _reach(window, size) < window.stride:
+            extra = n + sum(window.pair(n)) - _reach(window, size)
+            if holds_now(extra < 0) or holds_now(extra >= window.stride):
                 raise ValueError(
                     f"output_size is {n} on spatial axis {axis}, but the convolution does not turn "
                     f"{n} cells into the input's {size}. It does that to {_length(window, size, 0)}"
@@ -126,7 +154,7 @@ def _length(window: Window, size: int, extra: int) -> int:
     if window.padding in _SCALING_RULES:
         return size * window.stride
     length = _reach(window, size) - sum(window.pair(size)) + extra
-    if length < 1:
+    if holds_now(length < 1):
         raise ValueError(
             f"the output would be empty: {size} cells spread over {_reach(window, size)}, and the "
             f"padding {window.pair(size)} takes them all. Use a larger input, or less padding"
@@ -135,7 +163,11 @@ def _length(window: Window, size: int, extra: int) -> int:
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
-    """The transpose of the `Conv1d` with the same arguments."""
+    """The transpose of the `Conv1d` with the same arguments.
+
+    >>> ConvTranspose1d(3, 8, 4, 2, "same", padding_mode="wrap")(torch.ones(3, 9)).shape
+    torch.Size([8, 18])
+    """
 
     _rank = 1
 
@@ -154,6 +186,10 @@ class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
 
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
-    """The transpose of the `Conv3d` with the same arguments."""
+    """The transpose of the `Conv3d` with the same arguments.
+
+    >>> ConvTranspose3d(3, 8, 4, 2, "same", padding_mode="wrap")(torch.ones(3, 9, 9, 9)).shape
+    torch.Size([8, 18, 18, 18])
+    """
 
     _rank = 3

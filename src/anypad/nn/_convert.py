@@ -1,6 +1,5 @@
 """Changes the boundary of a model that already exists."""
 
-import copy
 import math
 import warnings
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from anypad._arguments import as_list
+from anypad._backends.torch_private import copy_buffer_tables
 from anypad._modes.copying import CIRCULAR, Constant
 from anypad._modes.names import Modes, resolve, sides_of
 from anypad._modes.pole import Pole
@@ -122,8 +122,7 @@ def _stand_in(layer: nn.Module, kind: type) -> Any:
         kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(layer))))
     changed: Any = object.__new__(kind)
     changed.__dict__.update(layer.__dict__)
-    for name in ("_buffers", "_non_persistent_buffers_set"):  # Where fills are kept.
-        changed.__dict__[name] = copy.copy(layer.__dict__[name])
+    copy_buffer_tables(changed)  # Where fills are kept.
     return changed
 
 
@@ -137,7 +136,8 @@ def _reset(layer: nn.Module) -> nn.Module | None:
 
 
 def _learns_fill(layer: nn.Module) -> bool:
-    return any(name == "value" or "fill" in name for name in layer._parameters)
+    parameters = layer.named_parameters(recurse=False, remove_duplicate=False)
+    return any(name == "value" or "fill" in name for name, _ in parameters)
 
 
 def _pads_something(layer: nn.Module) -> bool:

@@ -10,9 +10,10 @@ from anypad._modes.names import Modes
 from anypad._types import Axes, Widths
 from anypad.compat._torch import read_flat, torch_pad
 from anypad.nn._boundary import check_modes, register_fills, with_registered_fills
+from anypad.nn._layer import Layer, is_proxy, through_floats
 
 
-class Pad(nn.Module):
+class Pad(Layer):
     """`anypad.pad` as a layer.
 
     >>> layer = Pad(1, ["zeros", "circular"], axes=(-2, -1))
@@ -37,8 +38,15 @@ class Pad(nn.Module):
         register_fills(self, mode)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self._pad(input)
+
+    def _pad(self, input: torch.Tensor) -> torch.Tensor:
+        if is_proxy(input):
+            return self._record("_pad", input)  # type: ignore[no-any-return]
         mode = with_registered_fills(self, self.mode)
-        return pad(input, self.widths, mode, value=self.value, axes=self.axes)  # type: ignore[no-any-return]
+        return through_floats(
+            lambda x: pad(x, self.widths, mode, value=self.value, axes=self.axes), input
+        )
 
     def extra_repr(self) -> str:
         options = {"value": self.value, "axes": self.axes}
@@ -46,7 +54,7 @@ class Pad(nn.Module):
         return ", ".join([repr(self.widths), repr(self.mode), *given])
 
 
-class FlatPad(nn.Module):
+class FlatPad(Layer):
     """What turns one of PyTorch's pad layers into ours."""
 
     _mode: ClassVar[str]
@@ -60,95 +68,160 @@ class FlatPad(nn.Module):
         super().__setattr__(name, value)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self._pad(input)
+
+    def _pad(self, input: torch.Tensor) -> torch.Tensor:
+        if is_proxy(input):
+            return self._record("_pad", input)  # type: ignore[no-any-return]
         value = self.value if self._mode == "constant" else None
-        return torch_pad(input, self.padding, self._mode, value)  # type: ignore[no-any-return]
+        return through_floats(lambda x: torch_pad(x, self.padding, self._mode, value), input)
 
 
 class ZeroPad1d(FlatPad, nn.ZeroPad1d):
-    """Pad the last axis with zeros."""
+    """Pad the last axis with zeros.
+
+    >>> ZeroPad1d((2, 1))(torch.tensor([[1, 2, 3]]))
+    tensor([[0, 0, 1, 2, 3, 0]])
+    """
 
     _mode = "constant"
 
 
 class ZeroPad2d(FlatPad, nn.ZeroPad2d):
-    """Pad the last two axes with zeros."""
+    """Pad the last two axes with zeros.
+
+    >>> ZeroPad2d((1, 0, 0, 1))(torch.tensor([[1, 2], [3, 4]])).tolist()
+    [[0, 1, 2], [0, 3, 4], [0, 0, 0]]
+    """
 
     _mode = "constant"
 
 
 class ZeroPad3d(FlatPad, nn.ZeroPad3d):
-    """Pad the last three axes with zeros."""
+    """Pad the last three axes with zeros.
+
+    >>> ZeroPad3d((1, 1, 2, 2, 0, 9))(torch.ones(8, 4, 4, 4)).shape
+    torch.Size([8, 13, 8, 6])
+    """
 
     _mode = "constant"
 
 
 class ConstantPad1d(FlatPad, nn.ConstantPad1d):
-    """Pad the last axis with a constant."""
+    """Pad the last axis with a constant.
+
+    >>> ConstantPad1d((2, 1), 9)(torch.tensor([[1, 2, 3]]))
+    tensor([[9, 9, 1, 2, 3, 9]])
+    """
 
     _mode = "constant"
 
 
 class ConstantPad2d(FlatPad, nn.ConstantPad2d):
-    """Pad the last two axes with a constant."""
+    """Pad the last two axes with a constant.
+
+    >>> ConstantPad2d((1, 0, 0, 1), 9)(torch.tensor([[1, 2], [3, 4]])).tolist()
+    [[9, 1, 2], [9, 3, 4], [9, 9, 9]]
+    """
 
     _mode = "constant"
 
 
 class ConstantPad3d(FlatPad, nn.ConstantPad3d):
-    """Pad the last three axes with a constant."""
+    """Pad the last three axes with a constant.
+
+    >>> ConstantPad3d((1, 1, 2, 2, 0, 9), 9)(torch.ones(8, 4, 4, 4)).shape
+    torch.Size([8, 13, 8, 6])
+    """
 
     _mode = "constant"
 
 
 class ReflectionPad1d(FlatPad, nn.ReflectionPad1d):
-    """Pad the last axis with its mirror image."""
+    """Pad the last axis with its mirror image.
+
+    >>> ReflectionPad1d((2, 1))(torch.tensor([[1, 2, 3]]))
+    tensor([[3, 2, 1, 2, 3, 2]])
+    """
 
     _mode = "reflect"
 
 
 class ReflectionPad2d(FlatPad, nn.ReflectionPad2d):
-    """Pad the last two axes with their mirror image."""
+    """Pad the last two axes with their mirror image.
+
+    >>> ReflectionPad2d((1, 0, 0, 1))(torch.tensor([[1, 2], [3, 4]])).tolist()
+    [[2, 1, 2], [4, 3, 4], [2, 1, 2]]
+    """
 
     _mode = "reflect"
 
 
 class ReflectionPad3d(FlatPad, nn.ReflectionPad3d):
-    """Pad the last three axes with their mirror image."""
+    """Pad the last three axes with their mirror image.
+
+    >>> ReflectionPad3d((1, 1, 2, 2, 0, 9))(torch.ones(8, 4, 4, 4)).shape
+    torch.Size([8, 13, 8, 6])
+    """
 
     _mode = "reflect"
 
 
 class ReplicationPad1d(FlatPad, nn.ReplicationPad1d):
-    """Pad the last axis with its edge cells."""
+    """Pad the last axis with its edge cells.
+
+    >>> ReplicationPad1d((2, 1))(torch.tensor([[1, 2, 3]]))
+    tensor([[1, 1, 1, 2, 3, 3]])
+    """
 
     _mode = "replicate"
 
 
 class ReplicationPad2d(FlatPad, nn.ReplicationPad2d):
-    """Pad the last two axes with their edge cells."""
+    """Pad the last two axes with their edge cells.
+
+    >>> ReplicationPad2d((1, 0, 0, 1))(torch.tensor([[1, 2], [3, 4]])).tolist()
+    [[1, 1, 2], [3, 3, 4], [3, 3, 4]]
+    """
 
     _mode = "replicate"
 
 
 class ReplicationPad3d(FlatPad, nn.ReplicationPad3d):
-    """Pad the last three axes with their edge cells."""
+    """Pad the last three axes with their edge cells.
+
+    >>> ReplicationPad3d((1, 1, 2, 2, 0, 9))(torch.ones(8, 4, 4, 4)).shape
+    torch.Size([8, 13, 8, 6])
+    """
 
     _mode = "replicate"
 
 
 class CircularPad1d(FlatPad, nn.CircularPad1d):
-    """Pad the last axis with its other end."""
+    """Pad the last axis with its other end.
+
+    >>> CircularPad1d((2, 1))(torch.tensor([[1, 2, 3]]))
+    tensor([[2, 3, 1, 2, 3, 1]])
+    """
 
     _mode = "circular"
 
 
 class CircularPad2d(FlatPad, nn.CircularPad2d):
-    """Pad the last two axes with their other end."""
+    """Pad the last two axes with their other end.
+
+    >>> CircularPad2d((1, 0, 0, 1))(torch.tensor([[1, 2], [3, 4]])).tolist()
+    [[2, 1, 2], [4, 3, 4], [2, 1, 2]]
+    """
 
     _mode = "circular"
 
 
 class CircularPad3d(FlatPad, nn.CircularPad3d):
-    """Pad the last three axes with their other end."""
+    """Pad the last three axes with their other end.
+
+    >>> CircularPad3d((1, 1, 2, 2, 0, 9))(torch.ones(8, 4, 4, 4)).shape
+    torch.Size([8, 13, 8, 6])
+    """
 
     _mode = "circular"

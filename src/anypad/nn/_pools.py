@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from anypad._backends.torch_toolkit import is_static
+from anypad._backends.torch_toolkit import can_branch, is_static
 from anypad._modes.base import Copy, Cycle, Map, Run
 from anypad._modes.names import resolve
 from anypad._rules import Integers, Padding, Window
+from anypad._symbolic import minimum
 from anypad._types import Pair
 from anypad.nn._boundary import all_sides, check_modes
+from anypad.nn._layer import is_proxy, through_floats
 from anypad.nn._windowed import (
     Edges,
     Windowed,
@@ -32,7 +34,7 @@ class _Job(NamedTuple):
     edges: Edges
     outside: list[Pair]  # The absent cells that PyTorch's pool cannot add by itself.
     options: tuple[list[int], ...]  # Its kernel_size, stride and padding.
-    lengths: list[int]
+    lengths: list[int] | None  # Those of the output, where PyTorch's may be longer.
 
     def pad(self, x: torch.Tensor, absent_mode: Any) -> torch.Tensor:
         x = pad_space(x, self.edges.present, self.edges.modes)
@@ -40,8 +42,10 @@ class _Job(NamedTuple):
 
     def trim(self, y: torch.Tensor) -> torch.Tensor:
         """In ceil_mode, PyTorch starts a window on padding that it takes for data."""
-        for axis, length in zip(spatial_axes(len(self.lengths)), self.lengths, strict=True):
-            if y.shape[axis] != length:
+        if self.lengths is None:
+            return y
+        for axis, length in zip(spatial_axes(len(self.windows)), self.lengths, strict=True):
+            if not is_static(y.shape[axis], length) or y.shape[axis] != length:
                 y = y.narrow(axis, 0, length).clone()
         return y
 
@@ -53,21 +57,31 @@ class _Pool(Windowed):
         check_modes([side for side in sides if side is not None])
 
     def _job(self, x: torch.Tensor) -> _Job:
-        windows = self._windows()
-        axes = list(zip(windows, self._sizes(x), strict=True))
+        windows, sizes = self._windows(), self._sizes(x)
+        axes = list(zip(windows, sizes, strict=True))
         lengths = [w.output_size(n, axis, ceil=self.ceil_mode) for axis, (w, n) in enumerate(axes)]
+        if not (self.ceil_mode or getattr(self, "return_indices", False)):
+            windows = self._shortened(windows, sizes)
+            axes = list(zip(windows, sizes, strict=True))
         edges = self._edges([window.pair(size) for window, size in axes])
         # Pooling in three dimensions wants a whole kernel of real cells.
         fits_inside = all(
             is_static(before, after)
             and before == after <= window.kernel_size // 2
-            and (self._rank < 3 or not is_static(size) or size >= window.kernel_size)
+            and (self._rank < 3 or not before or (can_branch(size) and size >= window.kernel_size))
             for (window, size), (before, after) in zip(axes, edges.absent, strict=True)
         )
         inside = [before if fits_inside else 0 for before, _ in edges.absent]
         outside = [(0, 0)] * self._rank if fits_inside else edges.absent
         options = [w.kernel_size for w in windows], [w.stride for w in windows], inside
-        return _Job(windows, edges, outside, options, lengths)
+        is_trimmed = self.ceil_mode and not is_unpadded([*edges.present, *outside])
+        return _Job(windows, edges, outside, options, lengths if is_trimmed else None)
+
+    def forward(self, input: torch.Tensor) -> Any:
+        return self._pool(input)
+
+    def _pool(self, input: torch.Tensor) -> Any:
+        raise NotImplementedError
 
     def extra_repr(self) -> str:
         mode = "" if self.padding_mode is None else f", padding_mode={self.padding_mode!r}"
@@ -81,7 +95,7 @@ class _FirstTap(Copy):
     dilation: int
 
     def cycle(self, size: int) -> Cycle:
-        count = min(self.dilation, size)
+        count = minimum(self.dilation, size)
         return (Run(count - 1, -1, count),)
 
 
@@ -112,10 +126,13 @@ class _MaxPool(_Pool):
                     "have no index. Use a mode that copies, such as 'circular', or None"
                 )
 
-    def forward(self, input: torch.Tensor) -> Any:
+    def _pool(self, input: torch.Tensor) -> Any:
+        if is_proxy(input):
+            return self._record("_pool", input)
         job = self._job(input)
         dilations = [window.dilation for window in job.windows]
-        lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
+        is_real = input.is_floating_point() or input.is_quantized
+        lowest = -math.inf if is_real else torch.iinfo(input.dtype).min
         pooled = _MAX[self._rank - 1](
             job.pad(input, lowest), *job.options, dilations, self.ceil_mode, self.return_indices
         )
@@ -155,18 +172,25 @@ class _AvgPool(_Pool):
                 "count_include_pad=False, or padding_mode"
             )
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def _pool(self, input: torch.Tensor) -> Any:
+        if is_proxy(input):
+            return self._record("_pool", input)
         job, divisor = self._job(input), getattr(self, "divisor_override", None)
         counting = [self.count_include_pad, *([] if divisor is None else [divisor])]
         pool = _AVERAGE[self._rank - 1]
         y = job.trim(pool(job.pad(input, "zeros"), *job.options, self.ceil_mode, *counting))
         if self.count_include_pad or divisor is not None or is_unpadded(job.outside):
             return y
-        return discount_absent(y, job.windows, self._sizes(input), job.outside)
+        sizes = self._sizes(input)
+        return through_floats(lambda y: discount_absent(y, job.windows, sizes, job.outside), y)
 
 
 class MaxPool1d(_MaxPool, nn.MaxPool1d):
-    """`torch.nn.MaxPool1d` with the padding of `MaxPool2d`."""
+    """`torch.nn.MaxPool1d` with the padding of `MaxPool2d`.
+
+    >>> MaxPool1d(2, 1, "same", padding_mode="circular")(torch.tensor([[9.0, 1.0, 3.0]]))
+    tensor([[9., 3., 9.]])
+    """
 
     _rank = 1
 
@@ -184,13 +208,21 @@ class MaxPool2d(_MaxPool, nn.MaxPool2d):
 
 
 class MaxPool3d(_MaxPool, nn.MaxPool3d):
-    """`torch.nn.MaxPool3d` with the padding of `MaxPool2d`."""
+    """`torch.nn.MaxPool3d` with the padding of `MaxPool2d`.
+
+    >>> MaxPool3d(3, 2, "same", padding_mode="circular")(torch.ones(3, 9, 9, 9)).shape
+    torch.Size([3, 5, 5, 5])
+    """
 
     _rank = 3
 
 
 class AvgPool1d(_AvgPool, nn.AvgPool1d):
-    """`torch.nn.AvgPool1d` with the padding of `AvgPool2d`."""
+    """`torch.nn.AvgPool1d` with the padding of `AvgPool2d`.
+
+    >>> AvgPool1d(2, 1, "same", padding_mode="circular")(torch.tensor([[9.0, 1.0, 3.0]]))
+    tensor([[5., 2., 6.]])
+    """
 
     _rank = 1
 
@@ -208,6 +240,10 @@ class AvgPool2d(_AvgPool, nn.AvgPool2d):
 
 
 class AvgPool3d(_AvgPool, nn.AvgPool3d):
-    """`torch.nn.AvgPool3d` with the padding of `AvgPool2d`."""
+    """`torch.nn.AvgPool3d` with the padding of `AvgPool2d`.
+
+    >>> AvgPool3d(3, 2, "same", padding_mode="circular")(torch.ones(3, 9, 9, 9)).shape
+    torch.Size([3, 5, 5, 5])
+    """
 
     _rank = 3

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import nn
 
 from anypad._backends.torch_toolkit import is_static
 from anypad._functional import pad
@@ -21,6 +20,8 @@ from anypad.nn._boundary import (
     register_fills,
     with_registered_fills,
 )
+from anypad.nn._dilation import shortened
+from anypad.nn._layer import Layer, through_floats
 
 
 class Edges(NamedTuple):
@@ -31,7 +32,7 @@ class Edges(NamedTuple):
     absent: list[Pair]
 
 
-class Windowed(nn.Module):
+class Windowed(Layer):
     """What turns one of PyTorch's convolutions or pools into ours."""
 
     _rank: ClassVar[int]
@@ -47,6 +48,13 @@ class Windowed(nn.Module):
             _check_entries(value, self._rank)
             self._check_sides(all_sides(value))
             register_fills(self, value)
+        if name == "qconfig" and value is not None and hasattr(self, "in_channels"):
+            # PyTorch swaps layers by their exact class, and would silently leave this one out.
+            raise TypeError(
+                f"PyTorch cannot quantize anypad's {type(self).__name__}. Put an anypad.nn.Pad in "
+                "front of PyTorch's own convolution, or set this layer's qconfig to None and keep "
+                "it between a DeQuantStub and a QuantStub"
+            )
         super().__setattr__(name, value)
 
     def _check_sides(self, sides: list[Any]) -> None:
@@ -62,8 +70,11 @@ class Windowed(nn.Module):
                 f"{type(self).__name__} takes inputs with {self._rank + 1} axes, or "
                 f"{self._rank + 2} with a batch, but got shape {tuple(x.shape)}"
             )
-        sizes = x.shape[-self._rank :]
-        return [int(size) if isinstance(size, torch.Tensor) else size for size in sizes]
+        return list(x.shape[-self._rank :])
+
+    def _shortened(self, windows: list[Window], sizes: Sequence[int]) -> list[Window]:
+        """Windows that read the same values from less padding."""
+        return shortened(windows, sizes, self._sides())
 
     def _sides(self) -> list[tuple[Any, Any]]:
         mode = with_registered_fills(self, self.padding_mode)
@@ -93,24 +104,32 @@ def spatial_axes(rank: int) -> tuple[int, ...]:
 
 
 def pad_space(x: torch.Tensor, pairs: Sequence[Pair], mode: Any) -> torch.Tensor:
-    return x if is_unpadded(pairs) else pad(x, pairs, mode, axes=spatial_axes(len(pairs)))
+    if is_unpadded(pairs):
+        return x
+    return through_floats(lambda x: pad(x, pairs, mode, axes=spatial_axes(len(pairs))), x)
 
 
 def discount_absent(
     y: torch.Tensor, windows: Sequence[Window], sizes: Sequence[int], absent: Sequence[Pair]
 ) -> torch.Tensor:
     """Scale each output by its window's cells over those that are there, or by 0 if none is."""
-    dtype = torch.promote_types(y.real.dtype, torch.float32)
+    dtype = torch.float64 if y.dtype in (torch.float64, torch.complex128) else torch.float32
     scale = torch.ones((), dtype=dtype, device=y.device)
     for axis, window, size, (lead, tail) in zip(
         spatial_axes(len(sizes)), windows, sizes, absent, strict=True
     ):
         end = size + sum(window.pair(size))
         starts = torch.arange(y.shape[axis], device=y.device) * window.stride
-        taps = starts[:, None] + torch.arange(window.kernel_size, device=y.device) * window.dilation
-        cells, real = (taps < end).sum(1), ((taps >= lead) & (taps < end - tail)).sum(1)
+        cells = _taps_before(end, starts, window)
+        real = _taps_before(end - tail, starts, window) - _taps_before(lead, starts, window)
         scale = scale[..., None] * ((cells * (real > 0)).to(dtype) / real.clamp(min=1).to(dtype))
     return y * scale.to(y.dtype)
+
+
+def _taps_before(position: int, starts: torch.Tensor, window: Window) -> torch.Tensor:
+    """For each window, how many of its taps lie before a position."""
+    room = (position + window.dilation - 1 - starts).clamp(min=0)
+    return (room // window.dilation).clamp(max=window.kernel_size)
 
 
 def _stored(padding: Padding, rank: int) -> Any:

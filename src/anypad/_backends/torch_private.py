@@ -1,0 +1,141 @@
+"""Every private name of PyTorch's that anypad uses.
+
+Any release may drop one. So each is looked up with a stand-in that is safe, though slower: if it
+cannot be told that a tensor is plain, it goes to the portable engine.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+
+
+def _find(path: str, stand_in: Any = None) -> Any:
+    """The object at a dotted path below `torch`."""
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return stand_in
+
+
+def _yes(*_: Any) -> bool:
+    return True
+
+
+def _no(*_: Any) -> bool:
+    return False
+
+
+_is_compiling = torch.compiler.is_compiling
+_is_tracing = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+_has_storage = _find("_C._has_storage", _no)
+_is_zero_tensor = _find("Tensor._is_zerotensor", _yes)
+_PRE_DISPATCH = _find("_C.DispatchKey.PreDispatch")
+_is_key_active = _find("_C._dispatch_tls_is_dispatch_key_included", _yes) if _PRE_DISPATCH else _yes
+_PLAIN_TYPES = (torch.Tensor, nn.Parameter)
+
+is_transforming: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _yes)
+# Nonzero under a dispatch mode, such as a FLOP counter, which must see operations.
+is_observed: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _yes)
+
+
+def is_jit_tracing() -> bool:
+    return not _is_compiling() and _is_tracing()
+
+
+def may_have_tangents() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_untraced(*tensors: torch.Tensor) -> bool:
+    """True if no tracer or transform is at work, and each tensor's memory holds its values."""
+    if _is_compiling() or is_transforming() or _is_tracing() or _is_key_active(_PRE_DISPATCH):
+        return False
+    for x in tensors:
+        if type(x) not in _PLAIN_TYPES or not _has_storage(x):
+            return False
+        if x.is_conj() or x.is_neg() or x.is_nested or _is_zero_tensor(x):
+            return False
+    return not may_have_tangents()
+
+
+def is_plain(*tensors: torch.Tensor) -> bool:
+    """True if the tensors may be read and written behind PyTorch's back."""
+    return is_untraced(*tensors) and not is_observed()
+
+
+def is_constant_under_dynamo(size: int) -> bool:
+    """Dynamo shows a symbolic size as an int. Taking it for a constant only compiles more often."""
+    shapes = torch.fx.experimental.symbolic_shapes  # Dynamo has imported it.
+    return shapes.has_static_value(size) if hasattr(shapes, "has_static_value") else True
+
+
+def is_provable(condition: Any) -> bool:
+    """True if a condition on symbolic sizes holds at every size. It adds no guard."""
+    shapes = torch.fx.experimental.symbolic_shapes  # Whatever made the sizes has imported it.
+    return hasattr(shapes, "statically_known_true") and shapes.statically_known_true(condition)
+
+
+def guard_sign(number: complex) -> None:
+    """Dynamo compares constants with ==, so it would reuse the program of 0.0 for -0.0."""
+    if hasattr(sys.modules.get("torch._dynamo.comptime"), "comptime"):
+        sys.modules["torch._dynamo.comptime"].comptime(_guard_text_of_number)
+
+
+def _guard_text_of_number(context: Any) -> None:
+    """Dynamo runs this while it compiles `guard_sign`. It guards on the repr of a zero.
+
+    Traced code cannot ask for that: comparing a symbolic float with 0 turns it into 0.0.
+    """
+    try:
+        from torch._dynamo.guards import GuardBuilder, install_guard
+        from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
+
+        variable = context.get_local("number")._i_will_not_complain_if_bc_breaks_VariableTracker()
+        variable = variable.realize()
+        is_symbolic = hasattr(variable, "sym_num")
+        number = variable.sym_num.node.hint if is_symbolic else variable.as_python_constant()
+        # A literal has no source, and cannot change.
+        if variable.source is not None and (isinstance(number, complex) or number == 0):
+            text = CallFunctionNoArgsSource(AttrSource(variable.source, "__repr__"))
+            install_guard(text.make_guard(GuardBuilder.EQUALS_MATCH))
+    except (AttributeError, ImportError):
+        pass
+
+
+# The rest serves `convert` and the audit, which have no slower way, and look these up when called.
+
+
+def copy_buffer_tables(layer: nn.Module) -> None:
+    """Gives a shallow copy of a layer its own tables of buffers."""
+    for name in ("_buffers", "_non_persistent_buffers_set"):
+        layer.__dict__[name] = layer.__dict__[name].copy()
+
+
+def forward_hooks(layer: nn.Module) -> Any:
+    return layer._forward_hooks
+
+
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def is_mutating(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    return importlib.import_module("torch.utils._pytree").tree_leaves(tree)  # type: ignore[no-any-return]
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return importlib.import_module("torch.utils._pytree").tree_map_only(torch.Tensor, change, tree)
+
+
+def dispatch_mode_class() -> Any:
+    return importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode

@@ -1,0 +1,42 @@
+"""What all our layers need in order to pass through PyTorch's tools that rewrite a model."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class Layer(nn.Module):
+    def _record(self, method: str, input: Any, *others: Any) -> Any:
+        """Puts one call of a method into an FX graph, where PyTorch's own layers are leaves too.
+
+        It is not the module that is called, because FX has traced its hooks already.
+        """
+        tracer = input.tracer
+        path = tracer.path_of_module(self) or "_as_submodule"
+        layer = tracer.create_proxy("get_attr", path, (), {})
+        return tracer.create_proxy("call_method", method, (layer, input, *others), {})
+
+    @property
+    def _as_submodule(self) -> "Layer":
+        """An FX graph cannot name its root. This twin shares the root's parameters."""
+        return copy.copy(self)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        raise TypeError(
+            f"torch.jit.script cannot compile anypad's {type(self).__name__}. Use torch.export, or "
+            "torch.jit.trace, whose result follows new sizes and may be part of a scripted model"
+        )
+
+
+def is_proxy(x: Any) -> bool:
+    return isinstance(x, torch.fx.Proxy)
+
+
+def through_floats(pad: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """Pads a quantized tensor too, as PyTorch's layers do. Copied cells keep their integers."""
+    if not isinstance(x, torch.Tensor) or not x.is_quantized:
+        return pad(x)
+    return torch.quantize_per_tensor(pad(x.dequantize()), x.q_scale(), x.q_zero_point(), x.dtype)
