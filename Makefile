@@ -5,14 +5,24 @@ TORCH ?= torch==2.13.0
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+OLDEST := build/oldest
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+PYTEST := pytest -n auto --maxprocesses 4 --dist worksteal
+QUICK := -m "not (slow or network or gpu)" --hypothesis-profile=quick
 
-.PHONY: demo test lint bench sanitize test-gpu bench-gpu docs
+.PHONY: demo quick test test-oldest lint bench sanitize check-arm test-gpu bench-gpu docs
 
-demo: $(READY)
+demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo
 
+quick: $(READY)
+	$(BIN)/$(PYTEST) $(QUICK)
+
 test: lint
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/$(PYTEST)
+
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/$(PYTEST) $(QUICK)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -41,8 +51,30 @@ sanitize: $(READY)
 	    $(BIN)/python -S -m pytest --capture=sys -k "not every_library and not jax and not dask" \
 	    tests/test_native.py tests/test_laws.py tests/test_sizes.py
 
-$(READY): pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+# Needs Debian's clang-19 and g++-aarch64-linux-gnu. The host's Python headers fit both CPUs.
+check-arm: $(READY)
+	CXX=clang++-19 $(BIN)/pip install --quiet --no-deps --upgrade --target build/arm \
+	    -Ccmake.define.CMAKE_CXX_COMPILER_TARGET=aarch64-linux-gnu .
+	readelf --file-header build/arm/anypad/_native*.so | grep AArch64
+
+$(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
+	touch $@
+
+$(VENV)/.demo: $(SOURCES) | $(VENV)/.torch
+	$(BIN)/pip install --quiet --editable . matplotlib scikit-image
+	touch $@
+
+$(READY): $(SOURCES) | $(VENV)/.torch
 	$(BIN)/pip install --quiet --editable ".[test]"
+	touch $@ $(VENV)/.demo
+
+# Built without isolation, so that the build tools are at their floors too.
+$(OLDEST)/.ready: $(SOURCES) tests/floors.py
+	$(PYTHON) -m venv $(OLDEST)
+	$(PYTHON) tests/floors.py > $(OLDEST)/requirements.txt
+	$(OLDEST)/bin/pip install --quiet --only-binary :all: -r $(OLDEST)/requirements.txt \
+	    $(TORCH) cmake ninja
+	$(OLDEST)/bin/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
