@@ -46,7 +46,8 @@ def convolutions() -> None:
     )
     kinds, modes = ("dense", "depthwise"), ("circular", "reflect")
     for shape, kind, mode in itertools.product(SHAPES, kinds, modes):
-        x, channels = torch.rand(shape, requires_grad=True), shape[1]
+        # After a ReLU, as in most networks: only an input that autograd holds saves the copy.
+        x, channels = torch.rand(shape, requires_grad=True).relu(), shape[1]
         options = {"padding": 1, "padding_mode": mode, "groups": 1 if kind == "dense" else channels}
         layers = [
             getattr(library, f"Conv{x.ndim - 2}d")(channels, channels, 3, **options)
