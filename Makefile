@@ -49,7 +49,8 @@ sanitize: $(READY)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 \
 	    $(BIN)/python -S -m pytest --capture=sys -k "not every_library and not jax and not dask" \
-	    tests/test_native.py tests/test_laws.py tests/test_sizes.py
+	    tests/engines/test_native.py tests/engines/test_steps.py tests/core/test_laws.py \
+	    tests/core/test_sizes.py tests/core/test_windows.py tests/core/test_templates.py
 
 # Needs Debian's clang-19 and g++-aarch64-linux-gnu. The host's Python headers fit both CPUs.
 check-arm: $(READY)
@@ -71,9 +72,9 @@ $(READY): $(SOURCES) | $(VENV)/.torch
 	touch $@ $(VENV)/.demo
 
 # Built without isolation, so that the build tools are at their floors too.
-$(OLDEST)/.ready: $(SOURCES) tests/floors.py
+$(OLDEST)/.ready: $(SOURCES) tests/release/floors.py
 	$(PYTHON) -m venv $(OLDEST)
-	$(PYTHON) tests/floors.py > $(OLDEST)/requirements.txt
+	$(PYTHON) tests/release/floors.py > $(OLDEST)/requirements.txt
 	$(OLDEST)/bin/pip install --quiet --only-binary :all: -r $(OLDEST)/requirements.txt \
 	    $(TORCH) cmake ninja
 	$(OLDEST)/bin/pip install --quiet --no-deps --no-build-isolation --editable .

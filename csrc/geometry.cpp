@@ -1,14 +1,11 @@
 #include "geometry.h"
 
-#include <cstdlib>
+#include <cmath>
 #include <stdexcept>
 #include <utility>
 
 namespace anypad {
 namespace {
-
-// Far above any real array, and low enough that sums over all axes cannot overflow.
-constexpr Index kLimit = Index{1} << 55;
 
 bool within(Index value, Index low, Index high) { return low <= value && value <= high; }
 
@@ -17,6 +14,7 @@ void check(Segment& segment, const Axis& axis) {
               within(segment.length, 1, axis.padded_size - segment.start),
           "a segment lies outside the padded axis");
   require(!segment.cycle.empty(), "a segment has no runs");
+  segment.period = 0;
   for (const Run& run : segment.cycle) {
     require(within(run.length, 1, segment.length - segment.period) && within(run.step, -1, 1),
             "a run has a bad length or step");
@@ -36,7 +34,7 @@ void require(bool condition, const char* message) {
 
 Index checked_product(Index a, Index b) {
   require(within(a, -kLimit, kLimit) && within(b, -kLimit, kLimit) &&
-              (b == 0 || std::abs(a) <= kLimit / std::abs(b)),
+              std::fabs(double(a) * double(b)) <= double(kLimit),
           "the array is too large");
   return a * b;
 }

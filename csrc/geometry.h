@@ -9,6 +9,8 @@
 namespace anypad {
 
 constexpr int kMaxRank = 65;
+// Far above any real array, and low enough that sums over all axes cannot overflow.
+constexpr Index kLimit = Index{1} << 55;
 constexpr Index kFill = -1;  // The source of a run that holds the fill.
 
 // Throw std::invalid_argument, which Python sees as ValueError.

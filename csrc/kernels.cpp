@@ -108,6 +108,56 @@ void round(const char* sums, char* to, Index count) {
   }
 }
 
+// Sums in float64, so that no length loses digits.
+template <class Format>
+void mean(const Stream& stream, const Index stride, const Index depth) {
+  using Item = typename Format::Item;
+  const char* const from = stream.from;
+  char* const to = stream.to;
+  const Index from_stride = stream.from_stride, to_stride = stream.to_stride, count = stream.count;
+  const auto item = [](const char* at) { return double(Format::widen(load<Item>(at))); };
+  const auto finish = [depth](char* at, double sum) {
+    store(at, Format::round(typename Format::Sum(sum / double(depth))));
+  };
+  constexpr Index kItem = sizeof(Item), kLanes = 16, kTile = 1024;
+  if (stride == kItem && depth >= kLanes) {  // Each line is a row: vectors run along it.
+    for (Index line = 0; line < count; ++line) {
+      const char* row = from + line * from_stride;
+      double sums[kLanes] = {};
+      Index i = 0;
+      for (; i + kLanes <= depth; i += kLanes) {
+        for (Index lane = 0; lane < kLanes; ++lane) sums[lane] += item(row + (i + lane) * kItem);
+      }
+      for (Index half = kLanes / 2; half > 0; half /= 2) {
+        for (Index lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
+      }
+      for (; i < depth; ++i) sums[0] += item(row + i * kItem);
+      finish(to + line * to_stride, sums[0]);
+    }
+    return;
+  }
+  for (Index first = 0; first < count; first += kTile) {  // Vectors run across a tile of lines.
+    const Index lines = count - first < kTile ? count - first : kTile;
+    double sums[kTile];
+    for (Index line = 0; line < lines; ++line) sums[line] = 0;
+    const auto add_rows = [&](const char* row, const Index step) {
+      Index i = 0;
+      for (; i + 4 <= depth; i += 4, row += 4 * stride) {
+        for (Index line = 0; line < lines; ++line) {
+          const char* at = row + line * step;
+          sums[line] += item(at) + item(at + stride) + (item(at + 2 * stride) + item(at + 3 * stride));
+        }
+      }
+      for (; i < depth; ++i, row += stride) {
+        for (Index line = 0; line < lines; ++line) sums[line] += item(row + line * step);
+      }
+    };
+    from_stride == kItem ? add_rows(from + first * kItem, kItem)
+                         : add_rows(from + first * from_stride, from_stride);
+    for (Index line = 0; line < lines; ++line) finish(to + (first + line) * to_stride, sums[line]);
+  }
+}
+
 #ifdef ANYPAD_VECTORS
 constexpr int kVectorBytes = sizeof(Vector);
 
@@ -211,10 +261,10 @@ constexpr auto gather = nullptr;
 #endif
 
 template <class Format>
-constexpr SumKernels kSums = {gather<Format>, add<Format>, round<Format>,
+constexpr SumKernels kSums = {gather<Format>, add<Format>, round<Format>, mean<Format>,
                               sizeof(typename Format::Item), sizeof(typename Format::Sum)};
 template <class Format>
-constexpr SumKernels kLongSums = {nullptr, add<InDouble<Format>>, round<InDouble<Format>>,
+constexpr SumKernels kLongSums = {nullptr, add<InDouble<Format>>, round<InDouble<Format>>, nullptr,
                                   sizeof(typename Format::Item), sizeof(double)};
 
 }  // namespace

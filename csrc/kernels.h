@@ -50,6 +50,8 @@ struct SumKernels {
   void (*gather)(const Recipe&, const Stream&);  // Null if there are no recipes.
   void (*add)(const Stream&, Index floats_per_cell);
   void (*round)(const char* sums, char* to, Index count);
+  // For each line of the stream, the mean of `depth` items that lie `stride` apart.
+  void (*mean)(const Stream&, Index stride, Index depth);
   int item_bytes, sum_bytes;
 };
 

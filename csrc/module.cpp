@@ -1,12 +1,12 @@
 // The Python face of the engine. _native.pyi documents it.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <chrono>
 #include <deque>
 #include <exception>
+#include <optional>
 #include <thread>
 
 #ifdef __linux__
@@ -14,34 +14,17 @@
 #include <unistd.h>
 #endif
 
-#include "blend.h"
+#include "arguments.h"
 #include "buffer.h"
-#include "fold.h"
-#include "move.h"
+#include "program.h"
 #include "stack.h"
+#include "tape.h"
 
 namespace nb = nanobind;
 using namespace anypad;
-using std::tuple;
 using std::vector;
 
 namespace {
-
-using SegmentArgs = tuple<Index, Index, vector<tuple<Index, Index, Index>>>;
-using AxisArgs = tuple<Index, Index, Index, Index, vector<SegmentArgs>>;
-using CellArgs = tuple<Index, vector<tuple<Index, double>>, double, bool>;
-
-Geometry make_geometry(const vector<AxisArgs>& given, Index cell) {
-  vector<Axis> axes;
-  for (const auto& [size, padded_size, stride, padded_stride, segments] : given) {
-    axes.push_back({size, padded_size, stride, padded_stride, {}});
-    for (const auto& [start, length, runs] : segments) {
-      Segment& segment = axes.back().segments.emplace_back(Segment{start, length, {}});
-      for (const auto& [source, step, count] : runs) segment.cycle.push_back({source, step, count});
-    }
-  }
-  return {std::move(axes), cell};
-}
 
 // From the narrowest to the widest.
 vector<const Kernels*> supported_kernels() {
@@ -91,6 +74,96 @@ void without_gil_if_large(Index bytes, Work&& work) {
   if (error) std::rethrow_exception(error);
 }
 
+std::shared_ptr<const std::string> shared(const nb::bytes& constants) {
+  return std::make_shared<const std::string>(constants.c_str(), constants.size());
+}
+
+void run_program(Program& program, nb::handle find_team, const nb::args& arrays) {
+  require(arrays.size() == program.passed_in, "the wrong number of arrays");
+  const vector<Needs::Need>& needs = program.needs.all;
+  vector<char*> buffers(needs.size());
+  vector<std::optional<Buffer>> held(program.passed_in);
+  vector<std::unique_ptr<char[]>> scratch;
+  buffers[0] = const_cast<char*>(program.constants->data());  // It is never written.
+  for (size_t i = 1; i < needs.size(); ++i) {
+    if (!needs[i].is_used) continue;
+    buffers[i] = i <= program.passed_in
+                     ? held[i - 1].emplace(arrays[i - 1], needs[i].is_written).data(needs[i].extent)
+                     : scratch.emplace_back(new char[needs[i].extent.high]).get();
+  }
+  Team team{1, false};
+  if (program.bytes >= 2 * kBytesPerThread) {  // Asking would take as long as a small job does.
+    const nb::object found = find_team();
+    team = {nb::cast<int>(found[0]), nb::cast<bool>(found[1])};
+  }
+  const auto copies = program.count_run();
+  without_gil_if_large(program.bytes, [&] { program.run(buffers.data(), copies, team); });
+}
+
+// Tapes that each give a program, for the inputs at which their guards hold.
+class Templates {
+ public:
+  void add(vector<Tape::Instruction> instructions, size_t inputs, vector<vector<size_t>> outputs,
+           const nb::bytes& constants, const std::string& isa, nb::object label) {
+    Tape tape(std::move(instructions), inputs);
+    require(!outputs.empty(), "there is no list for the program");
+    for (const auto& list : outputs) {
+      for (const size_t position : list) require(position < tape.size(), "a bad output");
+    }
+    values_.resize(std::max(values_.size(), tape.size()));
+    all_.push_back({std::move(tape), std::move(outputs), shared(constants), &kernels_named(isa),
+                    std::move(label)});
+  }
+
+  nb::object find(const nb::bytes& sizes, const nb::args& tuples) {
+    vector<Index> numbers(sizes.size() / sizeof(Index));
+    if (!numbers.empty()) std::memcpy(numbers.data(), sizes.c_str(), numbers.size() * sizeof(Index));
+    numbers.reserve(256);
+    for (const nb::handle given : tuples) {
+      const nb::tuple entries = nb::cast<nb::tuple>(given);
+      numbers.push_back(Index(entries.size()));
+      for (const nb::handle entry : entries) numbers.push_back(nb::cast<Index>(entry));
+    }
+    for (size_t index = 0; index < all_.size(); ++index) {
+      const Template& found = all_[index];
+      if (!found.tape.replay(numbers, values_.data())) continue;
+      // Making a Python object may let another thread in, so the values are copied out first.
+      numbers.clear();
+      for (const auto& list : found.outputs) {
+        for (const size_t position : list) numbers.push_back(values_[position]);
+      }
+      const Index* next = numbers.data() + found.outputs[0].size();
+      nb::list results;
+      results.append(found.label);
+      results.append(next == numbers.data()
+                         ? nb::none()
+                         : nb::cast(new Program(numbers.data(), next, found.constants, *found.kernels),
+                                    nb::rv_policy::take_ownership));
+      for (size_t list = 1; list < found.outputs.size(); ++list) {
+        const auto entries = nb::steal(PyTuple_New(found.outputs[list].size()));
+        if (!entries) throw nb::python_error();
+        for (size_t i = 0; i < found.outputs[list].size(); ++i) {
+          PyTuple_SET_ITEM(entries.ptr(), i, nb::int_(*next++).release().ptr());
+        }
+        results.append(entries);
+      }
+      return results;
+    }
+    return nb::none();
+  }
+
+ private:
+  struct Template {
+    Tape tape;
+    vector<vector<size_t>> outputs;
+    std::shared_ptr<const std::string> constants;
+    const Kernels* kernels;
+    nb::object label;
+  };
+  std::deque<Template> all_;
+  vector<Index> values_;
+};
+
 void stack_items(const vector<nb::handle>& arrays, const vector<Index>& starts, nb::handle batch,
                  nb::bytes fill, int threads, bool openmp) {
   require(!arrays.empty() && arrays.size() == starts.size(), "each item needs one start");
@@ -127,6 +200,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // Jobs live in caches until the interpreter exits.
   module.def("advise_huge_pages", advise_huge_pages);
   module.def("count_cores", count_cores);
+  module.def("split", split);
   module.def("stack", stack_items);
   module.def("instruction_sets", [] {
     vector<std::string> names;
@@ -134,60 +208,18 @@ NB_MODULE(_native, module) {
     return names;
   });
 
-  nb::enum_<Float>(module, "Float")
-      .value("float16", Float::kFloat16)
-      .value("bfloat16", Float::kBfloat16)
-      .value("float32", Float::kFloat32)
-      .value("float64", Float::kFloat64);
-
-  nb::class_<Move>(module, "Move")
+  nb::class_<Program>(module, "Program")
       .def("__init__",
-           [](Move* self, const vector<AxisArgs>& axes, Index cell, Index item,
+           [](Program* self, const vector<Index>& code, const nb::bytes& constants,
               const std::string& isa) {
-             new (self) Move(make_geometry(axes, cell), item, kernels_named(isa));
+             new (self) Program(code.data(), code.data() + code.size(), shared(constants),
+                                kernels_named(isa));
            })
-      .def_prop_ro("is_small", [](const Move& job) { return job.bytes < 2 * kBytesPerThread; })
-      .def("run", [](const Move& job, nb::handle source, nb::handle padded, nb::bytes fill,
-                     int threads, bool openmp) {
-        const Buffer read(source, false), written(padded, true);
-        const char* from = read.data(job.geometry.source);
-        char* to = written.data(job.geometry.padded);
-        const std::string_view item(fill.c_str(), fill.size());
-        without_gil_if_large(job.bytes, [&] { job.run(from, to, item, {threads, openmp}); });
-      });
+      .def("run", run_program);
 
-  nb::class_<Fold>(module, "Fold")
-      .def("__init__",
-           [](Fold* self, const vector<AxisArgs>& axes, Index cell, Float format, bool is_long,
-              const std::string& isa) {
-             new (self) Fold(make_geometry(axes, cell), format, is_long, kernels_named(isa));
-           })
-      .def("run",
-           [](const Fold& job, nb::handle source, nb::handle padded, int threads, bool openmp) {
-             const Buffer written(source, true), read(padded, false);
-             char* to = written.data(job.geometry.source);
-             const char* from = read.data(job.geometry.padded);
-             without_gil_if_large(job.bytes, [&] { job.run(to, from, {threads, openmp}); });
-           });
-
-  nb::class_<Blend>(module, "Blend")
-      .def("__init__",
-           [](Blend* self, const vector<tuple<Index, Index>>& given_loops,
-              const vector<CellArgs>& given_cells, Float format) {
-             vector<Blend::Loop> loops;
-             for (const auto& [size, stride] : given_loops) loops.push_back({size, stride});
-             vector<Blend::Cell> cells;
-             for (const auto& [offset, terms, share, second_fill] : given_cells) {
-               cells.push_back({offset, {}, share, second_fill});
-               for (const auto& [from, weight] : terms)
-                 cells.back().terms.push_back({from, weight});
-             }
-             new (self) Blend(std::move(loops), std::move(cells), format);
-           })
-      .def("run",
-           [](const Blend& job, nb::handle array, Blend::Fills fills, int threads, bool openmp) {
-             const Buffer written(array, true);
-             char* data = written.data(job.extent);
-             without_gil_if_large(job.bytes, [&] { job.run(data, fills, {threads, openmp}); });
-           });
+  nb::class_<Templates>(module, "Templates")
+      .def(nb::init<>())
+      .def("add", &Templates::add, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none())
+      .def("find", &Templates::find);
 }

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "move.h"
+#include "copy.h"
 
 namespace anypad {
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import anypad
 from anypad import Dirichlet, Neumann
-from anypad._modes.names import ALIASES, NAMED
+from anypad._spec.modes.names import ALIASES, NAMED
 from anypad.audit import audit
 from examples import advection, demo, heat, periodic_filter, save
 

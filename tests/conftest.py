@@ -11,7 +11,10 @@ import effort  # noqa: F401  It registers the profiles.
 import pytest
 from libraries import CONVERTERS, MUTABLE
 
-from anypad import _calls, _cli, _native, _settings
+from anypad import _cli, _native, _settings
+from anypad._api import calls
+from anypad._engines.native import programs
+from anypad._engines.portable import cells
 
 
 def pytest_configure(config):
@@ -25,10 +28,10 @@ def setting(monkeypatch):
 
     def change(name, value):
         monkeypatch.setattr(_settings, name, value)
-        _calls._calls.clear()
+        calls.forget()
 
     yield change
-    _calls._calls.clear()
+    calls.forget()
 
 
 @pytest.fixture(params=["native", "portable"])
@@ -37,25 +40,27 @@ def engine(request, setting):
 
 
 @pytest.fixture(params=_native.instruction_sets())
-def isa(request, setting):
+def isa(request, setting, monkeypatch):
+    """Small jobs get shuffle tables too, since those are what differs."""
+    monkeypatch.setattr(programs, "ROWS_BEFORE_TABLES", 0)
     setting("isa", request.param)
 
 
 @pytest.fixture
-def native_runs(monkeypatch):
-    """The kinds of native job that have run so far."""
+def engine_runs(monkeypatch):
+    """What has run so far: "native" for each program, "stack", and "portable" for each step."""
     runs = []
 
     def counted(name, run):
         return lambda *arguments: (runs.append(name), run(*arguments))[1]
 
-    for name in ("Move", "Fold", "Blend"):
-        kind = getattr(_native, name)
-        monkeypatch.setattr(kind, "run", counted(name, kind.run))
+    monkeypatch.setattr(_native.Program, "run", counted("native", _native.Program.run))
     monkeypatch.setattr(_native, "stack", counted("stack", _native.stack))
-    _calls._calls.clear()
+    for name in ("cells", "spread"):
+        monkeypatch.setattr(cells, name, counted("portable", getattr(cells, name)))
+    calls.forget()
     yield runs
-    _calls._calls.clear()
+    calls.forget()
 
 
 @pytest.fixture(params=CONVERTERS)

@@ -1,6 +1,10 @@
 """Pad arrays with any boundary on any side of any axis, with exact gradients."""
 
-from anypad._functional import (
+from anypad import _pickles
+from anypad._api.convolution_sizes import conv_output_size, conv_padding
+from anypad._api.pad_batch import pad_batch
+from anypad._api.pad_to import pad_to
+from anypad._api.padding import (
     fill_halo,
     pad,
     pad_adjoint,
@@ -10,14 +14,13 @@ from anypad._functional import (
     pad_with_replication,
     unpad,
 )
-from anypad._modes.copying import Constant
-from anypad._modes.names import Sides
-from anypad._modes.pole import Pole
-from anypad._modes.reductions import LinearRamp, Statistic
-from anypad._modes.weighted import Dirichlet, Neumann
-from anypad._rules import conv_output_size, conv_padding
+from anypad._api.windows import window
 from anypad._settings import get_num_threads, set_num_threads
-from anypad._sizes import pad_batch, pad_to
+from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.names import Sides
+from anypad._spec.modes.pole import Pole
+from anypad._spec.modes.reductions import LinearRamp, Statistic
+from anypad._spec.modes.weighted import Dirichlet, Neumann
 
 __all__ = [
     "Constant",
@@ -41,8 +44,8 @@ __all__ = [
     "pad_with_replication",
     "set_num_threads",
     "unpad",
+    "window",
 ]
 
-# Pickles name a class by its module. The public one lets the private ones move.
-for _public in (Constant, Dirichlet, LinearRamp, Neumann, Pole, Sides, Statistic):
-    _public.__module__ = __name__
+_pickles.publish(__name__)
+_pickles.keep_old_modules()

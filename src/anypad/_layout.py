@@ -29,7 +29,11 @@ class Layout(NamedTuple):
 
     def like(self, shape: Shape) -> "Layout":
         """A dense layout of another shape, with the axes in this one's order."""
-        return Layout(shape, dense_strides(shape, self.order, self.itemsize), self.itemsize)
+        return Layout.dense(shape, self.order, self.itemsize)
+
+    @staticmethod
+    def dense(shape: Shape, order: Sequence[int], itemsize: int) -> "Layout":
+        return Layout(shape, dense_strides(shape, order, itemsize), itemsize)
 
 
 def dense_strides(shape: Shape, order: Sequence[int], itemsize: int) -> Shape:

@@ -1,44 +1,46 @@
 """The compiled engine. Sizes count cells; strides and offsets count bytes.
 
-An array is anything with the buffer protocol, or a DLPack capsule. Each job checks its geometry
-when it is made, and the arrays' bounds when it runs.
+An array is anything with the buffer protocol, or a DLPack capsule. A program checks its geometry
+when it is made, and the arrays' bounds each time it runs.
 """
 
-import enum
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-_Run: TypeAlias = tuple[int, int, int]  # source (-1 for the fill), step, length
-_Segment: TypeAlias = tuple[int, int, Sequence[_Run]]  # start, length, the runs that it repeats
-_Axis: TypeAlias = tuple[int, int, int, int, Sequence[_Segment]]  # sizes, then strides, segments
-_Term: TypeAlias = tuple[int, float]  # offset, weight
-_Cell: TypeAlias = tuple[int, Sequence[_Term], float, bool]  # offset, terms, share, which fill
+class Program:
+    def __init__(self, code: Sequence[int], constants: bytes, isa: str, /) -> None:
+        """csrc/program.h describes the code."""
 
-class Float(enum.Enum):
-    float16 = ...
-    bfloat16 = ...
-    float32 = ...
-    float64 = ...
+    def run(self, find_team: Callable[[], tuple[int, bool]], /, *arrays: object) -> None:
+        """A large job asks `find_team` for its number of threads, and whether they are OpenMP's."""
 
-class Move:
-    @property
-    def is_small(self) -> bool: ...
-    def __init__(self, axes: Sequence[_Axis], cell: int, item: int, isa: str, /) -> None: ...
-    def run(
-        self, source: object, padded: object, fill: bytes, threads: int, openmp: bool, /
-    ) -> None: ...
+class Templates:
+    def add(
+        self,
+        instructions: Sequence[tuple[int, int, int]],
+        inputs: int,
+        outputs: Sequence[Sequence[int]],
+        constants: bytes,
+        isa: str,
+        label: object,
+        /,
+    ) -> None:
+        """Each output is a list of instructions. The first gives a program's code, or is empty."""
 
-class Fold:
-    def __init__(
-        self, axes: Sequence[_Axis], cell: int, format: Float, is_long: bool, isa: str, /
-    ) -> None: ...
-    def run(self, source: object, padded: object, threads: int, openmp: bool, /) -> None: ...
+    def find(self, sizes: bytes, /, *tuples: tuple[int, ...]) -> list[Any] | None:
+        """The label of the first tape whose guards hold, its program, and its other outputs.
 
-class Blend:
-    def __init__(
-        self, loops: Sequence[tuple[int, int]], cells: Sequence[_Cell], format: Float, /
-    ) -> None: ...
-    def run(self, array: object, fills: Sequence[float], threads: int, openmp: bool, /) -> None: ...
+        The inputs are `sizes`, and then each tuple's length and entries.
+        """
+
+def split(
+    arguments: tuple[Any, Any, Any, Any], kinds: Mapping[type, Any], /
+) -> tuple[bytes, bytes, bytes | None, list[Any]] | None:
+    """Takes (sizes, mode, value, options) apart, or returns None if one holds an unknown type.
+
+    It returns their form, the integers of the sizes, the exact values of the fills (None if one is
+    an array), and the fills themselves. Equal forms differ only in those integers and fills.
+    """
 
 def stack(
     items: Sequence[object],

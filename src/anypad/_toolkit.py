@@ -58,7 +58,8 @@ def along(axis: int, start: int, stop: int) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, slice(start, stop), ...)
 
 
-def resized(shape: Shape, axis: int, *lengths: int) -> Shape:
+def resized(shape: tuple[Any, ...], axis: int, *lengths: Any) -> tuple[Any, ...]:
+    """A shape or a box, with its entry for one axis replaced."""
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
@@ -119,13 +120,14 @@ class Toolkit:
     def as_array(self, fill: Any) -> Array:
         """A fill with the array's rank. The integer 0 is the zero of any dtype."""
         if not is_number(fill):
-            return fill
+            return (
+                fill if fill.ndim == self.rank else fill[(None,) * (self.rank - fill.ndim) + (...,)]
+            )
         if isinstance(fill, int) and fill == 0:
             return self.xp.zeros((1,) * self.rank, dtype=self.dtype, device=self.device)
         return self.xp.full((1,) * self.rank, fill, dtype=self.dtype, device=self.device)
 
-    def zeros(self, like: Array, axis: int, length: int) -> Array:
-        shape = resized(like.shape, axis, length)
+    def zeros(self, like: Array, shape: Shape) -> Array:
         return self.xp.zeros(shape, dtype=like.dtype, device=self.device)
 
     def part(self, array: Array, axis: int, start: int, stop: int) -> Array:

@@ -4,11 +4,14 @@ import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
+from anypad._recording import Recorded
 from anypad._symbolic import holds_now, is_symbolic
 
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Pair: TypeAlias = tuple[int, int]
+Span: TypeAlias = tuple[int, int]  # The positions [start, stop) of one axis. The data starts at 0.
+Box: TypeAlias = tuple[Span, ...]
 
 AxisName: TypeAlias = Hashable  # An index, or a dimension's name in xarray.
 Axes: TypeAlias = AxisName | Sequence[AxisName] | None
@@ -19,8 +22,8 @@ Widths: TypeAlias = Width | Sequence[Width] | Mapping[Any, Width]
 def as_integer(number: Any, what: str) -> int:
     """A Python integer; a tracer's symbolic size passes through, so that it stays symbolic."""
     if not isinstance(number, bool):
-        if isinstance(number, int) or is_symbolic(number):
-            return number  # type: ignore[no-any-return]
+        if isinstance(number, (int, Recorded)) or is_symbolic(number):
+            return number  # type: ignore[return-value]
         try:
             return operator.index(number)
         except TypeError:

@@ -8,10 +8,10 @@ import array_api_compat
 import numpy as np
 
 from anypad._backends.base import ARRAY_API, Backend
-from anypad._backends.numpy import NUMPY
-from anypad._backends.numpy_masked import MASKED
-from anypad._backends.numpy_subclasses import SUBCLASS
-from anypad._fills import refuse_own_arithmetic
+from anypad._backends.numpy.backend import NUMPY
+from anypad._backends.numpy.masked import MASKED
+from anypad._backends.numpy.subclasses import SUBCLASS
+from anypad._spec.fills import refuse_own_arithmetic
 from anypad._types import Array
 
 
@@ -21,7 +21,7 @@ def recognise(x: Any) -> tuple[Backend, Array]:
         return NUMPY, x
     # Older versions of Dynamo do not always see the attribute.
     if hasattr(x, "__torch_function__") or _is_instance(x, "torch", "Tensor"):
-        import anypad._backends.torch as torch_backend
+        import anypad._backends.torch.backend as torch_backend
 
         return torch_backend.TORCH, x
     if isinstance(x, np.ndarray):
@@ -29,11 +29,11 @@ def recognise(x: Any) -> tuple[Backend, Array]:
     if isinstance(x, (list, tuple, range, int, float, complex, np.generic)):
         return NUMPY, from_list(x)
     if _is_instance(x, "jax", "Array"):
-        from anypad._backends.jax import JAX
+        from anypad._backends.jax.backend import JAX
 
         return JAX, x
     if _is_instance(x, "dask.array", "Array"):
-        from anypad._backends.dask import DASK
+        from anypad._backends.dask.backend import DASK
 
         return DASK, x
     if _is_instance(x, "xarray", "DataArray"):
@@ -45,7 +45,20 @@ def recognise(x: Any) -> tuple[Backend, Array]:
         return ARRAY_API, x
     raise TypeError(
         f"cannot pad a {type(x).__name__}. Give a list, or an array of NumPy, PyTorch, JAX, Dask, "
-        "xarray or an array-API library; numpy.asarray converts most other things"
+        "xarray or an array-API library; numpy.asarray converts most other things, and "
+        "anypad.window reads part of a stored array"
+    )
+
+
+def is_in_memory_or_lazy(x: Any) -> bool:
+    """True for what `recognise` knows, or refuses by name."""
+    libraries = [("torch", "Tensor"), ("jax", "Array"), ("dask.array", "Array")]
+    libraries += [("xarray", "DataArray"), ("xarray", "Dataset")]
+    return (
+        hasattr(x, "__torch_function__")
+        or isinstance(x, (np.ndarray, np.generic))
+        or any(_is_instance(x, *library) for library in libraries)
+        or array_api_compat.is_array_api_obj(x)
     )
 
 
@@ -64,6 +77,6 @@ def _is_instance(x: Any, module: str, name: str) -> bool:
 
 @functools.cache
 def _xarray_backend() -> Backend:
-    from anypad._backends.xarray import XarrayBackend
+    from anypad._backends.xarray.backend import XarrayBackend
 
     return XarrayBackend(recognise)

@@ -1,73 +1,43 @@
 """The backend of any array-API library, and what every other backend starts from."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import array_api_compat
 import numpy as np
 
-from anypad._arguments import Dimensions
-from anypad._engines import portable
-from anypad._fills import Fills, check_kind, read_values
-from anypad._plan import Plan
-from anypad._toolkit import Toolkit, describe, resized
-from anypad._types import Array, Pair, Shape, type_name
+from anypad._backends.slots import Slots
+from anypad._engines.portable.functional import Functional
+from anypad._spec.arguments import Dimensions
+from anypad._spec.fills import Fills, check_kind, read_values
+from anypad._spec.plan import Plan
+from anypad._toolkit import Toolkit, describe
+from anypad._types import Array, Shape, type_name
 
 # A prepared call serves every array with the signature of the one that it was prepared for, and
 # holds on to none. Its second argument is `out`, or None.
 Call: TypeAlias = Callable[[Array, Array], Array]
 
 
-class Slots(NamedTuple):
-    """Where the items of a batch lie. `starts` and `lengths` hold, for each axis, one per item."""
-
-    items: int
-    shape: Shape
-    starts: list[Sequence[int]]
-    lengths: list[Sequence[int]]
-
-    def span(self, index: int, axis: int) -> Pair:
-        """Not a slice, because Dynamo fixes a symbolic size that is read from one."""
-        start = self.starts[axis][index]
-        return start, start + self.lengths[axis][index]
-
-    def box(self, index: int) -> tuple[slice, ...]:
-        return tuple(slice(*self.span(index, axis)) for axis in range(len(self.shape)))
-
-    def widths(self, index: int, named: list[int]) -> dict[int, Pair]:
-        spans = {axis: self.span(index, axis) for axis in named}
-        return {axis: (start, self.shape[axis] - stop) for axis, (start, stop) in spans.items()}
-
-    def mask(self, named: list[int]) -> np.ndarray:
-        """True on data. It has length 1 on the axes that are not named."""
-        single = (1,) * len(self.shape)
-        mask = np.ones((self.items, *single), bool)
-        for axis in named:
-            starts, lengths = np.array([self.starts[axis], self.lengths[axis]])[..., None]
-            if (lengths < self.shape[axis]).any():
-                positions = np.arange(self.shape[axis])
-                is_data = (starts <= positions) & (positions < starts + lengths)
-                mask = mask & is_data.reshape((self.items, *resized(single, axis, len(positions))))
-        shape = [length if axis in named else 1 for axis, length in enumerate(self.shape)]
-        return np.broadcast_to(mask, (self.items, *shape)).copy()
-
-    def traced_mask(self, kit: Toolkit, named: list[int]) -> Array:
-        """The same in a library's own operations, which take symbolic sizes."""
-        masks = []
-        for index in range(self.items):
-            mask = kit.xp.reshape(kit.arange(0, 1) == 0, (1,) * len(self.shape))
-            for axis in named:
-                start, stop = self.span(index, axis)
-                positions = kit.laid_along(kit.arange(0, self.shape[axis]), axis)
-                mask = mask & (positions >= start) & (positions < stop)
-            masks.append(mask)
-        return kit.xp.stack(masks)
-
-
 class Backend:
     def signature(self, x: Array) -> Hashable | None:
-        """All that a prepared call depends on, or None if it must not be cached."""
+        """All that a prepared call depends on, or None if it must not be cached.
+
+        It is a tuple of what a family of calls shares, the shape, and the strides.
+        """
         return None
+
+    def in_memory(self) -> "Backend | None":
+        """The backend that writes the memory of an array with a signature, if any can."""
+        return None
+
+    def is_tracked(self, x: Array) -> bool:
+        """True if the library is recording what is done with `x`, for a backward pass."""
+        return False
+
+    def track(self, x: Array, call: Call, transpose: Callable[[Array], Array]) -> Array:
+        """The result of an affine call on an array that is tracked."""
+        raise NotImplementedError
 
     def shape(self, x: Array) -> Shape:
         if None in x.shape:
@@ -90,6 +60,8 @@ class Backend:
             return self.from_host(read_values(fill, kit.info), kit)
         self.check_library(fill, x)
         self.check_device(fill, x)
+        if fill.dtype == kit.dtype:
+            return kit.xp.astype(fill, kit.dtype)  # A copy, since it may lie in the output.
         values = self.host_values(fill)
         if values is None:
             check_kind(self.toolkit(fill).info, kit.info)
@@ -134,13 +106,13 @@ class Backend:
         if out is not None:
             raise self.immutable("out=", x)
         kit = self.toolkit(x)
-        return lambda x, _: _unshared(kit, portable.pad(kit, x, plan, fills), not plan.borders)
+        return lambda x, _: _unshared(kit, Functional(kit).pad(x, plan, fills), not plan.borders)
 
     def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
         kit = self.toolkit(y)
 
         def adjoint(y: Array, _: None) -> Array:
-            sums = portable.adjoint(kit, y, plan, kit.add_at)
+            sums = Functional(kit).adjoint(y, plan)
             return kit.xp.astype(sums, kit.dtype, copy=True)
 
         return adjoint

@@ -1,41 +1,70 @@
-"""What NumPy and PyTorch share: allocate once, move the interior, then write the borders."""
+"""What NumPy and PyTorch share: allocate once, then give each step to an engine that takes it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from typing import Any, TypeAlias
 
-from anypad._backends.base import Backend, Call, Slots
-from anypad._engines import in_place, native, segments
-from anypad._engines.native import Port, Rewrite, Write
-from anypad._fills import Fills, zero_fills
-from anypad._layout import Layout, dense_strides, overlaps_itself
-from anypad._modes.copying import Constant
-from anypad._plan import Axis, Plan
+from anypad._backends.base import Backend, Call
+from anypad._backends.slots import Slots
+from anypad._engines.base import Engine, Stage, memory_of
+from anypad._engines.native import engine as native
+from anypad._engines.portable import in_place
+from anypad._layout import Layout, overlaps_itself
+from anypad._spec.fills import Fills, distinct_fills
+from anypad._spec.plan import Plan
+from anypad._steps import adjoint
+from anypad._steps.kinds import Action
+from anypad._steps.schedule import schedule
 from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array, Shape, type_name
 
-Allocate = Callable[[Array], Array]  # Takes an array of the wanted dtype and device.
+# Takes an array of the wanted dtype and device, a shape, and its dense strides in cells.
+Allocate: TypeAlias = Callable[[Array, Shape, Shape], Array]
+
+
+def adjoint_actions(
+    plan: Plan, kit: Toolkit, engine: Engine | None, strides: Shape
+) -> Sequence[Action] | None:
+    """The adjoint of a gradient with these strides. None if it must be widened to be summed."""
+    if engine and engine.can_sum(plan):
+        found = adjoint.as_one_sum(
+            plan, engine.fuses, [engine.needs_rows and not s for s in strides]
+        )
+        if found:
+            return found
+    if kit.info.is_half and not plan.only_fills:
+        return None
+    return adjoint.in_place(plan, kit, fuses=engine.fuses if engine else 0)
 
 
 class MutableBackend(Backend):
     def layout(self, x: Array) -> Layout:
         raise NotImplementedError
 
+    def stride_unit(self, x: Array) -> int:
+        """The bytes in which a signature counts its strides."""
+        raise NotImplementedError
+
     def is_c_order(self, x: Array) -> bool:
         raise NotImplementedError
 
-    def allocator(self, x: Array, layout: Layout) -> Allocate:
+    def allocator(self, order: Shape) -> Allocate:
+        """For arrays whose axes lie in memory in this order."""
         raise NotImplementedError
 
-    def port(self, x: Array) -> Port | None:
+    def exporter(self, x: Array) -> native.BufferExport | None:
         """None if the native engine cannot take the array."""
         raise NotImplementedError
 
-    def fill_bytes(self, number: complex, x: Array) -> bytes:
+    def fill_bytes(self, number: complex, dtype: Any) -> bytes:
         raise NotImplementedError
 
-    def check_writable(self, y: Array, what: str) -> None:
-        """Runs on every call, because it is no part of a signature."""
+    def start_writing(self, y: Array, what: str) -> None:
+        """Raises if `y` is read-only. It runs on every call, since no signature says that."""
+        raise NotImplementedError
+
+    def overlaps(self, x: Array, out: Array) -> bool:
         raise NotImplementedError
 
     def check_distinct_cells(self, y: Array, what: str) -> None:
@@ -44,17 +73,76 @@ class MutableBackend(Backend):
                 f"{what} has cells that share memory, as a broadcast view does. Copy it first"
             )
 
-    def overlap_test(self, x: Array, out: Array) -> Callable[[Array, Array], bool]:
-        raise NotImplementedError
+    def engine(self, x: Array, fills: Sequence[Any] = ()) -> Engine | None:
+        """The compiled engine for such an array and such fills, if there is one."""
+        exporter = self.exporter(x)
+        if exporter is None:
+            return None
+        fill_bytes = functools.partial(self.fill_bytes, dtype=x.dtype)
+        return native.Native(exporter, self.toolkit(x).info, x.itemsize, fill_bytes)
+
+    def maker(self, layout: Layout) -> Callable[[Array], Array]:
+        """Allocates one dense layout, like the array that it is given."""
+        allocate, shape, order = self.allocator(layout.order), layout.shape, layout.order
+        strides = Layout.dense(shape, order, 1).strides
+        return lambda like: allocate(like, shape, strides)
+
+    def runner(
+        self,
+        like: Array,
+        engine: Engine | None,
+        actions: Sequence[Action],
+        layouts: tuple[Layout | None, Layout],
+        result: Layout,
+        fills: Sequence[Any] = (),
+    ) -> Stage:
+        """A function of x and y. With no layout for x, only the portable engine may read it."""
+        given = [layout.strides if layout else () for layout in layouts]
+        given += [() if is_number(fill) else self.layout(fill).strides for fill in fills]
+        memory = memory_of(actions, given, result)
+
+        def is_taken(action: Action) -> bool:
+            is_within_reach = layouts[0] is not None or not native.touches_x(action)
+            return engine is not None and is_within_reach and engine.takes(action)
+
+        groups = [(taken, [*group]) for taken, group in itertools.groupby(actions, is_taken)]
+        if engine and len(groups) == 1 and groups[0][0]:
+            return engine.prepare(actions, memory, fills, is_whole=True)
+        kit, makers = self.toolkit(like), [self.maker(layout) for layout in memory.scratch]
+        stages = [
+            engine.prepare(group, memory, fills, is_whole=False)
+            if engine and taken
+            else in_place.prepare(kit, group, fills)
+            for taken, group in groups
+        ]
+
+        def run(x: Array, y: Array) -> None:
+            scratch = [make(y) for make in makers]
+            for stage in stages:
+                stage(x, y, *scratch)
+
+        return run
+
+    def writer(
+        self, like: Array, plan: Plan, fills: Fills, source: Layout | None, padded: Layout
+    ) -> Stage:
+        """Writes every cell of an output with the given layout."""
+        if 0 in padded.shape:
+            return lambda x, y: None
+        operands = distinct_fills(fills)
+        engine = self.engine(like, operands)
+        steps = schedule(plan, fills, operands, fuses=engine.fuses if engine and source else 0)
+        return self.runner(like, engine, steps, (source, padded), padded, operands)
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         if out is not None:
             return self._prepare_into(x, plan, fills, out)
-        padded = self.layout(x).like(plan.padded_shape)
-        allocate, write = self.allocator(x, padded), self.writer(x, plan, fills, padded)
+        source = self.layout(x)
+        padded = source.like(plan.padded_shape)
+        make, write = self.maker(padded), self.writer(x, plan, fills, source, padded)
 
         def pad(x: Array, _: None) -> Array:
-            y = allocate(x)
+            y = make(x)
             write(x, y)
             return y
 
@@ -70,175 +158,76 @@ class MutableBackend(Backend):
         if out.device != x.device:
             raise ValueError(f"out is on {out.device}, but needs to be with x, on {x.device}")
 
+    def start_writing_out(self, x: Array, out: Array) -> None:
+        if self.overlaps(x, out):
+            raise ValueError(
+                "out overlaps x. To refresh the border around data that is already in place, "
+                "use fill_halo"
+            )
+        self.start_writing(out, "out")
+
     def _prepare_into(self, x: Array, plan: Plan, fills: Fills, out: Array) -> Call:
         self.check_out(x, plan, out)
         self.check_distinct_cells(out, "out")
-        overlaps = self.overlap_test(x, out)
-        write = self.writer(x, plan, fills, self.layout(out))
+        write = self.writer(x, plan, fills, self.layout(x), self.layout(out))
 
         def pad_into(x: Array, out: Array) -> Array:
-            self.check_writable(out, "out")
-            if overlaps(x, out):
-                raise ValueError(
-                    "out overlaps x. To refresh the border around data that is already in place, "
-                    "use fill_halo"
-                )
+            self.start_writing_out(x, out)
             write(x, out)
             return out
 
         return pad_into
 
-    def writer(self, x: Array, plan: Plan, fills: Fills, padded: Layout) -> Write:
-        """Writes every cell of an output with the given layout."""
-        if 0 in padded.shape:
-            return lambda x, y: None
-        kit, port = self.toolkit(x), self.port(x)
-        fill, moved = self._shared_fill(x, plan.axes, fills) if port else (b"", 0)
-        if port and 0 not in plan.shape and moved == len(plan.axes):
-            return native.mover(port, plan, self.layout(x), padded, fill)
-        if not plan.borders:
-            return lambda x, y: in_place.assign(y, ..., x[plan.kept])
-        if plan.crops:
-            whole = MutableBackend.prepare_pad(self, x, plan.uncropped(), fills, None)
-            return lambda x, y: in_place.assign(y, ..., whole(x, None)[plan.kept])
-
-        if port and 0 not in plan.shape:
-            place = native.mover(port, plan, self.layout(x), padded, fill)
-        else:
-            place, moved = lambda x, y: in_place.assign(y, plan.interior, x), 0
-        steps = self._border_steps(x, kit, plan, plan.axes[moved:], fills, padded)
-
-        def write(x: Array, y: Array) -> None:
-            place(x, y)
-            for step in steps:
-                step(y)
-
-        return write
-
-    def _shared_fill(self, x: Array, axes: Sequence[Axis], fills: Fills) -> tuple[bytes, int]:
-        """A native move takes one fill: that, and how many of the first axes it can finish."""
-        shared = b""
-        for count, axis in enumerate(axes):
-            for border in axis.borders:
-                fits = segments.is_movable(border)
-                if isinstance(border.mode, Constant):
-                    fill = fills[border.key]
-                    bits = self.fill_bytes(fill, x) if is_number(fill) else None
-                    shared = shared or bits or b""
-                    fits = bits == shared
-                if not fits:
-                    return shared or bytes(x.itemsize), count
-        return shared or bytes(x.itemsize), len(axes)
-
-    def _border_steps(
-        self, x: Array, kit: Toolkit, plan: Plan, axes: Sequence[Axis], fills: Fills, layout: Layout
-    ) -> list[Rewrite]:
-        port = self.port(x) if 0 not in plan.shape else None
-
-        def step(axis: Axis) -> Rewrite | None:
-            fill, moved = self._shared_fill(x, [axis], fills) if port else (b"", 0)
-            if port and moved:
-                return native.halo_mover(port, plan, axis, layout, fill)
-            if port and native.can_cross_pole(axis, kit.info):
-                return native.pole_mover(port, plan, axis, layout, kit.info)
-            walls = (fills.get((axis.number, False), 0), fills.get((axis.number, True), 0))
-            if port and native.can_blend(axis, kit.info) and all(map(is_number, walls)):
-                return native.blender(port, plan, axis, layout, kit.info, walls)
-            return None
-
-        def portable(axis: Axis) -> Rewrite:
-            return functools.partial(in_place.fill_axis, kit, plan, axis, fills)
-
-        steps: list[Rewrite] = []
-        for axis in [axis for axis in axes if axis.borders]:
-            # One job for both sides passes over the array once; unlike sides need one each.
-            if both := step(axis):
-                steps.append(both)
-                continue
-            sides = [replace(axis, borders=(border,)) for border in axis.borders]
-            found = [step(side) for side in sides]
-            steps += (
-                [job or portable(side) for job, side in zip(found, sides, strict=True)]
-                if any(found)
-                else [portable(axis)]
-            )
-        return steps
-
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
         self.check_distinct_cells(y, "the array")
-        steps = self._border_steps(y, self.toolkit(y), plan, plan.axes, fills, self.layout(y))
+        layout, operands = self.layout(y), distinct_fills(fills)
+        steps = schedule(plan, fills, operands, is_halo=True)
+        write = self.runner(y, self.engine(y, operands), steps, (None, layout), layout, operands)
 
         def fill_halo(y: Array, _: None) -> Array:
-            self.check_writable(y, "the array")
-            for step in steps:
-                step(y)
+            self.start_writing(y, "the array")
+            write(None, y)
             return y
 
         return fill_halo
 
-    def folder(self, y: Array, plan: Plan, source: Layout) -> Write:
-        """Writes the adjoint of `y` into an array with the given layout."""
-        kit, port = self.toolkit(y), self.port(y)
-        if all(isinstance(border.mode, Constant) for border in plan.borders):
-            crop = plan.reversed()  # Nothing is summed.
-            write = self.writer(y, crop, zero_fills(crop), source)
-            return lambda x, y: write(y, x)
-        is_empty = 0 in plan.shape or 0 in plan.padded_shape
-        if not port or is_empty or not segments.is_foldable(plan) or not native.can_fold(kit.info):
-            return lambda x, y: in_place.adjoint(kit, x, y, plan)
-        layout = self.layout(y)
-        steps = list(zip(plan.axes, layout.strides, strict=True))
-        if not any(axis.borders and axis.padded_size > 1 and not step for axis, step in steps):
-            return native.folder(port, plan, source, layout, kit.info)
-
-        # The gradient of a sum is one broadcast cell. Vectors need one real block of it.
-        block = tuple(slice(None if axis.borders or step else 1) for axis, step in steps)
-        dense = layout.like(tuple(y[block].shape))
-        allocate = self.allocator(y, dense)
-        repeated = [
-            step * (size > 1) for size, step in zip(dense.shape, dense.strides, strict=True)
-        ]
-        fold = native.folder(port, plan, source, layout._replace(strides=tuple(repeated)), kit.info)
-
-        def fold_broadcast(x: Array, y: Array) -> None:
-            cells = allocate(y)
-            cells[...] = y[block]
-            fold(x, cells)
-
-        return fold_broadcast
-
     def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
-        source = self.layout(y).like(plan.shape)
-        allocate, fold = self.allocator(y, source), self.folder(y, plan, source)
+        kit, engine, padded = self.toolkit(y), self.engine(y), self.layout(y)
+        actions = adjoint_actions(plan, kit, engine, padded.strides)
+        if actions is None:  # Half precision is summed in float32, and rounded once.
+            wide = self.prepare_adjoint(kit.for_sums(y), plan)
+            return lambda y, _: kit.cast(wide(kit.for_sums(y), None), y.dtype)
+        source = padded.like(plan.shape)
+        make, write = self.maker(source), self.runner(y, engine, actions, (source, padded), source)
 
-        def adjoint(y: Array, _: None) -> Array:
-            x = allocate(y)
-            fold(x, y)
+        def sum_back(y: Array, _: None) -> Array:
+            x = make(y)
+            write(x, y)
             return x
 
-        return adjoint
+        return sum_back
 
     def _new_batch(self, items: Sequence[Array], shape: Shape) -> Array:
         first, shape = items[0], (len(items), *shape)
-        strides = dense_strides(shape, range(len(shape)), first.itemsize)
-        return self.allocator(first, Layout(shape, strides, first.itemsize))(first)
+        return self.maker(Layout.dense(shape, range(len(shape)), first.itemsize))(first)
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         batch = self._new_batch(items, plans[0].padded_shape)
         slot = self.layout(batch[0, ...])
         for index, (x, plan, fill) in enumerate(zip(items, plans, fills, strict=True)):
-            self.writer(x, plan, fill, slot)(x, batch[index, ...])
+            self.writer(x, plan, fill, self.layout(x), slot)(x, batch[index, ...])
         return batch
 
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
+        items, slots = slots.cropped(items)
         first, shape = items[0], slots.shape
-        batch, port = self._new_batch(items, shape), self.port(first)
+        batch, exporter = self._new_batch(items, shape), self.exporter(first)
         shortest = tuple(map(min, slots.lengths))
         is_ragged_once = len(shape) > 0 and shortest[1:] == shape[1:]
-        if port and is_ragged_once and all(shortest) and all(map(self.is_c_order, items)):
+        if exporter and is_ragged_once and all(shortest) and all(map(self.is_c_order, items)):
             stride = self.layout(batch).strides[1]
             starts = [start * stride for start in slots.starts[0]]
-            native.stack(port, items, starts, batch, self.fill_bytes(fill, first))
+            native.stack(exporter, items, starts, batch, self.fill_bytes(fill, first.dtype))
             return batch
         cell = self.toolkit(first).as_array(fill)
         for index, x in enumerate(items):

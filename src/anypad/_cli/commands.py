@@ -7,12 +7,12 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from anypad._api.padding import pad as pad_array
 from anypad._cli import staging
 from anypad._cli.request import Request
-from anypad._functional import pad as pad_array
-from anypad._modes.names import ALIASES, NAMED
-from anypad._modes.pole import Pole
-from anypad._modes.weighted import Dirichlet, Neumann
+from anypad._spec.modes.names import ALIASES, NAMED
+from anypad._spec.modes.pole import Pole
+from anypad._spec.modes.weighted import Dirichlet, Neumann
 
 app = typer.Typer(
     help="Pad arrays and images.",

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageColor
 
+from anypad._api.padding import pad
 from anypad._cli import pillow_files, tiff_files
 from anypad._cli.picture import Picture
 from anypad._cli.request import Request
-from anypad._functional import pad
-from anypad._modes.copying import Constant
-from anypad._modes.names import Sides, resolve
+from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.names import Sides, resolve
 
 logging.getLogger("tifffile").disabled = True  # What matters of it is raised too.
 
@@ -38,7 +38,7 @@ def pad_image(source: Path, target: Path, request: Request) -> None:
     def in_samples(side: Any) -> Any:
         mode = resolve(side)
         if not isinstance(mode, Constant):
-            if palette and mode.takes != "anything":
+            if palette and not mode.only_copies:
                 raise ValueError(f"{source} has a palette, so mode {mode.name!r} cannot mix it")
             return mode
         fill = value if side == "constant" else mode.fill

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from anypad._backends.numpy import NUMPY
+from anypad._api.padding import pad
+from anypad._backends.numpy.backend import NUMPY
 from anypad._cli.request import Request
-from anypad._functional import pad
-from anypad._plan import make_plan
+from anypad._spec.plan import make_plan
 
 
 def pad_npy(source: Path, target: Path, request: Request) -> None:

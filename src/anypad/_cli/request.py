@@ -6,13 +6,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-from anypad._arguments import Dimensions, named_axes
-from anypad._modes.copying import Constant
-from anypad._modes.names import Sides, resolve
-from anypad._modes.pole import Pole
-from anypad._modes.reductions import STATISTICS, LinearRamp, Statistic
-from anypad._modes.weighted import Dirichlet, Neumann
-from anypad._sizes import widths_up_to
+from anypad._api.pad_to import widths_up_to
+from anypad._spec.arguments import Dimensions, named_axes
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.names import Sides, resolve
+from anypad._spec.modes.pole import Pole
+from anypad._spec.modes.reductions import STATISTICS, LinearRamp, Statistic
+from anypad._spec.modes.weighted import Dirichlet, Neumann
 from anypad._types import Pair, Shape
 
 _WITH_ARGUMENT: dict[str, Callable[[Any], Any]] = {
@@ -81,8 +82,10 @@ class Request(NamedTuple):
             return (entries * len(named) if len(entries) == 1 else entries) if entries else None
 
         def located(side: Any) -> Any:
-            is_pole = isinstance(side, Pole)
-            return Pole(dimensions.find(side.longitude_axis, "pole")) if is_pole else side
+            is_mode = isinstance(side, Mode)
+            return (
+                side.with_axis_numbers(lambda a, _: dimensions.find(a, "pole")) if is_mode else side
+            )
 
         widths = per_axis(self.widths, "--width")
         if widths is None:

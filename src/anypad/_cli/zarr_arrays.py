@@ -10,8 +10,8 @@ import dask.array as da
 import zarr
 from dask.diagnostics.progress import ProgressBar
 
+from anypad._api.padding import pad
 from anypad._cli.request import Request
-from anypad._functional import pad
 from anypad._settings import get_num_threads
 
 _CONNECT_SECONDS = 10

@@ -1,5 +1,10 @@
 """What padding does to a PyTorch network."""
 
+from anypad import _pickles
 from anypad.audit._audit import audit
+from anypad.audit._layers import Layer
+from anypad.audit._report import Report
 
 __all__ = ["audit"]
+
+_pickles.publish(__name__, Layer, Report)

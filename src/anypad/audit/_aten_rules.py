@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from anypad._backends.torch_private import map_tensors, tree_leaves
+from anypad._backends.torch.private import map_tensors, tree_leaves
 from anypad._toolkit import resized
 from anypad._types import Shape
 from anypad.audit._paths import Rule, zeros

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from anypad._arguments import as_list
+from anypad._spec.arguments import as_list
 from anypad._types import Shape, as_positive
 from anypad.audit._paths import foveation, leading_to
 from anypad.audit._report import Report, spelled

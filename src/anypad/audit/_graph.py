@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from anypad._backends.torch_private import base_of, is_mutating, tree_leaves
+from anypad._backends.torch.private import base_of, is_mutating, tree_leaves
 from anypad.audit import _aten_rules
 from anypad.audit._layers import Margins
 from anypad.audit._paths import Node, Rule, Step

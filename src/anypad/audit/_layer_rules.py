@@ -3,16 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 import torch
 
-from anypad._backends.torch_toolkit import TorchToolkit
-from anypad._engines import portable
-from anypad._modes.base import Map, Mode, Reduction, Term
-from anypad._modes.pole import Pole
-from anypad._plan import Plan
-from anypad._rules import Window
+from anypad._api.convolution_sizes import Window
+from anypad._backends.torch.toolkit import TorchToolkit
+from anypad._engines.portable.functional import Functional
+from anypad._spec.modes.base import Across, Interpolation, Map, Mode, Reduction, Term
+from anypad._spec.modes.copying import ZEROS
+from anypad._spec.plan import Plan, make_plan, unpadded_shape
 from anypad._toolkit import resized
 from anypad._types import Array, Shape
 from anypad.audit._paths import Rule, zeros
@@ -74,7 +74,22 @@ class _CountedMap(Map):
 
     def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         terms = self.mode.terms(size, width, k)
-        return tuple(Term(cycle, 1 if w is None else 1 * (w != 0)) for cycle, w in terms)
+        return tuple(Term(cycle, 1 * (weight != 0)) for cycle, weight in terms)
+
+    @property
+    def other_axes(self) -> tuple[Any, ...]:
+        return self.mode.other_axes
+
+    def across(self, axis: int, size: int) -> Across:
+        return self.mode.across(axis, size)
+
+
+@dataclasses.dataclass(frozen=True)
+class _CountedInterpolation(Interpolation):
+    mode: Interpolation
+
+    def weight(self, width: int, k: Array) -> Array:
+        return 1 * (self.mode.weight(width, k) != 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,31 +99,30 @@ class _CountedReduction(Reduction):
     def depth(self, size: int) -> int:
         return self.mode.depth(size)
 
-    def weight(self, size: int, width: int, k: Array) -> Array:
-        return 1 * (self.mode.weight(size, width, k) != 0)
+    def share_of(self, gradient: Array, size: int) -> Array:
+        return gradient
 
 
 def _counted(mode: Mode) -> Mode:
-    if isinstance(mode, Pole):
-        return dataclasses.replace(mode, sign=1)
     if isinstance(mode, Reduction):
         return _CountedReduction(mode)
-    return _CountedMap(mode) if isinstance(mode, Map) else mode
+    if isinstance(mode, Interpolation):
+        return _CountedInterpolation(mode)
+    return _CountedMap(mode) if isinstance(mode, Map) and not mode.only_copies else mode
 
 
 def for_padding(plan: Plan) -> Rule:
-    counted = Plan(
-        tuple(
-            replace(axis, borders=tuple(replace(b, mode=_counted(b.mode)) for b in axis.borders))
-            for axis in plan.axes
-        )
-    )
+    modes = {b.key: _counted(b.mode) for b in plan.borders}
+    crossed = [axis for border in plan.borders for axis in border.mode.other_axes]
+    pairs = {axis.number: (axis.before, axis.after) for axis in plan.axes}
+    sides = {a: (modes.get((a, False), ZEROS), modes.get((a, True), ZEROS)) for a in pairs}
 
     def rule(outputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         counts = outputs[0].expand(
-            [a.padded_size if a.before or a.after else -1 for a in plan.axes]
+            [a.padded_size if a.before or a.after or a.number in crossed else -1 for a in plan.axes]
         )
-        kit = TorchToolkit(counts)
-        return [portable.adjoint(kit, counts, counted, kit.add_at)]
+        # Counts are the same along some axes that are not padded, and have one cell there.
+        kit, shape = TorchToolkit(counts), unpadded_shape(tuple(counts.shape), pairs)
+        return [Functional(kit).adjoint(counts, make_plan(shape, pairs, sides, kit))]
 
     return rule

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anypad._modes.copying import Constant
-from anypad._modes.names import resolve
-from anypad._plan import Plan
+from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.names import resolve
+from anypad._spec.plan import Plan
 from anypad._types import Pair, Shape
 from anypad.audit._windows import Sliding
 from anypad.nn._boundary import is_partial, is_zeros

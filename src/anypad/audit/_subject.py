@@ -6,7 +6,7 @@ from collections import OrderedDict
 import torch
 from torch import nn
 
-from anypad._backends.torch_private import forward_hooks, tree_leaves
+from anypad._backends.torch.private import forward_hooks, tree_leaves
 from anypad._types import Shape
 from anypad.audit._layers import Layer
 from anypad.audit._trace import IsEnough, Trace

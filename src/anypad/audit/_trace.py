@@ -16,10 +16,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from anypad._backends.torch import PADDING_OBSERVER
-from anypad._backends.torch_private import dispatch_mode_class, map_tensors
-from anypad._fills import Fills
-from anypad._plan import Plan
+from anypad._backends.torch.backend import PADDING_OBSERVER
+from anypad._backends.torch.private import dispatch_mode_class, map_tensors
+from anypad._spec.fills import Fills
+from anypad._spec.plan import Plan
 from anypad.audit import _layer_rules
 from anypad.audit._graph import Graph, tensors_in
 from anypad.audit._layers import Layer, describe, margins_of, mode_name

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from anypad._rules import Window, read_windows
+from anypad._api.convolution_sizes import Window, read_windows
 
 _FUNCTION = re.compile(r"(\w+?)([123])d(_with_indices)?(\.default)?")
 

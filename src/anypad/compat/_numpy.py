@@ -1,16 +1,16 @@
 """`numpy.pad` on anypad's engines."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from anypad._functional import pad
-from anypad._modes.base import Mode, Reduction
-from anypad._modes.copying import REPLICATE, Constant
-from anypad._modes.names import Sides, resolve
-from anypad._modes.reductions import STATISTICS, Statistic
-from anypad._modes.weighted import Antireflect
+from anypad._api.padding import pad
+from anypad._spec.modes.base import Interpolation, Mode
+from anypad._spec.modes.copying import REPLICATE, Constant
+from anypad._spec.modes.names import Sides, resolve
+from anypad._spec.modes.reductions import STATISTICS, Statistic
+from anypad._spec.modes.weighted import Antireflect
 from anypad._toolkit import Toolkit
 from anypad._types import Array
 
@@ -30,31 +30,30 @@ _KEYWORDS = {
 class _WrappingAntireflect(Antireflect):
     """NumPy reflects integers too, and lets them overflow."""
 
-    @property
-    def takes(self) -> Literal["numbers"]:
-        return "numbers"
+    takes_integers: ClassVar[bool] = True
 
 
 @dataclass(frozen=True)
 class _NumpyStatistic(Statistic):
     """NumPy sums a long line of float32 in float32."""
 
+    @property
+    def averages(self) -> bool:
+        return False  # The order of the sum is NumPy's own.
+
     def mean(self, kit: Toolkit, cells: Array, axis: int) -> Array:
         return np.mean(cells, axis=axis, keepdims=True)
 
 
 @dataclass(frozen=True)
-class _Linspace(Reduction):
+class _Linspace(Interpolation):
     """NumPy's ramp takes any end, and the end's own type decides how it is rounded."""
 
     end: Any
 
-    def depth(self, size: int) -> int:
-        return 1
-
-    def extend(self, kit: Toolkit, summary: Array, width: int, k: Array, fill: Array) -> Array:
-        dtype = np.result_type(self.end, summary, 1.0)
-        rise, inward = np.subtract(summary, self.end, dtype=dtype), (width - k).astype(dtype)
+    def interpolate(self, kit: Toolkit, edge: Array, width: int, k: Array, fill: Array) -> Array:
+        dtype = np.result_type(self.end, edge, 1.0)
+        rise, inward = np.subtract(edge, self.end, dtype=dtype), (width - k).astype(dtype)
         step = rise / width
         ramp = (inward / width * rise if (step == 0).any() else inward * step) + self.end
         return ramp if kit.info.is_inexact else np.floor(ramp)

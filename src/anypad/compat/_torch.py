@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from anypad import _calls
-from anypad._arguments import read_modes
-from anypad._backends.base import Backend, Call
-from anypad._fills import read_number
-from anypad._modes.copying import CIRCULAR
-from anypad._modes.names import Modes, is_bare_number
+from anypad._api import calls
+from anypad._api.requests import Arguments, Request, Subject
+from anypad._backends import recognise
+from anypad._spec.arguments import read_modes
+from anypad._spec.fills import read_number
+from anypad._spec.modes.copying import CIRCULAR
+from anypad._spec.modes.names import Modes, is_bare_number
 from anypad._symbolic import holds_now, maximum, minimum
 from anypad._toolkit import DType
 from anypad._types import Array, Pair, as_integer, as_plain
@@ -26,7 +27,14 @@ def torch_pad(
     `pad` is flat, last axis first: (left, right, top, bottom, ...). A sequence of modes follows
     the same order, one per pair.
     """
-    return _calls.run(_prepare, input, (pad, mode, value))
+    if not (value is None or is_bare_number(value)):
+        backend, input = recognise(input)
+        is_scalar = backend.is_own(value, input) and value.ndim == 0
+        if is_scalar and not getattr(value, "requires_grad", False):
+            seen = backend.host_values(value)
+            value = value if seen is None else seen.item()
+    # The value is an option, and no fill, because it is cast before it becomes one.
+    return calls.run(_read, input, (pad, mode, None, value))
 
 
 def read_flat(pad: Any) -> list[Pair]:
@@ -40,22 +48,19 @@ def read_flat(pad: Any) -> list[Pair]:
     return [(widths[i], widths[i + 1]) for i in range(0, len(widths), 2)]
 
 
-def _prepare(backend: Backend, x: Array, arguments: tuple[Any, ...], _: None) -> Call:
-    pad, mode, value = arguments
-    shape, given = list(backend.shape(x)), read_flat(pad)
+def _read(subject: Subject, arguments: Arguments) -> Request:
+    pad, mode, _, value = arguments
+    shape, given, kit = list(subject.shape), read_flat(pad), subject.kit
     if len(given) > len(shape):
         raise ValueError(f"pad {pad} covers {len(given)} axes, but the input has {len(shape)}")
     pairs = {len(shape) - 1 - i: pair for i, pair in enumerate(given)}
-    if backend.is_own(value, x) and value.ndim == 0 and not getattr(value, "requires_grad", False):
-        seen = backend.host_values(value)
-        value = value if seen is None else seen.item()
     if is_bare_number(value):
         # PyTorch lets a zero pass with any mode.
-        value = None if mode != "constant" and value == 0 else _cast(value, backend.toolkit(x).info)
-    modes = read_modes(backend.dimensions(x), pairs, mode, value, by_dict=False)
+        value = None if mode != "constant" and value == 0 else _cast(value, kit.info)
+    modes = read_modes(subject.dimensions, pairs, mode, value, by_dict=False)
 
     # PyTorch's circular crops first, and wraps what is left.
-    kit, kept = backend.toolkit(x), []
+    kept = []
     for axis, (before, after) in list(pairs.items()):
         if modes[axis] != (CIRCULAR, CIRCULAR):
             continue
@@ -75,10 +80,7 @@ def _prepare(backend: Backend, x: Array, arguments: tuple[Any, ...], _: None) ->
             x = kit.part_or_whole(x, axis, start, stop)
         return x
 
-    source = crop(x)
-    plan, fills = _calls.plan_with_fills(backend, source, tuple(shape), pairs, modes)
-    call = backend.prepare_pad(source, plan, fills, None)
-    return (lambda x, _: call(crop(x), None)) if kept else call
+    return Request("pad", tuple(shape), pairs, modes, prelude=crop if kept else None)
 
 
 def _cast(value: Any, dtype: DType) -> Any:

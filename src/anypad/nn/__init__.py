@@ -1,5 +1,6 @@
 """PyTorch layers with any boundary."""
 
+from anypad import _pickles
 from anypad.nn._conv import Conv1d, Conv2d, Conv3d
 from anypad.nn._conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from anypad.nn._convert import convert
@@ -55,7 +56,4 @@ __all__ = [
     "convert",
 ]
 
-# Pickles name a class by its module. The public one lets the private ones move.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__
+_pickles.publish(__name__)

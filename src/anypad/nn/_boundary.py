@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from anypad._modes.base import Mode
-from anypad._modes.copying import Constant
-from anypad._modes.names import Sides, is_bare_number, resolve
-from anypad._modes.pole import Pole
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.names import Sides, is_bare_number, resolve
 
 _FILL = "padding_fill"
 
@@ -48,13 +47,16 @@ def is_zeros(side: Any) -> bool:
 
 def check_modes(mode: Any) -> None:
     for side in map(resolve, all_sides(mode)):
-        if isinstance(side, Pole) and not (
-            isinstance(side.longitude_axis, int) and side.longitude_axis < 0
-        ):
-            raise ValueError(
-                f"a layer takes inputs with or without a batch axis, so Pole's longitude_axis must "
-                f"count from the end, as in Pole(-1), but got {side.longitude_axis!r}"
-            )
+        side.with_axis_numbers(_from_the_end)
+
+
+def _from_the_end(axis: Any, what: str) -> int:
+    if not (isinstance(axis, int) and axis < 0):
+        raise ValueError(
+            f"a layer takes inputs with or without a batch axis, so {what} must count from the "
+            f"end, as in Pole(-1), but got {axis!r}"
+        )
+    return axis
 
 
 def _has_tensor(side: Any) -> bool:

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from anypad._backends.torch_private import is_untraced
-from anypad._backends.torch_toolkit import is_static
-from anypad._functional import pad_adjoint
-from anypad._modes.names import Modes, Sides, is_bare_number, resolve
-from anypad._rules import Integers, Padding, Window
+from anypad._api.convolution_sizes import Integers, Padding, Window
+from anypad._api.padding import pad_adjoint
+from anypad._backends.torch.private import is_untraced
+from anypad._backends.torch.toolkit import is_static
+from anypad._spec.modes.names import Modes, Sides, is_bare_number, resolve
 from anypad._types import Pair
 from anypad.nn._boundary import all_sides, check_modes, is_partial, is_zeros
 from anypad.nn._layer import is_proxy

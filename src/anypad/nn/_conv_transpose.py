@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from anypad._backends.torch_toolkit import is_static
-from anypad._functional import pad_adjoint
-from anypad._modes.names import Modes, resolve
-from anypad._rules import Integers, Padding, Window, per_axis
+from anypad._api.convolution_sizes import Integers, Padding, Window, per_axis
+from anypad._api.padding import pad_adjoint
+from anypad._backends.torch.toolkit import is_static
+from anypad._spec.modes.names import Modes, resolve
 from anypad._symbolic import holds_now
 from anypad._types import Pair, as_integer
 from anypad.nn._boundary import check_modes, has_zero_fill, is_partial, is_zeros

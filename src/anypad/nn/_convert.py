@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from anypad._arguments import as_list
-from anypad._backends.torch_private import copy_buffer_tables
-from anypad._modes.copying import CIRCULAR, Constant
-from anypad._modes.names import Modes, resolve, sides_of
-from anypad._modes.pole import Pole
+from anypad._backends.torch.private import copy_buffer_tables
+from anypad._spec.arguments import as_list
+from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.names import Modes, resolve, sides_of
 from anypad.compat._torch import read_flat
 from anypad.nn import _conv, _conv_transpose, _pads, _pools
 from anypad.nn._boundary import (
@@ -153,7 +152,7 @@ def _overhangs(layer: nn.Module) -> bool:
 def _wraps(entry: Any) -> bool:
     sides = [side for side in sides_of(entry) if not is_partial(side)]
     modes = [resolve(side) for side in sides]
-    return len(modes) == 2 and all(mode == CIRCULAR or isinstance(mode, Pole) for mode in modes)
+    return len(modes) == 2 and all(mode.wraps for mode in modes)
 
 
 def _transposed_mode(layer: Any, mode: Any) -> Any:

@@ -7,11 +7,12 @@ together, and still read the same values.
 from collections.abc import Sequence
 from typing import Any
 
-from anypad._backends.torch_toolkit import is_static
-from anypad._modes.base import Copy, Mode
-from anypad._modes.copying import REPLICATE, ZEROS
-from anypad._modes.names import is_bare_number, resolve
-from anypad._rules import Window
+from anypad._api.convolution_sizes import Window
+from anypad._backends.torch.toolkit import is_static
+from anypad._spec.modes.base import Copying, Mode
+from anypad._spec.modes.copying import REPLICATE, ZEROS
+from anypad._spec.modes.cycles import period_of
+from anypad._spec.modes.names import is_bare_number, resolve
 from anypad.nn._boundary import is_partial
 
 
@@ -38,8 +39,8 @@ def _shortened(window: Window, size: int, first: Mode, last: Mode) -> Window:
         dilation = size + travel
         tap = min(gaps, max(0, (before - travel) // window.dilation + 1))
         lead = tap * dilation + max(-size, before - tap * window.dilation)
-    elif first == last and isinstance(first, Copy):
-        period = sum(run.length for run in first.cycle(size))
+    elif first == last and isinstance(first, Copying):
+        period = period_of(first.cycle(size))
         dilation, lead = window.dilation % period + period, before % period
     else:
         return window

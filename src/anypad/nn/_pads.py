@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from anypad._functional import pad
-from anypad._modes.names import Modes
+from anypad._api.padding import pad
+from anypad._spec.modes.names import Modes
 from anypad._types import Axes, Widths
 from anypad.compat._torch import read_flat, torch_pad
 from anypad.nn._boundary import check_modes, register_fills, with_registered_fills

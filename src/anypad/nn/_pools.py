@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from anypad._backends.torch_toolkit import can_branch, is_static
-from anypad._modes.base import Copy, Cycle, Map, Run
-from anypad._modes.names import resolve
-from anypad._rules import Integers, Padding, Window
+from anypad._api.convolution_sizes import Integers, Padding, Window
+from anypad._backends.torch.toolkit import can_branch, is_static
+from anypad._spec.modes.base import Copying
+from anypad._spec.modes.cycles import Cycle, Run
+from anypad._spec.modes.names import resolve
 from anypad._symbolic import minimum
 from anypad._types import Pair
 from anypad.nn._boundary import all_sides, check_modes
@@ -89,7 +90,7 @@ class _Pool(Windowed):
 
 
 @dataclass(frozen=True)
-class _FirstTap(Copy):
+class _FirstTap(Copying):
     """An absent cell that ties for a maximum stands for the nearest real cell of its window."""
 
     dilation: int
@@ -120,7 +121,7 @@ class _MaxPool(_Pool):
     def _check_sides(self, sides: list[Any]) -> None:
         super()._check_sides(sides)
         for mode in [resolve(side) for side in sides if side is not None and self.return_indices]:
-            if not (isinstance(mode, Map) and mode.takes == "anything"):
+            if not (mode.reads_data and mode.only_copies):
                 raise ValueError(
                     f"mode {mode.name!r} makes cells that are not in the input, so a maximum may "
                     "have no index. Use a mode that copies, such as 'circular', or None"

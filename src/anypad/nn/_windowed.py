@@ -9,10 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from anypad._backends.torch_toolkit import is_static
-from anypad._functional import pad
-from anypad._modes.names import Sides, is_bare_number, sides_of
-from anypad._rules import Padding, Window, read_padding, read_windows
+from anypad._api.convolution_sizes import Padding, Window, read_padding, read_windows
+from anypad._api.padding import pad
+from anypad._backends.torch.toolkit import is_static
+from anypad._spec.modes.names import Sides, is_bare_number, sides_of
 from anypad._types import Pair
 from anypad.nn._boundary import (
     all_sides,

@@ -1,0 +1,164 @@
+#include "copy.h"
+
+#include <cstdlib>
+#include <cstring>
+
+namespace anypad {
+namespace {
+
+constexpr Index kCacheLine = 64;
+
+// Two moves of a fixed size, which may overlap, cover any cell of up to twice that size.
+template <int kSize, bool kExact>
+void copy_small(const Stream cells, const Index cell) {
+  for (Index i = 0; i < cells.count; ++i) {
+    const char* from = cells.from + i * cells.from_stride;
+    char* to = cells.to + i * cells.to_stride;
+    std::memmove(to, from, kSize);
+    if (!kExact) std::memmove(to + cell - kSize, from + cell - kSize, kSize);
+  }
+}
+
+}  // namespace
+
+void copy_cells(const Stream& cells, const Index cell) {
+  if (cells.from_stride == cell && cells.to_stride == cell) {
+    std::memmove(cells.to, cells.from, cells.count * cell);
+    return;
+  }
+  if (cell == 1) return copy_small<1, true>(cells, cell);
+  if (cell == 2) return copy_small<2, true>(cells, cell);
+  if (cell == 3) return copy_small<2, false>(cells, cell);
+  if (cell == 4) return copy_small<4, true>(cells, cell);
+  if (cell < 8) return copy_small<4, false>(cells, cell);
+  if (cell == 8) return copy_small<8, true>(cells, cell);
+  if (cell <= 16) return copy_small<8, false>(cells, cell);
+  for (Index i = 0; i < cells.count; ++i) {
+    std::memmove(cells.to + i * cells.to_stride, cells.from + i * cells.from_stride, cell);
+  }
+}
+
+void repeat(char* bytes, Index period, Index total) {
+  for (Index done = period; done < total;) {
+    const Index length = std::min(period, total - done);
+    std::memcpy(bytes + done, bytes, length);
+    done += length;
+    if (period < kTaskBytes / 8) period = done;
+  }
+}
+
+// One task's descent through the axes. A null source stands for the fill.
+struct Copy::Walk {
+  const Copy& job;
+  std::string_view fill;  // A whole number of items.
+  bool is_one_byte;       // True if that is all the fill repeats, as zero does.
+  Range box[kMaxRank];
+
+  Walk(const Copy& job, std::string_view fill, bool is_one_byte)
+      : job(job), fill(fill), is_one_byte(is_one_byte) {}
+
+  void fill_bytes(char* to, Index total) const {
+    if (is_one_byte) return void(std::memset(to, fill[0], total));
+    for (Index done = 0; done < total; done += fill.size()) {
+      std::memcpy(to + done, fill.data(), std::min(total - done, Index(fill.size())));
+    }
+  }
+
+  void write_row(const Stream& cells) const {
+    const Index cell = job.geometry.cell;
+    if (cells.from) return copy_cells(cells, cell);
+    fill_bytes(cells.to, cell);
+    copy_cells({cells.to, 0, cells.to + cells.to_stride, cells.to_stride, cells.count - 1}, cell);
+  }
+
+  void write_blocks(int level, Stream& blocks, bool consecutive) const {
+    if (blocks.from) {
+      job.tables_.take(level, blocks, consecutive, [&](const Table& table, const Stream& groups) {
+        job.kernels_.shuffle[job.item_ % 4 == 0](table.recipe(), groups, fill.data());
+      });
+    }
+    for (Index i = 0; i < blocks.count; ++i) {
+      descend(level + 1, blocks.from ? blocks.from + i * blocks.from_stride : nullptr,
+              blocks.to + i * blocks.to_stride);
+    }
+  }
+
+  void descend(int level, const char* source, char* padded) const {
+    const Axis& axis = job.geometry.axes[level];
+    const Index stride = axis.padded_stride;
+    const bool dense = level >= job.dense_level_ && level >= job.tasks_.level();
+    for (const Segment& segment : axis.segments) {
+      const Range range = segment.clip(box[level]);
+      if (range.begin >= range.end) continue;
+      const Index end = dense ? std::min(range.end, range.begin + segment.period) : range.end;
+      segment.for_each_run({range.begin, end}, [&](Index at, Run run) {
+        const char* from =
+            source && run.source != kFill ? source + run.source * axis.stride : nullptr;
+        Stream stream{from, run.step * axis.stride, padded + at * stride, stride, run.length};
+        if (dense && !from) return fill_bytes(stream.to, run.length * stride);
+        const bool is_long_constant = dense && stream.from_stride == 0 &&
+                                      run.length > (level == job.geometry.rank() - 1 ? 16 : 1);
+        if (is_long_constant) stream.count = 1;
+        if (level == job.geometry.rank() - 1) {
+          write_row(stream);
+        } else {
+          write_blocks(level, stream, run.step == 1);
+        }
+        if (is_long_constant) repeat(padded + at * stride, stride, run.length * stride);
+      });
+      if (end < range.end) {
+        repeat(padded + range.begin * stride, segment.period * stride,
+               (range.end - range.begin) * stride);
+      }
+    }
+  }
+};
+
+Copy::Copy(Geometry given, Index item, const Kernels& kernels, bool with_tables)
+    : geometry(std::move(given)), item_(item), kernels_(kernels), dense_level_(geometry.rank()) {
+  require(item > 0 && geometry.cell % item == 0, "a cell is not a whole number of items");
+  const std::vector<Axis>& axes = geometry.axes;
+  for (Index stride = geometry.cell; dense_level_ > 0; stride *= axes[--dense_level_].padded_size) {
+    const Axis& axis = axes[dense_level_ - 1];
+    if (axis.padded_stride != stride || axis.covered() != axis.padded_size) break;
+  }
+  // Vectors start on whole items, so one vector of fill serves them all.
+  if (with_tables && kernels.vector_bytes % item == 0) {
+    tables_ = Tables(geometry, Direction::kToPadded, std::max(0, dense_level_ - 1),
+                     {item, item, kernels.vector_bytes});
+  }
+
+  std::vector<Index> sizes;
+  for (const Axis& axis : axes) sizes.push_back(axis.padded_size);
+  // A cell far from its neighbours costs a whole cache line.
+  bytes = std::max(geometry.cell, std::min(std::abs(axes.back().padded_stride), kCacheLine));
+  for (int level = geometry.rank() - 1; level >= 0; --level) {
+    if (bytes <= kTaskBytes || level >= std::min(tables_.level, geometry.rank() - 1)) {
+      const Index group = tables_.group(level);
+      const bool is_small = bytes * axes[level].covered() <= kTaskBytes;
+      tasks_ =
+          Tasks(sizes, level, is_small ? sizes[level] : (kTaskBytes / bytes / group + 1) * group);
+    }
+    bytes *= axes[level].covered();
+    if (level < geometry.rank() - 1) rows *= axes[level].covered();
+  }
+}
+
+void Copy::run(const char* source, char* padded, std::string_view fill, Team team) const {
+  require(Index(fill.size()) == item_, "the fill is not one item");
+  const bool is_one_byte = fill.find_first_not_of(fill[0]) == fill.npos;
+  char pattern[16 * kWidestVector];
+  if (fill.size() <= sizeof pattern) {
+    std::memcpy(pattern, fill.data(), fill.size());
+    fill = {pattern, sizeof pattern / fill.size() * fill.size()};
+    repeat(pattern, item_, Index(fill.size()));
+  }
+  const auto run_task = [&](Index task) {
+    Walk walk(*this, fill, is_one_byte);
+    tasks_.box(task, walk.box);
+    walk.descend(0, source, padded);
+  };
+  parallel_for(tasks_.count(), bytes, team, std::cref(run_task));
+}
+
+}  // namespace anypad

@@ -1,0 +1,38 @@
+// The forward copy: writes each covered cell of the padded array, from the source or the fill.
+#pragma once
+
+#include <string_view>
+
+#include "tables.h"
+#include "threads.h"
+
+namespace anypad {
+
+// Repeats the first `period` bytes up to `total`, doubling while the pattern fits in cache.
+// It wins on wide borders, however short the axis that they repeat.
+void repeat(char* bytes, Index period, Index total);
+
+// The general copy: any strides, any cell. It wins on long rows, where it is one memmove.
+void copy_cells(const Stream& cells, Index cell);
+
+class Copy {
+ public:
+  // The fill repeats every `item` bytes.
+  Copy(Geometry geometry, Index item, const Kernels& kernels, bool with_tables);
+  void run(const char* source, char* padded, std::string_view fill, Team team) const;
+
+  const Geometry geometry;
+  Index bytes = 0;  // The memory traffic of one run.
+  Index rows = 1;   // How many times the innermost axis is written.
+
+ private:
+  struct Walk;
+
+  Index item_;
+  const Kernels& kernels_;
+  int dense_level_;  // From this axis inwards, every padded byte is written and they are adjacent.
+  Tables tables_;
+  Tasks tasks_;
+};
+
+}  // namespace anypad

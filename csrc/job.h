@@ -1,0 +1,59 @@
+// One step, as a program holds it: a box, and a view of each buffer that the step touches.
+#pragma once
+
+#include "geometry.h"
+
+namespace anypad {
+
+// In the order of _engines/native/programs.py. The first view is always the one that is written.
+enum class Kind {
+  kCopy,         // target, source, and the fill if a segment needs one
+  kAdjointSum,   // sums, gradient. The parameter is 1 if the sums are long.
+  kWeightedSum,  // target, then cells and weights for each term
+  kRamp,         // target, edge, distance from the edge, end. The parameter is the width.
+  kMean,         // target, which has a stride of 0 along `axis`, and source
+};
+
+// Position i of the box is cell `first + i` of `size`, unless segments say otherwise.
+struct ViewAxis {
+  Index stride, size, first;
+  std::vector<Segment> segments;
+};
+
+struct View {
+  int buffer;
+  Index offset;
+  std::vector<ViewAxis> axes;
+};
+
+struct Job {
+  Kind kind;
+  bool joins;  // True if it may share one pass with the job before it.
+  int axis;    // The one that its border lies on, or -1.
+  Index parameter;
+  std::vector<Index> lengths;  // From outermost to innermost.
+  std::vector<View> views;
+};
+
+// The bytes of each buffer that a program touches. They are checked before anything is written.
+class Needs {
+ public:
+  struct Need {
+    Extent extent;
+    bool is_used = false, is_written = false;
+  };
+
+  void add(int buffer, Index offset, Extent extent, bool is_written) {
+    if (size_t(buffer) >= all.size()) all.resize(buffer + 1);
+    Need& need = all[buffer];
+    extent = {extent.low + offset, extent.high + offset};
+    if (!need.is_used) need.extent = extent;
+    need = {{std::min(need.extent.low, extent.low), std::max(need.extent.high, extent.high)},
+            true,
+            need.is_written || is_written};
+  }
+
+  std::vector<Need> all;
+};
+
+}  // namespace anypad

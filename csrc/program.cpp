@@ -1,0 +1,254 @@
+#include "program.h"
+
+#include <utility>
+
+namespace anypad {
+namespace {
+
+constexpr Index kMaxBuffers = 1 << 20, kMaxCount = 64;
+constexpr Index kMaxCellBytes = 4096;  // A longer stretch stays a loop, so that threads share it.
+constexpr Index kThin = 16;            // A wider border is worth the setup of a copy of its own.
+
+class Reader {
+ public:
+  Reader(const Index* code, const Index* end) : at_(code), end_(end) {}
+  bool is_done() const { return at_ == end_; }
+
+  Index any() {
+    require(at_ != end_, "the program ends too soon");
+    return *at_++;
+  }
+
+  Index within(Index low, Index high) {
+    const Index number = any();
+    require(low <= number && number <= high, "a number of the program is out of range");
+    return number;
+  }
+
+  Job job() {
+    Job job{Kind(within(0, int(Kind::kMean))), within(0, 1) == 1, int(within(-1, kMaxRank)), any()};
+    job.lengths.resize(within(job.axis + 1, kMaxRank - 1));
+    for (Index& length : job.lengths) length = within(0, kLimit);
+    job.views.resize(within(2, kMaxCount));
+    for (View& view : job.views) {
+      view.buffer = int(within(-1, kMaxBuffers)) + 1;
+      view.offset = within(-kLimit, kLimit);
+      view.axes.reserve(job.lengths.size());
+      for (const Index length : job.lengths) view.axes.push_back(axis(length));
+    }
+    return job;
+  }
+
+ private:
+  // An empty box may lie anywhere, so `first` is checked only when it is used.
+  ViewAxis axis(Index length) {
+    ViewAxis axis{within(-kLimit, kLimit), within(0, kLimit), any(), {}};
+    const Index count = within(0, kMaxCount);
+    axis.segments.reserve(count);
+    Index start = 0;
+    for (Index i = 0; i < count; ++i) {
+      Segment found = segment(start);
+      start += found.length;
+      if (found.length > 0) axis.segments.push_back(std::move(found));
+    }
+    require(count == 0 || start == length, "the segments do not cover their axis");
+    return axis;
+  }
+
+  // Its cycle is turned to start at the phase, and cut to its length.
+  Segment segment(Index start) {
+    Segment result{start, within(0, kLimit), {}};
+    Index skipped = within(0, kLimit), period = 0;
+    Run runs[kMaxCount];
+    const Index count = within(0, kMaxCount);
+    for (Index i = 0; i < count; ++i) {
+      runs[i] = {within(-kLimit, kLimit), within(-1, 1), within(0, kLimit)};
+      period += runs[i].length;
+    }
+    if (result.length == 0) return result;
+    require(count == 0 || skipped < period, "a phase lies outside its cycle");
+    if (count == 0 || period == 1) {
+      require(count <= 1, "a run is empty");
+      require(count == 0 || runs[0].source >= 0, "a run reads outside the source axis");
+      result.cycle = {{count ? runs[0].source : kFill, 0, result.period = result.length}};
+      return result;
+    }
+    result.period = std::min(period, result.length);
+    for (Index i = 0, left = result.period; left > 0; i = (i + 1) % count) {
+      const Run& run = runs[i];
+      const Index length = std::min(run.length - skipped, left);
+      if (length > 0) {
+        result.cycle.push_back({run.source + skipped * run.step, run.step, length});
+        require(result.cycle.back().source >= 0, "a run reads outside the source axis");
+        left -= length;
+      }
+      skipped = std::max<Index>(0, skipped - run.length);
+    }
+    return result;
+  }
+
+  const Index *at_, *end_;
+};
+
+Segment straight(Index source, Index length) { return {0, length, {{source, 1, length}}}; }
+
+bool is_straight(const Axis& axis) {
+  const Run& run = axis.segments[0].cycle[0];
+  return run.length == axis.padded_size && run.source != kFill && (run.step == 1 || run.length == 1);
+}
+
+bool is_plain(const Axis& axis) { return is_straight(axis) && axis.size == axis.padded_size; }
+
+// The geometry of a view with segments and one without, in as few loops as do the same work.
+// `is_whole` keeps all of the first view, and not only the part that is read.
+Geometry geometry_of(const Job& job, View& source, View& padded, Index item, bool is_whole) {
+  std::vector<Axis> axes;
+  axes.reserve(job.lengths.size() + 1);
+  for (size_t a = 0; a < job.lengths.size(); ++a) {
+    ViewAxis &from = source.axes[a], &to = padded.axes[a];
+    require(to.segments.empty(), "only one view may have segments");
+    padded.offset += checked_product(to.first, to.stride);
+    Axis axis{from.size, job.lengths[a], from.stride, to.stride, std::move(from.segments)};
+    if (axis.segments.empty()) {
+      axis.segments.push_back(straight(checked_product(from.first, 1), axis.padded_size));
+    }
+    if (is_straight(axis) && (!is_whole || is_plain(axis))) {
+      Run& run = axis.segments[0].cycle[0];
+      require(run.source >= 0 && run.source + run.length <= axis.size, "a view leaves its axis");
+      source.offset += checked_product(run.source, axis.stride);
+      run = {0, 1, axis.size = axis.padded_size};
+      if (axis.size == 1) continue;
+      // Plain neighbours that follow each other in memory become one.
+      if (!axes.empty() && is_plain(axes.back()) &&
+          axes.back().stride == checked_product(axis.size, axis.stride) &&
+          axes.back().padded_stride == checked_product(axis.size, axis.padded_stride)) {
+        run.length = checked_product(axis.size, axes.back().size);
+        axis.size = axis.padded_size = axis.segments[0].length = run.length;
+        axes.pop_back();
+      }
+    }
+    axes.push_back(std::move(axis));
+  }
+  Index cell = item;  // Channels that lie together move as one.
+  if (axes.size() > 1 && is_plain(axes.back()) && axes.back().stride == item &&
+      axes.back().padded_stride == item && axes.back().size <= kMaxCellBytes / item) {
+    cell *= axes.back().size;
+    axes.pop_back();
+  }
+  if (axes.empty()) axes.push_back({1, 1, cell, cell, {straight(0, 1)}});
+  return {std::move(axes), cell};
+}
+
+}  // namespace
+
+Program::Program(const Index* code, const Index* end, std::shared_ptr<const std::string> given,
+                 const Kernels& kernels)
+    : constants(std::move(given)), kernels_(kernels) {
+  Reader reader(code, end);
+  item_ = reader.within(1, kLimit);
+  const int format = int(reader.within(-1, int(Float::kFloat64)));
+  passed_in = reader.within(0, kMaxBuffers);
+  const Index rows_before_tables = reader.within(0, kLimit);
+  needs.all.resize(passed_in + 1);
+
+  bool can_join = false;
+  while (!reader.is_done()) {
+    Job job = reader.job();
+    can_join &= job.joins;
+    if (std::count(job.lengths.begin(), job.lengths.end(), 0)) continue;
+    const bool is_thin = job.axis >= 0 && job.lengths[job.axis] <= kThin && job.views.size() == 2 &&
+                         job.lengths.size() <= Sweep::kMaxAxes;
+    const auto has_few_runs = [&](const ViewAxis& axis) {
+      return axis.segments.empty() ||
+             (axis.segments.size() == 1 && axis.segments[0].length <= kThin * axis.segments[0].period);
+    };
+    const auto& read = job.views[1].axes;
+    if (job.kind == Kind::kAdjointSum) {
+      add_sum(job, format);
+    } else if (job.kind == Kind::kCopy &&
+               !(is_thin && std::all_of(read.begin(), read.end(), has_few_runs))) {
+      add_copy(job, rows_before_tables);
+    } else {
+      Sweep* sweep = can_join ? std::get_if<Sweep>(&passes_.back()) : nullptr;
+      if (!sweep || !sweep->can_add(job)) {
+        sweep = &std::get<Sweep>(passes_.emplace_back(Sweep(item_, format, kernels)));
+      }
+      bytes -= sweep->bytes;
+      sweep->add(job, needs);
+      bytes += sweep->bytes;
+    }
+    can_join = true;
+  }
+
+  const Needs::Need& own = needs.all[0];
+  require(Index(constants->size()) >= item_ && !own.is_written &&
+              (!own.is_used || Extent{0, Index(constants->size())}.holds(own.extent)),
+          "the job reaches outside its constants");
+  for (size_t buffer = passed_in + 1; buffer < needs.all.size(); ++buffer) {
+    require(!needs.all[buffer].is_used || needs.all[buffer].extent.low >= 0,
+            "the job reaches outside its scratch");
+  }
+}
+
+void Program::add_copy(Job& job, Index rows_before_tables) {
+  require(job.views.size() <= 3, "the wrong number of views");
+  View &target = job.views[0], &source = job.views[1];
+  Geometry geometry = geometry_of(job, source, target, item_, false);
+  Place fill{0, 0};
+  if (job.views.size() == 3) fill = {job.views[2].buffer, job.views[2].offset};
+  needs.add(source.buffer, source.offset, geometry.source, false);
+  needs.add(target.buffer, target.offset, geometry.padded, true);
+  needs.add(fill.buffer, fill.offset, {0, item_}, false);
+  auto copy = std::make_shared<const Copy>(std::move(geometry), item_, kernels_, false);
+  bytes += copy->bytes;
+  passes_.emplace_back(CopyPass{std::move(copy),
+                                {source.buffer, source.offset},
+                                {target.buffer, target.offset},
+                                fill,
+                                rows_before_tables});
+}
+
+// Tables change the order of a sum, so this job has them from the start or never.
+void Program::add_sum(Job& job, int format) {
+  require(job.views.size() == 2 && format >= 0, "it cannot sum these views");
+  View &sums = job.views[0], &gradient = job.views[1];
+  Geometry geometry = geometry_of(job, sums, gradient, item_, true);
+  needs.add(sums.buffer, sums.offset, geometry.source, true);
+  needs.add(gradient.buffer, gradient.offset, geometry.padded, false);
+  auto sum = std::make_shared<const AdjointSum>(std::move(geometry), Float(format),
+                                                job.parameter != 0, kernels_);
+  bytes += sum->bytes;
+  passes_.emplace_back(
+      SumPass{std::move(sum), {sums.buffer, sums.offset}, {gradient.buffer, gradient.offset}});
+}
+
+std::vector<std::shared_ptr<const Copy>> Program::count_run() {
+  std::vector<std::shared_ptr<const Copy>> copies;
+  for (Pass& pass : passes_) {
+    CopyPass* copy = std::get_if<CopyPass>(&pass);
+    if (!copy) continue;
+    if (copy->rows_before_tables >= 0 && (copy->rows_before_tables -= copy->job->rows) < 0) {
+      copy->job = std::make_shared<const Copy>(copy->job->geometry, item_, kernels_, true);
+    }
+    copies.push_back(copy->job);
+  }
+  return copies;
+}
+
+void Program::run(char* const* buffers, const std::vector<std::shared_ptr<const Copy>>& copies,
+                  Team team) const {
+  auto next_copy = copies.begin();
+  for (const Pass& pass : passes_) {
+    if (const CopyPass* copy = std::get_if<CopyPass>(&pass)) {
+      (*next_copy++)
+          ->run(copy->source.in(buffers), copy->target.in(buffers),
+                {copy->fill.in(buffers), size_t(item_)}, team);
+    } else if (const SumPass* sum = std::get_if<SumPass>(&pass)) {
+      sum->job->run(sum->sums.in(buffers), sum->gradient.in(buffers), team);
+    } else {
+      std::get<Sweep>(pass).run(buffers, team);
+    }
+  }
+}
+
+}  // namespace anypad

@@ -1,0 +1,66 @@
+// A list of steps, read from the integers that _engines/native/programs.py writes:
+//
+//   program: bytes of a cell, float format or -1, buffers passed in, rows before tables, jobs
+//   job:     kind, joins, axis, parameter, rank, a length per axis, a count, views
+//   view:    buffer, offset in bytes, and for each axis: stride, size, first, a count, segments
+//   segment: length, phase, a count, runs. With no runs it holds the fill.
+//   run:     source, step, length
+//
+// Buffer -1 is the program's constants. Those past the ones that are passed in are scratch, which
+// each run allocates. Nothing in the integers is trusted.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <variant>
+
+#include "adjoint_sum.h"
+#include "copy.h"
+#include "sweep.h"
+
+namespace anypad {
+
+class Program {
+ public:
+  // Where a copy or an adjoint sum finds its two arrays and its fill.
+  struct Place {
+    int buffer;
+    Index offset;
+    char* in(char* const* buffers) const { return buffers[buffer] + offset; }
+  };
+  struct CopyPass {
+    std::shared_ptr<const Copy> job;
+    Place source, target, fill;
+    Index rows_before_tables;
+  };
+  struct SumPass {
+    std::shared_ptr<const AdjointSum> job;
+    Place sums, gradient;
+  };
+  using Pass = std::variant<CopyPass, SumPass, Sweep>;
+
+  Program(const Index* code, const Index* end, std::shared_ptr<const std::string> constants,
+          const Kernels& kernels);
+
+  // Counts one more run of each copy, and compiles tables for those that now repay them. Other
+  // threads may be running the copies that it replaces, so the caller holds the GIL.
+  std::vector<std::shared_ptr<const Copy>> count_run();
+  void run(char* const* buffers, const std::vector<std::shared_ptr<const Copy>>& copies,
+           Team team) const;
+
+  // Buffers are counted from the constants, which are number 0 here.
+  const std::shared_ptr<const std::string> constants;
+  Needs needs;
+  size_t passed_in = 0;
+  Index bytes = 0;  // The memory traffic of one run.
+
+ private:
+  void add_copy(Job& job, Index rows_before_tables);
+  void add_sum(Job& job, int format);
+
+  const Kernels& kernels_;
+  Index item_ = 0;
+  std::vector<Pass> passes_;
+};
+
+}  // namespace anypad

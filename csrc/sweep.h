@@ -1,0 +1,49 @@
+// Thin steps: copies, weighted sums, ramps and means, as plain loops over strided blocks.
+//
+// A step is cut wherever a run of one of its views ends, so that in each block every view has one
+// stride per axis. Steps on the two sides of an axis share a sweep, and so one pass over memory.
+#pragma once
+
+#include "job.h"
+#include "threads.h"
+
+namespace anypad {
+
+class Sweep {
+ public:
+  static constexpr int kMaxAxes = 16, kMaxTerms = 8, kMaxViews = 1 + 2 * kMaxTerms;
+
+  // `item` is the bytes of a cell that is copied. Sums are of floats in the given format.
+  Sweep(Index item, int format, const Kernels& kernels)
+      : item_(item), format_(format), kernels_(&kernels) {}
+
+  bool can_add(const Job& job) const { return job.lengths.size() == lengths_.size(); }
+  void add(const Job& job, Needs& needs);
+  void run(char* const* buffers, Team team) const;
+
+  Index bytes = 0;  // The memory traffic of one run.
+
+ private:
+  struct Operand {
+    int buffer;
+    Index offset, strides[kMaxAxes];
+  };
+  struct Block {
+    Kind kind;
+    int axis;
+    Index parameter, lengths[kMaxAxes];
+    std::vector<Operand> operands;
+  };
+
+  void cut(const Job& job, size_t axis, const Block& block, Needs& needs);
+  void run_block(const Block& block, Range range, char* const* buffers) const;
+
+  Index item_;
+  int format_;
+  const Kernels* kernels_;
+  std::vector<Block> blocks_;
+  std::vector<Index> lengths_;  // Of the axes that tasks may be cut along, and 0 for the others.
+  int task_axis_ = -1;
+};
+
+}  // namespace anypad

@@ -1,0 +1,1 @@
+"""The public functions, and the caches that make their calls quick."""

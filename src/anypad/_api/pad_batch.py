@@ -1,0 +1,142 @@
+"""Padding several arrays to one shape, as a batch."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from anypad._api.pad_to import Side, Sizes, split, target_lengths, unchecked_room
+from anypad._api.requests import fills_of
+from anypad._backends import from_list, recognise
+from anypad._backends.base import Backend
+from anypad._backends.slots import Slots
+from anypad._spec.arguments import SideModes, named_axes, read_modes
+from anypad._spec.fills import read_number
+from anypad._spec.modes.names import Modes
+from anypad._spec.plan import check_size, make_plan
+from anypad._symbolic import holds_now, maximum
+from anypad._toolkit import is_number
+from anypad._types import Array, Axes, type_name
+
+
+def pad_batch(
+    arrays: Iterable[Array],
+    size: Sizes = None,
+    *,
+    multiple_of: Sizes = None,
+    mode: Modes = "constant",
+    value: Any = None,
+    side: Side = "after",
+    axes: Axes = None,
+    crop: bool = False,
+) -> tuple[Array, Array]:
+    """Pad arrays to their largest shape and stack them. Returns the batch and a mask of its data.
+
+    >>> batch, mask = pad_batch([[4], [6, 7, 8]], side="before")
+    >>> batch
+    array([[0, 0, 4],
+           [6, 7, 8]])
+    >>> mask
+    array([[False, False,  True],
+           [ True,  True,  True]])
+
+    The options are those of `pad_to`. `axes` counts within an item; the items must agree on the
+    other axes, where the mask has length 1.
+    """
+    backend, items = _read_items(arrays)
+    shapes = [backend.shape(x) for x in items]
+    lengths: list[Sequence[int]] = [*zip(*shapes, strict=True)]
+    dimensions = backend.dimensions(items[0])
+    named, kit = named_axes(dimensions, axes), backend.toolkit(items[0])
+    largest = tuple(
+        functools.reduce(maximum, sizes) if axis in named else _shared(sizes, axis)
+        for axis, sizes in enumerate(lengths)
+    )
+    targets = target_lengths(
+        largest, named, size, multiple_of, has_axes=axes is not None, crop=crop
+    )
+    padded_shape = tuple(targets.get(axis, length) for axis, length in enumerate(largest))
+    check_size((len(items), *padded_shape), kit)
+    for slack in [] if crop else unchecked_room(kit, largest, named, size):
+        items[0] = kit.require(items[0], slack)
+
+    starts: list[Sequence[int]] = [
+        [split(target - length, side, crop=crop)[0] for length in sizes]
+        if axis in named
+        else [0] * len(items)
+        for axis, (target, sizes) in enumerate(zip(padded_shape, lengths, strict=True))
+    ]
+    slots = Slots(len(items), padded_shape, starts, lengths)
+    # A dict of modes must cover the axes that are padded, or may be.
+    is_padded = {
+        axis: not kit.can_branch(targets[axis], *lengths[axis])
+        or min(lengths[axis]) < targets[axis]
+        for axis in (named if isinstance(mode, Mapping) else [])
+    }
+    widest = {axis: (0, int(is_padded.get(axis, True))) for axis in named}
+    modes = read_modes(dimensions, widest, mode, value, by_dict=False)
+    fill = _only_constant(modes)
+    batch = None
+    if fill is not None and kit.info.kind != "other":
+        batch = backend.place(items, slots, read_number(fill, kit.info))
+    if batch is None:
+        plans = [make_plan(s, slots.widths(i, named), modes, kit) for i, s in enumerate(shapes)]
+        fills = [
+            fills_of(backend, x, plan, modes, kit) for x, plan in zip(items, plans, strict=True)
+        ]
+        batch = backend.stack(items, plans, fills)
+    return batch, backend.mask(items, slots, named)
+
+
+def _shared(sizes: Sequence[int], axis: int) -> int:
+    """The length of an axis that is not padded."""
+    for index, size in enumerate(sizes):
+        if size is not sizes[0] and holds_now(size != sizes[0]):
+            raise ValueError(
+                f"axis {axis} has length {size} in item {index} but {sizes[0]} in item 0. "
+                "Add it to axes to pad it"
+            )
+    return sizes[0]
+
+
+def _only_constant(modes: dict[int, SideModes]) -> complex | None:
+    """The number that fills every side, if one does."""
+    sides = [side for pair in modes.values() for side in pair]
+    if sides and all(not side.reads_data and side.fill is sides[0].fill for side in sides):
+        return sides[0].fill if is_number(sides[0].fill) else None
+    return None
+
+
+def _read_items(arrays: Iterable[Array]) -> tuple[Backend, list[Array]]:
+    given: list[Array] = list(arrays)
+    if not given:
+        raise ValueError("pad_batch needs at least one array, but the list is empty")
+    if all(isinstance(item, (list, tuple)) for item in given):
+        given = _as_one_dtype(given)
+    backend, first = recognise(given[0])
+    names, device = backend.dimensions(first).names, backend.device(first)
+    items, kind = [first], type(first)
+    x: Array
+    for index, item in enumerate(given[1:], 1):
+        is_known = type(item) is kind and not names  # A DataArray's data may yet need to be read.
+        other, x = (backend, item) if is_known else recognise(item)
+        if other is not backend:
+            raise TypeError(f"item {index} is a {type_name(x)}, but item 0 is a {type_name(first)}")
+        if x.dtype != first.dtype:
+            raise TypeError(f"item {index} has dtype {x.dtype}, but item 0 has {first.dtype}")
+        if x.ndim != first.ndim:
+            raise ValueError(f"item {index} has {x.ndim} axes, but item 0 has {first.ndim}")
+        if names and x.dims != names:
+            raise ValueError(f"item {index} has dimensions {x.dims}, but item 0 has {names}")
+        if backend.device(x) != device:
+            raise ValueError(f"item {index} is on {x.device}, but item 0 is on {device}")
+        items.append(x)
+    return backend, backend.unify(items)
+
+
+def _as_one_dtype(lists: list[Any]) -> list[np.ndarray]:
+    """Lists have no dtype of their own, so they get the one that they would have together."""
+    arrays = [from_list(item) for item in lists]
+    dtype = np.result_type(*({x.dtype for x in arrays if x.size} or {np.dtype(float)}))
+    return [x.astype(dtype, copy=False) for x in arrays]

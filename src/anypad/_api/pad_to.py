@@ -1,0 +1,137 @@
+"""Padding, or cropping, to a size."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+from anypad._api import calls
+from anypad._api.requests import Arguments, Request, Subject
+from anypad._spec.arguments import as_list, named_axes, per_named_axis, read_modes
+from anypad._spec.modes.names import Modes
+from anypad._symbolic import holds_now, maximum
+from anypad._toolkit import Toolkit
+from anypad._types import Array, Axes, AxisName, Pair, Shape, as_integer, as_plain, as_positive
+
+Side: TypeAlias = Literal["after", "before", "both"]
+Sizes: TypeAlias = int | Sequence[int] | None
+
+
+def pad_to(
+    x: Array,
+    size: Sizes = None,
+    *,
+    multiple_of: Sizes = None,
+    mode: Modes = "constant",
+    value: Any = None,
+    side: Side = "after",
+    axes: Axes = None,
+    crop: bool = False,
+) -> tuple[Array, dict[AxisName, Pair]]:
+    """Pad up to `size`, then up to a multiple of `multiple_of`. Returns the array and its widths.
+
+    >>> y, widths = pad_to([3, 5, 9], multiple_of=4)
+    >>> y, widths
+    (array([3, 5, 9, 0]), {-1: (0, 1)})
+    >>> unpad(y, widths)
+    array([3, 5, 9])
+
+    Each of `size` and `multiple_of` has one entry per named axis, or one integer for all of
+    `axes`. With `side="both"`, the odd cell goes after.
+
+    An axis that is too long is an error. With `crop=True` it loses cells on `side` instead, and
+    its widths are negative:
+
+    >>> pad_to([1, 2, 3, 4, 5], 2, side="both", crop=True)
+    (array([2, 3]), {-1: (-1, -2)})
+    """
+    if size is None and multiple_of is None:
+        raise ValueError("pad_to needs size, multiple_of or both")
+    arguments = (size, multiple_of), mode, value, (side, axes, crop)
+    return calls.run(_read_pad_to, x, arguments)  # type: ignore[no-any-return]
+
+
+def _read_pad_to(subject: Subject, arguments: Arguments) -> Request:
+    (size, multiple_of), mode, value, (side, axes, crop) = arguments
+    shape, kit, named = subject.shape, subject.kit, named_axes(subject.dimensions, axes)
+    widths = widths_up_to(
+        shape, named, size, multiple_of, side, has_axes=axes is not None, crop=crop
+    )
+    pairs = dict(zip(named, widths, strict=True))
+    modes = read_modes(subject.dimensions, pairs, mode, value, by_dict=False)
+    names = [axis - len(shape) for axis in named] if axes is None else as_list(axes)
+    slacks = [] if crop else unchecked_room(kit, shape, named, size)
+
+    def check_room(x: Array) -> Array:
+        for slack in slacks:
+            x = kit.require(x, slack)
+        return x
+
+    reported = dict(zip(names, named, strict=True))
+    return Request("pad", shape, pairs, modes, reported, check_room if slacks else None)
+
+
+def widths_up_to(
+    shape: Shape,
+    named: list[int],
+    size: Sizes,
+    multiple_of: Sizes,
+    side: Side,
+    *,
+    has_axes: bool,
+    crop: bool = False,
+) -> list[Pair]:
+    targets = target_lengths(shape, named, size, multiple_of, has_axes=has_axes, crop=crop)
+    return [split(target - shape[axis], side, crop=crop) for axis, target in targets.items()]
+
+
+def unchecked_room(kit: Toolkit, shape: Shape, named: list[int], size: Sizes) -> list[int]:
+    """The cells to spare that a traced program must check itself, lest it crop a longer input."""
+    return [
+        as_integer(wanted, "size") - shape[axis]
+        for axis, wanted in zip(named, per_named_axis(size, named, "size"), strict=True)
+        if wanted is not None and not kit.can_branch(shape[axis], as_integer(wanted, "size"))
+    ]
+
+
+def _per_axis(given: Sizes, named: list[int], what: str, *, has_axes: bool) -> list[Any]:
+    is_one = given is not None and not isinstance(as_plain(given), (list, tuple, dict))
+    if is_one and not has_axes and len(named) > 1:
+        raise ValueError(
+            f"{what} is one integer, but the array has {len(named)} axes. Say which it is "
+            f"for, as in axes=(-2, -1), or give one per axis"
+        )
+    return per_named_axis(given, named, what)
+
+
+def target_lengths(
+    shape: Shape, named: list[int], size: Sizes, multiple_of: Sizes, *, has_axes: bool, crop: bool
+) -> dict[int, int]:
+    if crop not in (True, False):
+        raise TypeError(f"crop must be True or False, but got {crop!r}")
+    sizes = _per_axis(size, named, "size", has_axes=has_axes)
+    multiples = _per_axis(multiple_of, named, "multiple_of", has_axes=has_axes)
+    targets = {}
+    for axis, wanted, multiple in zip(named, sizes, multiples, strict=True):
+        target = shape[axis] if wanted is None else as_integer(wanted, "size")
+        if wanted is not None and crop and holds_now(target < 0):
+            raise ValueError(f"size cannot be negative, but got {target} for axis {axis}")
+        if wanted is not None and not crop and holds_now(target < shape[axis]):
+            raise ValueError(
+                f"axis {axis} has length {shape[axis]}, which is more than size {target}. "
+                "Use a larger size, or crop=True"
+            )
+        if multiple is not None:
+            target = target + -target % as_positive(multiple, "multiple_of")
+        targets[axis] = target
+    return targets
+
+
+def split(total: int, side: Side, *, crop: bool) -> Pair:
+    """The cells that are added before and after. An odd one is added, or lost, after."""
+    if side == "after":
+        return 0, total
+    if side == "before":
+        return total, 0
+    if side == "both":
+        half = maximum(total, 0) // 2 - maximum(-total, 0) // 2 if crop else total // 2
+        return half, total - half
+    raise ValueError(f"side must be 'after', 'before' or 'both', but got {side!r}")

@@ -1,0 +1,133 @@
+"""What a call asks for, and how that becomes a prepared call.
+
+Each public function has a *reader*, which turns its arguments into a `Request`. The arguments are
+always four: the integers that are sizes, the mode, the value, and all other options. A reader may
+do arithmetic on the sizes, but passes the fills on as they are. So it can be recorded, and what is
+made from it serves other sizes and other fills.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from anypad._backends.base import Backend, Call
+from anypad._spec.arguments import Dimensions, SideModes, read_modes, read_widths
+from anypad._spec.fills import Fills, read_fill, read_fills
+from anypad._spec.plan import Plan, make_plan, unpadded_shape
+from anypad._symbolic import holds_now
+from anypad._toolkit import Toolkit
+from anypad._types import Array, AxisName, Pair, Shape
+
+Arguments: TypeAlias = tuple[Any, Any, Any, Any]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a reader knows of the array."""
+
+    shape: Shape
+    dimensions: Dimensions
+    kit: Toolkit
+
+
+@dataclass(frozen=True)
+class Request:
+    action: Literal["pad", "fill_halo", "pad_adjoint", "unpad"]
+    shape: Shape  # Before padding.
+    pairs: Mapping[int, Pair]
+    modes: Mapping[int, SideModes]
+    reported: Mapping[AxisName, int] | None = None  # The axes whose widths are returned too.
+    prelude: Callable[[Array], Array] | None = None  # It is applied to the array first.
+
+
+Reader: TypeAlias = Callable[[Subject, Arguments], Request]
+
+
+def _read(subject: Subject, arguments: Arguments) -> tuple[dict[int, Pair], dict[int, SideModes]]:
+    widths, mode, value, axes = arguments
+    pairs = read_widths(subject.dimensions, widths, axes)
+    by_dict = isinstance(widths, Mapping)
+    return pairs, read_modes(subject.dimensions, pairs, mode, value, by_dict=by_dict)
+
+
+def _refuse_crops(pairs: Mapping[int, Pair], function: str) -> None:
+    for axis, (before, after) in pairs.items():
+        if holds_now(before < 0) or holds_now(after < 0):
+            raise ValueError(
+                f"{function} needs widths of 0 or more, but axis {axis} has ({before}, {after}): "
+                "cells that were cropped are gone. Only pad and pad_adjoint take negative widths"
+            )
+
+
+def read_pad(subject: Subject, arguments: Arguments) -> Request:
+    return Request("pad", subject.shape, *_read(subject, arguments))
+
+
+def read_adjoint(subject: Subject, arguments: Arguments) -> Request:
+    pairs, modes = _read(subject, arguments)
+    return Request("pad_adjoint", unpadded_shape(subject.shape, pairs), pairs, modes)
+
+
+def read_halo(subject: Subject, arguments: Arguments) -> Request:
+    pairs, modes = _read(subject, arguments)
+    _refuse_crops(pairs, "fill_halo")
+    return Request("fill_halo", unpadded_shape(subject.shape, pairs), pairs, modes)
+
+
+def read_unpad(subject: Subject, arguments: Arguments) -> Request:
+    pairs, modes = _read(subject, arguments)
+    _refuse_crops(pairs, "unpad")
+    return Request("unpad", unpadded_shape(subject.shape, pairs), pairs, modes)
+
+
+def plan_of(request: Request, kit: Toolkit, *, keeps_empty: bool = False) -> Plan:
+    plan = make_plan(request.shape, request.pairs, request.modes, kit, keeps_empty=keeps_empty)
+    if request.action != "pad_adjoint":
+        return plan
+    for border in plan.borders:
+        if not border.mode.is_linear:
+            raise ValueError(
+                f"mode {border.mode.name!r} is not linear, so it has no adjoint. "
+                "Differentiate pad with PyTorch or JAX instead"
+            )
+    if not (kit.info.is_inexact or (kit.info.kind == "integer" and plan.only_copies)):
+        raise TypeError(
+            f"pad_adjoint sums cells, which it cannot do in {kit.info.name} with these modes. "
+            "Convert the array to a float dtype first"
+        )
+    return plan
+
+
+def fills_of(
+    backend: Backend, x: Array, plan: Plan, modes: Mapping[int, SideModes], kit: Toolkit
+) -> Fills:
+    def read(fill: Any) -> Any:
+        return read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
+
+    return read_fills(plan, modes, read)
+
+
+def prepare(read: Reader, backend: Backend, x: Array, arguments: Arguments, out: Array) -> Call:
+    """Checks everything, and returns a call for arrays with the signatures of `x` and `out`."""
+    shape = backend.shape(x)
+    kit = backend.toolkit(x)
+    request = read(Subject(shape, backend.dimensions(x), kit), arguments)
+    plan, prelude = plan_of(request, kit), request.prelude
+    if request.action == "unpad":
+        return lambda y, _: backend.unpad(y, plan)
+    if request.action == "pad_adjoint":
+        return backend.prepare_adjoint(x, plan)
+    fills = fills_of(backend, x, plan, request.modes, kit)
+    if request.action == "fill_halo":
+        return backend.prepare_halo(x, plan, fills)
+    if prelude is None and request.reported is None:
+        return backend.prepare_pad(x, plan, fills, out)
+
+    pad = backend.prepare_pad(x if prelude is None else prelude(x), plan, fills, out)
+    widths = {name: request.pairs[axis] for name, axis in (request.reported or {}).items()}
+
+    def call(x: Array, out: Array) -> Any:
+        y = pad(x if prelude is None else prelude(x), out)
+        return y if request.reported is None else (y, dict(widths))
+
+    return call

@@ -1,0 +1,73 @@
+"""Parts a call's arguments into their form, their sizes and their fills, and joins them again."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from anypad._api.requests import Arguments
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.names import Sides
+from anypad._types import Shape, as_plain
+
+_UNKNOWN, _NUMBER, _INTEGER, _HAS_LIST = range(4)  # As in csrc/arguments.cpp.
+
+
+class _Kinds(dict[type, Any]):
+    """Tells `_native.split` what to make of a type that is not one of Python's own."""
+
+    def __missing__(self, kind: type) -> Any:
+        found: Any = _UNKNOWN
+        if issubclass(kind, Mode):
+            found = kind.fill_field, False
+        elif kind is Sides:
+            found = None, True
+        elif kind is np.ndarray:
+            found = _HAS_LIST
+        elif issubclass(kind, (np.number, np.bool_)) and kind is not np.timedelta64:
+            found = _INTEGER if issubclass(kind, np.integer) else _NUMBER
+        self[kind] = found
+        return found
+
+
+KINDS = _Kinds()
+
+
+class Slot(float):
+    """Stands for a fill. It is a number, so that it passes for a mode as a bare number does."""
+
+    shape: Shape
+    strides: Shape
+
+
+def rejoined(
+    arguments: Arguments, size: Callable[[int], int], fills: Sequence[Any], slots: Sequence[Slot]
+) -> Arguments:
+    """The arguments with each size passed through `size`, in order, and each fill as its slot."""
+
+    def each(item: Any, change: Callable[[Any], Any]) -> Any:
+        if isinstance(item, dict):
+            return {key: each(entry, change) for key, entry in item.items()}
+        if isinstance(item, (list, tuple)):
+            return [each(entry, change) for entry in item]
+        return change(item)
+
+    def sized(item: Any) -> Any:
+        plain = as_plain(item)
+        return (
+            each(plain, sized) if plain is not item else size(item) if type(item) is int else item
+        )
+
+    def slot(item: Any) -> Any:
+        return next((slot for fill, slot in zip(fills, slots, strict=True) if fill is item), item)
+
+    def filled(mode: Any) -> Any:
+        if isinstance(mode, Sides):
+            return dataclasses.replace(mode, before=filled(mode.before), after=filled(mode.after))
+        if isinstance(mode, Mode):
+            return mode.with_fill(slot(mode.fill))
+        return mode if mode is None or isinstance(mode, str) else slot(mode)
+
+    sizes, mode, value, options = arguments
+    return each(sizes, sized), each(mode, filled), None if value is None else slot(value), options

@@ -1,0 +1,193 @@
+"""Prepares one call of a family on recorded sizes: its program, and the code around that."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from anypad._api import requests
+from anypad._api.requests import Arguments, Reader, Request, Subject
+from anypad._api.splitting import Slot
+from anypad._backends.base import Backend
+from anypad._backends.mutable import MutableBackend, adjoint_actions
+from anypad._engines.base import memory_of
+from anypad._engines.native.engine import Native
+from anypad._engines.native.programs import encode
+from anypad._layout import Layout, dense_strides, overlaps_itself
+from anypad._spec.arguments import Dimensions
+from anypad._spec.fills import distinct_fills, read_fill, read_fills
+from anypad._spec.modes.copying import ZEROS
+from anypad._spec.modes.names import Sides
+from anypad._steps.kinds import FIRST_FILL, Action
+from anypad._steps.schedule import schedule
+from anypad._toolkit import HostToolkit, Toolkit
+from anypad._types import Array, Pair, Shape
+
+Run: TypeAlias = Callable[[Reader, Array, Arguments], Array]
+Bound: TypeAlias = Callable[..., Any]  # Takes x, out, and the buffer of each fill.
+Bind: TypeAlias = Callable[..., Bound]  # Takes what a replay gives: a program and the outputs.
+
+
+class Context(NamedTuple):
+    """What all the calls of a family share."""
+
+    run: Run  # It makes the calls that are their gradients.
+    backend: Backend
+    memory: MutableBackend
+    engine: Native
+    is_tracked: bool  # True if autograd follows x.
+
+
+class Template(NamedTuple):
+    bind: Bind | None
+    code: Sequence[int] = ()
+    constants: bytes = b""
+    outputs: Sequence[Sequence[int]] = ()
+
+
+class _RecordingToolkit(HostToolkit):
+    def is_static(self, size: int) -> bool:
+        return True  # A branch on a recorded size leaves a guard.
+
+
+def make_template(
+    read: Reader,
+    context: Context,
+    arguments: Arguments,
+    x: Layout,
+    slots: Sequence[Slot],
+    out: Layout | None = None,
+) -> Template:
+    engine, rank = context.engine, len(x.shape)
+    kit = _RecordingToolkit(None, engine.dtype, rank)
+    request = read(Subject(x.shape, Dimensions(rank), kit), arguments)
+    action, is_in_place = request.action, out is not None or request.action == "fill_halo"
+    if request.prelude or (is_in_place and (context.is_tracked or overlaps_itself(out or x))):
+        return Template(None)
+    plan = requests.plan_of(request, kit, keeps_empty=_is_one_copy(request))
+    if action == "unpad":
+        return Template(_bind_unpad, outputs=[(a.before, a.before + a.size) for a in plan.axes])
+    if out is not None and out.shape != plan.padded_shape:
+        return Template(None)
+
+    fills = read_fills(plan, request.modes, lambda fill: _read_fill(fill, kit))
+    literals = [fill for fill in distinct_fills(fills) if not isinstance(fill, Slot)]
+    operands = [*slots, *literals]
+    actions: Sequence[Action] | None
+    if action == "pad_adjoint":
+        result = x.like(plan.shape)
+        actions, ends = adjoint_actions(plan, kit, engine, x.strides), (result, x)
+    elif action == "fill_halo":
+        result = x
+        actions, ends = schedule(plan, fills, operands, is_halo=True), (x, x)
+    else:
+        result = out or x.like(plan.padded_shape)
+        actions, ends = schedule(plan, fills, operands, fuses=engine.fuses), (x, result)
+    if actions is None or not all(map(engine.takes, actions)):
+        return Template(None)
+    given = [ends[0].strides, ends[1].strides, *[getattr(f, "strides", ()) for f in operands]]
+    memory = memory_of(actions, given, result)
+    code, constants = encode(actions, memory, engine.dtype, x.itemsize, FIRST_FILL + len(operands))
+
+    fixed = [engine.fill_bytes(fill) for fill in literals]
+    if is_in_place:
+        return Template(_in_place_binder(context, fixed, out is not None), code, constants)
+    bind = _allocating_binder(context, fixed, memory.order, action == "pad_adjoint")
+    outputs: list[Sequence[int]] = [result.shape, dense_strides(result.shape, memory.order, 1)]
+    if context.is_tracked or request.reported is not None:
+        bind = _with_widths(context, request, bind)
+        outputs += [(axis.before, axis.after) for axis in plan.axes]
+    return Template(bind, code, constants, outputs)
+
+
+def _read_fill(fill: Any, kit: Toolkit) -> Any:
+    """A reader may have made a fill of its own from the options, which a family shares."""
+
+    def refuse(_: Any) -> Array:
+        raise TypeError("a template holds no array")
+
+    return fill if isinstance(fill, Slot) else read_fill(fill, kit, refuse)
+
+
+def _is_one_copy(request: Request) -> bool:
+    """True if the call is one fused copy, whichever of its sides turn out to be padded."""
+    modes = [mode for sides in request.modes.values() for mode in sides]
+    fills = [mode.fill for mode in modes if mode.fill_field]
+    return (
+        request.action in ("pad", "pad_adjoint")
+        and all(mode.only_copies and not mode.other_axes for mode in modes)
+        and all(fill is fills[0] and not getattr(fill, "shape", ()) for fill in fills)
+    )
+
+
+def _bind_unpad(_: None, *spans: Pair) -> Bound:
+    index = (*[slice(*span) for span in spans], ...)
+    return lambda y, _: y[index]
+
+
+def _in_place_binder(context: Context, fixed: list[bytes], has_out: bool) -> Bind:
+    memory, (export, team) = context.memory, context.engine.exporter
+
+    def bind(program: Any) -> Bound:
+        def pad_into(x: Array, out: Array, *fills: object) -> Array:
+            memory.start_writing_out(x, out)
+            program.run(team, export(x), export(out), *fills, *fixed)
+            return out
+
+        def fill_halo(y: Array, _: None, *fills: object) -> Array:
+            memory.start_writing(y, "the array")
+            program.run(team, None, export(y), *fills, *fixed)
+            return y
+
+        return pad_into if has_out else fill_halo
+
+    return bind
+
+
+def _allocating_binder(
+    context: Context, fixed: list[bytes], order: Shape, is_adjoint: bool
+) -> Bind:
+    allocate, (export, team) = context.memory.allocator(order), context.engine.exporter
+
+    def bind_pad(program: Any, shape: Shape, strides: Shape) -> Bound:
+        def pad(x: Array, _: None, *fills: object) -> Array:
+            y = allocate(x, shape, strides)
+            program.run(team, export(x), export(y), *fills, *fixed)
+            return y
+
+        return pad
+
+    def bind_adjoint(program: Any, shape: Shape, strides: Shape) -> Bound:
+        def pad_adjoint(y: Array, _: None, *fills: object) -> Array:
+            x = allocate(y, shape, strides)
+            program.run(team, export(x), export(y), *fills, *fixed)
+            return x
+
+        return pad_adjoint
+
+    return bind_adjoint if is_adjoint else bind_pad
+
+
+def _with_widths(context: Context, request: Request, bind: Bind) -> Bind:
+    """Adds what needs the widths: the gradient, and the widths that `pad_to` returns."""
+    run, backend, _, _, is_tracked = context
+    reported = None if request.reported is None else [*request.reported.items()]
+    read = requests.read_pad if request.action == "pad_adjoint" else requests.read_adjoint
+    sides = [request.modes.get(axis, (ZEROS, ZEROS)) for axis in range(len(request.shape))]
+    modes = [Sides(before.with_fill(0), after.with_fill(0)) for before, after in sides]
+
+    def bind_with_widths(program: Any, shape: Shape, strides: Shape, *widths: Pair) -> Bound:
+        plain = bind(program, shape, strides)
+
+        def call(x: Array, _: None, *fills: object) -> Any:
+            if is_tracked:
+                y = backend.track(
+                    x,
+                    lambda x, _: plain(x, None, *fills),
+                    lambda gradient: run(read, gradient, (widths, modes, None, None)),
+                )
+            else:
+                y = plain(x, None, *fills)
+            return y if reported is None else (y, {name: widths[axis] for name, axis in reported})
+
+        return call
+
+    return bind_with_widths

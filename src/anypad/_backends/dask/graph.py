@@ -1,0 +1,136 @@
+"""Builds one layer of a Dask graph, and chooses the chunks of new cells."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+from dask.base import tokenize
+from dask.task_spec import Alias, List, Task, TaskRef
+from dask.utils import parse_bytes
+
+from anypad._backends.dask import tasks
+from anypad._backends.dask.private import from_tasks, settled
+from anypad._toolkit import resized
+from anypad._types import Array, Box, Shape, Span
+
+_MAX_CHUNKS = 10**7
+_FEW_CHUNKS = 64
+
+
+class Grid:
+    """The chunks of an array that holds a box. Where its span is None, one chunk serves all."""
+
+    def __init__(self, chunks: Sequence[Shape], box: Sequence[Span | None]) -> None:
+        self.bounds = [
+            span and list(itertools.accumulate(sizes, initial=span[0]))
+            for sizes, span in zip(chunks, box, strict=True)
+        ]
+
+    def box(self, index: Shape) -> Box:
+        return tuple(
+            (b[i], b[i + 1]) if b else (0, 1) for b, i in zip(self.bounds, index, strict=True)
+        )
+
+    def covering(self, box: Sequence[Span | None]) -> Iterator[Shape]:
+        """The index of each chunk that has cells in a box."""
+        ranges = [
+            range(bisect.bisect_right(b, span[0]) - 1, bisect.bisect_left(b, span[1]))
+            if b and span
+            else [0]
+            for b, span in zip(self.bounds, box, strict=True)
+        ]
+        return itertools.product(*ranges)
+
+
+class Layer:
+    """The tasks of one new array, which has the type of `like`."""
+
+    def __init__(self, label: str, like: Array, *identity: Any) -> None:
+        self.name = f"{label}-{tokenize(like, *identity)}"
+        self.tasks: dict[Any, Any] = {}
+        self.inputs = {like.name: settled(like)}
+
+    def add(self, kind: str, where: Sequence[Any], *call: Any) -> TaskRef:
+        key = f"{kind}-{self.name}", *where
+        self.tasks[key] = Task(key, *call)
+        return TaskRef(key)
+
+    def finish(self, index: Shape, chunk: TaskRef) -> None:
+        """The last task takes the chunk's key; a chunk that is passed on is an alias."""
+        key = self.name, *index
+        task = self.tasks.pop(chunk.key, None)
+        self.tasks[key] = (
+            Alias(key, chunk.key) if task is None else Task(key, task.func, *task.args)
+        )
+
+    def chunk(self, array: Array, index: Shape) -> TaskRef:
+        if array.name not in self.inputs:
+            self.inputs[array.name] = settled(array)
+        return TaskRef((self.inputs[array.name].name, *index))
+
+    def slabs(self, array: Array, grid: Grid, box: Sequence[Span | None]) -> tuple[list[Box], List]:
+        """The parts of a box, one from each chunk, and where each lies within the box.
+
+        A task of its own cuts each out, so that a far chunk never travels whole.
+        """
+        places, found = [], []
+        for index in grid.covering(box):
+            whole, slab = grid.box(index), self.chunk(array, index)
+            spans = [span or (0, 1) for span in box]
+            part = tasks.intersection(whole, spans)
+            if part != whole:
+                within = tasks.relative(part, whole)
+                where = array.name, *index, *itertools.chain(*within)
+                slab = self.add("slab", where, tasks.cut, slab, within)
+            places.append(tasks.relative(part, spans))
+            found.append(slab)
+        return places, List(*found)
+
+    def array(self, chunks: Sequence[Shape]) -> Array:
+        return from_tasks(self.name, self.tasks, [*self.inputs.values()], tuple(chunks))
+
+
+def tidy(x: Array) -> Array:
+    """Without empty chunks, which Dask's own operations trip over."""
+    chunks = tuple(tuple(filter(None, sizes)) or (0,) for sizes in x.chunks)
+    if 0 in x.shape and chunks != x.chunks:  # Dask declines to rechunk some empty arrays.
+        return zeros(x, chunks)
+    return x.rechunk(chunks)
+
+
+def zeros(like: Array, chunks: Sequence[Shape]) -> Array:
+    return da.zeros(tuple(map(sum, chunks)), dtype=like.dtype, chunks=tuple(chunks))
+
+
+def chunk_length(width: int, usual: int, count: int, bytes_per_cell: int) -> int:
+    """The length of chunks for `width` new cells, beside `count` chunks of the usual length.
+
+    Where the new chunks would far outnumber the old, they grow up to Dask's preferred size.
+    """
+    if width <= usual * max(_FEW_CHUNKS, 4 * count):
+        return usual
+    preferred = parse_bytes(dask.config.get("array.chunk-size")) // max(1, bytes_per_cell)
+    return max(1, preferred // usual) * usual
+
+
+def new_chunks(
+    beside: Sequence[Shape], axis: int, width: int, usual: int, itemsize: int, is_after: bool
+) -> Shape:
+    """Chunks for `width` new cells at one end of an array. A short one goes at the outer end."""
+    if width <= usual or not usual:
+        return (width,)
+    counts = tuple(map(len, beside))
+    across = math.prod(resized(tuple(map(max, beside)), axis, itemsize))
+    usual = chunk_length(width, usual, counts[axis], across)
+    count = width // usual * math.prod(resized(counts, axis, 1))
+    if count > _MAX_CHUNKS:
+        raise ValueError(
+            f"a width of {width} on axis {axis}, whose chunks have {usual} cells, would add "
+            f"{count} chunks, and the limit is {_MAX_CHUNKS}. Use larger chunks"
+        )
+    sizes = (usual,) * (width // usual) + (width % usual,) * (width % usual > 0)
+    return sizes if is_after else sizes[::-1]

@@ -1,0 +1,183 @@
+"""Carries out steps on Dask arrays. Each task runs the part of one step that lies in one chunk.
+
+Chunks away from the borders pass through untouched.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.task_spec import List
+
+from anypad._backends.dask import tasks
+from anypad._backends.dask.graph import Grid, Layer, new_chunks, tidy, zeros
+from anypad._backends.dask.private import meta_of
+from anypad._backends.numpy.dtypes import describe_dtype
+from anypad._engines.portable import cells
+from anypad._engines.portable.functional import Functional
+from anypad._engines.portable.held import Held
+from anypad._spec.modes.base import Reduction
+from anypad._steps.kinds import Buffer, Copy, Read, Step, Summary, Transposed
+from anypad._toolkit import HostToolkit, is_number, resized
+from anypad._types import Array, Box, Shape
+
+_MAX_SORTED_BYTES = 128 << 20
+_ADDENDS_PER_TASK = 4  # A wide border is added a few chunks at a time, so that it can stream.
+
+
+class _LazyToolkit(HostToolkit):
+    """Only slices and reductions, which both kinds of Dask array have."""
+
+    def __init__(self, x: Array) -> None:
+        xp = SimpleNamespace(
+            **{name: getattr(np, name) for name in ("float32", "float64", "complex128")},
+            **{name: getattr(da, name) for name in ("min", "max", "mean", "sum")},
+            round=da.rint,
+            astype=lambda array, dtype: array.astype(dtype),
+        )
+        super().__init__(x.dtype, describe_dtype(x.dtype), x.ndim, xp)
+
+
+class OnDask(Functional):
+    def __init__(self, x: Array, usual: Sequence[int] = ()) -> None:
+        """`usual` has the length to cut new cells to; by default, that of the largest chunk."""
+        super().__init__(_LazyToolkit(x))
+        self.x, self.usual = x, usual or [max(sizes) for sizes in x.chunks]
+
+    def as_array(self, fill: Any) -> Array:
+        if is_number(fill):
+            return fill
+        fill = tidy(fill) if isinstance(fill, da.Array) else da.from_array(fill, chunks=-1)
+        return fill[(None,) * (self.x.ndim - fill.ndim)] if fill.ndim < self.x.ndim else fill
+
+    def _chunks(self, beside: Array, shape: Shape, step: Step | None = None) -> list[Shape]:
+        """Those of `beside` where it has the same length, but new ones along a step's own axis."""
+        chunks, is_after = list(beside.chunks), step is None or step.is_after
+        for axis, (length, usual) in enumerate(zip(shape, self.usual, strict=True)):
+            if length != beside.shape[axis] or (step and axis == step.axis):
+                others = resized(tuple(chunks), axis, self.x.chunks[axis])
+                chunks[axis] = new_chunks(others, axis, length, usual, beside.itemsize, is_after)
+        return chunks
+
+    def make(self, step: Step, find: cells.Find, beside: Held | None) -> Array:
+        read = step.reads[0]
+        if isinstance(step, Copy) and step.axis is None and read == Read(read.buffer):
+            found = find(read.buffer)
+            if not is_number(found.array):
+                part = found.part(self.kit, step.box)
+                if part.shape == step.shape:
+                    return part
+        chunks = self._chunks(beside.array if beside else self.x, step.shape, step)
+        if 0 in step.shape:
+            return zeros(self.x, chunks)
+        if not isinstance(step, Summary):
+            return self._by_chunks(step, find, chunks)
+        summary = self._summary(step, find(read.buffer).part(self.kit, step.read_box))
+        if summary.shape == step.shape:
+            return summary
+        spans = tuple(s if n > 1 else None for s, n in zip(step.box, summary.shape, strict=True))
+        repeat = Copy(step.target, step.box, (Read(Buffer(read.buffer.number, "scratch", spans)),))
+        return self._by_chunks(repeat, lambda _: Held(summary, spans), chunks)
+
+    def _by_chunks(self, step: Step, find: cells.Find, chunks: list[Shape]) -> Array:
+        held = [find(read.buffer) for read in step.reads]
+        identity = [repr(h.array) if is_number(h.array) else (h.array, h.box) for h in held]
+        layer, grid = Layer("border", self.x, repr(step), chunks, identity), Grid(chunks, step.box)
+        grids = [None if is_number(h.array) else Grid(h.array.chunks, h.box) for h in held]
+        for index in np.ndindex(*map(len, chunks)):
+            piece, names, slabs = _within(step, grid.box(index)), [], []
+            for read, source, lookup in zip(piece.reads, held, grids, strict=True):
+                for box in dict.fromkeys(cells.sources(piece, read)):
+                    box = tasks.without_broadcast(box, source.box)
+                    places, found = (
+                        layer.slabs(source.array, lookup, box) if lookup else (None, source.array)
+                    )
+                    names.append((read.buffer.number, box, places))
+                    slabs.append(found)
+            call = tasks.cells, tasks.Piece(piece, names), self.x.dtype, List(*slabs)
+            layer.finish(index, layer.add("cells", index, *call))
+        return layer.array(chunks)
+
+    def _summary(self, step: Summary, lines: Array) -> Array:
+        assert step.border is not None and isinstance(step.border.mode, Reduction)
+        mode, axis = step.border.mode, step.border.axis
+        if not mode.sorts(self.kit.info):
+            return self.kit.cast(mode.summarise(self.kit, lines, axis), lines.dtype)
+        whole = lines.rechunk({axis: -1})  # Sorting needs whole lines.
+        if math.prod(map(max, whole.chunks)) * lines.itemsize > _MAX_SORTED_BYTES:
+            whole = lines.rechunk(resized(("auto",) * lines.ndim, axis, -1))
+        task = functools.partial(tasks.summarise, mode=mode, axis=axis)
+        return whole.map_blocks(task, chunks=resized(whole.chunks, axis, (1,)), meta=meta_of(lines))
+
+    def join(
+        self, before: list[Array], middle: list[Array], after: list[Array], axis: int
+    ) -> Array:
+        """A border of up to half a chunk joins the chunk at the edge."""
+        everything = [*before, *middle, *after]
+        parts = [part for part in everything if part.shape[axis]] or everything[:1]
+        core = middle[0] if middle and middle[0].shape[axis] else None
+        model = parts[0] if core is None else core
+        if model.size == 0:
+            sizes = tuple(size for part in parts for size in part.chunks[axis])
+            return zeros(self.x, resized(model.chunks, axis, sizes))
+        if len(parts) == 1:
+            return parts[0]
+
+        # Each chunk of the result, as the (array, index) of those that it is made of.
+        groups: list[list[tuple[Array, int]]] = []
+        for previous, part in zip([None, *parts], parts, strict=False):
+            beside = [p for p in (previous, part) if p is not core and p is not None]
+            joins = len(beside) == 1 and previous is not None
+            joins = joins and 2 * beside[0].shape[axis] <= self.usual[axis]
+            aligned = part.rechunk(resized(model.chunks, axis, part.chunks[axis]))
+            for index in range(part.numblocks[axis]):
+                if not (joins and index == 0):
+                    groups.append([])
+                groups[-1].append((aligned, index))
+        sizes = tuple(sum(array.chunks[axis][i] for array, i in group) for group in groups)
+        layer = Layer("pad", self.x, parts, axis, sizes)
+        for line in np.ndindex(resized(model.numblocks, axis, 1)):
+            for position, group in enumerate(groups):
+                index = resized(line, axis, position)
+                chunk, *more = [layer.chunk(array, resized(line, axis, i)) for array, i in group]
+                if more:
+                    chunk = layer.add("join", index, tasks.join, axis, chunk, *more)
+                layer.finish(index, chunk)
+        return layer.array(resized(model.chunks, axis, sizes))
+
+    def zeros(self, like: Array, shape: Shape) -> Array:
+        return zeros(like, self._chunks(like, shape))
+
+    def add(self, held: Held, action: Transposed, gradient: Array) -> Array:
+        sums, step = held.array, action.step
+        if gradient.size == 0:
+            return sums
+        layer = Layer("pad_adjoint", sums, gradient, repr(action), held.box)
+        targets, grid = Grid(sums.chunks, held.box), Grid(gradient.chunks, step.box)
+        addends: dict[Shape, list[tuple[Transposed, Shape]]] = {}
+        for index in np.ndindex(gradient.numblocks):
+            piece = Transposed(_within(step, grid.box(index)), action.term)
+            boxes = cells.sources(piece.step, piece.read)
+            for target in {target for box in boxes for target in targets.covering(box)}:
+                addends.setdefault(target, []).append((piece, index))
+        for target in np.ndindex(sums.numblocks):
+            chunk, owed = layer.chunk(sums, target), addends.get(target, [])
+            box = tasks.without_broadcast(targets.box(target), held.box)
+            for first in range(0, len(owed), _ADDENDS_PER_TASK):
+                some = owed[first : first + _ADDENDS_PER_TASK]
+                gradients = List(*[layer.chunk(gradient, index) for _, index in some])
+                call = tasks.add, chunk, box, [piece for piece, _ in some], gradients
+                chunk = layer.add("sum", (*target, first), *call)
+            layer.finish(target, chunk)
+        return layer.array(sums.chunks)
+
+
+def _within(step: Step, box: Box) -> Step:
+    for axis, span in enumerate(box):
+        if span != step.box[axis]:
+            step = step.within(axis, span)
+    return step

@@ -1,0 +1,101 @@
+"""What a Dask worker runs on its NumPy chunks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anypad._backends.numpy.backend import NUMPY
+from anypad._engines.portable import cells as portable
+from anypad._engines.portable.held import Held, Sliced, Spans
+from anypad._spec.modes.base import Reduction
+from anypad._steps.kinds import Buffer, Step, Transposed
+from anypad._toolkit import Toolkit
+from anypad._types import Array, Box, Span
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The part of a step that lies in one chunk, and what its task is given.
+
+    Each source is a buffer's number, a box of it, and where in that box each slab lies. A fill
+    that is a number has no slabs.
+    """
+
+    step: Step
+    sources: Sequence[tuple[int, Spans, Sequence[Box] | None]]
+
+
+class _Gathered(Held):
+    """A buffer of which only some boxes are at hand."""
+
+    def __init__(self, buffer: Buffer, boxes: dict[tuple[int, Spans], Array]) -> None:
+        super().__init__(None, buffer.box)
+        self.number, self.boxes = buffer.number, boxes
+
+    def part(self, kit: Toolkit, box: Spans) -> Array:
+        return self.boxes[self.number, without_broadcast(box, self.box)]
+
+
+def without_broadcast(box: Spans, held: Spans) -> Spans:
+    return tuple(None if whole is None else span for span, whole in zip(box, held, strict=True))
+
+
+def intersection(a: Sequence[Span], b: Sequence[Span]) -> Box:
+    return tuple((max(x[0], y[0]), min(x[1], y[1])) for x, y in zip(a, b, strict=True))
+
+
+def relative(box: Sequence[Span], outer: Sequence[Span]) -> Box:
+    return tuple((a - origin, b - origin) for (a, b), (origin, _) in zip(box, outer, strict=True))
+
+
+def _index(box: Box) -> tuple[object, ...]:
+    return (*[slice(*span) for span in box], ...)
+
+
+def cut(chunk: Array, box: Box) -> Array:
+    """A copy, so that a thin slab does not keep its chunk in memory."""
+    return chunk[_index(box)].copy(order="K")
+
+
+def convert_fill(chunk: Array, dtype: np.dtype) -> Array:
+    like = np.empty(0, dtype)
+    return NUMPY.adopt_fill(np.asarray(chunk), like, NUMPY.toolkit(like))
+
+
+def summarise(chunk: Array, mode: Reduction, axis: int) -> Array:
+    return mode.summarise(NUMPY.toolkit(chunk), chunk, axis).astype(chunk.dtype)
+
+
+def cells(piece: Piece, dtype: np.dtype, given: Sequence[Any]) -> Array:
+    y = np.empty(piece.step.shape, dtype)
+    kit, boxes = NUMPY.toolkit(y), {}
+    for (number, box, places), slabs in zip(piece.sources, given, strict=True):
+        if places is None or len(places) == 1:
+            boxes[number, box] = kit.as_array(slabs) if places is None else slabs[0]
+            continue
+        whole = boxes[number, box] = np.empty([stop for _, stop in places[-1]], dtype)
+        for place, slab in zip(places, slabs, strict=True):
+            whole[_index(place)] = slab
+    y[...] = portable.cells(kit, piece.step, lambda buffer: _Gathered(buffer, boxes))
+    return y
+
+
+def join(axis: int, *chunks: Array) -> Array:
+    return np.concatenate(chunks, axis, dtype=chunks[0].dtype)  # It keeps the byte order.
+
+
+def add(
+    chunk: Array, box: Spans, actions: Sequence[Transposed], gradients: Sequence[Array]
+) -> Array:
+    """A chunk that holds `box`, plus the gradient that reaches it from some pieces of steps."""
+    sums, kit = Sliced(chunk.copy(order="K"), box), NUMPY.toolkit(chunk)
+    for action, gradient in zip(actions, gradients, strict=True):
+        for spans, addend in portable.spread(kit, action, gradient, box):
+            whole = without_broadcast(spans, box)
+            common = intersection(*[[span or (0, 1) for span in each] for each in (whole, box)])
+            if all(start < stop for start, stop in common):
+                view = sums.part(kit, common)
+                view += Sliced(addend, whole).part(kit, common)
+    return sums.array

@@ -1,0 +1,1 @@
+"""NumPy's arrays, their subclasses, and stored arrays that are read into them."""

@@ -1,0 +1,106 @@
+"""Plain NumPy arrays."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from anypad import _settings
+from anypad._backends.base import is_host_data
+from anypad._backends.mutable import Allocate, MutableBackend
+from anypad._backends.numpy.dtypes import describe_dtype, read_other
+from anypad._engines.native.engine import BufferExport
+from anypad._engines.native.teams import array_team
+from anypad._layout import Layout
+from anypad._spec.fills import has_own_arithmetic, is_zero
+from anypad._spec.plan import Plan
+from anypad._toolkit import HostToolkit, Toolkit
+from anypad._types import Array, Shape, type_name
+
+
+def _as_bytes(x: np.ndarray) -> np.ndarray:
+    return x.view(np.dtype((np.void, x.itemsize)))
+
+
+_NUMBERS = BufferExport(lambda x: x, array_team)
+_BYTES = _NUMBERS._replace(export=_as_bytes)  # The buffer protocol has no word for dates.
+
+
+@functools.lru_cache(64)
+def numpy_toolkit(dtype: np.dtype, rank: int) -> Toolkit:
+    return HostToolkit(dtype, describe_dtype(dtype), rank)
+
+
+class NumpyBackend(MutableBackend):
+    def signature(self, x: Array) -> Hashable | None:
+        # A cached call would keep one fill object for all those that equal it.
+        dtype = x.dtype
+        return None if dtype.hasobject else (dtype, x.shape, x.strides)
+
+    def in_memory(self) -> MutableBackend:
+        return self
+
+    def device(self, x: Array) -> Any:
+        return None
+
+    def toolkit(self, x: Array) -> Toolkit:
+        return numpy_toolkit(x.dtype, x.ndim)
+
+    def is_own(self, fill: Array, x: Array) -> bool:
+        return isinstance(fill, np.ndarray) and not isinstance(fill, np.ma.MaskedArray)
+
+    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
+        if type(fill) is np.ndarray and fill.dtype == kit.dtype:
+            return fill.copy()  # It may lie in the output.
+        if kit.info.kind == "other" and is_host_data(fill):
+            return read_other(fill, kit.dtype)
+        return super().adopt_fill(fill, x, kit)
+
+    def check_out(self, x: Array, plan: Plan, out: Array) -> None:
+        if has_own_arithmetic(out):
+            raise TypeError(
+                f"out is a {type_name(out)}, but x is a plain array. Give a view of out"
+            )
+        super().check_out(x, plan, out)
+
+    def from_host(self, values: np.ndarray, kit: Toolkit) -> Array:
+        return values.astype(kit.dtype)
+
+    def layout(self, x: Array) -> Layout:
+        return Layout(x.shape, x.strides, x.itemsize)
+
+    def is_c_order(self, x: Array) -> bool:
+        return bool(x.flags.c_contiguous)
+
+    def stride_unit(self, x: Array) -> int:
+        return 1
+
+    def allocator(self, order: Shape) -> Allocate:
+        if order == tuple(sorted(order)):
+            return lambda like, shape, _: np.empty(shape, like.dtype)
+        if order == tuple(sorted(order, reverse=True)):
+            return lambda like, shape, _: np.empty(shape, like.dtype, "F")
+        back = np.argsort(order).tolist()
+        return lambda like, shape, _: np.empty([shape[a] for a in order], like.dtype).transpose(
+            back
+        )
+
+    def exporter(self, x: Array) -> BufferExport | None:
+        dtype = x.dtype
+        if _settings.engine == "portable" or dtype.hasobject or dtype.itemsize == 0:
+            return None
+        return _NUMBERS if dtype.isnative and describe_dtype(dtype).kind != "other" else _BYTES
+
+    def fill_bytes(self, number: complex, dtype: Any) -> bytes:
+        return bytes(dtype.itemsize) if is_zero(number) else np.array(number, dtype).tobytes()
+
+    def start_writing(self, y: Array, what: str) -> None:
+        if not y.flags.writeable:
+            raise ValueError(f"{what} is read-only. Copy it first")
+
+    def overlaps(self, x: Array, out: Array) -> bool:
+        return np.shares_memory(x, out)
+
+
+NUMPY = NumpyBackend()

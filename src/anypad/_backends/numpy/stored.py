@@ -1,0 +1,84 @@
+"""Arrays in a store, such as Zarr's and HDF5's, of which `window` reads only what it needs."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from anypad._backends.base import Call
+from anypad._backends.numpy.backend import NUMPY, NumpyBackend
+from anypad._layout import Layout
+from anypad._spec.fills import Fills, has_own_arithmetic
+from anypad._spec.plan import Plan
+from anypad._types import Array, type_name
+
+
+def is_stored(x: Any) -> bool:
+    return all(hasattr(x, name) for name in ("shape", "dtype", "__getitem__"))
+
+
+class Stored:
+    """Each slice of it is one read from the store."""
+
+    def __init__(self, store: Any) -> None:
+        self.store, self.shape = store, tuple(map(int, store.shape))
+        self.ndim = len(self.shape)
+        try:
+            self.dtype = np.dtype(store.dtype)
+        except TypeError:
+            raise TypeError(
+                f"a {type_name(store)} has dtype {store.dtype!r}, which is not one of NumPy's"
+            ) from None
+
+    def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
+        spans = [span.indices(n)[:2] for span, n in zip(index, self.shape, strict=False)]
+        shape = tuple(stop - start for start, stop in spans)
+        if math.prod(shape) == 0:
+            return np.empty(shape, self.dtype)
+        found = self.store[tuple(slice(*span) for span in spans)]
+        if np.ma.is_masked(found) or has_own_arithmetic(found):
+            raise TypeError(
+                f"the {type_name(self.store)} gave a {type_name(found)}, whose mask or unit would "
+                "be lost. Read it into memory first, or have it give plain arrays"
+            )
+        cells = np.asarray(found) if shape else np.asarray(found, self.dtype)
+        if cells.shape != shape or not np.can_cast(cells.dtype, self.dtype, "equiv"):
+            raise TypeError(
+                f"the {type_name(self.store)} gave {cells.dtype} of shape {cells.shape} for a slice "
+                f"that should be {self.dtype} of shape {shape}. If it scales what it reads, turn "
+                "that off, or read it into memory first"
+            )
+        return cells
+
+
+class StoredBackend(NumpyBackend):
+    def signature(self, x: Array) -> Hashable | None:
+        return None
+
+    def adopt_fill(self, fill: Any, x: Array, kit: Any) -> Array:
+        return NUMPY.adopt_fill(fill, _like(x), kit)
+
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+        like = _like(x)
+        if out is None:
+            out = np.empty(plan.padded_shape, x.dtype)
+        elif not NUMPY.is_own(out, like):
+            raise TypeError(f"out is a {type_name(out)}, but a stored array is read into NumPy's")
+        NUMPY.check_out(like, plan, out)
+        NUMPY.check_distinct_cells(out, "out")
+        NUMPY.start_writing(out, "out")
+        write = NUMPY.writer(like, plan, fills, None, Layout(out.shape, out.strides, out.itemsize))
+
+        def read(x: Array, _: Array | None) -> Array:
+            write(x, np.asarray(out))
+            return out
+
+        return read
+
+
+def _like(x: Stored) -> np.ndarray:
+    return np.empty((0,) * x.ndim, x.dtype)
+
+
+STORED = StoredBackend()

@@ -1,0 +1,149 @@
+"""Subclasses of ndarray: their data is padded as a plain array, then wrapped again.
+
+A subclass may carry more than its numbers, such as a unit, and only it knows what that means. So
+it is asked: `__array_wrap__` gives a result what the input carries, and assignment converts
+another array to its terms, or refuses to. What neither can carry is refused, or named in a warning.
+"""
+
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from anypad._backends.base import Call
+from anypad._backends.numpy.backend import NUMPY, NumpyBackend
+from anypad._backends.slots import Slots
+from anypad._spec.fills import Fills, has_own_arithmetic
+from anypad._spec.plan import Plan
+from anypad._toolkit import Toolkit
+from anypad._types import Array, type_name
+
+# NumPy's own subclasses only change how cells are stored or reached.
+_CARRY_NOTHING = (np.ndarray, np.memmap, np.matrix, np.recarray)
+
+
+class SubclassBackend(NumpyBackend):
+    def signature(self, x: Array) -> Hashable | None:
+        return None
+
+    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
+        if has_own_arithmetic(fill) and has_own_arithmetic(x) and not np.ma.is_masked(fill):
+            _refuse_values_per_cell(fill)
+            fill = _in_terms_of(x, fill, "the fill")
+        return super().adopt_fill(fill, x, kit)
+
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+        _refuse_values_per_cell(x)
+        if out is None:
+            pad = NUMPY.prepare_pad(np.asarray(x), plan, fills, None)
+            return lambda x, _: _wrapped(x, pad(np.asarray(x), None))
+        self.check_out(x, plan, out)
+        pad = NUMPY.prepare_pad(np.asarray(x), plan, fills, np.asarray(out))
+
+        def pad_into(x: Array, out: Array) -> Array:
+            pad(np.asarray(x), np.asarray(out))
+            return out
+
+        return pad_into
+
+    def check_out(self, x: Array, plan: Plan, out: Array) -> None:
+        if self.is_own(out, x):
+            _refuse_values_per_cell(out)
+            if has_own_arithmetic(out):
+                one = _wrapped(x, np.ones((1,) * x.ndim, x.dtype))
+                if not has_own_arithmetic(x) or _in_terms_of(out, one, "x") != 1:
+                    raise ValueError(
+                        f"out is a {type_name(out)} whose numbers do not mean what those of x do, "
+                        "as with other units. Convert x first"
+                    )
+            elif has_own_arithmetic(x):
+                _warn_of_losses(x, out)
+        NUMPY.check_out(np.asarray(x), plan, np.asarray(out) if self.is_own(out, x) else out)
+
+    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
+        _refuse_values_per_cell(y)
+        fill_data = NUMPY.prepare_halo(np.asarray(y), plan, fills)
+
+        def fill_halo(y: Array, _: None) -> Array:
+            fill_data(np.asarray(y), None)
+            return y
+
+        return fill_halo
+
+    def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
+        _refuse_values_per_cell(y)
+        adjoint = NUMPY.prepare_adjoint(np.asarray(y), plan)
+        return lambda y, _: _wrapped(y, adjoint(np.asarray(y), None))
+
+    def unify(self, items: list[Array]) -> list[Array]:
+        return [_like_first(items[0], x, index) for index, x in enumerate(items)]
+
+    def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
+        return _as_batch_of(items[0], NUMPY.place([*map(np.asarray, items)], slots, fill))
+
+    def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
+        return _as_batch_of(items[0], NUMPY.stack([*map(np.asarray, items)], plans, fills))
+
+
+def _carried(x: Array) -> dict[str, Any]:
+    return {} if type(x) in _CARRY_NOTHING else getattr(x, "__dict__", {})
+
+
+def _refuse_values_per_cell(x: Array) -> None:
+    for name, value in _carried(x).items():
+        if isinstance(value, np.ndarray) and value.shape == x.shape and (x.ndim or "mask" in name):
+            raise TypeError(
+                f"{type_name(x)} carries {name!r}, which has a value for each cell, and would be "
+                "lost. Pad the two as plain arrays, or use numpy.ma for a mask"
+            )
+
+
+def _warn_of_losses(x: Array, result: Array) -> None:
+    kept = _carried(result)
+    lost = [name for name, value in _carried(x).items() if name not in kept and value is not None]
+    if lost:
+        warnings.warn(f"the result lacks {', '.join(lost)} of the {type_name(x)}", stacklevel=2)
+
+
+def _wrapped(x: Array, cells: np.ndarray) -> Array:
+    result = x.__array_wrap__(cells, None, False)
+    _warn_of_losses(x, result)
+    return result
+
+
+def _in_terms_of(x: Array, other: Array, what: str) -> np.ndarray:
+    """The plain numbers that `other` has once it is assigned to an array like `x`."""
+    cells = np.empty(other.shape, np.result_type(x.dtype, other.dtype))
+    try:
+        x.__array_wrap__(cells, None, False)[...] = other
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{what} does not go with this {type_name(x)}: {error}") from error
+    return cells
+
+
+def _like_first(first: Array, x: Array, index: int) -> Array:
+    _refuse_values_per_cell(x)
+    if has_own_arithmetic(x) != has_own_arithmetic(first):
+        raise TypeError(f"item {index} is a {type_name(x)}, but item 0 is a {type_name(first)}")
+    if has_own_arithmetic(x):
+        return _wrapped(first, _in_terms_of(first, x, f"item {index}")) if index else x
+    ours, theirs = _carried(first), _carried(x)
+    if differing := [n for n in ours | theirs if not _is_same(ours.get(n), theirs.get(n))]:
+        message = f"the batch has {', '.join(differing)} of item 0, but item {index} differs"
+        warnings.warn(message, stacklevel=2)
+    return x
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    try:
+        return a is b or np.array_equal(a, b)
+    except ValueError:  # It holds arrays, which have no one truth value.
+        return False
+
+
+def _as_batch_of(first: Array, batch: Array) -> Array:
+    return batch if type(first) in _CARRY_NOTHING else _wrapped(first, batch)
+
+
+SUBCLASS = SubclassBackend()

@@ -1,0 +1,57 @@
+"""Padding in PyTorch's own operations, which it can differentiate, batch and export."""
+
+from collections.abc import Callable
+
+import torch
+
+from anypad._backends.torch.private import is_jit_tracing, is_transforming
+from anypad._backends.torch.toolkit import TorchToolkit, is_static, needs_gradient
+from anypad._engines.portable.functional import Functional
+from anypad._layout import stride_order
+from anypad._spec.fills import Fills
+from anypad._spec.plan import Plan
+from anypad._types import Array
+
+
+def pad(x: Array, plan: Plan, fills: Fills) -> Array:
+    kit, data = TorchToolkit(x), x
+    operands = [x, *fills.values()]
+    if kit.info.is_half and (is_transforming() or any(needs_gradient(t) for t in operands)):
+        data = x.float()  # So that gradients are summed in float32 and rounded once.
+        fills = {key: kit.as_array(fill).float() for key, fill in fills.items()}
+    is_view = plan.crops or not plan.borders or any(border.spare for border in plan.borders)
+    return _run(x, lambda: Functional(TorchToolkit(data)).pad(data, plan, fills), is_view)
+
+
+def adjoint(y: Array, plan: Plan) -> Array:
+    kit = TorchToolkit(y)
+    return _run(y, lambda: Functional(kit).adjoint(y, plan), True)
+
+
+def _run(x: Array, compute: Callable[[], Array], may_be_view: bool) -> Array:
+    """The result in memory of its own, with the dtype and the stride order of `x`."""
+    try:
+        result = compute()
+        if result.dtype != x.dtype:  # A trace would keep a needless cast for inputs of any dtype.
+            result, may_be_view = result.to(x.dtype), False
+        return _in_order_of(x, result, may_be_view)
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" in str(error):
+            raise MemoryError("the result is too large to allocate") from error
+        raise
+
+
+def _in_order_of(x: Array, result: Array, copy: bool) -> Array:
+    def dense(array: Array, form: torch.memory_format = torch.contiguous_format) -> Array:
+        # Unlike `contiguous`, `clone` does not ask a tracer whether a slice is the whole.
+        return array.clone(memory_format=form) if copy else array.contiguous(memory_format=form)
+
+    strides = tuple(x.stride())
+    if not is_static(*x.shape, *strides):
+        formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+        is_last = x.ndim in formats and not is_jit_tracing() and strides[1] < strides[-1]
+        return dense(result, formats[x.ndim]) if is_last else dense(result)
+    order = stride_order(tuple(x.shape), strides, 1)
+    if order == tuple(range(x.ndim)):
+        return dense(result)
+    return dense(result.permute(order)).permute([order.index(axis) for axis in range(x.ndim)])

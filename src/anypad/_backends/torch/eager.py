@@ -1,0 +1,107 @@
+"""Plain tensors, outside autograd: their memory, and the engines that can write it."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from anypad import _native, _settings
+from anypad._backends.mutable import Allocate, MutableBackend
+from anypad._backends.torch.toolkit import TorchToolkit
+from anypad._engines.base import Engine
+from anypad._engines.native.engine import BufferExport
+from anypad._engines.native.teams import tensor_team
+from anypad._layout import Layout, overlap
+from anypad._toolkit import Toolkit, is_number
+from anypad._types import Array, Shape
+
+_HUGE_BYTES = 4 << 20  # From here NumPy asks for huge pages. PyTorch does not.
+_NUMPY_DTYPES = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+}
+
+
+def _export_bytes(x: Array) -> object:
+    """Older releases of PyTorch refuse to export float8."""
+    return to_dlpack(x.view(torch.uint8) if x.itemsize == 1 else x)
+
+
+# Unlike Tensor.numpy, DLPack takes bfloat16 and leaves the storage resizable.
+_DLPACK = BufferExport(to_dlpack, tensor_team)
+_FLOAT8 = BufferExport(_export_bytes, tensor_team)
+
+
+class EagerBackend(MutableBackend):
+    def toolkit(self, x: Array) -> Toolkit:
+        return TorchToolkit(x)
+
+    def is_own(self, fill: Array, x: Array) -> bool:
+        return isinstance(fill, torch.Tensor)
+
+    def layout(self, x: Array) -> Layout:
+        size = x.itemsize
+        return Layout(tuple(x.shape), tuple(stride * size for stride in x.stride()), size)
+
+    def is_c_order(self, x: Array) -> bool:
+        return bool(x.is_contiguous())
+
+    def stride_unit(self, x: Array) -> int:
+        return x.itemsize  # type: ignore[no-any-return]
+
+    def allocator(self, order: Shape) -> Allocate:
+        return _allocate
+
+    def exporter(self, x: Array) -> BufferExport | None:
+        if not x.is_cpu or _settings.engine == "portable":
+            return None
+        return _FLOAT8 if x.itemsize == 1 and x.is_floating_point() else _DLPACK
+
+    def engine(self, x: Array, fills: Sequence[Any] = ()) -> Engine | None:
+        if _settings.engine == "triton" and all(map(is_number, fills)):
+            from anypad._engines.triton import launches
+
+            if launches.takes(x):
+                return launches.Triton(x, functools.partial(self.fill_bytes, dtype=x.dtype))
+        return super().engine(x)
+
+    def fill_bytes(self, number: complex, dtype: Any) -> bytes:
+        if dtype in _NUMPY_DTYPES:  # NumPy is ten times quicker, and rounds these alike.
+            return np.array(number, _NUMPY_DTYPES[dtype]).tobytes()
+        return bytes(torch.tensor([number], dtype=dtype, device="cpu").view(torch.uint8).tolist())
+
+    def start_writing(self, y: Array, what: str) -> None:
+        if y.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(f"{what} was made in inference mode, and is read-only outside it")
+        torch.autograd.graph.increment_version(y)  # Autograd may have saved the old values.
+
+    def overlaps(self, x: Array, out: Array) -> bool:
+        here, there = x.data_ptr(), out.data_ptr()
+        if (
+            here >= there + out.untyped_storage().nbytes()
+            or there >= here + x.untyped_storage().nbytes()
+        ):
+            return False
+        if x.is_meta or x.numel() == 0 or out.numel() == 0:
+            return False
+        return overlap(here, self.layout(x), there, self.layout(out))
+
+
+def _allocate(like: Array, shape: Shape, strides: Shape) -> Array:
+    try:
+        y = like.new_empty_strided(shape, strides)
+    except RuntimeError as error:
+        if not like.is_cpu:
+            raise
+        size = math.prod(shape) * like.itemsize
+        raise MemoryError(f"cannot allocate {size} bytes for shape {shape}") from error
+    if y.nbytes >= _HUGE_BYTES and y.is_cpu:
+        _native.advise_huge_pages(_export_bytes(y))
+    return y
+
+
+EAGER = EagerBackend()

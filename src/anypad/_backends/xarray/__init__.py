@@ -1,0 +1,1 @@
+"""xarray's labelled arrays."""

@@ -1,0 +1,46 @@
+"""What a compiled engine offers. The steps that it does not take go to the portable one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from anypad._layout import Layout
+from anypad._spec.plan import Plan
+from anypad._steps.kinds import FIRST_FILL, Action, Buffer, Step
+from anypad._types import Shape
+
+Stage: TypeAlias = Callable[..., None]  # Takes x, y, and any scratch buffers.
+
+
+class Memory(NamedTuple):
+    """Where the buffers of a job lie."""
+
+    strides: list[Shape]  # In bytes, by the buffer's number. A fill may lack its leading axes.
+    scratch: list[Layout]
+    order: Shape  # The axes of the result, from outermost to innermost.
+
+
+class Engine(Protocol):
+    fuses: int  # The most fills that one of its copies can have.
+    needs_rows: bool  # True if its adjoint sum is slow on a gradient that is broadcast.
+
+    def takes(self, action: Action) -> bool: ...
+
+    def can_sum(self, plan: Plan) -> bool:
+        """True if it takes the transpose of a fused copy."""
+
+    def prepare(
+        self, actions: Sequence[Action], memory: Memory, fills: Sequence[Any], *, is_whole: bool
+    ) -> Stage:
+        """With `is_whole` no other engine has a part in the job, and no scratch is passed in."""
+
+
+def memory_of(actions: Sequence[Action], given: Sequence[Shape], result: Layout) -> Memory:
+    """`given` has the strides of x, y and the fills. Scratch is laid out as the result is."""
+    found: dict[int, Buffer] = {}
+    for action in actions:
+        target = action.target if isinstance(action, Step) else action.read.buffer
+        if target.number >= FIRST_FILL:
+            found[target.number] = target
+    order = result.order
+    scratch = [Layout.dense(found[n].shape, order, result.itemsize) for n in sorted(found)]
+    return Memory([*given, *[layout.strides for layout in scratch]], scratch, order)

@@ -1,0 +1,1 @@
+"""The compiled engine, for plain arrays in host memory."""

@@ -1,0 +1,105 @@
+"""Which steps the native engine takes, and how arrays reach it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from anypad import _native, _settings
+from anypad._engines.base import Memory, Stage
+from anypad._engines.native.programs import FORMATS, encode, float_name
+from anypad._engines.native.teams import Team
+from anypad._spec.modes.cycles import period_of
+from anypad._spec.plan import Plan
+from anypad._steps.kinds import FIRST_FILL, Action, Copy, Ramp, Step, Summary, Transposed, X
+from anypad._toolkit import LONG_SUM, DType, is_number
+from anypad._types import Array
+
+# The limits of a sweep, in csrc/sweep.h.
+_MAX_RANK = 15
+_MAX_TERMS = 8
+_MAX_PERIODS = 64  # It lists its runs, so along an axis other than the border's there must be few.
+
+
+class BufferExport(NamedTuple):
+    """How a library's arrays reach the native engine, and which threads work on them."""
+
+    export: Callable[[Array], object]
+    team: Callable[[], Team]
+
+
+class Native:
+    fuses = 1
+    needs_rows = True
+
+    def __init__(
+        self,
+        exporter: BufferExport,
+        dtype: DType,
+        itemsize: int,
+        fill_bytes: Callable[[complex], bytes],
+    ) -> None:
+        self.exporter, self.dtype, self.itemsize = exporter, dtype, itemsize
+        self.fill_bytes = fill_bytes
+
+    def can_sum(self, plan: Plan) -> bool:
+        return float_name(self.dtype) in FORMATS
+
+    def takes(self, action: Action) -> bool:
+        if isinstance(action, Copy):
+            tracks = action.reads[0].tracks
+            return len({s.fill.number for _, track in tracks for s in track if s.fill}) <= 1
+        if isinstance(action, Transposed) and action.assigns:
+            return float_name(self.dtype) in FORMATS
+        step = action if isinstance(action, Step) else action.step
+        if float_name(self.dtype) not in ("float32", "float64") or len(step.box) > _MAX_RANK:
+            return False
+        border = step.border
+        mode: Any = border and border.mode
+        if isinstance(step, Summary) and not mode.averages:
+            return False
+        if isinstance(action, Ramp) and not mode.is_straight:
+            return False
+        if isinstance(action, Transposed):  # It adds in the dtype itself, so sums must be short.
+            spans = [
+                action.read.buffer.box[action.read.source_axis(a)] for a in range(len(step.box))
+            ]
+            if any(
+                span is None and n > LONG_SUM for span, n in zip(spans, step.shape, strict=True)
+            ):
+                return False
+        if border is not None and not isinstance(step, Summary) and border.width > LONG_SUM:
+            return False  # A table holds the weights.
+        return len(step.reads) <= _MAX_TERMS and all(
+            len(track) == 1
+            and (
+                (border is not None and axis == border.axis)
+                or step.shape[axis] <= _MAX_PERIODS * period_of(track[0].cycle)
+            )
+            for read in step.reads
+            for axis, track in read.tracks
+        )
+
+    def prepare(
+        self, actions: Sequence[Action], memory: Memory, fills: Sequence[Any], *, is_whole: bool
+    ) -> Stage:
+        count = FIRST_FILL + len(fills) if is_whole else len(memory.strides)
+        code, constants = encode(actions, memory, self.dtype, self.itemsize, count)
+        run, (export, team) = _native.Program(code, constants, _settings.isa).run, self.exporter
+        cells = [self.fill_bytes(fill) if is_number(fill) else export(fill) for fill in fills]
+        if not any(map(touches_x, actions)):  # It may be a stored array, or none at all.
+            return lambda x, y, *more: run(team, None, export(y), *cells, *map(export, more))
+        if is_whole:
+            return lambda x, y: run(team, export(x), export(y), *cells)
+        return lambda x, y, *more: run(team, export(x), export(y), *cells, *map(export, more))
+
+
+def touches_x(action: Action) -> bool:
+    step = action if isinstance(action, Step) else action.step
+    return X in [step.target.number, *[read.buffer.number for read in step.reads]]
+
+
+def stack(
+    exporter: BufferExport, items: Sequence[Array], starts: list[int], batch: Array, fill: bytes
+) -> None:
+    """Dense items, each from its start, in bytes, within its slot of a dense batch."""
+    export, team = exporter
+    _native.stack([*map(export, items)], starts, export(batch), fill, *team())

@@ -1,0 +1,152 @@
+"""Writes steps as a program of the native engine: a flat list of integers, and some constants.
+
+The format is described in csrc/program.h. Sizes are only added and multiplied here, so that a
+tape of this work serves arrays of any size.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anypad._engines.base import Memory
+from anypad._spec.modes.cycles import period_of
+from anypad._spec.plan import Border
+from anypad._steps.kinds import ZERO, Action, Copy, Ramp, Read, Step, Summary, Transposed
+from anypad._toolkit import DType, resized
+from anypad._types import Box, Span
+
+FORMATS = ("float16", "bfloat16", "float32", "float64")
+_COPY, _ADJOINT_SUM, _WEIGHTED_SUM, _RAMP, _MEAN = range(5)
+_WEIGHT_BLOCK = 64  # Tables of weights grow by this much, so that one serves many widths.
+
+# A copy gets shuffle tables once it has written this many rows, in one run or in several.
+ROWS_BEFORE_TABLES = 4096
+
+
+def float_name(dtype: DType) -> str:
+    """By name, because a byte-swapped dtype has the same kind and bits."""
+    is_complex = dtype.name == f"complex{2 * dtype.bits}"
+    return f"float{dtype.bits}" if is_complex else dtype.name
+
+
+def encode(
+    actions: Sequence[Action], memory: Memory, dtype: DType, itemsize: int, buffers: int
+) -> tuple[list[int], bytes]:
+    """`buffers` says how many will be passed in. The program allocates the others itself."""
+    name = float_name(dtype)
+    writer = _Writer(memory, dtype, itemsize)
+    code = [itemsize, FORMATS.index(name) if name in FORMATS else -1, buffers, ROWS_BEFORE_TABLES]
+    for previous, action in zip([None, *actions], actions, strict=False):
+        code += writer.job(action, previous is not None and _run_together(previous, action))
+    return code, bytes(writer.constants)
+
+
+def _step(action: Action) -> Step:
+    return action if isinstance(action, Step) else action.step
+
+
+def _run_together(first: Action, second: Action) -> bool:
+    """The two sides of an axis often share cache lines, so one pass should serve both."""
+    a, b = _step(first), _step(second)
+    if a.axis is None or a.axis != b.axis or any(read.order for read in (*a.reads, *b.reads)):
+        return False
+    return resized(a.box, a.axis, None) == resized(b.box, a.axis, None)
+
+
+class _Writer:
+    def __init__(self, memory: Memory, dtype: DType, itemsize: int) -> None:
+        self.memory, self.dtype = memory, dtype
+        self.constants = bytearray(itemsize)  # Buffer ZERO comes first.
+
+    def job(self, action: Action, joins: bool) -> list[int]:
+        step, parameter = _step(action), 0
+        box = step.read_box if isinstance(step, Summary) else step.box
+        border, target = step.border, self.view(Read(step.target), box)
+        axis = step.axis
+        if isinstance(action, Transposed):
+            sums = self.view(action.read, box)
+            if action.assigns:
+                kind, views = _ADJOINT_SUM, [sums, target]
+                parameter = int(action.is_long)
+            else:
+                weight = self.weights(step)[action.term]
+                kind, views = (
+                    _WEIGHTED_SUM,
+                    [sums, sums, self.constant(1, step, box), target, weight],
+                )
+        elif isinstance(step, Copy):
+            fills = [s.fill for _, track in step.reads[0].tracks for s in track if s.fill]
+            reads = [*step.reads, *map(Read, fills[:1])]
+            kind, views = _COPY, [target, *[self.view(read, box) for read in reads]]
+        else:
+            assert border is not None
+            reads_ = [self.view(read, box) for read in step.reads]
+            if isinstance(step, Summary):
+                kind, views, axis = _MEAN, [target, *reads_], border.axis
+            elif isinstance(step, Ramp):
+                k = self.constant(self.distances(border), step, box)
+                kind, views, parameter = _RAMP, [target, reads_[0], k, reads_[1]], border.width
+            else:
+                terms = zip(reads_, self.weights(step), strict=True)
+                kind, views = _WEIGHTED_SUM, [target, *[view for term in terms for view in term]]
+
+        order = self.memory.order
+        lengths = [box[a][1] - box[a][0] for a in order]
+        if self.dtype.kind == "complex" and kind not in (_COPY, _ADJOINT_SUM):
+            lengths.append(2)  # Real weights act alike on the two parts of a number.
+            views = [[*v, 0 if v[0] == ZERO else self.dtype.bits // 8, 2, 0, 0] for v in views]
+        head = [kind, int(joins), -1 if axis is None else order.index(axis), parameter]
+        return [*head, len(lengths), *lengths, len(views), *[n for view in views for n in view]]
+
+    def view(self, read: Read, box: Box) -> list[int]:
+        buffer, tracks = read.buffer, dict(read.tracks)
+        code = [buffer.number, 0]
+        for axis in self.memory.order:
+            source, (start, stop) = read.source_axis(axis), box[axis]
+            held = buffer.box[source]
+            if held is None:
+                code += [0, stop - start, 0, 0]
+                continue
+            code += [self.memory.strides[buffer.number][source - len(box)], held[1] - held[0]]
+            code += [0, len(tracks[axis])] if axis in tracks else [start - held[0], 0]
+            for segment in tracks.get(axis, ()):
+                (first, last), cycle = segment.span, segment.cycle
+                phase = (first - segment.anchor) % period_of(cycle) if cycle else 0
+                code += [last - first, phase, len(cycle)]
+                code += [n for run in cycle for n in (run.source - held[0], run.step, run.length)]
+        return code
+
+    def distances(self, border: Border) -> np.ndarray:
+        blocks = operator.index(-(-border.width // _WEIGHT_BLOCK))
+        return np.arange(1, blocks * _WEIGHT_BLOCK + 1, dtype=float_name(self.dtype))
+
+    def weights(self, step: Step) -> list[list[int]]:
+        """A view of each read's weights."""
+        border = step.border
+        if isinstance(step, Copy):
+            return [self.constant(1, step, step.box)]
+        assert border is not None
+        if isinstance(step, Summary):
+            share = border.mode.share_of(1, border.size)  # type: ignore[attr-defined]
+            return [self.constant(share, step, step.read_box)]
+        with np.errstate(all="ignore"):  # The table goes on past the width.
+            weights = border.weights(self.distances(border))
+        return [self.constant(weight, step, step.box) for weight in weights]
+
+    def constant(self, values: Any, step: Step, box: Box) -> list[int]:
+        """A view of one number, or of a table with one for each distance from the edge."""
+        table = np.asarray(values, float_name(self.dtype))
+        code = [ZERO, len(self.constants)]
+        self.constants += table.tobytes()
+        for axis in self.memory.order:
+            span: Span = box[axis]
+            border = step.border
+            if table.ndim and border is not None and axis == border.axis:
+                nearest = span[0] - border.size if border.is_after else -span[0] - 1
+                code[1] += nearest * table.itemsize
+                code += [border.outward * table.itemsize, span[1] - span[0], 0, 0]
+            else:
+                code += [0, span[1] - span[0], 0, 0]
+        return code

@@ -1,0 +1,195 @@
+"""What each kind of step means, and its transpose, in array-API operations.
+
+Tracks are followed with slices, never with indices: their gradient would be a scatter, which is
+slow, sums in no fixed order, and is compiled wrongly by PyTorch 2.13 for channels-last tensors.
+Only a track that a tracer cannot branch on goes to `indexed`.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from anypad._engines.portable import indexed
+from anypad._engines.portable.held import Held, Spans, is_static
+from anypad._spec.modes.base import Interpolation, Reduction
+from anypad._spec.modes.cycles import Run
+from anypad._spec.plan import Border
+from anypad._steps.kinds import Buffer, Copy, Ramp, Read, Step, Summary, Track, Transposed
+from anypad._toolkit import Toolkit, resized
+from anypad._types import Array, Box, Span
+
+Find: TypeAlias = Callable[[Buffer], Held]
+Addend: TypeAlias = tuple[Spans, Array]  # A box of the buffer that was read, and what to add there.
+
+
+def cells(kit: Toolkit, step: Step, find: Find) -> Array:
+    """What a step writes, as an array that broadcasts to its box."""
+    box, border = _wanted(kit, step), step.border
+    found = [_follow(kit, find, read, box, read.tracks) for read in step.reads]
+    if isinstance(step, Copy):
+        return found[0]
+    assert border is not None
+    mode, axis = border.mode, border.axis
+    if isinstance(step, Summary):
+        assert isinstance(mode, Reduction)
+        return kit.cast(mode.summarise(kit, found[0], axis), kit.dtype)
+    k = distances(kit, border, step.box[axis])
+    if isinstance(step, Ramp):
+        assert isinstance(mode, Interpolation)
+        return kit.cast(mode.interpolate(kit, found[0], border.divisor, k, found[1]), kit.dtype)
+    total = None
+    for weight, array in zip(border.weights(k), found, strict=True):
+        product = _times(kit, weight, array)
+        total = product if total is None else total + product
+    return kit.cast(total, kit.dtype)
+
+
+def spread(kit: Toolkit, action: Transposed, gradient: Array, held: Spans) -> list[Addend]:
+    """The transpose of one read. `gradient` covers the step's box, and `held` is the buffer's."""
+    step, read, border = action.step, action.read, action.step.border
+    box, held = _wanted(kit, step), _by_step_axis(read, held)
+    if isinstance(step, Summary):
+        assert border is not None and isinstance(border.mode, Reduction)
+        axis, share = border.axis, border.mode.share_of(gradient, border.size)
+        start, stop = step.read_box[axis]
+        if border.can_branch:
+            gradient = kit.stretch(share, axis, stop - start)
+        else:
+            gradient = indexed.spread_over(kit, share, axis, (start, stop), border.size)
+            box = resized(box, axis, None)
+    elif not isinstance(step, Copy):
+        assert border is not None
+        weights = border.weights(distances(kit, border, step.box[border.axis]))
+        gradient = _times(kit, weights[action.term], gradient)
+    for axis, span in enumerate(held):
+        if span is None:
+            gradient = kit.sum(gradient, axis)
+    addends = [(box, gradient)]
+    for track in read.tracks[::-1]:
+        addends = [each for addend in addends for each in _unfollow(kit, addend, track, held)]
+    if read.order is None:
+        return addends
+    back = tuple(read.order.index(axis) for axis in range(kit.rank))
+    return [(by_buffer_axis(read, box), kit.xp.permute_dims(a, back)) for box, a in addends]
+
+
+def sources(step: Step, read: Read) -> list[Box]:
+    """The boxes that `cells` asks of a read's buffer."""
+    box = step.read_box if isinstance(step, Summary) else step.box
+    spans = [[span] for span in box]
+    for axis, segments in read.tracks:
+        spans[axis] = [run.span() for s in segments if s.fill is None for run in s.runs()]
+    return [by_buffer_axis(read, each) for each in itertools.product(*spans)]
+
+
+def distances(kit: Toolkit, border: Border, span: Span) -> Array:
+    """The `k` of each cell: how far it is from the edge."""
+    if border.is_after:
+        return kit.count(border.axis, span[0] - border.size + 1, span[1] - border.size + 1)
+    return 0 - kit.count(border.axis, *span)
+
+
+def by_buffer_axis(read: Read, box: tuple[Any, ...]) -> tuple[Any, ...]:
+    return box if read.order is None else tuple(box[read.order.index(a)] for a in range(len(box)))
+
+
+def _by_step_axis(read: Read, box: Spans) -> Spans:
+    return tuple(box[read.source_axis(axis)] for axis in range(len(box)))
+
+
+def _wanted(kit: Toolkit, step: Step) -> Spans:
+    """A symbolic span is always all that the source holds, so it is not cut out."""
+    box = tuple(span if is_static(kit, span) else None for span in step.box)
+    if not isinstance(step, Summary):
+        return box
+    assert step.border is not None
+    return resized(box, step.border.axis, step.read_box[step.border.axis])
+
+
+def _times(kit: Toolkit, weight: Any, array: Array) -> Array:
+    """A weight of zero must not turn an infinite cell into NaN."""
+    array = kit.for_sums(array)
+    if not hasattr(weight, "shape"):
+        return kit.xp.zeros_like(array) if weight == 0 else array * weight
+    weight = kit.cast(weight, array.dtype)
+    return kit.xp.where(weight == 0, weight, array) * weight
+
+
+def _follow(kit: Toolkit, find: Find, read: Read, box: Spans, tracks: Sequence[Track]) -> Array:
+    """The cells of a read. `box` holds sources already, on the axes that have left `tracks`."""
+    if not tracks:
+        array = find(read.buffer).part(kit, by_buffer_axis(read, box))
+        return array if read.order is None else kit.xp.permute_dims(array, read.order)
+    (axis, segments), inner, parts = tracks[-1], tracks[:-1], []
+    for segment in segments:
+        count = segment.span[1] - segment.span[0]
+        if segment.fill is not None:
+            shape = tuple(stop - start for start, stop in resized(box, axis, segment.span))
+            parts.append(kit.broadcast(find(segment.fill).array, shape))
+        elif indexed.is_needed(kit, segment):
+            whole = _follow(kit, find, read, resized(box, axis, None), inner)
+            held = find(read.buffer).box[read.source_axis(axis)]
+            parts.append(indexed.follow(kit, whole, axis, segment, held))
+        elif not kit.is_static(count) or count > 0:
+            runs = segment.runs()
+            found = [_follow(kit, find, read, resized(box, axis, r.span()), inner) for r in runs]
+            if len(read.tracks) == len(segments) == len(runs) == 1 and runs[0].step == 0:
+                return found[0]  # It broadcasts.
+            parts.append(_repeat(kit, found, axis, runs, count))
+    return kit.join(parts, axis)
+
+
+def _repeat(kit: Toolkit, found: list[Array], axis: int, runs: list[Run], count: int) -> Array:
+    """`count` cells that repeat the runs, in a number of operations that ignores `count`."""
+    xp, parts = kit.xp, []
+    for part, run in zip(found, runs, strict=True):
+        if run.step == 0:
+            part = kit.stretch(part, axis, run.length)
+        parts.append(xp.flip(part, axis=axis) if run.step < 0 and run.length > 1 else part)
+    laid = kit.join(parts, axis)
+    period = laid.shape[axis]
+    if period == count:
+        return laid
+    repeats = -(-count // period)
+    tiled = kit.stretch(xp.expand_dims(laid, axis=axis), axis, repeats)
+    return kit.part(xp.reshape(tiled, resized(laid.shape, axis, repeats * period)), axis, 0, count)
+
+
+def _unfollow(kit: Toolkit, addend: Addend, track: Track, held: Spans) -> list[Addend]:
+    """The transpose of one track."""
+    (box, gradient), (axis, segments) = addend, track
+    addends: list[Addend] = []
+    for segment in segments:
+        start, stop = [position - segments[0].span[0] for position in segment.span]
+        if segment.fill is not None or (kit.is_static(stop - start) and start == stop):
+            continue
+        part = gradient if len(segments) == 1 else kit.part(gradient, axis, start, stop)
+        if indexed.is_needed(kit, segment):
+            found = indexed.unfollow(kit, part, axis, segment, held[axis])
+            addends += [(resized(box, axis, None), each) for each in found]
+        else:
+            pairs = _unrepeat(kit, part, axis, segment.runs())
+            addends += [(resized(box, axis, span), each) for span, each in pairs]
+    return addends
+
+
+def _unrepeat(
+    kit: Toolkit, gradient: Array, axis: int, runs: list[Run]
+) -> list[tuple[Span, Array]]:
+    """The transpose of `_repeat`."""
+    xp, count = kit.xp, gradient.shape[axis]
+    period = sum(run.length for run in runs)
+    if period < count:
+        repeats = -(-count // period)
+        rest = kit.zeros(gradient, resized(gradient.shape, axis, repeats * period - count))
+        whole = kit.join([gradient, rest], axis)
+        stacked = xp.reshape(whole, resized(gradient.shape, axis, repeats, period))
+        gradient = xp.reshape(kit.sum(stacked, axis), resized(gradient.shape, axis, period))
+    addends, position = [], 0
+    for run in runs:
+        part = kit.part(gradient, axis, position, position + run.length)
+        if run.length > 1 and run.step != 1:
+            part = kit.sum(part, axis) if run.step == 0 else xp.flip(part, axis=axis)
+        addends.append((run.span(), part))
+        position += run.length
+    return addends

@@ -1,0 +1,182 @@
+"""Carries out steps without writing in place: a buffer grows by concatenation."""
+
+from typing import Any
+
+from anypad._engines.portable import cells
+from anypad._engines.portable.held import Held, Spans, is_static, offsets
+from anypad._spec.fills import Fills, distinct_fills
+from anypad._spec.plan import Plan
+from anypad._steps.adjoint import linear_steps, transposed
+from anypad._steps.kinds import FIRST_FILL, ZERO, Buffer, Step, Transposed, X, Y, grouped
+from anypad._steps.schedule import input_of, schedule
+from anypad._toolkit import Toolkit, resized
+from anypad._types import Array, Shape
+
+
+class Functional:
+    """A lazy library replaces the methods that touch cells, and keeps the order of work."""
+
+    def __init__(self, kit: Toolkit) -> None:
+        self.kit = kit
+
+    def pad(self, x: Array, plan: Plan, fills: Fills) -> Array:
+        """The result is `x` itself, or a view of it, if the plan has no borders."""
+        operands = distinct_fills(fills)
+        made = {X: Held(x, input_of(plan).box)}
+        self.run(schedule(plan, fills, operands), made, operands)
+        return crop(self.kit, made[Y].array, plan)
+
+    def run(self, steps: list[Step], made: dict[int, Held], operands: list[Any]) -> None:
+        def find(buffer: Buffer) -> Held:
+            if buffer.number in made:
+                return made[buffer.number]
+            fill = 0 if buffer.number == ZERO else operands[buffer.number - FIRST_FILL]
+            return Held(self.as_array(fill), buffer.box)
+
+        for group in grouped(steps):
+            target, axis = group[0].target, group[0].axis
+            held = made.get(target.number)
+            parts = [self.make(step, find, held) for step in group]
+            array = parts[0] if axis is None else self.grow(held, group, parts, axis)
+            made[target.number] = Held(array, _box_after(group, None if held is None else held.box))
+
+    def as_array(self, fill: Any) -> Array:
+        return self.kit.as_array(fill)
+
+    def make(self, step: Step, find: cells.Find, beside: Held | None) -> Array:
+        """A step's whole box. `beside` is what its buffer holds so far."""
+        found = cells.cells(self.kit, step, find)
+        if beside is not None and step.axis is not None:
+            shape = resized(tuple(beside.array.shape), step.axis, step.shape[step.axis])
+            return self.kit.broadcast(found, shape)
+        return found if step.target.number == Y else self.kit.broadcast(found, step.shape)
+
+    def grow(self, held: Held | None, group: list[Step], parts: list[Array], axis: int) -> Array:
+        before = [part for step, part in zip(group, parts, strict=True) if not step.is_after]
+        middle = [] if held is None else [held.array]
+        joined = self.join(before, middle, parts[len(before) :], axis)
+        lead, tail = _spare(group)
+        if not (lead or tail):
+            return joined
+        # At once: Inductor fails on the strides of an array with spare cells along two axes.
+        return self.kit.part(joined, axis, lead, lead + group[0].target.shape[axis])
+
+    def join(
+        self, before: list[Array], middle: list[Array], after: list[Array], axis: int
+    ) -> Array:
+        return self.kit.join([*before, *middle, *after], axis)
+
+    def adjoint(self, y: Array, plan: Plan) -> Array:
+        """The sums, unrounded: float32 for half precision. They may be a view of `y`."""
+        y = self.kit.for_sums(y)
+        for axis in plan.axes:
+            if axis.is_symbolic and axis.crops:
+                counts = [c if axis.has_unknown_signs or c > 0 else None for c in axis.surplus]
+                y = self.with_zeros(y, axis.number, *counts)
+        first, *steps = linear_steps(plan)
+        sums = {Y: Held(y, plan.box)}
+        # What is owed to x waits for the part of y that lies on it, which comes last.
+        owed = self.run_backwards(steps, sums, {Y: first.box})
+        x = input_of(plan).box
+        held = Held(self.embedded(sums[Y].array, _static(self.kit, first.box), x), x)
+        for action, gradient in owed:
+            held = Held(self.add(held, action, gradient), x)
+        return held.array
+
+    def run_backwards(
+        self, steps: list[Step], sums: dict[int, Held], boxes: dict[int, Spans]
+    ) -> list[tuple[Transposed, Array]]:
+        """`boxes` has what each buffer held before the steps. Returns what is to be added to x."""
+        history, owed = [], []
+        for group in grouped(steps):
+            number = group[0].target.number
+            history.append((group, boxes.get(number)))
+            boxes[number] = _box_after(group, boxes.get(number))
+        for group, box in history[::-1]:
+            gradients = self.shrink(sums, group, box)
+            for step, gradient in zip(group, gradients, strict=True):
+                for action in transposed([step]):
+                    buffer = action.read.buffer
+                    if buffer.number == X:
+                        owed.append((action, gradient))
+                        continue
+                    held = sums.get(buffer.number)
+                    if held is None:
+                        held = Held(self.zeros(gradient, buffer.shape), buffer.box)
+                    sums[buffer.number] = Held(self.add(held, action, gradient), held.box)
+        return owed
+
+    def shrink(self, sums: dict[int, Held], group: list[Step], box: Spans | None) -> list[Array]:
+        """The transpose of `grow`. It leaves `box` in the buffer, and returns each step's part."""
+        kit, target, axis = self.kit, group[0].target, group[0].axis
+        whole = sums.pop(target.number).array
+        if axis is None:
+            return [whole]
+        lead, tail = _spare(group)
+        whole = self.with_zeros(whole, axis, lead or None, tail or None)
+        origin = target.box[axis][0] - lead  # type: ignore[index]
+
+        def part(span: Any) -> Array:
+            return kit.part(whole, axis, span[0] - origin, span[1] - origin)
+
+        if box is not None:
+            sums[target.number] = Held(part(box[axis]), box)
+        return [part(step.box[axis]) for step in group]
+
+    def zeros(self, like: Array, shape: Shape) -> Array:
+        return self.kit.zeros(like, shape)
+
+    def with_zeros(self, array: Array, axis: int, before: Any, after: Any) -> Array:
+        """Each count of zeros may be None."""
+        lead, tail = [
+            [] if count is None else [self.zeros(array, resized(tuple(array.shape), axis, count))]
+            for count in (before, after)
+        ]
+        return self.join(lead, [array], tail, axis) if lead or tail else array
+
+    def embedded(self, array: Array, box: Spans, held: Spans) -> Array:
+        """An array that holds `box`, with zeros around it up to `held`."""
+        for axis, (span, whole) in enumerate(zip(box, held, strict=True)):
+            found = offsets(self.kit, span, whole)
+            if found is not None and whole is not None:
+                counts = found[0], whole[1] - whole[0] - found[1]
+                array = self.with_zeros(array, axis, *[c if c > 0 else None for c in counts])
+        return array
+
+    def add(self, held: Held, action: Transposed, gradient: Array) -> Array:
+        """What is held, plus the transpose of one read."""
+        kit, total, border = self.kit, held.array, action.step.border
+        if any(kit.is_static(length) and length == 0 for length in gradient.shape):
+            return total
+        for box, addend in cells.spread(kit, action, gradient, held.box):
+            axis = 0 if border is None else action.read.source_axis(border.axis)
+            found = offsets(kit, box[axis], held.box[axis]) if box else None
+            addend = self.embedded(addend, resized(box, axis, None) if box else box, held.box)
+            total = total + addend if found is None else kit.add_at(total, axis, found[0], addend)
+        return total
+
+
+def crop(kit: Toolkit, y: Array, plan: Plan) -> Array:
+    """Cuts a symbolic axis, which was extended in full, down to what was asked for."""
+    for axis in plan.axes:
+        if axis.is_symbolic and axis.crops:
+            part, start = kit.part_or_whole if axis.has_unknown_signs else kit.part, axis.surplus[0]
+            y = part(y, axis.number, start, start + axis.padded_size)
+    return y
+
+
+def _static(kit: Toolkit, box: Any) -> Spans:
+    return tuple(span if is_static(kit, span) else None for span in box)
+
+
+def _spare(group: list[Step]) -> tuple[int, int]:
+    first, last = group[0], group[-1]
+    return 0 if first.is_after else first.spare, last.spare if last.is_after else 0
+
+
+def _box_after(group: list[Step], before: Spans | None) -> Spans:
+    """What a buffer holds once a group of steps is done."""
+    step, whole = group[0], group[0].target.box
+    if step.axis is None:
+        return tuple(None if s is None else span for span, s in zip(step.box, whole, strict=True))
+    return whole if before is None else resized(before, step.axis, whole[step.axis])

@@ -1,0 +1,1 @@
+"""What a call asks for, checked: its arguments, modes, plan and fills."""

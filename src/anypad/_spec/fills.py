@@ -1,0 +1,207 @@
+"""Checks that a fill fits the array, by one rule for every library."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from anypad._spec.arguments import SideModes
+from anypad._spec.plan import Axis, Border, Plan
+from anypad._symbolic import holds_now
+from anypad._toolkit import DType, Toolkit, is_number
+from anypad._types import Array, Shape, Span, type_name
+
+# By Border.key: a Python number, or an array of the padded array's library and dtype.
+Fills: TypeAlias = dict[tuple[int, bool], Any]
+
+_KINDS = ("bool", "integer", "float", "complex")  # Each can hold the kinds before it.
+
+
+def zero_fills(plan: Plan) -> Fills:
+    """The fills that leave the linear part of a plan."""
+    return {border.key: 0 for border in plan.borders if border.mode.fill_field}
+
+
+def is_zero(fill: Any) -> bool:
+    """The integer 0 stands for the zero of any dtype, whose bytes are all zero."""
+    return type(fill) is int and fill == 0
+
+
+def shape_of(fill: Any) -> Shape:
+    return tuple(getattr(fill, "shape", ()))
+
+
+def distinct_fills(fills: Fills) -> list[Any]:
+    """The operands of a job: each fill once, however many sides it serves, and zero never."""
+    found: list[Any] = []
+    for fill in fills.values():
+        if not is_zero(fill) and not any(fill is other for other in found):
+            found.append(fill)
+    return found
+
+
+def read_fills(plan: Plan, modes: Mapping[int, SideModes], read: Callable[[Any], Any]) -> Fills:
+    """`read` checks one fill's values. A side that is not padded has its fill checked too."""
+    borders = {border.key: border for border in plan.borders}
+    known: list[tuple[Any, Any]] = []
+    fills = {}
+    for axis, sides in modes.items():
+        for is_after, mode in zip((False, True), sides, strict=True):
+            if mode.fill_field is None:
+                continue
+            if not any(given is mode.fill for given, _ in known):
+                known.append((mode.fill, read(mode.fill)))
+            border = borders.get((axis, is_after))
+            if border is not None:
+                fill = fills[border.key] = [f for given, f in known if given is mode.fill][0]  # noqa: RUF015
+                fill_spans(shape_of(fill), border, plan)
+    return fills
+
+
+def read_fill(fill: Any, kit: Toolkit, adopt: Callable[[Any], Array]) -> Any:
+    """`adopt` checks an array's values and brings it into the library, device and dtype."""
+    if isinstance(fill, tuple) and len(fill) == 2:
+        raise ValueError(
+            f"the fill {fill!r} is a two-item tuple, which is ambiguous. For one value before and "
+            f"one after, use mode=Sides({fill[0]!r}, {fill[1]!r}); for a colour, use an array"
+        )
+    if fill is None:
+        raise TypeError("a mode's value cannot be None. Give a number or an array")
+    if is_zero(fill):
+        return 0
+    if kit.info.kind == "other":
+        return adopt(fill)
+    if isinstance(fill, np.generic) and fill.dtype.kind in "biufc":
+        fill = fill.item()  # A long double stays as it is, and goes on as an array.
+    elif isinstance(fill, numbers.Number) and not is_number(fill):
+        fill = float(fill)  # type: ignore[arg-type]
+    if not is_number(fill):
+        return adopt(fill)
+    kit.pin_sign(fill)
+    return read_number(fill, kit.info)
+
+
+def read_number(number: complex, dtype: DType) -> complex:
+    """The number as the Python type of the dtype's kind."""
+    if isinstance(number, complex):
+        if dtype.kind == "complex":
+            _read_real(number.real, dtype)
+            _read_real(number.imag, dtype)
+            return number
+        if number.imag != 0:
+            raise _misfit(number, dtype, "real numbers")
+        number = number.real
+    return _read_real(number, dtype)
+
+
+def _read_real(number: float, dtype: DType) -> float:
+    if dtype.is_inexact:
+        is_finite = isinstance(number, int) or -math.inf < number < math.inf
+        if is_finite and not (dtype.low < number < dtype.high and abs(number) <= _LARGEST):
+            raise _misfit(number, dtype, f"magnitudes below {dtype.high:.6g}")
+        if not is_finite and "fn" in dtype.name and number == number:
+            raise _misfit(number, dtype, "no infinities")
+        return float(number)
+    if not dtype.low <= number <= dtype.high or number != int(number):
+        raise _misfit(number, dtype, f"whole numbers from {dtype.low} to {dtype.high}")
+    return bool(number) if dtype.kind == "bool" else int(number)
+
+
+_LARGEST = float(np.finfo(np.float64).max)
+
+
+def _misfit(number: Any, dtype: DType, holds: str) -> ValueError:
+    return ValueError(
+        f"the fill {number!r} does not fit in {dtype.name}, which holds {holds}. "
+        "Use another fill, or convert the array first"
+    )
+
+
+def has_own_arithmetic(array: Any) -> bool:
+    """True for a subclass of ndarray that gives its numbers a meaning, as a unit does."""
+    if not isinstance(array, np.ndarray):
+        return False
+    return type(array).__array_ufunc__ is not np.ndarray.__array_ufunc__
+
+
+def read_values(fill: Any, dtype: DType) -> np.ndarray:
+    """A fill that lies in host memory, once it is sure that the dtype holds all its values."""
+    if np.ma.is_masked(fill):
+        raise ValueError("a fill cannot be masked: constant cells are always unmasked")
+    refuse_own_arithmetic(fill if isinstance(fill, (list, tuple)) else [fill], "the fill")
+    values = np.asarray(fill)
+    if values.dtype.kind == "V" and np.can_cast(values.dtype, np.float64):
+        values = values.astype(np.float64)  # bfloat16 and its kin, which NumPy gets from JAX.
+    if values.dtype.kind not in "biufc":
+        raise TypeError(f"the fill of a {dtype.name} array must be numeric, but got {fill!r}")
+    if values.dtype.kind == "c" and dtype.kind != "complex":
+        if values.imag.any():
+            raise _misfit(values[values.imag != 0][0].item(), dtype, "real numbers")
+        values = values.real
+    for part in (values.real, values.imag):
+        suspects = part[np.isfinite(part)] if dtype.is_inexact else part
+        if suspects.size and dtype.bits <= 64:
+            _read_real(suspects.min().item(), dtype)
+            _read_real(suspects.max().item(), dtype)
+        if not dtype.is_inexact and part.dtype.kind == "f" and (part % 1).any():
+            _read_real(part[part % 1 != 0][0].item(), dtype)
+    return values
+
+
+def refuse_own_arithmetic(arrays: Sequence[Any], what: str) -> None:
+    for array in arrays:
+        if type(array) not in (int, float) and has_own_arithmetic(array):
+            raise TypeError(
+                f"{what} holds a {type_name(array)}, whose meaning, such as a unit, would be lost. "
+                "Give plain numbers, or make the array and its fill one such array each"
+            )
+
+
+def check_kind(fill: DType, dtype: DType) -> None:
+    """The check for a fill whose values cannot be seen: it is traced, lazy or on a device."""
+    if fill.kind not in _KINDS or _KINDS.index(fill.kind) > _KINDS.index(dtype.kind):
+        raise ValueError(
+            f"a fill of dtype {fill.name} does not fit in {dtype.name}. Convert one to the other"
+        )
+
+
+def fill_spans(shape: Shape, border: Border, plan: Plan) -> list[tuple[Span | None, bool]]:
+    """For each axis, where a fill lies (None if it broadcasts), and whether it lacks corners."""
+    rank = len(plan.axes)
+    if len(shape) > rank or (len(shape) == 1 < rank and plan.axes[-1].borders):
+        raise ValueError(
+            f"the fill has shape {shape}, but the array has {rank} axes. A fill is a number, an "
+            "array that broadcasts from the last axis and has two axes or more, or a 1-D colour "
+            "when the last axis is not padded"
+        )
+    spans: list[tuple[Span | None, bool]] = [(None, False)] * (rank - len(shape))
+    for axis, length in zip(plan.axes[len(spans) :], shape, strict=True):
+        choices = [] if holds_now(length == 1) else _fitting_spans(axis, border, plan)
+        fits = [c for c in choices if holds_now(c[0][1] - c[0][0] == length)][:1]
+        if not (fits or holds_now(length == 1)):
+            lengths = " or ".join(dict.fromkeys(["1", *[f"{b - a}" for (a, b), _ in choices]]))
+            raise ValueError(
+                f"the fill of axis {border.axis} has shape {shape}, which does not fit an array of "
+                f"shape {plan.shape}. It must broadcast: its length along axis {axis.number} must "
+                f"be {lengths}"
+            )
+        spans.append(fits[0] if fits else (None, False))
+    return spans
+
+
+def _fitting_spans(axis: Axis, border: Border, plan: Plan) -> list[tuple[Span, bool]]:
+    """The spans that a fill of `border` may have on one axis. The first of its length counts."""
+    if axis.number == border.axis:
+        return [] if border.mode.reads_data else [(border.uncropped_span, False)]
+    is_earlier = axis.number < border.axis
+    spans = [((0, axis.size), is_earlier)]
+    if axis.borders and holds_now(axis.size == 0):
+        spans = []  # It has no cell to make the corners from.
+    if is_earlier:
+        spans.append((axis.uncropped_span, False))
+        # A mode that reads across this axis may need cells that were cropped.
+        if not any(axis.number in other.mode.other_axes for other in plan.borders):
+            spans.append((axis.span, False))
+    return spans

@@ -1,0 +1,155 @@
+"""The kinds of boundary. The scheduler knows these kinds, and no single mode.
+
+A mode sees one side of one axis, from the edge. *Depth* counts data cells inwards, from 0 at the
+edge cell. `k` counts border cells outwards, from 1; it is an array, so that a definition serves
+the whole border at once, in any library.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+from anypad._spec.modes.cycles import Cycle
+from anypad._toolkit import DType, Toolkit
+from anypad._types import Array, AxisName
+
+
+class Term(NamedTuple):
+    """Each border cell gets the cell at the depth that the cycle names, times a weight."""
+
+    cycle: Cycle
+    weight: Array | float = 1
+
+
+class Across(NamedTuple):
+    """How a border reads another axis: position p reads the cycle's cell `p - anchor`."""
+
+    cycle: Cycle
+    anchor: int
+    slack: int  # Negative where the mode refuses that axis, so that a traced program fails too.
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A boundary."""
+
+    shortest_axis: ClassVar[int] = 1
+    reads_data: ClassVar[bool] = True
+    is_flat: ClassVar[bool] = False  # True if the border is the same at every distance.
+    wraps: ClassVar[bool] = False  # True if the domain closes on itself there.
+    takes_integers: ClassVar[bool] = False  # Asked only of a mode that computes.
+    fill_field: ClassVar[str | None] = None  # The field that is an operand rather than geometry.
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def only_copies(self) -> bool:
+        """True if it moves bits and computes nothing, and so takes any dtype."""
+        return False
+
+    @property
+    def is_linear(self) -> bool:
+        """True if it is linear in the data once its fill is zero, and so has an adjoint."""
+        return True
+
+    @property
+    def fill(self) -> Any:
+        return getattr(self, self.fill_field) if self.fill_field else None
+
+    def with_fill(self, fill: Any) -> Self:
+        return dataclasses.replace(self, **{self.fill_field: fill}) if self.fill_field else self
+
+    def widest_border(self, size: int) -> int | None:
+        return None
+
+    @property
+    def other_axes(self) -> tuple[Any, ...]:
+        """The axes, besides its own, along which a border cell's source is somewhere else."""
+        return ()
+
+    def with_axis_numbers(self, find: Callable[[AxisName, str], int]) -> Self:
+        """The same mode, with its other axes as numbers. `find` takes one and what to call it."""
+        return self
+
+    def check_other_axis(self, own: int, other: int, size: int, modes: Sequence["Mode"]) -> None:
+        """Raises if one of the other axes, whose padded sides have `modes`, does not suit it."""
+
+
+@dataclass(frozen=True)
+class Map(Mode):
+    """Each border cell is a sum of terms, plus a share of the fill if the mode has one."""
+
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
+        """`width` allows simpler terms for a narrow border. None asks for those of any width."""
+        raise NotImplementedError
+
+    def share(self, k: Array, outward: int) -> Array | float:
+        """The fill's weight. `outward` is -1 before the data and 1 after it."""
+        raise NotImplementedError
+
+    def across(self, axis: int, size: int) -> Across:
+        """How it reads one of its other axes."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Copying(Map):
+    """A map that copies one cell, bit for bit."""
+
+    @property
+    def only_copies(self) -> bool:
+        return True
+
+    def cycle(self, size: int) -> Cycle:
+        raise NotImplementedError
+
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
+        return (Term(self.cycle(size)),)
+
+
+@dataclass(frozen=True)
+class Interpolation(Mode):
+    """The border leads from the edge cell to the fill, which its outermost cell holds."""
+
+    takes_integers: ClassVar[bool] = True
+    # True if `interpolate` is `(width - k) * ((edge - fill) / width) + fill`, in float64.
+    is_straight: ClassVar[bool] = False
+
+    def interpolate(self, kit: Toolkit, edge: Array, width: int, k: Array, fill: Array) -> Array:
+        raise NotImplementedError
+
+    def weight(self, width: int, k: Array) -> Array:
+        """The derivative of border cell `k` by the edge cell."""
+        return (width - k) / width
+
+
+@dataclass(frozen=True)
+class Reduction(Mode):
+    """The whole border holds one summary of the cells nearest the edge."""
+
+    is_flat: ClassVar[bool] = True
+    takes_integers: ClassVar[bool] = True
+
+    @property
+    def averages(self) -> bool:
+        """True if the summary is the mean, added up in any order."""
+        return False
+
+    def depth(self, size: int) -> int:
+        """How many cells are summarised."""
+        raise NotImplementedError
+
+    def sorts(self, dtype: DType) -> bool:
+        """True if the summary needs all the cells at once, and cannot be made from parts."""
+        return False
+
+    def summarise(self, kit: Toolkit, cells: Array, axis: int) -> Array:
+        """One cell along `axis`."""
+        raise NotImplementedError
+
+    def share_of(self, gradient: Array, size: int) -> Array:
+        """If it is linear, the part of the summary's gradient that reaches each of its cells."""
+        raise NotImplementedError

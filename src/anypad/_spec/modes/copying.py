@@ -1,0 +1,62 @@
+"""The boundaries that copy bits: a constant, and four ways to repeat the data."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from anypad._spec.modes.base import Copying, Mode
+from anypad._spec.modes.cycles import Cycle, Run, cell_at
+
+
+@dataclass(frozen=True)
+class Constant(Mode):
+    """Fill the border with a number or an array.
+
+    >>> pad([2, 3, 7, 20], (3, 0), Constant(9))
+    array([ 9,  9,  9,  2,  3,  7, 20])
+    """
+
+    value: Any = 0
+
+    shortest_axis: ClassVar[int] = 0
+    reads_data: ClassVar[bool] = False
+    is_flat: ClassVar[bool] = True
+    fill_field: ClassVar[str] = "value"
+
+    @property
+    def only_copies(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Replicate(Copying):
+    def cycle(self, size: int) -> Cycle:
+        return cell_at(0)
+
+
+@dataclass(frozen=True)
+class Reflect(Copying):
+    shortest_axis: ClassVar[int] = 2
+
+    def cycle(self, size: int) -> Cycle:
+        return Run(1, 1, size - 1), Run(size - 2, -1, size - 1)
+
+
+@dataclass(frozen=True)
+class Symmetric(Copying):
+    def cycle(self, size: int) -> Cycle:
+        return Run(0, 1, size), Run(size - 1, -1, size)
+
+
+@dataclass(frozen=True)
+class Circular(Copying):
+    wraps: ClassVar[bool] = True
+
+    def cycle(self, size: int) -> Cycle:
+        return (Run(size - 1, -1, size),)
+
+
+ZEROS = Constant(0)
+REPLICATE = Replicate()
+REFLECT = Reflect()
+SYMMETRIC = Symmetric()
+CIRCULAR = Circular()

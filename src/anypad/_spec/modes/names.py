@@ -1,0 +1,82 @@
+"""How users spell modes."""
+
+import difflib
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.copying import CIRCULAR, REFLECT, REPLICATE, SYMMETRIC, ZEROS, Constant
+from anypad._spec.modes.reductions import STATISTICS, LinearRamp, Statistic
+from anypad._spec.modes.weighted import Antireflect, Antisymmetric, Extrapolate
+
+NAMED: dict[str, Mode] = {
+    mode.name: mode
+    for mode in (
+        *(ZEROS, REPLICATE, REFLECT, SYMMETRIC, CIRCULAR),
+        *(Antireflect(), Antisymmetric(), Extrapolate(), LinearRamp()),
+        *(Statistic(kind) for kind in STATISTICS),
+    )
+}
+ALIASES = {
+    "zeros": "constant",
+    "edge": "replicate",
+    "nearest": "replicate",
+    "replication": "replicate",
+    "reflection": "reflect",
+    "mirror": "reflect",
+    "wrap": "circular",
+    "periodic": "circular",
+}
+
+SideMode: TypeAlias = str | complex | Mode
+
+
+@dataclass(frozen=True)
+class Sides:
+    """One mode before the data and another after it.
+
+    >>> pad([2, 3, 7, 20], 2, Sides("replicate", 9))
+    array([ 2,  2,  2,  3,  7, 20,  9,  9])
+    """
+
+    before: SideMode
+    after: SideMode
+
+
+AxisMode: TypeAlias = SideMode | Sides
+Modes: TypeAlias = AxisMode | Sequence[AxisMode] | Mapping[Any, AxisMode]
+
+
+def is_bare_number(mode: Any) -> bool:
+    return isinstance(mode, (int, float, complex, numbers.Number, np.bool_))
+
+
+def sides_of(entry: Any) -> tuple[Any, Any]:
+    return (entry.before, entry.after) if isinstance(entry, Sides) else (entry, entry)
+
+
+def resolve(mode: Any) -> Mode:
+    """The mode of one side."""
+    if isinstance(mode, Mode):
+        return mode
+    if is_bare_number(mode):
+        return Constant(mode)
+    if not isinstance(mode, str):
+        raise TypeError(
+            f"the mode of one side must be a name such as 'reflect', a number or a mode such as "
+            f"Dirichlet(0), but got {mode!r}. Use Sides(before, after) for two modes on one axis, "
+            "and Constant(array) or value= to fill with an array"
+        )
+    name = mode.lower()
+    if name not in NAMED and name not in ALIASES:
+        close = difflib.get_close_matches(name, [*NAMED, *ALIASES], n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise ValueError(
+            f"unknown mode {mode!r}.{hint} The names are {', '.join(NAMED)}; "
+            "Dirichlet, Neumann and Pole are classes"
+        )
+    return NAMED[ALIASES.get(name, name)]

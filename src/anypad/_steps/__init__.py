@@ -1,0 +1,1 @@
+"""A plan as a list of steps, which every engine carries out."""

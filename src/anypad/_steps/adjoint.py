@@ -1,0 +1,137 @@
+"""The adjoint as steps: the same list in reverse, with each read transposed.
+
+Run as it stands, that list adds to the output's gradient, which belongs to the caller. Libraries
+that cannot write in place do not mind. For the others, `in_place` moves those sums elsewhere, so
+that the gradient is never copied whole: the part that lies on the data becomes the result, and
+each border that is added to gets a thin scratch buffer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from anypad._spec.plan import Plan
+from anypad._steps.kinds import (
+    FIRST_FILL,
+    Action,
+    Buffer,
+    Copy,
+    Read,
+    Step,
+    Transposed,
+    X,
+    Y,
+    grouped,
+)
+from anypad._steps.schedule import input_of, output_of, schedule, zero_of
+from anypad._toolkit import Toolkit
+
+
+def linear_steps(plan: Plan, *, fuses: int = 0) -> list[Step]:
+    """The steps of a plan whose fills are zero."""
+    return schedule(plan, {}, [], fuses=fuses)
+
+
+def transposed(group: Sequence[Step]) -> list[Transposed]:
+    """The reads of sibling steps that a gradient flows back through."""
+    return [
+        Transposed(step, term)
+        for step in group
+        for term, read in enumerate(step.reads)
+        if read.buffer.role != "fill"
+    ]
+
+
+def as_one_sum(plan: Plan, fuses: int, repeated: Sequence[bool]) -> list[Action] | None:
+    """The adjoint of a plan that is one fused copy, or else None.
+
+    `repeated` says along which axes the gradient is broadcast, as that of a sum is. Vectors need
+    real rows, so one block of it is made dense first.
+    """
+    if plan.only_fills or 0 in plan.shape or 0 in plan.padded_shape:
+        return None
+    step, *others = linear_steps(plan, fuses=fuses)
+    if others:
+        return None
+    axes = list(zip(plan.axes, repeated, strict=True))
+    is_block = [is_repeated and axis.padded_size != axis.size for axis, is_repeated in axes]
+    if not any(is_block):
+        return [Transposed(step, assigns=True, is_long=plan.has_long_sums)]
+    spans = [None if r and not b else a.span for (a, r), b in zip(axes, is_block, strict=True)]
+    block = Buffer(FIRST_FILL, "scratch", tuple(spans))
+    box = tuple(s or (a.span[0], a.span[0] + 1) for s, a in zip(spans, plan.axes, strict=True))
+    dense = Copy(block, box, (Read(output_of(plan)),))
+    return [
+        dense,
+        Transposed(replace(step, target=block), assigns=True, is_long=plan.has_long_sums),
+    ]
+
+
+def in_place(plan: Plan, kit: Toolkit, *, fuses: int) -> list[Action]:
+    """Writes the adjoint into `x`, and only reads `y`."""
+    actions: list[Action] = [*_crop(plan, kit, fuses)]
+    if plan.only_fills:
+        return actions
+    steps = linear_steps(plan)
+    first, *borders = [step for step in steps if step.target.number == Y]
+    scratch = {step.target.number: step.target for step in steps if step.target.number != Y}
+    zero = Read(zero_of(len(plan.axes)))
+    for buffer in scratch.values():
+        actions.append(Copy(buffer, tuple(span or (0, 1) for span in buffer.box), (zero,)))
+
+    # Each part of the output, and the buffer that takes its sums. A constant's are thrown away.
+    parts: list[tuple[Step, Buffer]] = [(first, input_of(plan))]
+    number = max(scratch, default=Y)
+    for step in borders:
+        if step.axis != borders[-1].axis and transposed([step]):
+            number += 1
+            parts.append((step, Buffer(number, "scratch", step.box)))
+            actions.append(Copy(parts[-1][1], step.box, (Read(step.target),)))
+
+    for group in reversed(grouped([step for step in steps if step is not first])):
+        moved = [replace(s, target=next((b for p, b in parts if p is s), s.target)) for s in group]
+        reads = transposed(moved)
+        actions += [each for each in reads if each.read.buffer.number != Y]
+        for part, buffer in parts:
+            for each in reads:
+                if each.read.buffer.number == Y and _is_read(part, each):
+                    actions.append(_onto(each, part, buffer))
+    return actions
+
+
+def _crop(plan: Plan, kit: Toolkit, fuses: int) -> list[Step]:
+    """Starts `x` as the gradient that lies on the data, with zeros where the data was cropped."""
+
+    def swapped(buffer: Buffer) -> Buffer:
+        numbers = {X: (Y, "y"), Y: (X, "x")}.get(buffer.number)
+        return buffer if numbers is None else Buffer(*numbers, buffer.box)  # type: ignore[arg-type]
+
+    return [
+        replace(
+            step,
+            target=swapped(step.target),
+            reads=tuple(replace(read, buffer=swapped(read.buffer)) for read in step.reads),
+        )
+        for step in linear_steps(plan.reversed(kit), fuses=fuses)
+    ]
+
+
+def _is_read(part: Step, each: Transposed) -> bool:
+    """A step reads the data and the borders of earlier axes. A track reads only the data."""
+    assert each.step.border is not None
+    if part.axis is None:
+        return True
+    return part.axis < each.step.border.axis and part.axis not in dict(each.read.tracks)
+
+
+def _onto(each: Transposed, part: Step, buffer: Buffer) -> Transposed:
+    """The share of a transposed read of the output that falls on one part of it."""
+    step, tracked = each.step, dict(each.read.tracks)
+    assert step.border is not None
+    box = tuple(
+        own if axis in tracked or axis == step.border.axis else span
+        for axis, (own, span) in enumerate(zip(step.box, part.box, strict=True))
+    )
+    reads = tuple(
+        replace(read, buffer=buffer) if read is each.read else read for read in step.reads
+    )
+    return Transposed(replace(step, box=box, reads=reads), each.term)

@@ -1,0 +1,154 @@
+"""What a step is: plain data that says how one box of a buffer is written from others.
+
+All boxes are in the positions of the extension, where the data starts at 0. So a cell has the
+same position in the input, in the output, and in any scratch buffer that holds it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from anypad._spec.modes.cycles import Cycle, Run, cut
+from anypad._spec.plan import Border
+from anypad._toolkit import resized
+from anypad._types import Box, Pair, Shape, Span
+
+# The numbers of the buffers. The fills follow these, and then the scratch buffers.
+ZERO, X, Y, FIRST_FILL = -1, 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An array that holds a box. Where its span is None, it has one cell that serves everywhere."""
+
+    number: int
+    role: Literal["x", "y", "fill", "scratch"]
+    box: tuple[Span | None, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(1 if span is None else span[1] - span[0] for span in self.box)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A span of one axis, in which position p reads cell `p - anchor` of a cycle, or a fill."""
+
+    span: Span
+    cycle: Cycle = ()
+    anchor: int = 0
+    fill: Buffer | None = None
+    # A slack and a width. A traced program fails where the first is negative and the second is not 0.
+    limit: Pair | None = None
+
+    def runs(self) -> list[Run]:
+        """What it reads, for one period at most."""
+        return cut(self.cycle, self.span[0] - self.anchor, self.span[1] - self.span[0])
+
+
+Track: TypeAlias = tuple[int, tuple[Segment, ...]]  # An axis, and the segments that cover it.
+
+
+@dataclass(frozen=True)
+class Read:
+    """One source cell for each cell of a step's box.
+
+    Along an axis with a track, the track says which. Along any other it has the same position.
+    Where segments with fills meet, the later track wins.
+    """
+
+    buffer: Buffer
+    tracks: tuple[Track, ...] = ()
+    order: Shape | None = None  # For each axis of the step, the buffer's axis that runs along it.
+
+    def source_axis(self, axis: int) -> int:
+        return axis if self.order is None else self.order[axis]
+
+
+@dataclass(frozen=True)
+class Step:
+    """The first step on a buffer starts it. Each later one adds a box at one end of `axis`."""
+
+    target: Buffer
+    box: Box
+    reads: tuple[Read, ...]
+    axis: int | None = None
+    is_after: bool = True
+    spare: int = 0  # Cells at its outer end that lie beyond the buffer, and are cut off again.
+    border: Border | None = None  # The one whose mode it carries out, if any.
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(stop - start for start, stop in self.box)
+
+    def within(self, axis: int, span: Span) -> "Step":
+        """The part of the step that lies in a smaller span of one axis."""
+
+        def clipped(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
+            spans = [(max(s.span[0], span[0]), min(s.span[1], span[1])) for s in segments]
+            pairs = zip(segments, spans, strict=True)
+            return tuple(replace(s, span=new) for s, new in pairs if new[0] < new[1])
+
+        reads = [
+            replace(read, tracks=tuple((a, clipped(s) if a == axis else s) for a, s in read.tracks))
+            for read in self.reads
+        ]
+        return replace(self, box=resized(self.box, axis, span), reads=tuple(reads))
+
+
+@dataclass(frozen=True)
+class Copy(Step):
+    """Copies its one read, bit for bit."""
+
+
+@dataclass(frozen=True)
+class WeightedSum(Step):
+    """Adds its reads in order, each times its weight in `border.weights`. A zero drops a read."""
+
+
+@dataclass(frozen=True)
+class Ramp(Step):
+    """Goes from its first read, the edge cell, to its second, the fill."""
+
+
+@dataclass(frozen=True)
+class Summary(Step):
+    """Reduces the cells of its one read that are nearest the border to one cell per line."""
+
+    @property
+    def read_box(self) -> Box:
+        assert self.border is not None
+        depth = self.border.mode.depth(self.border.size)  # type: ignore[attr-defined]
+        return resized(self.box, self.border.axis, self.border.nearest(depth))
+
+
+@dataclass(frozen=True)
+class Transposed:
+    """One read of a step, run backwards: the step's box is added to the cells that it read."""
+
+    step: Step
+    term: int = 0
+    assigns: bool = False  # True if it writes its whole buffer, which held nothing before.
+    is_long: bool = False  # True if float32 would lose digits in its sums.
+
+    @property
+    def read(self) -> Read:
+        return self.step.reads[self.term]
+
+
+Action: TypeAlias = Step | Transposed
+
+
+def grouped(steps: Sequence[Step]) -> list[list[Step]]:
+    """Neighbours that grow one buffer along one axis. None of them reads what another writes."""
+    groups: list[list[Step]] = []
+    for step in steps:
+        if groups and are_siblings(groups[-1][-1], step):
+            groups[-1].append(step)
+        else:
+            groups.append([step])
+    return groups
+
+
+def are_siblings(a: Step, b: Step) -> bool:
+    return a.target.number == b.target.number and a.axis is not None and a.axis == b.axis

@@ -1,0 +1,75 @@
+"""Steps as text, for people who read or change the core."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from anypad._spec.modes.cycles import Run
+from anypad._steps.kinds import ZERO, Action, Buffer, Copy, Ramp, Read, Segment, Step, Summary
+from anypad._types import Box
+
+
+def format_steps(actions: Sequence[Action]) -> str:
+    """One line for each, written as an assignment to slices of the extension."""
+    return "\n".join(map(_line, actions))
+
+
+def _line(action: Action) -> str:
+    step = action if isinstance(action, Step) else action.step
+    written = _slices(Read(step.target), step.box)
+    box = step.read_box if isinstance(step, Summary) else step.box
+    reads = [_slices(read, box) for read in step.reads]
+    if not isinstance(action, Step):
+        weight = "" if isinstance(step, Copy) else f"{_weights(step)[action.term]} * "
+        return f"{reads[action.term]} {'=' if action.assigns else '+='} {weight}{written}"
+    if isinstance(step, Copy):
+        return f"{written} = {reads[0]}"
+    assert step.border is not None
+    if isinstance(step, (Ramp, Summary)):
+        return f"{written} = {step.border.mode.name}({', '.join(reads)})"
+    terms = [f"{weight} * {read}" for weight, read in zip(_weights(step), reads, strict=True)]
+    return f"{written} = {' + '.join(terms)}"
+
+
+def _weights(step: Step) -> list[str]:
+    """Each is a number, or `w(k)` if it changes with the distance from the edge."""
+    border = step.border
+    assert border is not None
+    if isinstance(step, Summary):
+        return [f"{border.mode.share_of(1, border.size):g}"]  # type: ignore[attr-defined]
+    start, stop = step.box[border.axis]
+    distances = [p - border.size + 1 if border.is_after else -p for p in range(start, stop)[:64]]
+    columns: Any = zip(*map(border.weights, distances), strict=True)
+    return [f"{values[0]:g}" if len(set(values)) == 1 else "w(k)" for values in columns]
+
+
+def _name(buffer: Buffer) -> str:
+    if buffer.number == ZERO:
+        return "0"
+    return buffer.role if buffer.role in ("x", "y") else f"{buffer.role}{buffer.number}"
+
+
+def _slices(read: Read, box: Box) -> str:
+    if not any(read.buffer.box):
+        return _name(read.buffer)
+    tracks = dict(read.tracks)
+    entries = {
+        read.source_axis(axis): " | ".join(map(_segment, tracks[axis]))
+        if axis in tracks
+        else f"{start}:{stop}"
+        for axis, (start, stop) in enumerate(box)
+    }
+    listed = [entries[axis] if span else ":" for axis, span in enumerate(read.buffer.box)]
+    return f"{_name(read.buffer)}[{', '.join(listed)}]" + (f".T{read.order}" if read.order else "")
+
+
+def _segment(segment: Segment) -> str:
+    if segment.fill is not None:
+        return f"({_name(segment.fill)})"
+    runs = segment.runs()
+    repeats = sum(run.length for run in runs) < segment.span[1] - segment.span[0]
+    return " | ".join(map(_run, runs)) + " ..." * repeats
+
+
+def _run(run: Run) -> str:
+    start, stop = run.span()
+    return f"{start}:{stop}" + " reversed" * (run.step < 0 and run.length > 1)

@@ -1,0 +1,110 @@
+"""The Triton engine: under the interpreter, compiled for real GPUs, and on one if asked."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from effort import examples
+from hypothesis import given
+from hypothesis import strategies as st
+from jobs import COPYING, EVERY, distinct, jobs
+from libraries import assert_close, assert_same
+
+import anypad
+from anypad._engines.triton import launches as engine
+
+JOBS = jobs(COPYING, ranks=(0, 4), sizes=(1, 5), widths=(-2, 7))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, setting):
+    setting("engine", "triton")
+    return request.param
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The launches so far, so that no test passes on another engine."""
+    seen, run = [], engine._run
+    monkeypatch.setattr(engine, "_run", lambda *call: (seen.append(call[1]), run(*call))[1])
+    return seen
+
+
+@st.composite
+def strided(draw, values, device):
+    order = draw(st.permutations(range(values.ndim)))
+    stored = torch.tensor(values, device=device).permute(order)
+    spaced = torch.stack([stored] * draw(st.integers(1, 2)), -1)[..., 0]
+    return spaced.permute(np.argsort(order).tolist())
+
+
+@examples(0.6)
+@given(JOBS, st.sampled_from(["uint8", "float16", "float32", "int64", "complex64"]), st.data())
+def test_forward_is_one_launch_and_equals_the_reference(device, launches, job, dtype, data):
+    launches.clear()
+    x = job.data(dtype)
+    assert_same(anypad.pad(data.draw(strided(x, device)), job.widths, job.modes), job.expected(x))
+    assert len(launches) == (0 not in job.padded_shape)
+
+
+@examples(0.3)
+@given(jobs(COPYING, ranks=(0, 3), sizes=(1, 5), widths=(-2, 5)), st.data())
+def test_the_adjoint_is_one_launch_and_the_transpose(device, launches, job, data):
+    launches.clear()
+    x, y = job.data(), job.upstream()
+    sums = anypad.pad_adjoint(data.draw(strided(y, device)), job.widths, job.modes)
+    assert len(launches) == (0 not in job.padded_shape)
+    linear_part = job.expected(x) - job.expected(0 * x)
+    assert_close(np.vdot(x, sums.cpu().numpy()), np.vdot(linear_part, y))
+
+
+@examples(0.3)
+@given(jobs(EVERY))
+def test_other_modes_fall_back(device, job):
+    x = job.data()
+    assert_close(anypad.pad(torch.tensor(x, device=device), job.widths, job.modes), job.expected(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_autograd_over_many_tiles(device, launches, dtype):
+    x = torch.tensor(distinct((3, 1100)), dtype=dtype, device=device, requires_grad=True)
+    y = anypad.pad(x, [(1, 2), (3, 0)], ["reflect", "circular"])
+    upstream = torch.tensor(distinct(y.shape), dtype=dtype, device=device)
+    y.backward(upstream)
+    assert len(launches) == 2
+    assert_same(
+        y, np.pad(np.pad(x.detach().cpu(), [(1, 2), (0, 0)], "reflect"), [(0, 0), (3, 0)], "wrap")
+    )
+    exact = anypad.pad_adjoint(
+        upstream.double().cpu().numpy(), [(1, 2), (3, 0)], ["reflect", "wrap"]
+    )
+    torch.testing.assert_close(x.grad.cpu(), torch.tensor(exact).to(dtype))
+
+
+def test_offsets_beyond_32_bits(device, launches):
+    x = torch.empty(2**31 + 8, dtype=torch.uint8, device=device)[:: 2**30]  # Barely touched.
+    x.copy_(torch.tensor([1, 2, 3]))
+    assert anypad.pad(x, 1, "circular").tolist() == [3, 1, 2, 3, 1]
+    assert str(launches[0].arguments[-1]) == "int64"
+
+
+@pytest.mark.gpu
+@examples(0.5)
+@given(jobs(EVERY))
+def test_the_portable_engine_on_a_gpu(job):
+    x = job.data()
+    assert_close(anypad.pad(torch.tensor(x, device="cuda"), job.widths, job.modes), job.expected(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_kernels_compile(capability, tmp_path):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    script = os.path.join(os.path.dirname(__file__), "compile_kernels.py")
+    subprocess.run([sys.executable, script, str(capability)], env=environment, check=True)
+    programs = [path.read_text() for path in tmp_path.rglob("*.ptx")]
+    assert len(programs) == len(list(tmp_path.rglob("*.cubin"))) == 6
+    assert all(f".target sm_{capability}" in ptx and "atom." not in ptx for ptx in programs)

@@ -1,0 +1,85 @@
+"""Every example in the manual and in the docstrings runs, and every link leads somewhere."""
+
+import doctest
+import re
+import subprocess
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import zarr
+from PIL import Image
+
+import anypad
+import anypad.audit
+import anypad.compat
+import anypad.nn
+from docs import generate
+
+ROOT = Path(__file__).parents[2]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+MODULES = [anypad, anypad.nn, anypad.compat, anypad.audit]
+PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
+
+
+def run_examples(text, name, names):
+    test = doctest.DocTestParser().get_doctest(text, {}, name, name, 0)
+    test.globs = names
+    results = doctest.DocTestRunner().run(test, clear_globs=False)
+    assert results.attempted > 0 and results.failed == 0
+    return {word for example in test.examples for word in re.findall(r"\w+", example.source)}
+
+
+def run_command(command, cli):
+    if command.startswith("anypad "):
+        cli.ok(command.removeprefix("anypad "))
+    elif command.startswith("make "):  # The tests cannot run themselves, so it is a dry run.
+        subprocess.run(f"{command} --dry-run", shell=True, cwd=ROOT, check=True)
+    else:  # test_packaging.py installs.
+        extras = re.fullmatch(r'pip install "?\.(?:\[(.*)\]")?', command)[1]
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        assert set(extras.split(",") if extras else []) <= set(project["optional-dependencies"])
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_docstring(name):
+    assert name in run_examples(PUBLIC[name].__doc__, name, {"np": np, "torch": torch, **PUBLIC})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, cli, request):
+    np.save("field.npy", np.ones((4, 6)))
+    zarr.create_array("ocean.zarr", data=np.ones((4, 6)), dimension_names=("lat", "lon"))
+    Image.new("RGB", (6, 4)).save("photo.jpg")
+    text, names = page.read_text(), {"__name__": "manual"}
+    if "tcp://scheduler:8786" in text:
+        address = request.getfixturevalue("client").scheduler.address
+        text = text.replace("tcp://scheduler:8786", address)
+    for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S):
+        if language == "sh":
+            for line in code.splitlines():
+                run_command(line.partition("  #")[0].strip(), cli)
+        elif language == "python":
+            exec(code, names)
+        else:
+            assert language == "pycon"
+            run_examples(code.replace("\n\n", "\n<BLANKLINE>\n"), page.name, names)
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists()
+
+
+def test_the_reference_lists_every_name():
+    listed = set()
+    for line in (ROOT / "docs/api.md").read_text().partition("## Environment")[0].splitlines():
+        # A name counts where it opens a piece of code, in a table's first column or as a mode.
+        cell = line.split("|")[1] if line.startswith("| `") else line * ("mode classes" in line)
+        names = re.findall(r"(?:^|\s)`(?:anypad\.\w+\.)?(\w+)[`(]", cell)
+        ranks = ["1d", "2d", "3d"] if "each `1d`, `2d` and `3d`" in cell else [""]
+        listed |= {name + rank for name in names for rank in ranks}
+    assert set(PUBLIC) - listed == set()
+
+
+def test_the_table_of_modes_is_current():
+    assert generate.table_of_modes() in (ROOT / "docs/modes.md").read_text()
