@@ -213,6 +213,10 @@ void Program::add_sum(Job& job, int format) {
   require(job.views.size() == 2 && format >= 0, "it cannot sum these views");
   View &sums = job.views[0], &gradient = job.views[1];
   Geometry geometry = geometry_of(job, sums, gradient, item_, true);
+  Index dense = geometry.cell;
+  for (auto axis = geometry.axes.rbegin(); axis != geometry.axes.rend(); dense *= axis++->size) {
+    if (axis->size == 1) axis->stride = dense;  // It came with any stride at all.
+  }
   needs.add(sums.buffer, sums.offset, geometry.source, true);
   needs.add(gradient.buffer, gradient.offset, geometry.padded, false);
   auto sum = std::make_shared<const AdjointSum>(std::move(geometry), Float(format),

@@ -173,7 +173,7 @@ def test_calls_go_on_without_pytorchs_private_names():
         places = [(torch._C, name) for name in [*names.split(), "DispatchKey"]]
         places += [(torch._C, "_dispatch_tls_is_dispatch_key_included"), (None, None)]
         for place, name in places:
-            for module in [m for m in sys.modules if m.startswith("anypad._backends.torch.backend")]:
+            for module in [m for m in sys.modules if m.startswith("anypad._backends.torch")]:
                 del sys.modules[module]
                 vars(anypad._backends).pop(module.rpartition(".")[2], None)
             kept = place and vars(place).pop(name)

@@ -31,6 +31,43 @@ def test_a_wall_profile_gives_each_line_its_own_fill(asarray, make, first, corne
     assert_close(padded, np.array(expected))
 
 
+def test_a_profile_of_the_padded_length_gives_exact_corners(asarray):
+    h = 0.25
+    y, x = np.meshgrid((np.arange(-1, 5) + 0.5) * h, (np.arange(-1, 9) + 0.5) * h, indexing="ij")
+    field, inner = 1 + y + 2 * x, x[:1, 1:-1]
+    rows = Sides(*[Dirichlet(asarray(1 + wall + 2 * inner)) for wall in (0, 1)])
+    columns = Sides(*[Dirichlet(asarray(1 + y[:, :1] + 2 * wall)) for wall in (0, 2)])
+    assert_close(pad(asarray(field[1:-1, 1:-1]), 1, [rows, columns]), field)
+
+
+def test_a_constant_may_have_a_value_for_each_layer(asarray):
+    found = pad(asarray([3.0, 5.0, 9.0]), (2, 0), value=np.array([7.0, 8.0]))
+    assert_same(found, np.array([7.0, 8, 3, 5, 9]))
+    x, layers = distinct((2, 3)), distinct((2, 2), 1)
+    assert_same(pad(asarray(x), {1: 2}, value=asarray(layers)), np.hstack([layers, x, layers]))
+    with pytest.raises(ValueError, match="along axis 1 must be 1 or 3"):
+        pad(asarray(x), {1: (2, 3)}, value=layers)
+    with pytest.raises(ValueError, match="along axis 1 must be 1$"):
+        pad(asarray(x), {1: 2}, Dirichlet(layers))
+
+
+@pytest.mark.parametrize("make", WITH_FILLS)
+def test_a_fill_broadcasts_from_the_last_axis(asarray, make):
+    x, profile = distinct((2, 4, 3)), distinct((4, 1), 1)
+    expected = pad(x, 1, ["circular", "reflect", make(profile[None])])
+    assert_close(pad(asarray(x), 1, ["circular", "reflect", make(profile)]), expected)
+
+
+@pytest.mark.parametrize("make", WITH_FILLS)
+@pytest.mark.parametrize("first", ["circular", "reflect", "extrapolate"])
+@pytest.mark.parametrize("rows", [(-1, 2), (3, -5), (-5, 3)])
+def test_a_profile_is_cropped_with_the_data(asarray, make, first, rows):
+    x, profile = distinct((4, 3)), distinct((4, 1), 1)
+    whole = pad(x, [(3, 3), (1, 2)], [first, make(profile)])
+    found = pad(asarray(x), [rows, (1, 2)], [first, make(asarray(profile))])
+    assert_close(found, whole[3 - rows[0] : 7 + rows[1]])
+
+
 def test_a_later_axis_pads_the_profile_too(asarray):
     x, profile = distinct((2, 3)), distinct((1, 3), 1)
     padded = pad(asarray(x), 1, [Constant(profile), "reflect"])

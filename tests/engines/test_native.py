@@ -51,7 +51,7 @@ def threads(count):
 
 @examples(3)
 @given(batched_jobs(), st.sampled_from(ITEMS), st.booleans(), st.data())
-def test_moves(isa, job, dtype, is_dense, data):
+def test_copies(isa, job, dtype, is_dense, data):
     x = job.data("int64").astype(dtype)
     if dtype[0] == "S":
         text = [
@@ -142,54 +142,103 @@ def test_concurrent_calls(mutable):
         assert all(pool.map(work, range(60)))
 
 
-def axis(size=4, padded=4, stride=4, segments=((0, 4, [(0, 1, 4)]),)):
-    return size, padded, stride, stride, list(segments)
+def view(buffer, *, stride=4, size=4, first=0, offset=0, segments=()):
+    """Each segment is a length, a phase and runs. csrc/program.h describes the code."""
+    code = [buffer, offset, stride, size, first, len(segments)]
+    for length, phase, runs in segments:
+        code += [length, phase, len(runs), *itertools.chain(*runs)]
+    return code
+
+
+COPY, ADJOINT_SUM, WEIGHTED_SUM, RAMP, MEAN = range(5)
+ONE = view(-1, stride=0, offset=4)
+
+
+def program(kind, *views, axis=-1, length=4):
+    """One job on four float32 cells, with two buffers passed in."""
+    code = [4, 2, 2, 0, kind, 0, axis, 1, 1, length, len(views), *itertools.chain(*views)]
+    return _native.Program(code, np.array([0, 1], "f4").tobytes(), "baseline")
+
+
+def one_thread():
+    return 1, False
+
+
+@pytest.mark.parametrize("kind", [COPY, ADJOINT_SUM])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"size": 0},
+        {"size": -1},
+        {"first": 1},
+        {"first": -1},
+        {"stride": 2**62},
+        {"offset": 2**62},
+        {"segments": [(3, 0, [(0, 1, 3)])]},
+        {"segments": [(3, 0, [(0, 1, 3)]), (2, 0, [(0, 1, 2)])]},
+        {"segments": [(4, 0, [(1, 1, 4)])]},
+        {"segments": [(4, 0, [(2, -1, 4)])]},
+        {"segments": [(4, 0, [(0, 1, 0)])]},
+        {"segments": [(4, 0, [(0, 2, 4)])]},
+        {"segments": [(4, 0, [(-1, 1, 4)])]},
+        {"segments": [(4, 4, [(0, 1, 4)])]},
+    ],
+)
+def test_a_bad_view_is_refused(kind, bad):
+    views = [view(1), view(0, **bad)] if kind == COPY else [view(0, **bad), view(1)]
+    with pytest.raises(ValueError):
+        program(kind, *views)
 
 
 @pytest.mark.parametrize(
-    "axes",
+    "make",
     [
-        [],
-        [axis(size=0)],
-        [axis(segments=[])],
-        [axis(segments=[(1, 4, [(0, 1, 4)])])],
-        [axis(segments=[(-1, 4, [(0, 1, 4)])])],
-        [axis(segments=[(0, 4, [])])],
-        [axis(segments=[(0, 4, [(1, 1, 4)])])],
-        [axis(segments=[(0, 4, [(2, -1, 4)])])],
-        [axis(segments=[(0, 4, [(0, 1, 0)])])],
-        [axis(segments=[(0, 4, [(-1, 1, 4)])])],
-        [axis(segments=[(0, 3, [(0, 1, 3)]), (2, 2, [(0, 1, 2)])])],
-        [axis(stride=2**62)],
-        [axis(size=2**40, stride=0)] * 2,
+        lambda: _native.Program([4, 2], bytes(4), "baseline"),
+        lambda: program(5, view(1), view(0)),
+        lambda: program(COPY, view(1)),
+        lambda: program(COPY, view(1), view(0)[:-1]),
+        lambda: program(COPY, view(-1, size=2), view(0), length=2),
+        lambda: program(COPY, view(1), view(-1)),
+        lambda: program(COPY, view(2, offset=-4), view(0)),
+        lambda: program(WEIGHTED_SUM, view(1), view(0)),
+        lambda: program(WEIGHTED_SUM, view(1), *[view(0), ONE] * 9),
+        lambda: program(RAMP, view(1), view(0)),
+        lambda: program(MEAN, view(1, stride=0), view(0)),
     ],
 )
-def test_a_bad_geometry_is_refused(axes):
+def test_a_bad_program_is_refused(make):
     with pytest.raises(ValueError):
-        _native.Move(axes, 4, 4, "baseline")
-    with pytest.raises(ValueError):
-        _native.Fold(axes, 4, _native.Float.float32, False, "baseline")
+        make()
 
 
-def test_a_job_refuses_arrays_that_do_not_hold_it():
-    move = _native.Move([axis()], 4, 4, "baseline")
-    fold = _native.Fold([axis()], 4, _native.Float.float32, False, "baseline")
-    blend = _native.Blend([(1, 0)], [(12, [(0, 1.0)], 0.0, False)], _native.Float.float32)
-    good = np.zeros(4, "f4")
-    short = [good[:3], good[::-1], good[:0], np.zeros(4, object), torch.to_dlpack(torch.zeros(3))]
-    for bad, run in itertools.product(
-        short,
-        [
-            lambda bad: move.run(bad, good, bytes(4), 1, False),
-            lambda bad: move.run(good, bad, bytes(4), 1, False),
-            lambda bad: fold.run(bad, good, 1, False),
-            lambda bad: fold.run(good, bad, 1, False),
-            lambda bad: blend.run(bad, (0, 0), 1, False),
-        ],
-    ):
+@pytest.mark.parametrize(
+    ("job", "expected"),
+    [
+        (program(COPY, view(1), view(0)), [1, 2, 4, 9]),
+        (program(COPY, view(1), view(0), axis=0), [1, 2, 4, 9]),
+        (program(ADJOINT_SUM, view(1), view(0)), [1, 2, 4, 9]),
+        (program(WEIGHTED_SUM, view(1), *[view(0), ONE] * 2), [2, 4, 8, 18]),
+        (program(RAMP, view(1), ONE, ONE, view(0)), [1, 2, 4, 9]),
+        (program(MEAN, view(1, stride=0, offset=12), view(0), axis=0), [0, 0, 0, 4]),
+    ],
+)
+def test_a_job_refuses_arrays_that_do_not_hold_it(job, expected):
+    x, y = np.array([1, 2, 4, 9], "f4"), np.zeros(4, "f4")
+    short = [y[:3], y[::-1], y[:0], np.zeros(4, object), torch.to_dlpack(torch.zeros(3))]
+    for arrays in [(x,), *[(bad, y) for bad in short], *[(x, bad) for bad in short]]:
         with pytest.raises(ValueError):
-            run(bad)
-    with pytest.raises(ValueError, match="one item"):
-        move.run(good, good.copy(), bytes(3), 1, False)
+            job.run(one_thread, *arrays)
     with pytest.raises(BufferError):
-        move.run(good, bytes(16), bytes(4), 1, False)
+        job.run(one_thread, x, bytes(16))
+    assert not y.any()
+    job.run(one_thread, x, y)
+    assert y.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("instructions", "outputs"),
+    [([(0, 1, 0)], [[]]), ([(2, 0, 0)], [[]]), ([(1, 0, 0), (99, 0, 0)], [[]]), ([], [[0]])],
+)
+def test_a_bad_tape_is_refused(instructions, outputs):
+    with pytest.raises(ValueError):
+        _native.Templates().add(instructions, 1, outputs, b"", "baseline", None)

@@ -1,4 +1,4 @@
-"""Imports flow one way, and each library's private names stand in one file."""
+"""Imports flow one way, engines know no single mode, and private names stand in one file each."""
 
 import ast
 import graphlib
@@ -61,6 +61,18 @@ def test_no_module_imports_from_a_higher_layer():
 )
 def test_each_form_of_import_is_seen(line):
     assert imports_from_above("anypad._spec.plan", ast.parse(f"def late():\n    {line}"))
+
+
+def test_no_engine_or_backend_knows_a_single_mode():
+    """They see the kinds of mode in `base`, and the cycles that modes are made of."""
+    known = {
+        module
+        for name, tree in TREES.items()
+        if name.startswith(("anypad._engines", "anypad._backends"))
+        for module in our_modules(tree)
+        if module.startswith("anypad._spec.modes")
+    }
+    assert known == {"anypad._spec.modes.base", "anypad._spec.modes.cycles"}
 
 
 def is_private(name):

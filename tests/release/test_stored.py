@@ -1,10 +1,11 @@
 """What a release stored opens in every later one.
 
 Each file in stored/ was written by the release that it is named after, and is never changed.
-`python tests/test_stored.py` adds those that the installed version lacks.
+`python tests/release/test_stored.py` adds those that the installed version lacks.
 """
 
 import importlib.metadata
+import io
 import pickle
 from functools import partial
 from pathlib import Path
@@ -119,6 +120,20 @@ def test_pickles_name_no_private_module(tmp_path):
         "anypad",
         "anypad.nn",
     }
+
+
+def test_pickled_functions_and_reports_name_no_private_module():
+    named = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(module)
+            return super().find_class(module, name)
+
+    file = io.BytesIO()
+    store_objects(file)
+    Unpickler(io.BytesIO(file.getvalue())).load()
+    assert {name for name in named if "anypad" in name} == {m.__name__ for m in MODULES}
 
 
 def store_layers(file):

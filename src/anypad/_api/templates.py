@@ -13,7 +13,7 @@ from anypad._engines.native.engine import Native
 from anypad._engines.native.programs import encode
 from anypad._layout import Layout, dense_strides, overlaps_itself
 from anypad._spec.arguments import Dimensions
-from anypad._spec.fills import distinct_fills, read_fill, read_fills
+from anypad._spec.fills import Fills, distinct_fills, read_fill, read_fills
 from anypad._spec.modes.copying import ZEROS
 from anypad._spec.modes.names import Sides
 from anypad._steps.kinds import FIRST_FILL, Action
@@ -68,7 +68,11 @@ def make_template(
     if out is not None and out.shape != plan.padded_shape:
         return Template(None)
 
-    fills = read_fills(plan, request.modes, lambda fill: _read_fill(fill, kit))
+    fills: Fills = {}
+    if action == "pad_adjoint":
+        slots = []
+    else:
+        fills = read_fills(plan, request.modes, lambda fill: _read_fill(fill, kit))
     literals = [fill for fill in distinct_fills(fills) if not isinstance(fill, Slot)]
     operands = [*slots, *literals]
     actions: Sequence[Action] | None
@@ -158,7 +162,7 @@ def _allocating_binder(
     def bind_adjoint(program: Any, shape: Shape, strides: Shape) -> Bound:
         def pad_adjoint(y: Array, _: None, *fills: object) -> Array:
             x = allocate(y, shape, strides)
-            program.run(team, export(x), export(y), *fills, *fixed)
+            program.run(team, export(x), export(y))
             return x
 
         return pad_adjoint

@@ -16,6 +16,7 @@ from anypad._types import Array
 # The limits of a sweep, in csrc/sweep.h.
 _MAX_RANK = 15
 _MAX_TERMS = 8
+_MAX_ADDENDS = 64  # It adds them one by one in the dtype itself, which costs float32 digits.
 _MAX_PERIODS = 64  # It lists its runs, so along an axis other than the border's there must be few.
 
 
@@ -58,14 +59,8 @@ class Native:
             return False
         if isinstance(action, Ramp) and not mode.is_straight:
             return False
-        if isinstance(action, Transposed):  # It adds in the dtype itself, so sums must be short.
-            spans = [
-                action.read.buffer.box[action.read.source_axis(a)] for a in range(len(step.box))
-            ]
-            if any(
-                span is None and n > LONG_SUM for span, n in zip(spans, step.shape, strict=True)
-            ):
-                return False
+        if isinstance(action, Transposed) and self.dtype.bits < 64 and _addends(action) > _MAX_ADDENDS:
+            return False
         if border is not None and not isinstance(step, Summary) and border.width > LONG_SUM:
             return False  # A table holds the weights.
         return len(step.reads) <= _MAX_TERMS and all(
@@ -90,6 +85,18 @@ class Native:
         if is_whole:
             return lambda x, y: run(team, export(x), export(y), *cells)
         return lambda x, y, *more: run(team, export(x), export(y), *cells, *map(export, more))
+
+
+def _addends(action: Transposed) -> int:
+    """About how many cells it adds to any one."""
+    read, count = action.read, 1
+    tracks = dict(read.tracks)
+    for axis, length in enumerate(action.step.shape):
+        if read.buffer.box[read.source_axis(axis)] is None:
+            count *= length
+        elif axis in tracks:
+            count *= 1 + length // period_of(tracks[axis][0].cycle)
+    return count
 
 
 def touches_x(action: Action) -> bool:

@@ -1,0 +1,28 @@
+"""The steps of a call on a NumPy array as text, for people who read or change the core."""
+
+import numpy as np
+
+from anypad._api import requests
+from anypad._backends.mutable import adjoint_actions
+from anypad._backends.numpy.backend import NUMPY
+from anypad._spec.fills import distinct_fills
+from anypad._spec.modes.names import Modes
+from anypad._steps.printing import format_steps
+from anypad._steps.schedule import schedule
+from anypad._types import Widths
+
+
+def steps_of(x: np.ndarray, widths: Widths, mode: Modes, *, adjoint: bool = False) -> str:
+    """What `pad`, or `pad_adjoint`, hands to the engine."""
+    kit, engine = NUMPY.toolkit(x), NUMPY.engine(x)
+    read = requests.read_adjoint if adjoint else requests.read_pad
+    request = read(requests.Subject(x.shape, NUMPY.dimensions(x), kit), (widths, mode, None, None))
+    plan = requests.plan_of(request, kit)
+    if adjoint:
+        actions = adjoint_actions(plan, kit, engine, x.strides)
+        if actions is None:
+            return steps_of(kit.for_sums(x), widths, mode, adjoint=True)
+        return format_steps(actions)
+    fills = requests.fills_of(NUMPY, x, plan, request.modes, kit)
+    fuses = engine.fuses if engine else 0
+    return format_steps(schedule(plan, fills, distinct_fills(fills), fuses=fuses))
