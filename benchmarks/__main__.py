@@ -11,6 +11,7 @@ from anypad import _settings
 DEFAULT = {
     "core": "core",
     "one_thread": "core",
+    "first_calls": "first_calls",
     "beyond": "beyond",
     "training": "beyond",
     "sweep": "sweep",

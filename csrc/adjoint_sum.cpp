@@ -77,7 +77,7 @@ struct AdjointSum::Walk {
         if (run.length <= 0) return;
         Stream stream{padded + (at + skipped) * axis.padded_stride, axis.padded_stride,
                       sums + (run.source - owned.begin) * stride, run.step * stride, run.length};
-        if (is_row) return job.sums_.add(stream, job.geometry.cell / job.sums_.item_bytes);
+        if (is_row) return job.sums_.add(stream, job.geometry.packet / job.sums_.item_bytes);
         add_blocks(level, stream, run.step == 1, assign);
       });
     };
@@ -93,12 +93,12 @@ AdjointSum::AdjointSum(Geometry given, Float format, bool is_long, const Kernels
       sums_((is_long ? kernels.long_sums : kernels.sums)[int(format)]),
       wide_(kernels.sums[int(format == Float::kFloat64 ? format : Float::kFloat32)]),
       widening_(sums_.sum_bytes / sums_.item_bytes) {
-  require(geometry.cell % sums_.item_bytes == 0 && geometry.cell * widening_ <= kTaskBytes,
-          "a cell is too large or not a whole number of floats");
+  require(geometry.packet % sums_.item_bytes == 0 && geometry.packet * widening_ <= kTaskBytes,
+          "a packet is too large or not a whole number of floats");
   const std::vector<Axis>& axes = geometry.axes;
   std::vector<Index> sizes(axes.size());
-  Index dense = geometry.cell;
-  bytes = geometry.cell;
+  Index dense = geometry.packet;
+  bytes = geometry.packet;
   for (int level = geometry.rank() - 1; level >= 0; --level) {
     require(axes[level].stride == dense, "the sums are not dense");
     sizes[level] = axes[level].size;

@@ -8,33 +8,33 @@ namespace {
 
 constexpr Index kCacheLine = 64;
 
-// Two moves of a fixed size, which may overlap, cover any cell of up to twice that size.
+// Two moves of a fixed size, which may overlap, cover any packet of up to twice that size.
 template <int kSize, bool kExact>
-void copy_small(const Stream cells, const Index cell) {
-  for (Index i = 0; i < cells.count; ++i) {
-    const char* from = cells.from + i * cells.from_stride;
-    char* to = cells.to + i * cells.to_stride;
+void copy_small(const Stream packets, const Index packet) {
+  for (Index i = 0; i < packets.count; ++i) {
+    const char* from = packets.from + i * packets.from_stride;
+    char* to = packets.to + i * packets.to_stride;
     std::memmove(to, from, kSize);
-    if (!kExact) std::memmove(to + cell - kSize, from + cell - kSize, kSize);
+    if (!kExact) std::memmove(to + packet - kSize, from + packet - kSize, kSize);
   }
 }
 
 }  // namespace
 
-void copy_cells(const Stream& cells, const Index cell) {
-  if (cells.from_stride == cell && cells.to_stride == cell) {
-    std::memmove(cells.to, cells.from, cells.count * cell);
+void copy_packets(const Stream& packets, const Index packet) {
+  if (packets.from_stride == packet && packets.to_stride == packet) {
+    std::memmove(packets.to, packets.from, packets.count * packet);
     return;
   }
-  if (cell == 1) return copy_small<1, true>(cells, cell);
-  if (cell == 2) return copy_small<2, true>(cells, cell);
-  if (cell == 3) return copy_small<2, false>(cells, cell);
-  if (cell == 4) return copy_small<4, true>(cells, cell);
-  if (cell < 8) return copy_small<4, false>(cells, cell);
-  if (cell == 8) return copy_small<8, true>(cells, cell);
-  if (cell <= 16) return copy_small<8, false>(cells, cell);
-  for (Index i = 0; i < cells.count; ++i) {
-    std::memmove(cells.to + i * cells.to_stride, cells.from + i * cells.from_stride, cell);
+  if (packet == 1) return copy_small<1, true>(packets, packet);
+  if (packet == 2) return copy_small<2, true>(packets, packet);
+  if (packet == 3) return copy_small<2, false>(packets, packet);
+  if (packet == 4) return copy_small<4, true>(packets, packet);
+  if (packet < 8) return copy_small<4, false>(packets, packet);
+  if (packet == 8) return copy_small<8, true>(packets, packet);
+  if (packet <= 16) return copy_small<8, false>(packets, packet);
+  for (Index i = 0; i < packets.count; ++i) {
+    std::memmove(packets.to + i * packets.to_stride, packets.from + i * packets.from_stride, packet);
   }
 }
 
@@ -64,11 +64,11 @@ struct Copy::Walk {
     }
   }
 
-  void write_row(const Stream& cells) const {
-    const Index cell = job.geometry.cell;
-    if (cells.from) return copy_cells(cells, cell);
-    fill_bytes(cells.to, cell);
-    copy_cells({cells.to, 0, cells.to + cells.to_stride, cells.to_stride, cells.count - 1}, cell);
+  void write_row(const Stream& packets) const {
+    const Index packet = job.geometry.packet;
+    if (packets.from) return copy_packets(packets, packet);
+    fill_bytes(packets.to, packet);
+    copy_packets({packets.to, 0, packets.to + packets.to_stride, packets.to_stride, packets.count - 1}, packet);
   }
 
   void write_blocks(int level, Stream& blocks, bool consecutive) const {
@@ -116,9 +116,9 @@ struct Copy::Walk {
 
 Copy::Copy(Geometry given, Index item, const Kernels& kernels, bool with_tables)
     : geometry(std::move(given)), item_(item), kernels_(kernels), dense_level_(geometry.rank()) {
-  require(item > 0 && geometry.cell % item == 0, "a cell is not a whole number of items");
+  require(item > 0 && geometry.packet % item == 0, "a packet is not a whole number of items");
   const std::vector<Axis>& axes = geometry.axes;
-  for (Index stride = geometry.cell; dense_level_ > 0; stride *= axes[--dense_level_].padded_size) {
+  for (Index stride = geometry.packet; dense_level_ > 0; stride *= axes[--dense_level_].padded_size) {
     const Axis& axis = axes[dense_level_ - 1];
     if (axis.padded_stride != stride || axis.covered() != axis.padded_size) break;
   }
@@ -130,8 +130,8 @@ Copy::Copy(Geometry given, Index item, const Kernels& kernels, bool with_tables)
 
   std::vector<Index> sizes;
   for (const Axis& axis : axes) sizes.push_back(axis.padded_size);
-  // A cell far from its neighbours costs a whole cache line.
-  bytes = std::max(geometry.cell, std::min(std::abs(axes.back().padded_stride), kCacheLine));
+  // A packet far from its neighbours costs a whole cache line.
+  bytes = std::max(geometry.packet, std::min(std::abs(axes.back().padded_stride), kCacheLine));
   for (int level = geometry.rank() - 1; level >= 0; --level) {
     if (bytes <= kTaskBytes || level >= std::min(tables_.level, geometry.rank() - 1)) {
       const Index group = tables_.group(level);

@@ -12,8 +12,8 @@ namespace anypad {
 // It wins on wide borders, however short the axis that they repeat.
 void repeat(char* bytes, Index period, Index total);
 
-// The general copy: any strides, any cell. It wins on long rows, where it is one memmove.
-void copy_cells(const Stream& cells, Index cell);
+// The general copy: any strides, any packet. It wins on long rows, where it is one memmove.
+void copy_packets(const Stream& packets, Index packet);
 
 class Copy {
  public:

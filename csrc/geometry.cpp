@@ -50,10 +50,10 @@ Index Axis::covered() const {
   return cells;
 }
 
-Geometry::Geometry(std::vector<Axis> given, Index cell)
-    : axes(std::move(given)), cell(cell), source{0, cell}, padded{0, cell} {
-  require(within(Index(axes.size()), 1, kMaxRank) && within(cell, 1, kLimit), "bad rank or cell");
-  Index bytes = cell, padded_bytes = cell;
+Geometry::Geometry(std::vector<Axis> given, Index packet)
+    : axes(std::move(given)), packet(packet), source{0, packet}, padded{0, packet} {
+  require(within(Index(axes.size()), 1, kMaxRank) && within(packet, 1, kLimit), "bad rank or packet");
+  Index bytes = packet, padded_bytes = packet;
   for (Axis& axis : axes) {
     bytes = checked_product(bytes, axis.size);
     padded_bytes = checked_product(padded_bytes, axis.padded_size);

@@ -69,13 +69,13 @@ struct Axis {
   Index covered() const;
 };
 
-// Axes from outermost to innermost, over cells of `cell` contiguous bytes.
+// Axes from outermost to innermost, over packets: cells that lie together, in `packet` bytes.
 struct Geometry {
-  Geometry(std::vector<Axis> axes, Index cell);
+  Geometry(std::vector<Axis> axes, Index packet);
   int rank() const { return int(axes.size()); }
 
   std::vector<Axis> axes;
-  Index cell;
+  Index packet;
   Extent source, padded;
 };
 

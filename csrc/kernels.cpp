@@ -75,20 +75,20 @@ struct InDouble {
   static Item round(Sum sum) { return Format::round(float(sum)); }
 };
 
-// The general sum: any strides, any cell. It wins on long rows, where it is one vector loop.
+// The general sum: any strides, any packet. It wins on long rows, where it is one vector loop.
 template <class Format>
 void add(const Stream& stream, Index floats) {
-  Stream cells = stream;
+  Stream packets = stream;
   using Item = typename Format::Item;
   using Sum = typename Format::Sum;
-  if (cells.from_stride == floats * Index{sizeof(Item)} &&
-      cells.to_stride == floats * Index{sizeof(Sum)}) {
-    floats *= cells.count;
-    cells.count = 1;
+  if (packets.from_stride == floats * Index{sizeof(Item)} &&
+      packets.to_stride == floats * Index{sizeof(Sum)}) {
+    floats *= packets.count;
+    packets.count = 1;
   }
-  for (Index cell = 0; cell < cells.count; ++cell) {
-    const char* from = cells.from + cell * cells.from_stride;
-    char* to = cells.to + cell * cells.to_stride;
+  for (Index packet = 0; packet < packets.count; ++packet) {
+    const char* from = packets.from + packet * packets.from_stride;
+    char* to = packets.to + packet * packets.to_stride;
     for (Index i = 0; i < floats; ++i, from += sizeof(Item), to += sizeof(Sum)) {
       store(to, load<Sum>(to) + Format::widen(load<Item>(from)));
     }

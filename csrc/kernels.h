@@ -35,7 +35,7 @@ struct Recipe {
   Row row;
 };
 
-// `count` blocks or cells, and the bytes between them on each side. Pass it by reference: a copy
+// `count` blocks or packets, and the bytes between them on each side. Pass it by reference: a copy
 // reads back fresh stores in wider pieces, which stalls until the last block has reached the cache.
 struct Stream {
   const char* from;
@@ -48,7 +48,7 @@ enum class Float { kFloat16, kBfloat16, kFloat32, kFloat64 };
 
 struct SumKernels {
   void (*gather)(const Recipe&, const Stream&);  // Null if there are no recipes.
-  void (*add)(const Stream&, Index floats_per_cell);
+  void (*add)(const Stream&, Index floats_per_packet);
   void (*round)(const char* sums, char* to, Index count);
   // For each line of the stream, the mean of `depth` items that lie `stride` apart.
   void (*mean)(const Stream&, Index stride, Index depth);

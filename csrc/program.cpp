@@ -6,7 +6,7 @@ namespace anypad {
 namespace {
 
 constexpr Index kMaxBuffers = 1 << 20, kMaxCount = 64;
-constexpr Index kMaxCellBytes = 4096;  // A longer stretch stays a loop, so that threads share it.
+constexpr Index kMaxPacketBytes = 4096;  // A longer stretch stays a loop, so that threads share it.
 constexpr Index kThin = 16;            // A wider border is worth the setup of a copy of its own.
 
 class Reader {
@@ -129,14 +129,14 @@ Geometry geometry_of(const Job& job, View& source, View& padded, Index item, boo
     }
     axes.push_back(std::move(axis));
   }
-  Index cell = item;  // Channels that lie together move as one.
+  Index packet = item;  // Channels that lie together move as one.
   if (axes.size() > 1 && is_plain(axes.back()) && axes.back().stride == item &&
-      axes.back().padded_stride == item && axes.back().size <= kMaxCellBytes / item) {
-    cell *= axes.back().size;
+      axes.back().padded_stride == item && axes.back().size <= kMaxPacketBytes / item) {
+    packet *= axes.back().size;
     axes.pop_back();
   }
-  if (axes.empty()) axes.push_back({1, 1, cell, cell, {straight(0, 1)}});
-  return {std::move(axes), cell};
+  if (axes.empty()) axes.push_back({1, 1, packet, packet, {straight(0, 1)}});
+  return {std::move(axes), packet};
 }
 
 }  // namespace
@@ -213,7 +213,7 @@ void Program::add_sum(Job& job, int format) {
   require(job.views.size() == 2 && format >= 0, "it cannot sum these views");
   View &sums = job.views[0], &gradient = job.views[1];
   Geometry geometry = geometry_of(job, sums, gradient, item_, true);
-  Index dense = geometry.cell;
+  Index dense = geometry.packet;
   for (auto axis = geometry.axes.rbegin(); axis != geometry.axes.rend(); dense *= axis++->size) {
     if (axis->size == 1) axis->stride = dense;  // It came with any stride at all.
   }

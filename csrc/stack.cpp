@@ -8,14 +8,14 @@ namespace anypad {
 
 void stack(const std::vector<Item>& items, char* batch, Index slot, std::string_view fill,
            Team team) {
-  const Index cell = Index(fill.size());
+  const Index item_bytes = Index(fill.size());
   const auto fill_bytes = [&](char* to, Index total) {
     if (total <= 0) return;
     if (fill.find_first_not_of(fill[0]) == fill.npos) return void(std::memset(to, fill[0], total));
-    std::memcpy(to, fill.data(), std::min(cell, total));
-    repeat(to, cell, total);
+    std::memcpy(to, fill.data(), std::min(item_bytes, total));
+    repeat(to, item_bytes, total);
   };
-  const Index piece = (kTaskBytes / cell + 1) * cell, pieces = (slot + piece - 1) / piece;
+  const Index piece = (kTaskBytes / item_bytes + 1) * item_bytes, pieces = (slot + piece - 1) / piece;
   const auto run_task = [&](Index task) {
     const Item& item = items[task / pieces];
     char* to = batch + task / pieces * slot;

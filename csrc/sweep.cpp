@@ -206,10 +206,10 @@ void Sweep::run_block(const Block& block, Range range, char* const* buffers) con
     for (int v = 0; v < views; ++v) loops[rank].strides[v] = block.operands[v].strides[axis];
     ++rank;
   }
-  Index cell = item_;  // A few channels that lie together are copied as one.
+  Index packet = item_;  // A few channels that lie together are copied as one.
   if (block.kind == Kind::kCopy && rank > 1 && loops[rank - 1].count < kLongLoop &&
       loops[rank - 1].strides[0] == item_ && loops[rank - 1].strides[1] == item_) {
-    cell *= loops[--rank].count;
+    packet *= loops[--rank].count;
   }
   if (rank == 0) loops[rank++] = {1, {}};
   // A short innermost loop is faster interchanged with a long one.
@@ -225,7 +225,7 @@ void Sweep::run_block(const Block& block, Range range, char* const* buffers) con
     const Stream cells{line.at[1], line.strides[1], line.at[0], line.strides[0], line.count};
     switch (block.kind) {
       case Kind::kCopy:
-        return copy_cells(cells, cell);
+        return copy_packets(cells, packet);
       case Kind::kMean:
         return kernels_->sums[format_].mean(cells, block.operands[1].strides[block.axis],
                                             block.lengths[block.axis]);

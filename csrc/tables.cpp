@@ -32,7 +32,7 @@ Tables::Tables(const Geometry& geometry, Direction direction, int outermost, Uni
     return (backward ? axis.padded_stride : axis.stride) % units.read == 0;
   };
   int outer = geometry.rank() - 1;
-  Index bytes = geometry.cell, padded_bytes = geometry.cell, repeats = 1;
+  Index bytes = geometry.packet, padded_bytes = geometry.packet, repeats = 1;
   for (const Axis& axis : geometry.axes) repeats *= axis.padded_size;
 
   const auto add = [&](auto compile, Index group) {
@@ -40,7 +40,7 @@ Tables::Tables(const Geometry& geometry, Direction direction, int outermost, Uni
     auto link = [&](Index source, Index padded) {
       const Index to = (backward ? source : padded) / units.read;
       const Index from = (backward ? padded : source) / units.read;
-      for (Index i = 0; i < geometry.cell / units.read; ++i) links.push_back({to + i, from + i});
+      for (Index i = 0; i < geometry.packet / units.read; ++i) links.push_back({to + i, from + i});
     };
     const Axis& axis = geometry.axes[outer];
     for (Index i = 0; i < group; ++i) {

@@ -109,11 +109,14 @@ def test_errors(call, error, message):
 
 
 def peak_bytes(call):
-    tracemalloc.start()
-    call()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
+    """The lesser of two runs, since one may import a module or grow one of Python's tables."""
+    peaks = []
+    for _ in range(2):
+        tracemalloc.start()
+        call()
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    return min(peaks)
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
@@ -123,8 +126,6 @@ def test_a_window_takes_about_its_own_size(setting, mode, start):
     x, own = np.broadcast_to(np.float32(1), (256, 256, 256)), 4 * 32**3
     setting("engine", "portable")
     lazy = da.from_array(x, chunks=64, name=False)
-    for source in (x, lazy):
-        window(source, start, 32, mode)  # The first call may import a library.
     assert peak_bytes(lambda: window(x, start, 32, mode)) < 8 * own
     assert peak_bytes(lambda: window(lazy, start, 32, mode).compute()) < 40 * own
     program = jax.make_jaxpr(lambda x: window(x, start, 32, mode))(x)

@@ -1,4 +1,4 @@
-"""Parts a call's arguments into their form, their sizes and their fills, and joins them again."""
+"""Splits a call's arguments into their form, their sizes and their fills, and joins them again."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

@@ -58,7 +58,7 @@ def pad(
 ) -> None:
     """Pad a .npy file, a Zarr array, or a PNG, JPEG or TIFF image.
 
-    Commas part axes, first axis first, and a colon parts before from after:
+    Separate axes with commas, first axis first, and before from after with a colon:
     --width 1:2,0:3 --mode replicate:0,circular. One entry serves every axis.
     """
     request = Request.parse(width, mode, value, axes, size, multiple_of, side)

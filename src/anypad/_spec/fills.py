@@ -30,7 +30,8 @@ def is_zero(fill: Any) -> bool:
 
 
 def shape_of(fill: Any) -> Shape:
-    return tuple(getattr(fill, "shape", ()))
+    """A number has none, but the stand-in of a recorded call is a number with one."""
+    return () if type(fill) in (bool, int, float, complex) else tuple(getattr(fill, "shape", ()))
 
 
 def distinct_fills(fills: Fills) -> list[Any]:

@@ -8,6 +8,7 @@ each border that is added to gets a thin scratch buffer.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from anypad._spec.plan import Plan
 from anypad._steps.kinds import (
@@ -16,6 +17,7 @@ from anypad._steps.kinds import (
     Buffer,
     Copy,
     Read,
+    Segment,
     Step,
     Transposed,
     X,
@@ -101,16 +103,23 @@ def in_place(plan: Plan, kit: Toolkit, *, fuses: int) -> list[Action]:
 def _crop(plan: Plan, kit: Toolkit, fuses: int) -> list[Step]:
     """Starts `x` as the gradient that lies on the data, with zeros where the data was cropped."""
 
-    def swapped(buffer: Buffer) -> Buffer:
-        numbers = {X: (Y, "y"), Y: (X, "x")}.get(buffer.number)
-        return buffer if numbers is None else Buffer(*numbers, buffer.box)  # type: ignore[arg-type]
+    # The reversed plan pads y, so its positions start at the first cell of y.
+    shifts = [-axis.before for axis in plan.axes]
+
+    def moved(box: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(s and (s[0] + by, s[1] + by) for s, by in zip(box, shifts, strict=True))
+
+    def segment(old: Segment, by: int) -> Segment:
+        cycle = tuple(run._replace(source=run.source + by) for run in old.cycle)
+        span = old.span[0] + by, old.span[1] + by
+        return replace(old, span=span, cycle=cycle, anchor=old.anchor + by)
+
+    def read(old: Read) -> Read:
+        tracks = [(a, tuple(segment(s, shifts[a]) for s in track)) for a, track in old.tracks]
+        return Read(output_of(plan), tuple(tracks)) if old.buffer.number == X else old
 
     return [
-        replace(
-            step,
-            target=swapped(step.target),
-            reads=tuple(replace(read, buffer=swapped(read.buffer)) for read in step.reads),
-        )
+        Copy(input_of(plan), moved(step.box), (read(step.reads[0]),), step.axis, step.is_after)
         for step in linear_steps(plan.reversed(kit), fuses=fuses)
     ]
 

@@ -10,7 +10,7 @@ from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.names import Sides, is_bare_number, resolve
 
-_FILL = "padding_fill"
+FILL_PREFIX = "padding_fill"
 
 
 def map_sides(mode: Any, change: Callable[[Any], Any]) -> Any:
@@ -72,17 +72,17 @@ def own_tensors(layer: nn.Module) -> list[str]:
 def register_fills(layer: nn.Module, mode: Any) -> None:
     """Make tensor fills follow `.to()`. Only a Parameter adds a key to the state_dict."""
     for name in own_tensors(layer):
-        if name.startswith(_FILL):
+        if name.startswith(FILL_PREFIX):
             delattr(layer, name)
     for index, side in enumerate(filter(_has_tensor, all_sides(mode))):
         if isinstance(side.fill, nn.Parameter):
-            layer.register_parameter(f"{_FILL}{index}", side.fill)
+            layer.register_parameter(f"{FILL_PREFIX}{index}", side.fill)
         else:
-            layer.register_buffer(f"{_FILL}{index}", side.fill, persistent=False)
+            layer.register_buffer(f"{FILL_PREFIX}{index}", side.fill, persistent=False)
 
 
 def with_registered_fills(layer: nn.Module, mode: Any) -> Any:
-    if not hasattr(layer, f"{_FILL}0"):
+    if not hasattr(layer, f"{FILL_PREFIX}0"):
         return mode
     seen: list[Any] = []
 
@@ -90,6 +90,6 @@ def with_registered_fills(layer: nn.Module, mode: Any) -> Any:
         if not _has_tensor(side):
             return side
         seen.append(side)
-        return side.with_fill(getattr(layer, f"{_FILL}{len(seen) - 1}"))
+        return side.with_fill(getattr(layer, f"{FILL_PREFIX}{len(seen) - 1}"))
 
     return map_sides(mode, current)

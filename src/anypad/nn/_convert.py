@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any, TypeVar
 
 from torch import nn
@@ -15,6 +16,7 @@ from anypad._spec.modes.names import Modes, resolve, sides_of
 from anypad.compat._torch import read_flat
 from anypad.nn import _conv, _conv_transpose, _pads, _pools
 from anypad.nn._boundary import (
+    FILL_PREFIX,
     all_sides,
     check_modes,
     is_partial,
@@ -26,12 +28,20 @@ from anypad.nn._windowed import Windowed
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FAMILIES = (_conv._Conv, _conv_transpose._ConvTranspose, _pools._MaxPool, _pools._AvgPool)
-# Each of our layers has PyTorch's as its last base.
-_WINDOWED = {ours.__bases__[-1]: ours for family in _FAMILIES for ours in family.__subclasses__()}
-_FLAT_PADS = {
-    kind: ours for ours in _pads.FlatPad.__subclasses__() for kind in (ours, ours.__bases__[-1])
+
+def _by_name(module: ModuleType, *names: str) -> dict[type, type]:
+    """PyTorch's layers of each rank, each with ours of the same name."""
+    ranked = [f"{name}{rank}d" for name in names for rank in (1, 2, 3)]
+    return {getattr(nn, name): getattr(module, name) for name in ranked}
+
+
+_WINDOWED = {
+    **_by_name(_conv, "Conv"),
+    **_by_name(_conv_transpose, "ConvTranspose"),
+    **_by_name(_pools, "MaxPool", "AvgPool"),
 }
+_PADS = _by_name(_pads, "ZeroPad", "ConstantPad", "ReflectionPad", "ReplicationPad", "CircularPad")
+_FLAT_PADS = {*_PADS, *_PADS.values()}
 
 
 class _UnchangeableError(Exception):
@@ -136,7 +146,7 @@ def _reset(layer: nn.Module) -> nn.Module | None:
 
 def _learns_fill(layer: nn.Module) -> bool:
     parameters = layer.named_parameters(recurse=False, remove_duplicate=False)
-    return any(name == "value" or "fill" in name for name, _ in parameters)
+    return any(name == "value" or name.startswith(FILL_PREFIX) for name, _ in parameters)
 
 
 def _pads_something(layer: nn.Module) -> bool:

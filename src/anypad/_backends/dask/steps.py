@@ -60,7 +60,9 @@ class OnDask(Functional):
         for axis, (length, usual) in enumerate(zip(shape, self.usual, strict=True)):
             if length != beside.shape[axis] or (step and axis == step.axis):
                 others = resized(tuple(chunks), axis, self.x.chunks[axis])
-                chunks[axis] = new_chunks(others, axis, length, usual, beside.itemsize, is_after)
+                chunks[axis] = new_chunks(
+                    others, axis, length, usual, beside.dtype.itemsize, is_after
+                )
         return chunks
 
     def make(self, step: Step, find: cells.Find, beside: Held | None) -> Array:
@@ -108,7 +110,7 @@ class OnDask(Functional):
         if not mode.sorts(self.kit.info):
             return self.kit.cast(mode.summarise(self.kit, lines, axis), lines.dtype)
         whole = lines.rechunk({axis: -1})  # Sorting needs whole lines.
-        if math.prod(map(max, whole.chunks)) * lines.itemsize > _MAX_SORTED_BYTES:
+        if math.prod(map(max, whole.chunks)) * lines.dtype.itemsize > _MAX_SORTED_BYTES:
             whole = lines.rechunk(resized(("auto",) * lines.ndim, axis, -1))
         task = functools.partial(tasks.summarise, mode=mode, axis=axis)
         return whole.map_blocks(task, chunks=resized(whole.chunks, axis, (1,)), meta=meta_of(lines))
@@ -165,10 +167,10 @@ class OnDask(Functional):
             for target in {target for box in boxes for target in targets.covering(box)}:
                 addends.setdefault(target, []).append((piece, index))
         for target in np.ndindex(sums.numblocks):
-            chunk, owed = layer.chunk(sums, target), addends.get(target, [])
+            chunk, pending = layer.chunk(sums, target), addends.get(target, [])
             box = tasks.without_broadcast(targets.box(target), held.box)
-            for first in range(0, len(owed), _ADDENDS_PER_TASK):
-                some = owed[first : first + _ADDENDS_PER_TASK]
+            for first in range(0, len(pending), _ADDENDS_PER_TASK):
+                some = pending[first : first + _ADDENDS_PER_TASK]
                 gradients = List(*[layer.chunk(gradient, index) for _, index in some])
                 call = tasks.add, chunk, box, [piece for piece, _ in some], gradients
                 chunk = layer.add("sum", (*target, first), *call)

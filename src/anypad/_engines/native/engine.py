@@ -59,7 +59,11 @@ class Native:
             return False
         if isinstance(action, Ramp) and not mode.is_straight:
             return False
-        if isinstance(action, Transposed) and self.dtype.bits < 64 and _addends(action) > _MAX_ADDENDS:
+        if (
+            isinstance(action, Transposed)
+            and self.dtype.bits < 64
+            and _addends(action) > _MAX_ADDENDS
+        ):
             return False
         if border is not None and not isinstance(step, Summary) and border.width > LONG_SUM:
             return False  # A table holds the weights.

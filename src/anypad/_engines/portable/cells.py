@@ -15,7 +15,7 @@ from anypad._spec.modes.base import Interpolation, Reduction
 from anypad._spec.modes.cycles import Run
 from anypad._spec.plan import Border
 from anypad._steps.kinds import Buffer, Copy, Ramp, Read, Step, Summary, Track, Transposed
-from anypad._toolkit import Toolkit, resized
+from anypad._toolkit import Toolkit, is_number, resized
 from anypad._types import Array, Box, Span
 
 Find: TypeAlias = Callable[[Buffer], Held]
@@ -109,7 +109,7 @@ def _wanted(kit: Toolkit, step: Step) -> Spans:
 def _times(kit: Toolkit, weight: Any, array: Array) -> Array:
     """A weight of zero must not turn an infinite cell into NaN."""
     array = kit.for_sums(array)
-    if not hasattr(weight, "shape"):
+    if is_number(weight):
         return kit.xp.zeros_like(array) if weight == 0 else array * weight
     weight = kit.cast(weight, array.dtype)
     return kit.xp.where(weight == 0, weight, array) * weight

@@ -71,15 +71,16 @@ class Functional:
         y = self.kit.for_sums(y)
         for axis in plan.axes:
             if axis.is_symbolic and axis.crops:
-                counts = [c if axis.has_unknown_signs or c > 0 else None for c in axis.surplus]
+                sides = zip(axis.surplus, (axis.before, axis.after), strict=True)
+                counts = [c if axis.has_unknown_signs or width < 0 else None for c, width in sides]
                 y = self.with_zeros(y, axis.number, *counts)
         first, *steps = linear_steps(plan)
         sums = {Y: Held(y, plan.box)}
-        # What is owed to x waits for the part of y that lies on it, which comes last.
-        owed = self.run_backwards(steps, sums, {Y: first.box})
+        # The sums that go to x wait for the part of y that lies on it, which comes last.
+        pending = self.run_backwards(steps, sums, {Y: first.box})
         x = input_of(plan).box
         held = Held(self.embedded(sums[Y].array, _static(self.kit, first.box), x), x)
-        for action, gradient in owed:
+        for action, gradient in pending:
             held = Held(self.add(held, action, gradient), x)
         return held.array
 
@@ -87,7 +88,7 @@ class Functional:
         self, steps: list[Step], sums: dict[int, Held], boxes: dict[int, Spans]
     ) -> list[tuple[Transposed, Array]]:
         """`boxes` has what each buffer held before the steps. Returns what is to be added to x."""
-        history, owed = [], []
+        history, pending = [], []
         for group in grouped(steps):
             number = group[0].target.number
             history.append((group, boxes.get(number)))
@@ -98,13 +99,13 @@ class Functional:
                 for action in transposed([step]):
                     buffer = action.read.buffer
                     if buffer.number == X:
-                        owed.append((action, gradient))
+                        pending.append((action, gradient))
                         continue
                     held = sums.get(buffer.number)
                     if held is None:
                         held = Held(self.zeros(gradient, buffer.shape), buffer.box)
                     sums[buffer.number] = Held(self.add(held, action, gradient), held.box)
-        return owed
+        return pending
 
     def shrink(self, sums: dict[int, Held], group: list[Step], box: Spans | None) -> list[Array]:
         """The transpose of `grow`. It leaves `box` in the buffer, and returns each step's part."""
@@ -121,7 +122,8 @@ class Functional:
 
         if box is not None:
             sums[target.number] = Held(part(box[axis]), box)
-        return [part(step.box[axis]) for step in group]
+        # A constant's part is not cut out, which explicit sharding might not allow.
+        return [part(step.box[axis]) if transposed([step]) else None for step in group]
 
     def zeros(self, like: Array, shape: Shape) -> Array:
         return self.kit.zeros(like, shape)

@@ -104,9 +104,10 @@ def _launch(step: Step, memory: Memory, item: int, fills: dict[int, int] | None)
         for buffer in (read.buffer, step.target)
     ]
     for axis in memory.order:
-        straight = Segment(step.box[axis], (Run(0, 1, source.shape[axis]),))
+        first = (read.buffer.box[axis] or (0, 1))[0]
+        straight = Segment(step.box[axis], (Run(first, 1, source.shape[axis]),), first)
         track = dict(read.tracks).get(axis, (straight,))
-        families = tuple(_families(track, step.box[axis][0], fills))
+        families = tuple(_families(track, step.box[axis][0], first, fills))
         strides = source.strides[axis] // item, padded.strides[axis] // item
         loops.append(_Loop(source.shape[axis], padded.shape[axis], *strides, axis + 1, families))
     *outer, inner = _merged(loops) or [_Loop(1, 1, 1, 1, 0, _whole(1))]
@@ -126,8 +127,9 @@ def _whole(size: int) -> tuple[tuple[int, ...], ...]:
 
 
 def _families(
-    track: Sequence[Segment], origin: int, fills: dict[int, int] | None
+    track: Sequence[Segment], origin: int, first: int, fills: dict[int, int] | None
 ) -> Iterator[tuple[int, ...]]:
+    """The box starts at position `origin`, and the source at `first`."""
     for segment in track:
         start, end = segment.span[0] - origin, segment.span[1] - origin
         if start == end:
@@ -138,11 +140,11 @@ def _families(
             continue
         runs = segment.runs()
         if runs[0].step == 0:
-            yield start, end, 1, 1, runs[0].source, 0, 0
+            yield start, end, 1, 1, runs[0].source - first, 0, 0
             continue
         period = sum(run.length for run in runs)
         for run in runs:
-            yield start, end, period, run.length, run.source, run.step, 0
+            yield start, end, period, run.length, run.source - first, run.step, 0
             start += run.length
 
 
