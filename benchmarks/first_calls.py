@@ -1,4 +1,4 @@
-"""Calls that are all different, as a data loader's or a solver's are. No cache of calls can help."""
+"""Calls that are all different, as a data loader's or a solver's are. No cache of calls helps."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,6 @@ import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
-
 
 from anypad import Dirichlet, fill_halo, pad, pad_to, window
 from anypad._api import calls
@@ -164,6 +163,7 @@ def first_calls() -> None:
         "Every call different", "Job", "Peer", "Its time", "Ours", "Speed", "Our first 100 calls"
     )
     for job in [*signals(), *images(), *walls(), *patches(), *gradients()]:
+        job.ours(*job.inputs[-1])  # It may import a library.
         calls.forget()
         start = seconds(in_turn(job.ours, job.inputs), 100) * 100
         for arguments, peer in itertools.product(job.inputs[:200], job.peers.values()):

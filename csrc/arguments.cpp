@@ -130,17 +130,24 @@ nb::object split(nb::tuple arguments, nb::handle kinds) {
   if (arguments.size() != 4) throw nb::value_error("there must be four arguments");
   const auto argument = [&](int index) { return PyTuple_GET_ITEM(arguments.ptr(), index); };
   Splitter parts(kinds);
-  parts.form.reserve(128);
+  parts.form.reserve(256);
   parts.sizes.reserve(128);
   const bool is_known = parts.describe(argument(0), Place::kSizes, parts.form) &&
                         parts.describe(argument(1), Place::kModes, parts.form) &&
                         (argument(2) == Py_None || parts.take_fill(argument(2))) &&
                         parts.describe(argument(3), Place::kOptions, parts.form += ',');
   if (!is_known) return nb::none();
-  nb::list fills;
-  for (const nb::object& fill : parts.fills) fills.append(fill);
-  return nb::make_tuple(as_bytes(parts.form), as_bytes(parts.sizes),
-                        parts.has_values ? nb::object(as_bytes(parts.values)) : nb::none(), fills);
+  const nb::object fills = nb::steal(PyTuple_New(parts.fills.size()));
+  if (!fills) throw nb::python_error();
+  for (size_t i = 0; i < parts.fills.size(); ++i) {
+    PyTuple_SET_ITEM(fills.ptr(), i, parts.fills[i].release().ptr());
+  }
+  const nb::bytes form = as_bytes(parts.form), sizes = as_bytes(parts.sizes);
+  // The form shows where it ends and how many sizes follow, so no two calls have the same text.
+  const nb::object exact = parts.has_values
+                               ? nb::object(as_bytes(parts.form += parts.sizes += parts.values))
+                               : nb::none();
+  return nb::make_tuple(exact, form, sizes, fills);
 }
 
 }  // namespace anypad

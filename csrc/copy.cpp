@@ -19,6 +19,31 @@ void copy_small(const Stream packets, const Index packet) {
   }
 }
 
+std::vector<Piece> pieces_of(const Axis& row, Index packet, Index vector_bytes) {
+  constexpr Index kMaxPieces = 8;
+  if (packet > vector_bytes || row.stride != packet || row.padded_stride != packet) return {};
+  std::vector<Piece> pieces;
+  pieces.reserve(kMaxPieces);
+  for (const Segment& segment : row.segments) {
+    if (segment.length > segment.period) return {};  // Repeating one period is faster.
+    segment.for_each_run(segment.clip({0, row.padded_size}), [&](Index at, Run run) {
+      const Index count = std::min(run.length, vector_bytes / packet);
+      const Index lowest = run.step < 0 ? count - 1 : 0;  // The packet that is read first.
+      Piece& piece = pieces.emplace_back();
+      piece.to = at * packet, piece.bytes = run.length * packet, piece.chunk = count * packet;
+      if (run.source == kFill) return;
+      piece.from = (run.source - lowest) * packet, piece.step = run.step;
+      piece.read = run.step == 0 ? packet : piece.chunk;
+      for (Index i = 0, byte = 0; i < count; ++i) {
+        const Index first = (lowest + i * run.step) * packet;
+        for (Index j = 0; j < packet; ++j) piece.picks[byte++] = std::uint8_t(kTake + first + j);
+      }
+    });
+  }
+  if (Index(pieces.size()) > kMaxPieces) return {};
+  return pieces;
+}
+
 }  // namespace
 
 void copy_packets(const Stream& packets, const Index packet) {
@@ -34,7 +59,8 @@ void copy_packets(const Stream& packets, const Index packet) {
   if (packet == 8) return copy_small<8, true>(packets, packet);
   if (packet <= 16) return copy_small<8, false>(packets, packet);
   for (Index i = 0; i < packets.count; ++i) {
-    std::memmove(packets.to + i * packets.to_stride, packets.from + i * packets.from_stride, packet);
+    std::memmove(packets.to + i * packets.to_stride, packets.from + i * packets.from_stride,
+                 packet);
   }
 }
 
@@ -68,7 +94,9 @@ struct Copy::Walk {
     const Index packet = job.geometry.packet;
     if (packets.from) return copy_packets(packets, packet);
     fill_bytes(packets.to, packet);
-    copy_packets({packets.to, 0, packets.to + packets.to_stride, packets.to_stride, packets.count - 1}, packet);
+    copy_packets(
+        {packets.to, 0, packets.to + packets.to_stride, packets.to_stride, packets.count - 1},
+        packet);
   }
 
   void write_blocks(int level, Stream& blocks, bool consecutive) const {
@@ -76,6 +104,10 @@ struct Copy::Walk {
       job.tables_.take(level, blocks, consecutive, [&](const Table& table, const Stream& groups) {
         job.kernels_.shuffle[job.item_ % 4 == 0](table.recipe(), groups, fill.data());
       });
+      if (level == job.geometry.rank() - 2 && !job.row_.empty()) {
+        const Piece* first = job.row_.data();
+        return job.kernels_.write_rows(first, first + job.row_.size(), blocks, fill.data());
+      }
     }
     for (Index i = 0; i < blocks.count; ++i) {
       descend(level + 1, blocks.from ? blocks.from + i * blocks.from_stride : nullptr,
@@ -118,7 +150,8 @@ Copy::Copy(Geometry given, Index item, const Kernels& kernels, bool with_tables)
     : geometry(std::move(given)), item_(item), kernels_(kernels), dense_level_(geometry.rank()) {
   require(item > 0 && geometry.packet % item == 0, "a packet is not a whole number of items");
   const std::vector<Axis>& axes = geometry.axes;
-  for (Index stride = geometry.packet; dense_level_ > 0; stride *= axes[--dense_level_].padded_size) {
+  for (Index stride = geometry.packet; dense_level_ > 0;
+       stride *= axes[--dense_level_].padded_size) {
     const Axis& axis = axes[dense_level_ - 1];
     if (axis.padded_stride != stride || axis.covered() != axis.padded_size) break;
   }
@@ -141,6 +174,9 @@ Copy::Copy(Geometry given, Index item, const Kernels& kernels, bool with_tables)
     }
     bytes *= axes[level].covered();
     if (level < geometry.rank() - 1) rows *= axes[level].covered();
+  }
+  if (tasks_.level() < geometry.rank() - 1) {  // Each task has whole rows.
+    row_ = pieces_of(axes.back(), geometry.packet, kernels.vector_bytes);
   }
 }
 

@@ -32,6 +32,7 @@ class Copy {
   const Kernels& kernels_;
   int dense_level_;  // From this axis inwards, every padded byte is written and they are adjacent.
   Tables tables_;
+  std::vector<Piece> row_;  // Empty if vectors cannot write a row in a few pieces.
   Tasks tasks_;
 };
 

@@ -52,7 +52,8 @@ Index Axis::covered() const {
 
 Geometry::Geometry(std::vector<Axis> given, Index packet)
     : axes(std::move(given)), packet(packet), source{0, packet}, padded{0, packet} {
-  require(within(Index(axes.size()), 1, kMaxRank) && within(packet, 1, kLimit), "bad rank or packet");
+  require(within(Index(axes.size()), 1, kMaxRank) && within(packet, 1, kLimit),
+          "bad rank or packet");
   Index bytes = packet, padded_bytes = packet;
   for (Axis& axis : axes) {
     bytes = checked_product(bytes, axis.size);

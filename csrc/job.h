@@ -28,7 +28,7 @@ struct View {
 
 struct Job {
   Kind kind;
-  bool joins;  // True if it may share one pass with the job before it.
+  bool joins;  // True if it has the box of the job before it, but for the `axis` of each.
   int axis;    // The one that its border lies on, or -1.
   Index parameter;
   std::vector<Index> lengths;  // From outermost to innermost.

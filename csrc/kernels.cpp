@@ -2,6 +2,7 @@
 
 #include <type_traits>
 
+#include "computed.h"
 #include "vector.h"
 
 #ifndef ANYPAD_ISA
@@ -108,56 +109,6 @@ void round(const char* sums, char* to, Index count) {
   }
 }
 
-// Sums in float64, so that no length loses digits.
-template <class Format>
-void mean(const Stream& stream, const Index stride, const Index depth) {
-  using Item = typename Format::Item;
-  const char* const from = stream.from;
-  char* const to = stream.to;
-  const Index from_stride = stream.from_stride, to_stride = stream.to_stride, count = stream.count;
-  const auto item = [](const char* at) { return double(Format::widen(load<Item>(at))); };
-  const auto finish = [depth](char* at, double sum) {
-    store(at, Format::round(typename Format::Sum(sum / double(depth))));
-  };
-  constexpr Index kItem = sizeof(Item), kLanes = 16, kTile = 1024;
-  if (stride == kItem && depth >= kLanes) {  // Each line is a row: vectors run along it.
-    for (Index line = 0; line < count; ++line) {
-      const char* row = from + line * from_stride;
-      double sums[kLanes] = {};
-      Index i = 0;
-      for (; i + kLanes <= depth; i += kLanes) {
-        for (Index lane = 0; lane < kLanes; ++lane) sums[lane] += item(row + (i + lane) * kItem);
-      }
-      for (Index half = kLanes / 2; half > 0; half /= 2) {
-        for (Index lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];
-      }
-      for (; i < depth; ++i) sums[0] += item(row + i * kItem);
-      finish(to + line * to_stride, sums[0]);
-    }
-    return;
-  }
-  for (Index first = 0; first < count; first += kTile) {  // Vectors run across a tile of lines.
-    const Index lines = count - first < kTile ? count - first : kTile;
-    double sums[kTile];
-    for (Index line = 0; line < lines; ++line) sums[line] = 0;
-    const auto add_rows = [&](const char* row, const Index step) {
-      Index i = 0;
-      for (; i + 4 <= depth; i += 4, row += 4 * stride) {
-        for (Index line = 0; line < lines; ++line) {
-          const char* at = row + line * step;
-          sums[line] += item(at) + item(at + stride) + (item(at + 2 * stride) + item(at + 3 * stride));
-        }
-      }
-      for (; i < depth; ++i, row += stride) {
-        for (Index line = 0; line < lines; ++line) sums[line] += item(row + line * step);
-      }
-    };
-    from_stride == kItem ? add_rows(from + first * kItem, kItem)
-                         : add_rows(from + first * from_stride, from_stride);
-    for (Index line = 0; line < lines; ++line) finish(to + (first + line) * to_stride, sums[line]);
-  }
-}
-
 #ifdef ANYPAD_VECTORS
 constexpr int kVectorBytes = sizeof(Vector);
 
@@ -245,6 +196,52 @@ void shuffle(const Recipe& recipe, const Stream& blocks, const char* fill) {
       });
 }
 
+// Writes each row run by run. It needs nothing compiled, so it wins on a job that runs only once.
+void write_rows(const Piece* first, const Piece* end, const Stream& rows, const char* pattern) {
+  constexpr Index kLongRun = 4096, kTileBytes = 8192;
+  const Vector fill = load<Vector>(pattern);
+  const Index from_stride = rows.from_stride, to_stride = rows.to_stride;
+  // Rows go in tiles that stay in cache, so that each piece has a tight loop of its own.
+  const Index tile = kTileBytes / (end[-1].to + end[-1].bytes) + 1;
+  const bool are_apart = from_stride > 2 * to_stride;  // As a window's are. The CPU will not guess.
+  for (Index done = 0; done < rows.count; done += tile) {
+    const Index count = rows.count - done < tile ? rows.count - done : tile;
+    for (const Piece* piece = first; piece != end && are_apart; ++piece) {
+      for (Index row = done; row < done + count && piece->step == 1; ++row) {
+        const char* from = rows.from + row * from_stride + piece->from;
+        for (Index at = 0; at < piece->bytes && at < kLongRun; at += 64)
+          __builtin_prefetch(from + at);
+        __builtin_prefetch(from + piece->bytes - 1);
+      }
+    }
+    for (const Piece* piece = first; piece != end; ++piece) {
+      const Index bytes = piece->bytes, step = piece->step, chunk = piece->chunk;
+      const auto write = [&](const Index size, auto write_chunk) __attribute__((always_inline)) {
+        const char* from = rows.from + done * from_stride + piece->from;
+        char* to = rows.to + done * to_stride + piece->to;
+        for (Index row = 0; row < count; ++row, from += from_stride, to += to_stride) {
+          for (Index at = 0; at < bytes - size; at += size) write_chunk(to, from, at);
+          write_chunk(to, from, bytes - size);  // It overlaps the one before it.
+        }
+      };
+      if (step == 1 && bytes >= kLongRun) {
+        write(bytes, [=](char* to, const char* from, Index) { std::memmove(to, from, bytes); });
+      } else if (step == 1 && bytes >= kVectorBytes) {
+        write(kVectorBytes, [](char* to, const char* from, Index at) {
+          store(to + at, load<Vector>(from + at));
+        });
+      } else if (piece->read == 0) {
+        write(chunk, [=](char* to, const char*, Index at) { store_first(to + at, fill, chunk); });
+      } else {
+        const Vector picks = load<Vector>(piece->picks);
+        write(chunk, [=, read = piece->read](char* to, const char* from, Index at) {
+          store_first(to + at, merge(fill, load_first(from + step * at, read), picks), chunk);
+        });
+      }
+    }
+  }
+}
+
 template <class Format>
 void gather(const Recipe& recipe, const Stream& blocks) {
   typedef typename Format::Sum Sums __attribute__((vector_size(kVectorBytes)));
@@ -254,6 +251,7 @@ void gather(const Recipe& recipe, const Stream& blocks) {
 }
 #else
 constexpr int kVectorBytes = 0;
+constexpr auto write_rows = nullptr;
 template <bool kWords>
 constexpr auto shuffle = nullptr;
 template <class Format>
@@ -261,10 +259,10 @@ constexpr auto gather = nullptr;
 #endif
 
 template <class Format>
-constexpr SumKernels kSums = {gather<Format>, add<Format>, round<Format>, mean<Format>,
+constexpr SumKernels kSums = {gather<Format>, add<Format>, round<Format>,
                               sizeof(typename Format::Item), sizeof(typename Format::Sum)};
 template <class Format>
-constexpr SumKernels kLongSums = {nullptr, add<InDouble<Format>>, round<InDouble<Format>>, nullptr,
+constexpr SumKernels kLongSums = {nullptr, add<InDouble<Format>>, round<InDouble<Format>>,
                                   sizeof(typename Format::Item), sizeof(double)};
 
 }  // namespace
@@ -273,7 +271,10 @@ const Kernels ANYPAD_ISA = {
     ANYPAD_NAME(ANYPAD_ISA),
     kVectorBytes,
     {shuffle<false>, shuffle<true>},
+    write_rows,
     {kSums<Float16>, kSums<Bfloat16>, kSums<Exact<float>>, kSums<Exact<double>>},
-    {kLongSums<Float16>, kLongSums<Bfloat16>, kLongSums<Exact<float>>, kSums<Exact<double>>}};
+    {kLongSums<Float16>, kLongSums<Bfloat16>, kLongSums<Exact<float>>, kSums<Exact<double>>},
+    {{weighted_sum<float>, ramp<float>, mean<float>},
+     {weighted_sum<double>, ramp<double>, mean<double>}}};
 
 }  // namespace anypad

@@ -44,14 +44,39 @@ struct Stream {
   Index to_stride, count;
 };
 
+// One run of a row, in bytes. It is written in chunks of whole packets, each of which shuffles the
+// `read` bytes that it finds. The source moves by `step` times as much as the target does.
+struct Piece {
+  Index to, from, bytes, step, chunk, read;
+  std::uint8_t picks[kWidestVector];
+};
+
+constexpr int kMaxTerms = 8, kMaxViews = 1 + 2 * kMaxTerms;
+
+struct Loop {
+  Index count, strides[kMaxViews];
+};
+
+// The two innermost loops of a step, and where each of its views starts. job.h lists the views.
+struct Plane {
+  char* at[kMaxViews];
+  const Loop *lines, *cells;
+  int views;
+};
+
+struct BorderKernels {
+  void (*weighted_sum)(const Plane&);
+  void (*ramp)(const Plane&, double width);
+  // For each line of the stream, the mean of `depth` items that lie `stride` apart.
+  void (*mean)(const Stream&, Index stride, Index depth);
+};
+
 enum class Float { kFloat16, kBfloat16, kFloat32, kFloat64 };
 
 struct SumKernels {
   void (*gather)(const Recipe&, const Stream&);  // Null if there are no recipes.
   void (*add)(const Stream&, Index floats_per_packet);
   void (*round)(const char* sums, char* to, Index count);
-  // For each line of the stream, the mean of `depth` items that lie `stride` apart.
-  void (*mean)(const Stream&, Index stride, Index depth);
   int item_bytes, sum_bytes;
 };
 
@@ -60,8 +85,10 @@ struct Kernels {
   int vector_bytes;  // Zero where there is no byte shuffle, and so no recipe.
   // For items of any size, then for multiples of four bytes.
   void (*shuffle[2])(const Recipe&, const Stream&, const char* fill);
+  void (*write_rows)(const Piece* first, const Piece* end, const Stream& rows, const char* fill);
   // Indexed by Float. Sums are kept in float32, but long ones and float64's in float64.
   SumKernels sums[4], long_sums[4];
+  BorderKernels borders[2];  // For float32 and float64.
 };
 
 extern const Kernels baseline, avx2, avx512;

@@ -115,10 +115,12 @@ class Templates {
                     std::move(label)});
   }
 
-  nb::object find(const nb::bytes& sizes, const nb::args& tuples) {
-    vector<Index> numbers(sizes.size() / sizeof(Index));
-    if (!numbers.empty()) std::memcpy(numbers.data(), sizes.c_str(), numbers.size() * sizeof(Index));
-    numbers.reserve(256);
+  nb::object find(const nb::bytes& sizes, const nb::tuple& tuples) {
+    vector<Index> numbers;
+    numbers.reserve(120);  // Few calls need more, and malloc is quickest below a kilobyte.
+    numbers.resize(sizes.size() / sizeof(Index));
+    if (!numbers.empty())
+      std::memcpy(numbers.data(), sizes.c_str(), numbers.size() * sizeof(Index));
     for (const nb::handle given : tuples) {
       const nb::tuple entries = nb::cast<nb::tuple>(given);
       numbers.push_back(Index(entries.size()));
@@ -135,10 +137,10 @@ class Templates {
       const Index* next = numbers.data() + found.outputs[0].size();
       nb::list results;
       results.append(found.label);
-      results.append(next == numbers.data()
-                         ? nb::none()
-                         : nb::cast(new Program(numbers.data(), next, found.constants, *found.kernels),
-                                    nb::rv_policy::take_ownership));
+      results.append(next == numbers.data() ? nb::none()
+                                            : nb::cast(new Program(numbers.data(), next,
+                                                                   found.constants, *found.kernels),
+                                                       nb::rv_policy::take_ownership));
       for (size_t list = 1; list < found.outputs.size(); ++list) {
         const auto entries = nb::steal(PyTuple_New(found.outputs[list].size()));
         if (!entries) throw nb::python_error();
@@ -215,6 +217,7 @@ NB_MODULE(_native, module) {
              new (self) Program(code.data(), code.data() + code.size(), shared(constants),
                                 kernels_named(isa));
            })
+      .def_ro("traffic", &Program::bytes)
       .def("run", run_program);
 
   nb::class_<Templates>(module, "Templates")

@@ -7,7 +7,7 @@ namespace {
 
 constexpr Index kMaxBuffers = 1 << 20, kMaxCount = 64;
 constexpr Index kMaxPacketBytes = 4096;  // A longer stretch stays a loop, so that threads share it.
-constexpr Index kThin = 16;            // A wider border is worth the setup of a copy of its own.
+constexpr Index kThin = 16;              // A wider border is worth the setup of a copy of its own.
 
 class Reader {
  public:
@@ -94,7 +94,8 @@ Segment straight(Index source, Index length) { return {0, length, {{source, 1, l
 
 bool is_straight(const Axis& axis) {
   const Run& run = axis.segments[0].cycle[0];
-  return run.length == axis.padded_size && run.source != kFill && (run.step == 1 || run.length == 1);
+  return run.length == axis.padded_size && run.source != kFill &&
+         (run.step == 1 || run.length == 1);
 }
 
 bool is_plain(const Axis& axis) { return is_straight(axis) && axis.size == axis.padded_size; }
@@ -159,8 +160,8 @@ Program::Program(const Index* code, const Index* end, std::shared_ptr<const std:
     const bool is_thin = job.axis >= 0 && job.lengths[job.axis] <= kThin && job.views.size() == 2 &&
                          job.lengths.size() <= Sweep::kMaxAxes;
     const auto has_few_runs = [&](const ViewAxis& axis) {
-      return axis.segments.empty() ||
-             (axis.segments.size() == 1 && axis.segments[0].length <= kThin * axis.segments[0].period);
+      return axis.segments.empty() || (axis.segments.size() == 1 &&
+                                       axis.segments[0].length <= kThin * axis.segments[0].period);
     };
     const auto& read = job.views[1].axes;
     if (job.kind == Kind::kAdjointSum) {

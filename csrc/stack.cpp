@@ -15,7 +15,8 @@ void stack(const std::vector<Item>& items, char* batch, Index slot, std::string_
     std::memcpy(to, fill.data(), std::min(item_bytes, total));
     repeat(to, item_bytes, total);
   };
-  const Index piece = (kTaskBytes / item_bytes + 1) * item_bytes, pieces = (slot + piece - 1) / piece;
+  const Index piece = (kTaskBytes / item_bytes + 1) * item_bytes,
+              pieces = (slot + piece - 1) / piece;
   const auto run_task = [&](Index task) {
     const Item& item = items[task / pieces];
     char* to = batch + task / pieces * slot;

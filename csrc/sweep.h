@@ -1,7 +1,7 @@
 // Thin steps: copies, weighted sums, ramps and means, as plain loops over strided blocks.
 //
 // A step is cut wherever a run of one of its views ends, so that in each block every view has one
-// stride per axis. Steps on the two sides of an axis share a sweep, and so one pass over memory.
+// stride per axis. Steps that follow each other may share a sweep, and so one pass over memory.
 #pragma once
 
 #include "job.h"
@@ -11,13 +11,13 @@ namespace anypad {
 
 class Sweep {
  public:
-  static constexpr int kMaxAxes = 16, kMaxTerms = 8, kMaxViews = 1 + 2 * kMaxTerms;
+  static constexpr int kMaxAxes = 16;
 
   // `item` is the bytes of a cell that is copied. Sums are of floats in the given format.
   Sweep(Index item, int format, const Kernels& kernels)
       : item_(item), format_(format), kernels_(&kernels) {}
 
-  bool can_add(const Job& job) const { return job.lengths.size() == lengths_.size(); }
+  bool can_add(const Job& job) const;  // True if it leaves the tasks as they are.
   void add(const Job& job, Needs& needs);
   void run(char* const* buffers, Team team) const;
 
@@ -42,7 +42,7 @@ class Sweep {
   int format_;
   const Kernels* kernels_;
   std::vector<Block> blocks_;
-  std::vector<Index> lengths_;  // Of the axes that tasks may be cut along, and 0 for the others.
+  std::vector<Index> lengths_;  // Those of the first job.
   int task_axis_ = -1;
 };
 

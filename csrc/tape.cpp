@@ -11,8 +11,19 @@ namespace {
 
 // In the order of _recording.py.
 enum Operation {
-  kInput, kConstant, kAdd, kSub, kMul, kFloorDiv, kMod, kMin, kMax,
-  kLess, kAtMost, kEqual, kUnequal,
+  kInput,
+  kConstant,
+  kAdd,
+  kSub,
+  kMul,
+  kFloorDiv,
+  kMod,
+  kMin,
+  kMax,
+  kLess,
+  kAtMost,
+  kEqual,
+  kUnequal,
 };
 
 // Arithmetic on smaller operands cannot overflow.
@@ -42,8 +53,12 @@ bool Tape::replay(const std::vector<Index>& inputs, Index* values) const {
     Index& value = *next++ = 0;
     if (operation <= kMod && !(is_safe(a) && is_safe(b))) return false;
     switch (operation) {
-      case kAdd: value = a + b; break;
-      case kSub: value = a - b; break;
+      case kAdd:
+        value = a + b;
+        break;
+      case kSub:
+        value = a - b;
+        break;
       case kMul:
         if (std::fabs(double(a) * double(b)) > 0x1p62) return false;
         value = a * b;
@@ -55,12 +70,23 @@ bool Tape::replay(const std::vector<Index>& inputs, Index* values) const {
         value = operation == kMod ? a - quotient * b : quotient;
         break;
       }
-      case kMin: value = std::min(a, b); break;
-      case kMax: value = std::max(a, b); break;
-      case kLess: if (a >= b) return false; break;
-      case kAtMost: if (a > b) return false; break;
-      case kEqual: if (a != b) return false; break;
-      default: if (a == b) return false;
+      case kMin:
+        value = std::min(a, b);
+        break;
+      case kMax:
+        value = std::max(a, b);
+        break;
+      case kLess:
+        if (a >= b) return false;
+        break;
+      case kAtMost:
+        if (a > b) return false;
+        break;
+      case kEqual:
+        if (a != b) return false;
+        break;
+      default:
+        if (a == b) return false;
     }
   }
   return true;

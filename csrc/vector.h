@@ -77,6 +77,37 @@ inline Vector widen_bfloat16(const char* from) {
 }
 #endif
 
+// These touch only the first `count` bytes, of at most one vector.
+#if defined(ANYPAD_AVX2) && defined(__AVX512VBMI__)
+inline __mmask64 first_bytes(Index count) { return count ? ~0ull >> (64 - count) : 0; }
+inline Vector load_first(const char* from, Index count) {
+  return _mm512_maskz_loadu_epi8(first_bytes(count), from);
+}
+inline void store_first(char* to, Vector vector, Index count) {
+  _mm512_mask_storeu_epi8(to, first_bytes(count), vector);
+}
+#elif defined(ANYPAD_VECTORS)
+// Two moves of one size, which may overlap, cover up to twice that size.
+template <Index kSize = 16>
+void copy_first(char* to, const char* from, Index count) {
+  if (count >= kSize) {
+    std::memcpy(to, from, kSize);
+    std::memcpy(to + count - kSize, from + count - kSize, kSize);
+  } else if constexpr (kSize > 1) {
+    copy_first<kSize / 2>(to, from, count);
+  }
+}
+inline Vector load_first(const char* from, Index count) {
+  if (count == sizeof(Vector)) return load<Vector>(from);
+  char bytes[sizeof(Vector)] = {};
+  copy_first(bytes, from, count);
+  return load<Vector>(bytes);
+}
+inline void store_first(char* to, Vector vector, Index count) {
+  copy_first(to, reinterpret_cast<const char*>(&vector), count);
+}
+#endif
+
 #if defined(ANYPAD_VECTORS) && !defined(ANYPAD_MERGE_WORDS)
 inline Vector merge_words(Vector kept, Vector window, Vector picks) {
   return merge(kept, window, picks);

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 class Program:
+    traffic: int  # The bytes that one run moves.
+
     def __init__(self, code: Sequence[int], constants: bytes, isa: str, /) -> None:
         """csrc/program.h describes the code."""
 
@@ -27,7 +29,7 @@ class Templates:
     ) -> None:
         """Each output is a list of instructions. The first gives a program's code, or is empty."""
 
-    def find(self, sizes: bytes, /, *tuples: tuple[int, ...]) -> list[Any] | None:
+    def find(self, sizes: bytes, tuples: tuple[tuple[int, ...], ...], /) -> list[Any] | None:
         """The label of the first tape whose guards hold, its program, and its other outputs.
 
         The inputs are `sizes`, and then each tuple's length and entries.
@@ -35,11 +37,11 @@ class Templates:
 
 def split(
     arguments: tuple[Any, Any, Any, Any], kinds: Mapping[type, Any], /
-) -> tuple[bytes, bytes, bytes | None, list[Any]] | None:
+) -> tuple[bytes | None, bytes, bytes, tuple[Any, ...]] | None:
     """Takes (sizes, mode, value, options) apart, or returns None if one holds an unknown type.
 
-    It returns their form, the integers of the sizes, the exact values of the fills (None if one is
-    an array), and the fills themselves. Equal forms differ only in those integers and fills.
+    It returns an exact description (None if a fill is an array), their form, the integers of the
+    sizes, and the fills. Calls of equal form differ only in those integers and fills.
     """
 
 def stack(

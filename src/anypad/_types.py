@@ -23,7 +23,7 @@ def as_integer(number: Any, what: str) -> int:
     """A Python integer; a tracer's symbolic size passes through, so that it stays symbolic."""
     if not isinstance(number, bool):
         if isinstance(number, (int, Recorded)) or is_symbolic(number):
-            return number  # type: ignore[return-value]
+            return number  # type: ignore[no-any-return]
         try:
             return operator.index(number)
         except TypeError:

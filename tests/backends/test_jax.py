@@ -22,6 +22,7 @@ from anypad import (
     pad_batch,
     pad_to,
     unpad,
+    window,
 )
 
 FUNCTIONS = {
@@ -30,6 +31,7 @@ FUNCTIONS = {
     "median": lambda x: pad(x, 1, "median"),
     "pad_adjoint": lambda x: pad_adjoint(x, (0, 2), ["circular", "extrapolate"]),
     "unpad": lambda x: unpad(x, (1, 0)),
+    "window": lambda x: window(x, (-2, 3), 3, ["antireflect", "circular"]),
     "pad_to": lambda x: pad_to(x, multiple_of=(3, 8), mode="symmetric")[0],
     "pad_batch": lambda x: pad_batch([x, x[1:], x[:2, :3]], mode="replicate")[0],
 }

@@ -37,6 +37,7 @@ from anypad import (
     pad_batch,
     pad_to,
     unpad,
+    window,
 )
 from anypad.compat import torch_pad
 
@@ -111,6 +112,10 @@ GROUPS = {
     "sizes": [
         lambda x: pad_to(x, 16, axes=-1, mode="reflect")[0],
         lambda x: pad_to(x, multiple_of=4, axes=-1, side="both", mode="circular")[0],
+    ],
+    "windows": [
+        lambda x: window(x, -3, 9, "reflect", axes=-1),
+        lambda x: pad_to(x, 6, axes=-1, side="both", mode="edge", crop=True)[0],
     ],
     "views": [round_trip],
     "signs": [crop_or_pad, batch],

@@ -182,6 +182,6 @@ def test_a_tape_gives_the_right_number_or_none(operations, first):
         return
     tapes.add([*tape.instructions], 2, [[], [position]], b"", "baseline", None)
     for inputs in [(a, b) for a in range(-3, 4) for b in range(-3, 4)]:
-        found = tapes.find(np.array(inputs, np.int64).tobytes())
+        found = tapes.find(np.array(inputs, np.int64).tobytes(), ())
         assert found or inputs != first
         assert not found or found[2] == (compute(*inputs),)

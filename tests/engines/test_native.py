@@ -16,6 +16,7 @@ from libraries import assert_close, assert_same
 
 import anypad
 from anypad import _native
+from anypad._engines.native import programs
 
 ITEMS = ["u1", "i2", "f4", "f8", "c16", "S3", "S24"]
 
@@ -49,9 +50,11 @@ def threads(count):
     torch.set_num_threads(before[1])
 
 
-@examples(3)
+@pytest.mark.parametrize("rows_before_tables", [0, 10**9])
+@examples(2)
 @given(batched_jobs(), st.sampled_from(ITEMS), st.booleans(), st.data())
-def test_copies(isa, job, dtype, is_dense, data):
+def test_copies(isa, monkeypatch, rows_before_tables, job, dtype, is_dense, data):
+    monkeypatch.setattr(programs, "ROWS_BEFORE_TABLES", rows_before_tables)
     x = job.data("int64").astype(dtype)
     if dtype[0] == "S":
         text = [
@@ -115,6 +118,37 @@ def test_jobs_cut_into_tasks_give_the_same_bits_on_any_number_of_threads(isa, sh
     assert_close(
         results[0][1], reference.copied_adjoint(y, shape, widths, pairs).astype("f4"), 1e-4
     )
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+@pytest.mark.parametrize("channels", [1, 3, 5, 16, 33, 64, 65])
+def test_rows_of_any_length_without_tables(isa, monkeypatch, mode, channels):
+    monkeypatch.setattr(programs, "ROWS_BEFORE_TABLES", 10**9)
+    for length in (2, 21, 22, 64, 65, 130, 4200):
+        apart = distinct((3, 5 * length, channels), dtype="uint8")[:, :length]
+        for x in (apart, apart.copy()):
+            widths = [(1, 0), (length - 1, length // 2), (0, 0)]
+            assert_same(anypad.pad(x, widths, mode), np.pad(x, widths, mode))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("shape", [(3, 7), (17, 147), (300, 1030), (40, 50, 60), (2, 30, 70, 90)])
+def test_borders_that_share_a_pass(isa, setting, shape, dtype):
+    x, widths = distinct(shape, dtype=dtype), [(2, 1)] * len(shape)
+    modes = ["mean", "antireflect", "linear_ramp", "wrap"]
+
+    def results():
+        for turn in range(4):
+            turned = (modes[turn:] + modes[:turn])[: len(shape)]
+            y = anypad.pad(x, widths, turned)
+            yield from (y, anypad.pad_adjoint(y, widths, turned))
+            yield anypad.window(x, -2, np.maximum(np.array(shape) - 1, 3), turned)
+
+    with threads(3):
+        found = [*results()]
+    setting("engine", "portable")
+    for ours, expected in zip(found, results(), strict=True):
+        assert_close(ours, expected, 1e-5 if dtype == "f4" else 1e-12)
 
 
 def test_large_weighted_borders_on_several_threads():

@@ -4,14 +4,18 @@ An exact repeat finds its prepared call. A call that differs from an earlier one
 fills finds its family. Any other is prepared from the start.
 """
 
-from collections.abc import Hashable
+import random
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from anypad import _native
 from anypad._api.families import Family, family_of
 from anypad._api.requests import Arguments, Reader, prepare
 from anypad._api.splitting import KINDS
+from anypad._api.templates import Replay
 from anypad._backends import recognise
+from anypad._backends.base import Call
 from anypad._types import Array
 
 # A full cache is emptied, which costs less than keeping track of what is old.
@@ -19,44 +23,63 @@ _MAX_CALLS = 1024
 _MAX_FAMILIES = 256
 _calls: dict[Hashable, Any] = {}
 _families: dict[Hashable, Family | None] = {}
+_LARGE_BYTES = 1 << 20
+_KEPT_SHARE = 1 / 32
+_random = random.Random(0).random
 
 
 def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) -> Any:
     backend, x = recognise(x)
     signature: Any = backend.signature(x)
-    if signature is not None and out is not None:
+    if out is not None and signature is not None:
         target: Any = backend.signature(out) if type(out) is type(x) else None
         signature = signature + target[1:] if target and target[0] == signature[0] else None
-    parts = None if signature is None else _native.split(arguments, KINDS)
-    if parts is None:
+    if signature is None or (parts := _native.split(arguments, KINDS)) is None:
         return prepare(read, backend, x, arguments, out)(x, out)
-    form, sizes, values, fills = parts
-    key = read, signature, form, sizes, values
-    call = _calls.get(key)
+    call = _calls.get((read, signature, parts[0]))
     if call is not None:
         return call(x, out)
 
+    exact, form, sizes, fills = parts  # An array may change, so a call with one has no `exact`.
     family_key = read, signature[0], form, out is None
     family = _families.get(family_key)
+    replay: Replay | None = None
+    cells: Sequence[Any] = ()
     if family is not None and not fills:
-        call = family.bind(arguments, sizes, signature[1:], fills)
+        replay = family.replay(arguments, sizes, signature[1:], fills)
     elif family is not None and (adopted := family.adopt(x, fills)):
         cells, layouts = adopted
-        bound_key = read, signature, form, sizes, layouts
-        bound = _calls.get(bound_key)
-        if bound is None and (
-            bound := family.bind(arguments, sizes, signature[1:] + layouts, fills)
-        ):
-            _keep(_calls, _MAX_CALLS, bound_key, bound)
-        if bound is not None:
-            return bound(x, out, *cells)
-    if call is None:
-        call = prepare(read, backend, x, arguments, out)
-        if family_key not in _families:
-            _keep(_families, _MAX_FAMILIES, family_key, family_of(read, run, backend, x))
-    if values is not None:  # An array may change, so a call that holds one is not kept.
-        _keep(_calls, _MAX_CALLS, key, call)
+        replay_key = read, signature, form, sizes, layouts  # It serves other values of the fills.
+        replay = _calls.get(replay_key)
+        if replay is None:
+            replay = family.replay(arguments, sizes, signature[1:] + layouts, fills)
+            if replay is not None and _is_kept(replay):
+                _keep(_calls, _MAX_CALLS, replay_key, replay)
+    if replay is not None:
+        if exact is not None and _is_kept(replay):
+            _keep(_calls, _MAX_CALLS, (read, signature, exact), _as_call(replay, cells))
+        return replay[0](replay, x, out, *cells)
+
+    call = prepare(read, backend, x, arguments, out)
+    if family_key not in _families:
+        _keep(_families, _MAX_FAMILIES, family_key, family_of(read, run, backend, x))
+    if exact is not None:
+        _keep(_calls, _MAX_CALLS, (read, signature, exact), call)
     return call(x, out)
+
+
+def _is_kept(replay: Replay) -> bool:
+    """Keeping a small program costs more than making it, and most are never needed again.
+
+    So only a share of those is kept, and a call that is repeated soon gets its turn.
+    """
+    program = replay[1]
+    return _random() < _KEPT_SHARE or (program is not None and program.traffic >= _LARGE_BYTES)
+
+
+def _as_call(replay: Replay, cells: Sequence[Any]) -> Call:
+    call = partial(replay[0], replay)
+    return (lambda x, out: call(x, out, *cells)) if cells else call
 
 
 def _keep(cache: dict[Hashable, Any], limit: int, key: Hashable, entry: Any) -> None:

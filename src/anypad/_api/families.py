@@ -13,7 +13,7 @@ from typing import Any
 from anypad import _native, _settings
 from anypad._api.requests import Arguments, Reader
 from anypad._api.splitting import Slot, rejoined
-from anypad._api.templates import Bound, Context, Run, Template, make_template
+from anypad._api.templates import Context, Replay, Run, Template, make_template
 from anypad._backends.base import Backend
 from anypad._backends.mutable import MutableBackend
 from anypad._engines.native.engine import Native
@@ -68,15 +68,15 @@ class Family:
             return None
         return cells, layouts
 
-    def bind(
+    def replay(
         self, arguments: Arguments, sizes: bytes, layouts: tuple[Shape, ...], fills: Sequence[Any]
-    ) -> Bound | None:
+    ) -> Replay | None:
         """`layouts` has the shape and the strides of x, of any `out`, and of each fill."""
-        found = self.tapes.find(sizes, *layouts)
+        found = self.tapes.find(sizes, layouts)
         if found is None and self.count < _MAX_TEMPLATES:
             self._record(arguments, layouts, fills)
-            found = self.tapes.find(sizes, *layouts)
-        return found and found[0] and found[0](*found[1:])  # type: ignore[return-value]
+            found = self.tapes.find(sizes, layouts)
+        return found if found and found[0] else None
 
     def _record(self, arguments: Arguments, layouts: Sequence[Shape], fills: Sequence[Any]) -> None:
         self.count += 1
@@ -102,4 +102,4 @@ class Family:
         instructions = [*tape.instructions]
         if all(abs(a) < 2**63 for _, a, _ in instructions):
             constants, isa = template.constants, _settings.isa
-            self.tapes.add(instructions, tape.inputs, outputs, constants, isa, template.bind)
+            self.tapes.add(instructions, tape.inputs, outputs, constants, isa, template.call)

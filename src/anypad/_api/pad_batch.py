@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from anypad._api import calls
 from anypad._api.pad_to import Side, Sizes, split, target_lengths, unchecked_room
-from anypad._api.requests import fills_of
+from anypad._api.requests import fills_of, read_pad
 from anypad._backends import from_list, recognise
 from anypad._backends.base import Backend
+from anypad._backends.mutable import MutableBackend
 from anypad._backends.slots import Slots
 from anypad._spec.arguments import SideModes, named_axes, read_modes
 from anypad._spec.fills import read_number
-from anypad._spec.modes.names import Modes
+from anypad._spec.modes.names import Modes, Sides
 from anypad._spec.plan import check_size, make_plan
 from anypad._symbolic import holds_now, maximum
 from anypad._toolkit import is_number
@@ -80,6 +82,8 @@ def pad_batch(
     batch = None
     if fill is not None and kit.info.kind != "other":
         batch = backend.place(items, slots, read_number(fill, kit.info))
+    elif backend.in_memory() and all(map(backend.signature, items)):
+        batch = _pad_into_slots(backend, items, slots, named, modes)
     if batch is None:
         plans = [make_plan(s, slots.widths(i, named), modes, kit) for i, s in enumerate(shapes)]
         fills = [
@@ -87,6 +91,24 @@ def pad_batch(
         ]
         batch = backend.stack(items, plans, fills)
     return batch, backend.mask(items, slots, named)
+
+
+def _pad_into_slots(
+    backend: Backend,
+    items: list[Array],
+    slots: Slots,
+    named: list[int],
+    modes: dict[int, SideModes],
+) -> Array | None:
+    """Each item is an ordinary call, so a new size costs little. None if it needs gradients."""
+    memory, fills = backend.in_memory(), [side.fill for pair in modes.values() for side in pair]
+    is_plain = all(fill is None or is_number(fill) for fill in fills)
+    if not (isinstance(memory, MutableBackend) and is_plain) or any(map(backend.is_tracked, items)):
+        return None
+    batch, sides = memory.new_batch(items, slots.shape), {a: Sides(*modes[a]) for a in named}
+    for index, x in enumerate(items):
+        calls.run(read_pad, x, (slots.widths(index, named), sides, None, None), batch[index, ...])
+    return batch
 
 
 def _shared(sizes: Sequence[int], axis: int) -> int:

@@ -25,7 +25,7 @@ class _Kinds(dict[type, Any]):
             found = None, True
         elif kind is np.ndarray:
             found = _HAS_LIST
-        elif issubclass(kind, (np.number, np.bool_)) and kind is not np.timedelta64:
+        elif issubclass(kind, (np.number, np.bool_)) and not issubclass(kind, np.timedelta64):
             found = _INTEGER if issubclass(kind, np.integer) else _NUMBER
         self[kind] = found
         return found

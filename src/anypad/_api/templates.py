@@ -19,11 +19,12 @@ from anypad._spec.modes.names import Sides
 from anypad._steps.kinds import FIRST_FILL, Action
 from anypad._steps.schedule import schedule
 from anypad._toolkit import HostToolkit, Toolkit
-from anypad._types import Array, Pair, Shape
+from anypad._types import Array, Shape
 
 Run: TypeAlias = Callable[[Reader, Array, Arguments], Array]
-Bound: TypeAlias = Callable[..., Any]  # Takes x, out, and the buffer of each fill.
-Bind: TypeAlias = Callable[..., Bound]  # Takes what a replay gives: a program and the outputs.
+# What a tape gives: its template's call, a program, and the template's outputs.
+Replay: TypeAlias = Sequence[Any]
+ReplayedCall: TypeAlias = Callable[..., Any]  # Takes a replay, x, out, and the buffer of each fill.
 
 
 class Context(NamedTuple):
@@ -37,7 +38,7 @@ class Context(NamedTuple):
 
 
 class Template(NamedTuple):
-    bind: Bind | None
+    call: ReplayedCall | None
     code: Sequence[int] = ()
     constants: bytes = b""
     outputs: Sequence[Sequence[int]] = ()
@@ -64,7 +65,7 @@ def make_template(
         return Template(None)
     plan = requests.plan_of(request, kit, keeps_empty=_is_one_copy(request))
     if action == "unpad":
-        return Template(_bind_unpad, outputs=[(a.before, a.before + a.size) for a in plan.axes])
+        return Template(_unpad, outputs=[(a.before, a.before + a.size) for a in plan.axes])
     if out is not None and out.shape != plan.padded_shape:
         return Template(None)
 
@@ -93,13 +94,13 @@ def make_template(
 
     fixed = [engine.fill_bytes(fill) for fill in literals]
     if is_in_place:
-        return Template(_in_place_binder(context, fixed, out is not None), code, constants)
-    bind = _allocating_binder(context, fixed, memory.order, action == "pad_adjoint")
+        return Template(_in_place_call(context, fixed, out is not None), code, constants)
+    call = _allocating_call(context, fixed, memory.order, action == "pad_adjoint")
     outputs: list[Sequence[int]] = [result.shape, dense_strides(result.shape, memory.order, 1)]
     if context.is_tracked or request.reported is not None:
-        bind = _with_widths(context, request, bind)
+        call = _with_widths(context, request, call)
         outputs += [(axis.before, axis.after) for axis in plan.axes]
-    return Template(bind, code, constants, outputs)
+    return Template(call, code, constants, outputs)
 
 
 def _read_fill(fill: Any, kit: Toolkit) -> Any:
@@ -122,76 +123,64 @@ def _is_one_copy(request: Request) -> bool:
     )
 
 
-def _bind_unpad(_: None, *spans: Pair) -> Bound:
-    index = (*[slice(*span) for span in spans], ...)
-    return lambda y, _: y[index]
+def _unpad(replay: Replay, y: Array, _: None) -> Array:
+    return y[(*[slice(*span) for span in replay[2:]], ...)]
 
 
-def _in_place_binder(context: Context, fixed: list[bytes], has_out: bool) -> Bind:
+def _in_place_call(context: Context, fixed: list[bytes], has_out: bool) -> ReplayedCall:
     memory, (export, team) = context.memory, context.engine.exporter
 
-    def bind(program: Any) -> Bound:
-        def pad_into(x: Array, out: Array, *fills: object) -> Array:
-            memory.start_writing_out(x, out)
-            program.run(team, export(x), export(out), *fills, *fixed)
-            return out
+    def pad_into(replay: Replay, x: Array, out: Array, *fills: object) -> Array:
+        memory.start_writing_out(x, out)
+        replay[1].run(team, export(x), export(out), *fills, *fixed)
+        return out
 
-        def fill_halo(y: Array, _: None, *fills: object) -> Array:
-            memory.start_writing(y, "the array")
-            program.run(team, None, export(y), *fills, *fixed)
-            return y
+    def fill_halo(replay: Replay, y: Array, _: None, *fills: object) -> Array:
+        memory.start_writing(y, "the array")
+        replay[1].run(team, None, export(y), *fills, *fixed)
+        return y
 
-        return pad_into if has_out else fill_halo
-
-    return bind
+    return pad_into if has_out else fill_halo
 
 
-def _allocating_binder(
+def _allocating_call(
     context: Context, fixed: list[bytes], order: Shape, is_adjoint: bool
-) -> Bind:
+) -> ReplayedCall:
+    """The first two outputs are the result's shape and strides."""
     allocate, (export, team) = context.memory.allocator(order), context.engine.exporter
 
-    def bind_pad(program: Any, shape: Shape, strides: Shape) -> Bound:
-        def pad(x: Array, _: None, *fills: object) -> Array:
-            y = allocate(x, shape, strides)
-            program.run(team, export(x), export(y), *fills, *fixed)
-            return y
+    def pad(replay: Replay, x: Array, _: None, *fills: object) -> Array:
+        y = allocate(x, replay[2], replay[3])
+        replay[1].run(team, export(x), export(y), *fills, *fixed)
+        return y
 
-        return pad
+    def pad_adjoint(replay: Replay, y: Array, _: None, *fills: object) -> Array:
+        x = allocate(y, replay[2], replay[3])
+        replay[1].run(team, export(x), export(y))
+        return x
 
-    def bind_adjoint(program: Any, shape: Shape, strides: Shape) -> Bound:
-        def pad_adjoint(y: Array, _: None, *fills: object) -> Array:
-            x = allocate(y, shape, strides)
-            program.run(team, export(x), export(y))
-            return x
-
-        return pad_adjoint
-
-    return bind_adjoint if is_adjoint else bind_pad
+    return pad_adjoint if is_adjoint else pad
 
 
-def _with_widths(context: Context, request: Request, bind: Bind) -> Bind:
-    """Adds what needs the widths: the gradient, and the widths that `pad_to` returns."""
+def _with_widths(context: Context, request: Request, plain: ReplayedCall) -> ReplayedCall:
+    """Adds the gradient, and the widths that `pad_to` returns. Those are the last outputs."""
     run, backend, _, _, is_tracked = context
+    rank = len(request.shape)
     reported = None if request.reported is None else [*request.reported.items()]
     read = requests.read_pad if request.action == "pad_adjoint" else requests.read_adjoint
-    sides = [request.modes.get(axis, (ZEROS, ZEROS)) for axis in range(len(request.shape))]
+    sides = [request.modes.get(axis, (ZEROS, ZEROS)) for axis in range(rank)]
     modes = [Sides(before.with_fill(0), after.with_fill(0)) for before, after in sides]
 
-    def bind_with_widths(program: Any, shape: Shape, strides: Shape, *widths: Pair) -> Bound:
-        plain = bind(program, shape, strides)
+    def call(replay: Replay, x: Array, _: None, *fills: object) -> Any:
+        widths = replay[4:]
+        if is_tracked:
+            y = backend.track(
+                x,
+                lambda x, _: plain(replay, x, None, *fills),
+                lambda gradient: run(read, gradient, (widths, modes, None, None)),
+            )
+        else:
+            y = plain(replay, x, None, *fills)
+        return y if reported is None else (y, {name: widths[axis] for name, axis in reported})
 
-        def call(x: Array, _: None, *fills: object) -> Any:
-            if is_tracked:
-                y = backend.track(
-                    x,
-                    lambda x, _: plain(x, None, *fills),
-                    lambda gradient: run(read, gradient, (widths, modes, None, None)),
-                )
-            else:
-                y = plain(x, None, *fills)
-            return y if reported is None else (y, {name: widths[axis] for name, axis in reported})
-
-        return call
-
-    return bind_with_widths
+    return call

@@ -207,12 +207,12 @@ class MutableBackend(Backend):
 
         return sum_back
 
-    def _new_batch(self, items: Sequence[Array], shape: Shape) -> Array:
+    def new_batch(self, items: Sequence[Array], shape: Shape) -> Array:
         first, shape = items[0], (len(items), *shape)
         return self.maker(Layout.dense(shape, range(len(shape)), first.itemsize))(first)
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
-        batch = self._new_batch(items, plans[0].padded_shape)
+        batch = self.new_batch(items, plans[0].padded_shape)
         slot = self.layout(batch[0, ...])
         for index, (x, plan, fill) in enumerate(zip(items, plans, fills, strict=True)):
             self.writer(x, plan, fill, self.layout(x), slot)(x, batch[index, ...])
@@ -221,7 +221,7 @@ class MutableBackend(Backend):
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
         items, slots = slots.cropped(items)
         first, shape = items[0], slots.shape
-        batch, exporter = self._new_batch(items, shape), self.exporter(first)
+        batch, exporter = self.new_batch(items, shape), self.exporter(first)
         shortest = tuple(map(min, slots.lengths))
         is_ragged_once = len(shape) > 0 and shortest[1:] == shape[1:]
         if exporter and is_ragged_once and all(shortest) and all(map(self.is_c_order, items)):

@@ -206,11 +206,11 @@ def _axis(
         span = -widths[0], size + widths[1]
         inner = minimum(maximum(0, span[0]), span[1]), minimum(maximum(size, span[0]), span[1])
     borders = []
-    for (width, spare), is_after, mode in zip(sides, (False, True), modes, strict=True):
-        if width is not None:
+    for (made, spare), is_after, mode in zip(sides, (False, True), modes, strict=True):
+        if made is not None:
             cells = (inner[1], span[1] + spare) if is_after else (span[0] - spare, inner[0])
-            options = cells, spare, kit.can_branch(size, width)
-            borders.append(Border(number, size, width, is_after, mode.with_fill(0), *options))
+            options = cells, spare, kit.can_branch(size, made)
+            borders.append(Border(number, size, made, is_after, mode.with_fill(0), *options))
     return Axis(number, size, *widths, tuple(borders), span, inner, is_symbolic, has_unknown_signs)
 
 

@@ -38,7 +38,7 @@ class Segment:
     cycle: Cycle = ()
     anchor: int = 0
     fill: Buffer | None = None
-    # A slack and a width. A traced program fails where the first is negative and the second is not 0.
+    # A slack and a width. A traced program fails if the first is negative and the second is not 0.
     limit: Pair | None = None
 
     def runs(self) -> list[Run]:

@@ -271,7 +271,9 @@ class _Scheduler:
                 Summary(target, resized(box, axis, (0, 1)), (read,), *where), border=border
             )
 
-        if held is not None and (reach.has_all_data or reach.holds(cells)):
+        # A compiled engine's threads read x faster than what another thread has just written.
+        prefers_x = self.fuses and not any(line.borders for line in across)
+        if held is not None and not prefers_x and (reach.has_all_data or reach.holds(cells)):
             self.steps.append(step(_box(across), Read(held)))
             return target
         # The lines are long, so those in the data are read where they lie, and those in each

@@ -61,7 +61,7 @@ class Layer:
 
     def finish(self, index: Shape, chunk: TaskRef) -> None:
         """The last task takes the chunk's key; a chunk that is passed on is an alias."""
-        key = self.name, *index
+        key: Any = self.name, *index
         task = self.tasks.pop(chunk.key, None)
         self.tasks[key] = (
             Alias(key, chunk.key) if task is None else Task(key, task.func, *task.args)

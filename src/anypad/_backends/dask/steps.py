@@ -93,8 +93,8 @@ class OnDask(Functional):
         for index in np.ndindex(*map(len, chunks)):
             piece, names, slabs = _within(step, grid.box(index)), [], []
             for read, source, lookup in zip(piece.reads, held, grids, strict=True):
-                for box in dict.fromkeys(cells.sources(piece, read)):
-                    box = tasks.without_broadcast(box, source.box)
+                for wanted in dict.fromkeys(cells.sources(piece, read)):
+                    box = tasks.without_broadcast(wanted, source.box)
                     places, found = (
                         layer.slabs(source.array, lookup, box) if lookup else (None, source.array)
                     )
@@ -136,10 +136,10 @@ class OnDask(Functional):
             joins = len(beside) == 1 and previous is not None
             joins = joins and 2 * beside[0].shape[axis] <= self.usual[axis]
             aligned = part.rechunk(resized(model.chunks, axis, part.chunks[axis]))
-            for index in range(part.numblocks[axis]):
-                if not (joins and index == 0):
+            for number in range(part.numblocks[axis]):
+                if not (joins and number == 0):
                     groups.append([])
-                groups[-1].append((aligned, index))
+                groups[-1].append((aligned, number))
         sizes = tuple(sum(array.chunks[axis][i] for array, i in group) for group in groups)
         layer = Layer("pad", self.x, parts, axis, sizes)
         for line in np.ndindex(resized(model.numblocks, axis, 1)):

@@ -50,7 +50,7 @@ def relative(box: Sequence[Span], outer: Sequence[Span]) -> Box:
     return tuple((a - origin, b - origin) for (a, b), (origin, _) in zip(box, outer, strict=True))
 
 
-def _index(box: Box) -> tuple[object, ...]:
+def _index(box: Box) -> tuple[Any, ...]:
     return (*[slice(*span) for span in box], ...)
 
 

@@ -23,7 +23,7 @@ def _as_bytes(x: np.ndarray) -> np.ndarray:
     return x.view(np.dtype((np.void, x.itemsize)))
 
 
-_NUMBERS = BufferExport(lambda x: x, array_team)
+_NUMBERS = BufferExport(np.asarray, array_team)
 _BYTES = _NUMBERS._replace(export=_as_bytes)  # The buffer protocol has no word for dates.
 
 

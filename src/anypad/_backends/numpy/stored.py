@@ -45,9 +45,9 @@ class Stored:
         cells = np.asarray(found) if shape else np.asarray(found, self.dtype)
         if cells.shape != shape or not np.can_cast(cells.dtype, self.dtype, "equiv"):
             raise TypeError(
-                f"the {type_name(self.store)} gave {cells.dtype} of shape {cells.shape} for a slice "
-                f"that should be {self.dtype} of shape {shape}. If it scales what it reads, turn "
-                "that off, or read it into memory first"
+                f"the {type_name(self.store)} gave {cells.dtype} of shape {cells.shape} for a "
+                f"slice that should be {self.dtype} of shape {shape}. If it scales what it reads, "
+                "turn that off, or read it into memory first"
             )
         return cells
 

@@ -13,7 +13,7 @@ from anypad._steps.kinds import FIRST_FILL, Action, Copy, Ramp, Step, Summary, T
 from anypad._toolkit import LONG_SUM, DType, is_number
 from anypad._types import Array
 
-# The limits of a sweep, in csrc/sweep.h.
+# The limits of a sweep, in csrc/sweep.h and csrc/kernels.h.
 _MAX_RANK = 15
 _MAX_TERMS = 8
 _MAX_ADDENDS = 64  # It adds them one by one in the dtype itself, which costs float32 digits.

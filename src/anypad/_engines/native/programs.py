@@ -14,7 +14,7 @@ from anypad._engines.base import Memory
 from anypad._spec.modes.cycles import period_of
 from anypad._spec.plan import Border
 from anypad._steps.kinds import ZERO, Action, Copy, Ramp, Read, Step, Summary, Transposed
-from anypad._toolkit import DType, resized
+from anypad._toolkit import DType
 from anypad._types import Box, Span
 
 FORMATS = ("float16", "bfloat16", "float32", "float64")
@@ -47,12 +47,25 @@ def _step(action: Action) -> Step:
     return action if isinstance(action, Step) else action.step
 
 
+def _box(step: Step) -> Box:
+    return step.read_box if isinstance(step, Summary) else step.box
+
+
+def _own_axis(action: Action) -> int | None:
+    """The one along which its cells may depend on each other, so that no task is cut there."""
+    if isinstance(action, Summary) and action.border:
+        return action.border.axis
+    return _step(action).axis
+
+
 def _run_together(first: Action, second: Action) -> bool:
-    """The two sides of an axis often share cache lines, so one pass should serve both."""
+    """True if they agree on all axes but their own. One pass may then do both, slice by slice."""
     a, b = _step(first), _step(second)
-    if a.axis is None or a.axis != b.axis or any(read.order for read in (*a.reads, *b.reads)):
+    own = _own_axis(first), _own_axis(second)
+    if None in own or any(read.order for read in (*a.reads, *b.reads)):
         return False
-    return resized(a.box, a.axis, None) == resized(b.box, a.axis, None)
+    spans = enumerate(zip(_box(a), _box(b), strict=True))
+    return all(axis in own or here == there for axis, (here, there) in spans)
 
 
 class _Writer:
@@ -62,9 +75,8 @@ class _Writer:
 
     def job(self, action: Action, joins: bool) -> list[int]:
         step, parameter = _step(action), 0
-        box = step.read_box if isinstance(step, Summary) else step.box
+        box, axis = _box(step), _own_axis(action)
         border, target = step.border, self.view(Read(step.target), box)
-        axis = step.axis
         if isinstance(action, Transposed):
             sums = self.view(action.read, box)
             if action.assigns:
@@ -84,7 +96,7 @@ class _Writer:
             assert border is not None
             reads_ = [self.view(read, box) for read in step.reads]
             if isinstance(step, Summary):
-                kind, views, axis = _MEAN, [target, *reads_], border.axis
+                kind, views = _MEAN, [target, *reads_]
             elif isinstance(step, Ramp):
                 k = self.constant(self.distances(border), step, box)
                 kind, views, parameter = _RAMP, [target, reads_[0], k, reads_[1]], border.width

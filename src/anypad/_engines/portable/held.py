@@ -5,7 +5,7 @@ from typing import TypeAlias
 from anypad._toolkit import Toolkit
 from anypad._types import Array, Span
 
-# In what is held, None is one cell that serves everywhere. In what is asked for, it is all there is.
+# In what is held, None is one cell that serves everywhere. In a request, it is all there is.
 Spans: TypeAlias = tuple[Span | None, ...]
 
 

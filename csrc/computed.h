@@ -1,0 +1,162 @@
+// The leaf loops of the steps that compute: weighted sums, ramps and means. Only kernels.cpp
+// includes this, once for each instruction set.
+#pragma once
+
+#include "vector.h"
+
+namespace anypad {
+namespace {
+
+char* start(const Plane& plane, int view, Index line) {
+  return plane.at[view] + line * plane.lines->strides[view];
+}
+
+template <class T>
+T get(const Plane& plane, int view, Index line, Index cell) {
+  return load<T>(start(plane, view, line) + cell * plane.cells->strides[view]);
+}
+
+template <class T>
+void add_any_terms(const Plane& plane, Index line) {
+  for (Index i = 0; i < plane.cells->count; ++i) {
+    T sum = T(-0.0);
+    for (int view = 1; view < plane.views; view += 2) {
+      const T weight = get<T>(plane, view + 1, line, i);  // A zero must not turn infinity into NaN.
+      sum += weight == 0 ? T(0) : weight * get<T>(plane, view, line, i);
+    }
+    store<T>(start(plane, 0, line) + i * plane.cells->strides[0], sum);
+  }
+}
+
+// Terms whose weights stay the same along a line, and then perhaps one that is a constant there.
+// This is the usual case, since a line runs across the border.
+template <class T, int kTerms>
+void add_terms(const Plane& plane) {
+  const Index count = plane.cells->count, to_stride = plane.cells->strides[0];
+  Index strides[kTerms];
+  bool is_dense = to_stride == sizeof(T);
+  for (int t = 0; t < kTerms; ++t)
+    is_dense &= (strides[t] = plane.cells->strides[1 + 2 * t]) == sizeof(T);
+  for (Index line = 0; line < plane.lines->count; ++line) {
+    const char* from[kTerms];
+    T weights[kTerms], constant = T(-0.0);  // Adding it changes nothing, not even a zero's sign.
+    bool has_zero = false;
+    for (int t = 0; t < kTerms; ++t) {
+      from[t] = start(plane, 1 + 2 * t, line);
+      has_zero |= (weights[t] = get<T>(plane, 2 + 2 * t, line, 0)) == 0;
+    }
+    if (plane.views > 1 + 2 * kTerms) {
+      const T weight = get<T>(plane, 2 + 2 * kTerms, line, 0);
+      constant = weight == 0 ? T(0) : weight * get<T>(plane, 1 + 2 * kTerms, line, 0);
+    }
+    const auto loop = [&, to = start(plane, 0, line)](Index stride, auto stride_of) {
+      for (Index i = 0; i < count; ++i) {
+        T sum = weights[0] * load<T>(from[0] + i * stride_of(0));
+        for (int t = 1; t < kTerms; ++t) sum += weights[t] * load<T>(from[t] + i * stride_of(t));
+        store<T>(to + i * stride, sum + constant);
+      }
+    };
+    if (has_zero) {
+      add_any_terms<T>(plane, line);
+    } else if (is_dense) {
+      loop(sizeof(T), [](int) { return Index{sizeof(T)}; });  // It vectorises.
+    } else {
+      loop(to_stride, [&](int t) { return strides[t]; });
+    }
+  }
+}
+
+template <class T>
+void weighted_sum(const Plane& plane) {
+  const Index* strides = plane.cells->strides;
+  int terms = plane.views / 2;
+  bool is_steady = true;
+  for (int t = 0; t < terms; ++t) is_steady &= strides[2 + 2 * t] == 0;
+  if (terms > 1 && strides[2 * terms - 1] == 0) --terms;
+  if (is_steady && terms == 1) return add_terms<T, 1>(plane);
+  if (is_steady && terms == 2) return add_terms<T, 2>(plane);
+  if (is_steady && terms == 3) return add_terms<T, 3>(plane);
+  for (Index line = 0; line < plane.lines->count; ++line) add_any_terms<T>(plane, line);
+}
+
+template <class T>
+void ramp(const Plane& plane, const double width) {
+  const auto cell = [width](double edge, double k, double end) {
+    return T((width - k) * ((edge - end) / width) + end);
+  };
+  const Index count = plane.cells->count, *strides = plane.cells->strides;
+  for (Index line = 0; line < plane.lines->count; ++line) {
+    char* const to = start(plane, 0, line);
+    const auto read = [&](int view, Index i) { return get<T>(plane, view, line, i); };
+    const auto loop = [=, from = start(plane, 1, line), k = read(2, 0), end = read(3, 0)](
+                          Index out, Index in) {
+      for (Index i = 0; i < count; ++i) store(to + i * out, cell(load<T>(from + i * in), k, end));
+    };
+    if (strides[2] != 0 || strides[3] != 0) {
+      for (Index i = 0; i < count; ++i)
+        store(to + i * strides[0], cell(read(1, i), read(2, i), read(3, i)));
+    } else if (strides[0] == sizeof(T) && strides[1] == sizeof(T)) {
+      loop(sizeof(T), sizeof(T));
+    } else {
+      loop(strides[0], strides[1]);
+    }
+  }
+}
+
+// Adds eight items at a time as they are, and those sums in float64, so that no length loses
+// digits.
+template <class T>
+void mean(const Stream& stream, const Index stride, const Index depth) {
+  const char* const from = stream.from;
+  char* const to = stream.to;
+  const Index from_stride = stream.from_stride, to_stride = stream.to_stride, count = stream.count;
+  const auto item = [](const char* at) { return load<T>(at); };
+  const auto eight = [item](const char* at, const Index step) {
+    const auto two = [=](Index i) { return item(at + i * step) + item(at + (i + 1) * step); };
+    return double(two(0) + two(2) + (two(4) + two(6)));
+  };
+  const auto finish = [depth](char* at, double sum) { store(at, T(sum / double(depth))); };
+  constexpr Index kItem = sizeof(T), kLanes = 16, kTile = 1024;
+  if (stride == kItem && depth >= kLanes) {  // Each line is a row: vectors run along it.
+    for (Index line = 0; line < count; ++line) {
+      const char* row = from + line * from_stride;
+      double sums[kLanes] = {};
+      Index i = 0;
+      const auto add = [&](const Index items, auto read) {
+        for (; i + items <= depth; i += items) {
+#pragma GCC unroll 1  // GCC vectorises this loop, but not what it unrolls to.
+          for (Index lane = 0; lane < kLanes; ++lane) sums[lane] += read(row + (i + lane) * kItem);
+        }
+      };
+      add(8 * kLanes, [&](const char* at) { return eight(at, kLanes * kItem); });
+      add(kLanes, item);
+      const auto four = [&](Index k) {
+        return sums[k] + sums[k + 4] + (sums[k + 8] + sums[k + 12]);
+      };
+      double sum = four(0) + four(1) + (four(2) + four(3));
+      for (; i < depth; ++i) sum += item(row + i * kItem);
+      finish(to + line * to_stride, sum);
+    }
+    return;
+  }
+  for (Index first = 0; first < count; first += kTile) {  // Vectors run across a tile of lines.
+    const Index lines = count - first < kTile ? count - first : kTile;
+    double sums[kTile];
+    for (Index line = 0; line < lines; ++line) sums[line] = 0;
+    const auto add_rows = [&](const char* row, const Index step) {
+      Index i = 0;
+      for (; i + 8 <= depth; i += 8, row += 8 * stride) {
+        for (Index line = 0; line < lines; ++line) sums[line] += eight(row + line * step, stride);
+      }
+      for (; i < depth; ++i, row += stride) {
+        for (Index line = 0; line < lines; ++line) sums[line] += item(row + line * step);
+      }
+    };
+    from_stride == kItem ? add_rows(from + first * kItem, kItem)
+                         : add_rows(from + first * from_stride, from_stride);
+    for (Index line = 0; line < lines; ++line) finish(to + (first + line) * to_stride, sums[line]);
+  }
+}
+
+}  // namespace
+}  // namespace anypad
