@@ -153,12 +153,16 @@ def test_a_full_disk_keeps_the_old_output(cli, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interruption_leaves_nothing(tmp_path, number):
-    command = "-m anypad pad in.zarr out.zarr --width 100 --mode wrap"
-    with subprocess.Popen(
-        [sys.executable, *command.split()],
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    # A job in the background inherits a SIGINT that is ignored.
+    script = "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    script += "runpy.run_module('anypad', run_name='__main__')"
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        *"pad in.zarr out.zarr --width 100 --mode wrap".split(),
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         while process.poll() is None and not list(tmp_path.glob(".anypad-*/new/out.zarr/c")):
             time.sleep(0.02)
         process.send_signal(number)

@@ -1,7 +1,7 @@
 """Carries out steps on arrays that can be written: it assigns, where `functional` concatenates."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from anypad._engines.portable import cells
@@ -18,9 +18,7 @@ _SUMMARY_CELLS = 1 << 20
 
 def prepare(kit: Toolkit, actions: Sequence[Action], fills: Sequence[Any]) -> Callable[..., None]:
     """A function of x, y and the scratch buffers."""
-    work: list[Action] = []
-    for action in actions:
-        work += _pieces(action) if isinstance(action, Step) else [action]
+    cuts = [_cut(action) if isinstance(action, Step) else None for action in actions]
 
     def run(x: Array, y: Array, *scratch: Array) -> None:
         arrays = [x, y, *fills, *scratch, 0]  # The last is buffer ZERO.
@@ -29,12 +27,13 @@ def prepare(kit: Toolkit, actions: Sequence[Action], fills: Sequence[Any]) -> Ca
             array = arrays[buffer.number]
             return Sliced(kit.as_array(array) if buffer.role == "fill" else array, buffer.box)
 
-        for action in work:
+        for action, cut in zip(actions, cuts, strict=True):
             if isinstance(action, Transposed):
                 _add(kit, action, find)
-            else:
+            elif 0 not in action.shape:
                 target = find(action.target)
-                target.array[target.index(kit, action.box)] = cells.cells(kit, action, find)
+                for piece in [action] if cut is None else _pieces(action, *cut):
+                    target.array[target.index(kit, piece.box)] = cells.cells(kit, piece, find)
 
     return run
 
@@ -51,24 +50,27 @@ def _add(kit: Toolkit, action: Transposed, find: Callable[[Buffer], Sliced]) -> 
         view += addend
 
 
-def _pieces(step: Step) -> list[Step]:
+def _cut(step: Step) -> tuple[int, int] | None:
+    """The axis along which a step is made in pieces, and their length."""
     shape, border = step.shape, step.border
     if 0 in shape:
-        return []
+        return None
     if isinstance(step, Summary):
         # Lines that are read from x may be far larger than the output, which is then a window.
         axis = max(range(len(shape)), key=shape.__getitem__)
         count = math.prod(stop - start for start, stop in step.read_box)
         if step.reads[0].buffer.number != X or count <= _SUMMARY_CELLS:
-            return [step]
+            return None
         length = max(_SUMMARY_CELLS * shape[axis] // count, shape[axis] // _PIECES, 1)
     elif border is None or border.mode.is_flat:
-        return [step]
+        return None
     else:
         axis = border.axis
         length = max(_PIECE_CELLS * shape[axis] // math.prod(shape), 1)
         length = max(length, step.target.shape[axis] // _PIECES)
+    return (axis, length) if length < shape[axis] else None
+
+
+def _pieces(step: Step, axis: int, length: int) -> Iterator[Step]:
     start, stop = step.box[axis]
-    if length >= stop - start:
-        return [step]
-    return [step.within(axis, (p, min(p + length, stop))) for p in range(start, stop, length)]
+    return (step.within(axis, (p, min(p + length, stop))) for p in range(start, stop, length))
