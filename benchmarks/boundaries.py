@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -27,10 +28,15 @@ MODES = {
 
 def modes() -> None:
     x = Case("field", (128, 128, 128), ()).data()
-    header("128^3 by 2: time over circular's", "Mode", "Array", "Tensor")
+    header("128^3 by 2: time over circular's", "Mode", "Array", "Tensor", "Adjoint of an array")
+    jobs = [
+        (anypad.pad, x),
+        (anypad.pad, torch.from_numpy(x)),
+        (anypad.pad_adjoint, anypad.pad(x, 2)),
+    ]
     columns = [
-        race({name: lambda m=mode, x=data: anypad.pad(x, 2, m) for name, mode in MODES.items()}, 21)
-        for data in (x, torch.from_numpy(x))
+        race({name: partial(function, data, 2, mode) for name, mode in MODES.items()}, 21)
+        for function, data in jobs
     ]
     for name in MODES:
         row(name, *[f"{times(c[name] / c['circular'])} ({duration(c[name])})" for c in columns])

@@ -28,7 +28,8 @@ def as_integer(number: Any, what: str) -> int:
             return operator.index(number)
         except TypeError:
             pass
-    raise TypeError(f"{what} must be an integer, but got {number!r}")
+    kind = "a static integer" if "Tracer" in type(number).__name__ else "an integer"
+    raise TypeError(f"{what} must be {kind}, but got {number!r}")
 
 
 def as_positive(number: Any, what: str) -> int:

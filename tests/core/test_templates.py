@@ -9,7 +9,7 @@ import torch
 from effort import examples
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import EVERY, LINEAR, distinct, jobs, relaid
+from jobs import EVERY, distinct, jobs, relaid
 from libraries import assert_same
 
 from anypad import Dirichlet, Neumann, Sides, _native, fill_halo, pad, pad_adjoint, pad_to, unpad
@@ -103,7 +103,7 @@ def test_a_family_of_pads(family):
 
 
 @examples(1)
-@given(families(LINEAR))
+@given(families(EVERY))
 def test_a_family_of_adjoints_and_gradients(family):
     modes, members = family
 
@@ -146,6 +146,14 @@ def test_a_fill_that_needs_a_gradient_gets_one():
     value = torch.tensor(1.0, requires_grad=True)
     pad(torch.ones(7), (1, 2), value=value).sum().backward()
     assert value.grad == 3
+
+
+@pytest.mark.parametrize("mode", ["maximum", "median"])
+def test_an_empty_result_of_a_mode_with_no_adjoint_has_a_gradient(mode):
+    for n in (3, 4, 5):
+        x = torch.ones(n, requires_grad=True)
+        pad(x, (1, -n - 1), mode).sum().backward()
+        assert not x.grad.any()
 
 
 def test_threads_share_a_family():

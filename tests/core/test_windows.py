@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 import zarr
 from effort import examples
 from hypothesis import given
@@ -100,6 +101,8 @@ def test_axes_and_out(mutable):
         (lambda: window(A, 7, 1, Dirichlet(0)), ValueError, "at most 3"),
         (lambda: window(Store(A), 0, 1, out=torch.ones(1)), TypeError, "NumPy"),
         (lambda: window(Store(np.ma.array(A, mask=[1, 0, 0])), 0, 2), TypeError, "mask"),
+        (lambda: window({}, 0, 1), TypeError, "asarray"),
+        (lambda: window(xr.Dataset(), 0, 1), TypeError, "Dataset"),
         (lambda: pad(Store(A), 1), TypeError, "window"),
     ],
 )
@@ -161,6 +164,17 @@ def test_zarr_reads_only_the_chunks_that_it_needs(tmp_path):
     assert_same(window(stored, (-3, 12), 6, "wrap"), window(x, (-3, 12), 6, "wrap"))
     with pytest.raises(RuntimeError):
         window(stored, (-3, 18), 6, "wrap")
+
+
+def test_a_variable_in_a_file_is_read_only_in_part(tmp_path):
+    x = xr.DataArray(distinct((40, 40), dtype="i2") / 2, {"y": range(40), "x": range(0, 80, 2)})
+    encoding = {"chunks": (10, 10), "dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}
+    x.rename("v").to_zarr(tmp_path, encoding={"v": encoding}, consolidated=False)
+    (tmp_path / "v/c/2/2").write_bytes(b"A chunk that cannot be read")
+    lazy = xr.open_dataset(tmp_path, engine="zarr", consolidated=False).v
+    for mode in ("wrap", Dirichlet(x[:1].drop_vars("y"))):
+        box = {"start": (12, -3), "size": 6, "axes": ("x", "y"), "mode": mode}
+        xr.testing.assert_identical(window(lazy, **box), window(x.rename("v"), **box))
 
 
 def test_hdf5_reads_only_the_chunks_that_it_needs(tmp_path):

@@ -99,4 +99,4 @@ def foreign_private_names(tree, defined):
 def test_private_names_of_other_libraries_stand_in_their_own_files():
     defined = defined_names()
     users = {name for name, tree in TREES.items() if foreign_private_names(tree, defined)}
-    assert users == {"anypad._backends.torch.private", "anypad._backends.dask.private"}
+    assert users == {f"anypad._backends.{name}.private" for name in ("torch", "dask", "xarray")}

@@ -66,7 +66,9 @@ def make_template(
     plan = requests.plan_of(request, kit, keeps_empty=_is_one_copy(request))
     if action == "unpad":
         return Template(_unpad, outputs=[(a.before, a.before + a.size) for a in plan.axes])
-    if out is not None and out.shape != plan.padded_shape:
+    if (out is not None and out.shape != plan.padded_shape) or (
+        context.is_tracked and not plan.is_linear
+    ):
         return Template(None)
 
     fills: Fills = {}

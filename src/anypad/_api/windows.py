@@ -7,8 +7,7 @@ import numpy as np
 
 from anypad._api import calls
 from anypad._api.requests import Arguments, Request, Subject, prepare
-from anypad._backends import is_in_memory_or_lazy
-from anypad._backends.numpy.stored import STORED, Stored, is_stored
+from anypad._backends import recognise_stored
 from anypad._spec.arguments import named_axes, per_named_axis, read_modes
 from anypad._spec.modes.names import Modes
 from anypad._symbolic import holds_now
@@ -54,9 +53,9 @@ def window(
     arguments = (start, size), mode, value, axes
     if type(x) is np.memmap:
         x = np.asarray(x)
-    elif type(x) is not np.ndarray and not is_in_memory_or_lazy(x) and is_stored(x):
-        stored = Stored(x)
-        return prepare(_read_window, STORED, stored, arguments, out)(stored, out)
+    elif type(x) is not np.ndarray and (found := recognise_stored(x)):
+        backend, stored = found
+        return prepare(_read_window, backend, stored, arguments, out)(stored, out)
     return calls.run(_read_window, x, arguments, out)
 
 

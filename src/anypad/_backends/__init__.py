@@ -10,9 +10,10 @@ import numpy as np
 from anypad._backends.base import ARRAY_API, Backend
 from anypad._backends.numpy.backend import NUMPY
 from anypad._backends.numpy.masked import MASKED
+from anypad._backends.numpy.stored import STORED, Stored, is_stored
 from anypad._backends.numpy.subclasses import SUBCLASS
 from anypad._spec.fills import refuse_own_arithmetic
-from anypad._types import Array
+from anypad._types import Array, type_name
 
 
 def recognise(x: Any) -> tuple[Backend, Array]:
@@ -43,23 +44,30 @@ def recognise(x: Any) -> tuple[Backend, Array]:
         raise TypeError("cannot pad a Dataset. Pad each of its DataArrays")
     if array_api_compat.is_array_api_obj(x):  # It knows CuPy, which has no __array_namespace__.
         return ARRAY_API, x
+    advice = (
+        "anypad.window reads part of one" if is_stored(x) else "numpy.asarray converts most others"
+    )
     raise TypeError(
-        f"cannot pad a {type(x).__name__}. Give a list, or an array of NumPy, PyTorch, JAX, Dask, "
-        "xarray or an array-API library; numpy.asarray converts most other things, and "
-        "anypad.window reads part of a stored array"
+        f"cannot pad a {type_name(x)}. Give a list, or an array of NumPy, PyTorch, JAX, Dask, "
+        f"xarray or an array-API library; {advice}"
     )
 
 
-def is_in_memory_or_lazy(x: Any) -> bool:
-    """True for what `recognise` knows, or refuses by name."""
+def recognise_stored(x: Any) -> tuple[Backend, Array] | None:
+    """The same for an array in a store, which is read only in part. None for any other."""
+    if hasattr(x, "__torch_function__") or isinstance(x, (np.ndarray, np.generic)):
+        return None
+    if _is_instance(x, "xarray", "Dataset"):
+        return None
+    if _is_instance(x, "xarray", "DataArray"):
+        from anypad._backends.xarray.backend import UnreadBackend
+        from anypad._backends.xarray.private import is_unread
+
+        return (UnreadBackend(recognise), x) if is_unread(x) else None
     libraries = [("torch", "Tensor"), ("jax", "Array"), ("dask.array", "Array")]
-    libraries += [("xarray", "DataArray"), ("xarray", "Dataset")]
-    return (
-        hasattr(x, "__torch_function__")
-        or isinstance(x, (np.ndarray, np.generic))
-        or any(_is_instance(x, *library) for library in libraries)
-        or array_api_compat.is_array_api_obj(x)
-    )
+    if any(_is_instance(x, *library) for library in libraries) or not is_stored(x):
+        return None
+    return None if array_api_compat.is_array_api_obj(x) else (STORED, Stored(x))
 
 
 def from_list(x: Any) -> np.ndarray:

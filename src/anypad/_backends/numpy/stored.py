@@ -30,6 +30,8 @@ class Stored:
             raise TypeError(
                 f"a {type_name(store)} has dtype {store.dtype!r}, which is not one of NumPy's"
             ) from None
+        if self.dtype.shape:
+            raise TypeError(f"each cell of the {type_name(store)} is an array. Read it into memory")
 
     def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
         spans = [span.indices(n)[:2] for span, n in zip(index, self.shape, strict=False)]

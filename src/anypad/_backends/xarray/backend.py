@@ -6,6 +6,7 @@ from typing import Any
 import xarray as xr
 
 from anypad._backends.base import Backend, Call
+from anypad._backends.numpy.stored import STORED, Stored
 from anypad._backends.slots import Slots
 from anypad._backends.xarray.labels import labelled
 from anypad._spec.arguments import Dimensions
@@ -24,8 +25,11 @@ class XarrayBackend(Backend):
     def _inner(self, x: Array) -> Backend:
         return self._recognise(x.data)[0]
 
+    def _data(self, x: Array) -> Array:
+        return x.data
+
     def shape(self, x: Array) -> Shape:
-        return self._inner(x).shape(x.data)
+        return self._inner(x).shape(self._data(x))
 
     def dimensions(self, x: Array) -> Dimensions:
         return Dimensions(x.ndim, x.dims)
@@ -34,7 +38,7 @@ class XarrayBackend(Backend):
         return self._inner(x).device(x.data)
 
     def toolkit(self, x: Array) -> Toolkit:
-        return self._inner(x).toolkit(x.data)
+        return self._inner(x).toolkit(self._data(x))
 
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
         if isinstance(fill, xr.DataArray):
@@ -42,13 +46,13 @@ class XarrayBackend(Backend):
                 raise ValueError(f"the fill has dimensions {fill.dims}, but the array has {x.dims}")
             cells = fill.variable.set_dims(x.dims)
             fill = cells.data if x.chunks is not None else cells.compute().data
-        return self._inner(x).adopt_fill(fill, x.data, kit)
+        return self._inner(x).adopt_fill(fill, self._data(x), kit)
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         if out is not None:
             raise self.immutable("out=", x)
-        pad = self._inner(x).prepare_pad(x.data, plan, fills, None)
-        return lambda x, _: labelled(x, pad(x.data, None), plan)
+        pad = self._inner(x).prepare_pad(self._data(x), plan, fills, None)
+        return lambda x, _: labelled(x, pad(self._data(x), None), plan)
 
     def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
         adjoint = self._inner(y).prepare_adjoint(y.data, plan)
@@ -78,3 +82,13 @@ class XarrayBackend(Backend):
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
         mask = self._inner(items[0]).mask([x.data for x in items], slots, named)
         return xr.DataArray(mask, dims=(_BATCH, *items[0].dims))
+
+
+class UnreadBackend(XarrayBackend):
+    """For a window of a variable that is still in its file."""
+
+    def _inner(self, x: Array) -> Backend:
+        return STORED
+
+    def _data(self, x: Array) -> Array:
+        return Stored(x.variable)
