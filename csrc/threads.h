@@ -8,7 +8,8 @@
 namespace anypad {
 
 constexpr Index kTaskBytes = 64 << 10;
-constexpr Index kBytesPerThread = 64 << 10;  // Less is done before a thread could join in.
+// Less is done before a thread could join in, and a team may wait long for a core that is busy.
+constexpr Index kBytesPerThread = 128 << 10;
 
 struct Team {
   int threads;
