@@ -1,6 +1,5 @@
 """The compiled engine: its kernels on each instruction set, its bounds and its threads."""
 
-import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +16,7 @@ from libraries import assert_close, assert_same
 import anypad
 from anypad import _native
 from anypad._engines.native import programs
+from benchmarks.timing import threads
 
 ITEMS = ["u1", "i2", "f4", "f8", "c16", "S3", "S24"]
 
@@ -38,16 +38,6 @@ def batched_jobs(draw):
         [plain, *modes, plain],
         job.seed,
     )
-
-
-@contextlib.contextmanager
-def threads(count):
-    before = anypad.get_num_threads(), torch.get_num_threads()
-    anypad.set_num_threads(count)
-    torch.set_num_threads(count)
-    yield
-    anypad.set_num_threads(before[0])
-    torch.set_num_threads(before[1])
 
 
 @pytest.mark.parametrize("rows_before_tables", [0, 10**9])

@@ -139,6 +139,10 @@ class Transposed:
 Action: TypeAlias = Step | Transposed
 
 
+def step_of(action: Action) -> Step:
+    return action if isinstance(action, Step) else action.step
+
+
 def grouped(steps: Sequence[Step]) -> list[list[Step]]:
     """Neighbours that grow one buffer along one axis. None of them reads what another writes."""
     groups: list[list[Step]] = []

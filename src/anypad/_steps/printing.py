@@ -4,7 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from anypad._spec.modes.cycles import Run
-from anypad._steps.kinds import ZERO, Action, Buffer, Copy, Ramp, Read, Segment, Step, Summary
+from anypad._steps.kinds import (
+    ZERO,
+    Action,
+    Buffer,
+    Copy,
+    Ramp,
+    Read,
+    Segment,
+    Step,
+    Summary,
+    step_of,
+)
 from anypad._types import Box
 
 
@@ -14,7 +25,7 @@ def format_steps(actions: Sequence[Action]) -> str:
 
 
 def _line(action: Action) -> str:
-    step = action if isinstance(action, Step) else action.step
+    step = step_of(action)
     written = _slices(Read(step.target), step.box)
     box = step.read_box if isinstance(step, Summary) else step.box
     reads = [_slices(read, box) for read in step.reads]

@@ -9,7 +9,16 @@ from anypad._engines.native.programs import FORMATS, encode, float_name
 from anypad._engines.native.teams import Team
 from anypad._spec.modes.cycles import period_of
 from anypad._spec.plan import Plan
-from anypad._steps.kinds import FIRST_FILL, Action, Copy, Ramp, Step, Summary, Transposed, X
+from anypad._steps.kinds import (
+    FIRST_FILL,
+    Action,
+    Copy,
+    Ramp,
+    Summary,
+    Transposed,
+    X,
+    step_of,
+)
 from anypad._toolkit import LONG_SUM, DType, is_number
 from anypad._types import Array
 
@@ -50,7 +59,7 @@ class Native:
             return len({s.fill.number for _, track in tracks for s in track if s.fill}) <= 1
         if isinstance(action, Transposed) and action.assigns:
             return float_name(self.dtype) in FORMATS
-        step = action if isinstance(action, Step) else action.step
+        step = step_of(action)
         if float_name(self.dtype) not in ("float32", "float64") or len(step.box) > _MAX_RANK:
             return False
         border = step.border
@@ -104,7 +113,7 @@ def _addends(action: Transposed) -> int:
 
 
 def touches_x(action: Action) -> bool:
-    step = action if isinstance(action, Step) else action.step
+    step = step_of(action)
     return X in [step.target.number, *[read.buffer.number for read in step.reads]]
 
 

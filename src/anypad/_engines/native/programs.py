@@ -13,7 +13,7 @@ import numpy as np
 from anypad._engines.base import Memory
 from anypad._spec.modes.cycles import period_of
 from anypad._spec.plan import Border
-from anypad._steps.kinds import ZERO, Action, Copy, Ramp, Read, Step, Summary, Transposed
+from anypad._steps.kinds import ZERO, Action, Copy, Ramp, Read, Step, Summary, Transposed, step_of
 from anypad._toolkit import DType
 from anypad._types import Box, Span
 
@@ -43,10 +43,6 @@ def encode(
     return code, bytes(writer.constants)
 
 
-def _step(action: Action) -> Step:
-    return action if isinstance(action, Step) else action.step
-
-
 def _box(step: Step) -> Box:
     return step.read_box if isinstance(step, Summary) else step.box
 
@@ -55,12 +51,12 @@ def _own_axis(action: Action) -> int | None:
     """The one along which its cells may depend on each other, so that no task is cut there."""
     if isinstance(action, Summary) and action.border:
         return action.border.axis
-    return _step(action).axis
+    return step_of(action).axis
 
 
 def _run_together(first: Action, second: Action) -> bool:
     """True if they agree on all axes but their own. One pass may then do both, slice by slice."""
-    a, b = _step(first), _step(second)
+    a, b = step_of(first), step_of(second)
     own = _own_axis(first), _own_axis(second)
     if None in own or any(read.order for read in (*a.reads, *b.reads)):
         return False
@@ -74,7 +70,7 @@ class _Writer:
         self.constants = bytearray(itemsize)  # Buffer ZERO comes first.
 
     def job(self, action: Action, joins: bool) -> list[int]:
-        step, parameter = _step(action), 0
+        step, parameter = step_of(action), 0
         box, axis = _box(step), _own_axis(action)
         border, target = step.border, self.view(Read(step.target), box)
         if isinstance(action, Transposed):

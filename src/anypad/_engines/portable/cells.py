@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from anypad._engines.portable import indexed
-from anypad._engines.portable.held import Held, Spans, is_static
+from anypad._engines.portable.held import Held, Spans, static_spans
 from anypad._spec.modes.base import Interpolation, Reduction
 from anypad._spec.modes.cycles import Run
 from anypad._spec.plan import Border
@@ -98,8 +98,7 @@ def _by_step_axis(read: Read, box: Spans) -> Spans:
 
 
 def _wanted(kit: Toolkit, step: Step) -> Spans:
-    """A symbolic span is always all that the source holds, so it is not cut out."""
-    box = tuple(span if is_static(kit, span) else None for span in step.box)
+    box = static_spans(kit, step.box)
     if not isinstance(step, Summary):
         return box
     assert step.border is not None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from anypad._engines.portable import cells
-from anypad._engines.portable.held import Held, Spans, is_static, offsets
+from anypad._engines.portable.held import Held, Spans, offsets, static_spans
 from anypad._spec.fills import Fills, distinct_fills
 from anypad._spec.plan import Plan
 from anypad._steps.adjoint import linear_steps, transposed
@@ -79,7 +79,7 @@ class Functional:
         # The sums that go to x wait for the part of y that lies on it, which comes last.
         pending = self.run_backwards(steps, sums, {Y: first.box})
         x = input_of(plan).box
-        held = Held(self.embedded(sums[Y].array, _static(self.kit, first.box), x), x)
+        held = Held(self.embedded(sums[Y].array, static_spans(self.kit, first.box), x), x)
         for action, gradient in pending:
             held = Held(self.add(held, action, gradient), x)
         return held.array
@@ -165,10 +165,6 @@ def crop(kit: Toolkit, y: Array, plan: Plan) -> Array:
             part, start = kit.part_or_whole if axis.has_unknown_signs else kit.part, axis.surplus[0]
             y = part(y, axis.number, start, start + axis.padded_size)
     return y
-
-
-def _static(kit: Toolkit, box: Any) -> Spans:
-    return tuple(span if is_static(kit, span) else None for span in box)
 
 
 def _spare(group: list[Step]) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 from anypad._toolkit import Toolkit
-from anypad._types import Array, Span
+from anypad._types import Array, Box, Span
 
 # In what is held, None is one cell that serves everywhere. In a request, it is all there is.
 Spans: TypeAlias = tuple[Span | None, ...]
@@ -11,6 +11,11 @@ Spans: TypeAlias = tuple[Span | None, ...]
 
 def is_static(kit: Toolkit, span: Span) -> bool:
     return kit.is_static(span[0]) and kit.is_static(span[1])
+
+
+def static_spans(kit: Toolkit, box: Box) -> Spans:
+    """A symbolic span is always all that the source holds, so it is not cut out."""
+    return tuple(span if is_static(kit, span) else None for span in box)
 
 
 def offsets(kit: Toolkit, span: Span | None, held: Span | None) -> Span | None:

@@ -13,7 +13,17 @@ from anypad._engines.triton import kernels
 from anypad._layout import Layout
 from anypad._spec.modes.cycles import Run
 from anypad._spec.plan import Plan
-from anypad._steps.kinds import FIRST_FILL, ZERO, Action, Copy, Segment, Step, Transposed, X
+from anypad._steps.kinds import (
+    FIRST_FILL,
+    ZERO,
+    Action,
+    Copy,
+    Segment,
+    Step,
+    Transposed,
+    X,
+    step_of,
+)
 from anypad._types import Array
 
 _TILE_CELLS = 1024
@@ -62,7 +72,7 @@ class Triton:
     def takes(self, action: Action) -> bool:
         if isinstance(action, Transposed) and not action.assigns:
             return False
-        step = action if isinstance(action, Step) else action.step
+        step = step_of(action)
         read, target = step.reads[0], step.target
         is_whole = {read.buffer.role, target.role} == {"x", "y"} and step.box == target.box
         is_empty = 0 in target.shape or 0 in read.buffer.shape
