@@ -169,12 +169,16 @@ def test_zarr_reads_only_the_chunks_that_it_needs(tmp_path):
 def test_a_variable_in_a_file_is_read_only_in_part(tmp_path):
     x = xr.DataArray(distinct((40, 40), dtype="i2") / 2, {"y": range(40), "x": range(0, 80, 2)})
     encoding = {"chunks": (10, 10), "dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}
-    x.rename("v").to_zarr(tmp_path, encoding={"v": encoding}, consolidated=False)
-    (tmp_path / "v/c/2/2").write_bytes(b"A chunk that cannot be read")
+    # The oldest xarray and Zarr work together only in format 2, with all chunks given.
+    encodings = {"v": encoding, "y": {"chunks": (40,)}, "x": {"chunks": (40,)}}
+    x.to_dataset(name="v").to_zarr(tmp_path, encoding=encodings, consolidated=False, zarr_format=2)
+    (tmp_path / "v/2.2").write_bytes(b"A chunk that cannot be read")
     lazy = xr.open_dataset(tmp_path, engine="zarr", consolidated=False).v
     for mode in ("wrap", Dirichlet(x[:1].drop_vars("y"))):
         box = {"start": (12, -3), "size": 6, "axes": ("x", "y"), "mode": mode}
         xr.testing.assert_identical(window(lazy, **box), window(x.rename("v"), **box))
+    with pytest.raises(RuntimeError):
+        window(lazy, (18, 18), 6, "wrap")
 
 
 def test_hdf5_reads_only_the_chunks_that_it_needs(tmp_path):
