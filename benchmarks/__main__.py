@@ -19,9 +19,9 @@ DEFAULT = {
     "modes": "boundaries",
     "batches": "boundaries",
     "convolutions": "convolutions",
-    "jitted": "on_jax",
+    "jitted": "compiled",
 }
-SUITES = {**DEFAULT, "zarr": "on_dask", "gpu": "on_gpu"}
+SUITES = {**DEFAULT, "compiled": "compiled", "zarr": "on_dask", "gpu": "on_gpu"}
 
 
 def main() -> None:

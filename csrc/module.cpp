@@ -9,16 +9,13 @@
 #include <optional>
 #include <thread>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#include <unistd.h>
-#endif
-
 #include "arguments.h"
 #include "buffer.h"
+#include "pages.h"
 #include "program.h"
 #include "stack.h"
 #include "tape.h"
+#include "xla.h"
 
 namespace nb = nanobind;
 using namespace anypad;
@@ -80,17 +77,10 @@ std::shared_ptr<const std::string> shared(const nb::bytes& constants) {
 
 void run_program(Program& program, nb::handle find_team, const nb::args& arrays) {
   require(arrays.size() == program.passed_in, "the wrong number of arrays");
-  const vector<Needs::Need>& needs = program.needs.all;
-  vector<char*> buffers(needs.size());
   vector<std::optional<Buffer>> held(program.passed_in);
-  vector<std::unique_ptr<char[]>> scratch;
-  buffers[0] = const_cast<char*>(program.constants->data());  // It is never written.
-  for (size_t i = 1; i < needs.size(); ++i) {
-    if (!needs[i].is_used) continue;
-    buffers[i] = i <= program.passed_in
-                     ? held[i - 1].emplace(arrays[i - 1], needs[i].is_written).data(needs[i].extent)
-                     : scratch.emplace_back(new char[needs[i].extent.high]).get();
-  }
+  const Buffers buffers(program, [&](size_t i, const Needs::Need& need) {
+    return held[i].emplace(arrays[i], need.is_written).data(need.extent);
+  });
   Team team{1, false};
   if (program.bytes >= 2 * kBytesPerThread) {  // Asking would take as long as a small job does.
     const nb::object found = find_team();
@@ -185,22 +175,19 @@ void stack_items(const vector<nb::handle>& arrays, const vector<Index>& starts, 
   without_gil_if_large(bytes, [&] { stack(items, to, slot, cell, {threads, openmp}); });
 }
 
-// A fresh large array spends most of its first write in page faults; huge pages need far fewer.
-void advise_huge_pages([[maybe_unused]] nb::handle array) {
-#ifdef MADV_HUGEPAGE
-  const Buffer buffer(array, true);
-  const auto first = reinterpret_cast<std::uintptr_t>(buffer.data(buffer.extent()));
-  const std::uintptr_t page = sysconf(_SC_PAGESIZE), begin = (first + page - 1) / page * page;
-  const std::uintptr_t end = first + buffer.extent().high;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
-
 }  // namespace
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // Jobs live in caches until the interpreter exits.
-  module.def("advise_huge_pages", advise_huge_pages);
+  module.attr("HUGE_BYTES") = kHugeBytes;
+  module.def("advise_huge_pages", [](nb::handle array) {
+    const Buffer buffer(array, true);
+    advise_huge_pages(buffer.data(buffer.extent()), buffer.extent().high);
+  });
+  module.def("xla_handler", [] { return nb::capsule(xla_handler()); });
+  module.def("configure_xla", [](const std::string& isa, int threads) {
+    configure_xla(kernels_named(isa), threads);
+  });
   module.def("count_cores", count_cores);
   module.def("split", split);
   module.def("stack", stack_items);

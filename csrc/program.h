@@ -43,10 +43,12 @@ class Program {
           const Kernels& kernels);
 
   // Counts one more run of each copy, and compiles tables for those that now repay them. Other
-  // threads may be running the copies that it replaces, so the caller holds the GIL.
+  // threads may be running the copies that it replaces, so the caller holds a lock.
   std::vector<std::shared_ptr<const Copy>> count_run();
   void run(char* const* buffers, const std::vector<std::shared_ptr<const Copy>>& copies,
            Team team) const;
+
+  Index item() const { return item_; }  // The bytes of a cell.
 
   // Buffers are counted from the constants, which are number 0 here.
   const std::shared_ptr<const std::string> constants;
@@ -61,6 +63,27 @@ class Program {
   const Kernels& kernels_;
   Index item_ = 0;
   std::vector<Pass> passes_;
+};
+
+// The memory of one run. `find(i, need)` gives the i-th array that is passed in.
+class Buffers {
+ public:
+  template <class Find>
+  Buffers(const Program& program, Find&& find) : all_(program.needs.all.size()) {
+    all_[0] = const_cast<char*>(program.constants->data());  // It is never written.
+    for (size_t i = 1; i < all_.size(); ++i) {
+      const Needs::Need& need = program.needs.all[i];
+      if (!need.is_used) continue;
+      all_[i] = i <= program.passed_in ? find(i - 1, need)
+                                       : scratch_.emplace_back(new char[need.extent.high]).get();
+    }
+  }
+
+  char* const* data() const { return all_.data(); }
+
+ private:
+  std::vector<char*> all_;
+  std::vector<std::unique_ptr<char[]>> scratch_;
 };
 
 }  // namespace anypad

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <memory>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -140,6 +141,30 @@ class Pool {
   int avoided_core_ = -1;
 };
 
+// A lent thread may start after the batch is done, so it holds only a loan, which is then empty.
+void run_on_lent_threads(Batch& batch, int helpers, const Lender& lend) {
+  struct Loan {
+    std::atomic<Batch*> batch{nullptr};
+    std::atomic<int> working{0};
+  };
+  using Share = std::shared_ptr<Loan>;
+  const auto help = [](void* argument) {
+    const std::unique_ptr<Share> share(static_cast<Share*>(argument));
+    Loan& loan = **share;
+    ++loan.working;
+    if (Batch* open = loan.batch) open->work();
+    --loan.working;
+  };
+  const Share loan = std::make_shared<Loan>();
+  loan->batch = &batch;
+  for (int i = 0; i < helpers; ++i) {
+    if (Share* share = new (std::nothrow) Share(loan); share && !lend(help, share)) delete share;
+  }
+  batch.work();
+  loan->batch = nullptr;
+  while (loan->working > 0) std::this_thread::yield();
+}
+
 // Never destroyed: its threads outlive every static destructor.
 Pool* pool = new Pool;
 
@@ -191,6 +216,7 @@ void parallel_for(Index tasks, Index bytes, Team team, const std::function<void(
     return;
   }
   Batch batch(tasks, threads, run);
+  if (team.lender) return run_on_lent_threads(batch, threads - 1, *team.lender);
   // OpenMP gets the whole team, because it ends and restarts threads when a team's size changes.
   if (!team.borrow_openmp || !run_on_openmp(batch, team.threads)) pool->run(batch, threads - 1);
 }

@@ -11,11 +11,15 @@ constexpr Index kTaskBytes = 64 << 10;
 // Less is done before a thread could join in, and a team may wait long for a core that is busy.
 constexpr Index kBytesPerThread = 128 << 10;
 
+// Asks another library's thread pool to call a function soon. False if it never will.
+using Lender = std::function<bool(void (*function)(void*), void* argument)>;
+
 struct Team {
   int threads;
   // Use the OpenMP threads of the process, if it has any. PyTorch's keep spinning after each
   // operation, so threads of our own would have to fight them for the cores.
   bool borrow_openmp;
+  const Lender* lender = nullptr;  // The same for any other pool.
 };
 
 // The cores that the process may run on.

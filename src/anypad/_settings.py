@@ -20,10 +20,11 @@ def _from_environment(name: str, choices: Sequence[str], default: str) -> str:
 engine = _from_environment("ANYPAD_ENGINE", ["native", "portable", "triton"], "native")
 isa = _from_environment("ANYPAD_ISA", _native.instruction_sets(), _native.instruction_sets()[-1])
 _threads = min(default_threads(), _MAX_THREADS)
+_native.configure_xla(isa, _threads)
 
 
 def get_num_threads() -> int:
-    """The most threads that one call on a NumPy array uses.
+    """The most threads that one call on a NumPy or JAX array uses.
 
     >>> get_num_threads() >= 1
     True
@@ -32,7 +33,7 @@ def get_num_threads() -> int:
 
 
 def set_num_threads(n: int) -> None:
-    """Limit the threads of calls on NumPy arrays. Tensors follow `torch.set_num_threads`.
+    """Limit the threads of calls on NumPy and JAX arrays. Tensors follow PyTorch's setting.
 
     >>> before = get_num_threads()
     >>> set_num_threads(1)
@@ -45,3 +46,4 @@ def set_num_threads(n: int) -> None:
     if count > _MAX_THREADS:
         raise ValueError(f"the number of threads must be at most {_MAX_THREADS}, but got {count}")
     _threads = count
+    _native.configure_xla(isa, count)

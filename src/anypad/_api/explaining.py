@@ -3,10 +3,10 @@
 import numpy as np
 
 from anypad._api import requests
-from anypad._backends.mutable import adjoint_actions
 from anypad._backends.numpy.backend import NUMPY
 from anypad._spec.fills import distinct_fills
 from anypad._spec.modes.names import Modes
+from anypad._steps.adjoint import adjoint_actions
 from anypad._steps.printing import format_steps
 from anypad._steps.schedule import schedule
 from anypad._types import Widths

@@ -7,7 +7,7 @@ from anypad._api import requests
 from anypad._api.requests import Arguments, Reader, Request, Subject
 from anypad._api.splitting import Slot
 from anypad._backends.base import Backend
-from anypad._backends.mutable import MutableBackend, adjoint_actions
+from anypad._backends.mutable import MutableBackend
 from anypad._engines.base import memory_of
 from anypad._engines.native.engine import Native
 from anypad._engines.native.programs import encode
@@ -16,6 +16,7 @@ from anypad._spec.arguments import Dimensions
 from anypad._spec.fills import Fills, distinct_fills, read_fill, read_fills
 from anypad._spec.modes.copying import ZEROS
 from anypad._spec.modes.names import Sides
+from anypad._steps.adjoint import adjoint_actions
 from anypad._steps.kinds import FIRST_FILL, Action
 from anypad._steps.schedule import schedule
 from anypad._toolkit import HostToolkit, Toolkit

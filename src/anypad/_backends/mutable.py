@@ -13,29 +13,14 @@ from anypad._engines.portable import in_place
 from anypad._layout import Layout, overlaps_itself
 from anypad._spec.fills import Fills, distinct_fills
 from anypad._spec.plan import Plan
-from anypad._steps import adjoint
+from anypad._steps.adjoint import adjoint_actions
 from anypad._steps.kinds import Action
 from anypad._steps.schedule import schedule
-from anypad._toolkit import Toolkit, is_number
+from anypad._toolkit import is_number
 from anypad._types import Array, Shape, type_name
 
 # Takes an array of the wanted dtype and device, a shape, and its dense strides in cells.
 Allocate: TypeAlias = Callable[[Array, Shape, Shape], Array]
-
-
-def adjoint_actions(
-    plan: Plan, kit: Toolkit, engine: Engine | None, strides: Shape
-) -> Sequence[Action] | None:
-    """The adjoint of a gradient with these strides. None if it must be widened to be summed."""
-    if engine and engine.can_sum(plan):
-        found = adjoint.as_one_sum(
-            plan, engine.fuses, [engine.needs_rows and not s for s in strides]
-        )
-        if found:
-            return found
-    if kit.info.is_half and not plan.only_fills:
-        return None
-    return adjoint.in_place(plan, kit, fuses=engine.fuses if engine else 0)
 
 
 class MutableBackend(Backend):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from anypad._layout import Layout
-from anypad._spec.plan import Plan
+from anypad._steps.adjoint import Summer
 from anypad._steps.kinds import FIRST_FILL, Action, Buffer, Step
 from anypad._types import Shape
 
@@ -19,14 +19,8 @@ class Memory(NamedTuple):
     order: Shape  # The axes of the result, from outermost to innermost.
 
 
-class Engine(Protocol):
-    fuses: int  # The most fills that one of its copies can have.
-    needs_rows: bool  # True if its adjoint sum is slow on a gradient that is broadcast.
-
+class Engine(Summer, Protocol):
     def takes(self, action: Action) -> bool: ...
-
-    def can_sum(self, plan: Plan) -> bool:
-        """True if it takes the transpose of a fused copy."""
 
     def prepare(
         self, actions: Sequence[Action], memory: Memory, fills: Sequence[Any], *, is_whole: bool

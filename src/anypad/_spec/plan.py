@@ -9,7 +9,7 @@ Its classes are no named tuples, because Dynamo cannot read their properties in 
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anypad._spec.arguments import SideModes
@@ -171,6 +171,20 @@ class Plan:
     def interior(self) -> tuple[object, ...]:
         """The index of the data in the output of a plan that does not crop."""
         return (*[slice(axis.before, axis.before + axis.size) for axis in self.axes], ...)
+
+    def batched(self, size: int) -> "Plan":
+        """The same job on each item along a new first axis."""
+
+        def moved(border: Border) -> Border:
+            mode = border.mode.with_axis_numbers(lambda axis, _: axis + 1)  # type: ignore[operator]
+            return replace(border, axis=border.axis + 1, mode=mode)
+
+        first = Axis(0, size, 0, 0, (), (0, size), (0, size), not isinstance(size, int))
+        rest = [
+            replace(axis, number=axis.number + 1, borders=tuple(map(moved, axis.borders)))
+            for axis in self.axes
+        ]
+        return Plan((first, *rest))
 
     def reversed(self, kit: Toolkit) -> "Plan":
         """The plan that crops what this one pads, and pads with zeros what it crops."""

@@ -8,7 +8,7 @@ each border that is added to gets a thin scratch buffer.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from anypad._spec.plan import Plan
 from anypad._steps.kinds import (
@@ -26,6 +26,17 @@ from anypad._steps.kinds import (
 )
 from anypad._steps.schedule import input_of, output_of, schedule, zero_of
 from anypad._toolkit import Toolkit
+from anypad._types import Shape
+
+
+class Summer(Protocol):
+    """What the steps of an adjoint depend on, of the compiled engine that will run them."""
+
+    fuses: int  # The most fills that one of its copies can have.
+    needs_rows: bool  # True if its adjoint sum is slow on a gradient that is broadcast.
+
+    def can_sum(self, plan: Plan) -> bool:
+        """True if it takes the transpose of a fused copy."""
 
 
 def linear_steps(plan: Plan, *, fuses: int = 0) -> list[Step]:
@@ -43,7 +54,20 @@ def transposed(group: Sequence[Step]) -> list[Transposed]:
     ]
 
 
-def as_one_sum(plan: Plan, fuses: int, repeated: Sequence[bool]) -> list[Action] | None:
+def adjoint_actions(
+    plan: Plan, kit: Toolkit, engine: Summer | None, strides: Shape
+) -> Sequence[Action] | None:
+    """The adjoint of a gradient with these strides. None if it must be widened to be summed."""
+    if engine and engine.can_sum(plan):
+        found = _as_one_sum(plan, engine.fuses, [engine.needs_rows and not s for s in strides])
+        if found:
+            return found
+    if kit.info.is_half and not plan.only_fills:
+        return None
+    return in_place(plan, kit, fuses=engine.fuses if engine else 0)
+
+
+def _as_one_sum(plan: Plan, fuses: int, repeated: Sequence[bool]) -> list[Action] | None:
     """The adjoint of a plan that is one fused copy, or else None.
 
     `repeated` says along which axes the gradient is broadcast, as that of a sum is. Vectors need

@@ -19,7 +19,6 @@ from anypad._layout import Layout, overlap
 from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array, Shape
 
-_HUGE_BYTES = 4 << 20  # From here NumPy asks for huge pages. PyTorch does not.
 _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name)
     for name in ("uint8", "int8", "int16", "int32", "int64", "float32", "float64")
@@ -99,7 +98,7 @@ def _allocate(like: Array, shape: Shape, strides: Shape) -> Array:
             raise
         size = math.prod(shape) * like.itemsize
         raise MemoryError(f"cannot allocate {size} bytes for shape {shape}") from error
-    if y.nbytes >= _HUGE_BYTES and y.is_cpu:
+    if y.nbytes >= _native.HUGE_BYTES and y.is_cpu:
         _native.advise_huge_pages(_export_bytes(y))
     return y
 

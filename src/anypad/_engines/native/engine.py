@@ -36,19 +36,14 @@ class BufferExport(NamedTuple):
     team: Callable[[], Team]
 
 
-class Native:
+class NativeSteps:
+    """Which steps it takes. That depends on the dtype alone."""
+
     fuses = 1
     needs_rows = True
 
-    def __init__(
-        self,
-        exporter: BufferExport,
-        dtype: DType,
-        itemsize: int,
-        fill_bytes: Callable[[complex], bytes],
-    ) -> None:
-        self.exporter, self.dtype, self.itemsize = exporter, dtype, itemsize
-        self.fill_bytes = fill_bytes
+    def __init__(self, dtype: DType, itemsize: int) -> None:
+        self.dtype, self.itemsize = dtype, itemsize
 
     def can_sum(self, plan: Plan) -> bool:
         return float_name(self.dtype) in FORMATS
@@ -85,6 +80,18 @@ class Native:
             for read in step.reads
             for axis, track in read.tracks
         )
+
+
+class Native(NativeSteps):
+    def __init__(
+        self,
+        exporter: BufferExport,
+        dtype: DType,
+        itemsize: int,
+        fill_bytes: Callable[[complex], bytes],
+    ) -> None:
+        super().__init__(dtype, itemsize)
+        self.exporter, self.fill_bytes = exporter, fill_bytes
 
     def prepare(
         self, actions: Sequence[Action], memory: Memory, fills: Sequence[Any], *, is_whole: bool

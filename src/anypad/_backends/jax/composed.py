@@ -1,0 +1,61 @@
+"""Padding in JAX's own operations, which run on any device, and can be sharded and exported."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from anypad._backends.jax.toolkit import toolkit_of
+from anypad._engines.portable.functional import Functional, crop
+from anypad._engines.portable.held import Held
+from anypad._spec.fills import Fills
+from anypad._spec.plan import Plan
+from anypad._steps.schedule import input_of
+from anypad._types import Array
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a program is compiled for. Fills are operands, so other fills need no other."""
+
+    plan: Plan
+    places: tuple[tuple[tuple[int, bool], int], ...] = ()  # Each side's key, and its operand's.
+
+    def fills(self, operands: Sequence[Array]) -> Fills:
+        return {key: operands[place] for key, place in self.places}
+
+
+def pad(job: Job, x: Array, *operands: Array) -> Array:
+    plan, fills, kit = job.plan, job.fills(operands), toolkit_of(x)
+    if not (fills and plan.only_fills and all(fill.size == 1 for fill in operands)):
+        return _joined(job, x, *operands)
+    if len(operands) == 1 and (not plan.crops or any(jax.typeof(x).sharding.spec)):
+        # One operation fuses best, and explicit sharding must divide every shape on the way.
+        widths = [(axis.before, axis.after, 0) for axis in plan.axes]
+        return jax.lax.pad(x, jnp.reshape(operands[0], ()), widths)
+    data = Held(x, input_of(plan).box)
+    x = data.part(kit, tuple(None if axis.is_symbolic else axis.inner for axis in plan.axes))
+    for border in plan.borders:
+        widths, width = [(0, 0, 0)] * x.ndim, border.span[1] - border.span[0] - border.spare
+        widths[border.axis] = (0, width, 0) if border.is_after else (width, 0, 0)
+        x = jax.lax.pad(x, jnp.reshape(fills[border.key], ()), widths)
+    return crop(kit, x, plan)
+
+
+def _joined(job: Job, x: Array, *operands: Array) -> Array:
+    y = Functional(toolkit_of(x)).pad(x, job.plan, job.fills(operands))
+    return y if job.plan.borders else jnp.copy(y)
+
+
+def differentiable_pad(job: Job, x: Array, *operands: Array) -> Array:
+    """Half precision is widened, so that its sums are rounded once.
+
+    It avoids `lax.pad`, which finds a fill's gradient as the difference of two large sums.
+    """
+    kit = toolkit_of(x)
+    return kit.cast(_joined(job, *map(kit.for_sums, (x, *operands))), x.dtype)
+
+
+def adjoint(job: Job, y: Array) -> Array:
+    return jnp.astype(Functional(toolkit_of(y)).adjoint(y, job.plan), y.dtype, copy=True)

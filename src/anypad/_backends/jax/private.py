@@ -1,0 +1,26 @@
+"""All that anypad reads of JAX's that is not documented. Any release may drop some of it."""
+
+from typing import Any
+
+
+def runs_whole_on_cpu(context: Any) -> bool:
+    """True if a lowering is for this process's CPU, and XLA will not partition its arrays.
+
+    It is False wherever that cannot be told, which is safe, though slower.
+    """
+    try:
+        module = context.module_context
+        if module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",):
+            return False
+        axes = module.axis_context
+        if hasattr(axes, "manual_axes"):  # Within `shard_map`.
+            return all(n == 1 or name in axes.manual_axes for name, n in axes.mesh.shape.items())
+        return bool(axes.num_devices == 1)
+    except AttributeError:
+        return False
+
+
+def varying_axes(kind: Any) -> frozenset[Any]:
+    """The mesh axes along which an array of this type differs, within `shard_map`."""
+    manual = getattr(kind, "manual_axis_type", None)
+    return frozenset(getattr(kind, "vma", ()) if manual is None else manual.varying)
