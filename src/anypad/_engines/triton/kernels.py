@@ -1,9 +1,13 @@
 """The GPU kernels. Each program takes a tile: some rows by a stretch of the innermost axis.
 
-An axis is (size, padded size, stride, padded stride, priority, families), in cells. A family is a
-run that may repeat: (start, end, period, length, source, step, fill). It covers the positions
-`start + m * period + j` below `end`, for each `j` below `length`; they read `source + step * j`.
-If its source is negative they hold the fill instead. Where fills meet, the highest priority wins.
+An axis is ((size, padded size, stride, padded stride, priority), families), in cells. With no
+families it is copied as it is. A family is a run that may repeat: (start, end, period, length,
+source, step, and the two halves of a fill). It covers the positions `start + m * period + j` below
+`end`, for each `j` below `length`; they read `source + step * j`. If its source is negative they
+hold the fill instead. Where fills meet, the highest priority wins.
+
+Triton compiles another kernel when an integer in a tuple is 1, is a multiple of 16 or outgrows
+32 bits. So each one arrives as `2 * number + OFFSET`, which is always odd and always large.
 """
 
 # mypy: ignore-errors
@@ -13,64 +17,100 @@ If its source is negative they hold the fill instead. Where fills meet, the high
 import triton
 import triton.language as tl
 
+OFFSET = tl.constexpr(2**62 + 1)
+# An axis with this many families has none that repeats more than one cell. It needs no division.
+NARROW = tl.constexpr(3)
+
 
 @triton.jit
-def _tile(columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr):
-    program, across = tl.program_id(0).to(INDEX), tl.cdiv(columns, COLUMNS)
+def _decoded(codes, INDEX: tl.constexpr):
+    return [tl.cast((code - OFFSET) >> 1, INDEX) for code in codes]
+
+
+@triton.jit
+def _tile(sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr):
+    """Its rows and its columns, and which of each lie within the array."""
+    rows, columns = _decoded(sizes, INDEX)
+    program, across = tl.program_id(0).to(INDEX), (columns + COLUMNS - 1) // COLUMNS
     row = program // across * ROWS + tl.arange(0, ROWS)
-    return row, program % across * COLUMNS + tl.arange(0, COLUMNS)
+    column = program % across * COLUMNS + tl.arange(0, COLUMNS)
+    return row, column, row < rows, column < columns
+
+
+@triton.jit
+def _offsets(rows, columns):
+    """Flat, so that neighbouring threads take neighbouring columns, whatever the strides are."""
+    return tl.ravel(rows[:, None] + columns[None, :])
+
+
+@triton.jit
+def _both(is_row, is_column):
+    return tl.ravel(is_row[:, None] & is_column[None, :])
+
+
+@triton.jit
+def _split(row, size, IS_OUTERMOST: tl.constexpr):
+    """A row's position along one axis, and its number among the axes outside that one."""
+    position, rest = row, row
+    if not IS_OUTERMOST:
+        position, rest = row % size, row // size
+    return position, rest
 
 
 @triton.jit
 def _read(position, axis, fill, priority):
-    """The source's offset along one axis, and the fill that stands so far."""
-    source = position * 0
-    for f in tl.static_range(len(axis[5])):
-        start, end, period, length, first, step, bits = axis[5][f]
-        j = (position - start) % period
-        is_inside = (position >= start) & (position < end) & (j < length)
+    """The offsets of the source and the target along one axis, and the fill that stands so far."""
+    _size, _padded_size, stride, padded_stride, own = _decoded(axis[0], position.dtype)
+    source = position
+    for f in tl.static_range(len(axis[1])):
+        start, end, period, length, first, step, low, high = _decoded(axis[1][f], position.dtype)
+        j, is_inside = position - start, (position >= start) & (position < end)
+        if len(axis[1]) > NARROW:
+            j %= period
+            is_inside &= j < length
         source = tl.where(is_inside, first + step * j, source)
-        wins = is_inside & (first < 0) & (priority < axis[4])
-        fill, priority = tl.where(wins, bits, fill), tl.where(wins, axis[4], priority)
-    return source * axis[2], fill, priority
+        bits = (high.to(tl.int64) << 32) + low.to(tl.uint32).to(tl.int64)
+        wins = is_inside & (first < 0) & (priority < own)
+        fill, priority = tl.where(wins, bits.to(fill.dtype), fill), tl.where(wins, own, priority)
+    return source * stride, position * padded_stride, fill, priority
 
 
-@triton.jit
-def copy(x, y, outer, inner, rows, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr):
+@triton.jit(do_not_specialize_on_alignment=["x", "y"])
+def copy(x, y, outer, inner, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr):
     """Writes each cell of `y` once. `outer` holds the other axes, innermost first."""
-    row, column = _tile(inner[1], ROWS, COLUMNS, INDEX)
-    rest, source, target = row, row * 0, row * 0
-    row_fill, row_priority = tl.zeros([ROWS], tl.int64), tl.zeros([ROWS], tl.int32)
+    row, column, is_row, is_column = _tile(sizes, ROWS, COLUMNS, INDEX)
+    row_source, row_target, row_priority = row * 0, row * 0, row * 0
+    row_fill = tl.zeros([ROWS], x.dtype.element_ty)
     for a in tl.static_range(len(outer)):
-        position, rest = rest % outer[a][1], rest // outer[a][1]
-        offset, row_fill, row_priority = _read(position, outer[a], row_fill, row_priority)
-        source, target = source + offset, target + position * outer[a][3]
-    offset, fill, priority = _read(
-        column, inner, tl.zeros([COLUMNS], tl.int64), tl.zeros([COLUMNS], tl.int32)
+        position, row = _split(row, _decoded(outer[a][0], INDEX)[1], a == len(outer) - 1)
+        here, there, row_fill, row_priority = _read(position, outer[a], row_fill, row_priority)
+        row_source, row_target = row_source + here, row_target + there
+    source, target, fill, priority = _read(
+        column, inner, tl.zeros([COLUMNS], x.dtype.element_ty), column * 0
     )
 
-    is_written = (row < rows)[:, None] & (column < inner[1])[None, :]
-    is_data = (row_priority == 0)[:, None] & (priority == 0)[None, :]
-    bits = x.dtype.element_ty
-    row_wins = row_priority[:, None] > priority[None, :]
-    fills = tl.where(row_wins, row_fill.to(bits)[:, None], fill.to(bits)[None, :])
-    cells = tl.load(x + source[:, None] + offset[None, :], is_written & is_data, other=fills)
-    tl.store(y + target[:, None] + column[None, :] * inner[3], cells, is_written)
+    is_data = _both(is_row & (row_priority == 0), is_column & (priority == 0))
+    fills = tl.where(row_priority[:, None] > priority[None, :], row_fill[:, None], fill[None, :])
+    cells = tl.load(x + _offsets(row_source, source), is_data, other=tl.ravel(fills))
+    tl.store(y + _offsets(row_target, target), cells, _both(is_row, is_column))
 
 
 @triton.jit
 def _reader(cell, axis, n):
     """How many padded positions read `cell` along one axis, and the offset of the n-th."""
-    total, position = cell * 0, cell * 0
-    for f in tl.static_range(len(axis[5])):
-        start, end, period, length, first, step, _bits = axis[5][f]
+    total, position = cell * 0 + (len(axis[1]) == 0), cell
+    for f in tl.static_range(len(axis[1])):
+        start, end, period, length, first, step, _low, _high = _decoded(axis[1][f], cell.dtype)
         j = tl.where(step < 0, first - cell, cell - first)
-        reads = (j >= 0) & (j < length) & (start + j < end)
-        count = tl.where(reads, (end - start - j - 1) // period + 1, 0)
+        if len(axis[1]) > NARROW:
+            count = (end - start - j - 1) // period + 1
+        else:
+            count = j * 0 + tl.where(step == 0, end - start, 1)
+        count = tl.where((j >= 0) & (j < length) & (start + j < end), count, 0)
         is_nth = (n >= total) & (n < total + count)
         position = tl.where(is_nth, start + j + (n - total) * period, position)
         total += count
-    return total, position * axis[3]
+    return total, position * _decoded(axis[0], cell.dtype)[3]
 
 
 @triton.jit
@@ -78,35 +118,37 @@ def _row_reader(row, outer, n):
     """The same for a row, whose readers are the product of those along each outer axis."""
     total, offset, n = row * 0 + 1, row * 0, row * 0 + n
     for a in tl.static_range(len(outer)):
-        cell, row = row % outer[a][0], row // outer[a][0]
+        cell, row = _split(row, _decoded(outer[a][0], row.dtype)[0], a == len(outer) - 1)
         count, _ = _reader(cell, outer[a], 0)
         _, step = _reader(cell, outer[a], n % tl.maximum(count, 1))
         total, offset, n = total * count, offset + step, n // tl.maximum(count, 1)
     return total, offset
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["x", "y"])
 def adjoint_sum(
-    x, y, outer, inner, rows, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr
+    x, y, outer, inner, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr
 ):
     """Each cell of `x` gathers its own sum from `y`, so there are no atomics and one order."""
-    row, column = _tile(inner[0], ROWS, COLUMNS, INDEX)
+    row, column, is_row, is_column = _tile(sizes, ROWS, COLUMNS, INDEX)
     row_count, _ = _row_reader(row, outer, 0)
     count, _ = _reader(column, inner, 0)
-    row_count, count = tl.where(row < rows, row_count, 0), tl.where(column < inner[0], count, 0)
+    row_count, count = tl.where(is_row, row_count, 0), tl.where(is_column, count, 0)
 
-    sums = tl.zeros([ROWS, COLUMNS], tl.float64 if y.dtype.element_ty == tl.float64 else tl.float32)
+    sums = tl.zeros(
+        [ROWS * COLUMNS], tl.float64 if y.dtype.element_ty == tl.float64 else tl.float32
+    )
     for m in range(tl.max(row_count)):
         _total, row_offset = _row_reader(row, outer, m)
         for n in range(tl.max(count)):
             _count, offset = _reader(column, inner, n)
-            is_read = (m < row_count)[:, None] & (n < count)[None, :]
-            sums += tl.load(y + row_offset[:, None] + offset[None, :], is_read, 0).to(sums.dtype)
+            is_read = _both(m < row_count, n < count)
+            sums += tl.load(y + _offsets(row_offset, offset), is_read, 0).to(sums.dtype)
 
-    rest, target = row, row * 0
+    row_target = row * 0
     for a in tl.static_range(len(outer)):
-        target, rest = target + rest % outer[a][0] * outer[a][2], rest // outer[a][0]
-    is_written = (row < rows)[:, None] & (column < inner[0])[None, :]
-    tl.store(
-        x + target[:, None] + column[None, :] * inner[2], sums.to(x.dtype.element_ty), is_written
-    )
+        numbers = _decoded(outer[a][0], INDEX)
+        cell, row = _split(row, numbers[0], a == len(outer) - 1)
+        row_target += cell * numbers[2]
+    target = _offsets(row_target, column * _decoded(inner[0], INDEX)[2])
+    tl.store(x + target, sums.to(x.dtype.element_ty), _both(is_row, is_column))

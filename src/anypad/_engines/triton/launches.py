@@ -1,4 +1,8 @@
-"""Turns a fused copy, or its transpose, into one launch of a GPU kernel."""
+"""Turns a fused copy, or its transpose, into one launch of a GPU kernel.
+
+Sizes, widths, modes and fills are values at run time. A kernel is compiled only for the item size,
+which axes are padded, which of those are padded by more than their length, and a tile's shape.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +32,8 @@ from anypad._types import Array
 
 _TILE_CELLS = 1024
 _INT32_LIMIT = 2**31 - 2 * _TILE_CELLS  # A tile may hang over the end.
+_WIDE = 7  # The most families of an axis: the data, and three runs of a period on each side.
+_MAX_TRACKS = 6  # The arguments of a kernel must fit in 4 kB.
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SUMMED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -37,19 +43,28 @@ class _Launch(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+class _Family(NamedTuple):
+    """A run that may repeat, as `kernels` describes it. By default it covers no cell."""
+
+    start: int = 0
+    end: int = 0
+    period: int = 1
+    length: int = 1
+    source: int = 0
+    step: int = 0
+    low_bits: int = 0
+    high_bits: int = 0
+
+
 class _Loop(NamedTuple):
-    """An axis as the kernels take it."""
+    """An axis as the kernels take it. With no families it is plain."""
 
-    size: int
-    padded_size: int
-    stride: int
-    padded_stride: int
-    priority: int
-    families: tuple[tuple[int, ...], ...]
-
-    @property
-    def is_plain(self) -> bool:
-        return self.size == self.padded_size and self.families == _whole(self.size)
+    size: int = 1
+    padded_size: int = 1
+    stride: int = 0
+    padded_stride: int = 0
+    priority: int = 0
+    families: tuple[_Family, ...] = ()
 
 
 def takes(x: Array) -> bool:
@@ -76,7 +91,8 @@ class Triton:
         read, target = step.reads[0], step.target
         is_whole = {read.buffer.role, target.role} == {"x", "y"} and step.box == target.box
         is_empty = 0 in target.shape or 0 in read.buffer.shape
-        return isinstance(step, Copy) and is_whole and not is_empty and read.order is None
+        is_simple = read.order is None and len(read.tracks) <= _MAX_TRACKS
+        return isinstance(step, Copy) and is_whole and not is_empty and is_simple
 
     def prepare(
         self, actions: Sequence[Action], memory: Memory, fills: Sequence[Any], *, is_whole: bool
@@ -115,30 +131,34 @@ def _launch(step: Step, memory: Memory, item: int, fills: dict[int, int] | None)
     ]
     for axis in memory.order:
         first = (read.buffer.box[axis] or (0, 1))[0]
-        straight = Segment(step.box[axis], (Run(first, 1, source.shape[axis]),), first)
-        track = dict(read.tracks).get(axis, (straight,))
-        families = tuple(_families(track, step.box[axis][0], first, fills))
+        track = dict(read.tracks).get(axis)
+        if track is None and step.box[axis] != read.buffer.box[axis]:  # It only crops.
+            track = (Segment(step.box[axis], (Run(first, 1, source.shape[axis]),), first),)
+        families = _filled_up([*_families(track, step.box[axis][0], first, fills)]) if track else ()
         strides = source.strides[axis] // item, padded.strides[axis] // item
         loops.append(_Loop(source.shape[axis], padded.shape[axis], *strides, axis + 1, families))
-    *outer, inner = _merged(loops) or [_Loop(1, 1, 1, 1, 0, _whole(1))]
+    *outer, inner = _merged(loops)
 
     length, *lengths = [a.size if fills is None else a.padded_size for a in (inner, *outer)]
-    rows, columns = math.prod(lengths), min(triton.next_power_of_2(length), _TILE_CELLS)
+    rows = math.prod(lengths)
+    # A pixel's channels, a warp of an image's row, or a signal.
+    columns = 4 if length <= 4 else 32 if length < 4 * _TILE_CELLS else _TILE_CELLS
     height = _TILE_CELLS // columns
     reach = max(max(math.prod(a.shape), a.extent[1] // item) for a in (source, padded))
     index = tl.int32 if 2 * reach < _INT32_LIMIT else tl.int64
     programs = triton.cdiv(rows, height) * triton.cdiv(length, columns)
-    axes = tuple(map(tuple, outer[::-1])), tuple(inner)
-    return _Launch(programs, (*axes, rows, height, columns, index))
+    axes = [(_encoded(a[:-1]), tuple(map(_encoded, a.families))) for a in (inner, *outer[::-1])]
+    sizes = _encoded((rows, length))
+    return _Launch(programs, (tuple(axes[1:]), axes[0], sizes, height, columns, index))
 
 
-def _whole(size: int) -> tuple[tuple[int, ...], ...]:
-    return ((0, size, size, size, 0, int(size > 1), 0),)
+def _encoded(numbers: Sequence[int]) -> tuple[int, ...]:
+    return tuple(2 * number + kernels.OFFSET.value for number in numbers)
 
 
 def _families(
     track: Sequence[Segment], origin: int, first: int, fills: dict[int, int] | None
-) -> Iterator[tuple[int, ...]]:
+) -> Iterator[_Family]:
     """The box starts at position `origin`, and the source at `first`."""
     for segment in track:
         start, end = segment.span[0] - origin, segment.span[1] - origin
@@ -146,29 +166,40 @@ def _families(
             continue
         if segment.fill is not None:
             if fills is not None:
-                yield start, end, 1, 1, -1, 0, fills[segment.fill.number]
+                high, low = divmod(fills[segment.fill.number], 2**32)
+                yield _Family(start, end, source=-1, low_bits=low, high_bits=high)
             continue
         runs = segment.runs()
         if runs[0].step == 0:
-            yield start, end, 1, 1, runs[0].source - first, 0, 0
+            yield _Family(start, end, source=runs[0].source - first)
             continue
         period = sum(run.length for run in runs)
         for run in runs:
-            yield start, end, period, run.length, run.source - first, run.step, 0
+            yield _Family(start, end, period, run.length, run.source - first, run.step)
             start += run.length
 
 
+def _filled_up(families: Sequence[_Family]) -> tuple[_Family, ...]:
+    """One of two counts of families, since each count is another kernel."""
+    narrow = kernels.NARROW.value
+    repeats = any(f.step != 0 and f.start + f.length < f.end for f in families)
+    count = _WIDE if repeats or len(families) > narrow else narrow
+    return (*families, *[_Family()] * (count - len(families)))
+
+
 def _merged(loops: Sequence[_Loop]) -> list[_Loop]:
-    """Fewer loops for the same work: plain neighbours that are adjacent in memory become one."""
-    result: list[_Loop] = []
+    """Fewer loops for the same work: plain neighbours that are adjacent in memory become one.
+
+    The first is always plain, so that a batch of one needs no kernel of its own.
+    """
+    result = [_Loop()]
     for loop in loops:
-        if loop.is_plain and loop.size == 1:
-            continue
-        if result and result[-1].is_plain and loop.is_plain:
-            reach = loop.size * loop.stride, loop.size * loop.padded_stride
-            if (result[-1].stride, result[-1].padded_stride) == reach:
-                size = result.pop().size * loop.size
-                loop = loop._replace(size=size, padded_size=size, families=_whole(size))
-        # An axis that nothing reads still needs a family, and this one covers no cell.
-        result.append(loop._replace(families=loop.families or ((0, 0, 1, 1, 0, 0, 0),)))
+        last, reach = result[-1], (loop.size * loop.stride, loop.size * loop.padded_stride)
+        is_adjacent = last.size == 1 or (last.stride, last.padded_stride) == reach
+        if loop.families or (loop.size > 1 and (last.families or not is_adjacent)):
+            result.append(loop)
+        elif loop.size > 1:
+            result[-1] = loop._replace(
+                size=last.size * loop.size, padded_size=last.size * loop.size
+            )
     return result
