@@ -70,6 +70,8 @@ def is_number(fill: Any) -> bool:
 class Toolkit:
     """Subclasses replace an operation where their library has a better one."""
 
+    is_accelerated = False  # True where each operation is a launch, so that few should be made.
+
     def __init__(self, xp: Any, dtype: Any, info: DType, device: Any, rank: int) -> None:
         self.xp = xp
         self.dtype = dtype

@@ -33,6 +33,10 @@ def recognise(x: Any) -> tuple[Backend, Array]:
         from anypad._backends.jax.backend import JAX
 
         return JAX, x
+    if _is_instance(x, "cupy", "ndarray"):
+        from anypad._backends.cupy.backend import CUPY
+
+        return CUPY, x
     if _is_instance(x, "dask.array", "Array"):
         from anypad._backends.dask.backend import DASK
 
@@ -42,14 +46,14 @@ def recognise(x: Any) -> tuple[Backend, Array]:
         return _xarray_backend(), x.copy(deep=False, data=x.data)
     if _is_instance(x, "xarray", "Dataset"):
         raise TypeError("cannot pad a Dataset. Pad each of its DataArrays")
-    if array_api_compat.is_array_api_obj(x):  # It knows CuPy, which has no __array_namespace__.
+    if array_api_compat.is_array_api_obj(x):
         return ARRAY_API, x
     advice = (
         "anypad.window reads part of one" if is_stored(x) else "numpy.asarray converts most others"
     )
     raise TypeError(
-        f"cannot pad a {type_name(x)}. Give a list, or an array of NumPy, PyTorch, JAX, Dask, "
-        f"xarray or an array-API library; {advice}"
+        f"cannot pad a {type_name(x)}. Give a list, or an array of NumPy, PyTorch, JAX, CuPy, "
+        f"Dask, xarray or an array-API library; {advice}"
     )
 
 

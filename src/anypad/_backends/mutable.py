@@ -1,4 +1,4 @@
-"""What NumPy and PyTorch share: allocate once, then give each step to an engine that takes it."""
+"""Arrays that can be written: allocate once, then give each step to an engine that takes it."""
 
 import functools
 import itertools

@@ -10,7 +10,7 @@ from anypad._steps.kinds import Action, Buffer, Step, Summary, Transposed, X
 from anypad._toolkit import Toolkit
 from anypad._types import Array
 
-# Wide steps are made in pieces, so that temporaries stay small beside the output.
+# On a CPU, wide steps are made in pieces, so that temporaries stay small beside the output.
 _PIECE_CELLS = 8192
 _PIECES = 256
 _SUMMARY_CELLS = 1 << 20
@@ -18,7 +18,7 @@ _SUMMARY_CELLS = 1 << 20
 
 def prepare(kit: Toolkit, actions: Sequence[Action], fills: Sequence[Any]) -> Callable[..., None]:
     """A function of x, y and the scratch buffers."""
-    cuts = [_cut(action) if isinstance(action, Step) else None for action in actions]
+    cuts = [_cut(kit, action) if isinstance(action, Step) else None for action in actions]
 
     def run(x: Array, y: Array, *scratch: Array) -> None:
         arrays = [x, y, *fills, *scratch, 0]  # The last is buffer ZERO.
@@ -50,7 +50,7 @@ def _add(kit: Toolkit, action: Transposed, find: Callable[[Buffer], Sliced]) -> 
         view += addend
 
 
-def _cut(step: Step) -> tuple[int, int] | None:
+def _cut(kit: Toolkit, step: Step) -> tuple[int, int] | None:
     """The axis along which a step is made in pieces, and their length."""
     shape, border = step.shape, step.border
     if 0 in shape:
@@ -62,7 +62,7 @@ def _cut(step: Step) -> tuple[int, int] | None:
         if step.reads[0].buffer.number != X or count <= _SUMMARY_CELLS:
             return None
         length = max(_SUMMARY_CELLS * shape[axis] // count, shape[axis] // _PIECES, 1)
-    elif border is None or border.mode.is_flat:
+    elif border is None or border.mode.is_flat or kit.is_accelerated:
         return None
     else:
         axis = border.axis
