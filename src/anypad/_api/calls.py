@@ -11,7 +11,7 @@ from typing import Any
 
 from anypad import _native
 from anypad._api.families import Family, family_of
-from anypad._api.requests import Arguments, Reader, prepare
+from anypad._api.requests import Arguments, Reader, plan_call, prepare
 from anypad._api.splitting import KINDS
 from anypad._api.templates import Replay
 from anypad._backends import recognise
@@ -31,6 +31,10 @@ _random = random.Random(0).random
 def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) -> Any:
     backend, x = recognise(x)
     signature: Any = backend.signature(x)
+    if signature is None and out is None:
+        found = backend.shortcut(x, plan_call, read, arguments)
+        if found is not None:
+            return found
     if out is not None and signature is not None:
         target: Any = backend.signature(out) if type(out) is type(x) else None
         signature = signature + target[1:] if target and target[0] == signature[0] else None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anypad._api import calls, requests
+from anypad._backends import reentry
 from anypad._spec.arguments import as_list
 from anypad._spec.modes.names import Modes
 from anypad._types import Array, Axes, Widths, as_plain
@@ -27,14 +28,15 @@ def pad(
            [0, 0, 0, 0, 0]])
 
     Args:
-        x: A list, or an array of NumPy, PyTorch, JAX, Dask, xarray or an array-API library.
+        x: A list, or an array of NumPy, PyTorch, JAX, CuPy, Dask, xarray or an array-API
+            library.
         widths: An integer or one (before, after) pair for all axes, a pair per axis, or a dict
             `{axis: width}`. A width may exceed its axis; a negative one crops.
         mode: One mode, one per named axis, or a dict `{axis: mode}`. `Sides(before, after)`
             gives an axis two modes.
         value: The fill of sides whose mode is "constant": a number or an array. Zero by default.
         axes: The axes that `widths` and `mode` refer to. All of them by default.
-        out: A NumPy array or a tensor to write the result into.
+        out: An array of NumPy, PyTorch or CuPy to write the result into.
 
     Returns:
         A new array with the type, dtype, device and stride order of `x`, or `out`.
@@ -54,6 +56,9 @@ def pad_adjoint(y: Array, widths: Widths, mode: Modes = "constant", *, axes: Axe
     return calls.run(requests.read_adjoint, y, (widths, mode, None, axes))
 
 
+reentry.FUNCTIONS.update(pad=pad, pad_adjoint=pad_adjoint)
+
+
 def unpad(y: Array, widths: Widths, *, axes: Axes = None) -> Array:
     """The interior of a padded array, as a view where the library has views.
 
@@ -66,7 +71,7 @@ def unpad(y: Array, widths: Widths, *, axes: Axes = None) -> Array:
 def fill_halo(
     y: Array, widths: Widths, mode: Modes = "constant", *, value: Any = None, axes: Axes = None
 ) -> Array:
-    """Rewrite the border of a NumPy array or a tensor in place, from its interior; return it.
+    """Rewrite the border of an array in place, from its interior, and return the array.
 
     >>> grid = np.array([0, 1, 2, 3, 0])
     >>> fill_halo(grid, 1, "circular")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from anypad._backends import recognise
 from anypad._backends.base import Backend, Call
 from anypad._spec.arguments import Dimensions, SideModes, read_modes, read_widths
 from anypad._spec.fills import Fills, read_fill, read_fills
@@ -105,6 +106,18 @@ def fills_of(
         return read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
 
     return read_fills(plan, modes, read)
+
+
+def plan_call(x: Array, read: Reader, arguments: Arguments) -> tuple[str, Plan, Fills] | None:
+    """The action, plan and fills of a call that is one pad or one adjoint, and else None."""
+    backend, x = recognise(x)
+    kit = backend.toolkit(x)
+    request = read(Subject(backend.shape(x), backend.dimensions(x), kit), arguments)
+    if request.prelude or request.reported is not None or request.action in ("unpad", "fill_halo"):
+        return None
+    plan = plan_of(request, kit)
+    fills = fills_of(backend, x, plan, request.modes, kit) if request.action == "pad" else {}
+    return request.action, plan, fills
 
 
 def prepare(read: Reader, backend: Backend, x: Array, arguments: Arguments, out: Array) -> Call:

@@ -103,6 +103,14 @@ def make_template(
     if context.is_tracked or request.reported is not None:
         call = _with_widths(context, request, call)
         outputs += [(axis.before, axis.after) for axis in plan.axes]
+    if context.is_tracked and action == "pad" and request.reported is None:
+        own = context.backend.tracked_constant(x, engine.dtype, plan, fills)
+        if own is not None:
+            places = [
+                i for i, fill in enumerate(operands) if any(fill is f for f in fills.values())
+            ]
+            call = _by_library(own[0], places, fixed, call)
+            outputs.append(own[1])
     return Template(call, code, constants, outputs)
 
 
@@ -165,8 +173,22 @@ def _allocating_call(
     return pad_adjoint if is_adjoint else pad
 
 
+def _by_library(
+    pad: Callable[..., Array], places: list[int], fixed: list[bytes], otherwise: ReplayedCall
+) -> ReplayedCall:
+    """The last output has the library's widths. `places` has the fill's, unless that is zero."""
+
+    def call(replay: Replay, x: Array, _: None, *fills: object) -> Array:
+        fill = (*fills, *fixed)[places[0]] if places else b""
+        if type(fill) is not bytes:  # It is an array.
+            return otherwise(replay, x, None, *fills)
+        return pad(x, replay[-1], fill)
+
+    return call
+
+
 def _with_widths(context: Context, request: Request, plain: ReplayedCall) -> ReplayedCall:
-    """Adds the gradient, and the widths that `pad_to` returns. Those are the last outputs."""
+    """Adds the gradient, and the widths that `pad_to` returns. Those are the next outputs."""
     run, backend, _, _, is_tracked = context
     rank = len(request.shape)
     reported = None if request.reported is None else [*request.reported.items()]
@@ -175,7 +197,7 @@ def _with_widths(context: Context, request: Request, plain: ReplayedCall) -> Rep
     modes = [Sides(before.with_fill(0), after.with_fill(0)) for before, after in sides]
 
     def call(replay: Replay, x: Array, _: None, *fills: object) -> Any:
-        widths = replay[4:]
+        widths = replay[4 : 4 + rank]
         if is_tracked:
             y = backend.track(
                 x,

@@ -8,10 +8,11 @@ import numpy as np
 
 from anypad._backends.slots import Slots
 from anypad._engines.portable.functional import Functional
+from anypad._layout import Layout
 from anypad._spec.arguments import Dimensions
 from anypad._spec.fills import Fills, check_kind, read_values
 from anypad._spec.plan import Plan
-from anypad._toolkit import Toolkit, describe
+from anypad._toolkit import DType, Toolkit, describe
 from anypad._types import Array, Shape, type_name
 
 # A prepared call serves every array with the signature of the one that it was prepared for, and
@@ -27,6 +28,13 @@ class Backend:
         """
         return None
 
+    def shortcut(self, x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | None:
+        """The result of a call with no signature, if the backend has a quicker way to it.
+
+        `plan_call(x, *call)` plans it. The last item of `call` is the user's arguments.
+        """
+        return None
+
     def in_memory(self) -> "Backend | None":
         """The backend that writes the memory of an array with a signature, if any can."""
         return None
@@ -38,6 +46,15 @@ class Backend:
     def track(self, x: Array, call: Call, transpose: Callable[[Array], Array]) -> Array:
         """The result of an affine call on an array that is tracked."""
         raise NotImplementedError
+
+    def tracked_constant(
+        self, x: Layout, dtype: DType, plan: Plan, fills: Fills
+    ) -> tuple[Callable[[Array, Sequence[int], bytes], Array], Sequence[int]] | None:
+        """The library's own pad and its widths, if one fill serves and that beats `track`.
+
+        The function takes the array, those widths, and the fill's bytes, or none for zero.
+        """
+        return None
 
     def shape(self, x: Array) -> Shape:
         if None in x.shape:
@@ -148,8 +165,8 @@ class Backend:
 
     def immutable(self, what: str, x: Array) -> TypeError:
         return TypeError(
-            f"{what} takes NumPy arrays and PyTorch tensors, which can be written in place, but "
-            f"got a {type_name(x)}. Use the array that pad returns"
+            f"{what} takes arrays of NumPy, PyTorch and CuPy, which can be written in place, "
+            f"but got a {type_name(x)}. Use the array that pad returns"
         )
 
 

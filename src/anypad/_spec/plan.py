@@ -165,7 +165,8 @@ class Plan:
     def has_long_sums(self) -> bool:
         """True if its adjoint may add too many cells into one for float32 to hold their sum."""
         reads = [[border.most_reads for border in axis.borders] for axis in self.axes]
-        return bool(math.prod(1 + functools.reduce(maximum, each, 0) for each in reads) > LONG_SUM)
+        most = [1 + functools.reduce(maximum, each, 0) for each in reads]
+        return bool(math.prod(most) > LONG_SUM)
 
     @property
     def interior(self) -> tuple[object, ...]:

@@ -1,5 +1,6 @@
 """PyTorch tensors: eager calls with their gradients, and the portable engine for all else."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -8,21 +9,31 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from anypad import _settings
 from anypad._backends.base import Backend, Call
 from anypad._backends.slots import Slots
-from anypad._backends.torch import composed
+from anypad._backends.torch import builtin, compiled, composed
 from anypad._backends.torch.eager import EAGER
 from anypad._backends.torch.private import (
     is_plain,
     is_untraced,
     may_have_tangents,
 )
-from anypad._backends.torch.toolkit import TorchToolkit, for_addition, is_static, needs_gradient
+from anypad._backends.torch.toolkit import (
+    TorchToolkit,
+    for_addition,
+    is_accelerated,
+    is_static,
+    needs_gradient,
+)
+from anypad._layout import Layout
 from anypad._spec.fills import Fills, read_number, zero_fills
 from anypad._spec.plan import Plan
-from anypad._toolkit import Toolkit, is_number
+from anypad._toolkit import DType, Toolkit, is_number
 from anypad._types import Array, Shape
 
+# Below this, PyTorch's constant pad is quicker, since its gradient does not pass through Python.
+_MAX_OWN_BYTES = 3 << 19
 # The audit sets this, to see each pad whole. It gets x, the plan, the fills and the call to make.
 PADDING_OBSERVER: ContextVar[Callable[..., Array] | None] = ContextVar("observer", default=None)
 
@@ -70,6 +81,9 @@ class TorchBackend(Backend):
         place = x.is_cpu or x.device
         return (x.dtype, place, x.requires_grad and torch.is_grad_enabled()), x.shape, x.stride()
 
+    def shortcut(self, x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | None:
+        return compiled.shortcut(x, plan_call, *call) if compiled.is_compiling(x) else None
+
     def in_memory(self) -> Backend:
         return EAGER
 
@@ -78,6 +92,17 @@ class TorchBackend(Backend):
 
     def track(self, x: Array, call: Call, transpose: Callable[[Array], Array]) -> Array:
         return _affine(x, call, transpose)
+
+    def tracked_constant(
+        self, x: Layout, dtype: DType, plan: Plan, fills: Fills
+    ) -> tuple[Callable[[Array, Sequence[int], bytes], Array], Sequence[int]] | None:
+        widths = builtin.constant_widths(plan, [*fills.values()])
+        is_suited = (
+            widths and dtype.kind == "float" and dtype.bits >= 16 and builtin.keeps_order(*x)
+        )
+        if widths and is_suited and math.prod(plan.padded_shape) * x.itemsize < _MAX_OWN_BYTES:
+            return builtin.pad_constant, widths
+        return None
 
     def shape(self, x: Array) -> Shape:
         if x.layout != torch.strided or x.is_nested or x.is_quantized:
@@ -119,7 +144,13 @@ class TorchBackend(Backend):
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         if out is not None:
             return self._prepare_into(x, plan, fills, out)
+        if compiled.is_compiling(x):
+            return lambda x, _: compiled.pad(x, plan, fills)
         if _is_eager([x], [plan], [fills]):
+            if needs_gradient(x) and _prefers_own_gradient(x, plan):
+                constant = EAGER.prepare_constant(x, plan, fills)
+                if constant is not None:
+                    return constant
             pad = EAGER.prepare_pad(x, plan, fills, None)
         elif _must_hide_weights(x, plan, fills):
             pad = lambda x, _: _composed(x, plan, fills).clone()  # noqa: E731
@@ -149,6 +180,8 @@ class TorchBackend(Backend):
         if for_addition(y) is not y:
             signed = self.prepare_adjoint(for_addition(y), plan)
             return lambda y, _: signed(for_addition(y), None).view(y.dtype)
+        if compiled.is_compiling(y):
+            return lambda y, _: compiled.adjoint(y, plan)
         if is_plain(y):
             adjoint = EAGER.prepare_adjoint(y, plan)
         elif _must_hide_weights(y, plan, {}):
@@ -227,6 +260,11 @@ def _is_eager(items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fil
             plan.is_linear or not needs_gradient(x) for x, plan in zip(items, plans, strict=True)
         )
     )
+
+
+def _prefers_own_gradient(x: Array, plan: Plan) -> bool:
+    is_small = math.prod(plan.padded_shape) * x.itemsize < _MAX_OWN_BYTES
+    return _settings.engine == "native" and (is_small or is_accelerated(x))
 
 
 def _must_hide_weights(x: Array, plan: Plan, fills: Fills) -> bool:

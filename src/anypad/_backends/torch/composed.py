@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from anypad._backends.torch.builtin import CHANNELS_LAST
 from anypad._backends.torch.private import is_jit_tracing, is_transforming
 from anypad._backends.torch.toolkit import TorchToolkit, is_static, needs_gradient
 from anypad._engines.portable.functional import Functional
@@ -48,9 +49,8 @@ def _in_order_of(x: Array, result: Array, copy: bool) -> Array:
 
     strides = tuple(x.stride())
     if not is_static(*x.shape, *strides):
-        formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-        is_last = x.ndim in formats and not is_jit_tracing() and strides[1] < strides[-1]
-        return dense(result, formats[x.ndim]) if is_last else dense(result)
+        is_last = x.ndim in CHANNELS_LAST and not is_jit_tracing() and strides[1] < strides[-1]
+        return dense(result, CHANNELS_LAST[x.ndim]) if is_last else dense(result)
     order = stride_order(tuple(x.shape), strides, 1)
     if order == tuple(range(x.ndim)):
         return dense(result)

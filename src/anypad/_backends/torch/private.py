@@ -42,6 +42,8 @@ _PLAIN_TYPES = (torch.Tensor, nn.Parameter)
 is_transforming: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _yes)
 # Nonzero under a dispatch mode, such as a FLOP counter, which must see operations.
 is_observed: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _yes)
+# A context in which an operator goes on to its next kernel. Without it, ours are not used.
+below_autograd: Any = _find("_C._AutoDispatchBelowAutograd")
 
 
 def is_jit_tracing() -> bool:
@@ -69,10 +71,33 @@ def is_plain(*tensors: torch.Tensor) -> bool:
     return is_untraced(*tensors) and not is_observed()
 
 
-def is_constant_under_dynamo(size: int) -> bool:
+def may_be_exporting() -> bool:
+    """Under Dynamo, `torch.compiler.is_exporting` is always true in PyTorch 2.8."""
+    return getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def is_ordinary(x: torch.Tensor) -> bool:
+    """Under Dynamo, true if a tensor is no subclass, and has no batch or tangent attached."""
+    return type(x) in _PLAIN_TYPES and not is_transforming() and not may_have_tangents()
+
+
+def run_while_compiling(function: Callable[..., Any]) -> None:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_constant_under_dynamo(size: float) -> bool:
     """Dynamo shows a symbolic size as an int. Taking it for a constant only compiles more often."""
     shapes = torch.fx.experimental.symbolic_shapes  # Dynamo has imported it.
     return shapes.has_static_value(size) if hasattr(shapes, "has_static_value") else True
+
+
+def is_decidable(condition: Any) -> bool:
+    """False if a condition on sizes depends on data, so that no guard can settle it."""
+    shapes = torch.fx.experimental.symbolic_shapes  # Dynamo has imported it.
+    if not hasattr(shapes, "guard_or_true"):
+        return False
+    return bool(shapes.guard_or_true(condition) == shapes.guard_or_false(condition))
 
 
 def is_provable(condition: Any) -> bool:

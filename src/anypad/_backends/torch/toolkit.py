@@ -24,6 +24,10 @@ def needs_gradient(x: Any) -> bool:
     return not is_number(x) and x.requires_grad and torch.is_grad_enabled()
 
 
+def is_accelerated(x: Array) -> bool:
+    return not x.is_cpu
+
+
 def describe_dtype(dtype: torch.dtype) -> DType:
     name = str(dtype).removeprefix("torch.")
     if dtype == torch.bool:
@@ -79,6 +83,7 @@ class TorchToolkit(Toolkit):
         is_stored_only = info.name in _STORED_ONLY or info.name.startswith("float8")
         super().__init__(_Namespace() if is_stored_only else xp, x.dtype, info, x.device, x.ndim)
         self._mesh = getattr(x, "device_mesh", None)  # A DTensor's.
+        self.is_accelerated = is_accelerated(x)
 
     def is_static(self, size: int) -> bool:
         return is_static(size)

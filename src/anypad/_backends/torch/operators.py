@@ -1,0 +1,83 @@
+"""The operators `anypad::pad` and `anypad::pad_adjoint`, which a compiled program calls.
+
+Each is an eager call on CPU tensors. It takes two widths for every axis, and the modes as text.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from anypad._backends.reentry import FUNCTIONS
+from anypad._backends.torch import private
+from anypad._backends.torch.toolkit import is_static, needs_gradient
+from anypad._layout import stride_order
+from anypad._spec.fills import Fills, is_zero
+from anypad._spec.modes.text import read_sides, write_side
+from anypad._spec.plan import Plan
+from anypad._types import Array
+
+_LIBRARY = torch.library.Library("anypad", "FRAGMENT")
+# Inductor keeps a CNN's activations channels-last, and would otherwise transpose them for us.
+_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
+
+
+def arguments_of(plan: Plan, fills: Fills, operands: Sequence[Any]) -> tuple[list[int], str] | None:
+    """The widths and the modes. None if text cannot hold a mode."""
+    widths, text = [], ""
+    modes = {border.key: border.mode for border in plan.borders}
+    for axis in plan.axes:
+        widths += [axis.before, axis.after]
+        for key in ((axis.number, False), (axis.number, True)):
+            fill = fills.get(key, 0)
+            place = None if is_zero(fill) else [each is fill for each in operands].index(True)
+            side = write_side(modes.get(key), place, is_static)
+            if side is None:
+                return None
+            text += side
+    return widths, text
+
+
+def _run(name: str, x: Array, widths: list[int], modes: str, fills: Sequence[Array] = ()) -> Array:
+    pairs = [*zip(widths[::2], widths[1::2], strict=True)]
+    return FUNCTIONS[name](x, pairs, read_sides(modes, fills))
+
+
+def _describe(name: str, x: Array, widths: list[int], *_: Any) -> Array:
+    sign = 1 if name == "pad" else -1
+    shape = [n + sign * (widths[2 * a] + widths[2 * a + 1]) for a, n in enumerate(x.shape)]
+    order = stride_order(tuple(x.shape), x.stride(), 1)
+    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+
+
+class _Traced(torch.autograd.Function):
+    """Each operator is the other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, x: Array, widths: list[int], modes: str, *fills: Any) -> Array:
+        ctx.name, ctx.job = name, (widths, modes)
+        with private.below_autograd():
+            return getattr(torch.ops.anypad, name)(x, widths, modes, *fills)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Array) -> tuple[Array | None, ...]:
+        if ctx.name == "pad":
+            return None, torch.ops.anypad.pad_adjoint(gradient, *ctx.job), None, None, None
+        return None, torch.ops.anypad.pad(gradient, *ctx.job, []), None, None
+
+
+def _run_with_gradient(name: str, x: Array, *arguments: Any) -> Array:
+    """Written out, since what `register_autograd` makes takes longer than a small pad does."""
+    if private.is_plain(x):
+        return _run(name, x, *arguments)
+    if any(map(needs_gradient, arguments[2] if len(arguments) > 2 else ())):
+        raise ValueError("anypad::pad has no gradient for its fills. Use anypad.pad")
+    return _Traced.apply(name, x, *arguments)  # type: ignore[no-untyped-call]
+
+
+for _name, _fills in [("pad", ", Tensor[] fills"), ("pad_adjoint", "")]:
+    _LIBRARY.define(f"{_name}(Tensor x, SymInt[] widths, str modes{_fills}) -> Tensor", tags=_TAGS)
+    _LIBRARY.impl(_name, partial(_run, _name), "CPU")
+    _LIBRARY.impl(_name, partial(_run_with_gradient, _name), "Autograd")
+    torch.library.register_fake(f"anypad::{_name}", partial(_describe, _name), lib=_LIBRARY)

@@ -1,0 +1,58 @@
+"""Modes as text, for a compiled program that calls anypad, and may be loaded by another process."""
+
+import ast
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.copying import ZEROS
+from anypad._spec.modes.names import NAMED, AxisMode, Sides
+from anypad._spec.modes.pole import Pole
+from anypad._spec.modes.weighted import Dirichlet, Neumann
+
+_CLASSES = {kind.__name__: kind for kind in (*map(type, NAMED.values()), Dirichlet, Neumann, Pole)}
+_FIELDS = {name: [f.name for f in dataclasses.fields(kind)] for name, kind in _CLASSES.items()}
+
+
+def write_side(mode: Mode | None, fill: int | None, is_known: Callable[[Any], bool]) -> str | None:
+    """`fill` is the place of its fill among the operands, or None for zero.
+
+    The result is None if text cannot hold the mode, or a number in it is not known yet.
+    """
+    if mode is None:  # The side is not padded.
+        return "None, "
+    name, fields = type(mode).__name__, ""
+    if _CLASSES.get(name) is not type(mode):
+        return None
+    for field in _FIELDS[name]:
+        value = getattr(mode, field)
+        is_number = type(value) in (int, float) and is_known(value)
+        if not (is_number or value is None or type(value) in (bool, str)):
+            return None
+        fields += f"'{field}': {value!r}, "
+    return f"('{name}', {{{fields}}}, {fill}), "
+
+
+def read_sides(text: str, fills: Sequence[Any]) -> list[AxisMode]:
+    """The modes of each axis, from those of its two sides in turn. With no fills, all are zero."""
+    unfilled, sides = _read(text)
+    if not fills:
+        return unfilled
+    return _paired([mode if at is None else mode.with_fill(fills[at]) for mode, at in sides])
+
+
+@functools.lru_cache(256)
+def _read(text: str) -> tuple[list[AxisMode], list[tuple[Mode, int | None]]]:
+    sides = [
+        (ZEROS, None) if side is None else (_CLASSES[side[0]](**side[1]), side[2])
+        for side in ast.literal_eval(text)
+    ]
+    # A call finds its cached plan soonest by a name.
+    names = {Sides(mode, mode): name for name, mode in NAMED.items()}
+    return [names.get(pair, pair) for pair in _paired([mode for mode, _ in sides])], sides  # type: ignore[arg-type]
+
+
+def _paired(modes: Sequence[Mode]) -> list[AxisMode]:
+    return [*map(Sides, modes[::2], modes[1::2])]
