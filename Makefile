@@ -6,11 +6,15 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLDEST := build/oldest
+GPU := build/gpu
+# JAX would otherwise take most of the GPU's memory for itself.
+ON_GPU := PYTHONPATH="$(GPU)/site$${PYTHONPATH:+:$$PYTHONPATH}" \
+    XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON)
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 PYTEST := pytest -n auto --maxprocesses 4 --dist worksteal
 QUICK := -m "not (slow or network or gpu)" --hypothesis-profile=quick
 
-.PHONY: demo quick test test-oldest lint bench sanitize check-arm test-gpu bench-gpu docs
+.PHONY: demo quick test test-oldest lint bench sanitize check-arm test-gpu bench-gpu build-gpu docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo
@@ -32,11 +36,18 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(SUITES)
 
-test-gpu: $(READY)
-	$(BIN)/pytest -m gpu
+test-gpu: build-gpu
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(ON_GPU) -m pytest -p xdist -n 4 \
+	    --confcutdir tests/gpu -m gpu tests/gpu
 
-bench-gpu: $(READY)
-	ANYPAD_ENGINE=triton $(BIN)/python -m benchmarks gpu
+bench-gpu: build-gpu
+	$(ON_GPU) -m benchmarks gpu
+
+# A machine with a GPU has its own PyTorch, and may have no network. So nothing is fetched.
+build-gpu:
+	$(PYTHON) -c "import array_api_compat, nanobind, numpy, scikit_build_core"
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
+	    --target $(GPU)/site -Cbuild-dir=$(GPU)/cmake .
 
 docs: $(READY)
 	$(BIN)/python -m docs.generate

@@ -7,40 +7,23 @@ import shlex
 import signal
 import types
 
-import effort  # noqa: F401  It registers the profiles.
 import pytest
 from libraries import CONVERTERS, MUTABLE
+from settings import pytest_configure, setting  # noqa: F401
 
-from anypad import _cli, _native, _settings
+from anypad import _cli, _native
 from anypad._api import calls
 from anypad._engines.native import programs
 from anypad._engines.portable import cells
 
 
-def pytest_configure(config):
-    # Triton reads this when a kernel is defined.
-    os.environ["TRITON_INTERPRET"] = str(int(config.getoption("markexpr") != "gpu"))
-
-
-@pytest.fixture
-def setting(monkeypatch):
-    """Changes a setting that is otherwise read from the environment, once, at import."""
-
-    def change(name, value):
-        monkeypatch.setattr(_settings, name, value)
-        calls.forget()
-
-    yield change
-    calls.forget()
-
-
 @pytest.fixture(params=["native", "portable"])
-def engine(request, setting):
+def engine(request, setting):  # noqa: F811
     setting("engine", request.param)
 
 
 @pytest.fixture(params=_native.instruction_sets())
-def isa(request, setting, monkeypatch):
+def isa(request, setting, monkeypatch):  # noqa: F811
     """Small jobs get shuffle tables too, since those are what differs."""
     monkeypatch.setattr(programs, "ROWS_BEFORE_TABLES", 0)
     setting("isa", request.param)
@@ -71,6 +54,19 @@ def asarray(request):
 @pytest.fixture(params=MUTABLE)
 def mutable(request):
     return CONVERTERS[request.param]
+
+
+@pytest.fixture
+def inductor():
+    """PyTorch 2.13 may load a convolution's backward pass that was built for other sizes."""
+    import torch._inductor.config
+
+    torch.compiler.reset()
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import pytest
 import torch
 from effort import examples
 from hypothesis import given
+from hypothesis import strategies as st
 from jobs import EVERY, LINEAR, distinct, jobs
 from libraries import assert_close, assert_same
 from torch.autograd import gradcheck, gradgradcheck
@@ -74,3 +75,29 @@ def test_a_remembered_call_follows_the_gradient_mode():
     for enabled in (True, False, True):
         with torch.set_grad_enabled(enabled):
             assert pad(x, 1).requires_grad == enabled
+
+
+@examples(1)
+@given(jobs(["constant"], ranks=(1, 5), sizes=(1, 3), widths=(-3, 2)), st.data())
+def test_a_small_constant_pad_is_the_same_whoever_does_it(job, data):
+    """PyTorch's own does most of these. The second call of a family replays a tape."""
+    fill = data.draw(st.sampled_from([0, -0.0, 2.5, np.array(2.5)]))
+    order = data.draw(st.permutations(range(len(job.shape))))
+    for extra in (0, 1, 2):
+        x = torch.tensor(distinct([job.shape[axis] + extra for axis in order]))
+        x = x.permute(np.argsort(order).tolist())
+        y, expected = [
+            pad(each, job.widths, value=fill) for each in (x.requires_grad_(), x.detach())
+        ]
+        torch.testing.assert_close(y, expected, rtol=0, atol=0, check_stride=y.numel() > 0)
+        assert_same(y.signbit(), expected.signbit())
+        upstream = torch.tensor(distinct(y.shape))
+        assert_same(torch.autograd.grad(y, x, upstream)[0], pad_adjoint(upstream, job.widths))
+
+
+@pytest.mark.parametrize("fill", [0, 1.5, 65519.0])
+def test_the_gradient_of_a_small_constant_pad_is_pytorchs(fill):
+    for size in (3, 4, 5):
+        y = pad(torch.ones(size, dtype=torch.float16, requires_grad=True), 1, value=fill)
+        assert (y.grad_fn.name(), y[0].item()) == ("ConstantPadNdBackward0", min(fill, 65504))
+    assert "Affine" in pad(torch.ones(2**20, requires_grad=True), 1).grad_fn.name()

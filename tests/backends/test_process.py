@@ -144,22 +144,6 @@ def test_the_interpreter_exits_while_a_daemon_thread_pads(call):
     )
 
 
-def test_an_array_that_only_array_api_compat_knows():
-    """CuPy needs a GPU, so a strict array without `__array_namespace__` poses as its array."""
-    assert (
-        run("""
-        import sys, types, array_api_compat, array_api_strict as xp, anypad
-        x = xp.asarray([1.0, 2.0])
-        del type(x).__array_namespace__
-        sys.modules["cupy"] = types.SimpleNamespace(ndarray=type(x))
-        sys.modules["array_api_compat.cupy"] = array_api_compat.cupy = xp
-        y = anypad.pad(x, 1, anypad.Sides("wrap", "extrapolate"))
-        print(type(y) is type(x), [float(y[i]) for i in range(4)])
-    """)
-        == "True [2.0, 1.0, 2.0, 3.0]"
-    )
-
-
 @pytest.mark.slow
 def test_calls_go_on_without_pytorchs_private_names():
     assert (
@@ -173,7 +157,10 @@ def test_calls_go_on_without_pytorchs_private_names():
         places = [(torch._C, name) for name in [*names.split(), "DispatchKey"]]
         places += [(torch._C, "_dispatch_tls_is_dispatch_key_included"), (None, None)]
         for place, name in places:
-            for module in [m for m in sys.modules if m.startswith("anypad._backends.torch")]:
+            loaded = [m for m in sys.modules if m.startswith("anypad._backends.torch")]
+            for module in loaded:
+                if module.endswith("operators"):
+                    sys.modules[module]._LIBRARY._destroy()  # They are registered again.
                 del sys.modules[module]
                 vars(anypad._backends).pop(module.rpartition(".")[2], None)
             kept = place and vars(place).pop(name)

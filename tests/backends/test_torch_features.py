@@ -5,7 +5,6 @@ import pickle
 
 import pytest
 import torch
-import torch._inductor.config
 from layers import LAYERS
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -39,17 +38,6 @@ class AllLayers(torch.nn.Module):
 
     def forward(self, x):
         return torch.cat([layer(x).flatten() for layer in self.layers])
-
-
-@pytest.fixture
-def inductor():
-    """PyTorch 2.13 may load a convolution's backward pass that was built for other sizes."""
-    torch.compiler.reset()
-    with (
-        torch._inductor.config.patch(fx_graph_cache=False),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
-        yield
 
 
 @pytest.mark.slow

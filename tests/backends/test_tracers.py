@@ -42,6 +42,13 @@ from anypad import (
 from anypad.compat import torch_pad
 
 
+@pytest.fixture(autouse=True)
+def composed(request, setting):
+    """Dynamo then gets the operations that it would get on a GPU, and not our operator."""
+    if "dynamo" in request.node.name:
+        setting("engine", "portable")
+
+
 class Calls(torch.nn.Module):
     """Several functions of one input, so that they share a trace."""
 
@@ -128,6 +135,12 @@ def test_functions_follow_the_size(tracer, group):
     lengths = (3, 16) if tracer is dynamo else (2, 3, 4, 5, 7, 8, 15, 16)
     refusable = {"views": (4, 8, 16), "signs": (2,)}.get(group, ())  # The view is then the whole.
     check(tracer, GROUPS[group], (3, 2, 13), [(2, 2, n) for n in lengths], refusable)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", GROUPS)
+def test_our_operator_follows_the_size(group):
+    check(dynamo, GROUPS[group], (3, 2, 13), [(2, 2, 3), (2, 2, 16)])
 
 
 @pytest.mark.parametrize("tracer", quick_first(RECORDERS))
@@ -271,8 +284,10 @@ def test_a_compiled_batch(dynamic, mode):
     ],
     ids=["value", "mode", "list", "drop-in", "complex"],
 )
-def test_a_compiled_fill_keeps_its_sign(call, make):
+@pytest.mark.parametrize("chosen", ["native", "portable"])
+def test_a_compiled_fill_keeps_its_sign(setting, chosen, call, make):
     """The first fill is a constant of its program, and the later ones are symbolic."""
+    setting("engine", chosen)
     torch.compiler.reset()
     compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
     numbers = [0.0, -0.0, 0.0, 0.1, -0.0]

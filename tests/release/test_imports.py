@@ -64,7 +64,7 @@ def test_each_form_of_import_is_seen(line):
 
 
 def test_no_engine_or_backend_knows_a_single_mode():
-    """They see the kinds of mode in `base`, and the cycles that modes are made of."""
+    """They see the kinds of mode, the cycles that modes are made of, and modes as opaque text."""
     known = {
         module
         for name, tree in TREES.items()
@@ -72,7 +72,7 @@ def test_no_engine_or_backend_knows_a_single_mode():
         for module in our_modules(tree)
         if module.startswith("anypad._spec.modes")
     }
-    assert known == {"anypad._spec.modes.base", "anypad._spec.modes.cycles"}
+    assert known == {f"anypad._spec.modes.{name}" for name in ("base", "cycles", "text")}
 
 
 def is_private(name):

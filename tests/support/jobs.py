@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import dask.array as da
 import numpy as np
 import reference
 from hypothesis import strategies as st
@@ -121,6 +120,8 @@ def repeated(draw, x):
 @st.composite
 def chunked(draw, x):
     """Chunks of any sizes, empty ones too."""
+    import dask.array as da  # Here, since a machine with a GPU may have no Dask.
+
     cuts = [sorted(draw(st.lists(st.integers(0, size), max_size=3))) for size in x.shape]
     chunks = [np.diff([0, *cut, size]).tolist() for cut, size in zip(cuts, x.shape, strict=True)]
     return da.from_array(x, chunks=tuple(map(tuple, chunks)))

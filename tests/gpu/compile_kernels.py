@@ -1,5 +1,7 @@
 """Compiles the launches of a few calls for the GPU named by the argument, which need not exist."""
 
+import math
+import random
 import sys
 from types import SimpleNamespace
 
@@ -31,3 +33,12 @@ for x, modes in [
     axes = range(-min(3, x.ndim), 0)
     anypad.pad(x, (1, 2), modes, axes=axes)
     anypad.pad_adjoint(x, (1, 0), modes, axes=axes)
+
+# Images need no kernel besides the next two, whatever their sizes, widths, modes and addresses.
+rng = random.Random(0)
+for _ in range(300):
+    shape = rng.randint(1, 17), rng.choice([1, 3, 16]), rng.randint(33, 300), rng.randint(33, 300)
+    x = torch.empty(2 + math.prod(shape))[rng.randint(0, 1) :][: math.prod(shape)].view(shape)
+    widths = [(rng.randint(0, 16), rng.randint(1, 16)) for _ in "hw"]
+    modes = [rng.choice(["reflect", "circular", "edge"]), rng.choice(["symmetric", rng.random()])]
+    anypad.pad_adjoint(anypad.pad(x, widths, modes, axes=(2, 3)), widths, modes, axes=(2, 3))

@@ -1,6 +1,7 @@
 """The Triton engine: under the interpreter, compiled for real GPUs, and on one if asked."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from effort import examples
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import COPYING, EVERY, distinct, jobs
-from libraries import assert_close, assert_same
+from triton.runtime import interpreter
 
 import anypad
 from anypad._engines.triton import launches as engine
@@ -19,10 +20,17 @@ from anypad._engines.triton import launches as engine
 JOBS = jobs(COPYING, ranks=(0, 4), sizes=(1, 5), widths=(-2, 7))
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, setting):
+def assert_same(tensor, expected):
+    np.testing.assert_array_equal(tensor.detach().cpu(), expected, strict=True)
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, atol=1e-9, strict=True)
+
+
+@pytest.fixture(autouse=True)
+def chosen(setting):
     setting("engine", "triton")
-    return request.param
 
 
 @pytest.fixture
@@ -65,12 +73,13 @@ def test_the_adjoint_is_one_launch_and_the_transpose(device, launches, job, data
 @given(jobs(EVERY))
 def test_other_modes_fall_back(device, job):
     x = job.data()
-    assert_close(anypad.pad(torch.tensor(x, device=device), job.widths, job.modes), job.expected(x))
+    y = anypad.pad(torch.tensor(x, device=device), job.widths, job.modes)
+    assert_close(y.cpu(), job.expected(x))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_autograd_over_many_tiles(device, launches, dtype):
-    x = torch.tensor(distinct((3, 1100)), dtype=dtype, device=device, requires_grad=True)
+    x = torch.tensor(distinct((3, 4200)), dtype=dtype, device=device, requires_grad=True)
     y = anypad.pad(x, [(1, 2), (3, 0)], ["reflect", "circular"])
     upstream = torch.tensor(distinct(y.shape), dtype=dtype, device=device)
     y.backward(upstream)
@@ -91,20 +100,48 @@ def test_offsets_beyond_32_bits(device, launches):
     assert str(launches[0].arguments[-1]) == "int64"
 
 
+def test_a_row_just_short_of_32_bits(monkeypatch):
+    """The interpreter would take hours, so it runs the last program alone."""
+    run, builder = engine._run, interpreter.interpreter_builder
+
+    def run_last(kernel, launch, x, y):
+        last = launch.programs - 1
+        monkeypatch.setattr(
+            builder, "set_grid_idx", lambda *_: setattr(builder, "grid_idx", [last])
+        )
+        run(kernel, launch._replace(programs=1), x, y)
+
+    monkeypatch.setattr(engine, "_run", run_last)
+    x = torch.tensor([[1], [2]], dtype=torch.uint8).expand(2, 2**31 - 2)
+    y = anypad.pad(x, {1: (0, 1)}, value=7)  # Barely touched.
+    assert y[1, -1023:].tolist() == [2] * 1022 + [7]
+
+
+@pytest.mark.parametrize("fill", [-0.0, 1.0, -1e300, 2**-1074])
+def test_every_bit_of_a_fill(device, launches, fill):
+    y = anypad.pad(torch.ones(1, dtype=torch.float64, device=device), (1, 0), value=fill)
+    assert (repr(y[0].item()), len(launches)) == (repr(fill), 1)
+
+
 @pytest.mark.gpu
-@examples(0.5)
-@given(jobs(EVERY))
-def test_the_portable_engine_on_a_gpu(job):
-    x = job.data()
-    assert_close(anypad.pad(torch.tensor(x, device="cuda"), job.widths, job.modes), job.expected(x))
+def test_all_of_a_row_just_short_of_32_bits():
+    x = torch.tensor([[1], [2]], dtype=torch.uint8, device="cuda").expand(2, 2**31 - 2)
+    y = anypad.pad(x, {1: (0, 1)}, value=7)
+    assert [y[:, :-1].amin(1).tolist(), y[:, :-1].amax(1).tolist()] == [[1, 2], [1, 2]]
+    assert y[:, -1].tolist() == [7, 7]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
-def test_the_kernels_compile(capability, tmp_path):
+def test_the_kernels_compile_and_new_sizes_need_no_new_one(capability, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = os.path.join(os.path.dirname(__file__), "compile_kernels.py")
     subprocess.run([sys.executable, script, str(capability)], env=environment, check=True)
     programs = [path.read_text() for path in tmp_path.rglob("*.ptx")]
-    assert len(programs) == len(list(tmp_path.rglob("*.cubin"))) == 6
+    assert len(programs) == len(list(tmp_path.rglob("*.cubin"))) == 8
     assert all(f".target sm_{capability}" in ptx and "atom." not in ptx for ptx in programs)
+    # On a tile with two axes, Triton 3.6 would give neighbouring threads neighbouring rows.
+    lines = [line for path in tmp_path.rglob("*.ttgir") for line in path.read_text().splitlines()]
+    assert {"tensor<1024x" in line for line in lines if re.search("tt.(load|store)", line)} == {
+        True
+    }

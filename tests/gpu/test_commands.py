@@ -1,0 +1,28 @@
+"""What `make test-gpu` and `make bench-gpu` need is checked before a GPU is at hand."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import on_gpu
+from benchmarks.cases import Case
+
+
+@pytest.mark.parametrize("measure", [on_gpu.on_torch, on_gpu.on_cupy, on_gpu.on_jax])
+def test_the_benchmark_runs(device, cupy_arrays, measure):
+    speed, share, *_ = measure(Case("tiny", (1, 2, 4, 5), (1, 2)), "reflect", device)
+    assert (speed[-1], share[-1]) == ("x", "%")
+
+
+@pytest.mark.slow
+def test_these_tests_need_few_libraries():
+    absent = ["array_api_strict", "dask", "distributed", "onnxruntime", "xarray", "zarr"]
+    here = str(Path(__file__).parent)
+    arguments = ["--collect-only", "-q", "--confcutdir", here, "-m", "gpu", here]
+    script = f"import sys, pytest; sys.modules |= dict.fromkeys({absent}); "
+    script += f"sys.exit(pytest.main({arguments}))"
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
