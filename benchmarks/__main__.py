@@ -13,6 +13,7 @@ DEFAULT = {
     "one_thread": "core",
     "first_calls": "first_calls",
     "beyond": "beyond",
+    "constant": "beyond",
     "training": "beyond",
     "sweep": "sweep",
     "scaling": "sweep",
@@ -21,7 +22,13 @@ DEFAULT = {
     "convolutions": "convolutions",
     "jitted": "compiled",
 }
-SUITES = {**DEFAULT, "compiled": "compiled", "zarr": "on_dask", "gpu": "on_gpu"}
+SUITES = {
+    **DEFAULT,
+    "compiled": "compiled",
+    "networks": "compiled",
+    "zarr": "on_dask",
+    "gpu": "on_gpu",
+}
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import anypad
 from anypad import nn
-from benchmarks.cases import MODES, PEERS, Case, backward_calls, forward_calls
+from benchmarks.cases import CASES, MODES, PEERS, Case, backward_calls, forward_calls
 from benchmarks.timing import Contenders, duration, fastest, header, race, row, threads, times
 
 BORDERS = {
@@ -75,6 +75,23 @@ def beyond() -> None:
     columns = [compare(mode) for mode in MODES]
     for job in columns[0]:
         row(job, *[column[job] for column in columns])
+
+
+def both_passes(case: Case) -> str:
+    x, pairs, flat = torch.from_numpy(case.data()).requires_grad_(), case.pairs, case.flat
+    upstream = torch.rand_like(F.pad(x, flat))
+    calls = {
+        "ours": lambda: torch.autograd.grad(anypad.pad(x, pairs), x, upstream),
+        "peer": lambda: torch.autograd.grad(F.pad(x, flat), x, upstream),
+    }
+    return versus("ours", ["peer"], calls)
+
+
+def constant() -> None:
+    header("Constant padding, forward and backward, against `F.pad`", "Case", "Speed (our time)")
+    small = [Case("tiny", (1, 1, 16, 16), (1, 1)), Case("small", (8, 16, 32, 32), (1, 1))]
+    for case in small + CASES:
+        row(case.name, both_passes(case))
 
 
 def step_of(layer: torch.nn.Module | None) -> object:

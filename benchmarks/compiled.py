@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +14,10 @@ import torch
 import torch.nn.functional as F
 
 import anypad
+from anypad import nn
 from benchmarks.cases import CASES, MODES, Calls, Case, gradient_call
 from benchmarks.sweep import JOBS, random_job
-from benchmarks.timing import header, race, row, summary
+from benchmarks.timing import header, race, row, summary, times
 
 Pad = Callable[[Any], Any]
 
@@ -135,3 +137,30 @@ def jitted() -> None:
 
 def compiled() -> None:
     table("Under `torch.compile`: speed against `F.pad`", on_torch)
+
+
+def network(layers: Any, mode: str, groups: int, *, trains: bool) -> Callable[[], object]:
+    """Three blocks of convolution and ReLU."""
+    torch.manual_seed(0)
+    options = {"padding": 1, "padding_mode": mode, "groups": groups}
+    blocks = [(layers.Conv2d(64, 64, 3, **options), torch.nn.ReLU()) for _ in range(3)]
+    model, x = (
+        torch.nn.Sequential(*chain(*blocks)).requires_grad_(trains),
+        torch.rand(8, 64, 56, 56),
+    )
+    program = torch.compile(lambda: model(x).square().mean(), fullgraph=True)
+    return (lambda: program().backward()) if trains else program
+
+
+def networks() -> None:
+    header("A compiled network, against PyTorch's layers", "Layers", "Inference", "Training")
+    for (kind, groups), mode in product([("dense", 1), ("depthwise", 64)], ["reflect", "circular"]):
+        cells = []
+        for trains in (False, True):
+            torch.compiler.reset()
+            contenders = {"ours": nn, "peer": torch.nn}
+            results = race(
+                {k: network(v, mode, groups, trains=trains) for k, v in contenders.items()}
+            )
+            cells.append(times(results["peer"] / results["ours"]))
+        row(f"{kind}, {mode}", *cells)
