@@ -234,8 +234,14 @@ void write_rows(const Piece* first, const Piece* end, const Stream& rows, const 
         write(chunk, [=](char* to, const char*, Index at) { store_first(to + at, fill, chunk); });
       } else {
         const Vector picks = load<Vector>(piece->picks);
+        // Without masked loads a short read is slow. A whole vector may be read wherever it ends
+        // before the last row, since that lies within the array.
+        const char* const last = rows.from + (rows.count - 1) * from_stride + piece->from;
         write(chunk, [=, read = piece->read](char* to, const char* from, Index at) {
-          store_first(to + at, merge(fill, load_first(from + step * at, read), picks), chunk);
+          from += step * at;
+          const bool is_whole = kVectorBytes < 64 && last - from >= kVectorBytes;
+          const Vector window = is_whole ? load<Vector>(from) : load_first(from, read);
+          store_first(to + at, merge(fill, window, picks), chunk);
         });
       }
     }
