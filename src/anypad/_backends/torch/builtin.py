@@ -31,7 +31,6 @@ def constant_widths(plan: Plan, fills: Sequence[Any]) -> list[int] | None:
     for axis in plan.axes:  # It crops first, and refuses to crop more than there is.
         if axis.size + minimum(axis.before, 0) + minimum(axis.after, 0) <= 0:
             return None
-    # An axis with no border still has its widths, so that those of a recorded call need no guard.
     first = [axis.number for axis in plan.axes if axis.borders or axis.crops][0]  # noqa: RUF015
     return _flat(plan.axes[first:])
 

@@ -52,7 +52,7 @@ def shortcut(x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | Non
     if not _is_literal((layout, call[-1])):
         return None
     is_tracked = x.requires_grad and torch.is_grad_enabled()
-    operation = _choose_for_literals(*layout, x.dtype, x.is_cpu, is_tracked, plan_call, *call)
+    operation = _choose_for_literals(layout, x.dtype, x.is_cpu, is_tracked, plan_call, *call)
     return _apply(x, *operation) if operation else None
 
 
@@ -67,17 +67,24 @@ def _is_literal(item: Any) -> bool:
 
 
 def _choose_for_literals(
-    shape: Shape, strides: Shape, dtype: Any, is_cpu: bool, is_tracked: bool, *call: Any
+    layout: tuple[Shape, Shape],
+    dtype: Any,
+    is_cpu: bool,
+    is_tracked: bool,
+    plan_call: Callable[..., Any],
+    *call: Any,
 ) -> Operation:
     """Empty where the call must be traced. That also raises any error in the usual way."""
-    x = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    x = torch.empty_strided(*layout, dtype=dtype, device="meta")
     try:
-        job = call[0](x, *call[1:])
+        job = plan_call(x, *call)
     except Exception:
         return ()
-    if job is None or not all(map(is_number, job[2].values())):
+    if job is None:
         return ()
-    return _choose(*job, x, is_cpu, is_tracked)  # type: ignore[call-arg]
+    action, plan, fills = job
+    has_arrays = not all(map(is_number, fills.values()))
+    return () if has_arrays else _choose(action, plan, fills, x, is_cpu, is_tracked)
 
 
 private.run_while_compiling(_choose_for_literals)
