@@ -95,6 +95,12 @@ def test_a_small_constant_pad_is_the_same_whoever_does_it(job, data):
         assert_same(torch.autograd.grad(y, x, upstream)[0], pad_adjoint(upstream, job.widths))
 
 
+def test_a_pad_of_no_width_has_the_same_strides_with_a_gradient():
+    for size in (2, 3, 4):
+        x = torch.ones(size, 1).T
+        assert pad(x.requires_grad_(), 0).stride() == pad(x.detach(), 0).stride() == (size, 1)
+
+
 @pytest.mark.parametrize("fill", [0, 1.5, 65519.0])
 def test_the_gradient_of_a_small_constant_pad_is_pytorchs(fill):
     for size in (3, 4, 5):

@@ -97,12 +97,12 @@ class TorchBackend(Backend):
         self, x: Layout, dtype: DType, plan: Plan, fills: Fills
     ) -> tuple[Callable[[Array, Sequence[int], bytes], Array], Sequence[int]] | None:
         widths = builtin.constant_widths(plan, [*fills.values()])
-        is_suited = (
-            widths and dtype.kind == "float" and dtype.bits >= 16 and builtin.keeps_order(*x)
-        )
-        if widths and is_suited and math.prod(plan.padded_shape) * x.itemsize < _MAX_OWN_BYTES:
-            return builtin.pad_constant, widths
-        return None
+        # With nothing to fill it clones, which may give an axis of length 1 another stride.
+        if not (widths and any(width > 0 for width in widths) and builtin.keeps_order(*x)):
+            return None
+        is_small = math.prod(plan.padded_shape) * x.itemsize < _MAX_OWN_BYTES
+        is_float = dtype.kind == "float" and dtype.bits >= 16
+        return (builtin.pad_constant, widths) if is_small and is_float else None
 
     def shape(self, x: Array) -> Shape:
         if x.layout != torch.strided or x.is_nested or x.is_quantized:
