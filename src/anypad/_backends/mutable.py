@@ -23,6 +23,12 @@ from anypad._types import Array, Shape, type_name
 Allocate: TypeAlias = Callable[[Array, Shape, Shape], Array]
 
 
+def transposing_allocator(empty: Callable[[list[int], Any], Array], order: Shape) -> Allocate:
+    """For a library whose `empty` takes no strides."""
+    back = [order.index(axis) for axis in range(len(order))]
+    return lambda like, shape, _: empty([shape[a] for a in order], like.dtype).transpose(back)
+
+
 class MutableBackend(Backend):
     def layout(self, x: Array) -> Layout:
         raise NotImplementedError

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import cupy
 import numpy as np
 
-from anypad._backends.mutable import Allocate, MutableBackend
+from anypad._backends.mutable import Allocate, MutableBackend, transposing_allocator
 from anypad._layout import Layout, overlap
 from anypad._toolkit import Toolkit
 from anypad._types import Array, Shape
@@ -38,10 +38,7 @@ class CupyBackend(MutableBackend):
         return Layout(x.shape, x.strides, x.itemsize)
 
     def allocator(self, order: Shape) -> Allocate:
-        back = np.argsort(order).tolist()
-        return lambda like, shape, _: cupy.empty([shape[a] for a in order], like.dtype).transpose(
-            back
-        )
+        return transposing_allocator(cupy.empty, order)
 
     def exporter(self, x: Array) -> None:
         return None

@@ -8,7 +8,7 @@ import numpy as np
 
 from anypad import _settings
 from anypad._backends.base import is_host_data
-from anypad._backends.mutable import Allocate, MutableBackend
+from anypad._backends.mutable import Allocate, MutableBackend, transposing_allocator
 from anypad._backends.numpy.dtypes import describe_dtype, read_other
 from anypad._engines.native.engine import BufferExport
 from anypad._engines.native.teams import array_team
@@ -81,10 +81,7 @@ class NumpyBackend(MutableBackend):
             return lambda like, shape, _: np.empty(shape, like.dtype)
         if order == tuple(sorted(order, reverse=True)):
             return lambda like, shape, _: np.empty(shape, like.dtype, "F")
-        back = np.argsort(order).tolist()
-        return lambda like, shape, _: np.empty([shape[a] for a in order], like.dtype).transpose(
-            back
-        )
+        return transposing_allocator(np.empty, order)
 
     def exporter(self, x: Array) -> BufferExport | None:
         dtype = x.dtype

@@ -100,9 +100,8 @@ class TorchBackend(Backend):
         # With nothing to fill it clones, which may give an axis of length 1 another stride.
         if not (widths and any(width > 0 for width in widths) and builtin.keeps_order(*x)):
             return None
-        is_small = math.prod(plan.padded_shape) * x.itemsize < _MAX_OWN_BYTES
         is_float = dtype.kind == "float" and dtype.bits >= 16
-        return (builtin.pad_constant, widths) if is_small and is_float else None
+        return (builtin.pad_constant, widths) if is_float and _is_small(plan, x.itemsize) else None
 
     def shape(self, x: Array) -> Shape:
         if x.layout != torch.strided or x.is_nested or x.is_quantized:
@@ -262,9 +261,12 @@ def _is_eager(items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fil
     )
 
 
+def _is_small(plan: Plan, itemsize: int) -> bool:
+    return math.prod(plan.padded_shape) * itemsize < _MAX_OWN_BYTES
+
+
 def _prefers_own_gradient(x: Array, plan: Plan) -> bool:
-    is_small = math.prod(plan.padded_shape) * x.itemsize < _MAX_OWN_BYTES
-    return _settings.engine == "native" and (is_small or is_accelerated(x))
+    return _settings.engine == "native" and (_is_small(plan, x.itemsize) or is_accelerated(x))
 
 
 def _must_hide_weights(x: Array, plan: Plan, fills: Fills) -> bool:

@@ -51,7 +51,7 @@ def shortcut(x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | Non
     layout = tuple(x.shape), x.stride()
     if not _is_literal((layout, call[-1])):
         return None
-    is_tracked = x.requires_grad and torch.is_grad_enabled()
+    is_tracked = needs_gradient(x)
     operation = _choose_for_literals(layout, x.dtype, x.is_cpu, is_tracked, plan_call, *call)
     return _apply(x, *operation) if operation else None
 
