@@ -1,5 +1,7 @@
 """The default path of each library on a device."""
 
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -60,6 +62,15 @@ def test_writing_in_place(mutable_arrays):
 def test_cupy_keeps_the_order_of_the_axes(cupy_arrays):
     y = pad(cupy_arrays.put(VALUES).transpose(2, 0, 1), 1, "wrap")
     assert y.strides == pad(VALUES.transpose(2, 0, 1), 1, "wrap").strides
+
+
+def test_cupy_refuses_an_array_on_another_device(cupy_arrays, device, monkeypatch):
+    x = cupy_arrays.put(VALUES)
+    pad(x, 1)  # What is remembered of this call must not serve the next.
+    other = sys.modules["cupy"].cuda.device.Device(1)
+    monkeypatch.setattr(sys.modules["cupy"].cuda, "Device", lambda: other)
+    with pytest.raises(ValueError, match="not CuPy's current device"):
+        pad(x, 1)
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "circular"])

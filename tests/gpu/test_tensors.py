@@ -50,9 +50,11 @@ def images(size=224, **options):
         ("circular", ["copy_"] * 5, ["copy_"] * 3 + ["add_"] * 8),
     ],
 )
-def test_the_launches_for_a_batch_of_images(launches, mode, forward, backward):
-    assert launches(lambda: pad(images(), 16, mode, axes=(2, 3))) == forward
-    assert launches(lambda: pad_adjoint(images(256), 16, mode, axes=(2, 3))) == backward
+@pytest.mark.parametrize("width", [16, 32])
+def test_the_launches_for_a_batch_of_images(launches, width, mode, forward, backward):
+    assert launches(lambda: pad(images(), width, mode, axes=(2, 3))) == forward
+    y = images(224 + 2 * width)
+    assert launches(lambda: pad_adjoint(y, width, mode, axes=(2, 3))) == backward
 
 
 @pytest.mark.parametrize("mode", [*NAMED, Dirichlet(1), [Pole(3), "circular"]], ids=str)
