@@ -23,6 +23,12 @@ void append(std::string& text, T value) {
   text.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
+// `choices` is null for a field that holds no operand, and else has the values that are none.
+bool is_operand(PyObject* value, PyObject* choices) {
+  const bool may_choose = PyLong_CheckExact(value) || PyUnicode_CheckExact(value);
+  return choices && !(may_choose && PySequence_Contains(choices, value) == 1);
+}
+
 class Splitter {
  public:
   explicit Splitter(nb::handle kinds) : kinds_(kinds) {}
@@ -94,15 +100,17 @@ class Splitter {
     const nb::handle object(item), type = object.type();
     const nb::object kind = kinds_[type];  // It keeps the type, and so its address, alive.
     if (PyTuple_CheckExact(kind.ptr())) {
-      // A mode's fill is an operand. In a record without one, such as Sides, modes may follow.
-      const nb::handle fill_field = PyTuple_GET_ITEM(kind.ptr(), 0);
+      // Some fields of a mode are operands. In a record without any, such as Sides, modes may
+      // follow.
+      PyObject* const operand_fields = PyTuple_GET_ITEM(kind.ptr(), 0);
       const bool holds_modes = PyTuple_GET_ITEM(kind.ptr(), 1) == Py_True;
       if (place != Place::kModes) return false;
       append(text += 'r', type.ptr());
       for (const auto [name, field] : nb::cast<nb::dict>(object.attr("__dict__"))) {
         const Place inner = holds_modes ? Place::kModes : Place::kOptions;
-        if (name.equal(fill_field) ? !take_fill(field.ptr())
-                                   : !describe(field.ptr(), inner, text, depth + 1)) {
+        if (is_operand(field.ptr(), PyDict_GetItem(operand_fields, name.ptr()))
+                ? !take_fill(field.ptr())
+                : !describe(field.ptr(), inner, text, depth + 1)) {
           return false;
         }
       }

@@ -1,5 +1,5 @@
-// The leaf loops of the steps that compute: weighted sums, ramps and means. Only kernels.cpp
-// includes this, once for each instruction set.
+// The leaf loops of the steps that compute: weighted sums, ramps, means and affine maps. Only
+// kernels.cpp includes this, once for each instruction set.
 #pragma once
 
 #include "vector.h"
@@ -157,6 +157,86 @@ void mean(const Stream& stream, const Index stride, const Index depth) {
     for (Index line = 0; line < lines; ++line) finish(to + (first + line) * to_stride, sums[line]);
   }
 }
+
+// Not std::complex, whose inline code the linker would share between instruction sets.
+template <class T>
+struct Complex {
+  T real, imag = 0;
+  Complex operator+(Complex z) const { return {real + z.real, imag + z.imag}; }
+  Complex operator*(Complex z) const {
+    return {real * z.real - imag * z.imag, real * z.imag + imag * z.real};
+  }
+};
+using Wide = Complex<double>;
+
+template <class T>
+Wide widen(T x) {
+  return {x};
+}
+template <class T>
+Wide widen(Complex<T> z) {
+  return {z.real, z.imag};
+}
+template <class T>
+void narrow(Wide z, T& x) {
+  x = T(z.real);
+}
+template <class T>
+void narrow(Wide z, Complex<T>& x) {
+  x = {T(z.real), T(z.imag)};
+}
+
+// The map from u to factor * u + fill, applied `times` times, is power * u + share * fill.
+template <class N>
+void repeat_map(Wide factor, Index times, N& power, N& share) {
+  Wide step{1};
+  if (times < 0) {
+    const double size = __builtin_hypot(factor.real, factor.imag);
+    factor = {factor.real / size / size, -factor.imag / size / size};
+    step = Wide{-1} * factor, times = -times;
+  }
+  Wide product{1}, sum{0};
+  for (; times > 0; times /= 2, step = step * factor + step, factor = factor * factor) {
+    if (times % 2) product = product * factor, sum = sum * factor + step;
+  }
+  narrow(product, power), narrow(sum, share);
+}
+
+template <class N>
+void affine(const Plane& plane, const bool conjugates) {
+  const Index count = plane.cells->count, *strides = plane.cells->strides;
+  const Index stretch = strides[1] == 0 && strides[3] == 0 ? count : 1;  // Cells with one map.
+  for (Index line = 0; line < plane.lines->count; ++line) {
+    char* const to = start(plane, 0, line);
+    const char* const from = start(plane, 2, line);
+    for (Index first = 0; first < count; first += stretch) {
+      Wide factor = widen(get<N>(plane, 3, line, first));
+      if (conjugates) factor.imag = -factor.imag;
+      const double times = widen(get<N>(plane, 1, line, first)).real;
+      N power, share;
+      repeat_map(factor, times > -1e9 && times < 1e9 ? Index(times) : 0, power, share);
+      const auto loop = [&](Index out, Index in, auto add_fill) {
+        for (Index i = first; i < first + stretch; ++i)
+          store<N>(to + i * out, add_fill(load<N>(from + i * in) * power, i));
+      };
+      const auto no_fill = [](N cell, Index) { return cell; };
+      if (plane.views > 4) {
+        loop(strides[0], strides[2],
+             [share, fill = start(plane, 4, line), stride = strides[4]](N cell, Index i) {
+               return cell + load<N>(fill + i * stride) * share;
+             });
+      } else if (strides[0] == sizeof(N) && strides[2] == sizeof(N)) {
+        loop(sizeof(N), sizeof(N), no_fill);  // It vectorises.
+      } else {
+        loop(strides[0], strides[2], no_fill);
+      }
+    }
+  }
+}
+
+template <class T>
+constexpr BorderKernels border_kernels{
+    weighted_sum<T>, ramp<T>, mean<T>, {affine<T>, affine<Complex<T>>}};
 
 }  // namespace
 }  // namespace anypad

@@ -12,6 +12,7 @@ enum class Kind {
   kWeightedSum,  // target, then cells and weights for each term
   kRamp,         // target, edge, distance from the edge, end. The parameter is the width.
   kMean,         // target, which has a stride of 0 along `axis`, and source
+  kAffine,       // target, crossings, cells, factor, any fill. The parameter is 1 to conjugate.
 };
 
 // Position i of the box is cell `first + i` of `size`, unless segments say otherwise.

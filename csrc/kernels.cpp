@@ -280,7 +280,6 @@ const Kernels ANYPAD_ISA = {
     write_rows,
     {kSums<Float16>, kSums<Bfloat16>, kSums<Exact<float>>, kSums<Exact<double>>},
     {kLongSums<Float16>, kLongSums<Bfloat16>, kLongSums<Exact<float>>, kSums<Exact<double>>},
-    {{weighted_sum<float>, ramp<float>, mean<float>},
-     {weighted_sum<double>, ramp<double>, mean<double>}}};
+    {border_kernels<float>, border_kernels<double>}};
 
 }  // namespace anypad

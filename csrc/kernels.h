@@ -69,6 +69,7 @@ struct BorderKernels {
   void (*ramp)(const Plane&, double width);
   // For each line of the stream, the mean of `depth` items that lie `stride` apart.
   void (*mean)(const Stream&, Index stride, Index depth);
+  void (*affine[2])(const Plane&, bool conjugates);  // For real items, then complex ones.
 };
 
 enum class Float { kFloat16, kBfloat16, kFloat32, kFloat64 };

@@ -26,7 +26,8 @@ class Reader {
   }
 
   Job job() {
-    Job job{Kind(within(0, int(Kind::kMean))), within(0, 1) == 1, int(within(-1, kMaxRank)), any()};
+    Job job{Kind(within(0, int(Kind::kAffine))), within(0, 1) == 1, int(within(-1, kMaxRank)),
+            any()};
     job.lengths.resize(within(job.axis + 1, kMaxRank - 1));
     for (Index& length : job.lengths) length = within(0, kLimit);
     job.views.resize(within(2, kMaxCount));

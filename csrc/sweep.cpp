@@ -53,8 +53,11 @@ void Sweep::add(const Job& job, Needs& needs) {
   require(rank <= kMaxAxes, "too many axes");
   require(job.kind == Kind::kCopy || format_ >= int(Float::kFloat32), "it cannot sum this format");
   require(job.kind == Kind::kWeightedSum ? views % 2 == 1 && views >= 3 && views <= kMaxViews
+          : job.kind == Kind::kAffine    ? views == 4 || views == 5
                                          : views == (job.kind == Kind::kRamp ? 4 : 2),
           "the wrong number of views");
+  require(job.kind != Kind::kAffine || item_ >= kernels_->sums[format_].item_bytes,
+          "a cell is smaller than its format");
   if (blocks_.empty()) lengths_ = job.lengths, task_axis_ = task_axis_of(job);
   Index cells = 1;
   for (size_t axis = 0; axis < rank; ++axis) {
@@ -79,7 +82,9 @@ void Sweep::add(const Job& job, Needs& needs) {
 void Sweep::cut(const Job& job, size_t axis, const Block& outer, Needs& needs) {
   const size_t rank = job.lengths.size();
   if (axis == rank) {
-    const Index item = job.kind == Kind::kCopy ? item_ : kernels_->sums[format_].item_bytes;
+    const Index item = job.kind == Kind::kCopy || job.kind == Kind::kAffine
+                           ? item_
+                           : kernels_->sums[format_].item_bytes;
     for (const Operand& operand : outer.operands) {
       Extent extent{0, item};
       for (size_t a = 0; a < rank; ++a) extent.stretch(outer.lengths[a], operand.strides[a]);
@@ -148,6 +153,10 @@ void Sweep::run_block(const Block& block, Range range, char* const* buffers) con
   const auto run_plane = [&] {
     if (block.kind == Kind::kRamp) return computed.ramp(plane, double(block.parameter));
     if (block.kind == Kind::kWeightedSum) return computed.weighted_sum(plane);
+    if (block.kind == Kind::kAffine) {
+      const bool is_complex = item_ == 2 * kernels_->sums[format_].item_bytes;
+      return computed.affine[is_complex](plane, block.parameter != 0);
+    }
     for (Index line = 0; line < plane.lines->count; ++line) {
       const Loop &cells = *plane.cells, &lines = *plane.lines;
       const Stream stream{plane.at[1] + line * lines.strides[1], cells.strides[1],

@@ -1,4 +1,4 @@
-// Thin steps: copies, weighted sums, ramps and means, as plain loops over strided blocks.
+// Thin steps: copies and the steps that compute, as plain loops over strided blocks.
 //
 // A step is cut wherever a run of one of its views ends, so that in each block every view has one
 // stride per axis. Steps that follow each other may share a sweep, and so one pass over memory.

@@ -1,6 +1,7 @@
 """Pad arrays with any boundary on any side of any axis, with exact gradients."""
 
 from anypad import _pickles
+from anypad._api import pytrees as _pytrees
 from anypad._api.convolution_sizes import conv_output_size, conv_padding
 from anypad._api.pad_batch import pad_batch
 from anypad._api.pad_to import pad_to
@@ -17,19 +18,30 @@ from anypad._api.padding import (
 from anypad._api.windows import window
 from anypad._settings import get_num_threads, set_num_threads
 from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.faces import CubedSphere, Faces
+from anypad._spec.modes.healpix import HEALPix
 from anypad._spec.modes.names import Sides
-from anypad._spec.modes.pole import Pole
+from anypad._spec.modes.pole import NorthFold, Pole
 from anypad._spec.modes.reductions import LinearRamp, Statistic
-from anypad._spec.modes.weighted import Dirichlet, Neumann
+from anypad._spec.modes.scaled import Circular, Reflect, Symmetric
+from anypad._spec.modes.walls import Dirichlet, Neumann, Robin
 
 __all__ = [
+    "Circular",
     "Constant",
+    "CubedSphere",
     "Dirichlet",
+    "Faces",
+    "HEALPix",
     "LinearRamp",
     "Neumann",
+    "NorthFold",
     "Pole",
+    "Reflect",
+    "Robin",
     "Sides",
     "Statistic",
+    "Symmetric",
     "conv_output_size",
     "conv_padding",
     "fill_halo",
@@ -49,3 +61,4 @@ __all__ = [
 
 _pickles.publish(__name__)
 _pickles.keep_old_modules()
+_pytrees.register([public for public in map(globals().get, __all__) if isinstance(public, type)])

@@ -20,6 +20,12 @@ def is_symbolic(size: Any) -> bool:
     return _is_sym_int(size) or _is_traced_tensor(size) or _is_jax_dimension(size)
 
 
+def is_compiling() -> bool:
+    """True while Dynamo traces, when even a NumPy array's values cannot be read."""
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+
+
 def maximum(a: Any, b: Any) -> Any:
     if isinstance(a, int) and isinstance(b, int):
         return max(a, b)

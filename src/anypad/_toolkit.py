@@ -1,5 +1,6 @@
 """Array-API operations bound to one array's library, device and dtype."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -113,6 +114,16 @@ class Toolkit:
     def for_sums(self, array: Array) -> Array:
         """Half precision is summed in float32."""
         return self.cast(array, self.xp.float32) if self.info.is_half else array
+
+    def conj(self, array: Array) -> Array:
+        if is_number(array):
+            return array.conjugate()
+        return self.xp.conj(array) if self.info.kind == "complex" else array
+
+    def with_rank(self, rank: int) -> "Toolkit":
+        other = copy.copy(self)
+        other.rank = rank
+        return other
 
     def sum(self, array: Array, axis: int) -> Array:
         """One cell along `axis`. NumPy adds one cell after another, so it needs float64."""

@@ -39,6 +39,11 @@ def as_positive(number: Any, what: str) -> int:
     return result
 
 
+def check_flag(flag: Any, what: str) -> None:
+    if flag not in (True, False):
+        raise TypeError(f"{what} must be True or False, but got {flag!r}")
+
+
 def type_name(x: Any) -> str:
     """With its library, since several call theirs Array."""
     return f"{type(x).__module__.partition('.')[0]}.{type(x).__name__}".removeprefix("builtins.")

@@ -5,7 +5,7 @@ import pytest
 from effort import examples
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import COPYING, EVERY, LINEAR, jobs, relaid
+from jobs import COPYING, EVERY, LINEAR, WEIGHTED, jobs, relaid
 from libraries import assert_close, assert_same, to_numpy
 
 import anypad
@@ -79,7 +79,7 @@ def test_fill_halo_restores_what_pad_made(engine, job, dtype, data):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@given(job=jobs(LINEAR[:10]))
+@given(job=jobs(COPYING + WEIGHTED))
 def test_the_engines_give_the_same_bits(setting, dtype, job):
     results = []
     for engine in ("native", "portable"):

@@ -102,9 +102,10 @@ def test_a_read_with_an_order_of_axes_and_a_flip(engine, order, flipped):
     assert_same(y, expected)
     assert_same(sums, x + 1)
 
-    functional, made = Functional(NUMPY.toolkit(x)), {X: Held(x, source.box)}
-    functional.run([step], made, [])
-    assert_same(made[Y].array, expected)
+    functional = Functional(NUMPY.toolkit(x))
+    functional.made[X] = Held(x, source.box)
+    functional.run([step])
+    assert_same(functional.made[Y].array, expected)
     assert_same(functional.add(Held(np.ones(x.shape), source.box), Transposed(step), y), x + 1)
 
 

@@ -9,15 +9,30 @@ from hypothesis import strategies as st
 import anypad
 
 COPYING = ["constant", "replicate", "reflect", "symmetric", "circular"]
-WEIGHTED = ["antireflect", "antisymmetric", "extrapolate", "dirichlet", "neumann"]
-LINEAR = [*COPYING, *WEIGHTED, "linear_ramp", "mean", "pole"]
+WALLS = ["dirichlet", "neumann", "robin"]
+WEIGHTED = [
+    *("antireflect", "antisymmetric", "extrapolate", "signed_reflect", "signed_symmetric"),
+    *WALLS,
+]
+ACROSS = ["pole", "fold", "grid"]  # Each needs other axes to suit it.
+LINEAR = [*COPYING, *WEIGHTED, "bloch", "linear_ramp", "mean", *ACROSS]
 EVERY = [*LINEAR, "median", "minimum", "maximum"]
 CLASSES = {
     "constant": anypad.Constant,
-    "dirichlet": anypad.Dirichlet,
-    "neumann": anypad.Neumann,
+    "dirichlet": lambda *given: anypad.Dirichlet(*given[:-1], on_grid=given[-1]),
+    "neumann": lambda *given: anypad.Neumann(*given[:-1], on_grid=given[-1]),
+    "robin": lambda *given: anypad.Robin(*given[:-1], on_grid=given[-1]),
+    "bloch": anypad.Circular,
+    "signed_reflect": anypad.Reflect,
+    "signed_symmetric": anypad.Symmetric,
     "linear_ramp": anypad.LinearRamp,
     "pole": lambda axis, on_grid, sign: anypad.Pole(axis, on_grid=on_grid, sign=sign),
+    "fold": lambda *given: anypad.NorthFold(*given[:-1], sign=given[-1]),
+    "grid": lambda layout, axis, corners, vector_axis: (
+        anypad.HEALPix(axis, corners=corners)
+        if layout == "healpix"
+        else anypad.CubedSphere(axis, layout, corners=corners, vector_axis=vector_axis)
+    ),
 }
 
 
@@ -64,30 +79,73 @@ def distinct(shape, seed=0, dtype="float64"):
 def is_possible(name, size, width):
     if width <= 0 or name == "constant":
         return True
-    shortest = 2 if name in ("reflect", "antireflect", "extrapolate") else 1
-    return size >= shortest and (width <= size or name not in ("dirichlet", "neumann"))
+    shortest = 2 if name in ("reflect", "signed_reflect", "antireflect", "extrapolate") else 1
+    return size >= shortest and (width <= size or name not in WALLS)
 
 
 @st.composite
 def sides(draw, names, size, width):
-    name = draw(st.sampled_from([n for n in names if n != "pole" and is_possible(n, size, width)]))
+    name = draw(
+        st.sampled_from([n for n in names if n not in ACROSS and is_possible(n, size, width)])
+    )
     if name in reference.STATISTICS:
         return name, draw(st.none() | st.integers(1, 4))
-    if name == "neumann":
-        return name, draw(st.integers(-3, 3)), draw(st.sampled_from([1, 0.25]))
+    if name in WALLS:
+        weights = draw(st.sampled_from([(2, 3), (0, 1), (1, 0.5)])) if name == "robin" else ()
+        spacing = [] if name == "dirichlet" else [draw(st.sampled_from([1, 0.25]))]
+        return (
+            name,
+            *weights,
+            draw(st.integers(-3, 3)),
+            *spacing,
+            width < size and draw(st.booleans()),
+        )
+    if name == "bloch":
+        return name, draw(st.sampled_from([1, -1, 0.875, -1.25])), draw(st.integers(0, 3))
+    if name.startswith("signed"):
+        return name, draw(st.sampled_from([-1, 1]))
     return (name, draw(st.integers(0, 3))) if name in CLASSES else (name,)
 
 
 @st.composite
+def width_pairs(draw, size, least, most):
+    before = draw(st.integers(max(least, -size - most), most))
+    after = draw(st.integers(max(least, -size - before), most))
+    return (0, 0) if draw(st.integers(0, 3)) == 3 else (before, after)
+
+
+@st.composite
+def grid_jobs(draw, names, *, ranks=(3, 5), least=-2):
+    """A face grid on any axes. The others have other modes."""
+    others = draw(st.integers(max(3, ranks[0]), ranks[1])) - 3
+    face_axis, rows, columns, *rest = draw(st.permutations(range(3 + others)))
+    layout = draw(st.sampled_from(["healpix", "healpix", "fv3", "belt", "opengl"]))
+    vector_axis = rest.pop() if rest and layout != "healpix" and draw(st.booleans()) else None
+    n, faces = draw(st.sampled_from([3, 1, 2, 4])), 12 if layout == "healpix" else 6
+    grid = "grid", layout, face_axis, draw(st.sampled_from(["blend", "blend", 0, 2])), vector_axis
+    sizes = {face_axis: faces * draw(st.sampled_from([1, 1, 2])), vector_axis: 2}
+    sizes |= {rows: n, columns: n} | {axis: draw(st.integers(1, 3)) for axis in rest}
+    pairs, modes = [], []
+    for axis in range(3 + others):
+        if axis in (rows, columns):
+            pairs.append(draw(st.just((n, n)) | width_pairs(n, least, n)))
+            modes.append([grid] * 2)
+            continue
+        pairs.append(draw(st.just((0, 0)) | width_pairs(sizes[axis], least, 2 * (axis in rest))))
+        modes.append([draw(sides(names, sizes[axis], width)) for width in pairs[-1]])
+    shape = tuple(sizes[axis] for axis in range(3 + others))
+    return Job(shape, pairs, modes, draw(st.integers(0, 1000)))
+
+
+@st.composite
 def jobs(draw, names, *, ranks=(0, 3), sizes=(0, 5), widths=(-2, 7)):
+    if "grid" in names and ranks[1] >= 3 and draw(st.integers(0, 11)) == 11:
+        return draw(grid_jobs(names, ranks=ranks, least=min(widths[0], 0)))
     shape = draw(st.lists(st.integers(*sizes), min_size=ranks[0], max_size=ranks[1]))
     pairs, modes = [], []
     for size in shape:
-        before = draw(st.integers(*widths))
-        after = draw(st.integers(max(widths[0], -size - before), widths[1]))
-        pair = (0, 0) if draw(st.integers(0, 3)) == 3 else (before, after)
-        pairs.append(pair)
-        modes.append([draw(sides(names, size, width)) for width in pair])
+        pairs.append(draw(width_pairs(size, *widths)))
+        modes.append([draw(sides(names, size, width)) for width in pairs[-1]])
     if "pole" in names and len(shape) > 1 and min(shape) > 0 and draw(st.integers(0, 3)) == 3:
         latitudes, longitudes = draw(st.permutations(range(len(shape))))[:2]
         on_grid, sign = draw(st.booleans()), draw(st.sampled_from([1, -1]))
@@ -95,6 +153,11 @@ def jobs(draw, names, *, ranks=(0, 3), sizes=(0, 5), widths=(-2, 7)):
         modes[longitudes] = [("circular",)] * 2
         pairs[latitudes] = tuple(draw(st.integers(0, shape[latitudes] - on_grid)) for _ in "ab")
         modes[latitudes] = [("pole", longitudes, on_grid, sign)] * 2
+        if "fold" in names and shape[latitudes] > 2 and draw(st.booleans()):
+            pivot, point = draw(st.sampled_from("TF")), draw(st.sampled_from("TUVF"))
+            (before, after), (_, skipped) = pairs[latitudes], reference.FOLDS[pivot][point]
+            pairs[latitudes] = before, min(after, shape[latitudes] - skipped)
+            modes[latitudes][1] = "fold", longitudes, pivot, point, sign
     return Job(tuple(shape), pairs, modes, draw(st.integers(0, 1000)))
 
 

@@ -4,8 +4,13 @@ A side is a tuple: a name, then its arguments, such as ("constant", 3) or ("neum
 """
 
 import numpy as np
+import reference_faces
 
 STATISTICS = {"mean": np.mean, "median": np.median, "minimum": np.min, "maximum": np.max}
+FOLDS = {  # By pivot and point, (c, d): row n - 1 + k, column i reads x[n - k - d, c - i].
+    "T": {"T": (0, 1), "U": (-1, 1), "V": (0, 2), "F": (-1, 2)},
+    "F": {"T": (-1, 0), "U": (-2, 0), "V": (-1, 1), "F": (-2, 1)},
+}
 
 
 def cell(line, p, side, width):
@@ -23,6 +28,12 @@ def cell(line, p, side, width):
     if name in STATISTICS:
         near = line[::inward][: arguments[0]]
         return STATISTICS[name](near)
+    if name in ("dirichlet", "neumann", "robin"):
+        mirror = about_edge if arguments[-1] else about_wall
+        return wall_cell(side, line[mirror], line[edge], abs(mirror - p), inward)
+    if name == "bloch":
+        (factor, offset), other = arguments, at(p + inward * n)
+        return (other - offset) / factor if p < 0 else factor * other + offset
     return {
         "constant": lambda: arguments[0],
         "replicate": lambda: line[edge],
@@ -32,33 +43,64 @@ def cell(line, p, side, width):
         "antireflect": lambda: 2 * line[edge] - at(about_edge),
         "antisymmetric": lambda: -at(about_wall),
         "extrapolate": lambda: line[edge] + k * (line[edge] - line[edge + inward]),
-        "dirichlet": lambda: 2 * arguments[0] - line[about_wall],
-        "neumann": lambda: line[about_wall] - inward * (2 * k - 1) * arguments[1] * arguments[0],
+        "signed_reflect": lambda: arguments[0] * at(about_edge),
+        "signed_symmetric": lambda: arguments[0] * at(about_wall),
         "linear_ramp": lambda: line[edge] + (arguments[0] - line[edge]) * k / width,
     }[name]()
 
 
+def wall_cell(side, mirror, edge, cells_apart, inward):
+    name, *arguments, on_grid = side
+    if name == "dirichlet":
+        return 2 * arguments[0] - mirror
+    gap = cells_apart * arguments[-1]
+    if name == "neumann":
+        return mirror - inward * gap * arguments[0]
+    a, b, value, _ = arguments
+    if on_grid:
+        return mirror + gap * (value - a * edge) / b
+    return (2 * gap * value + (2 * b - a * gap) * mirror) / (2 * b + a * gap)
+
+
 def pole_cell(x, index, axis, p, side, longitudes_before, longitudes):
-    _, longitude_axis, on_grid, sign = side
-    n = x.shape[axis]
-    row = (-p if p < 0 else p - n + 1) - (0 if on_grid else 1)
-    index = list(index)
-    index[axis] = row if p < 0 else n - 1 - row
-    column = index[longitude_axis] - longitudes_before
-    index[longitude_axis] = longitudes_before + (column + longitudes // 2) % longitudes
+    name, longitude_axis, *options, sign = side
+    n, index = x.shape[axis], list(index)
+    k, column = -p if p < 0 else p - n + 1, index[longitude_axis] - longitudes_before
+    if name == "fold":
+        c, d = FOLDS[options[0]][options[1]]
+        index[axis], column = n - k - d, c - column
+    else:
+        row = k if options[0] else k - 1
+        index[axis], column = row if p < 0 else n - 1 - row, column + longitudes // 2
+    index[longitude_axis] = longitudes_before + column % longitudes
     return x[tuple(index)] if sign == 1 else -x[tuple(index)]
+
+
+def grid_axis(x, axis, grown, sides):
+    """The rows come first. The columns' borders lie over theirs, but read only the data."""
+    rows, columns = [a for a, pair in enumerate(sides) if pair[0][0] == "grid"]
+    if axis == rows:
+        return reference_faces.padded(x, rows, columns, [grown[rows], (0, 0)], sides[axis][0])
+    n, (before, _) = x.shape[columns], grown[columns]
+    data = x.take(range(grown[rows][0], grown[rows][0] + n), rows)
+    y = reference_faces.padded(data, rows, columns, [grown[rows], grown[columns]], sides[axis][0])
+    y[(*[slice(None)] * columns, slice(before, before + n))] = x
+    return y
 
 
 def pad(x, widths, sides):
     """`widths` and `sides` hold one (before, after) pair per axis."""
     shape, grown = x.shape, [(max(0, before), max(0, after)) for before, after in widths]
     for axis, (before, after) in enumerate(grown):
+        if sides[axis][0][0] == "grid":
+            x = grid_axis(x, axis, grown, sides)
+            continue
         n = x.shape[axis]
         y = np.empty((*x.shape[:axis], before + n + after, *x.shape[axis + 1 :]), x.dtype)
         for index in np.ndindex(y.shape):
             p = index[axis] - before
             side, width = (sides[axis][0], before) if p < 0 else (sides[axis][1], after)
-            if side[0] == "pole" and not 0 <= p < n:
+            if side[0] in ("pole", "fold") and not 0 <= p < n:
                 lead = grown[side[1]][0] if side[1] < axis else 0
                 y[index] = pole_cell(x, index, axis, p, side, lead, shape[side[1]])
             else:

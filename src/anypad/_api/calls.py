@@ -12,7 +12,7 @@ from typing import Any
 from anypad import _native
 from anypad._api.families import Family, family_of
 from anypad._api.requests import Arguments, Reader, plan_call, prepare
-from anypad._api.splitting import KINDS
+from anypad._api.splitting import KINDS, factors_among
 from anypad._api.templates import Replay
 from anypad._backends import recognise
 from anypad._backends.base import Call
@@ -66,7 +66,8 @@ def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) ->
 
     call = prepare(read, backend, x, arguments, out)
     if family_key not in _families:
-        _keep(_families, _MAX_FAMILIES, family_key, family_of(read, run, backend, x))
+        family = family_of(read, run, backend, x, factors_among(fills, arguments[1]))
+        _keep(_families, _MAX_FAMILIES, family_key, family)
     if exact is not None:
         _keep(_calls, _MAX_CALLS, (read, signature, exact), call)
     return call(x, out)

@@ -4,11 +4,10 @@ import numpy as np
 
 from anypad._api import requests
 from anypad._backends.numpy.backend import NUMPY
+from anypad._engines.base import actions_of
 from anypad._spec.fills import distinct_fills
 from anypad._spec.modes.names import Modes
-from anypad._steps.adjoint import adjoint_actions
 from anypad._steps.printing import format_steps
-from anypad._steps.schedule import schedule
 from anypad._types import Widths
 
 
@@ -18,11 +17,9 @@ def steps_of(x: np.ndarray, widths: Widths, mode: Modes, *, adjoint: bool = Fals
     read = requests.read_adjoint if adjoint else requests.read_pad
     request = read(requests.Subject(x.shape, NUMPY.dimensions(x), kit), (widths, mode, None, None))
     plan = requests.plan_of(request, kit)
-    if adjoint:
-        actions = adjoint_actions(plan, kit, engine, x.strides)
-        if actions is None:
-            return steps_of(kit.for_sums(x), widths, mode, adjoint=True)
-        return format_steps(actions)
     fills = requests.fills_of(NUMPY, x, plan, request.modes, kit)
-    fuses = engine.fuses if engine else 0
-    return format_steps(schedule(plan, fills, distinct_fills(fills), fuses=fuses))
+    operands = distinct_fills(fills)
+    actions = actions_of(request.action, plan, fills, operands, kit, engine, x.strides)
+    if actions is None:
+        return steps_of(kit.for_sums(x), widths, mode, adjoint=True)
+    return format_steps(actions)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anypad import _native, _settings
-from anypad._api.requests import Arguments, Reader
+from anypad._api.requests import Arguments, Reader, check_factor
 from anypad._api.splitting import Slot, rejoined
 from anypad._api.templates import Context, Replay, Run, Template, make_template
 from anypad._backends.base import Backend
@@ -20,13 +20,16 @@ from anypad._engines.native.engine import Native
 from anypad._layout import Layout
 from anypad._recording import Tape
 from anypad._spec.fills import read_fill, read_number
+from anypad._spec.modes.base import Mode
 from anypad._toolkit import is_number
 from anypad._types import Array, Shape
 
 _MAX_TEMPLATES = 128
 
 
-def family_of(read: Reader, run: Run, backend: Backend, x: Array) -> "Family | None":
+def family_of(
+    read: Reader, run: Run, backend: Backend, x: Array, factors: dict[int, Mode]
+) -> "Family | None":
     """None if the native engine does not take such arrays."""
     memory = backend.in_memory()
     if not isinstance(memory, MutableBackend):
@@ -35,12 +38,13 @@ def family_of(read: Reader, run: Run, backend: Backend, x: Array) -> "Family | N
     if not isinstance(engine, Native):
         return None
     context = Context(run, backend, memory, engine, backend.is_tracked(x))
-    return Family(read, context, x)
+    return Family(read, context, x, factors)
 
 
 class Family:
-    def __init__(self, read: Reader, context: Context, x: Array) -> None:
-        self.read, self.context = read, context
+    def __init__(self, read: Reader, context: Context, x: Array, factors: dict[int, Mode]) -> None:
+        """`factors` says which of a call's fills are factors, each with a mode that checks it."""
+        self.read, self.context, self.factors = read, context, factors
         self.kit, self.stride_unit = context.backend.toolkit(x), context.memory.stride_unit(x)
         self.tapes, self.count = _native.Templates(), 0
 
@@ -50,7 +54,7 @@ class Family:
         layouts: tuple[Shape, ...] = ()
         kit, backend, engine = self.kit, self.context.backend, self.context.engine
         try:
-            for fill in fills:
+            for index, fill in enumerate(fills):
                 if type(fill) in (float, int) and kit.info.kind != "other":
                     fill = read_number(fill, kit.info)
                 else:
@@ -62,6 +66,8 @@ class Family:
                 signature: Any = backend.signature(fill)
                 if signature is None or backend.is_tracked(fill):
                     return None
+                if index in self.factors:
+                    check_factor(self.factors[index], fill)
                 cells.append(engine.exporter.export(fill))
                 layouts += signature[1:]
         except (TypeError, ValueError):

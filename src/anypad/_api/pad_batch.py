@@ -101,8 +101,8 @@ def _pad_into_slots(
     modes: dict[int, SideModes],
 ) -> Array | None:
     """Each item is an ordinary call, so a new size costs little. None if it needs gradients."""
-    memory, fills = backend.in_memory(), [side.fill for pair in modes.values() for side in pair]
-    is_plain = all(fill is None or is_number(fill) for fill in fills)
+    memory, every = backend.in_memory(), [side for pair in modes.values() for side in pair]
+    is_plain = all(is_number(operand) for side in every for operand in side.operands.values())
     if not (isinstance(memory, MutableBackend) and is_plain) or any(map(backend.is_tracked, items)):
         return None
     batch, sides = memory.new_batch(items, slots.shape), {a: Sides(*modes[a]) for a in named}

@@ -10,13 +10,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from anypad._backends import recognise
 from anypad._backends.base import Backend, Call
 from anypad._spec.arguments import Dimensions, SideModes, read_modes, read_widths
-from anypad._spec.fills import Fills, read_fill, read_fills
+from anypad._spec.fills import Fills, factors_of, read_fill, read_fills
+from anypad._spec.modes.base import Mode, Scaled
 from anypad._spec.plan import Plan, make_plan, unpadded_shape
-from anypad._symbolic import holds_now
-from anypad._toolkit import Toolkit
+from anypad._symbolic import holds_now, is_compiling
+from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array, AxisName, Pair, Shape
 
 Arguments: TypeAlias = tuple[Any, Any, Any, Any]
@@ -66,7 +69,12 @@ def read_pad(subject: Subject, arguments: Arguments) -> Request:
 
 def read_adjoint(subject: Subject, arguments: Arguments) -> Request:
     pairs, modes = _read(subject, arguments)
-    return Request("pad_adjoint", unpadded_shape(subject.shape, pairs), pairs, modes)
+    linear = {axis: (_linear(before), _linear(after)) for axis, (before, after) in modes.items()}
+    return Request("pad_adjoint", unpadded_shape(subject.shape, pairs), pairs, linear)
+
+
+def _linear(mode: Mode) -> Mode:
+    return mode.without_fills().simplified()
 
 
 def read_halo(subject: Subject, arguments: Arguments) -> Request:
@@ -105,7 +113,17 @@ def fills_of(
     def read(fill: Any) -> Any:
         return read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
 
-    return read_fills(plan, modes, read)
+    return read_fills(plan, modes, read, check_factor)
+
+
+def check_factor(mode: Mode, factor: Any) -> None:
+    """For one that was read as a fill. A number was checked when its mode was made."""
+    assert isinstance(mode, Scaled)
+    if is_number(factor) or is_compiling():
+        return
+    values = factor if isinstance(factor, np.ndarray) else recognise(factor)[0].host_values(factor)
+    if values is not None:
+        mode.check_factor(values)
 
 
 def plan_call(x: Array, read: Reader, arguments: Arguments) -> tuple[str, Plan, Fills] | None:
@@ -116,8 +134,8 @@ def plan_call(x: Array, read: Reader, arguments: Arguments) -> tuple[str, Plan, 
     if request.prelude or request.reported is not None or request.action in ("unpad", "fill_halo"):
         return None
     plan = plan_of(request, kit)
-    fills = fills_of(backend, x, plan, request.modes, kit) if request.action == "pad" else {}
-    return request.action, plan, fills
+    fills = fills_of(backend, x, plan, request.modes, kit)
+    return request.action, plan, fills if request.action == "pad" else factors_of(plan, fills)
 
 
 def prepare(read: Reader, backend: Backend, x: Array, arguments: Arguments, out: Array) -> Call:
@@ -128,9 +146,9 @@ def prepare(read: Reader, backend: Backend, x: Array, arguments: Arguments, out:
     plan, prelude = plan_of(request, kit), request.prelude
     if request.action == "unpad":
         return lambda y, _: backend.unpad(y, plan)
-    if request.action == "pad_adjoint":
-        return backend.prepare_adjoint(x, plan)
     fills = fills_of(backend, x, plan, request.modes, kit)
+    if request.action == "pad_adjoint":
+        return backend.prepare_adjoint(x, plan, factors_of(plan, fills))
     if request.action == "fill_halo":
         return backend.prepare_halo(x, plan, fills)
     if prelude is None and request.reported is None:

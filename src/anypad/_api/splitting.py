@@ -8,7 +8,7 @@ import numpy as np
 
 from anypad._api.requests import Arguments
 from anypad._spec.modes.base import Mode
-from anypad._spec.modes.names import Sides
+from anypad._spec.modes.names import Sides, all_sides
 from anypad._types import Shape, as_plain
 
 _UNKNOWN, _NUMBER, _INTEGER, _HAS_LIST = range(4)  # As in csrc/arguments.cpp.
@@ -20,9 +20,9 @@ class _Kinds(dict[type, Any]):
     def __missing__(self, kind: type) -> Any:
         found: Any = _UNKNOWN
         if issubclass(kind, Mode):
-            found = kind.fill_field, False
+            found = kind.operand_fields(), False
         elif kind is Sides:
-            found = None, True
+            found = {}, True
         elif kind is np.ndarray:
             found = _HAS_LIST
         elif issubclass(kind, (np.number, np.bool_)) and not issubclass(kind, np.timedelta64):
@@ -39,6 +39,17 @@ class Slot(float):
 
     shape: Shape
     strides: Shape
+
+
+def factors_among(fills: Sequence[Any], mode: Any) -> dict[int, Mode]:
+    """The place of each fill that is a factor, with its mode, which holds on to no operand."""
+    return {
+        index: side.without_operands()
+        for side in all_sides(mode)
+        if isinstance(side, Mode) and side.has_factor
+        for index, fill in enumerate(fills)
+        if fill is side.operands[str(side.factor_field)]
+    }
 
 
 def rejoined(
@@ -66,7 +77,7 @@ def rejoined(
         if isinstance(mode, Sides):
             return dataclasses.replace(mode, before=filled(mode.before), after=filled(mode.after))
         if isinstance(mode, Mode):
-            return mode.with_fill(slot(mode.fill))
+            return mode.with_operands({field: slot(each) for field, each in mode.operands.items()})
         return mode if mode is None or isinstance(mode, str) else slot(mode)
 
     sizes, mode, value, options = arguments

@@ -8,17 +8,13 @@ from anypad._api.requests import Arguments, Reader, Request, Subject
 from anypad._api.splitting import Slot
 from anypad._backends.base import Backend
 from anypad._backends.mutable import MutableBackend
-from anypad._engines.base import memory_of
 from anypad._engines.native.engine import Native
-from anypad._engines.native.programs import encode
+from anypad._engines.native.whole import program_of
 from anypad._layout import Layout, dense_strides, overlaps_itself
 from anypad._spec.arguments import Dimensions
-from anypad._spec.fills import Fills, distinct_fills, read_fill, read_fills
+from anypad._spec.fills import distinct_fills, factors_of, read_fill, read_fills, shape_of
 from anypad._spec.modes.copying import ZEROS
 from anypad._spec.modes.names import Sides
-from anypad._steps.adjoint import adjoint_actions
-from anypad._steps.kinds import FIRST_FILL, Action
-from anypad._steps.schedule import schedule
 from anypad._toolkit import HostToolkit, Toolkit
 from anypad._types import Array, Shape
 
@@ -72,34 +68,31 @@ def make_template(
     ):
         return Template(None)
 
-    fills: Fills = {}
+    fills = read_fills(plan, request.modes, lambda fill: _read_fill(fill, kit))
+    factors = factors_of(plan, fills)
+    if context.is_tracked and factors:  # The backward pass would need their values.
+        return Template(None)
     if action == "pad_adjoint":
-        slots = []
-    else:
-        fills = read_fills(plan, request.modes, lambda fill: _read_fill(fill, kit))
+        fills, slots = factors, slots if factors else []
     literals = [fill for fill in distinct_fills(fills) if not isinstance(fill, Slot)]
     operands = [*slots, *literals]
-    actions: Sequence[Action] | None
     if action == "pad_adjoint":
         result = x.like(plan.shape)
-        actions, ends = adjoint_actions(plan, kit, engine, x.strides), (result, x)
-    elif action == "fill_halo":
-        result = x
-        actions, ends = schedule(plan, fills, operands, is_halo=True), (x, x)
     else:
-        result = out or x.like(plan.padded_shape)
-        actions, ends = schedule(plan, fills, operands, fuses=engine.fuses), (x, result)
-    if actions is None or not all(map(engine.takes, actions)):
+        result = x if action == "fill_halo" else out or x.like(plan.padded_shape)
+    layouts = [result, x] if action == "pad_adjoint" else [x, result]
+    layouts += [Layout(shape_of(f), getattr(f, "strides", ()), x.itemsize) for f in operands]
+    program = program_of(action, plan, fills, operands, kit, layouts)
+    if program is None:
         return Template(None)
-    given = [ends[0].strides, ends[1].strides, *[getattr(f, "strides", ()) for f in operands]]
-    memory = memory_of(actions, given, result)
-    code, constants = encode(actions, memory, engine.dtype, x.itemsize, FIRST_FILL + len(operands))
+    code, constants = program
 
     fixed = [engine.fill_bytes(fill) for fill in literals]
     if is_in_place:
         return Template(_in_place_call(context, fixed, out is not None), code, constants)
-    call = _allocating_call(context, fixed, memory.order, action == "pad_adjoint")
-    outputs: list[Sequence[int]] = [result.shape, dense_strides(result.shape, memory.order, 1)]
+    order = result.order
+    call = _allocating_call(context, fixed, order, action == "pad_adjoint", bool(factors))
+    outputs: list[Sequence[int]] = [result.shape, dense_strides(result.shape, order, 1)]
     if context.is_tracked or request.reported is not None:
         call = _with_widths(context, request, call)
         outputs += [(axis.before, axis.after) for axis in plan.axes]
@@ -155,7 +148,7 @@ def _in_place_call(context: Context, fixed: list[bytes], has_out: bool) -> Repla
 
 
 def _allocating_call(
-    context: Context, fixed: list[bytes], order: Shape, is_adjoint: bool
+    context: Context, fixed: list[bytes], order: Shape, is_adjoint: bool, has_factors: bool
 ) -> ReplayedCall:
     """The first two outputs are the result's shape and strides."""
     allocate, (export, team) = context.memory.allocator(order), context.engine.exporter
@@ -167,7 +160,7 @@ def _allocating_call(
 
     def pad_adjoint(replay: Replay, y: Array, _: None, *fills: object) -> Array:
         x = allocate(y, replay[2], replay[3])
-        replay[1].run(team, export(x), export(y))
+        replay[1].run(team, export(x), export(y), *((*fills, *fixed) if has_factors else ()))
         return x
 
     return pad_adjoint if is_adjoint else pad
@@ -194,7 +187,7 @@ def _with_widths(context: Context, request: Request, plain: ReplayedCall) -> Rep
     reported = None if request.reported is None else [*request.reported.items()]
     read = requests.read_pad if request.action == "pad_adjoint" else requests.read_adjoint
     sides = [request.modes.get(axis, (ZEROS, ZEROS)) for axis in range(rank)]
-    modes = [Sides(before.with_fill(0), after.with_fill(0)) for before, after in sides]
+    modes = [Sides(before.without_fills(), after.without_fills()) for before, after in sides]
 
     def call(replay: Replay, x: Array, _: None, *fills: object) -> Any:
         widths = replay[4 : 4 + rank]

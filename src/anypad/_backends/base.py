@@ -125,11 +125,11 @@ class Backend:
         kit = self.toolkit(x)
         return lambda x, _: _unshared(kit, Functional(kit).pad(x, plan, fills), not plan.borders)
 
-    def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
         kit = self.toolkit(y)
 
         def adjoint(y: Array, _: None) -> Array:
-            sums = Functional(kit).adjoint(y, plan)
+            sums = Functional(kit).adjoint(y, plan, factors)
             return kit.xp.astype(sums, kit.dtype, copy=True)
 
         return adjoint

@@ -7,15 +7,14 @@ from typing import Any, TypeAlias
 
 from anypad._backends.base import Backend, Call
 from anypad._backends.slots import Slots
-from anypad._engines.base import Engine, Stage, memory_of
+from anypad._engines.base import Engine, Stage, actions_of, memory_of
 from anypad._engines.native import engine as native
 from anypad._engines.portable import in_place
 from anypad._layout import Layout, overlaps_itself
 from anypad._spec.fills import Fills, distinct_fills
 from anypad._spec.plan import Plan
-from anypad._steps.adjoint import adjoint_actions
 from anypad._steps.kinds import Action
-from anypad._steps.schedule import schedule
+from anypad._steps.spheres import spheres_of
 from anypad._toolkit import is_number
 from anypad._types import Array, Shape, type_name
 
@@ -114,16 +113,34 @@ class MutableBackend(Backend):
 
         return run
 
+    def stage(
+        self, action: str, like: Array, plan: Plan, fills: Fills, x: Layout | None, y: Layout
+    ) -> Stage | None:
+        """A whole job, as a function of x and y. None for an adjoint that must be widened."""
+        kit, operands = self.toolkit(like), distinct_fills(fills)
+        is_stored = x is None and action == "pad"
+        if not is_stored and (spheres := spheres_of(plan)):
+            view = functools.partial(spheres.view, kit)
+            fills = spheres.fills(fills, operands, [*map(view, operands)])
+            layouts = x and spheres.layout(x), spheres.layout(y)
+            split = self.stage(action, view(like), spheres.plan, fills, *layouts)
+            return split and (lambda x, y: split(view(x), view(y)))
+        engine = self.engine(like, operands)
+        summer = None if is_stored else engine
+        actions = actions_of(action, plan, fills, operands, kit, summer, y.strides)
+        result = x if x and action == "pad_adjoint" else y
+        return (
+            None
+            if actions is None
+            else self.runner(like, engine, actions, (x, y), result, operands)
+        )
+
     def writer(
         self, like: Array, plan: Plan, fills: Fills, source: Layout | None, padded: Layout
     ) -> Stage:
         """Writes every cell of an output with the given layout."""
-        if 0 in padded.shape:
-            return lambda x, y: None
-        operands = distinct_fills(fills)
-        engine = self.engine(like, operands)
-        steps = schedule(plan, fills, operands, fuses=engine.fuses if engine and source else 0)
-        return self.runner(like, engine, steps, (source, padded), padded, operands)
+        stage = None if 0 in padded.shape else self.stage("pad", like, plan, fills, source, padded)
+        return stage or (lambda x, y: None)
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         if out is not None:
@@ -171,9 +188,8 @@ class MutableBackend(Backend):
 
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
         self.check_distinct_cells(y, "the array")
-        layout, operands = self.layout(y), distinct_fills(fills)
-        steps = schedule(plan, fills, operands, is_halo=True)
-        write = self.runner(y, self.engine(y, operands), steps, (None, layout), layout, operands)
+        write = self.stage("fill_halo", y, plan, fills, None, self.layout(y))
+        assert write is not None
 
         def fill_halo(y: Array, _: None) -> Array:
             self.start_writing(y, "the array")
@@ -182,14 +198,15 @@ class MutableBackend(Backend):
 
         return fill_halo
 
-    def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
-        kit, engine, padded = self.toolkit(y), self.engine(y), self.layout(y)
-        actions = adjoint_actions(plan, kit, engine, padded.strides)
-        if actions is None:  # Half precision is summed in float32, and rounded once.
-            wide = self.prepare_adjoint(kit.for_sums(y), plan)
-            return lambda y, _: kit.cast(wide(kit.for_sums(y), None), y.dtype)
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+        kit, padded = self.toolkit(y), self.layout(y)
         source = padded.like(plan.shape)
-        make, write = self.maker(source), self.runner(y, engine, actions, (source, padded), source)
+        write = self.stage("pad_adjoint", y, plan, factors, source, padded)
+        if write is None:  # Half precision is summed in float32, and rounded once.
+            factors = {key: f if is_number(f) else kit.for_sums(f) for key, f in factors.items()}
+            wide = self.prepare_adjoint(kit.for_sums(y), plan, factors)
+            return lambda y, _: kit.cast(wide(kit.for_sums(y), None), y.dtype)
+        make = self.maker(source)
 
         def sum_back(y: Array, _: None) -> Array:
             x = make(y)

@@ -12,7 +12,7 @@ from anypad._cli import staging
 from anypad._cli.request import Request
 from anypad._spec.modes.names import ALIASES, NAMED
 from anypad._spec.modes.pole import Pole
-from anypad._spec.modes.weighted import Dirichlet, Neumann
+from anypad._spec.modes.walls import Dirichlet, Neumann
 
 app = typer.Typer(
     help="Pad arrays and images.",

@@ -13,7 +13,7 @@ from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.names import Sides, resolve
 from anypad._spec.modes.pole import Pole
 from anypad._spec.modes.reductions import STATISTICS, LinearRamp, Statistic
-from anypad._spec.modes.weighted import Dirichlet, Neumann
+from anypad._spec.modes.walls import Dirichlet, Neumann
 from anypad._types import Pair, Shape
 
 _WITH_ARGUMENT: dict[str, Callable[[Any], Any]] = {

@@ -4,8 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from anypad._layout import Layout
-from anypad._steps.adjoint import Summer
+from anypad._spec.fills import Fills
+from anypad._spec.plan import Plan
+from anypad._steps.adjoint import Summer, adjoint_actions
 from anypad._steps.kinds import FIRST_FILL, Action, Buffer, Step
+from anypad._steps.schedule import schedule
+from anypad._toolkit import Toolkit
 from anypad._types import Shape
 
 Stage: TypeAlias = Callable[..., None]  # Takes x, y, and any scratch buffers.
@@ -26,6 +30,25 @@ class Engine(Summer, Protocol):
         self, actions: Sequence[Action], memory: Memory, fills: Sequence[Any], *, is_whole: bool
     ) -> Stage:
         """With `is_whole` no other engine has a part in the job, and no scratch is passed in."""
+
+
+def actions_of(
+    action: str,
+    plan: Plan,
+    fills: Fills,
+    operands: Sequence[Any],
+    kit: Toolkit,
+    engine: Summer | None,
+    strides: Shape,
+) -> Sequence[Action] | None:
+    """The steps of a job on arrays that can be written. `strides` are those of the padded one.
+
+    None for an adjoint that must be widened to be summed.
+    """
+    if action == "pad_adjoint":
+        return adjoint_actions(plan, fills, operands, kit, engine, strides)
+    fuses = engine.fuses if engine and action == "pad" else 0
+    return schedule(plan, fills, operands, fuses=fuses, is_halo=action == "fill_halo")
 
 
 def memory_of(actions: Sequence[Action], given: Sequence[Shape], result: Layout) -> Memory:

@@ -8,20 +8,30 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from anypad._spec.arguments import SideModes
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.plan import Axis, Border, Plan
 from anypad._symbolic import holds_now
 from anypad._toolkit import DType, Toolkit, is_number
 from anypad._types import Array, Shape, Span, type_name
 
-# By Border.key: a Python number, or an array of the padded array's library and dtype.
-Fills: TypeAlias = dict[tuple[int, bool], Any]
+# The operands of a job, factors too, by their border's key and their field. Each is a Python
+# number, or an array of the padded array's library and dtype.
+Key: TypeAlias = tuple[int, bool, str]
+Fills: TypeAlias = dict[Key, Any]
 
 _KINDS = ("bool", "integer", "float", "complex")  # Each can hold the kinds before it.
 
 
 def zero_fills(plan: Plan) -> Fills:
-    """The fills that leave the linear part of a plan."""
-    return {border.key: 0 for border in plan.borders if border.mode.fill_field}
+    """With its factors, these leave the linear part of a plan."""
+    return {(*border.key, field): 0 for border in plan.borders for field in border.mode.fills}
+
+
+def factors_of(plan: Plan, fills: Fills) -> Fills:
+    """The operands that the adjoint needs too."""
+    keys = [(*b.key, str(b.mode.factor_field)) for b in plan.borders if b.mode.has_factor]
+    return {key: fills[key] for key in keys}
 
 
 def is_zero(fill: Any) -> bool:
@@ -43,22 +53,43 @@ def distinct_fills(fills: Fills) -> list[Any]:
     return found
 
 
-def read_fills(plan: Plan, modes: Mapping[int, SideModes], read: Callable[[Any], Any]) -> Fills:
-    """`read` checks one fill's values. A side that is not padded has its fill checked too."""
+def read_fills(
+    plan: Plan,
+    modes: Mapping[int, SideModes],
+    read: Callable[[Any], Any],
+    check_factor: Callable[[Mode, Any], None] | None = None,
+) -> Fills:
+    """`read` checks one operand's values. A side that is not padded has its own checked too."""
     borders = {border.key: border for border in plan.borders}
     known: list[tuple[Any, Any]] = []
     fills = {}
     for axis, sides in modes.items():
         for is_after, mode in zip((False, True), sides, strict=True):
-            if mode.fill_field is None:
-                continue
-            if not any(given is mode.fill for given, _ in known):
-                known.append((mode.fill, read(mode.fill)))
-            border = borders.get((axis, is_after))
-            if border is not None:
-                fill = fills[border.key] = [f for given, f in known if given is mode.fill][0]  # noqa: RUF015
-                fill_spans(shape_of(fill), border, plan)
+            for field, operand in mode.operands.items():
+                is_factor = field == mode.factor_field
+                if not any(given is operand for given, _ in known):
+                    found = _read_factor(mode, operand, read) if is_factor else read(operand)
+                    known.append((operand, found))
+                fill = [found for given, found in known if given is operand][0]  # noqa: RUF015
+                if is_factor and check_factor is not None:
+                    check_factor(mode, fill)
+                border = borders.get((axis, is_after))
+                if border is not None:
+                    fills[axis, is_after, field] = fill
+                    fill_spans(shape_of(fill), border, plan, field if is_factor else "fill")
     return fills
+
+
+def _read_factor(mode: Mode, factor: Any, read: Callable[[Any], Any]) -> Any:
+    what = f"{type(mode).__name__}'s {mode.factor_field}"
+    refuse_own_arithmetic([factor], what)
+    try:
+        return read([*factor] if isinstance(factor, tuple) else factor)
+    except ValueError as error:
+        raise ValueError(
+            f"{what} must fit the array as a fill does, so a complex one needs complex data: "
+            f"{error}"
+        ) from None
 
 
 def read_fill(fill: Any, kit: Toolkit, adopt: Callable[[Any], Array]) -> Any:
@@ -168,14 +199,16 @@ def check_kind(fill: DType, dtype: DType) -> None:
         )
 
 
-def fill_spans(shape: Shape, border: Border, plan: Plan) -> list[tuple[Span | None, bool]]:
+def fill_spans(
+    shape: Shape, border: Border, plan: Plan, what: str = "fill"
+) -> list[tuple[Span | None, bool]]:
     """For each axis, where a fill lies (None if it broadcasts), and whether it lacks corners."""
     rank = len(plan.axes)
     if len(shape) > rank or (len(shape) == 1 < rank and plan.axes[-1].borders):
         raise ValueError(
-            f"the fill has shape {shape}, but the array has {rank} axes. A fill is a number, an "
-            "array that broadcasts from the last axis and has two axes or more, or a 1-D colour "
-            "when the last axis is not padded"
+            f"the {what} has shape {shape}, but the array has {rank} axes. A {what} is a number, "
+            "an array that broadcasts from the last axis and has two axes or more, or a 1-D "
+            "array, such as a colour, when the last axis is not padded"
         )
     spans: list[tuple[Span | None, bool]] = [(None, False)] * (rank - len(shape))
     for axis, length in zip(plan.axes[len(spans) :], shape, strict=True):
@@ -184,9 +217,9 @@ def fill_spans(shape: Shape, border: Border, plan: Plan) -> list[tuple[Span | No
         if not (fits or holds_now(length == 1)):
             lengths = " or ".join(dict.fromkeys(["1", *[f"{b - a}" for (a, b), _ in choices]]))
             raise ValueError(
-                f"the fill of axis {border.axis} has shape {shape}, which does not fit an array of "
-                f"shape {plan.shape}. It must broadcast: its length along axis {axis.number} must "
-                f"be {lengths}"
+                f"the {what} of axis {border.axis} has shape {shape}, which does not fit an array "
+                f"of shape {plan.shape}. It must broadcast: its length along axis {axis.number} "
+                f"must be {lengths}"
             )
         spans.append(fits[0] if fits else (None, False))
     return spans
@@ -194,6 +227,8 @@ def fill_spans(shape: Shape, border: Border, plan: Plan) -> list[tuple[Span | No
 
 def _fitting_spans(axis: Axis, border: Border, plan: Plan) -> list[tuple[Span, bool]]:
     """The spans that a fill of `border` may have on one axis. The first of its length counts."""
+    if isinstance(border.mode, FaceGrid) and axis.number in border.mode.plane:
+        return []
     if axis.number == border.axis:
         return [] if border.mode.reads_data else [(border.uncropped_span, False)]
     is_earlier = axis.number < border.axis

@@ -8,14 +8,16 @@ Its classes are no named tuples, because Dynamo cannot read their properties in 
 
 import functools
 import math
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from anypad._spec.arguments import SideModes
-from anypad._spec.modes.base import Copying, Interpolation, Map, Mode, Term
+from anypad._spec.modes.base import Copying, Interpolation, Map, Mode, Scaled, Term
 from anypad._spec.modes.copying import ZEROS
 from anypad._spec.modes.cycles import period_of
+from anypad._spec.modes.grids import FaceGrid
 from anypad._symbolic import holds_now, maximum, minimum
 from anypad._toolkit import LONG_SUM, DType, Toolkit
 from anypad._types import Array, Box, Pair, Shape, Span
@@ -69,8 +71,16 @@ class Border:
         if isinstance(mode, Interpolation):
             return [mode.weight(self.divisor, k)]
         assert isinstance(mode, Map)
-        share = [mode.share(k, self.outward)] if mode.fill_field else []
-        return [term.weight for term in self.terms(k)] + share
+        weights = [term.weight for term in self.terms(k)]
+        if mode.fill_field and isinstance(mode, Scaled):  # With -1, each fill cancels the last.
+            return [*weights, self.crossings(k) % 2 if mode.has_sign(-1) else self.crossings(k)]
+        return [*weights, mode.share(k, self.outward)] if mode.fill_field else weights
+
+    def crossings(self, k: Array) -> Any:
+        """How often a factor applies to the cells at distances `k`. Negative where it is undone."""
+        assert isinstance(self.mode, Scaled)
+        count = self.mode.crossings(self.size, self.width if self.can_branch else None, k)
+        return count * self.outward if self.mode.is_directed else count
 
     @property
     def most_reads(self) -> int:
@@ -116,13 +126,17 @@ class Axis:
 
     def cut_out(self) -> "Axis":
         """What is left to do on an axis with no borders, once its span has been cut out."""
-        whole = 0, self.padded_size
-        return Axis(self.number, self.padded_size, 0, 0, (), whole, whole)
+        return whole_axis(self.number, self.padded_size)
 
     @property
     def surplus(self) -> Pair:
         """The cells that are made and then cut off, at each end of a symbolic axis."""
         return -self.span[0] - self.before, self.span[1] - self.size - self.after
+
+
+def whole_axis(number: int, size: int, is_symbolic: bool = False) -> Axis:
+    """One that is neither padded nor cropped."""
+    return Axis(number, size, 0, 0, (), (0, size), (0, size), is_symbolic)
 
 
 @dataclass(frozen=True)
@@ -158,6 +172,26 @@ class Plan:
         return all(border.mode.only_copies for border in self.borders)
 
     @property
+    def has_real_weights(self) -> bool:
+        """True if its weights are known and real, so that its adjoint is its plain transpose."""
+        return not any(b.mode.has_factor or b.mode.has_complex_weights for b in self.borders)
+
+    @property
+    def grid(self) -> FaceGrid | None:
+        grids = [border.mode for border in self.borders if isinstance(border.mode, FaceGrid)]
+        return grids[0] if grids else None
+
+    @property
+    def sides(self) -> list[Mode | None]:
+        """The mode before and after each axis in turn, or None where none is needed."""
+        modes, grid = {border.key: border.mode for border in self.borders}, self.grid
+        return [
+            modes.get((axis.number, side), grid if grid and axis.number in grid.plane else None)
+            for axis in self.axes
+            for side in (False, True)
+        ]
+
+    @property
     def only_fills(self) -> bool:
         return not any(border.mode.reads_data for border in self.borders)
 
@@ -173,19 +207,21 @@ class Plan:
         """The index of the data in the output of a plan that does not crop."""
         return (*[slice(axis.before, axis.before + axis.size) for axis in self.axes], ...)
 
-    def batched(self, size: int) -> "Plan":
-        """The same job on each item along a new first axis."""
+    def batched(self, size: int, place: int = 0, *, is_symbolic: bool = False) -> "Plan":
+        """The same job on each item along a new axis."""
+
+        def shifted(axis: Any, _: str = "") -> Any:
+            return axis + 1 if axis >= place else axis
 
         def moved(border: Border) -> Border:
-            mode = border.mode.with_axis_numbers(lambda axis, _: axis + 1)  # type: ignore[operator]
-            return replace(border, axis=border.axis + 1, mode=mode)
+            mode = border.mode.with_axis_numbers(shifted)
+            return replace(border, axis=shifted(border.axis), mode=mode)
 
-        first = Axis(0, size, 0, 0, (), (0, size), (0, size), not isinstance(size, int))
-        rest = [
-            replace(axis, number=axis.number + 1, borders=tuple(map(moved, axis.borders)))
+        axes = [
+            replace(axis, number=shifted(axis.number), borders=tuple(map(moved, axis.borders)))
             for axis in self.axes
         ]
-        return Plan((first, *rest))
+        return Plan((*axes[:place], whole_axis(place, size, is_symbolic), *axes[place:]))
 
     def reversed(self, kit: Toolkit) -> "Plan":
         """The plan that crops what this one pads, and pads with zeros what it crops."""
@@ -225,7 +261,7 @@ def _axis(
         if made is not None:
             cells = (inner[1], span[1] + spare) if is_after else (span[0] - spare, inner[0])
             options = cells, spare, kit.can_branch(size, made)
-            borders.append(Border(number, size, made, is_after, mode.with_fill(0), *options))
+            borders.append(Border(number, size, made, is_after, mode.without_operands(), *options))
     return Axis(number, size, *widths, tuple(borders), span, inner, is_symbolic, has_unknown_signs)
 
 
@@ -246,6 +282,7 @@ def make_plan(
     With `keeps_empty`, a recorded width gets a border whatever its sign, though the border may
     have no cells. One tape then serves a window on any side of the data.
     """
+    pairs, modes = _with_grid(shape, pairs, modes, kit)
     axes = []
     for number, size in enumerate(shape):
         before, after = pairs.get(number, (0, 0))
@@ -259,6 +296,7 @@ def make_plan(
     plan = Plan(tuple(axes))
     for border in plan.borders:
         _check_dtype(border.mode, kit.info)
+        border.mode.check_border(border.axis, border.width, border.is_after)
         _check_length(border)
         for other in [plan.axes[number] for number in border.mode.other_axes]:
             sides_of_other = [side.mode for side in other.borders]
@@ -266,6 +304,38 @@ def make_plan(
     check_size(tuple(stop - start for start, stop in plan.box), kit)
     _check_positions(plan)
     return plan
+
+
+def _with_grid(
+    shape: Shape, pairs: Mapping[int, Pair], modes: Mapping[int, SideModes], kit: Toolkit
+) -> tuple[Mapping[int, Pair], Mapping[int, SideModes]]:
+    """Tells a face grid which two axes it is the mode of, and checks it against them."""
+    axes = [a for a, sides in modes.items() if any(isinstance(s, FaceGrid) for s in sides)]
+    if not any(holds_now(width > 0) for axis in axes for width in pairs.get(axis, ())):
+        return pairs, {**modes, **dict.fromkeys(axes, (ZEROS, ZEROS))}
+    grid, *others = [side.without_operands() for axis in axes for side in modes[axis]]
+    if not isinstance(grid, FaceGrid) or any(other != grid for other in others):
+        raise ValueError(
+            f"a face grid must be the mode of both sides of exactly two axes, but axes {axes} "
+            f"have the modes {[side for axis in axes for side in modes[axis]]}"
+        )
+    grid = grid.on_plane(axes, pairs)
+    grid.check_shape(shape, pairs)
+    for axis, sides in modes.items():
+        crossed = [a for side in sides for a in side.other_axes if a in grid.other_axes]
+        if crossed and axis not in axes:
+            raise ValueError(
+                f"the mode of axis {axis} reads across axis {crossed[0]}, which belongs to "
+                f"{type(grid).__name__}"
+            )
+    # The steps of its corners depend on the widths, so a tracer must fix those.
+    fixed = {
+        axis: tuple(width if kit.is_static(width) else operator.index(width) for width in pair)
+        for axis, pair in pairs.items()
+        if axis in grid.other_axes
+    }
+    bound = {axis: (grid, grid) if axis in grid.plane else (ZEROS, ZEROS) for axis in axes}
+    return {**pairs, **fixed}, {**modes, **bound}  # type: ignore[dict-item]
 
 
 def unpadded_shape(shape: Shape, pairs: Mapping[int, Pair]) -> Shape:
@@ -302,11 +372,17 @@ def _check_positions(plan: Plan) -> None:
 
 
 def _check_dtype(mode: Mode, dtype: DType) -> None:
-    if mode.only_copies or dtype.is_inexact or (mode.takes_integers and dtype.kind == "integer"):
+    if mode.has_complex_weights and dtype.kind != "complex":
+        raise TypeError(
+            f"mode {mode.name!r} has complex weights, so it needs complex data, but the array is "
+            f"{dtype.name}. Convert it first"
+        )
+    if dtype.is_inexact or mode.only_copies or (mode.takes_integers and dtype.kind == "integer"):
         return
+    work, remedy = mode.arithmetic
     raise TypeError(
-        f"mode {mode.name!r} computes its cells, which it cannot do in {dtype.name}. Convert the "
-        "array to a float dtype first, or use a mode that copies, such as 'reflect'"
+        f"mode {mode.name!r} {work}, which it cannot do in {dtype.name}. Convert the array to a "
+        f"float dtype first, or {remedy}"
     )
 
 
@@ -322,5 +398,5 @@ def _check_length(border: Border) -> None:
     if widest is not None and holds_now(border.width > widest):
         raise ValueError(
             f"mode {mode.name!r} can pad axis {border.axis}, of length {border.size}, by at most "
-            f"{widest}, but the width is {border.width}"
+            f"{maximum(widest, 0)}, but the width is {border.width}"
         )

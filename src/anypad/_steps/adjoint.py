@@ -4,16 +4,20 @@ Run as it stands, that list adds to the output's gradient, which belongs to the 
 that cannot write in place do not mind. For the others, `in_place` moves those sums elsewhere, so
 that the gradient is never copied whole: the part that lies on the data becomes the result, and
 each border that is added to gets a thin scratch buffer.
+
+A factor is the one operand that an adjoint has. The steps that prepare it run forwards, and first.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
 from anypad._steps.kinds import (
     FIRST_FILL,
     Action,
+    Affine,
     Buffer,
     Copy,
     Read,
@@ -44,6 +48,20 @@ def linear_steps(plan: Plan, *, fuses: int = 0) -> list[Step]:
     return schedule(plan, {}, [], fuses=fuses)
 
 
+def prepares_operand(step: Step) -> bool:
+    return step.target.role == "fill"
+
+
+def split_factor(step: Affine, number: int) -> tuple[Affine, Copy]:
+    """An affine step's adjoint is two. The first runs forwards, and scales the gradient into a new
+    buffer. The second is a plain copy into that buffer, which is to be transposed.
+    """
+    scaled = Buffer(number, "scratch", step.box)
+    reads = Read(step.target), step.reads[1]
+    scale = replace(step, target=scaled, reads=reads, conjugates=True)
+    return scale, Copy(scaled, step.box, step.reads[:1], step.axis, step.is_after, 0, step.border)
+
+
 def transposed(group: Sequence[Step]) -> list[Transposed]:
     """The reads of sibling steps that a gradient flows back through."""
     return [
@@ -55,16 +73,21 @@ def transposed(group: Sequence[Step]) -> list[Transposed]:
 
 
 def adjoint_actions(
-    plan: Plan, kit: Toolkit, engine: Summer | None, strides: Shape
+    plan: Plan,
+    factors: Fills,
+    operands: Sequence[Any],
+    kit: Toolkit,
+    engine: Summer | None,
+    strides: Shape,
 ) -> Sequence[Action] | None:
     """The adjoint of a gradient with these strides. None if it must be widened to be summed."""
-    if engine and engine.can_sum(plan):
+    if engine and not operands and engine.can_sum(plan):
         found = _as_one_sum(plan, engine.fuses, [engine.needs_rows and not s for s in strides])
         if found:
             return found
     if kit.info.is_half and not plan.only_fills:
         return None
-    return in_place(plan, kit, fuses=engine.fuses if engine else 0)
+    return in_place(plan, factors, operands, kit, fuses=engine.fuses if engine else 0)
 
 
 def _as_one_sum(plan: Plan, fuses: int, repeated: Sequence[bool]) -> list[Action] | None:
@@ -73,7 +96,7 @@ def _as_one_sum(plan: Plan, fuses: int, repeated: Sequence[bool]) -> list[Action
     `repeated` says along which axes the gradient is broadcast, as that of a sum is. Vectors need
     real rows, so one block of it is made dense first.
     """
-    if plan.only_fills or 0 in plan.shape or 0 in plan.padded_shape:
+    if plan.only_fills or plan.grid or 0 in plan.shape or 0 in plan.padded_shape:
         return None
     step, *others = linear_steps(plan, fuses=fuses)
     if others:
@@ -92,12 +115,17 @@ def _as_one_sum(plan: Plan, fuses: int, repeated: Sequence[bool]) -> list[Action
     ]
 
 
-def in_place(plan: Plan, kit: Toolkit, *, fuses: int) -> list[Action]:
+def in_place(
+    plan: Plan, factors: Fills, operands: Sequence[Any], kit: Toolkit, *, fuses: int
+) -> list[Action]:
     """Writes the adjoint into `x`, and only reads `y`."""
     actions: list[Action] = [*_crop(plan, kit, fuses)]
     if plan.only_fills:
         return actions
-    steps = linear_steps(plan)
+    steps = schedule(plan, factors, operands)
+    number = max(FIRST_FILL + len(operands) - 1, *[step.target.number for step in steps])
+    actions += [step for step in steps if prepares_operand(step)]
+    steps = [step for step in steps if not prepares_operand(step)]
     first, *borders = [step for step in steps if step.target.number == Y]
     scratch = {step.target.number: step.target for step in steps if step.target.number != Y}
     zero = Read(zero_of(len(plan.axes)))
@@ -106,15 +134,20 @@ def in_place(plan: Plan, kit: Toolkit, *, fuses: int) -> list[Action]:
 
     # Each part of the output, and the buffer that takes its sums. A constant's are thrown away.
     parts: list[tuple[Step, Buffer]] = [(first, input_of(plan))]
-    number = max(scratch, default=Y)
+    readers = [each for each in transposed(steps) if each.read.buffer.number == Y]
     for step in borders:
-        if step.axis != borders[-1].axis and transposed([step]):
+        if transposed([step]) and any(_is_read(step, each) for each in readers):
             number += 1
             parts.append((step, Buffer(number, "scratch", step.box)))
             actions.append(Copy(parts[-1][1], step.box, (Read(step.target),)))
 
     for group in reversed(grouped([step for step in steps if step is not first])):
         moved = [replace(s, target=next((b for p, b in parts if p is s), s.target)) for s in group]
+        for index, step in enumerate(moved):
+            if isinstance(step, Affine):
+                number += 1
+                scale, moved[index] = split_factor(step, number)
+                actions.append(scale)
         reads = transposed(moved)
         actions += [each for each in reads if each.read.buffer.number != Y]
         for part, buffer in parts:

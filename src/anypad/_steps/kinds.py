@@ -4,22 +4,28 @@ All boxes are in the positions of the extension, where the data starts at 0. So 
 same position in the input, in the output, and in any scratch buffer that holds it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from anypad._spec.modes.cycles import Cycle, Run, cut
 from anypad._spec.plan import Border
 from anypad._toolkit import resized
-from anypad._types import Box, Pair, Shape, Span
+from anypad._types import Array, Box, Pair, Shape, Span
 
 # The numbers of the buffers. The fills follow these, and then the scratch buffers.
 ZERO, X, Y, FIRST_FILL = -1, 0, 1, 2
 
+# Gives the floats from a start to a stop, as an array that lies along one axis.
+Count: TypeAlias = Callable[[int, int, int], Array]
+
 
 @dataclass(frozen=True)
 class Buffer:
-    """An array that holds a box. Where its span is None, it has one cell that serves everywhere."""
+    """An array that holds a box. Where its span is None, it has one cell that serves everywhere.
+
+    A "fill" is an operand, or is made from operands alone. No gradient of the data reaches it.
+    """
 
     number: int
     role: Literal["x", "y", "fill", "scratch"]
@@ -81,6 +87,18 @@ class Step:
     def shape(self) -> Shape:
         return tuple(stop - start for start, stop in self.box)
 
+    def distances(self, border: Border, count: Count) -> Array:
+        """The `k` of each cell: how far it is from a border's edge."""
+        start, stop = self.box[border.axis]
+        if border.is_after:
+            return count(border.axis, start - border.size + 1, stop - border.size + 1)
+        return 0 - count(border.axis, start, stop)
+
+    def weights(self, count: Count) -> list[Any]:
+        """The weight of each read: a number, or an array that broadcasts to the box."""
+        assert self.border is not None
+        return self.border.weights(self.distances(self.border, count))
+
     def within(self, axis: int, span: Span) -> "Step":
         """The part of the step that lies in a smaller span of one axis."""
 
@@ -103,7 +121,44 @@ class Copy(Step):
 
 @dataclass(frozen=True)
 class WeightedSum(Step):
-    """Adds its reads in order, each times its weight in `border.weights`. A zero drops a read."""
+    """Adds its reads in order, each times its weight. A zero drops a read."""
+
+
+@dataclass(frozen=True)
+class FaceSum(WeightedSum):
+    """A weighted sum whose weights come from a face grid: they turn vectors, and blend a corner.
+
+    In a corner, the first read serves the cells that lie deeper in `other` than in `border`, the
+    second those that lie deeper in `border`, and the diagonal gets half of each.
+    """
+
+    signs: tuple[Pair, ...] = ()  # For each read, those of a vector's two components.
+    vector_axis: int | None = None
+    other: Border | None = None
+
+    def weights(self, count: Count) -> list[Any]:
+        weights: list[Any] = []
+        for first, second in self.signs:
+            if first == second or self.vector_axis is None:
+                weights.append(first)
+            else:
+                component = count(self.vector_axis, *self.box[self.vector_axis])
+                weights.append(first + (second - first) * component)
+        if self.other is None or self.border is None:
+            return weights
+        excess = self.distances(self.other, count) - self.distances(self.border, count)
+        share = (1 + abs(excess + 0.5) - abs(excess - 0.5)) / 2  # 0, 1/2 or 1, by its sign.
+        return [weights[0] * share, weights[1] * (1 - share)]
+
+
+@dataclass(frozen=True)
+class Affine(Step):
+    """Takes its first read to `factor * cell + fill`, as often as `border.crossings` says.
+
+    The factor is its second read, and any fill its third.
+    """
+
+    conjugates: bool = False  # True if it uses the factor's complex conjugate, as an adjoint does.
 
 
 @dataclass(frozen=True)

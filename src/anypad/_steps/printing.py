@@ -1,12 +1,14 @@
 """Steps as text, for people who read or change the core."""
 
 from collections.abc import Sequence
-from typing import Any
+
+import numpy as np
 
 from anypad._spec.modes.cycles import Run
 from anypad._steps.kinds import (
     ZERO,
     Action,
+    Affine,
     Buffer,
     Copy,
     Ramp,
@@ -16,6 +18,7 @@ from anypad._steps.kinds import (
     Summary,
     step_of,
 )
+from anypad._toolkit import DType, HostToolkit
 from anypad._types import Box
 
 
@@ -35,6 +38,9 @@ def _line(action: Action) -> str:
     if isinstance(step, Copy):
         return f"{written} = {reads[0]}"
     assert step.border is not None
+    if isinstance(step, Affine):
+        factor = f"conj({reads[1]})" if step.conjugates else reads[1]
+        return f"{written} = affine({', '.join([reads[0], factor, *reads[2:]])})"
     if isinstance(step, (Ramp, Summary)):
         return f"{written} = {step.border.mode.name}({', '.join(reads)})"
     terms = [f"{weight} * {read}" for weight, read in zip(_weights(step), reads, strict=True)]
@@ -47,10 +53,9 @@ def _weights(step: Step) -> list[str]:
     assert border is not None
     if isinstance(step, Summary):
         return [f"{border.mode.share_of(1, border.size):g}"]  # type: ignore[attr-defined]
-    start, stop = step.box[border.axis]
-    distances = [p - border.size + 1 if border.is_after else -p for p in range(start, stop)[:64]]
-    columns: Any = zip(*map(border.weights, distances), strict=True)
-    return [f"{values[0]:g}" if len(set(values)) == 1 else "w(k)" for values in columns]
+    kit = HostToolkit(np.float64, DType("float64", "float", 64), len(step.box))
+    weights = step.weights(lambda axis, start, stop: kit.count(axis, start, min(stop, start + 64)))
+    return [f"{values[0]:g}" if len(values) == 1 else "w(k)" for values in map(np.unique, weights)]
 
 
 def _name(buffer: Buffer) -> str:

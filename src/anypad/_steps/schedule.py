@@ -12,16 +12,19 @@ So the work follows the box, and never the array. Nothing here branches on a sym
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from anypad._spec.fills import Fills, fill_spans, is_zero, shape_of
 from anypad._spec.modes.base import Interpolation, Map, Reduction
 from anypad._spec.modes.copying import CIRCULAR, REPLICATE
-from anypad._spec.modes.cycles import Cycle, Run, cell_at
+from anypad._spec.modes.cycles import Run, cell_at
+from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.plan import Axis, Border, Plan
+from anypad._steps.faces import FaceBorder
 from anypad._steps.kinds import (
     FIRST_FILL,
     ZERO,
+    Affine,
     Buffer,
     Copy,
     Ramp,
@@ -34,20 +37,28 @@ from anypad._steps.kinds import (
     X,
     Y,
 )
+from anypad._steps.tracks import hull, segment_of
 from anypad._toolkit import resized
-from anypad._types import Box, Span
+from anypad._types import Box, Shape, Span
 
 
 def schedule(
-    plan: Plan, fills: Fills, operands: Sequence[Any], *, fuses: int = 0, is_halo: bool = False
+    plan: Plan,
+    fills: Fills,
+    operands: Sequence[Any],
+    *,
+    fuses: int = 0,
+    is_halo: bool = False,
+    concatenates: bool = False,
 ) -> list[Step]:
     """The steps that write the output. `operands` lists the fills, in the order of their buffers.
 
     With `fuses`, the first step also writes the borders of the leading axes that only copy, as
     long as they have no more than that many fills. With `is_halo` the data is in the output
-    already, and only the borders are written.
+    already, and only the borders are written. With `concatenates` each border is one step, as an
+    engine needs that cannot assign to a part of an array.
     """
-    scheduler = _Scheduler(plan, fills, operands, fuses)
+    scheduler = _Scheduler(plan, fills, operands, fuses, is_halo, concatenates)
     scheduler.write(input_of(plan), output_of(plan), _reaches(plan), has_data=is_halo)
     return scheduler.steps
 
@@ -104,37 +115,27 @@ def _padded_before(reaches: _Reaches, axis: int) -> _Reaches:
     return (*reaches[:axis], *[reach.unpadded() for reach in reaches[axis:]])
 
 
-def _segment(border: Border, depths: Cycle) -> Segment:
-    """A mode's cycle of depths, outwards from the edge, as positions in the order of the axis."""
-    size, mode, limit = border.size, border.mode, None
-    if not border.can_branch:
-        widest = mode.widest_border(size)
-        if widest is not None:
-            limit = widest - border.width, border.width
-        elif mode.shortest_axis > 1:
-            limit = size - mode.shortest_axis, border.width
-    if border.is_after:
-        cycle = tuple(Run(size - 1 - run.source, -run.step, run.length) for run in depths)
-        return Segment(border.span, cycle, size, None, limit)
-    cycle = tuple(Run(run.last(), -run.step, run.length) for run in depths[::-1])
-    return Segment(border.span, cycle, 0, None, limit)
-
-
-def _hull(segment: Segment) -> Span:
-    spans = [run.span() for run in segment.runs()]
-    return min(start for start, _ in spans), max(stop for _, stop in spans)
-
-
 class _Scheduler:
-    def __init__(self, plan: Plan, fills: Fills, operands: Sequence[Any], fuses: int) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        fills: Fills,
+        operands: Sequence[Any],
+        fuses: int,
+        is_halo: bool,
+        concatenates: bool,
+    ) -> None:
         self.plan, self.fills, self.operands, self.fuses = plan, fills, operands, fuses
+        self.is_halo, self.concatenates = is_halo, concatenates
         self.zero = zero_of(len(plan.axes))
         self.steps: list[Step] = []
         self.buffers = FIRST_FILL + len(operands)
+        self.role: Literal["scratch", "fill"] = "scratch"  # That of new buffers.
+        self.strips: dict[tuple[int, ...], Buffer] = {}
 
     def scratch(self, box: tuple[Span | None, ...]) -> Buffer:
         self.buffers += 1
-        return Buffer(self.buffers - 1, "scratch", box)
+        return Buffer(self.buffers - 1, self.role, box)
 
     def write(self, x: Buffer, target: Buffer, reaches: _Reaches, has_data: bool = False) -> None:
         """Adds the steps that write a box of the extension of `x`."""
@@ -147,7 +148,7 @@ class _Scheduler:
                     box = resized(sides[0].box, border.axis, border.span)
                     sides.append(replace(sides[0], box=box, is_after=True, spare=border.spare))
                 else:
-                    sides.append(self.border_step(x, target, across, border, target))
+                    sides += self.border_steps(x, target, across, border, target)
             self.steps += sides  # After the sources of both, so that they are neighbours.
 
     def start(self, x: Buffer, target: Buffer, reaches: _Reaches) -> int:
@@ -165,9 +166,11 @@ class _Scheduler:
                 if number >= done:  # A later step writes it again. Whole rows are written fastest.
                     segment = Segment(border.span, fill=fills[0] if fills else self.zero)
                 elif border.mode.reads_data:
-                    segment = _segment(border, border.terms(1)[0].cycle)
+                    segment = segment_of(border, border.terms(1)[0].cycle)
                 else:
-                    segment = Segment(border.span, fill=self.fill(border)[0])
+                    segment = Segment(
+                        border.span, fill=self.fill(border, border.mode.fill_field)[0]
+                    )
                 segments = [*segments, segment] if border.is_after else [segment, *segments]
             tracks.append((number, tuple(segments)))
         self.steps.append(Copy(target, _box(reaches), (Read(x, tuple(tracks)),)))
@@ -182,25 +185,33 @@ class _Scheduler:
                 if not border.mode.only_copies or border.mode.other_axes:
                     return count, fills
                 if not border.mode.reads_data:
-                    fill = self.fill(border)[0]
+                    fill = self.fill(border, border.mode.fill_field)[0]
                     found[fill.number] = fill
                     if len(found) > self.fuses or any(span is not None for span in fill.box):
                         return count, fills
             fills = list(found.values())
         return len(reaches), fills
 
-    def border_step(
+    def border_steps(
         self, x: Buffer, target: Buffer, across: _Reaches, border: Border, held: Buffer | None
-    ) -> Step:
-        """The step that writes one border. `held` has the box `across`, if any buffer does."""
+    ) -> list[Step]:
+        """The steps that write one border. `held` has the box `across`, if any buffer does."""
         mode, axis = border.mode, border.axis
         box = resized(_box(across), axis, border.span)
         where = axis, border.is_after, border.spare
         spans = zip(box, across, strict=True)
         if any(not reach.axis.is_symbolic and start == stop for (start, stop), reach in spans):
-            return Copy(target, box, (Read(self.zero),), *where)
+            return [Copy(target, box, (Read(self.zero),), *where)]
         if isinstance(mode, Reduction):
-            return Copy(target, box, (Read(self.summary(x, across, border, held)),), *where, border)
+            summary = Read(self.summary(x, across, border, held))
+            return [Copy(target, box, (summary,), *where, border)]
+        if isinstance(mode, FaceGrid):
+            sources, rows = _FaceSources(self, x, across, border, held), across[mode.plane[0]]
+            faces = FaceBorder(border, self.plan.shape, target, sources)
+            bands = faces.bands(box, rows.inner, rows.borders)
+            if held is not None and not self.concatenates:
+                return [step for band in bands for step in band]
+            return [Copy(target, box, (sources.whole(bands),), *where, border)]
 
         cycles = [cell_at(0)] if isinstance(mode, Interpolation) else []
         others: list[Track] = []
@@ -210,50 +221,55 @@ class _Scheduler:
                 cycle, anchor, slack = mode.across(other, across[other].axis.size)
                 others.append((other, (Segment(box[other], cycle, anchor, None, (slack, 1)),)))
         reads = [
-            self.read(x, across, box, ((axis, (_segment(border, cycle),)), *others), held)
+            self.read(
+                x, across, box, Read(x, ((axis, (segment_of(border, cycle),)), *others)), held
+            )
             for cycle in cycles
         ]
+        if mode.has_factor:
+            operands = [self.read_fill(across, border, mode.factor_field)]
+            if not is_zero(self.fills.get((*border.key, str(mode.fill_field)), 0)):
+                operands.append(self.read_fill(across, border, mode.fill_field))
+            return [Affine(target, box, (*reads, *operands), *where, border)]
         if mode.fill_field or isinstance(mode, Interpolation):
-            reads.append(self.read_fill(across, border))
+            reads.append(self.read_fill(across, border, mode.fill_field))
         kind = (
             Ramp if isinstance(mode, Interpolation) else Copy if mode.only_copies else WeightedSum
         )
-        return kind(target, box, tuple(reads), *where, border)
+        return [kind(target, box, tuple(reads), *where, border)]
 
-    def read(
-        self, x: Buffer, across: _Reaches, box: Box, tracks: tuple[Track, ...], held: Buffer | None
-    ) -> Read:
-        """Finds or makes the cells that some tracks read, each of which has one segment."""
+    def read(self, x: Buffer, across: _Reaches, box: Box, read: Read, held: Buffer | None) -> Read:
+        """Finds or makes the cells of a read of the extension. Each track has one segment."""
+        tracks = [(read.source_axis(axis), segments[0]) for axis, segments in read.tracks]
         if held is not None and all(
-            across[axis].has_all_data or across[axis].holds(_hull(segments[0]))
-            for axis, segments in tracks
+            across[axis].has_all_data or across[axis].holds(hull(segment))
+            for axis, segment in tracks
         ):
-            return Read(held, tracks)
+            return replace(read, buffer=held)
         sources = across
-        for axis, (segment,) in tracks:
+        for axis, segment in tracks:
             reach = across[axis]
-            source = reach.unpadded() if reach.axis.is_symbolic else reach.narrowed(_hull(segment))
+            source = reach.unpadded() if reach.axis.is_symbolic else reach.narrowed(hull(segment))
             sources = resized(sources, axis, source)
         if not any(reach.borders for reach in sources):
-            return Read(x, tracks)
-        for index, (axis, (segment,)) in enumerate(tracks):
+            return read
+        for index, (axis, segment) in enumerate(tracks):
             (start, stop), (first, last) = segment.span, sources[axis].span
             if not across[axis].axis.is_symbolic and last - first > stop - start:
-                return self.read_by_runs(x, across, box, tracks, index)
+                return self.read_by_runs(x, across, box, read, index)
         scratch = self.scratch(_box(sources))
         self.write(x, scratch, sources)
-        return Read(scratch, tracks)
+        return replace(read, buffer=scratch)
 
-    def read_by_runs(
-        self, x: Buffer, across: _Reaches, box: Box, tracks: tuple[Track, ...], index: int
-    ) -> Read:
+    def read_by_runs(self, x: Buffer, across: _Reaches, box: Box, read: Read, index: int) -> Read:
         """For a track that jumps, as from one end to the other. The cells between are not made."""
-        (axis, (segment,)), scratch, pieces = tracks[index], self.scratch(box), []
+        (axis, (segment,)), scratch, pieces = read.tracks[index], self.scratch(box), []
         start = segment.span[0]
         for run in segment.runs():
             span = start, start + run.length
             part = resized(box, axis, span)
-            some = resized(tracks, index, (axis, (replace(segment, span=span),)))
+            tracks = resized(read.tracks, index, (axis, (replace(segment, span=span),)))
+            some = replace(read, tracks=tracks)
             pieces.append(Copy(scratch, part, (self.read(x, across, part, some, None),), axis))
             start = span[1]
         self.steps += pieces
@@ -283,7 +299,9 @@ class _Scheduler:
         for earlier in lines[:axis]:
             sides = []
             for side in earlier.borders:
-                shell = self.border_step(x, target, _padded_before(lines, side.axis), side, None)
+                (shell,) = self.border_steps(
+                    x, target, _padded_before(lines, side.axis), side, None
+                )
                 read = shell.reads[0]
                 if not isinstance(shell, Copy) or read.tracks or read.buffer.role == "fill":
                     read = Read(self.scratch(shell.box))
@@ -292,9 +310,9 @@ class _Scheduler:
             self.steps += sides
         return target
 
-    def fill(self, border: Border) -> tuple[Buffer, list[int]]:
-        """A border's fill, and the axes on which it lacks corners."""
-        fill = self.fills.get(border.key, 0)
+    def fill(self, border: Border, field: str | None) -> tuple[Buffer, list[int]]:
+        """One of a border's operands, and the axes on which it lacks corners."""
+        fill = self.fills.get((*border.key, str(field)), 0)
         if is_zero(fill):
             return self.zero, []
         number = FIRST_FILL + [operand is fill for operand in self.operands].index(True)
@@ -302,15 +320,15 @@ class _Scheduler:
         short = [axis for axis, (_, lacks_corners) in enumerate(spans) if lacks_corners]
         return Buffer(number, "fill", tuple(span for span, _ in spans)), short
 
-    def read_fill(self, across: _Reaches, border: Border) -> Read:
+    def read_fill(self, across: _Reaches, border: Border, field: str | None) -> Read:
         """Into the corners, a fill wraps along circular axes, and repeats its edge along others."""
-        fill, short = self.fill(border)
+        fill, short = self.fill(border, field)
         layers = fill.box[border.axis]
         if any(across[axis].borders for axis in short):
             reaches = []
             for number, (reach, span) in enumerate(zip(across, fill.box, strict=True)):
                 if number in short:
-                    modes = [CIRCULAR if b.mode == CIRCULAR else REPLICATE for b in reach.borders]
+                    modes = [CIRCULAR if b.mode.is_periodic else REPLICATE for b in reach.borders]
                     sides = [replace(b, mode=m) for b, m in zip(reach.borders, modes, strict=True)]
                     reaches.append(replace(reach, borders=tuple(sides)))
                 elif span is None or number == border.axis:
@@ -318,13 +336,73 @@ class _Scheduler:
                 else:
                     reaches.append(reach.narrowed(reach.span))
             spans = zip(reaches, fill.box, strict=True)
+            self.role = "fill"
             scratch = self.scratch(tuple(None if s is None else reach.span for reach, s in spans))
             self.write(fill, scratch, tuple(reaches))
-            fill = replace(scratch, role="fill")  # No gradient of the data passes through it.
+            fill, self.role = scratch, "scratch"
         if layers is None or not border.spare:
             return Read(fill)
         segment = Segment(border.span, (Run(layers[0], 1, border.width),), layers[0])
         return Read(fill, ((border.axis, (segment,)),))  # Spare cells may hold any of the layers.
+
+
+@dataclass(frozen=True)
+class _FaceSources:
+    """Finds the cells for one border of a face grid."""
+
+    scheduler: _Scheduler
+    x: Buffer
+    across: _Reaches
+    border: Border
+    held: Buffer | None
+
+    def data(
+        self, box: Box, tracks: tuple[Track, ...], order: Shape | None, edge: tuple[int, bool]
+    ) -> Read:
+        scheduler, own = self.scheduler, self.border.mode.other_axes
+        padded = [r.axis.number for r in self.across if r.borders and r.axis.number not in own]
+        held = self.held if padded or scheduler.is_halo else None
+        read = scheduler.read(self.x, self.across, box, Read(self.x, tracks, order), held)
+        is_whole = all(self.across[axis].has_all_data for axis in own)
+        if not (scheduler.concatenates and is_whole and (held is not None or not padded)):
+            return read
+        # The adjoint adds to a whole array for each read of it. So all read one of four strips.
+        key = read.buffer.number, *edge, *padded
+        if key not in scheduler.strips:
+            scheduler.strips[key] = self.strip(read.buffer, *edge)
+        return replace(read, buffer=scheduler.strips[key])
+
+    def strip(self, source: Buffer, axis: int, from_end: bool) -> Buffer:
+        """The data along one edge of each face, as deep as any border reads."""
+        scheduler, own = self.scheduler, self.border.mode.other_axes
+        depth = max(b.width for b in scheduler.plan.borders if b.axis in own)
+        size = self.across[axis].axis.size
+        span = (size - depth, size) if from_end else (0, depth)
+        box = tuple(r.inner if r.axis.number in own else r.span for r in self.across)
+        strip = scheduler.scratch(resized(box, axis, span))
+        limit = None if self.border.can_branch else (size - depth, 1)
+        track = axis, (Segment(span, (Run(span[0], 1, depth),), span[0], None, limit),)
+        scheduler.steps.append(Copy(strip, resized(box, axis, span), (Read(source, (track,)),)))
+        return strip
+
+    def fill(self, field: str) -> Read:
+        return self.scheduler.read_fill(self.across, self.border, field)
+
+    def joined(self, steps: Sequence[Step], axis: int) -> Read:
+        box = resized(steps[0].box, axis, (steps[0].box[axis][0], steps[-1].box[axis][1]))
+        scratch = self.scheduler.scratch(box)
+        self.scheduler.steps += [
+            replace(step, target=scratch, axis=axis, is_after=True) for step in steps
+        ]
+        return Read(scratch)
+
+    def whole(self, bands: Sequence[Sequence[Step]]) -> Read:
+        """The border in one piece."""
+        face_axis, *_, rows, _ = self.border.mode.other_axes
+        reads = [self.joined(band, face_axis) for band in bands]
+        if len(reads) == 1:
+            return reads[0]
+        return self.joined([Copy(r.buffer, r.buffer.box, (r,)) for r in reads], rows)  # type: ignore[arg-type]
 
 
 def _share_a_summary(borders: Sequence[Border]) -> bool:

@@ -12,6 +12,7 @@ from anypad._backends.torch.toolkit import TorchToolkit
 from anypad._engines.portable.functional import Functional
 from anypad._spec.modes.base import Across, Interpolation, Map, Mode, Reduction, Term
 from anypad._spec.modes.copying import ZEROS
+from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.plan import Plan, make_plan, unpadded_shape
 from anypad._toolkit import resized
 from anypad._types import Array, Shape
@@ -106,16 +107,18 @@ class _CountedReduction(Reduction):
 def _counted(mode: Mode) -> Mode:
     if isinstance(mode, Reduction):
         return _CountedReduction(mode)
+    if isinstance(mode, FaceGrid) and mode.components is not None:
+        return dataclasses.replace(mode, vector_axis=None)  # type: ignore[call-arg]
     if isinstance(mode, Interpolation):
         return _CountedInterpolation(mode)
     return _CountedMap(mode) if isinstance(mode, Map) and not mode.only_copies else mode
 
 
 def for_padding(plan: Plan) -> Rule:
-    modes = {b.key: _counted(b.mode) for b in plan.borders}
+    modes = [ZEROS if mode is None else _counted(mode) for mode in plan.sides]
     crossed = [axis for border in plan.borders for axis in border.mode.other_axes]
     pairs = {axis.number: (axis.before, axis.after) for axis in plan.axes}
-    sides = {a: (modes.get((a, False), ZEROS), modes.get((a, True), ZEROS)) for a in pairs}
+    sides = {a: (modes[2 * a], modes[2 * a + 1]) for a in pairs}
 
     def rule(outputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         counts = outputs[0].expand(
@@ -123,6 +126,6 @@ def for_padding(plan: Plan) -> Rule:
         )
         # Counts are the same along some axes that are not padded, and have one cell there.
         kit, shape = TorchToolkit(counts), unpadded_shape(tuple(counts.shape), pairs)
-        return [Functional(kit).adjoint(counts, make_plan(shape, pairs, sides, kit))]
+        return [Functional(kit).adjoint(counts, make_plan(shape, pairs, sides, kit), {})]
 
     return rule

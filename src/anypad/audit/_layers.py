@@ -47,7 +47,7 @@ def mode_name(side: Any) -> str:
 def margins_of(plan: Plan, fills: Any) -> Margins:
     def name(key: tuple[int, bool]) -> str:
         mode = next((border.mode for border in plan.borders if border.key == key), None)
-        return mode_name(Constant(fills[key]) if isinstance(mode, Constant) else mode)
+        return mode_name(Constant(fills[(*key, "value")]) if isinstance(mode, Constant) else mode)
 
     return [
         ((axis.before, name((axis.number, False))), (axis.after, name((axis.number, True))))

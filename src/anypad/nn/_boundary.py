@@ -1,6 +1,5 @@
 """Modes as layers hold them: checked early, and with tensor fills that belong to the layer."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,26 +7,9 @@ from torch import nn
 
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import Constant
-from anypad._spec.modes.names import Sides, is_bare_number, resolve
+from anypad._spec.modes.names import all_sides, is_bare_number, map_sides, resolve
 
 FILL_PREFIX = "padding_fill"
-
-
-def map_sides(mode: Any, change: Callable[[Any], Any]) -> Any:
-    """A mode argument of the same form, with each side's mode changed."""
-    if isinstance(mode, Mapping):
-        return {axis: map_sides(entry, change) for axis, entry in mode.items()}
-    if isinstance(mode, (list, tuple)):
-        return [map_sides(entry, change) for entry in mode]
-    if isinstance(mode, Sides):
-        return Sides(change(mode.before), change(mode.after))
-    return change(mode)
-
-
-def all_sides(mode: Any) -> list[Any]:
-    sides: list[Any] = []
-    map_sides(mode, sides.append)
-    return sides
 
 
 def is_partial(side: Any) -> bool:
@@ -35,7 +17,11 @@ def is_partial(side: Any) -> bool:
 
 
 def has_zero_fill(mode: Mode) -> bool:
-    return mode.fill_field is None or (is_bare_number(mode.fill) and mode.fill == 0)
+    return all(is_bare_number(fill) and fill == 0 for fill in mode.fills.values())
+
+
+def has_arrays(mode: Mode) -> bool:
+    return not all(is_bare_number(operand) for operand in mode.operands.values())
 
 
 def is_zeros(side: Any) -> bool:
@@ -54,13 +40,19 @@ def _from_the_end(axis: Any, what: str) -> int:
     if not (isinstance(axis, int) and axis < 0):
         raise ValueError(
             f"a layer takes inputs with or without a batch axis, so {what} must count from the "
-            f"end, as in Pole(-1), but got {axis!r}"
+            f"end, as in Pole(-1) or HEALPix(-4), but got {axis!r}"
         )
     return axis
 
 
-def _has_tensor(side: Any) -> bool:
-    return isinstance(side, Mode) and isinstance(side.fill, torch.Tensor)
+def _tensors(side: Any) -> dict[str, torch.Tensor]:
+    operands = side.operands if isinstance(side, Mode) else {}
+    return {field: each for field, each in operands.items() if isinstance(each, torch.Tensor)}
+
+
+def tensors_of(mode: Any) -> list[torch.Tensor]:
+    """The operands that are tensors, in the order of their names on a layer."""
+    return [tensor for side in all_sides(mode) for tensor in _tensors(side).values()]
 
 
 def own_tensors(layer: nn.Module) -> list[str]:
@@ -74,11 +66,11 @@ def register_fills(layer: nn.Module, mode: Any) -> None:
     for name in own_tensors(layer):
         if name.startswith(FILL_PREFIX):
             delattr(layer, name)
-    for index, side in enumerate(filter(_has_tensor, all_sides(mode))):
-        if isinstance(side.fill, nn.Parameter):
-            layer.register_parameter(f"{FILL_PREFIX}{index}", side.fill)
+    for index, tensor in enumerate(tensors_of(mode)):
+        if isinstance(tensor, nn.Parameter):
+            layer.register_parameter(f"{FILL_PREFIX}{index}", tensor)
         else:
-            layer.register_buffer(f"{FILL_PREFIX}{index}", side.fill, persistent=False)
+            layer.register_buffer(f"{FILL_PREFIX}{index}", tensor, persistent=False)
 
 
 def with_registered_fills(layer: nn.Module, mode: Any) -> Any:
@@ -87,9 +79,10 @@ def with_registered_fills(layer: nn.Module, mode: Any) -> Any:
     seen: list[Any] = []
 
     def current(side: Any) -> Any:
-        if not _has_tensor(side):
-            return side
-        seen.append(side)
-        return side.with_fill(getattr(layer, f"{FILL_PREFIX}{len(seen) - 1}"))
+        found = {}
+        for field in _tensors(side):
+            found[field] = getattr(layer, f"{FILL_PREFIX}{len(seen)}")
+            seen.append(field)
+        return side.with_operands(found) if found else side
 
     return map_sides(mode, current)

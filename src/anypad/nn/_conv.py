@@ -12,9 +12,9 @@ from anypad._api.convolution_sizes import Integers, Padding, Window
 from anypad._api.padding import pad_adjoint
 from anypad._backends.torch.private import is_untraced
 from anypad._backends.torch.toolkit import is_static
-from anypad._spec.modes.names import Modes, Sides, is_bare_number, resolve
+from anypad._spec.modes.names import Modes, Sides, all_sides, resolve
 from anypad._types import Pair
-from anypad.nn._boundary import all_sides, check_modes, is_partial, is_zeros
+from anypad.nn._boundary import check_modes, has_arrays, is_partial, is_zeros
 from anypad.nn._layer import is_proxy
 from anypad.nn._windowed import (
     Windowed,
@@ -45,7 +45,7 @@ class _Job:
     def is_replayable(self) -> bool:
         """True if the pads have adjoints, and no fill can change before the backward pass."""
         modes = [resolve(side) for _, modes in self.pads for side in all_sides(modes)]
-        return all(m.is_linear and (m.fill is None or is_bare_number(m.fill)) for m in modes)
+        return all(mode.is_linear and not has_arrays(mode) for mode in modes)
 
     def pad(self, x: torch.Tensor) -> torch.Tensor:
         for pairs, modes in self.pads:

@@ -12,17 +12,17 @@ from torch.nn.utils import parametrize
 from anypad._backends.torch.private import copy_buffer_tables
 from anypad._spec.arguments import as_list
 from anypad._spec.modes.copying import Constant
-from anypad._spec.modes.names import Modes, resolve, sides_of
+from anypad._spec.modes.grids import FaceGrid
+from anypad._spec.modes.names import Modes, all_sides, map_sides, resolve, sides_of
 from anypad.compat._torch import read_flat
 from anypad.nn import _conv, _conv_transpose, _pads, _pools
 from anypad.nn._boundary import (
     FILL_PREFIX,
-    all_sides,
     check_modes,
     is_partial,
     is_zeros,
-    map_sides,
     register_fills,
+    tensors_of,
 )
 from anypad.nn._windowed import Windowed
 
@@ -62,7 +62,7 @@ def convert(model: Model, padding_mode: Modes) -> Model:
     check_modes([side for side in sides if not is_partial(side)])
     if isinstance(padding_mode, Mapping):
         raise ValueError("padding_mode must be one mode, or a sequence with one per spatial axis")
-    if any(isinstance(getattr(side, "fill", None), nn.Parameter) for side in sides):
+    if any(isinstance(tensor, nn.Parameter) for tensor in tensors_of(padding_mode)):
         raise ValueError("convert keeps the state_dict's keys, so a fill cannot be a Parameter")
 
     # Each change is made on a stand-in first, so that an error leaves the whole model as it was.
@@ -98,7 +98,8 @@ def _converted(layer: nn.Module, mode: Any) -> nn.Module | None:
 
     changed = _stand_in(layer, kind if is_ours else _WINDOWED[kind])
     changed._mode_before_convert = _first_mode(changed)
-    if isinstance(mode, (list, tuple)) and len(mode) != changed._rank:
+    is_too_flat = changed._rank < 2 and _has_grid(mode)
+    if is_too_flat or (isinstance(mode, (list, tuple)) and len(mode) != changed._rank):
         if not _pads_something(layer):
             return None
         raise _UnchangeableError(f"it has {changed._rank} spatial axes")
@@ -159,6 +160,10 @@ def _overhangs(layer: nn.Module) -> bool:
     return bool(getattr(layer, "ceil_mode", False)) and layer.kernel_size != layer.stride
 
 
+def _has_grid(mode: Any) -> bool:
+    return any(isinstance(side, FaceGrid) for side in all_sides(mode))
+
+
 def _wraps(entry: Any) -> bool:
     sides = [side for side in sides_of(entry) if not is_partial(side)]
     modes = [resolve(side) for side in sides]
@@ -186,6 +191,8 @@ def _converted_pad(layer: Any, mode: Any) -> nn.Module:
     if is_flat:
         changed.widths = {-1 - i: pair for i, pair in enumerate(read_flat(layer.padding))}
         changed.axes = None
+        if len(changed.widths) < 2 and _has_grid(mode):
+            raise _UnchangeableError("it pads 1 axis")
     # A pad of -inf stands for a max pool's own padding, which zeros leave as it is.
     is_lowest = isinstance(getattr(layer, "value", None), float) and layer.value == -math.inf
     changed._feeds_maximum = getattr(layer, "_feeds_maximum", is_lowest)

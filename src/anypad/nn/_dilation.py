@@ -12,8 +12,8 @@ from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.base import Copying, Mode
 from anypad._spec.modes.copying import REPLICATE, ZEROS
 from anypad._spec.modes.cycles import period_of
-from anypad._spec.modes.names import is_bare_number, resolve
-from anypad.nn._boundary import is_partial
+from anypad._spec.modes.names import resolve
+from anypad.nn._boundary import has_arrays, is_partial
 
 
 def shortened(
@@ -24,7 +24,7 @@ def shortened(
     if not any(w.dilation > 1 and is_static(size) and w.dilation > size for w, size in axes):
         return windows
     modes = [[ZEROS if s is None or is_partial(s) else resolve(s) for s in pair] for pair in sides]
-    if any(m.fill is not None and not is_bare_number(m.fill) for pair in modes for m in pair):
+    if any(has_arrays(mode) for pair in modes for mode in pair):
         return windows  # An array's corners need not repeat as the data does.
     return [_shortened(*axis, *pair) for axis, pair in zip(axes, modes, strict=True)]
 

@@ -12,10 +12,10 @@ from anypad._api.convolution_sizes import Integers, Padding, Window
 from anypad._backends.torch.toolkit import can_branch, is_static
 from anypad._spec.modes.base import Copying
 from anypad._spec.modes.cycles import Cycle, Run
-from anypad._spec.modes.names import resolve
+from anypad._spec.modes.names import all_sides, resolve
 from anypad._symbolic import minimum
 from anypad._types import Pair
-from anypad.nn._boundary import all_sides, check_modes
+from anypad.nn._boundary import check_modes
 from anypad.nn._layer import is_proxy, through_floats
 from anypad.nn._windowed import (
     Edges,
@@ -121,7 +121,7 @@ class _MaxPool(_Pool):
     def _check_sides(self, sides: list[Any]) -> None:
         super()._check_sides(sides)
         for mode in [resolve(side) for side in sides if side is not None and self.return_indices]:
-            if not (mode.reads_data and mode.only_copies):
+            if not mode.only_copies or mode.fills:
                 raise ValueError(
                     f"mode {mode.name!r} makes cells that are not in the input, so a maximum may "
                     "have no index. Use a mode that copies, such as 'circular', or None"

@@ -12,10 +12,9 @@ import torch
 from anypad._api.convolution_sizes import Padding, Window, read_padding, read_windows
 from anypad._api.padding import pad
 from anypad._backends.torch.toolkit import is_static
-from anypad._spec.modes.names import Sides, is_bare_number, sides_of
+from anypad._spec.modes.names import Sides, all_sides, is_bare_number, sides_of
 from anypad._types import Pair
 from anypad.nn._boundary import (
-    all_sides,
     is_partial,
     register_fills,
     with_registered_fills,

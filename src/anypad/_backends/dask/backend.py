@@ -19,7 +19,7 @@ from anypad._backends.numpy.masked import MASKED, check_copies
 from anypad._backends.slots import Slots
 from anypad._spec.fills import Fills, check_kind, has_own_arithmetic, zero_fills
 from anypad._spec.plan import Plan, make_plan
-from anypad._toolkit import Toolkit, resized
+from anypad._toolkit import Toolkit, is_number, resized
 from anypad._types import Array, Shape, type_name
 
 
@@ -64,9 +64,9 @@ class DaskBackend(Backend):
             raise self.immutable("out=", x)
         return lambda x, _: _pad(x, plan, fills)
 
-    def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
         if _is_masked(y):
-            return MASKED.prepare_adjoint(y, plan)
+            return MASKED.prepare_adjoint(y, plan, factors)
 
         def adjoint(y: Array, _: None) -> Array:
             kit = self.toolkit(y)
@@ -77,7 +77,8 @@ class DaskBackend(Backend):
             sums = tidy(
                 y.astype(kit.widest()) if is_long else y.astype("f4") if kit.info.is_half else y
             )
-            return copy.copy(OnDask(sums).adjoint(sums, plan).astype(y.dtype))
+            wide = {key: f if is_number(f) else f.astype(sums.dtype) for key, f in factors.items()}
+            return copy.copy(OnDask(sums).adjoint(sums, plan, wide).astype(y.dtype))
 
         return adjoint
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.array.utils import meta_from_array
 from dask.highlevelgraph import HighLevelGraph
 
 from anypad._types import Array, Shape
@@ -29,7 +30,7 @@ def from_tasks(
     name: str, tasks: dict[Any, Any], inputs: Sequence[Array], chunks: Sequence[Shape]
 ) -> Array:
     """An array of the first input's type. Its tasks may refer to the chunks of settled inputs."""
-    meta = meta_of(inputs[0])
+    meta = meta_from_array(meta_of(inputs[0]), len(chunks))
     if not _is_expression(inputs[0]):
         graph = HighLevelGraph.from_collections(name, tasks, inputs)
         return da.Array(graph, name, chunks, meta=meta)

@@ -16,12 +16,16 @@ from dask.task_spec import List
 from anypad._backends.dask import tasks
 from anypad._backends.dask.graph import Grid, Layer, new_chunks, tidy, zeros
 from anypad._backends.dask.private import meta_of
+from anypad._backends.dask.reshaping import merge_axes, split_axis
+from anypad._backends.numpy.backend import NUMPY
 from anypad._backends.numpy.dtypes import describe_dtype
 from anypad._engines.portable import cells
 from anypad._engines.portable.functional import Functional
 from anypad._engines.portable.held import Held
+from anypad._spec.fills import Fills
 from anypad._spec.modes.base import Reduction
 from anypad._steps.kinds import Buffer, Copy, Read, Step, Summary, Transposed
+from anypad._steps.spheres import Spheres
 from anypad._toolkit import HostToolkit, is_number, resized
 from anypad._types import Array, Box, Shape
 
@@ -47,6 +51,24 @@ class OnDask(Functional):
         """`usual` has the length to cut new cells to; by default, that of the largest chunk."""
         super().__init__(_LazyToolkit(x))
         self.x, self.usual = x, usual or [max(sizes) for sizes in x.chunks]
+
+    def on_spheres(
+        self, spheres: Spheres, array: Array, fills: Fills
+    ) -> tuple[Functional, Array, Fills]:
+        _, array, fills = super().on_spheres(spheres, array, fills)
+        axis = self.x.ndim + spheres.axis
+        usual = resized(tuple(self.usual), axis, *map(max, array.chunks[axis : axis + 2]))
+        return OnDask(array, usual), array, fills
+
+    def split(self, spheres: Spheres, array: Array) -> Array:
+        if not isinstance(array, da.Array):
+            return spheres.view(NUMPY.toolkit(meta_of(self.x)), array)
+        return (
+            array if array.ndim < -spheres.axis else split_axis(array, spheres.axis, spheres.faces)
+        )
+
+    def merged(self, spheres: Spheres, array: Array) -> Array:
+        return merge_axes(array, spheres.axis)
 
     def as_array(self, fill: Any) -> Array:
         if is_number(fill):

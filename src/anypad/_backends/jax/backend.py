@@ -56,10 +56,7 @@ class JaxBackend(Backend):
             raise self.immutable("out=", x)
         if fills and toolkit_of(x).info.kind == "other":
             raise TypeError(f"{x.dtype} has no constants. Use a mode that copies, such as 'edge'")
-        operands = {
-            key: np.full((1,) * x.ndim, fill, x.dtype) if is_number(fill) else fill
-            for key, fill in fills.items()
-        }
+        operands = _as_arrays(fills, x)
         pad = _prepare(plan, operands)
         inside = _axes_to_cut_first(plan, operands)
         if not inside:
@@ -75,8 +72,9 @@ class JaxBackend(Backend):
 
         return cut_and_pad
 
-    def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
-        return lambda y, _: _compiled_adjoint(Job(plan), y)
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+        job, operands = _job(plan, _as_arrays(factors, y))
+        return lambda y, _: _compiled_adjoint(job, y, *operands)
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         kit = toolkit_of(y)
@@ -92,7 +90,14 @@ class JaxBackend(Backend):
         return jnp.asarray(slots.mask(named), device=devices[0] if len(devices) == 1 else None)
 
 
-def _prepare(plan: Plan, fills: Fills) -> Callable[[Array], Array]:
+def _as_arrays(fills: Fills, x: Array) -> Fills:
+    return {
+        key: np.full((1,) * x.ndim, fill, x.dtype) if is_number(fill) else fill
+        for key, fill in fills.items()
+    }
+
+
+def _job(plan: Plan, fills: Fills) -> tuple[Job, tuple[Array, ...]]:
     """Sides with equal fills share an operand, so that one copy can write them all."""
     names = {
         key: (fill.shape, fill.tobytes()) if isinstance(fill, np.ndarray) else id(fill)
@@ -100,10 +105,12 @@ def _prepare(plan: Plan, fills: Fills) -> Callable[[Array], Array]:
     }
     distinct = {name: fills[key] for key, name in names.items()}
     job = Job(plan, tuple((key, [*distinct].index(name)) for key, name in names.items()))
-    pad, operands = (
-        _compiled_affine if plan.is_linear else _compiled_composed,
-        (*distinct.values(),),
-    )
+    return job, (*distinct.values(),)
+
+
+def _prepare(plan: Plan, fills: Fills) -> Callable[[Array], Array]:
+    job, operands = _job(plan, fills)
+    pad = _compiled_affine if plan.is_linear and plan.has_real_weights else _compiled_composed
     return lambda x: pad(job, x, operands)
 
 

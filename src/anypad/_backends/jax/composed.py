@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from anypad._backends.jax.toolkit import toolkit_of
 from anypad._engines.portable.functional import Functional, crop
 from anypad._engines.portable.held import Held
-from anypad._spec.fills import Fills
+from anypad._spec.fills import Fills, Key
 from anypad._spec.plan import Plan
 from anypad._steps.schedule import input_of
 from anypad._types import Array
@@ -20,7 +20,7 @@ class Job:
     """All that a program is compiled for. Fills are operands, so other fills need no other."""
 
     plan: Plan
-    places: tuple[tuple[tuple[int, bool], int], ...] = ()  # Each side's key, and its operand's.
+    places: tuple[tuple[Key, int], ...] = ()  # Each fill's key, and which operand it is.
 
     def fills(self, operands: Sequence[Array]) -> Fills:
         return {key: operands[place] for key, place in self.places}
@@ -39,7 +39,9 @@ def pad(job: Job, x: Array, *operands: Array) -> Array:
     for border in plan.borders:
         widths, width = [(0, 0, 0)] * x.ndim, border.span[1] - border.span[0] - border.spare
         widths[border.axis] = (0, width, 0) if border.is_after else (width, 0, 0)
-        x = jax.lax.pad(x, jnp.reshape(fills[border.key], ()), widths)
+        x = jax.lax.pad(
+            x, jnp.reshape(fills[(*border.key, str(border.mode.fill_field))], ()), widths
+        )
     return crop(kit, x, plan)
 
 
@@ -57,5 +59,6 @@ def differentiable_pad(job: Job, x: Array, *operands: Array) -> Array:
     return kit.cast(_joined(job, *map(kit.for_sums, (x, *operands))), x.dtype)
 
 
-def adjoint(job: Job, y: Array) -> Array:
-    return jnp.astype(Functional(toolkit_of(y)).adjoint(y, job.plan), y.dtype, copy=True)
+def adjoint(job: Job, y: Array, *factors: Array) -> Array:
+    sums = Functional(toolkit_of(y)).adjoint(y, job.plan, job.fills(factors))
+    return jnp.astype(sums, y.dtype, copy=True)

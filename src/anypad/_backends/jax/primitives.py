@@ -20,7 +20,7 @@ from anypad import _native, _settings
 from anypad._backends.jax import composed, private
 from anypad._backends.jax.composed import Job
 from anypad._backends.jax.toolkit import toolkit_of
-from anypad._engines.native import dense
+from anypad._engines.native.whole import dense_program
 from anypad._types import Array
 
 # Compiled programs may be stored, so the name changes whenever the format of ours does.
@@ -38,8 +38,10 @@ def pad(job: Job, x: Array, *operands: Array) -> Array:
     return _PAD.bind(x, *map(toolkit_of(x).as_array, operands), job=job)
 
 
-def adjoint(job: Job, y: Array) -> Array:
-    return _ADJOINT.bind(y, job=job) if _may_be_native(job, y, ()) else composed.adjoint(job, y)
+def adjoint(job: Job, y: Array, *factors: Array) -> Array:
+    if not _may_be_native(job, y, ()):
+        return composed.adjoint(job, y, *factors)
+    return _ADJOINT.bind(y, job=job)
 
 
 def _may_be_native(job: Job, x: Array, operands: Sequence[Array]) -> bool:
@@ -47,6 +49,7 @@ def _may_be_native(job: Job, x: Array, operands: Sequence[Array]) -> bool:
     return (
         _settings.engine != "portable"
         and jax.default_backend() == "cpu"
+        and job.plan.has_real_weights  # Only then is each the other's transpose.
         and not (job.plan.only_fills and len(operands) <= 1)  # XLA's own pad is as fast.
         and not any(axis.is_symbolic for axis in job.plan.axes)
         and toolkit_of(x).info.bits not in range(1, 8)  # XLA packs these.
@@ -78,20 +81,19 @@ def _define(primitive: Primitive, portable: Callable[..., Array], *, is_adjoint:
         if any(axis is not None for axis in axes[1:]):
             return jax.vmap(functools.partial(portable, job), tuple(axes))(*arrays), 0
         x = jnp.moveaxis(arrays[0], axes[0], 0)
-        places = tuple(((axis + 1, is_after), place) for (axis, is_after), place in job.places)
-        return own(Job(job.plan.batched(x.shape[0]), places), x, *arrays[1:]), 0
+        places = tuple(((key[0] + 1, *key[1:]), place) for key, place in job.places)
+        plan = job.plan.batched(x.shape[0], is_symbolic=not isinstance(x.shape[0], int))
+        return own(Job(plan, places), x, *arrays[1:]), 0
 
     def lower(context: Any, *values: Any, job: Job) -> Any:
         x, *operands = context.avals_in
         program = None
         if math.prod(job.plan.padded_shape) >= MIN_CELLS and private.runs_whole_on_cpu(context):
             kit, size = toolkit_of(x), x.dtype.itemsize
-            if is_adjoint:
-                program = dense.adjoint_program(job.plan, kit, size)
-            else:
-                # Fills are told apart by identity, and JAX has one object for equal types.
-                fills = [SimpleNamespace(shape=operand.shape) for operand in operands]
-                program = dense.pad_program(job.plan, job.fills(fills), fills, kit, size)
+            # Fills are told apart by identity, and JAX has one object for equal types.
+            fills = [SimpleNamespace(shape=operand.shape) for operand in operands]
+            action, given = ("pad_adjoint", {}) if is_adjoint else ("pad", job.fills(fills))
+            program = dense_program(action, job.plan, given, fills, kit, size)
         if program is None:
             return mlir.lower_fun(functools.partial(portable, job), False)(context, *values)
         return jax.ffi.ffi_lowering(_TARGET)(context, *values, program=program)

@@ -65,7 +65,7 @@ class MaskedBackend(NumpyBackend):
             self.start_writing(y.mask, f"the mask of {what}")
             self.check_distinct_cells(y.mask, f"the mask of {what}")
 
-    def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
         raise TypeError("pad_adjoint sums cells, so it cannot keep a mask. Use y.filled(0)")
 
     def unify(self, items: list[Array]) -> list[Array]:
@@ -104,9 +104,10 @@ def _mask_of(y: Array) -> Array:
 def check_copies(plan: Plan) -> None:
     for border in plan.borders:
         if not border.mode.only_copies:
+            work, remedy = border.mode.arithmetic
             raise TypeError(
-                f"mode {border.mode.name!r} computes its cells, so it cannot keep a mask. Use a "
-                "mode that copies, such as 'reflect', or pad x.filled()"
+                f"mode {border.mode.name!r} {work}, so it cannot keep a mask. Pad x.filled(), or "
+                f"{remedy}"
             )
 
 

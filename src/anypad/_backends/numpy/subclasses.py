@@ -71,9 +71,9 @@ class SubclassBackend(NumpyBackend):
 
         return fill_halo
 
-    def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
         _refuse_values_per_cell(y)
-        adjoint = NUMPY.prepare_adjoint(np.asarray(y), plan)
+        adjoint = NUMPY.prepare_adjoint(np.asarray(y), plan, factors)
         return lambda y, _: _wrapped(y, adjoint(np.asarray(y), None))
 
     def unify(self, items: list[Array]) -> list[Array]:

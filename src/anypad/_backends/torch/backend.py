@@ -27,7 +27,7 @@ from anypad._backends.torch.toolkit import (
     needs_gradient,
 )
 from anypad._layout import Layout
-from anypad._spec.fills import Fills, read_number, zero_fills
+from anypad._spec.fills import Fills, factors_of, read_number, zero_fills
 from anypad._spec.plan import Plan
 from anypad._toolkit import DType, Toolkit, is_number
 from anypad._types import Array, Shape
@@ -157,7 +157,8 @@ class TorchBackend(Backend):
             return lambda x, _: _composed(x, plan, fills)
         if not needs_gradient(x):
             return pad
-        transpose = self.reprepared(lambda y: self.prepare_adjoint(y, plan))
+        factors = factors_of(plan, fills)
+        transpose = self.reprepared(lambda y: self.prepare_adjoint(y, plan, factors))
         return lambda x, _: _affine(x, pad, transpose)
 
     def _prepare_into(self, x: Array, plan: Plan, fills: Fills, out: Array) -> Call:
@@ -175,21 +176,22 @@ class TorchBackend(Backend):
             return lambda y, _: y.copy_(_composed(self.unpad(y, plan), plan, fills))
         return EAGER.prepare_halo(y, plan, fills)
 
-    def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
         if for_addition(y) is not y:
-            signed = self.prepare_adjoint(for_addition(y), plan)
+            signed = self.prepare_adjoint(for_addition(y), plan, factors)
             return lambda y, _: signed(for_addition(y), None).view(y.dtype)
         if compiled.is_compiling(y):
-            return lambda y, _: compiled.adjoint(y, plan)
-        if is_plain(y):
-            adjoint = EAGER.prepare_adjoint(y, plan)
-        elif _must_hide_weights(y, plan, {}):
-            adjoint = lambda y, _: composed.adjoint(y, plan).clone()  # noqa: E731
+            return lambda y, _: compiled.adjoint(y, plan, factors)
+        if _is_eager([y], [plan], [factors]):
+            adjoint = EAGER.prepare_adjoint(y, plan, factors)
+        elif _must_hide_weights(y, plan, factors):
+            adjoint = lambda y, _: composed.adjoint(y, plan, factors).clone()  # noqa: E731
         else:
-            return lambda y, _: composed.adjoint(y, plan)
+            return lambda y, _: composed.adjoint(y, plan, factors)
         if not needs_gradient(y):
             return adjoint
-        transpose = self.reprepared(lambda x: self.prepare_pad(x, plan, zero_fills(plan), None))
+        fills = zero_fills(plan) | factors
+        transpose = self.reprepared(lambda x: self.prepare_pad(x, plan, fills, None))
         return lambda y, _: _affine(y, adjoint, transpose)
 
     def unpad(self, y: Array, plan: Plan) -> Array:
@@ -222,11 +224,12 @@ class TorchBackend(Backend):
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         if not _is_eager(items, plans, fills):
             return super().stack(items, plans, fills)
-        return _stack(
-            lambda: EAGER.stack(items, plans, fills),
-            lambda index, y: self.prepare_adjoint(y, plans[index])(y, None),
-            *items,
-        )
+
+        def transpose(index: int, y: Array) -> Array:
+            plan = plans[index]
+            return self.prepare_adjoint(y, plan, factors_of(plan, fills[index]))(y, None)
+
+        return _stack(lambda: EAGER.stack(items, plans, fills), transpose, *items)
 
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
         if not is_plain(*items):

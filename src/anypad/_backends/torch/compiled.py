@@ -37,9 +37,9 @@ def pad(x: Array, plan: Plan, fills: Fills) -> Array:
     return _apply(x, *operation) if operation else composed.pad(x, plan, fills)
 
 
-def adjoint(y: Array, plan: Plan) -> Array:
+def adjoint(y: Array, plan: Plan, factors: Fills) -> Array:
     operation = _choose("pad_adjoint", plan, {}, y, y.is_cpu, needs_gradient(y))
-    return _apply(y, *operation) if operation else composed.adjoint(y, plan)
+    return _apply(y, *operation) if operation else composed.adjoint(y, plan, factors)
 
 
 def shortcut(x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | None:
@@ -108,7 +108,8 @@ def _choose(
     else:
         prefers_kernel = is_fixed
     kernel = _kernel(plan, x, is_tracked) if action == "pad" and prefers_kernel else ()
-    return kernel or (_operator(action, plan, fills) if is_cpu and cells >= MIN_CELLS else ())
+    is_large = cells >= MIN_CELLS or plan.grid is not None  # A grid has a hundred slices.
+    return kernel or (_operator(action, plan, fills) if is_cpu and is_large else ())
 
 
 def _constant(plan: Plan, fills: Fills, x: Array) -> Operation:
@@ -141,7 +142,7 @@ def _operator(action: str, plan: Plan, fills: Fills) -> Operation:
             return ()
     operands = distinct_fills(fills)
     arrays = [fill for fill in operands if not is_number(fill)]
-    if not plan.is_linear or private.below_autograd is None:
+    if not (plan.is_linear and plan.has_real_weights) or private.below_autograd is None:
         return ()
     if not all(private.is_ordinary(fill) and not needs_gradient(fill) for fill in arrays):
         return ()

@@ -24,9 +24,9 @@ def pad(x: Array, plan: Plan, fills: Fills) -> Array:
     return _run(x, lambda: Functional(TorchToolkit(data)).pad(data, plan, fills), is_view)
 
 
-def adjoint(y: Array, plan: Plan) -> Array:
+def adjoint(y: Array, plan: Plan, factors: Fills) -> Array:
     kit = TorchToolkit(y)
-    return _run(y, lambda: Functional(kit).adjoint(y, plan), True)
+    return _run(y, lambda: Functional(kit).adjoint(y, plan, factors), True)
 
 
 def _run(x: Array, compute: Callable[[], Array], may_be_view: bool) -> Array:

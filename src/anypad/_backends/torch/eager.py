@@ -82,8 +82,8 @@ class EagerBackend(MutableBackend):
                 return lambda x, _: builtin.pad_by_kernel(x, *job).detach()
         return super().prepare_pad(x, plan, fills, out)
 
-    def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
-        in_order = super().prepare_adjoint(y, plan)
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+        in_order = super().prepare_adjoint(y, plan, factors)
         kernel = self._kernel(y, plan) if self._launches_kernels(y) else None
         if kernel is None or not y.is_floating_point() or not builtin.adds_in_pairs(plan):
             return in_order

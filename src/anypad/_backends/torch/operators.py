@@ -25,18 +25,18 @@ _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
 
 def arguments_of(plan: Plan, fills: Fills, operands: Sequence[Any]) -> tuple[list[int], str] | None:
     """The widths and the modes. None if text cannot hold a mode."""
-    widths, text = [], ""
-    modes = {border.key: border.mode for border in plan.borders}
-    for axis in plan.axes:
-        widths += [axis.before, axis.after]
-        for key in ((axis.number, False), (axis.number, True)):
-            fill = fills.get(key, 0)
-            place = None if is_zero(fill) else [each is fill for each in operands].index(True)
-            side = write_side(modes.get(key), place, is_static)
-            if side is None:
-                return None
-            text += side
-    return widths, text
+    text = ""
+    for index, mode in enumerate(plan.sides):
+        places = {
+            field: [each is fill for each in operands].index(True)
+            for (axis, is_after, field), fill in fills.items()
+            if 2 * axis + is_after == index and not is_zero(fill)
+        }
+        side = write_side(mode, places, is_static)
+        if side is None:
+            return None
+        text += side
+    return [width for axis in plan.axes for width in (axis.before, axis.after)], text
 
 
 def _run(name: str, x: Array, widths: list[int], modes: str, fills: Sequence[Array] = ()) -> Array:

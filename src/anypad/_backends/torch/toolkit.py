@@ -125,6 +125,9 @@ class TorchToolkit(Toolkit):
         """PyTorch sums in a cascade, which stays accurate at any length."""
         return self.cast(array.sum(axis, keepdim=True), array.dtype)
 
+    def conj(self, array: Array) -> Array:
+        return super().conj(array) if is_number(array) else array.conj().resolve_conj()
+
     def sort(self, array: Array, axis: int) -> Array:
         return array.sort(axis).values
 

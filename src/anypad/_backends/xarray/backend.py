@@ -54,8 +54,8 @@ class XarrayBackend(Backend):
         pad = self._inner(x).prepare_pad(self._data(x), plan, fills, None)
         return lambda x, _: labelled(x, pad(self._data(x), None), plan)
 
-    def prepare_adjoint(self, y: Array, plan: Plan) -> Call:
-        adjoint = self._inner(y).prepare_adjoint(y.data, plan)
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+        adjoint = self._inner(y).prepare_adjoint(y.data, plan, factors)
         return lambda y, _: labelled(y, adjoint(y.data, None), plan.reversed(self.toolkit(y)))
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:

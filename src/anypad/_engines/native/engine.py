@@ -59,6 +59,8 @@ class NativeSteps:
             return False
         border = step.border
         mode: Any = border and border.mode
+        if border is not None and mode.has_complex_weights:
+            return False
         if isinstance(step, Summary) and not mode.averages:
             return False
         if isinstance(action, Ramp) and not mode.is_straight:

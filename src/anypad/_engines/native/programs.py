@@ -13,12 +13,24 @@ import numpy as np
 from anypad._engines.base import Memory
 from anypad._spec.modes.cycles import period_of
 from anypad._spec.plan import Border
-from anypad._steps.kinds import ZERO, Action, Copy, Ramp, Read, Step, Summary, Transposed, step_of
-from anypad._toolkit import DType
+from anypad._steps.kinds import (
+    ZERO,
+    Action,
+    Affine,
+    Copy,
+    FaceSum,
+    Ramp,
+    Read,
+    Step,
+    Summary,
+    Transposed,
+    step_of,
+)
+from anypad._toolkit import DType, resized
 from anypad._types import Box, Span
 
 FORMATS = ("float16", "bfloat16", "float32", "float64")
-_COPY, _ADJOINT_SUM, _WEIGHTED_SUM, _RAMP, _MEAN = range(5)
+_COPY, _ADJOINT_SUM, _WEIGHTED_SUM, _RAMP, _MEAN, _AFFINE = range(6)
 _WEIGHT_BLOCK = 64  # Tables of weights grow by this much, so that one serves many widths.
 
 # A copy gets shuffle tables once it has written this many rows, in one run or in several.
@@ -55,11 +67,20 @@ def _own_axis(action: Action) -> int | None:
 
 
 def _run_together(first: Action, second: Action) -> bool:
-    """True if they agree on all axes but their own. One pass may then do both, slice by slice."""
+    """True if they agree on all axes along which one pass may do both, slice by slice.
+
+    Those are the axes that are neither their own, nor have a track.
+    """
     a, b = step_of(first), step_of(second)
-    own = _own_axis(first), _own_axis(second)
-    if None in own or any(read.order for read in (*a.reads, *b.reads)):
+    own = [_own_axis(first), _own_axis(second)]
+    if None in own:
         return False
+    for action, step in [(first, a), (second, b)]:
+        for read in [action.read] if isinstance(action, Transposed) else step.reads:
+            tracked = dict(read.tracks)
+            if any(read.source_axis(n) != n and n not in tracked for n in range(len(step.box))):
+                return False
+            own += tracked
     spans = enumerate(zip(_box(a), _box(b), strict=True))
     return all(axis in own or here == there for axis, (here, there) in spans)
 
@@ -96,13 +117,17 @@ class _Writer:
             elif isinstance(step, Ramp):
                 k = self.constant(self.distances(border), step, box)
                 kind, views, parameter = _RAMP, [target, reads_[0], k, reads_[1]], border.width
+            elif isinstance(step, Affine):
+                times = border.crossings(self.distances(border))
+                table = self.constant(times, step, box, self.dtype.name)
+                kind, views, parameter = _AFFINE, [target, table, *reads_], int(step.conjugates)
             else:
                 terms = zip(reads_, self.weights(step), strict=True)
                 kind, views = _WEIGHTED_SUM, [target, *[view for term in terms for view in term]]
 
         order = self.memory.order
         lengths = [box[a][1] - box[a][0] for a in order]
-        if self.dtype.kind == "complex" and kind not in (_COPY, _ADJOINT_SUM):
+        if self.dtype.kind == "complex" and kind not in (_COPY, _ADJOINT_SUM, _AFFINE):
             lengths.append(2)  # Real weights act alike on the two parts of a number.
             views = [[*v, 0 if v[0] == ZERO else self.dtype.bits // 8, 2, 0, 0] for v in views]
         head = [kind, int(joins), -1 if axis is None else order.index(axis), parameter]
@@ -139,13 +164,33 @@ class _Writer:
         if isinstance(step, Summary):
             share = border.mode.share_of(1, border.size)  # type: ignore[attr-defined]
             return [self.constant(share, step, step.read_box)]
+        if isinstance(step, FaceSum):
+            return [self.table(weight, step.box) for weight in step.weights(self.count)]
         with np.errstate(all="ignore"):  # The table goes on past the width.
             weights = border.weights(self.distances(border))
         return [self.constant(weight, step, step.box) for weight in weights]
 
-    def constant(self, values: Any, step: Step, box: Box) -> list[int]:
+    def count(self, axis: int, start: int, stop: int) -> np.ndarray:
+        line = np.arange(operator.index(start), operator.index(stop))
+        return line.reshape(resized((1,) * len(self.memory.order), axis, -1))
+
+    def table(self, values: Any, box: Box) -> list[int]:
+        """A view of a number, or of an array that broadcasts to the box."""
+        table = np.array(values, float_name(self.dtype), order="C", ndmin=len(box))
+        code = [ZERO, len(self.constants)]
+        self.constants += table.tobytes()
+        for axis in self.memory.order:
+            code += [
+                table.strides[axis] * (table.shape[axis] > 1),
+                box[axis][1] - box[axis][0],
+                0,
+                0,
+            ]
+        return code
+
+    def constant(self, values: Any, step: Step, box: Box, dtype: str = "") -> list[int]:
         """A view of one number, or of a table with one for each distance from the edge."""
-        table = np.asarray(values, float_name(self.dtype))
+        table = np.asarray(values, dtype or float_name(self.dtype))
         code = [ZERO, len(self.constants)]
         self.constants += table.tobytes()
         for axis in self.memory.order:

@@ -9,12 +9,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from anypad._engines.portable import indexed
+from anypad._engines.portable import affine, indexed
 from anypad._engines.portable.held import Held, Spans, static_spans
 from anypad._spec.modes.base import Interpolation, Reduction
 from anypad._spec.modes.cycles import Run
-from anypad._spec.plan import Border
-from anypad._steps.kinds import Buffer, Copy, Ramp, Read, Step, Summary, Track, Transposed
+from anypad._steps.kinds import Affine, Buffer, Copy, Ramp, Read, Step, Summary, Track, Transposed
 from anypad._toolkit import Toolkit, is_number, resized
 from anypad._types import Array, Box, Span
 
@@ -33,12 +32,15 @@ def cells(kit: Toolkit, step: Step, find: Find) -> Array:
     if isinstance(step, Summary):
         assert isinstance(mode, Reduction)
         return kit.cast(mode.summarise(kit, found[0], axis), kit.dtype)
-    k = distances(kit, border, step.box[axis])
+    if isinstance(step, Affine):
+        scaled = affine.apply(kit, step, *[kit.for_sums(array) for array in found])
+        return scaled if step.conjugates else kit.cast(scaled, kit.dtype)  # A gradient stays wide.
     if isinstance(step, Ramp):
         assert isinstance(mode, Interpolation)
+        k = step.distances(border, kit.count)
         return kit.cast(mode.interpolate(kit, found[0], border.divisor, k, found[1]), kit.dtype)
     total = None
-    for weight, array in zip(border.weights(k), found, strict=True):
+    for weight, array in zip(step.weights(kit.count), found, strict=True):
         product = _times(kit, weight, array)
         total = product if total is None else total + product
     return kit.cast(total, kit.dtype)
@@ -58,9 +60,11 @@ def spread(kit: Toolkit, action: Transposed, gradient: Array, held: Spans) -> li
             gradient = indexed.spread_over(kit, share, axis, (start, stop), border.size)
             box = resized(box, axis, None)
     elif not isinstance(step, Copy):
-        assert border is not None
-        weights = border.weights(distances(kit, border, step.box[border.axis]))
-        gradient = _times(kit, weights[action.term], gradient)
+        assert border is not None and not isinstance(step, Affine)
+        weight = step.weights(kit.count)[action.term]
+        gradient = _times(
+            kit, kit.conj(weight) if border.mode.has_complex_weights else weight, gradient
+        )
     for axis, span in enumerate(held):
         if span is None:
             gradient = kit.sum(gradient, axis)
@@ -80,13 +84,6 @@ def sources(step: Step, read: Read) -> list[Box]:
     for axis, segments in read.tracks:
         spans[axis] = [run.span() for s in segments if s.fill is None for run in s.runs()]
     return [by_buffer_axis(read, each) for each in itertools.product(*spans)]
-
-
-def distances(kit: Toolkit, border: Border, span: Span) -> Array:
-    """The `k` of each cell: how far it is from the edge."""
-    if border.is_after:
-        return kit.count(border.axis, span[0] - border.size + 1, span[1] - border.size + 1)
-    return 0 - kit.count(border.axis, *span)
 
 
 def by_buffer_axis(read: Read, box: tuple[Any, ...]) -> tuple[Any, ...]:

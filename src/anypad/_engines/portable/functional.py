@@ -6,9 +6,10 @@ from anypad._engines.portable import cells
 from anypad._engines.portable.held import Held, Spans, offsets, static_spans
 from anypad._spec.fills import Fills, distinct_fills
 from anypad._spec.plan import Plan
-from anypad._steps.adjoint import linear_steps, transposed
-from anypad._steps.kinds import FIRST_FILL, ZERO, Buffer, Step, Transposed, X, Y, grouped
+from anypad._steps.adjoint import prepares_operand, split_factor, transposed
+from anypad._steps.kinds import FIRST_FILL, ZERO, Affine, Buffer, Step, Transposed, X, Y, grouped
 from anypad._steps.schedule import input_of, schedule
+from anypad._steps.spheres import Spheres, spheres_of
 from anypad._toolkit import Toolkit, resized
 from anypad._types import Array, Shape
 
@@ -18,25 +19,46 @@ class Functional:
 
     def __init__(self, kit: Toolkit) -> None:
         self.kit = kit
+        self.made: dict[int, Held] = {}
+        self.operands: list[Any] = []
+
+    def on_spheres(
+        self, spheres: Spheres, array: Array, fills: Fills
+    ) -> tuple["Functional", Array, Fills]:
+        """The engine, the array and the operands, with the face axis split."""
+        operands = distinct_fills(fills)
+        split = spheres.fills(fills, operands, [self.split(spheres, fill) for fill in operands])
+        return Functional(self.kit.with_rank(self.kit.rank + 1)), self.split(spheres, array), split
+
+    def split(self, spheres: Spheres, array: Array) -> Array:
+        return spheres.view(self.kit, array)
+
+    def merged(self, spheres: Spheres, array: Array) -> Array:
+        return spheres.merged(self.kit, array)
 
     def pad(self, x: Array, plan: Plan, fills: Fills) -> Array:
         """The result is `x` itself, or a view of it, if the plan has no borders."""
-        operands = distinct_fills(fills)
-        made = {X: Held(x, input_of(plan).box)}
-        self.run(schedule(plan, fills, operands), made, operands)
-        return crop(self.kit, made[Y].array, plan)
+        spheres = spheres_of(plan)
+        if spheres is not None:
+            engine, x, fills = self.on_spheres(spheres, x, fills)
+            y = self.merged(spheres, engine.pad(x, spheres.plan, fills))
+            return crop(self.kit, y, Plan((plan.axes[spheres.axis],)))
+        self.made, self.operands = {X: Held(x, input_of(plan).box)}, distinct_fills(fills)
+        self.run(schedule(plan, fills, self.operands, concatenates=True))
+        return crop(self.kit, self.made[Y].array, plan)
 
-    def run(self, steps: list[Step], made: dict[int, Held], operands: list[Any]) -> None:
-        def find(buffer: Buffer) -> Held:
-            if buffer.number in made:
-                return made[buffer.number]
-            fill = 0 if buffer.number == ZERO else operands[buffer.number - FIRST_FILL]
-            return Held(self.as_array(fill), buffer.box)
+    def find(self, buffer: Buffer) -> Held:
+        if buffer.number in self.made:
+            return self.made[buffer.number]
+        fill = 0 if buffer.number == ZERO else self.operands[buffer.number - FIRST_FILL]
+        return Held(self.as_array(fill), buffer.box)
 
+    def run(self, steps: list[Step]) -> None:
+        made = self.made
         for group in grouped(steps):
             target, axis = group[0].target, group[0].axis
             held = made.get(target.number)
-            parts = [self.make(step, find, held) for step in group]
+            parts = [self.make(step, self.find, held) for step in group]
             array = parts[0] if axis is None else self.grow(held, group, parts, axis)
             made[target.number] = Held(array, _box_after(group, None if held is None else held.box))
 
@@ -66,15 +88,21 @@ class Functional:
     ) -> Array:
         return self.kit.join([*before, *middle, *after], axis)
 
-    def adjoint(self, y: Array, plan: Plan) -> Array:
+    def adjoint(self, y: Array, plan: Plan, factors: Fills) -> Array:
         """The sums, unrounded: float32 for half precision. They may be a view of `y`."""
-        y = self.kit.for_sums(y)
-        for axis in plan.axes:
+        y, spheres = self.kit.for_sums(y), spheres_of(plan)
+        for axis in plan.axes if spheres is None else [plan.axes[spheres.axis]]:
             if axis.is_symbolic and axis.crops:
                 sides = zip(axis.surplus, (axis.before, axis.after), strict=True)
                 counts = [c if axis.has_unknown_signs or width < 0 else None for c, width in sides]
                 y = self.with_zeros(y, axis.number, *counts)
-        first, *steps = linear_steps(plan)
+        if spheres is not None:
+            engine, y, factors = self.on_spheres(spheres, y, factors)
+            return self.merged(spheres, engine.adjoint(y, spheres.plan, factors))
+        self.made, self.operands = {}, distinct_fills(factors)
+        first, *steps = schedule(plan, factors, self.operands, concatenates=True)
+        self.run([step for step in steps if prepares_operand(step)])
+        steps = [step for step in steps if not prepares_operand(step)]
         sums = {Y: Held(y, plan.box)}
         # The sums that go to x wait for the part of y that lies on it, which comes last.
         pending = self.run_backwards(steps, sums, {Y: first.box})
@@ -96,6 +124,8 @@ class Functional:
         for group, box in history[::-1]:
             gradients = self.shrink(sums, group, box)
             for step, gradient in zip(group, gradients, strict=True):
+                if isinstance(step, Affine):
+                    step, gradient = self.scaled(step, gradient)
                 for action in transposed([step]):
                     buffer = action.read.buffer
                     if buffer.number == X:
@@ -106,6 +136,13 @@ class Functional:
                         held = Held(self.zeros(gradient, buffer.shape), buffer.box)
                     sums[buffer.number] = Held(self.add(held, action, gradient), held.box)
         return pending
+
+    def scaled(self, step: Affine, gradient: Array) -> tuple[Step, Array]:
+        """The copy that is left of an affine step, and its gradient."""
+        scale, copy = split_factor(step, step.target.number)
+        held = Held(gradient, step.box)
+        found = self.make(scale, lambda b: self.find(b) if b.role == "fill" else held, None)
+        return copy, found
 
     def shrink(self, sums: dict[int, Held], group: list[Step], box: Spans | None) -> list[Array]:
         """The transpose of `grow`. It leaves `box` in the buffer, and returns each step's part."""
@@ -151,7 +188,8 @@ class Functional:
         if any(kit.is_static(length) and length == 0 for length in gradient.shape):
             return total
         for box, addend in cells.spread(kit, action, gradient, held.box):
-            axis = 0 if border is None else action.read.source_axis(border.axis)
+            own = [*dict(action.read.tracks), 0][0] if border is None else border.axis
+            axis = action.read.source_axis(own)
             found = offsets(kit, box[axis], held.box[axis]) if box else None
             addend = self.embedded(addend, resized(box, axis, None) if box else box, held.box)
             total = total + addend if found is None else kit.add_at(total, axis, found[0], addend)

@@ -90,6 +90,7 @@ class Triton:
         step = step_of(action)
         read, target = step.reads[0], step.target
         is_whole = {read.buffer.role, target.role} == {"x", "y"} and step.box == target.box
+        is_whole = is_whole and step.axis is None  # A window may lie wholly in one border.
         is_empty = 0 in target.shape or 0 in read.buffer.shape
         is_simple = read.order is None and len(read.tracks) <= _MAX_TRACKS
         return isinstance(step, Copy) and is_whole and not is_empty and is_simple

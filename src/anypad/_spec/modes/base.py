@@ -10,9 +10,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+
 from anypad._spec.modes.cycles import Cycle
 from anypad._toolkit import DType, Toolkit
 from anypad._types import Array, AxisName
+
+SIGNS = 1, -1
 
 
 class Term(NamedTuple):
@@ -32,14 +36,19 @@ class Across(NamedTuple):
 
 @dataclass(frozen=True)
 class Mode:
-    """A boundary."""
+    """A boundary.
+
+    Its *operands* are the fields that a plan leaves out, so that one plan serves any values of
+    them: fills, which are added to the border, and a factor, which multiplies it.
+    """
 
     shortest_axis: ClassVar[int] = 1
     reads_data: ClassVar[bool] = True
     is_flat: ClassVar[bool] = False  # True if the border is the same at every distance.
-    wraps: ClassVar[bool] = False  # True if the domain closes on itself there.
+    is_periodic: ClassVar[bool] = False  # True if it reads from the other end of the axis.
     takes_integers: ClassVar[bool] = False  # Asked only of a mode that computes.
-    fill_field: ClassVar[str | None] = None  # The field that is an operand rather than geometry.
+    fill_field: ClassVar[str | None] = None
+    factor_field: ClassVar[str | None] = None
 
     @property
     def name(self) -> str:
@@ -51,6 +60,20 @@ class Mode:
         return False
 
     @property
+    def arithmetic(self) -> tuple[str, str]:
+        """For error messages: what it computes, and how to ask for a copy instead."""
+        return "computes its cells", "use a mode that copies, such as 'reflect'"
+
+    @property
+    def wraps(self) -> bool:
+        """True if the domain closes on itself there."""
+        return False
+
+    @property
+    def has_complex_weights(self) -> bool:
+        return False
+
+    @property
     def is_linear(self) -> bool:
         """True if it is linear in the data once its fill is zero, and so has an adjoint."""
         return True
@@ -59,11 +82,52 @@ class Mode:
     def fill(self) -> Any:
         return getattr(self, self.fill_field) if self.fill_field else None
 
-    def with_fill(self, fill: Any) -> Self:
-        return dataclasses.replace(self, **{self.fill_field: fill}) if self.fill_field else self
+    @classmethod
+    def operand_fields(cls) -> dict[str, tuple[int | str, ...]]:
+        """Each has the values that are no operand, but choose what the mode does."""
+        fields: dict[str, tuple[int | str, ...]] = {cls.fill_field: ()} if cls.fill_field else {}
+        return {**fields, cls.factor_field: SIGNS} if cls.factor_field else fields
+
+    @property
+    def operands(self) -> dict[str, Any]:
+        """By field."""
+        found = {}
+        for field, choices in self.operand_fields().items():
+            value = getattr(self, field)
+            if not (choices and isinstance(value, (int, str)) and value in choices):
+                found[field] = value
+        return found
+
+    @property
+    def fills(self) -> dict[str, Any]:
+        return {field: fill for field, fill in self.operands.items() if field != self.factor_field}
+
+    @property
+    def has_factor(self) -> bool:
+        """True if its factor is an operand."""
+        return self.factor_field is not None and self.factor_field in self.operands
+
+    def with_operands(self, operands: dict[str, Any]) -> Self:
+        return dataclasses.replace(self, **operands) if operands else self
+
+    def without_fills(self) -> Self:
+        """Its linear part."""
+        return self.with_operands(dict.fromkeys(self.fills, 0))
+
+    def without_operands(self) -> Self:
+        """As a plan holds it. Dots stand for a factor, since 1 would make it a copy."""
+        blanks = {field: ... if field == self.factor_field else 0 for field in self.operands}
+        return self.with_operands(blanks)
+
+    def simplified(self) -> "Mode":
+        """A mode that does the same with less work, if there is one."""
+        return self
 
     def widest_border(self, size: int) -> int | None:
         return None
+
+    def check_border(self, axis: int, width: int, is_after: bool) -> None:
+        """Raises if it cannot make such a border, whatever the length of the axis."""
 
     @property
     def other_axes(self) -> tuple[Any, ...]:
@@ -108,6 +172,42 @@ class Copying(Map):
 
     def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         return (Term(self.cycle(size)),)
+
+
+@dataclass(frozen=True)
+class Scaled(Map):
+    """A map that copies one cell, and takes it to `factor * cell + fill` at each edge it crosses.
+
+    Its terms are those of a factor of 1 or -1. Any other is an operand, which the engine applies.
+    """
+
+    is_directed: ClassVar[bool] = False  # True if crossing towards the start undoes a crossing.
+
+    def cycle(self, size: int) -> Cycle:
+        raise NotImplementedError
+
+    def cells_per_crossing(self, size: int) -> int | None:
+        """None if no border is wide enough to cross a second edge."""
+        return None
+
+    def crossings(self, size: int, width: int | None, k: Array) -> Array | int:
+        cells = self.cells_per_crossing(size)
+        return (
+            1 if cells is None or (width is not None and width <= cells) else (k - 1) // cells + 1
+        )
+
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
+        if not self.has_sign(-1):
+            return (Term(self.cycle(size)),)
+        return (Term(self.cycle(size), 1 - 2 * (self.crossings(size, width, k) % 2)),)
+
+    def has_sign(self, sign: int) -> bool:
+        factor = getattr(self, self.factor_field or "")
+        return isinstance(factor, int) and factor == sign
+
+    def check_factor(self, values: np.ndarray) -> None:
+        """Raises if the mode refuses one of the values of its factor."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

@@ -34,22 +34,38 @@ class Replicate(Copying):
 
 
 @dataclass(frozen=True)
-class Reflect(Copying):
+class PlainReflect(Copying):
     shortest_axis: ClassVar[int] = 2
+
+    @property
+    def name(self) -> str:
+        return "reflect"
 
     def cycle(self, size: int) -> Cycle:
         return Run(1, 1, size - 1), Run(size - 2, -1, size - 1)
 
 
 @dataclass(frozen=True)
-class Symmetric(Copying):
+class PlainSymmetric(Copying):
+    @property
+    def name(self) -> str:
+        return "symmetric"
+
     def cycle(self, size: int) -> Cycle:
         return Run(0, 1, size), Run(size - 1, -1, size)
 
 
 @dataclass(frozen=True)
-class Circular(Copying):
-    wraps: ClassVar[bool] = True
+class PlainCircular(Copying):
+    is_periodic: ClassVar[bool] = True
+
+    @property
+    def name(self) -> str:
+        return "circular"
+
+    @property
+    def wraps(self) -> bool:
+        return True
 
     def cycle(self, size: int) -> Cycle:
         return (Run(size - 1, -1, size),)
@@ -57,6 +73,6 @@ class Circular(Copying):
 
 ZEROS = Constant(0)
 REPLICATE = Replicate()
-REFLECT = Reflect()
-SYMMETRIC = Symmetric()
-CIRCULAR = Circular()
+REFLECT = PlainReflect()
+SYMMETRIC = PlainSymmetric()
+CIRCULAR = PlainCircular()

@@ -2,7 +2,7 @@
 
 import difflib
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,13 +11,14 @@ import numpy as np
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import CIRCULAR, REFLECT, REPLICATE, SYMMETRIC, ZEROS, Constant
 from anypad._spec.modes.reductions import STATISTICS, LinearRamp, Statistic
+from anypad._spec.modes.scaled import Circular
 from anypad._spec.modes.weighted import Antireflect, Antisymmetric, Extrapolate
 
 NAMED: dict[str, Mode] = {
     mode.name: mode
     for mode in (
         *(ZEROS, REPLICATE, REFLECT, SYMMETRIC, CIRCULAR),
-        *(Antireflect(), Antisymmetric(), Extrapolate(), LinearRamp()),
+        *(Antireflect(), Antisymmetric(), Circular(-1), Extrapolate(), LinearRamp()),
         *(Statistic(kind) for kind in STATISTICS),
     )
 }
@@ -59,10 +60,27 @@ def sides_of(entry: Any) -> tuple[Any, Any]:
     return (entry.before, entry.after) if isinstance(entry, Sides) else (entry, entry)
 
 
+def map_sides(mode: Any, change: Callable[[Any], Any]) -> Any:
+    """A mode argument of the same form, with each side's mode changed."""
+    if isinstance(mode, Mapping):
+        return {axis: map_sides(entry, change) for axis, entry in mode.items()}
+    if isinstance(mode, (list, tuple)):
+        return [map_sides(entry, change) for entry in mode]
+    if isinstance(mode, Sides):
+        return Sides(change(mode.before), change(mode.after))
+    return change(mode)
+
+
+def all_sides(mode: Any) -> list[Any]:
+    sides: list[Any] = []
+    map_sides(mode, sides.append)
+    return sides
+
+
 def resolve(mode: Any) -> Mode:
     """The mode of one side."""
     if isinstance(mode, Mode):
-        return mode
+        return mode.simplified()
     if is_bare_number(mode):
         return Constant(mode)
     if not isinstance(mode, str):
@@ -77,6 +95,6 @@ def resolve(mode: Any) -> Mode:
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise ValueError(
             f"unknown mode {mode!r}.{hint} The names are {', '.join(NAMED)}; "
-            "Dirichlet, Neumann and Pole are classes"
+            "walls, poles and spheres are classes, such as Dirichlet, Pole and HEALPix"
         )
     return NAMED[ALIASES.get(name, name)]

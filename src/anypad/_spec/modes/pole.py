@@ -1,21 +1,63 @@
-"""The boundary that crosses the pole of a latitude-longitude grid."""
+"""The boundaries that fold a globe onto itself: the pole, and the tripolar ocean's seam."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-from anypad._spec.modes.base import Across, Map, Mode, Term
+from anypad._spec.modes.base import Across, Mode
 from anypad._spec.modes.copying import CIRCULAR, REFLECT, SYMMETRIC
-from anypad._spec.modes.cycles import Run
+from anypad._spec.modes.cycles import Cycle, Run
+from anypad._spec.modes.scaled import Signed
 from anypad._symbolic import holds_now
-from anypad._types import Array, AxisName
+from anypad._types import AxisName, check_flag
+
+# By pivot and point: column i is read from column c - i, and d rows are skipped.
+_FOLDS = {
+    "T": {"T": (0, 1), "U": (-1, 1), "V": (0, 2), "F": (-1, 2)},
+    "F": {"T": (-1, 0), "U": (-2, 0), "V": (-1, 1), "F": (-2, 1)},
+}
 
 
 @dataclass(frozen=True)
-class Pole(Map):
+class _Fold(Signed):
+    """It mirrors the latitudes, and reads them at other longitudes."""
+
+    longitude_axis: AxisName
+
+    @property
+    def wraps(self) -> bool:
+        return True
+
+    @property
+    def other_axes(self) -> tuple[Any, ...]:
+        return (self.longitude_axis,)
+
+    def with_axis_numbers(self, find: Callable[[AxisName, str], int]) -> Self:
+        what = f"{type(self).__name__}'s longitude_axis"
+        return replace(self, longitude_axis=find(self.longitude_axis, what))
+
+    def check_other_axis(self, own: int, other: int, size: int, modes: Sequence[Mode]) -> None:
+        name = type(self).__name__
+        if other == own:
+            raise ValueError(
+                f"{name} pads axis {own}, the latitudes, so that cannot be its longitude_axis "
+                f"too. Give {name} to the latitude axis alone, and 'circular' to the longitudes"
+            )
+        for mode in modes:
+            if mode != CIRCULAR:
+                found = "has a factor or an offset" if mode.is_periodic else f"is {mode.name!r}"
+                raise ValueError(
+                    f"{name} needs its longitudes, axis {other}, to be 'circular' or unpadded, "
+                    f"but their mode {found}"
+                )
+
+
+@dataclass(frozen=True)
+class Pole(_Fold):
     """Mirror the rows next to the pole, read half a turn round `longitude_axis`.
 
-    `on_grid` says that the grid holds the pole itself. `sign` is -1 for wind components.
+    `on_grid` says that the grid holds the pole itself. `sign` is -1 for wind components, and may
+    be an array with one sign per channel.
 
     >>> pad([[1, 2, 3, 4], [5, 6, 7, 8]], {0: (1, 0)}, Pole(1))
     array([[3, 4, 1, 2],
@@ -23,54 +65,84 @@ class Pole(Map):
            [5, 6, 7, 8]])
     """
 
-    longitude_axis: AxisName
     _: KW_ONLY
     on_grid: bool = False
-    sign: int = 1
-
-    wraps: ClassVar[bool] = True
+    sign: Any = 1
 
     def __post_init__(self) -> None:
-        if self.sign not in (1, -1):
-            raise ValueError(f"Pole's sign must be 1 or -1, but got {self.sign!r}")
-        if self.on_grid not in (True, False):
-            raise TypeError(f"Pole's on_grid must be True or False, but got {self.on_grid!r}")
+        super().__post_init__()
+        check_flag(self.on_grid, "Pole's on_grid")
 
-    @property
-    def only_copies(self) -> bool:
-        return self.sign == 1
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of 0.1.0 may hold its sign as a float."""
+        vars(self).update(state)
+        self.__post_init__()
 
     def widest_border(self, size: int) -> int:
         return size - 1 if self.on_grid else size
 
-    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
-        mirror = REFLECT if self.on_grid else SYMMETRIC
-        return (Term(mirror.cycle(size), 1 if self.sign == 1 else -1),)
-
-    @property
-    def other_axes(self) -> tuple[Any, ...]:
-        return (self.longitude_axis,)
+    def cycle(self, size: int) -> Cycle:
+        return (REFLECT if self.on_grid else SYMMETRIC).cycle(size)
 
     def across(self, axis: int, size: int) -> Across:
         return Across((Run(0, 1, size),), -(size // 2), -(size % 2))
 
-    def with_axis_numbers(self, find: Callable[[AxisName, str], int]) -> Self:
-        return replace(self, longitude_axis=find(self.longitude_axis, "Pole's longitude_axis"))
-
     def check_other_axis(self, own: int, other: int, size: int, modes: Sequence[Mode]) -> None:
-        if other == own:
-            raise ValueError(
-                f"Pole pads axis {own}, the latitudes, so that cannot be its longitude_axis "
-                "too. Give Pole to the latitude axis alone, as in [Pole(-1), 'circular']"
-            )
-        if holds_now(size % 2 != 0):
+        if other != own and holds_now(size % 2 != 0):
             raise ValueError(
                 f"Pole needs an even number of longitudes, but axis {other} has {size}. "
                 "If the last column repeats the first, drop it"
             )
-        for mode in modes:
-            if mode != CIRCULAR:
-                raise ValueError(
-                    f"Pole needs its longitudes, axis {other}, to be 'circular' or unpadded, but "
-                    f"their mode is {mode.name!r}"
-                )
+        super().check_other_axis(own, other, size, modes)
+
+
+@dataclass(frozen=True)
+class NorthFold(_Fold):
+    """Continue past the last row of a tripolar ocean grid, whose northern edge folds onto itself.
+
+    `pivot` is the kind of point on which the grid folds: "T" for ORCA2 and ORCA025, "F" for eORCA1
+    and MOM. `point` is where the field lies on the C grid: "T", "U", "V" or "F". `sign` is -1 for
+    velocities, and may be an array. The data must have no halo columns.
+
+    >>> pad([[1, 2, 3, 4], [5, 6, 7, 8]], {0: (0, 1)}, NorthFold(1, "F"))
+    array([[1, 2, 3, 4],
+           [5, 6, 7, 8],
+           [8, 7, 6, 5]])
+    """
+
+    pivot: str
+    point: str = "T"
+    _: KW_ONLY
+    sign: Any = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for field, names in [("pivot", [*_FOLDS]), ("point", [*_FOLDS["T"]])]:
+            given = getattr(self, field)
+            if not isinstance(given, str) or given.upper() not in names:
+                raise ValueError(f"NorthFold's {field} must be one of {names}, but got {given!r}")
+
+    @property
+    def name(self) -> str:
+        return "north_fold"
+
+    @property
+    def _shifts(self) -> tuple[int, int]:
+        return _FOLDS[self.pivot.upper()][self.point.upper()]
+
+    def widest_border(self, size: int) -> int:
+        return size - self._shifts[1]
+
+    def check_border(self, axis: int, width: int, is_after: bool) -> None:
+        if not is_after:
+            raise ValueError(
+                f"NorthFold lies after the data only, but axis {axis} is padded before it too. "
+                "Give the south its own mode, as in Sides('constant', NorthFold(...))"
+            )
+
+    def cycle(self, size: int) -> Cycle:
+        skipped = self._shifts[1]
+        return (Run(skipped, 1, size - skipped),)
+
+    def across(self, axis: int, size: int) -> Across:
+        return Across((Run(size - 1, -1, size),), self._shifts[0] + 1, 0)

@@ -8,16 +8,25 @@ from typing import Any
 
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import ZEROS
+from anypad._spec.modes.faces import CubedSphere, Faces
+from anypad._spec.modes.healpix import HEALPix
 from anypad._spec.modes.names import NAMED, AxisMode, Sides
-from anypad._spec.modes.pole import Pole
-from anypad._spec.modes.weighted import Dirichlet, Neumann
+from anypad._spec.modes.pole import NorthFold, Pole
+from anypad._spec.modes.scaled import Reflect, Symmetric
+from anypad._spec.modes.walls import Dirichlet, Neumann, Robin
 
-_CLASSES = {kind.__name__: kind for kind in (*map(type, NAMED.values()), Dirichlet, Neumann, Pole)}
+_UNNAMED = (
+    *(Dirichlet, Neumann, Robin, Reflect, Symmetric),
+    *(Pole, NorthFold, HEALPix, CubedSphere, Faces),
+)
+_CLASSES = {kind.__name__: kind for kind in (*map(type, NAMED.values()), *_UNNAMED)}
 _FIELDS = {name: [f.name for f in dataclasses.fields(kind)] for name, kind in _CLASSES.items()}
 
 
-def write_side(mode: Mode | None, fill: int | None, is_known: Callable[[Any], bool]) -> str | None:
-    """`fill` is the place of its fill among the operands, or None for zero.
+def write_side(
+    mode: Mode | None, places: dict[str, int], is_known: Callable[[Any], bool]
+) -> str | None:
+    """`places` says where each fill that is not zero lies among the operands.
 
     The result is None if text cannot hold the mode, or a number in it is not known yet.
     """
@@ -27,12 +36,20 @@ def write_side(mode: Mode | None, fill: int | None, is_known: Callable[[Any], bo
     if _CLASSES.get(name) is not type(mode):
         return None
     for field in _FIELDS[name]:
-        value = getattr(mode, field)
-        is_number = type(value) in (int, float) and is_known(value)
-        if not (is_number or value is None or type(value) in (bool, str)):
+        value = _written(getattr(mode, field), is_known)
+        if value is None:
             return None
-        fields += f"'{field}': {value!r}, "
-    return f"('{name}', {{{fields}}}, {fill}), "
+        fields += f"'{field}': {value}, "
+    fills = "".join([f"'{field}': {place}, " for field, place in places.items()])
+    return f"('{name}', {{{fields}}}, {{{fills}}}), "
+
+
+def _written(value: Any, is_known: Callable[[Any], bool]) -> str | None:
+    if isinstance(value, tuple):
+        items = [_written(item, is_known) for item in value]
+        return None if None in items else f"({''.join([f'{item}, ' for item in items])})"
+    is_number = type(value) in (int, float) and is_known(value)
+    return f"{value!r}" if is_number or value is None or type(value) in (bool, str) else None
 
 
 def read_sides(text: str, fills: Sequence[Any]) -> list[AxisMode]:
@@ -40,13 +57,13 @@ def read_sides(text: str, fills: Sequence[Any]) -> list[AxisMode]:
     unfilled, sides = _read(text)
     if not fills:
         return unfilled
-    return _paired([mode if at is None else mode.with_fill(fills[at]) for mode, at in sides])
+    return _paired([m.with_operands({f: fills[at] for f, at in by.items()}) for m, by in sides])
 
 
 @functools.lru_cache(256)
-def _read(text: str) -> tuple[list[AxisMode], list[tuple[Mode, int | None]]]:
-    sides = [
-        (ZEROS, None) if side is None else (_CLASSES[side[0]](**side[1]), side[2])
+def _read(text: str) -> tuple[list[AxisMode], list[tuple[Mode, dict[str, int]]]]:
+    sides: list[tuple[Mode, dict[str, int]]] = [
+        (ZEROS, {}) if side is None else (_CLASSES[side[0]](**side[1]), side[2])
         for side in ast.literal_eval(text)
     ]
     # A call finds its cached plan soonest by a name.

@@ -1,9 +1,7 @@
-"""The boundaries that are weighted sums of a few cells."""
+"""The boundaries that continue the data by a weighted sum of a few cells."""
 
-import math
-import numbers
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from anypad._spec.modes.base import Map, Term
 from anypad._spec.modes.copying import REFLECT, SYMMETRIC
@@ -42,54 +40,3 @@ class Extrapolate(Map):
 
     def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         return Term(cell_at(0), k + 1), Term(cell_at(1), -k)
-
-
-@dataclass(frozen=True)
-class Dirichlet(Map):
-    """Hold `value` on a wall half a cell outside the edge cell.
-
-    >>> pad([2.0, 3.0, 7.0, 20.0], (3, 0), Dirichlet(1))
-    array([-5., -1.,  0.,  2.,  3.,  7., 20.])
-    """
-
-    value: Any
-
-    fill_field: ClassVar[str] = "value"
-
-    def widest_border(self, size: int) -> int:
-        return size
-
-    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
-        return (Term(SYMMETRIC.cycle(size), -1),)
-
-    def share(self, k: Array, outward: int) -> float:
-        return 2
-
-
-@dataclass(frozen=True)
-class Neumann(Map):
-    """Hold `slope`, along increasing index, on a wall half a cell outside the edge cell.
-
-    >>> pad([2.0, 3.0, 7.0, 20.0], (3, 0), Neumann(2))
-    array([-3., -3.,  0.,  2.,  3.,  7., 20.])
-    """
-
-    slope: Any
-    spacing: float = 1
-
-    fill_field: ClassVar[str] = "slope"
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.spacing, numbers.Real):
-            raise TypeError(f"Neumann's spacing must be a real number, but got {self.spacing!r}")
-        if not 0 < self.spacing < math.inf:
-            raise ValueError(f"Neumann's spacing must be positive, but got {self.spacing}")
-
-    def widest_border(self, size: int) -> int:
-        return size
-
-    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
-        return (Term(SYMMETRIC.cycle(size)),)
-
-    def share(self, k: Array, outward: int) -> Array:
-        return (2 * k - 1) * (outward * float(self.spacing))

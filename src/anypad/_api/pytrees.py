@@ -1,0 +1,78 @@
+"""Makes the modes JAX pytrees, so that they pass through `jit`, `grad` and `vmap` as arguments.
+
+A mode's leaves are its operands. The integer 0 is none, and nor is a factor of 1 or -1: those
+choose what the mode does.
+"""
+
+import dataclasses
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from anypad._spec.fills import is_zero
+from anypad._spec.modes.base import Mode
+
+
+def _is_child(record: Any, field: str) -> bool:
+    value = getattr(record, field)
+    is_operand = field in record.operands if isinstance(record, Mode) else True
+    return is_operand and not (is_zero(value) or isinstance(value, str))
+
+
+def _register(jax: ModuleType, kind: type) -> None:
+    fields = [field.name for field in dataclasses.fields(kind)]
+
+    def flatten(record: Any) -> tuple[list[Any], Any]:
+        children = tuple(field for field in fields if _is_child(record, field))
+        rest = tuple((field, getattr(record, field)) for field in fields if field not in children)
+        keyed = [(jax.tree_util.GetAttrKey(field), getattr(record, field)) for field in children]
+        return keyed, (children, rest)
+
+    def unflatten(static: Any, values: Sequence[Any]) -> Any:
+        record: Any = object.__new__(
+            kind
+        )  # JAX puts any objects there, which a check would refuse.
+        given = dict(static[1]) | dict(zip(static[0], values, strict=True))
+        vars(record).update({field: given[field] for field in fields})
+        return record
+
+    jax.tree_util.register_pytree_with_keys(kind, flatten, unflatten)
+
+
+class _AfterJax:
+    """An import hook. Importing JAX ourselves would take a second, for users who have no need."""
+
+    def __init__(self, kinds: Sequence[type]) -> None:
+        self.kinds, self.is_searching = kinds, False
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != "jax" or self.is_searching:
+            return None
+        self.is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.is_searching = False
+        if spec is not None and spec.loader is not None:
+            run = spec.loader.exec_module
+
+            def run_and_register(module: ModuleType) -> None:
+                run(module)
+                if module.__name__ == "jax":
+                    kinds, self.kinds = self.kinds, ()
+                    register(kinds)
+
+            spec.loader.exec_module = run_and_register  # type: ignore[method-assign]
+        return spec
+
+
+def register(kinds: Sequence[type]) -> None:
+    """At once if JAX is imported, and else as soon as it is."""
+    if sys.modules.get("jax") is None:
+        sys.meta_path.insert(0, _AfterJax(kinds))
+        return
+    for kind in kinds:
+        _register(sys.modules["jax"], kind)

@@ -1,0 +1,163 @@
+"""The boundaries that repeat the data times a factor: slip walls, Bloch waves, pressure drops."""
+
+import cmath
+import numbers
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from anypad._spec.modes.base import SIGNS, Mode, Scaled
+from anypad._spec.modes.copying import CIRCULAR, REFLECT, SYMMETRIC
+from anypad._spec.modes.cycles import Cycle
+from anypad._symbolic import is_compiling
+
+_PYTHON_NUMBERS = bool, int, float, complex
+
+
+def read_factor(mode: Scaled) -> None:
+    """Checks the factor of a new mode, if it lies in host memory, and makes any 1 or -1 an int."""
+    field = str(mode.factor_field)
+    factor = getattr(mode, field)
+    if isinstance(factor, np.generic) or (type(factor) is np.ndarray and factor.ndim == 0):
+        factor = factor.item()
+    if factor is None or isinstance(factor, str):
+        raise ValueError(
+            f"{type(mode).__name__}'s {field} must be a number or an array, but got {factor!r}"
+        )
+    if isinstance(factor, numbers.Rational) or type(factor) in _PYTHON_NUMBERS:
+        if factor in SIGNS:
+            object.__setattr__(mode, field, 1 if factor == 1 else -1)
+        elif not is_compiling():
+            mode.check_factor(np.asarray(factor + 0.0))
+    elif isinstance(factor, (list, tuple, np.ndarray)) and not is_compiling():
+        mode.check_factor(np.asarray(factor))
+
+
+@dataclass(frozen=True)
+class Signed(Scaled):
+    """Its factor is a field named `sign`, whose values are 1 and -1."""
+
+    factor_field: ClassVar[str] = "sign"
+
+    def __post_init__(self) -> None:
+        read_factor(self)
+
+    @property
+    def only_copies(self) -> bool:
+        return self.has_sign(1)
+
+    @property
+    def arithmetic(self) -> tuple[str, str]:
+        return "multiplies its cells by a sign", "use sign=1"
+
+    def check_factor(self, values: np.ndarray) -> None:
+        is_wrong = (values != 1) & (values != -1)
+        if is_wrong.any():
+            raise ValueError(
+                f"{type(self).__name__}'s sign must be 1 or -1, but got {values[is_wrong][0]}"
+            )
+
+
+@dataclass(frozen=True)
+class Symmetric(Signed):
+    """Mirror about a wall half a cell outside the edge cell, times `sign` at each reflection.
+
+    One sign per component of a velocity gives a slip wall:
+
+    >>> pad([[1.0, 2.0], [3.0, 4.0]], {1: 1}, Symmetric(np.array([[1], [-1]])))
+    array([[ 1.,  1.,  2.,  2.],
+           [-3.,  3.,  4., -4.]])
+    """
+
+    sign: Any = 1
+
+    def simplified(self) -> Mode:
+        return SYMMETRIC if self.only_copies else self
+
+    def cycle(self, size: int) -> Cycle:
+        return SYMMETRIC.cycle(size)
+
+    def cells_per_crossing(self, size: int) -> int:
+        return size
+
+
+@dataclass(frozen=True)
+class Reflect(Signed):
+    """Mirror about the edge cell, times `sign` at each reflection.
+
+    >>> pad([0.0, 3.0, 7.0, 20.0], (3, 0), Reflect(-1))
+    array([-20.,  -7.,  -3.,   0.,   3.,   7.,  20.])
+    """
+
+    sign: Any = 1
+
+    shortest_axis: ClassVar[int] = 2
+
+    def simplified(self) -> Mode:
+        return REFLECT if self.only_copies else self
+
+    def cycle(self, size: int) -> Cycle:
+        return REFLECT.cycle(size)
+
+    def cells_per_crossing(self, size: int) -> int:
+        return size - 1
+
+
+@dataclass(frozen=True)
+class Circular(Scaled):
+    """Wrap round so that `u[i + n] = factor * u[i] + offset`, on an axis of length n.
+
+    A complex `factor` is a Bloch phase, and an `offset` a drop in pressure over one period.
+
+    >>> pad([3.0, 5.0, 9.0], (1, 4), Circular(offset=10))
+    array([-1.,  3.,  5.,  9., 13., 15., 19., 23.])
+    """
+
+    factor: Any = 1
+    offset: Any = 0
+
+    fill_field: ClassVar[str] = "offset"
+    factor_field: ClassVar[str] = "factor"
+    is_periodic: ClassVar[bool] = True
+    is_directed: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        read_factor(self)
+        if type(self.offset) in _PYTHON_NUMBERS and self.offset == 0:
+            object.__setattr__(self, "offset", 0)
+
+    @property
+    def name(self) -> str:
+        return "antiperiodic" if self.has_sign(-1) else "circular"
+
+    @property
+    def arithmetic(self) -> tuple[str, str]:
+        return "applies a factor and an offset", "use the plain mode 'circular'"
+
+    @property
+    def wraps(self) -> bool:
+        """Only then is the adjoint's fold the same as crossing back."""
+        is_unit = type(self.factor) in _PYTHON_NUMBERS and cmath.isclose(abs(self.factor), 1)
+        return is_unit and self._has_no_offset
+
+    @property
+    def _has_no_offset(self) -> bool:
+        return type(self.offset) is int and self.offset == 0
+
+    def simplified(self) -> Mode:
+        return CIRCULAR if self.has_sign(1) and self._has_no_offset else self
+
+    def cycle(self, size: int) -> Cycle:
+        return CIRCULAR.cycle(size)
+
+    def cells_per_crossing(self, size: int) -> int:
+        return size
+
+    def check_factor(self, values: np.ndarray) -> None:
+        is_wrong = (values == 0) | ~np.isfinite(values)
+        if is_wrong.any():
+            raise ValueError(
+                f"Circular's factor must be finite and not zero, since the cells before the data "
+                f"are divided by it, but got {values[is_wrong][0]}"
+            )

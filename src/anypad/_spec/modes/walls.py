@@ -1,0 +1,166 @@
+"""The walls of a solver, each accurate to second order.
+
+A wall lies half a cell outside the edge cell, or with `on_grid` on the edge cell itself. Each
+ghost cell is made from its mirror cell, which lies as far inside the wall as it lies outside.
+"""
+
+import cmath
+import math
+import numbers
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from anypad._spec.modes.base import Map, Term
+from anypad._spec.modes.copying import REFLECT, SYMMETRIC
+from anypad._spec.modes.cycles import Cycle, cell_at
+from anypad._symbolic import holds_now, minimum
+from anypad._types import Array, check_flag
+
+
+@dataclass(frozen=True)
+class _Wall(Map):
+    def __post_init__(self) -> None:
+        name, spacing = type(self).__name__, getattr(self, "spacing", 1)
+        check_flag(self._is_on_grid, f"{name}'s on_grid")
+        if not isinstance(spacing, numbers.Real):
+            raise TypeError(f"{name}'s spacing must be a real number, but got {spacing!r}")
+        if not 0 < float(spacing) < math.inf:
+            raise ValueError(f"{name}'s spacing must be positive, but got {spacing}")
+
+    @property
+    def _is_on_grid(self) -> bool:
+        return self.on_grid  # type: ignore[attr-defined, no-any-return]
+
+    def widest_border(self, size: int) -> int:
+        return size - 1 if self._is_on_grid else size
+
+    def mirror(self, size: int) -> Cycle:
+        return (REFLECT if self._is_on_grid else SYMMETRIC).cycle(size)
+
+    def cells_to_mirror(self, k: Array) -> Array:
+        return 2 * k if self._is_on_grid else 2 * k - 1
+
+
+@dataclass(frozen=True)
+class Dirichlet(_Wall):
+    """Hold `value` on a wall half a cell outside the edge cell, or with `on_grid` on that cell.
+
+    >>> pad([2.0, 3.0, 7.0, 20.0], (3, 0), Dirichlet(1))
+    array([-5., -1.,  0.,  2.,  3.,  7., 20.])
+    """
+
+    value: Any
+    on_grid: bool = field(default=False, kw_only=True)
+
+    fill_field: ClassVar[str] = "value"
+
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
+        return (Term(self.mirror(size), -1),)
+
+    def share(self, k: Array, outward: int) -> float:
+        return 2
+
+
+@dataclass(frozen=True)
+class Neumann(_Wall):
+    """Hold `slope`, along increasing index, on a wall that lies where `Dirichlet`'s does.
+
+    >>> pad([2.0, 3.0, 7.0, 20.0], (3, 0), Neumann(2))
+    array([-3., -3.,  0.,  2.,  3.,  7., 20.])
+    """
+
+    slope: Any
+    spacing: float = 1
+    on_grid: bool = field(default=False, kw_only=True)
+
+    fill_field: ClassVar[str] = "slope"
+
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
+        return (Term(self.mirror(size)),)
+
+    def share(self, k: Array, outward: int) -> Array:
+        return self.cells_to_mirror(k) * (outward * float(self.spacing))
+
+
+@dataclass(frozen=True)
+class Robin(_Wall):
+    """Hold `a * u + b * du/dn = value` on a wall that lies where `Dirichlet`'s does.
+
+    n points outward on both sides. A wall that loses heat to air at temperature T, with transfer
+    coefficient h and conductivity c, is `Robin(h, c, h * T, spacing)`.
+
+    >>> pad([3.0, 5.0, 9.0], 1, Robin(2, 3, 4))
+    array([2.5, 3. , 5. , 9. , 5.5])
+    """
+
+    a: complex
+    b: complex
+    value: Any
+    spacing: float = 1
+    on_grid: bool = field(default=False, kw_only=True)
+
+    fill_field: ClassVar[str] = "value"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("a", "b"):
+            given = getattr(self, name)
+            if not isinstance(given, numbers.Complex):
+                raise TypeError(
+                    f"Robin's {name} must be a number, but got {given!r}. "
+                    "Only its value may be an array"
+                )
+            number = complex(given)
+            if not cmath.isfinite(number):
+                raise ValueError(f"Robin's {name} must be finite, but got {given}")
+            if type(getattr(self, name)) not in (int, float):  # NumPy's would widen float32.
+                object.__setattr__(self, name, number if number.imag else number.real)
+        if self.b == 0 and (self.on_grid or self.a == 0):
+            raise ValueError(
+                "Robin's a and b are both zero, so its ghost cells have a zero divisor"
+                if self.a == 0
+                else "on the grid Robin divides by b, which is zero. Such a wall holds a value: "
+                "use Dirichlet(value / a, on_grid=True)"
+            )
+        self.check_border(0, 1, True)
+
+    @property
+    def has_complex_weights(self) -> bool:
+        return isinstance(self.a, complex) or isinstance(self.b, complex)
+
+    def _singular_distance(self) -> int | None:
+        """The k at which the divisor is zero, to rounding."""
+        if self.on_grid or self.a.real * self.b.real + self.a.imag * self.b.imag >= 0:
+            return None
+        k = 0.5 - self.b / self.a / self.spacing
+        nearest = round(min(k.real, 2.0**62))
+        return nearest if cmath.isclose(k, nearest, rel_tol=1e-12) else None
+
+    def check_border(self, axis: int, width: int, is_after: bool) -> None:
+        k = self._singular_distance()
+        if k is not None and holds_now(width >= k):
+            raise ValueError(
+                f"Robin's ghost cell {k} has a zero divisor, 2 * b + {2 * k - 1} * a * spacing, "
+                f"for a={self.a}, b={self.b} and spacing={self.spacing}. Note that n points "
+                "outward on both sides, so a and b usually have the same sign"
+            )
+
+    def widest_border(self, size: int) -> int:
+        k = self._singular_distance()
+        return super().widest_border(size) if k is None else minimum(size, k - 1)
+
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
+        if self.on_grid:
+            return Term(self.mirror(size)), Term(cell_at(0), self.share(k, 1) * -self.a)
+        gap = self.cells_to_mirror(k) * float(self.spacing)
+        return (Term(self.mirror(size), (2 * self.b - self.a * gap) / self._divisor(k)),)
+
+    def share(self, k: Array, outward: int) -> Array:
+        gap = self.cells_to_mirror(k) * float(self.spacing)
+        return gap / self.b if self.on_grid else 2 * gap / self._divisor(k)
+
+    def _divisor(self, k: Array) -> Array:
+        singular = self._singular_distance()
+        if singular is not None:  # A tracer's spare cells may lie there, and must be finite.
+            k = k + 1 // (1 + abs(k - singular))
+        return 2 * self.b + self.a * (self.cells_to_mirror(k) * float(self.spacing))
