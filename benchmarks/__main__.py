@@ -18,6 +18,7 @@ DEFAULT = {
     "sweep": "sweep",
     "scaling": "sweep",
     "modes": "boundaries",
+    "spheres": "on_spheres",
     "batches": "boundaries",
     "convolutions": "convolutions",
     "jitted": "compiled",

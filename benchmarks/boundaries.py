@@ -4,14 +4,27 @@ import itertools
 import random
 from functools import partial
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import anypad
-from anypad import Dirichlet, LinearRamp, Neumann, Pole
+from anypad import (
+    Circular,
+    Dirichlet,
+    LinearRamp,
+    Neumann,
+    NorthFold,
+    Pole,
+    Reflect,
+    Robin,
+    Sides,
+    Symmetric,
+)
 from benchmarks.cases import Case
 from benchmarks.timing import duration, header, race, row, times
 
+SIGNS = np.resize(np.float32([1, -1]), (128, 1, 1))
 MODES = {
     "circular": "circular",
     "antireflect": "antireflect",
@@ -21,6 +34,15 @@ MODES = {
     "Neumann": Neumann(1.0),
     "Pole, with two circular axes": ["circular", Pole(2), "circular"],
     "Pole with sign -1": ["circular", Pole(2, sign=-1), "circular"],
+    "Dirichlet on the grid": Dirichlet(1.0, on_grid=True),
+    "Neumann on the grid": Neumann(1.0, on_grid=True),
+    "Robin": Robin(1, 2, 3.0),
+    "Robin on the grid": Robin(1, 2, 3.0, on_grid=True),
+    "antiperiodic": "antiperiodic",
+    "Circular with a factor and an offset": Circular(0.9, 1.0),
+    "Symmetric with sign -1": Symmetric(-1),
+    "Reflect with an array of signs": [Reflect(-1), Reflect(SIGNS), Reflect(SIGNS)],
+    "NorthFold, with two circular axes": ["circular", Sides(0, NorthFold(2, "T")), "circular"],
     "LinearRamp": LinearRamp(),
     "mean": "mean",
 }

@@ -9,7 +9,19 @@ from hypothesis import given
 from jobs import EVERY, LINEAR, distinct, jobs
 from libraries import assert_close, assert_same
 
-from anypad import Dirichlet, Pole, Sides, Statistic, pad, pad_adjoint, pad_batch, pad_to, unpad
+from anypad import (
+    Circular,
+    Dirichlet,
+    Pole,
+    Reflect,
+    Sides,
+    Statistic,
+    pad,
+    pad_adjoint,
+    pad_batch,
+    pad_to,
+    unpad,
+)
 
 AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
 
@@ -90,6 +102,7 @@ FUNCTIONS = {
     "adjoint": lambda x: pad_adjoint(pad(x, 5, 1), 5, ["mean", Sides("reflect", "wrap")]),
     "gradient": gradient_of(lambda x: pad(x, (5, 2), ["edge", "reflect"])),
     "pole": lambda x: pad(jnp.tile(x, 2), 1, [Pole(1), "wrap"]),
+    "factors": lambda x: pad(x, (5, 3), [Circular(0.9, 1), Reflect(-jnp.ones((1, 1)))]),
     "pad_to": lambda x: pad_to(x, 12, axes=1, mode="reflect")[0],
     "two constants": lambda x: pad_to(x, 12, axes=1, side="both", mode=Sides(1, 2))[0],
     "round trip": round_trip,

@@ -24,10 +24,13 @@ from tracers import (
 )
 
 from anypad import (
+    Circular,
     Constant,
     Dirichlet,
     Neumann,
+    NorthFold,
     Pole,
+    Reflect,
     Sides,
     Statistic,
     fill_halo,
@@ -111,6 +114,11 @@ GROUPS = {
         lambda x: pad(x, {-1: (5, 4)}, Sides("antireflect", "antisymmetric")),
         lambda x: pad(x, {-1: 2}, Sides(Neumann(2), "extrapolate")),
         lambda x: pad(x, {-1: 2}, Sides(Statistic("mean", 4), "median")),
+    ],
+    "factors": [
+        lambda x: pad(x, {-1: (7, 5)}, Sides(Circular(0.9, 1), Reflect(-1))),
+        lambda x: pad_adjoint(x, {-1: (0, 1)}, Circular(0.5)),
+        lambda x: pad(x, {-1: (0, 1), 0: 1}, {-1: NorthFold(0, "F", sign=-1), 0: "wrap"}),
     ],
     "adjoints": [
         lambda x: pad_adjoint(pad(x, {-1: (7, 2)}, 1), {-1: (7, 2)}, Sides("reflect", "edge")),

@@ -4,7 +4,7 @@ import torch
 from hypothesis import strategies as st
 
 import anypad
-from anypad import Dirichlet, Neumann, Pole, Sides, nn
+from anypad import Circular, Dirichlet, Neumann, Pole, Robin, Sides, Symmetric, nn
 
 RULES = ["valid", "same", "same_lower", "centered", "causal", "full"]
 PADDINGS = st.sampled_from(RULES) | st.integers(0, 2) | st.tuples(*[st.integers(0, 4)] * 2)
@@ -21,6 +21,14 @@ LAYERS = {
     "flat pads": lambda: torch.nn.Sequential(nn.CircularPad2d((1, 2, 0, 1)), nn.ZeroPad1d(1)),
     "walls": lambda: nn.Pad(
         2, [Sides(Dirichlet(torch.ones(1, 2, 1, 1)), Neumann(0.5)), "antireflect"], axes=(-2, -1)
+    ),
+    "slip and Bloch": lambda: nn.Pad(
+        2,
+        {
+            -2: Symmetric(torch.tensor([[[1.0]], [[-1.0]]])),
+            -1: Sides(Circular(-1, 2), Robin(1, 2, 3)),
+        },
+        axes=(-2, -1),
     ),
     "globe": lambda: nn.Conv2d(2, 2, 3, padding=1, padding_mode=[Pole(-1), "circular"]),
     "strided same": lambda: nn.Conv2d(2, 2, 4, 2, "same", padding_mode=("zeros", "circular")),

@@ -146,6 +146,8 @@ class FaceSum(WeightedSum):
                 weights.append(first + (second - first) * component)
         if self.other is None or self.border is None:
             return weights
+        if self.other.width == self.border.width == 1:
+            return [weight / 2 for weight in weights]
         excess = self.distances(self.other, count) - self.distances(self.border, count)
         share = (1 + abs(excess + 0.5) - abs(excess - 0.5)) / 2  # 0, 1/2 or 1, by its sign.
         return [weights[0] * share, weights[1] * (1 - share)]

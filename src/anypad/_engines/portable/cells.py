@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from anypad._engines.portable import affine, indexed
 from anypad._engines.portable.held import Held, Spans, static_spans
 from anypad._spec.modes.base import Interpolation, Reduction
-from anypad._spec.modes.cycles import Run
+from anypad._spec.modes.cycles import Run, period_of
 from anypad._steps.kinds import Affine, Buffer, Copy, Ramp, Read, Step, Summary, Track, Transposed
 from anypad._toolkit import Toolkit, is_number, resized
 from anypad._types import Array, Box, Span
@@ -143,7 +143,7 @@ def _repeat(kit: Toolkit, found: list[Array], axis: int, runs: list[Run], count:
             part = kit.stretch(part, axis, run.length)
         parts.append(xp.flip(part, axis=axis) if run.step < 0 and run.length > 1 else part)
     laid = kit.join(parts, axis)
-    period = laid.shape[axis]
+    period = period_of(tuple(runs))
     if period == count:
         return laid
     repeats = -(-count // period)
@@ -164,17 +164,16 @@ def _unfollow(kit: Toolkit, addend: Addend, track: Track, held: Spans) -> list[A
             found = indexed.unfollow(kit, part, axis, segment, held[axis])
             addends += [(resized(box, axis, None), each) for each in found]
         else:
-            pairs = _unrepeat(kit, part, axis, segment.runs())
+            pairs = _unrepeat(kit, part, axis, segment.runs(), stop - start)
             addends += [(resized(box, axis, span), each) for span, each in pairs]
     return addends
 
 
 def _unrepeat(
-    kit: Toolkit, gradient: Array, axis: int, runs: list[Run]
+    kit: Toolkit, gradient: Array, axis: int, runs: list[Run], count: int
 ) -> list[tuple[Span, Array]]:
     """The transpose of `_repeat`."""
-    xp, count = kit.xp, gradient.shape[axis]
-    period = sum(run.length for run in runs)
+    xp, period = kit.xp, period_of(tuple(runs))
     if period < count:
         repeats = -(-count // period)
         rest = kit.zeros(gradient, resized(gradient.shape, axis, repeats * period - count))

@@ -1,0 +1,177 @@
+"""Networks on grids of faces: converted, compiled and exported."""
+
+import copy
+import itertools
+import pickle
+
+import jax
+import numpy as np
+import pytest
+import torch
+from jobs import distinct
+from layers import noise
+from libraries import assert_close
+from torch.nn import functional
+from tracers import TRACERS, jit_trace, programs
+
+from anypad import CubedSphere, Faces, HEALPix, nn, pad, pad_adjoint
+from anypad.audit import audit
+
+PLANE = {"axes": (-2, -1)}
+GRIDS = [HEALPix(-4), CubedSphere(-4, "opengl")]
+
+
+def network():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(
+        torch.nn.Conv2d(2, 3, 3, padding=1),
+        torch.nn.MaxPool2d(3, 1, 1),
+        torch.nn.Conv2d(3, 3, 3, 2, 1),
+        torch.nn.AvgPool2d(3, 1, 1),
+        torch.nn.ConvTranspose2d(3, 3, 4, 2, 1),
+        torch.nn.ZeroPad2d(2),
+        torch.nn.Conv2d(3, 2, 5),
+    ).double()
+
+
+@pytest.mark.parametrize("grid", GRIDS, ids=repr)
+def test_a_converted_network_pads_each_layer_from_the_next_face(grid):
+    plain, x = network(), noise(24, 2, 6, 6)
+
+    def padded(x, width):
+        return pad(x, width, grid, **PLANE)
+
+    h = functional.conv2d(padded(x, 1), plain[0].weight, plain[0].bias)
+    h = functional.max_pool2d(padded(h, 1), 3, 1)
+    h = functional.conv2d(padded(h, 1), plain[2].weight, plain[2].bias, 2)
+    h = functional.avg_pool2d(padded(h, 1), 3, 1)
+    h = functional.conv_transpose2d(h, plain[4].weight, None, 2)
+    h = pad_adjoint(h, 1, grid, **PLANE) + plain[4].bias[:, None, None]
+    expected = plain[6](padded(h, 2))
+    converted = nn.convert(copy.deepcopy(plain), grid)
+    assert converted.state_dict().keys() == plain.state_dict().keys()
+    for model in (converted, pickle.loads(pickle.dumps(converted))):
+        assert_close(model(x), expected)
+        assert_close(
+            *[torch.autograd.grad(y.square().sum(), x, None, True)[0] for y in (model(x), expected)]
+        )
+
+
+def test_a_network_on_healpix_commutes_with_a_quarter_turn_of_the_globe():
+    model, x = nn.convert(network(), HEALPix(-4)), noise(12, 2, 8, 8)
+
+    def turned(x):
+        return x.unflatten(0, (3, 4)).roll(1, 1).flatten(0, 1)
+
+    assert_close(model(turned(x)), turned(model(x)))
+
+
+def test_a_volume_on_a_sphere_has_its_own_mode_for_the_levels():
+    modes = ["replicate", HEALPix(-5), HEALPix(-5)]
+    layer, x = nn.Conv3d(1, 1, 3, padding=1, padding_mode=modes).double(), noise(12, 1, 2, 3, 3)
+    padded = pad(x, 1, modes, axes=(2, 3, 4))
+    assert_close(layer(x), functional.conv3d(padded, layer.weight, layer.bias))
+
+
+def test_the_indices_of_a_max_pool_cannot_name_another_face():
+    with pytest.raises(ValueError, match="no index"):
+        nn.MaxPool2d(3, 1, 1, return_indices=True, padding_mode=HEALPix(-4))
+    torus = {(0, "right"): (1, "left", False), (1, "right"): (0, "left", False)}
+    with pytest.raises(ValueError, match="no index"):
+        nn.MaxPool2d(3, 1, 1, return_indices=True, padding_mode=Faces(-4, torus))
+
+
+def test_a_layer_with_one_axis_is_left_with_a_warning():
+    model = torch.nn.ModuleList([torch.nn.Conv1d(1, 1, 3, padding=1), network()])
+    with pytest.warns(UserWarning, match="1 spatial axes"):
+        nn.convert(model, HEALPix(-4))
+    assert type(model[0]) is torch.nn.Conv1d and type(model[1][0]) is nn.Conv2d
+
+
+def test_the_audit_follows_paths_across_seams():
+    layer = nn.Conv2d(1, 1, 3, padding=1, padding_mode=CubedSphere(-4, corners=0))
+    expected = pad_adjoint(
+        functional.conv_transpose2d(torch.ones(6, 1, 4, 4), torch.ones(1, 1, 3, 3)),
+        1,
+        layer.padding_mode,
+        **PLANE,
+    )
+    assert_close(
+        audit(layer, (6, 1, 4, 4)).foveation, (expected[0, 0] / expected.max()).double(), 1e-6
+    )
+
+
+class Sphere(torch.nn.Module):
+    def __init__(self, grid, width):
+        super().__init__()
+        self.grid, self.width = grid, width
+
+    def forward(self, x):
+        y = pad(x, self.width, self.grid, **PLANE)
+        return pad_adjoint(y * y, 1, self.grid, **PLANE)
+
+
+def values(*shape):
+    return torch.from_numpy(distinct(shape, sum(shape), "float32"))
+
+
+@pytest.mark.parametrize(
+    ("tracer", "grid", "width"),
+    [
+        (jit_trace, HEALPix(-4), 3),
+        (jit_trace, CubedSphere(-4, vector_axis=-3), 2),
+        *[pytest.param(t, HEALPix(-4), 1, marks=pytest.mark.slow) for t in TRACERS[1:]],
+    ],
+)
+def test_a_trace_follows_the_batch_and_the_faces_size(tracer, grid, width):
+    module = nn.Pad(width, grid, **PLANE)
+    traced = tracer(module, values(24, 2, 7, 7))
+    for program, shape in itertools.product(programs(traced), [(24, 2, 7, 7), (36, 2, 4, 4)]):
+        assert_close(program(values(*shape)), module(values(*shape)), 1e-6)
+
+
+@pytest.mark.parametrize("tracer", [jit_trace])
+@pytest.mark.parametrize("shape", [(24, 2, 5, 6), (24, 2, 6, 5), (20, 2, 5, 5), (24, 2, 2, 2)])
+def test_an_input_that_the_grid_refuses_fails_in_its_trace(tracer, shape):
+    traced = tracer(Sphere(HEALPix(-4), 3), values(24, 2, 7, 7))
+    assert_close(traced(values(12, 2, 3, 3)), Sphere(HEALPix(-4), 3)(values(12, 2, 3, 3)), 1e-6)
+    with pytest.raises(RuntimeError):
+        traced(values(*shape))
+
+
+@pytest.mark.slow
+def test_a_compiled_network_trains(inductor):
+    model = nn.convert(network()[:3], HEALPix(-4))
+    compiled = torch.compile(model, fullgraph=True)
+    for x in (noise(24, 2, 6, 6), noise(36, 2, 8, 8)):
+        leaves = [x, *model.parameters()]
+        found = [torch.autograd.grad(f(x).square().sum(), leaves) for f in (compiled, model)]
+        torch.testing.assert_close(*found)
+
+
+@pytest.mark.slow
+def test_dynamo_traces_the_steps_that_a_gpu_would_run(setting):
+    setting("engine", "portable")
+    torch.compiler.reset()
+    module, x = nn.Pad(1, HEALPix(-4), **PLANE), values(24, 2, 5, 5)
+    assert_close(torch.compile(module, fullgraph=True, dynamic=True, backend="eager")(x), module(x))
+
+
+@pytest.mark.slow
+def test_jax_compiles_maps_and_exports_a_grid():
+    grid = HEALPix(-4)
+
+    def step(x):
+        y, pull_back = jax.vjp(lambda x: pad(x, 3, grid, **PLANE), x)
+        return pull_back(y)[0]
+
+    def expected(x):
+        return pad_adjoint(pad(x, 3, grid, **PLANE), 3, grid, **PLANE)
+
+    large = distinct((2, 24, 4, 40, 40))
+    assert "anypad" in jax.jit(step).lower(large).as_text()
+    assert_close(jax.jit(jax.vmap(step))(large), expected(large))
+    shape = jax.export.symbolic_shape("12 * b, 2, n, n", constraints=["n >= 3"])
+    exported = jax.export.export(jax.jit(step))(jax.ShapeDtypeStruct(shape, np.float64))
+    for x in (distinct((12, 2, 3, 3)), distinct((36, 2, 5, 5))):
+        assert_close(exported.call(x), expected(x))
