@@ -190,8 +190,9 @@ void narrow(Wide z, Complex<T>& x) {
 template <class N>
 void repeat_map(Wide factor, Index times, N& power, N& share) {
   Wide step{1};
+  if (times == 1) return narrow(factor, power), narrow(step, share);
   if (times < 0) {
-    const double size = __builtin_hypot(factor.real, factor.imag);
+    const double size = factor.imag == 0 ? factor.real : __builtin_hypot(factor.real, factor.imag);
     factor = {factor.real / size / size, -factor.imag / size / size};
     step = Wide{-1} * factor, times = -times;
   }
@@ -206,6 +207,7 @@ template <class N>
 void affine(const Plane& plane, const bool conjugates) {
   const Index count = plane.cells->count, *strides = plane.cells->strides;
   const Index stretch = strides[1] == 0 && strides[3] == 0 ? count : 1;  // Cells with one map.
+  const bool is_dense = strides[0] == sizeof(N) && strides[2] == sizeof(N);
   for (Index line = 0; line < plane.lines->count; ++line) {
     char* const to = start(plane, 0, line);
     const char* const from = start(plane, 2, line);
@@ -215,20 +217,23 @@ void affine(const Plane& plane, const bool conjugates) {
       const double times = widen(get<N>(plane, 1, line, first)).real;
       N power, share;
       repeat_map(factor, times > -1e9 && times < 1e9 ? Index(times) : 0, power, share);
-      const auto loop = [&](Index out, Index in, auto add_fill) {
+      const auto loop = [=](Index out, Index in, auto add_fill) {
         for (Index i = first; i < first + stretch; ++i)
           store<N>(to + i * out, add_fill(load<N>(from + i * in) * power, i));
       };
-      const auto no_fill = [](N cell, Index) { return cell; };
-      if (plane.views > 4) {
+      const auto either_loop = [&](auto add_fill) {  // The first vectorises.
+        is_dense ? loop(sizeof(N), sizeof(N), add_fill) : loop(strides[0], strides[2], add_fill);
+      };
+      if (plane.views == 4) {
+        either_loop([](N cell, Index) { return cell; });
+      } else if (strides[4] == 0) {
+        either_loop(
+            [fill = get<N>(plane, 4, line, 0) * share](N cell, Index) { return cell + fill; });
+      } else {
         loop(strides[0], strides[2],
              [share, fill = start(plane, 4, line), stride = strides[4]](N cell, Index i) {
                return cell + load<N>(fill + i * stride) * share;
              });
-      } else if (strides[0] == sizeof(N) && strides[2] == sizeof(N)) {
-        loop(sizeof(N), sizeof(N), no_fill);  // It vectorises.
-      } else {
-        loop(strides[0], strides[2], no_fill);
       }
     }
   }

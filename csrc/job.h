@@ -13,6 +13,7 @@ enum class Kind {
   kRamp,         // target, edge, distance from the edge, end. The parameter is the width.
   kMean,         // target, which has a stride of 0 along `axis`, and source
   kAffine,       // target, crossings, cells, factor, any fill. The parameter is 1 to conjugate.
+  kSlices,       // No step: the others run once for each cell of its box. A view moves its buffer.
 };
 
 // Position i of the box is cell `first + i` of `size`, unless segments say otherwise.

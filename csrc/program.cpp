@@ -8,6 +8,7 @@ namespace {
 constexpr Index kMaxBuffers = 1 << 20, kMaxCount = 64;
 constexpr Index kMaxPacketBytes = 4096;  // A longer stretch stays a loop, so that threads share it.
 constexpr Index kThin = 16;              // A wider border is worth the setup of a copy of its own.
+constexpr Index kSlicesPerThread = 4;    // With fewer, the threads share each slice instead.
 
 class Reader {
  public:
@@ -26,7 +27,7 @@ class Reader {
   }
 
   Job job() {
-    Job job{Kind(within(0, int(Kind::kAffine))), within(0, 1) == 1, int(within(-1, kMaxRank)),
+    Job job{Kind(within(0, int(Kind::kSlices))), within(0, 1) == 1, int(within(-1, kMaxRank)),
             any()};
     job.lengths.resize(within(job.axis + 1, kMaxRank - 1));
     for (Index& length : job.lengths) length = within(0, kLimit);
@@ -156,6 +157,10 @@ Program::Program(const Index* code, const Index* end, std::shared_ptr<const std:
   bool can_join = false;
   while (!reader.is_done()) {
     Job job = reader.job();
+    if (job.kind == Kind::kSlices) {
+      slices_ = std::move(job);
+      continue;
+    }
     can_join &= job.joins;
     if (std::count(job.lengths.begin(), job.lengths.end(), 0)) continue;
     const bool is_thin = job.axis >= 0 && job.lengths[job.axis] <= kThin && job.views.size() == 2 &&
@@ -182,6 +187,7 @@ Program::Program(const Index* code, const Index* end, std::shared_ptr<const std:
     can_join = true;
   }
 
+  if (!slices_.views.empty()) repeat_over_slices();
   const Needs::Need& own = needs.all[0];
   require(Index(constants->size()) >= item_ && !own.is_written &&
               (!own.is_used || Extent{0, Index(constants->size())}.holds(own.extent)),
@@ -189,6 +195,19 @@ Program::Program(const Index* code, const Index* end, std::shared_ptr<const std:
   for (size_t buffer = passed_in + 1; buffer < needs.all.size(); ++buffer) {
     require(!needs.all[buffer].is_used || needs.all[buffer].extent.low >= 0,
             "the job reaches outside its scratch");
+  }
+}
+
+void Program::repeat_over_slices() {
+  require(needs.all.size() <= kMaxCount + 1, "too many buffers for slices");
+  for (const Index length : slices_.lengths) slice_count_ = checked_product(slice_count_, length);
+  require(slice_count_ > 0, "there are no slices");
+  bytes = checked_product(bytes, slice_count_);
+  for (const View& view : slices_.views) {
+    require(size_t(view.buffer) < needs.all.size(), "slices move a buffer that is not there");
+    for (size_t a = 0; a < view.axes.size(); ++a) {
+      needs.all[view.buffer].extent.stretch(slices_.lengths[a], view.axes[a].stride);
+    }
   }
 }
 
@@ -233,7 +252,8 @@ std::vector<std::shared_ptr<const Copy>> Program::count_run() {
   for (Pass& pass : passes_) {
     CopyPass* copy = std::get_if<CopyPass>(&pass);
     if (!copy) continue;
-    if (copy->rows_before_tables >= 0 && (copy->rows_before_tables -= copy->job->rows) < 0) {
+    const Index rows = copy->job->rows * slice_count_;
+    if (copy->rows_before_tables >= 0 && (copy->rows_before_tables -= rows) < 0) {
       copy->job = std::make_shared<const Copy>(copy->job->geometry, item_, kernels_, true);
     }
     copies.push_back(copy->job);
@@ -243,6 +263,24 @@ std::vector<std::shared_ptr<const Copy>> Program::count_run() {
 
 void Program::run(char* const* buffers, const std::vector<std::shared_ptr<const Copy>>& copies,
                   Team team) const {
+  if (slice_count_ == 1) return run_passes(buffers, copies, team);
+  const bool has_enough = slice_count_ >= kSlicesPerThread * team.threads;
+  const auto run_slice = [&](Index slice) {
+    char* moved[kMaxCount + 1];
+    std::copy_n(buffers, needs.all.size(), moved);
+    for (size_t a = slices_.lengths.size(); a-- > 0; slice /= slices_.lengths[a]) {
+      for (const View& view : slices_.views) {
+        char*& at = moved[view.buffer];
+        if (at) at += slice % slices_.lengths[a] * view.axes[a].stride;
+      }
+    }
+    run_passes(moved, copies, has_enough ? Team{1, false} : team);
+  };
+  parallel_for(slice_count_, bytes, has_enough ? team : Team{1, false}, std::cref(run_slice));
+}
+
+void Program::run_passes(char* const* buffers,
+                         const std::vector<std::shared_ptr<const Copy>>& copies, Team team) const {
   auto next_copy = copies.begin();
   for (const Pass& pass : passes_) {
     if (const CopyPass* copy = std::get_if<CopyPass>(&pass)) {

@@ -59,10 +59,15 @@ class Program {
  private:
   void add_copy(Job& job, Index rows_before_tables);
   void add_sum(Job& job, int format);
+  void repeat_over_slices();
+  void run_passes(char* const* buffers, const std::vector<std::shared_ptr<const Copy>>& copies,
+                  Team team) const;
 
   const Kernels& kernels_;
   Index item_ = 0;
   std::vector<Pass> passes_;
+  Job slices_{};
+  Index slice_count_ = 1;
 };
 
 // The memory of one run. `find(i, need)` gives the i-th array that is passed in.

@@ -73,7 +73,7 @@ void Sweep::add(const Job& job, Needs& needs) {
   const Index row = rank ? job.lengths.back() : 1;
   bytes += checked_product(cells / row, std::max(checked_product(row, item_), kRowBytes));
 
-  Block block{job.kind, job.axis, job.parameter, {}, {}};
+  Block block{job.kind, job.axis, job.parameter, {}, {}, {}, {}};
   block.operands.reserve(views);
   for (const View& view : job.views) block.operands.push_back({view.buffer, view.offset, {}});
   cut(job, 0, block, needs);
@@ -90,7 +90,13 @@ void Sweep::cut(const Job& job, size_t axis, const Block& outer, Needs& needs) {
       for (size_t a = 0; a < rank; ++a) extent.stretch(outer.lengths[a], operand.strides[a]);
       needs.add(operand.buffer, operand.offset, extent, &operand == &outer.operands[0]);
     }
-    return blocks_.push_back(outer);
+    Block& block = blocks_.emplace_back(outer);
+    if (task_axis_ < 0) {
+      Loop loops[kMaxAxes];
+      block.nest = make_loops(block, 1, loops);
+      block.loops.assign(loops, loops + block.nest.rank);
+    }
+    return;
   }
   const Index length = job.lengths[axis];
   for (Index position = 0; position < length;) {
@@ -109,21 +115,12 @@ void Sweep::cut(const Job& job, size_t axis, const Block& outer, Needs& needs) {
   }
 }
 
-void Sweep::run_block(const Block& block, Range range, char* const* buffers) const {
-  Loop loops[kMaxAxes];
+Sweep::Nest Sweep::make_loops(const Block& block, Index tile, Loop* loops) const {
   const int views = int(block.operands.size());
-  Plane plane;
-  plane.views = views;
-  for (int v = 0; v < views; ++v) {
-    const Operand& operand = block.operands[v];
-    plane.at[v] = buffers[operand.buffer] + operand.offset;
-    if (task_axis_ >= 0) plane.at[v] += range.begin * operand.strides[task_axis_];
-  }
-
   // Axes that follow each other in memory, in every view, become one loop.
   int rank = 0;
   for (int axis = 0; axis < int(lengths_.size()); ++axis) {
-    Index count = axis == task_axis_ ? range.end - range.begin : block.lengths[axis];
+    Index count = axis == task_axis_ ? tile : block.lengths[axis];
     if (count == 1 || (block.kind == Kind::kMean && axis == block.axis)) continue;
     bool merges = rank > 0;
     for (int v = 0; v < views && merges; ++v) {
@@ -144,7 +141,20 @@ void Sweep::run_block(const Block& block, Range range, char* const* buffers) con
   for (int level = rank - 2; level >= 0 && loops[inner].count < kLongLoop; --level) {
     if (loops[level].count > loops[inner].count) inner = level;
   }
-  const int second = inner == rank - 1 ? rank - 2 : rank - 1;
+  return {rank, inner, inner == rank - 1 ? rank - 2 : rank - 1, packet};
+}
+
+void Sweep::run_block(const Block& block, Nest nest, const Loop* loops, Index begin,
+                      char* const* buffers) const {
+  const int views = int(block.operands.size()), rank = nest.rank;
+  const int inner = nest.inner, second = nest.second;
+  Plane plane;
+  plane.views = views;
+  for (int v = 0; v < views; ++v) {
+    const Operand& operand = block.operands[v];
+    plane.at[v] = buffers[operand.buffer] + operand.offset;
+    if (task_axis_ >= 0) plane.at[v] += begin * operand.strides[task_axis_];
+  }
   static constexpr Loop kOnce{1, {}};
   plane.cells = inner < 0 ? &kOnce : &loops[inner];
   plane.lines = second < 0 ? &kOnce : &loops[second];
@@ -162,12 +172,13 @@ void Sweep::run_block(const Block& block, Range range, char* const* buffers) con
       const Stream stream{plane.at[1] + line * lines.strides[1], cells.strides[1],
                           plane.at[0] + line * lines.strides[0], cells.strides[0], cells.count};
       if (block.kind == Kind::kCopy) {
-        copy_packets(stream, packet);
+        copy_packets(stream, nest.packet);
       } else {
         computed.mean(stream, block.operands[1].strides[block.axis], block.lengths[block.axis]);
       }
     }
   };
+  if (rank <= 2) return run_plane();
   Index positions[kMaxAxes] = {};
   for (int level = 0; level >= 0;) {
     run_plane();
@@ -183,7 +194,11 @@ void Sweep::run_block(const Block& block, Range range, char* const* buffers) con
 }
 
 void Sweep::run(char* const* buffers, Team team) const {
-  const Index length = task_axis_ < 0 ? 1 : lengths_[task_axis_], slice = bytes / length + 1;
+  if (task_axis_ < 0) {
+    for (const Block& block : blocks_) run_block(block, block.nest, block.loops.data(), 0, buffers);
+    return;
+  }
+  const Index length = lengths_[task_axis_], slice = bytes / length + 1;
   // All blocks of a tile run while it is in cache. Lines stay long, even if tiles are cut along
   // them.
   const bool cuts_lines = task_axis_ >= int(lengths_.size()) - 2;
@@ -194,7 +209,9 @@ void Sweep::run(char* const* buffers, Team team) const {
     const Index end = std::min(task * each + each, length);
     for (Index begin = task * each; begin < end; begin += tile) {
       for (const Block& block : blocks_) {
-        run_block(block, {begin, std::min(begin + tile, end)}, buffers);
+        Loop loops[kMaxAxes];
+        const Nest nest = make_loops(block, std::min(tile, end - begin), loops);
+        run_block(block, nest, loops, begin, buffers);
       }
     }
   };

@@ -28,15 +28,24 @@ class Sweep {
     int buffer;
     Index offset, strides[kMaxAxes];
   };
+  // A block's loops. A kernel runs two of them, `inner` and `second`, which may be -1.
+  struct Nest {
+    int rank, inner, second;
+    Index packet;
+  };
   struct Block {
     Kind kind;
     int axis;
     Index parameter, lengths[kMaxAxes];
     std::vector<Operand> operands;
+    Nest nest;  // With its loops, if there is no task axis, so that every run has the same.
+    std::vector<Loop> loops;
   };
 
   void cut(const Job& job, size_t axis, const Block& block, Needs& needs);
-  void run_block(const Block& block, Range range, char* const* buffers) const;
+  Nest make_loops(const Block& block, Index tile, Loop* loops) const;
+  void run_block(const Block& block, Nest nest, const Loop* loops, Index begin,
+                 char* const* buffers) const;
 
   Index item_;
   int format_;

@@ -174,13 +174,14 @@ def view(buffer, *, stride=4, size=4, first=0, offset=0, segments=()):
     return code
 
 
-COPY, ADJOINT_SUM, WEIGHTED_SUM, RAMP, MEAN = range(5)
+COPY, ADJOINT_SUM, WEIGHTED_SUM, RAMP, MEAN, AFFINE, SLICES = range(7)
 ONE = view(-1, stride=0, offset=4)
 
 
-def program(kind, *views, axis=-1, length=4):
+def program(kind, *views, axis=-1, length=4, slices=0):
     """One job on four float32 cells, with two buffers passed in."""
     code = [4, 2, 2, 0, kind, 0, axis, 1, 1, length, len(views), *itertools.chain(*views)]
+    code += [SLICES, 0, -1, 0, 1, slices, 2, *view(0), *view(1)] if slices else []
     return _native.Program(code, np.array([0, 1], "f4").tobytes(), "baseline")
 
 
@@ -218,7 +219,10 @@ def test_a_bad_view_is_refused(kind, bad):
     "make",
     [
         lambda: _native.Program([4, 2], bytes(4), "baseline"),
-        lambda: program(5, view(1), view(0)),
+        lambda: program(7, view(1), view(0)),
+        lambda: program(AFFINE, view(1), view(0)),
+        lambda: program(SLICES, view(1), view(0), length=0),
+        lambda: program(SLICES, view(9), view(0)),
         lambda: program(COPY, view(1)),
         lambda: program(COPY, view(1), view(0)[:-1]),
         lambda: program(COPY, view(-1, size=2), view(0), length=2),
@@ -243,6 +247,8 @@ def test_a_bad_program_is_refused(make):
         (program(ADJOINT_SUM, view(1), view(0)), [1, 2, 4, 9]),
         (program(WEIGHTED_SUM, view(1), *[view(0), ONE] * 2), [2, 4, 8, 18]),
         (program(RAMP, view(1), ONE, ONE, view(0)), [1, 2, 4, 9]),
+        (program(AFFINE, view(1), ONE, view(0), ONE, ONE), [2, 3, 5, 10]),
+        (program(COPY, view(1), view(0), length=1, slices=4), [1, 2, 4, 9]),
         (program(MEAN, view(1, stride=0, offset=12), view(0), axis=0), [0, 0, 0, 4]),
     ],
 )

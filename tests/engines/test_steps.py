@@ -9,12 +9,13 @@ import torch
 from effort import examples
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import LINEAR, distinct, jobs
+from jobs import LINEAR, distinct, grid_jobs, jobs, relaid
 from libraries import assert_close, assert_same
 
-from anypad import Dirichlet, Pole, pad, pad_adjoint
+from anypad import Dirichlet, HEALPix, Pole, fill_halo, pad, pad_adjoint
 from anypad._api.explaining import steps_of
 from anypad._backends.numpy.backend import NUMPY
+from anypad._engines.native import slices
 from anypad._engines.portable.functional import Functional
 from anypad._engines.portable.held import Held
 from anypad._spec.modes.base import Map, Term
@@ -80,6 +81,30 @@ def test_the_steps_of_any_call_on_each_engine(setting, job, dtype):
     for expected, *others in zip(*results, strict=True):
         for found in others:
             assert_close(found, expected, 1e-5 if dtype == "f4" else 1e-12)
+
+
+@examples(3)
+@given(jobs(LINEAR, ranks=(2, 4), widths=(-2, 4)) | grid_jobs(LINEAR), st.data())
+def test_a_job_cut_into_slices_gives_the_same_values(setting, monkeypatch, job, data):
+    x, y, results = data.draw(relaid(job.data())), data.draw(relaid(job.upstream())), []
+    for least in (2**40, 1):
+        monkeypatch.setattr(slices, "_MIN_SLICE_BYTES", least)
+        monkeypatch.setattr(slices, "_MIN_STRIDE_BYTES", least)
+        setting("engine", "native")
+        results.append((pad(x, job.widths, job.modes), pad_adjoint(y, job.widths, job.modes)))
+    assert_same(results[0][0], results[1][0])
+    assert_close(results[0][1], results[1][1], 1e-14)
+
+
+def test_threads_share_the_slices_of_a_large_job(mutable, setting):
+    x, signs = distinct((24, 5, 48, 48), 0, "f4"), np.resize([1, -1], (5, 1, 1))
+    for mode in (HEALPix(0), [Pole(-1, sign=signs), "wrap"], Dirichlet(x[:, :, :1, :1])):
+        results = []
+        for engine in ("native", "portable"):
+            setting("engine", engine)
+            y = pad(mutable(x), 3, mode, axes=(2, 3))
+            results.append(pad_adjoint(fill_halo(y, 4, mode, axes=(2, 3)), 3, mode, axes=(2, 3)))
+        assert_close(*results, 1e-6)
 
 
 @pytest.mark.parametrize("order", [*itertools.permutations(range(3))])

@@ -11,7 +11,7 @@ from typing import Any
 
 from anypad import _native
 from anypad._api.families import Family, family_of
-from anypad._api.requests import Arguments, Reader, plan_call, prepare
+from anypad._api.requests import Arguments, Reader, plan_call, prepare, read_halo
 from anypad._api.splitting import KINDS, factors_among
 from anypad._api.templates import Replay
 from anypad._backends import recognise
@@ -51,7 +51,9 @@ def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) ->
     cells: Sequence[Any] = ()
     if family is not None and not fills:
         replay = family.replay(arguments, sizes, signature[1:], fills)
-    elif family is not None and (adopted := family.adopt(x, fills)):
+    elif family is not None and (
+        adopted := family.adopt(x, fills, out is not None or read is read_halo)
+    ):
         cells, layouts = adopted
         replay_key = read, signature, form, sizes, layouts  # It serves other values of the fills.
         replay = _calls.get(replay_key)

@@ -48,7 +48,9 @@ class Family:
         self.kit, self.stride_unit = context.backend.toolkit(x), context.memory.stride_unit(x)
         self.tapes, self.count = _native.Templates(), 0
 
-    def adopt(self, x: Array, fills: Sequence[Any]) -> tuple[list[Any], tuple[Shape, ...]] | None:
+    def adopt(
+        self, x: Array, fills: Sequence[Any], is_in_place: bool
+    ) -> tuple[list[Any], tuple[Shape, ...]] | None:
         """Each fill's buffer, and its shape and strides. None if the ordinary way must see one."""
         cells: list[Any] = []
         layouts: tuple[Shape, ...] = ()
@@ -57,7 +59,7 @@ class Family:
             for index, fill in enumerate(fills):
                 if type(fill) in (float, int) and kit.info.kind != "other":
                     fill = read_number(fill, kit.info)
-                else:
+                elif is_in_place or not self._is_like(fill, x):  # The copy is safe from the output.
                     fill = read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
                 if is_number(fill):
                     cells.append(engine.fill_bytes(fill))
@@ -73,6 +75,11 @@ class Family:
         except (TypeError, ValueError):
             return None
         return cells, layouts
+
+    def _is_like(self, fill: Any, x: Array) -> bool:
+        signature: Any = self.context.backend.signature
+        found = signature(fill) if type(fill) is type(x) else None
+        return found is not None and bool(found[0] == signature(x)[0])
 
     def replay(
         self, arguments: Arguments, sizes: bytes, layouts: tuple[Shape, ...], fills: Sequence[Any]

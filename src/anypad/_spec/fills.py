@@ -164,6 +164,8 @@ def read_values(fill: Any, dtype: DType) -> np.ndarray:
         raise ValueError("a fill cannot be masked: constant cells are always unmasked")
     refuse_own_arithmetic(fill if isinstance(fill, (list, tuple)) else [fill], "the fill")
     values = np.asarray(fill)
+    if values.dtype.kind in "fc" and values.dtype.name == dtype.name:
+        return values  # It holds them already.
     if values.dtype.kind == "V" and np.can_cast(values.dtype, np.float64):
         values = values.astype(np.float64)  # bfloat16 and its kin, which NumPy gets from JAX.
     if values.dtype.kind not in "biufc":

@@ -134,7 +134,8 @@ class TorchBackend(Backend):
         if not (is_plain(fill) and fill.is_cpu):
             return None
         is_narrow = fill.is_floating_point() and fill.itemsize < 4
-        return (fill.float() if is_narrow else fill.clone()).numpy(force=True)  # type: ignore[no-any-return]
+        values = fill.detach().float() if is_narrow else fill.detach().resolve_conj().resolve_neg()
+        return np.from_dlpack(values)  # `numpy()` would bar the tensor from being resized.
 
     def from_host(self, values: np.ndarray, kit: Toolkit) -> Array:
         native = values.astype(values.dtype.newbyteorder("="), order="C")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from anypad._engines.base import Memory
+from anypad._engines.native.slices import first_slice, sliced_axes
 from anypad._spec.modes.cycles import period_of
 from anypad._spec.plan import Border
 from anypad._steps.kinds import (
@@ -26,11 +27,12 @@ from anypad._steps.kinds import (
     Transposed,
     step_of,
 )
+from anypad._steps.schedule import zero_of
 from anypad._toolkit import DType, resized
 from anypad._types import Box, Span
 
 FORMATS = ("float16", "bfloat16", "float32", "float64")
-_COPY, _ADJOINT_SUM, _WEIGHTED_SUM, _RAMP, _MEAN, _AFFINE = range(6)
+_COPY, _ADJOINT_SUM, _WEIGHTED_SUM, _RAMP, _MEAN, _AFFINE, _SLICES = range(7)
 _WEIGHT_BLOCK = 64  # Tables of weights grow by this much, so that one serves many widths.
 
 # A copy gets shuffle tables once it has written this many rows, in one run or in several.
@@ -50,6 +52,9 @@ def encode(
     name = float_name(dtype)
     writer = _Writer(memory, dtype, itemsize)
     code = [itemsize, FORMATS.index(name) if name in FORMATS else -1, buffers, ROWS_BEFORE_TABLES]
+    if axes := sliced_axes(actions, memory, itemsize):
+        code += writer.slices(actions, axes)
+        actions = [first_slice(action, axes) for action in actions]
     for previous, action in zip([None, *actions], actions, strict=False):
         code += writer.job(action, previous is not None and _run_together(previous, action))
     return code, bytes(writer.constants)
@@ -89,6 +94,24 @@ class _Writer:
     def __init__(self, memory: Memory, dtype: DType, itemsize: int) -> None:
         self.memory, self.dtype = memory, dtype
         self.constants = bytearray(itemsize)  # Buffer ZERO comes first.
+
+    def slices(self, actions: Sequence[Action], axes: Sequence[int]) -> list[int]:
+        """The job that moves each buffer from one slice to the next."""
+        steps = [*map(step_of, actions)]
+        reads = [read for step in steps for read in (Read(step.target), *step.reads)]
+        buffers = {ZERO: zero_of(len(steps[0].box)), **{r.buffer.number: r.buffer for r in reads}}
+        code = [_SLICES, 0, -1, 0, len(axes), *[steps[0].shape[a] for a in axes], len(buffers)]
+        for number, buffer in buffers.items():
+            code += [number, 0]
+            for axis in axes:
+                moves = buffer.box[axis] is not None
+                code += [
+                    self.memory.strides[number][axis - len(buffer.box)] if moves else 0,
+                    0,
+                    0,
+                    0,
+                ]
+        return code
 
     def job(self, action: Action, joins: bool) -> list[int]:
         step, parameter = step_of(action), 0
