@@ -24,6 +24,12 @@ from anypad import (
 from benchmarks.cases import Case
 from benchmarks.timing import duration, header, race, row, times
 
+
+def signed(signs: object) -> list[Reflect]:
+    return [Reflect(-1), Reflect(signs), Reflect(signs)]
+
+
+WITH_ARRAY = "Reflect with one sign per plane"
 SIGNS = np.resize(np.float32([1, -1]), (128, 1, 1))
 MODES = {
     "circular": "circular",
@@ -41,7 +47,7 @@ MODES = {
     "antiperiodic": "antiperiodic",
     "Circular with a factor and an offset": Circular(0.9, 1.0),
     "Symmetric with sign -1": Symmetric(-1),
-    "Reflect with an array of signs": [Reflect(-1), Reflect(SIGNS), Reflect(SIGNS)],
+    WITH_ARRAY: signed(SIGNS),
     "NorthFold, with two circular axes": ["circular", Sides(0, NorthFold(2, "T")), "circular"],
     "LinearRamp": LinearRamp(),
     "mean": "mean",
@@ -52,13 +58,13 @@ def modes() -> None:
     x = Case("field", (128, 128, 128), ()).data()
     header("128^3 by 2: time over circular's", "Mode", "Array", "Tensor", "Adjoint of an array")
     jobs = [
-        (anypad.pad, x),
-        (anypad.pad, torch.from_numpy(x)),
-        (anypad.pad_adjoint, anypad.pad(x, 2)),
+        (anypad.pad, x, MODES),
+        (anypad.pad, torch.from_numpy(x), MODES | {WITH_ARRAY: signed(torch.from_numpy(SIGNS))}),
+        (anypad.pad_adjoint, anypad.pad(x, 2), MODES),
     ]
     columns = [
-        race({name: partial(function, data, 2, mode) for name, mode in MODES.items()}, 21)
-        for function, data in jobs
+        race({name: partial(function, data, 2, mode) for name, mode in each.items()}, 21)
+        for function, data, each in jobs
     ]
     for name in MODES:
         row(name, *[f"{times(c[name] / c['circular'])} ({duration(c[name])})" for c in columns])

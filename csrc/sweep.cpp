@@ -9,7 +9,8 @@ namespace {
 
 constexpr Index kLongLoop = 16;
 constexpr Index kTileBytes = 24 << 10;
-constexpr Index kRowBytes = 32;  // The least that a row costs, however short it is.
+constexpr Index kBlockBytes = 4 << 10;  // Of a tile, on average, to repay starting each block.
+constexpr Index kRowBytes = 32;         // The least that a row costs, however short it is.
 
 // The run that covers a position of a view, from that position on.
 Run run_at(const ViewAxis& axis, Index position, Index length) {
@@ -202,8 +203,9 @@ void Sweep::run(char* const* buffers, Team team) const {
   // All blocks of a tile run while it is in cache. Lines stay long, even if tiles are cut along
   // them.
   const bool cuts_lines = task_axis_ >= int(lengths_.size()) - 2;
+  const Index tile_bytes = std::max(kTileBytes, Index(blocks_.size()) * kBlockBytes);
   const Index tile =
-      std::max(kTileBytes / slice, cuts_lines ? std::min(length / 8, kLongLoop) : 0) + 1;
+      std::max(tile_bytes / slice, cuts_lines ? std::min(length / 8, kLongLoop) : 0) + 1;
   const Index each = (kTaskBytes / slice / tile + 1) * tile;
   const auto run_task = [&](Index task) {
     const Index end = std::min(task * each + each, length);
