@@ -73,8 +73,8 @@ def test_page(page, cli, request):
 def test_the_reference_lists_every_name():
     listed = set()
     for line in (ROOT / "docs/api.md").read_text().partition("## Environment")[0].splitlines():
-        # A name counts where it opens a piece of code, in a table's first column or as a mode.
-        cell = line.split("|")[1] if line.startswith("| `") else line * ("mode classes" in line)
+        # A name counts where it opens a piece of code, in a table's first column.
+        cell = line.split("|")[1] if line.startswith("| `") else ""
         names = re.findall(r"(?:^|\s)`(?:anypad\.\w+\.)?(\w+)[`(]", cell)
         ranks = ["1d", "2d", "3d"] if "each `1d`, `2d` and `3d`" in cell else [""]
         listed |= {name + rank for name in names for rank in ranks}

@@ -1,12 +1,14 @@
 """The examples do what they say."""
 
+import healpy
 import numpy as np
 import pytest
 import zarr
 from jobs import distinct
 from libraries import assert_close, assert_same
 
-from examples import advection, demo, heat, patches, periodic_filter
+from anypad import Faces, HEALPix, pad
+from examples import advection, bands, demo, faces, heat, patches, periodic_filter, sphere
 
 
 def test_the_demo():
@@ -28,6 +30,40 @@ def test_only_zero_padding_errs_at_the_border():
     zeros, circular = (advection.error_by_distance(mode, 200) for mode in ("zeros", "circular"))
     assert zeros[0] > 3 * zeros[-1]
     assert max(circular) < 1.2 * min(circular) < zeros[0] / 3
+
+
+def test_the_bands_are_the_known_ones():
+    wavenumbers = np.linspace(-np.pi, np.pi, 7)
+    errors = [
+        np.abs(bands.exact_cosine(bands.bands(wavenumbers, n)) - np.cos(wavenumbers)[:, None]).max()
+        for n in (100, 200)
+    ]
+    assert errors[1] < 0.002 and 3.5 < errors[0] / errors[1] < 4.5
+
+
+def test_the_spheres_pixels_lie_where_healpy_has_them():
+    expected = np.stack(healpy.pix2vec(sphere.N, HEALPix.indices(sphere.N)), -1)
+    assert_close(sphere.POINTS, expected.astype("f4"), 1e-6)
+
+
+@pytest.mark.slow
+def test_only_zero_padding_shows_the_edges_of_the_equators_faces():
+    def edge_over_middle(errors):
+        return errors[4:8, -1, 2:-2].mean() / errors[4:8, 4:-4, 4:-4].mean()
+
+    zeros, converted = (sphere.errors(is_spherical, 300) for is_spherical in (False, True))
+    assert edge_over_middle(zeros) > 2 and edge_over_middle(converted) < 1.4
+
+
+def test_three_of_eccos_tiles_meet_only_round_the_arctic():
+    padded = pad(np.ones((13, 2, 2)), 1, Faces(0, faces.ECCO, corners=5), axes=(1, 2))
+    assert (padded == 5).sum((1, 2)).tolist() == [0, 0, 2, 0, 0, 2, 4, 2, 0, 0, 2, 0, 0]
+    assert np.flatnonzero((padded == 0).any((1, 2))).tolist() == [0, 3, 9, 12]
+
+
+@pytest.mark.parametrize(("name", "count"), [("healpix", 12), ("cubes", 18), ("ecco", 13)])
+def test_each_face_is_drawn(name, count):
+    assert len(faces.picture(name).axes) == count
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
