@@ -8,12 +8,13 @@ step, whose track along the face axis names them.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 from anypad._spec.modes.cycles import Cycle, Run, cell_at
 from anypad._spec.modes.grids import FaceGrid, Neighbour, Region, Wedge
 from anypad._spec.plan import Border
-from anypad._steps.kinds import Buffer, Copy, FaceSum, Read, Segment, Step, Track
+from anypad._steps.face_sources import FaceSources
+from anypad._steps.kinds import Buffer, Copy, FaceSum, Read, Segment, Step
 from anypad._steps.tracks import segment_of
 from anypad._symbolic import minimum
 from anypad._toolkit import resized
@@ -23,22 +24,8 @@ _MAX_FACES = 32  # Of one step. An engine lists the runs of its track.
 Sides = tuple[Border | None, Border | None]  # The borders that a box lies in, by axis of the plane.
 
 
-class Sources(Protocol):
-    """Where a border's steps find their cells."""
-
-    def data(
-        self, box: Box, tracks: tuple[Track, ...], order: Shape | None, edge: tuple[int, bool]
-    ) -> Read:
-        """All that the tracks read lies near `edge`: an axis of the data, and whether its end."""
-
-    def fill(self, field: str) -> Read: ...
-
-    def joined(self, steps: Sequence[Step], axis: int) -> Read:
-        """What some steps write, side by side along an axis."""
-
-
 class FaceBorder:
-    def __init__(self, border: Border, shape: Shape, target: Buffer, sources: Sources) -> None:
+    def __init__(self, border: Border, shape: Shape, target: Buffer, sources: FaceSources) -> None:
         assert isinstance(border.mode, FaceGrid)
         self.border, self.shape, self.target, self.sources = border, shape, target, sources
         self.grid: FaceGrid = border.mode

@@ -11,7 +11,7 @@ So the work follows the box, and never the array. Nothing here branches on a sym
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 from anypad._spec.fills import Fills, fill_spans, is_zero, shape_of
@@ -19,7 +19,8 @@ from anypad._spec.modes.base import Interpolation, Map, Reduction
 from anypad._spec.modes.copying import CIRCULAR, REPLICATE
 from anypad._spec.modes.cycles import Run, cell_at
 from anypad._spec.modes.grids import FaceGrid
-from anypad._spec.plan import Axis, Border, Plan
+from anypad._spec.plan import Border, Plan
+from anypad._steps.face_sources import FaceSources
 from anypad._steps.faces import FaceBorder
 from anypad._steps.kinds import (
     FIRST_FILL,
@@ -37,9 +38,10 @@ from anypad._steps.kinds import (
     X,
     Y,
 )
+from anypad._steps.reaches import Reaches, box_of, padded_before, reaches_of
 from anypad._steps.tracks import hull, segment_of
 from anypad._toolkit import resized
-from anypad._types import Box, Shape, Span
+from anypad._types import Box, Span
 
 
 def schedule(
@@ -59,7 +61,7 @@ def schedule(
     engine needs that cannot assign to a part of an array.
     """
     scheduler = _Scheduler(plan, fills, operands, fuses, is_halo, concatenates)
-    scheduler.write(input_of(plan), output_of(plan), _reaches(plan), has_data=is_halo)
+    scheduler.write(input_of(plan), output_of(plan), reaches_of(plan), has_data=is_halo)
     return scheduler.steps
 
 
@@ -73,46 +75,6 @@ def output_of(plan: Plan) -> Buffer:
 
 def zero_of(rank: int) -> Buffer:
     return Buffer(ZERO, "fill", (None,) * rank)
-
-
-@dataclass(frozen=True)
-class _Reach:
-    """What is wanted of one axis: a span, which is some data with borders around it."""
-
-    axis: Axis
-    span: Span
-    inner: Span
-    borders: tuple[Border, ...] = ()
-    is_narrowed: bool = False
-
-    def unpadded(self) -> "_Reach":
-        return _Reach(self.axis, self.inner, self.inner, (), self.is_narrowed)
-
-    def narrowed(self, span: Span) -> "_Reach":
-        return _Reach(self.axis, span, span, (), True)
-
-    @property
-    def has_all_data(self) -> bool:
-        return self.axis.is_symbolic or not (self.is_narrowed or self.axis.crops)
-
-    def holds(self, span: Span) -> bool:
-        return self.inner[0] <= span[0] and span[1] <= self.inner[1]
-
-
-_Reaches = tuple[_Reach, ...]
-
-
-def _reaches(plan: Plan) -> _Reaches:
-    return tuple(_Reach(axis, axis.span, axis.inner, axis.borders) for axis in plan.axes)
-
-
-def _box(reaches: _Reaches) -> Box:
-    return tuple(reach.span for reach in reaches)
-
-
-def _padded_before(reaches: _Reaches, axis: int) -> _Reaches:
-    """The box that a buffer holds when the turn of `axis` comes."""
-    return (*reaches[:axis], *[reach.unpadded() for reach in reaches[axis:]])
 
 
 class _Scheduler:
@@ -137,11 +99,11 @@ class _Scheduler:
         self.buffers += 1
         return Buffer(self.buffers - 1, self.role, box)
 
-    def write(self, x: Buffer, target: Buffer, reaches: _Reaches, has_data: bool = False) -> None:
+    def write(self, x: Buffer, target: Buffer, reaches: Reaches, has_data: bool = False) -> None:
         """Adds the steps that write a box of the extension of `x`."""
         done = 0 if has_data else self.start(x, target, reaches)
         for reach in reaches[done:]:
-            across = _padded_before(reaches, reach.axis.number) if reach.borders else ()
+            across = padded_before(reaches, reach.axis.number) if reach.borders else ()
             sides: list[Step] = []
             for border in reach.borders:
                 if sides and _share_a_summary(reach.borders) and sides[0].border:
@@ -151,7 +113,7 @@ class _Scheduler:
                     sides += self.border_steps(x, target, across, border, target)
             self.steps += sides  # After the sources of both, so that they are neighbours.
 
-    def start(self, x: Buffer, target: Buffer, reaches: _Reaches) -> int:
+    def start(self, x: Buffer, target: Buffer, reaches: Reaches) -> int:
         """Adds the first step, and returns how many of the leading axes it finishes."""
         if not self.fuses or 0 in x.shape:
             self.steps.append(Copy(target, tuple(reach.inner for reach in reaches), (Read(x),)))
@@ -173,10 +135,10 @@ class _Scheduler:
                     )
                 segments = [*segments, segment] if border.is_after else [segment, *segments]
             tracks.append((number, tuple(segments)))
-        self.steps.append(Copy(target, _box(reaches), (Read(x, tuple(tracks)),)))
+        self.steps.append(Copy(target, box_of(reaches), (Read(x, tuple(tracks)),)))
         return done
 
-    def fusable(self, reaches: _Reaches) -> tuple[int, list[Buffer]]:
+    def fusable(self, reaches: Reaches) -> tuple[int, list[Buffer]]:
         """How many of the leading axes one copy can finish, and the fills that it needs."""
         fills: list[Buffer] = []
         for count, reach in enumerate(reaches):
@@ -193,11 +155,11 @@ class _Scheduler:
         return len(reaches), fills
 
     def border_steps(
-        self, x: Buffer, target: Buffer, across: _Reaches, border: Border, held: Buffer | None
+        self, x: Buffer, target: Buffer, across: Reaches, border: Border, held: Buffer | None
     ) -> list[Step]:
         """The steps that write one border. `held` has the box `across`, if any buffer does."""
         mode, axis = border.mode, border.axis
-        box = resized(_box(across), axis, border.span)
+        box = resized(box_of(across), axis, border.span)
         where = axis, border.is_after, border.spare
         spans = zip(box, across, strict=True)
         if any(not reach.axis.is_symbolic and start == stop for (start, stop), reach in spans):
@@ -206,7 +168,7 @@ class _Scheduler:
             summary = Read(self.summary(x, across, border, held))
             return [Copy(target, box, (summary,), *where, border)]
         if isinstance(mode, FaceGrid):
-            sources, rows = _FaceSources(self, x, across, border, held), across[mode.plane[0]]
+            sources, rows = FaceSources(self, x, across, border, held), across[mode.plane[0]]
             faces = FaceBorder(border, self.plan.shape, target, sources)
             bands = faces.bands(box, rows.inner, rows.borders)
             if held is not None and not self.concatenates:
@@ -238,7 +200,7 @@ class _Scheduler:
         )
         return [kind(target, box, tuple(reads), *where, border)]
 
-    def read(self, x: Buffer, across: _Reaches, box: Box, read: Read, held: Buffer | None) -> Read:
+    def read(self, x: Buffer, across: Reaches, box: Box, read: Read, held: Buffer | None) -> Read:
         """Finds or makes the cells of a read of the extension. Each track has one segment."""
         tracks = [(read.source_axis(axis), segments[0]) for axis, segments in read.tracks]
         if held is not None and all(
@@ -257,11 +219,11 @@ class _Scheduler:
             (start, stop), (first, last) = segment.span, sources[axis].span
             if not across[axis].axis.is_symbolic and last - first > stop - start:
                 return self.read_by_runs(x, across, box, read, index)
-        scratch = self.scratch(_box(sources))
+        scratch = self.scratch(box_of(sources))
         self.write(x, scratch, sources)
         return replace(read, buffer=scratch)
 
-    def read_by_runs(self, x: Buffer, across: _Reaches, box: Box, read: Read, index: int) -> Read:
+    def read_by_runs(self, x: Buffer, across: Reaches, box: Box, read: Read, index: int) -> Read:
         """For a track that jumps, as from one end to the other. The cells between are not made."""
         (axis, (segment,)), scratch, pieces = read.tracks[index], self.scratch(box), []
         start = segment.span[0]
@@ -275,12 +237,12 @@ class _Scheduler:
         self.steps += pieces
         return Read(scratch)
 
-    def summary(self, x: Buffer, across: _Reaches, border: Border, held: Buffer | None) -> Buffer:
+    def summary(self, x: Buffer, across: Reaches, border: Border, held: Buffer | None) -> Buffer:
         """A scratch buffer with one cell for each line that a reduction reads."""
         assert isinstance(border.mode, Reduction)
         axis, reach = border.axis, across[border.axis]
         cells = border.nearest(border.mode.depth(border.size))
-        target = self.scratch(resized(_box(across), axis, None))
+        target = self.scratch(resized(box_of(across), axis, None))
 
         def step(box: Box, read: Read, *where: Any) -> Step:
             return replace(
@@ -290,7 +252,7 @@ class _Scheduler:
         # A compiled engine's threads read x faster than what another thread has just written.
         prefers_x = self.fuses and not any(line.borders for line in across)
         if held is not None and not prefers_x and (reach.has_all_data or reach.holds(cells)):
-            self.steps.append(step(_box(across), Read(held)))
+            self.steps.append(step(box_of(across), Read(held)))
             return target
         # The lines are long, so those in the data are read where they lie, and those in each
         # earlier border from what that border is a copy of.
@@ -299,9 +261,7 @@ class _Scheduler:
         for earlier in lines[:axis]:
             sides = []
             for side in earlier.borders:
-                (shell,) = self.border_steps(
-                    x, target, _padded_before(lines, side.axis), side, None
-                )
+                (shell,) = self.border_steps(x, target, padded_before(lines, side.axis), side, None)
                 read = shell.reads[0]
                 if not isinstance(shell, Copy) or read.tracks or read.buffer.role == "fill":
                     read = Read(self.scratch(shell.box))
@@ -320,7 +280,7 @@ class _Scheduler:
         short = [axis for axis, (_, lacks_corners) in enumerate(spans) if lacks_corners]
         return Buffer(number, "fill", tuple(span for span, _ in spans)), short
 
-    def read_fill(self, across: _Reaches, border: Border, field: str | None) -> Read:
+    def read_fill(self, across: Reaches, border: Border, field: str | None) -> Read:
         """Into the corners, a fill wraps along circular axes, and repeats its edge along others."""
         fill, short = self.fill(border, field)
         layers = fill.box[border.axis]
@@ -344,65 +304,6 @@ class _Scheduler:
             return Read(fill)
         segment = Segment(border.span, (Run(layers[0], 1, border.width),), layers[0])
         return Read(fill, ((border.axis, (segment,)),))  # Spare cells may hold any of the layers.
-
-
-@dataclass(frozen=True)
-class _FaceSources:
-    """Finds the cells for one border of a face grid."""
-
-    scheduler: _Scheduler
-    x: Buffer
-    across: _Reaches
-    border: Border
-    held: Buffer | None
-
-    def data(
-        self, box: Box, tracks: tuple[Track, ...], order: Shape | None, edge: tuple[int, bool]
-    ) -> Read:
-        scheduler, own = self.scheduler, self.border.mode.other_axes
-        padded = [r.axis.number for r in self.across if r.borders and r.axis.number not in own]
-        held = self.held if padded or scheduler.is_halo else None
-        read = scheduler.read(self.x, self.across, box, Read(self.x, tracks, order), held)
-        is_whole = all(self.across[axis].has_all_data for axis in own)
-        if not (scheduler.concatenates and is_whole and (held is not None or not padded)):
-            return read
-        # The adjoint adds to a whole array for each read of it. So all read one of four strips.
-        key = read.buffer.number, *edge, *padded
-        if key not in scheduler.strips:
-            scheduler.strips[key] = self.strip(read.buffer, *edge)
-        return replace(read, buffer=scheduler.strips[key])
-
-    def strip(self, source: Buffer, axis: int, from_end: bool) -> Buffer:
-        """The data along one edge of each face, as deep as any border reads."""
-        scheduler, own = self.scheduler, self.border.mode.other_axes
-        depth = max(b.width for b in scheduler.plan.borders if b.axis in own)
-        size = self.across[axis].axis.size
-        span = (size - depth, size) if from_end else (0, depth)
-        box = tuple(r.inner if r.axis.number in own else r.span for r in self.across)
-        strip = scheduler.scratch(resized(box, axis, span))
-        limit = None if self.border.can_branch else (size - depth, 1)
-        track = axis, (Segment(span, (Run(span[0], 1, depth),), span[0], None, limit),)
-        scheduler.steps.append(Copy(strip, resized(box, axis, span), (Read(source, (track,)),)))
-        return strip
-
-    def fill(self, field: str) -> Read:
-        return self.scheduler.read_fill(self.across, self.border, field)
-
-    def joined(self, steps: Sequence[Step], axis: int) -> Read:
-        box = resized(steps[0].box, axis, (steps[0].box[axis][0], steps[-1].box[axis][1]))
-        scratch = self.scheduler.scratch(box)
-        self.scheduler.steps += [
-            replace(step, target=scratch, axis=axis, is_after=True) for step in steps
-        ]
-        return Read(scratch)
-
-    def whole(self, bands: Sequence[Sequence[Step]]) -> Read:
-        """The border in one piece."""
-        face_axis, *_, rows, _ = self.border.mode.other_axes
-        reads = [self.joined(band, face_axis) for band in bands]
-        if len(reads) == 1:
-            return reads[0]
-        return self.joined([Copy(r.buffer, r.buffer.box, (r,)) for r in reads], rows)  # type: ignore[arg-type]
 
 
 def _share_a_summary(borders: Sequence[Border]) -> bool:

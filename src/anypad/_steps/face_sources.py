@@ -1,0 +1,87 @@
+"""Where the steps of a face grid's border find their cells, and how they are put in one piece."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from anypad._spec.modes.cycles import Run
+from anypad._spec.plan import Border, Plan
+from anypad._steps.kinds import Buffer, Copy, Read, Segment, Step, Track
+from anypad._steps.reaches import Reaches
+from anypad._toolkit import resized
+from anypad._types import Box, Shape, Span
+
+
+class Scheduler(Protocol):
+    plan: Plan
+    steps: list[Step]
+    strips: dict[tuple[int, ...], Buffer]  # Those made so far, which all borders share.
+    is_halo: bool
+    concatenates: bool
+
+    def scratch(self, box: tuple[Span | None, ...]) -> Buffer: ...
+
+    def read(
+        self, x: Buffer, across: Reaches, box: Box, read: Read, held: Buffer | None
+    ) -> Read: ...
+
+    def read_fill(self, across: Reaches, border: Border, field: str | None) -> Read: ...
+
+
+@dataclass(frozen=True)
+class FaceSources:
+    scheduler: Scheduler
+    x: Buffer
+    across: Reaches
+    border: Border
+    held: Buffer | None
+
+    def data(
+        self, box: Box, tracks: tuple[Track, ...], order: Shape | None, edge: tuple[int, bool]
+    ) -> Read:
+        """All that the tracks read lies near `edge`: an axis of the data, and whether its end."""
+        scheduler, own = self.scheduler, self.border.mode.other_axes
+        padded = [r.axis.number for r in self.across if r.borders and r.axis.number not in own]
+        held = self.held if padded or scheduler.is_halo else None
+        read = scheduler.read(self.x, self.across, box, Read(self.x, tracks, order), held)
+        is_whole = all(self.across[axis].has_all_data for axis in own)
+        if not (scheduler.concatenates and is_whole and (held is not None or not padded)):
+            return read
+        # The adjoint adds to a whole array for each read of it. So all read one of four strips.
+        key = read.buffer.number, *edge, *padded
+        if key not in scheduler.strips:
+            scheduler.strips[key] = self.strip(read.buffer, *edge)
+        return replace(read, buffer=scheduler.strips[key])
+
+    def strip(self, source: Buffer, axis: int, from_end: bool) -> Buffer:
+        """The data along one edge of each face, as deep as any border reads."""
+        scheduler, own = self.scheduler, self.border.mode.other_axes
+        depth = max(b.width for b in scheduler.plan.borders if b.axis in own)
+        size = self.across[axis].axis.size
+        span = (size - depth, size) if from_end else (0, depth)
+        box = tuple(r.inner if r.axis.number in own else r.span for r in self.across)
+        strip = scheduler.scratch(resized(box, axis, span))
+        limit = None if self.border.can_branch else (size - depth, 1)
+        track = axis, (Segment(span, (Run(span[0], 1, depth),), span[0], None, limit),)
+        scheduler.steps.append(Copy(strip, resized(box, axis, span), (Read(source, (track,)),)))
+        return strip
+
+    def fill(self, field: str) -> Read:
+        return self.scheduler.read_fill(self.across, self.border, field)
+
+    def joined(self, steps: Sequence[Step], axis: int) -> Read:
+        """What some steps write, side by side along an axis."""
+        box = resized(steps[0].box, axis, (steps[0].box[axis][0], steps[-1].box[axis][1]))
+        scratch = self.scheduler.scratch(box)
+        self.scheduler.steps += [
+            replace(step, target=scratch, axis=axis, is_after=True) for step in steps
+        ]
+        return Read(scratch)
+
+    def whole(self, bands: Sequence[Sequence[Step]]) -> Read:
+        """The border in one piece."""
+        face_axis, *_, rows, _ = self.border.mode.other_axes
+        reads = [self.joined(band, face_axis) for band in bands]
+        if len(reads) == 1:
+            return reads[0]
+        return self.joined([Copy(r.buffer, r.buffer.box, (r,)) for r in reads], rows)  # type: ignore[arg-type]
