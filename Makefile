@@ -61,7 +61,8 @@ sanitize: $(READY)
 	ASAN_OPTIONS=detect_leaks=0 \
 	    $(BIN)/python -S -m pytest --capture=sys -k "not every_library and not jax and not dask" \
 	    tests/engines/test_native.py tests/engines/test_steps.py tests/core/test_laws.py \
-	    tests/core/test_sizes.py tests/core/test_windows.py tests/core/test_templates.py
+	    tests/core/test_sizes.py tests/core/test_windows.py tests/core/test_templates.py \
+	    tests/core/test_factors.py tests/core/test_faces.py
 
 # Needs Debian's clang-19 and g++-aarch64-linux-gnu. The host's Python headers fit both CPUs.
 check-arm: $(READY)

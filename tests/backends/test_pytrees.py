@@ -1,5 +1,6 @@
 """Modes pass through JAX's transformations as arguments."""
 
+import operator
 import subprocess
 import sys
 
@@ -28,6 +29,7 @@ MODES = [
     (anypad.Reflect(-1), 0),
     ([Sides(Pole(-1, sign=SIGNS), anypad.NorthFold(-1, "F", sign=SIGNS)), Circular()], 2),
     (Sides("reflect", Dirichlet(PROFILE)), 1),
+    (Sides(9.0, anypad.Symmetric(SIGNS.tolist())), 2),
     (anypad.HEALPix(0), 0),
     (anypad.CubedSphere(0, corners=PROFILE), 1),
     (anypad.Faces(0, {(0, "top"): (1, "left", True)}, outside=PROFILE), 1),
@@ -43,7 +45,7 @@ def test_every_class_is_tried():
 def test_a_mode_is_an_argument_of_a_compiled_function(mode, leaves):
     assert len(jax.tree.leaves(mode)) == leaves
     compiled = jax.jit(lambda x, mode: pad(x, 2, mode, axes=(1, 2)))
-    for each in (mode, jax.tree.map(np.negative, mode)):
+    for each in (mode, jax.tree.map(operator.neg, mode)):
         assert_close(compiled(X, each), pad(X, 2, each, axes=(1, 2)))
     assert compiled._cache_size() == 1
 
@@ -53,6 +55,21 @@ def test_the_gradient_by_a_mode_is_a_mode():
     found = jax.grad(lambda mode: pad(jnp.array([5.0, 7.0]), (2, 3), mode).sum())(mode)
     # After the data lie 5f + c, 7f + c and f(5f + c) + c.
     assert (found.before.value, found.after.factor, found.after.offset) == (4, 12 + 20 + 3, 5)
+
+
+def test_a_descent_may_start_from_plain_wrapping():
+    found = jax.grad(lambda mode: pad(jnp.array([3.0, 5, 9]), (0, 1), mode).sum())(
+        Circular(1.0, 0.0)
+    )
+    assert (found.factor, found.offset) == (3, 1)
+
+
+def test_a_mode_may_say_which_axis_to_map():
+    values = jnp.array([1.0, 2.0])
+    found = jax.vmap(lambda wall: pad(jnp.ones(1), (1, 0), wall), (Dirichlet(0),))(
+        Dirichlet(values)
+    )
+    assert found.tolist() == [[1, 1], [3, 1]]
 
 
 def test_a_batch_of_bloch_phases():

@@ -233,7 +233,8 @@ def test_an_export_holds_only_operations_of_pytorch(strict):
 def test_opcheck(lay_out, needs_gradient):
     x = lay_out(values(2, 3, 12, 8)).detach().requires_grad_(needs_gradient)
     widths = [0, 0, 0, 0, 2, -1, 1, 3]
-    modes = "None, " * 4 + "('Dirichlet', {'value': 0}, 0), None, " + "('Circular', {}, None), " * 2
+    modes = "None, " * 4 + "('Dirichlet', {'value': 0}, {'value': 0}), None, "
+    modes += "('PlainCircular', {}, {}), " * 2
     torch.library.opcheck(torch.ops.anypad.pad, (x, widths, modes, [values(1, 1, 1, 1)]))
     torch.library.opcheck(torch.ops.anypad.pad_adjoint, (x, widths, modes))
 

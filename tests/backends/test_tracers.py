@@ -141,7 +141,8 @@ GROUPS = {
 @pytest.mark.parametrize("group", GROUPS)
 def test_functions_follow_the_size(tracer, group):
     lengths = (3, 16) if tracer is dynamo else (2, 3, 4, 5, 7, 8, 15, 16)
-    refusable = {"views": (4, 8, 16), "signs": (2,)}.get(group, ())  # The view is then the whole.
+    # The view is then the whole, or a length on the way is 1.
+    refusable = {"views": (4, 8, 16), "signs": (2,), "factors": (2,)}.get(group, ())
     check(tracer, GROUPS[group], (3, 2, 13), [(2, 2, n) for n in lengths], refusable)
 
 

@@ -9,7 +9,7 @@ from jobs import distinct
 from libraries import assert_same
 from xarray.core import indexing
 
-from anypad import Dirichlet, Pole, pad, pad_adjoint, pad_batch, pad_to, unpad
+from anypad import Constant, Dirichlet, Pole, pad, pad_adjoint, pad_batch, pad_to, unpad
 
 VALUES = distinct((2, 3, 4))
 
@@ -156,3 +156,14 @@ def test_an_unknown_name_is_an_error(globe):
             call()
     with pytest.raises(TypeError, match="each of its DataArrays"):
         pad(globe.to_dataset(), 1)
+
+
+def test_a_labelled_sign_or_fill_follows_its_labels():
+    coords = {"name": ["t", "u", "v"], "lat": [-45, 45], "lon": [0, 90, 180, 270]}
+    fields = xr.DataArray(np.ones((3, 2, 4)), coords)
+    signs = xr.DataArray([-1, -1, 1], {"name": ["u", "v", "t"]})
+    assert pad(fields, {"lat": 1}, Pole("lon", sign=signs))[:, 0, 0].values.tolist() == [1, -1, -1]
+    for latitudes in ([45, -45], [135, 45, -45, -135]):
+        profile = xr.DataArray(latitudes, {"lat": latitudes})
+        padded = pad(fields, {"lat": 1, "lon": 1}, {"lat": "edge", "lon": Constant(profile)})
+        assert padded.sel(name="t", lat=[-45, 45], lon=360).values.tolist() == [-45, 45]

@@ -51,7 +51,9 @@ def test_known_values(asarray):
 @pytest.mark.parametrize("kind", [Circular, Symmetric, Reflect])
 def test_the_defaults_are_the_strings(asarray, kind):
     assert_same(pad(asarray(GLOBE), 5, kind()), pad(GLOBE, 5, kind.__name__))
-    assert_same(pad(np.array([*"abc"]), 5, kind(1.0)), pad(np.array([*"abc"]), 5, kind.__name__))
+    assert_same(
+        pad(np.array([*"abc"]), 5, kind(np.int8(1))), pad(np.array([*"abc"]), 5, kind.__name__)
+    )
 
 
 def by_channel(function, x, name):

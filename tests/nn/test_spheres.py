@@ -14,7 +14,7 @@ from libraries import assert_close
 from torch.nn import functional
 from tracers import TRACERS, jit_trace, programs
 
-from anypad import CubedSphere, Faces, HEALPix, nn, pad, pad_adjoint
+from anypad import CubedSphere, Faces, HEALPix, NorthFold, Pole, Sides, nn, pad, pad_adjoint
 from anypad.audit import audit
 
 PLANE = {"axes": (-2, -1)}
@@ -64,6 +64,33 @@ def test_a_network_on_healpix_commutes_with_a_quarter_turn_of_the_globe():
         return x.unflatten(0, (3, 4)).roll(1, 1).flatten(0, 1)
 
     assert_close(model(turned(x)), turned(model(x)))
+
+
+@pytest.mark.parametrize(
+    ("mode", "south"),
+    [
+        (CubedSphere(-4), 1),
+        ([Pole(-1), "wrap"], 1),
+        ([Sides("edge", NorthFold(-1, "F")), "wrap"], 0.75),
+    ],
+)
+def test_a_converted_upsampling_leaves_no_seam(mode, south):
+    layer, taps = (
+        torch.nn.ConvTranspose2d(1, 1, 4, 2, 1, bias=False),
+        torch.tensor([1, 3, 3, 1]) / 4,
+    )
+    layer.weight.data[:] = taps.outer(taps)
+    y = nn.convert(layer, mode)(torch.ones(6, 1, 4, 4))
+    assert (y[:, :, 1:] == 1).all() and (y[:, :, 0] == south).all()
+    assert nn.convert(layer, "zeros")(torch.ones(6, 1, 4, 4))[0, 0, -1, 3] == 0.75
+
+
+@pytest.mark.slow
+def test_a_model_exported_with_a_dynamic_batch_takes_one_sphere():
+    model, shapes = nn.convert(network()[:1], HEALPix(-4)), [{0: 12 * torch.export.Dim("spheres")}]
+    program = torch.export.export(model, (noise(24, 2, 4, 4),), dynamic_shapes=shapes).module()
+    for x in (noise(12, 2, 4, 4), noise(60, 2, 4, 4)):
+        assert_close(program(x), model(x))
 
 
 def test_a_volume_on_a_sphere_has_its_own_mode_for_the_levels():

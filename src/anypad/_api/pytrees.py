@@ -1,7 +1,7 @@
 """Makes the modes JAX pytrees, so that they pass through `jit`, `grad` and `vmap` as arguments.
 
-A mode's leaves are its operands. The integer 0 is none, and nor is a factor of 1 or -1: those
-choose what the mode does.
+A mode's leaves are its operands. The integers 1 and -1 as a factor are none, and nor is the integer
+0 as an offset: those choose what the mode does.
 """
 
 import dataclasses
@@ -12,29 +12,37 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from anypad._spec.fills import is_zero
-from anypad._spec.modes.base import Mode
+from anypad._spec.modes.base import Mode, Scaled
+from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.names import is_bare_number
 
 
-def _is_child(record: Any, field: str) -> bool:
-    value = getattr(record, field)
-    is_operand = field in record.operands if isinstance(record, Mode) else True
-    return is_operand and not (is_zero(value) or isinstance(value, str))
+def _children(record: Any) -> dict[str, Any]:
+    """By field. A list is one array, and a bare number that stands for a side is its constant."""
+    if not isinstance(record, Mode):
+        sides = {field: side for field, side in vars(record).items() if not isinstance(side, str)}
+        return {field: Constant(s) if is_bare_number(s) else s for field, s in sides.items()}
+    return {
+        field: np.asarray(value) if isinstance(value, list) else value
+        for field, value in record.operands.items()
+        if not (isinstance(value, str) or (isinstance(record, Scaled) and is_zero(value)))
+    }
 
 
 def _register(jax: ModuleType, kind: type) -> None:
     fields = [field.name for field in dataclasses.fields(kind)]
 
     def flatten(record: Any) -> tuple[list[Any], Any]:
-        children = tuple(field for field in fields if _is_child(record, field))
+        children = _children(record)
         rest = tuple((field, getattr(record, field)) for field in fields if field not in children)
-        keyed = [(jax.tree_util.GetAttrKey(field), getattr(record, field)) for field in children]
-        return keyed, (children, rest)
+        keyed = [(jax.tree_util.GetAttrKey(field), child) for field, child in children.items()]
+        return keyed, ((*children,), rest)
 
     def unflatten(static: Any, values: Sequence[Any]) -> Any:
-        record: Any = object.__new__(
-            kind
-        )  # JAX puts any objects there, which a check would refuse.
+        record: Any = object.__new__(kind)  # JAX may give any objects, which a check would refuse.
         given = dict(static[1]) | dict(zip(static[0], values, strict=True))
         vars(record).update({field: given[field] for field in fields})
         return record

@@ -82,14 +82,15 @@ def read_fills(
 
 def _read_factor(mode: Mode, factor: Any, read: Callable[[Any], Any]) -> Any:
     what = f"{type(mode).__name__}'s {mode.factor_field}"
-    refuse_own_arithmetic([factor], what)
+    if has_own_arithmetic(factor):
+        raise TypeError(f"{what} must be plain numbers, with no unit, but got {factor!r}")
     try:
         return read([*factor] if isinstance(factor, tuple) else factor)
     except ValueError as error:
-        raise ValueError(
-            f"{what} must fit the array as a fill does, so a complex one needs complex data: "
-            f"{error}"
-        ) from None
+        hint = ", so a complex one needs complex data" * (
+            "complex" in f"{getattr(factor, 'dtype', type(factor))}"
+        )
+        raise ValueError(f"{what} must fit the array as a fill does{hint}: {error}") from None
 
 
 def read_fill(fill: Any, kit: Toolkit, adopt: Callable[[Any], Array]) -> Any:

@@ -13,7 +13,8 @@ from anypad._backends.torch.private import copy_buffer_tables
 from anypad._spec.arguments import as_list
 from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.grids import FaceGrid
-from anypad._spec.modes.names import Modes, all_sides, map_sides, resolve, sides_of
+from anypad._spec.modes.names import Modes, Sides, all_sides, map_sides, resolve, sides_of
+from anypad._spec.modes.pole import NorthFold
 from anypad.compat._torch import read_flat
 from anypad.nn import _conv, _conv_transpose, _pads, _pools
 from anypad.nn._boundary import (
@@ -170,6 +171,14 @@ def _wraps(entry: Any) -> bool:
     return len(modes) == 2 and all(mode.wraps for mode in modes)
 
 
+def _folded(entry: Any) -> Any:
+    """The part of an axis's mode that closes the domain, if any does. A fold closes one side."""
+    if _wraps(entry):
+        return entry
+    after = sides_of(entry)[1]
+    return Sides("zeros", after) if isinstance(after, NorthFold) else None
+
+
 def _transposed_mode(layer: Any, mode: Any) -> Any:
     """Folding a border back restores the missing terms only where the domain closes on itself."""
 
@@ -178,10 +187,10 @@ def _transposed_mode(layer: Any, mode: Any) -> Any:
 
     wanted = per_axis(mode)
     is_plain = all(is_partial(side) or is_zeros(side) for side in all_sides(mode))
-    if not (is_plain or any(map(_wraps, wanted))) and _pads_something(layer):
+    if not (is_plain or any(map(_folded, wanted))) and _pads_something(layer):
         raise _UnchangeableError("a transposed convolution changes only on axes that wrap")
     kept = per_axis(layer._mode_before_convert)
-    entries = [new if _wraps(new) else old for new, old in zip(wanted, kept, strict=True)]
+    entries = [_folded(new) or old for new, old in zip(wanted, kept, strict=True)]
     return entries[0] if all(entry is entries[0] for entry in entries) else tuple(entries)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from anypad._backends.torch.builtin import CHANNELS_LAST
-from anypad._backends.torch.private import is_jit_tracing, is_transforming
+from anypad._backends.torch.private import allowing_lengths_of_one, is_jit_tracing, is_transforming
 from anypad._backends.torch.toolkit import TorchToolkit, is_static, needs_gradient
 from anypad._engines.portable.functional import Functional
 from anypad._layout import stride_order
@@ -21,18 +21,22 @@ def pad(x: Array, plan: Plan, fills: Fills) -> Array:
         data = x.float()  # So that gradients are summed in float32 and rounded once.
         fills = {key: kit.as_array(fill).float() for key, fill in fills.items()}
     is_view = plan.crops or not plan.borders or any(border.spare for border in plan.borders)
-    return _run(x, lambda: Functional(TorchToolkit(data)).pad(data, plan, fills), is_view)
+    return _run(x, plan, lambda: Functional(TorchToolkit(data)).pad(data, plan, fills), is_view)
 
 
 def adjoint(y: Array, plan: Plan, factors: Fills) -> Array:
     kit = TorchToolkit(y)
-    return _run(y, lambda: Functional(kit).adjoint(y, plan, factors), True)
+    return _run(y, plan, lambda: Functional(kit).adjoint(y, plan, factors), True)
 
 
-def _run(x: Array, compute: Callable[[], Array], may_be_view: bool) -> Array:
+def _run(x: Array, plan: Plan, compute: Callable[[], Array], may_be_view: bool) -> Array:
     """The result in memory of its own, with the dtype and the stride order of `x`."""
     try:
-        result = compute()
+        if plan.grid is None:
+            result = compute()
+        else:
+            with allowing_lengths_of_one():  # Of the spheres, which the face axis is split into.
+                result = compute()
         if result.dtype != x.dtype:  # A trace would keep a needless cast for inputs of any dtype.
             result, may_be_view = result.to(x.dtype), False
         return _in_order_of(x, result, may_be_view)

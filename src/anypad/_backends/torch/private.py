@@ -8,6 +8,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -164,3 +165,11 @@ def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
 
 def dispatch_mode_class() -> Any:
     return importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+
+def allowing_lengths_of_one() -> AbstractContextManager[Any]:
+    """Within it, `torch.export` does not assume that a length which we derive is never 1."""
+    config = _find("fx.experimental._config")
+    if torch.compiler.is_dynamo_compiling() or not hasattr(config, "backed_size_oblivious"):
+        return nullcontext()
+    return config.patch(backed_size_oblivious=True)  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ import xarray as xr
 from anypad._backends.base import Backend, Call
 from anypad._backends.numpy.stored import STORED, Stored
 from anypad._backends.slots import Slots
-from anypad._backends.xarray.labels import labelled
+from anypad._backends.xarray.labels import aligned, labelled
 from anypad._spec.arguments import Dimensions
 from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
@@ -44,7 +44,7 @@ class XarrayBackend(Backend):
         if isinstance(fill, xr.DataArray):
             if not set(fill.dims) <= set(x.dims):
                 raise ValueError(f"the fill has dimensions {fill.dims}, but the array has {x.dims}")
-            cells = fill.variable.set_dims(x.dims)
+            cells = aligned(fill, x).variable.set_dims(x.dims)
             fill = cells.data if x.chunks is not None else cells.compute().data
         return self._inner(x).adopt_fill(fill, self._data(x), kit)
 

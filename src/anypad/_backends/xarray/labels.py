@@ -74,3 +74,19 @@ def _follows_calendar(values: np.ndarray) -> bool:
     months = values.astype("M8[M]")
     starts, ends = values - months, months + np.timedelta64(1, "M") - values
     return bool((starts == starts[0]).all() or (ends == ends[0]).all())
+
+
+def aligned(fill: xr.DataArray, x: xr.DataArray) -> xr.DataArray:
+    """A fill that holds the array's labels in another order, put in the array's order."""
+    for dimension in fill.dims:
+        own, wanted = fill.indexes.get(dimension), x.indexes.get(dimension)
+        if own is None or wanted is None or not (own.is_unique and wanted.is_unique):
+            continue
+        places = own.get_indexer(wanted)
+        if (places < 0).any():
+            continue
+        if len(own) == len(wanted):
+            fill = fill.isel({dimension: places})
+        elif len(places) > 1 and (np.diff(places) == -1).all():  # It has the padded length.
+            fill = fill.isel({dimension: slice(None, None, -1)})
+    return fill

@@ -1,6 +1,6 @@
 """The boundaries that repeat the data times a factor: slip walls, Bloch waves, pressure drops."""
 
-import cmath
+import math
 import numbers
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -16,7 +16,7 @@ _PYTHON_NUMBERS = bool, int, float, complex
 
 
 def read_factor(mode: Scaled) -> None:
-    """Checks the factor of a new mode, if it lies in host memory, and makes any 1 or -1 an int."""
+    """Checks the factor of a new mode, if it lies in host memory. A sign becomes an int."""
     field = str(mode.factor_field)
     factor = getattr(mode, field)
     if isinstance(factor, np.generic) or (type(factor) is np.ndarray and factor.ndim == 0):
@@ -26,7 +26,8 @@ def read_factor(mode: Scaled) -> None:
             f"{type(mode).__name__}'s {field} must be a number or an array, but got {factor!r}"
         )
     if isinstance(factor, numbers.Rational) or type(factor) in _PYTHON_NUMBERS:
-        if factor in SIGNS:
+        # Circular's 1.0 stays an operand, since it may be where a search or a descent starts.
+        if (isinstance(mode, Signed) or isinstance(factor, int)) and factor in SIGNS:
             object.__setattr__(mode, field, 1 if factor == 1 else -1)
         elif not is_compiling():
             mode.check_factor(np.asarray(factor + 0.0))
@@ -49,7 +50,7 @@ class Signed(Scaled):
 
     @property
     def arithmetic(self) -> tuple[str, str]:
-        return "multiplies its cells by a sign", "use sign=1"
+        return "multiplies its cells by a sign", "use sign=1 if the field is a scalar"
 
     def check_factor(self, values: np.ndarray) -> None:
         is_wrong = (values != 1) & (values != -1)
@@ -124,8 +125,6 @@ class Circular(Scaled):
 
     def __post_init__(self) -> None:
         read_factor(self)
-        if type(self.offset) in _PYTHON_NUMBERS and self.offset == 0:
-            object.__setattr__(self, "offset", 0)
 
     @property
     def name(self) -> str:
@@ -138,15 +137,12 @@ class Circular(Scaled):
     @property
     def wraps(self) -> bool:
         """Only then is the adjoint's fold the same as crossing back."""
-        is_unit = type(self.factor) in _PYTHON_NUMBERS and cmath.isclose(abs(self.factor), 1)
-        return is_unit and self._has_no_offset
-
-    @property
-    def _has_no_offset(self) -> bool:
-        return type(self.offset) is int and self.offset == 0
+        are_numbers = all(isinstance(n, numbers.Complex) for n in (self.factor, self.offset))
+        return are_numbers and math.isclose(abs(self.factor), 1) and self.offset == 0
 
     def simplified(self) -> Mode:
-        return CIRCULAR if self.has_sign(1) and self._has_no_offset else self
+        has_offset = type(self.offset) is not int or self.offset != 0
+        return CIRCULAR if self.has_sign(1) and not has_offset else self
 
     def cycle(self, size: int) -> Cycle:
         return CIRCULAR.cycle(size)

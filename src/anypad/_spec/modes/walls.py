@@ -4,7 +4,6 @@ A wall lies half a cell outside the edge cell, or with `on_grid` on the edge cel
 ghost cell is made from its mirror cell, which lies as far inside the wall as it lies outside.
 """
 
-import cmath
 import math
 import numbers
 from dataclasses import dataclass, field
@@ -23,7 +22,9 @@ class _Wall(Map):
         name, spacing = type(self).__name__, getattr(self, "spacing", 1)
         check_flag(self._is_on_grid, f"{name}'s on_grid")
         if not isinstance(spacing, numbers.Real):
-            raise TypeError(f"{name}'s spacing must be a real number, but got {spacing!r}")
+            raise TypeError(
+                f"{name}'s spacing must be a real number, such as float(dx), but got {spacing!r}"
+            )
         if not 0 < float(spacing) < math.inf:
             raise ValueError(f"{name}'s spacing must be positive, but got {spacing}")
 
@@ -104,17 +105,7 @@ class Robin(_Wall):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("a", "b"):
-            given = getattr(self, name)
-            if not isinstance(given, numbers.Complex):
-                raise TypeError(
-                    f"Robin's {name} must be a number, but got {given!r}. "
-                    "Only its value may be an array"
-                )
-            number = complex(given)
-            if not cmath.isfinite(number):
-                raise ValueError(f"Robin's {name} must be finite, but got {given}")
-            if type(getattr(self, name)) not in (int, float):  # NumPy's would widen float32.
-                object.__setattr__(self, name, number if number.imag else number.real)
+            object.__setattr__(self, name, _read_coefficient(getattr(self, name), name))
         if self.b == 0 and (self.on_grid or self.a == 0):
             raise ValueError(
                 "Robin's a and b are both zero, so its ghost cells have a zero divisor"
@@ -130,11 +121,13 @@ class Robin(_Wall):
 
     def _singular_distance(self) -> int | None:
         """The k at which the divisor is zero, to rounding."""
-        if self.on_grid or self.a.real * self.b.real + self.a.imag * self.b.imag >= 0:
+        if self.on_grid or self.a == 0:
             return None
         k = 0.5 - self.b / self.a / self.spacing
-        nearest = round(min(k.real, 2.0**62))
-        return nearest if cmath.isclose(k, nearest, rel_tol=1e-12) else None
+        real = k.real if isinstance(k, complex) else k
+        if not 0.5 < real < 2.0**62:
+            return None
+        return round(real) if abs(k - round(real)) <= 1e-12 * real else None
 
     def check_border(self, axis: int, width: int, is_after: bool) -> None:
         k = self._singular_distance()
@@ -164,3 +157,17 @@ class Robin(_Wall):
         if singular is not None:  # A tracer's spare cells may lie there, and must be finite.
             k = k + 1 // (1 + abs(k - singular))
         return 2 * self.b + self.a * (self.cells_to_mirror(k) * float(self.spacing))
+
+
+def _read_coefficient(given: Any, name: str) -> complex:
+    """As a Python number, since NumPy's would widen float32 weights."""
+    if type(given) not in (int, float):
+        if not isinstance(given, numbers.Complex):
+            raise TypeError(
+                f"Robin's {name} must be a number, but got {given!r}. "
+                "Only its value may be an array"
+            )
+        given = complex(given) if given.imag else float(given.real)
+    if not abs(given) < math.inf:
+        raise ValueError(f"Robin's {name} must be finite, but got {given}")
+    return given  # type: ignore[no-any-return]
