@@ -1,6 +1,7 @@
 """Modes pass through JAX's transformations as arguments."""
 
 import operator
+import pickle
 import subprocess
 import sys
 
@@ -48,6 +49,12 @@ def test_a_mode_is_an_argument_of_a_compiled_function(mode, leaves):
     for each in (mode, jax.tree.map(operator.neg, mode)):
         assert_close(compiled(X, each), pad(X, 2, each, axes=(1, 2)))
     assert compiled._cache_size() == 1
+
+
+@pytest.mark.parametrize("mode", [mode for mode, _ in MODES])
+def test_a_mode_that_jax_rebuilt_can_be_pickled(mode):
+    loaded = pickle.loads(pickle.dumps(jax.tree.map(lambda leaf: leaf, mode)))
+    assert_close(pad(X, 2, loaded, axes=(1, 2)), pad(X, 2, mode, axes=(1, 2)))
 
 
 def test_the_gradient_by_a_mode_is_a_mode():

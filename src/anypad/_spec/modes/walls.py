@@ -19,8 +19,12 @@ from anypad._types import Array, check_flag
 @dataclass(frozen=True)
 class _Wall(Map):
     def __post_init__(self) -> None:
-        name, spacing = type(self).__name__, getattr(self, "spacing", 1)
-        check_flag(self._is_on_grid, f"{name}'s on_grid")
+        """A solver may make a wall at each step, so the usual types are checked first."""
+        on_grid, spacing = self.on_grid, getattr(self, "spacing", 1)  # type: ignore[attr-defined]
+        if type(on_grid) is bool and type(spacing) in (int, float) and 0 < spacing < math.inf:
+            return
+        name = type(self).__name__
+        check_flag(on_grid, f"{name}'s on_grid")
         if not isinstance(spacing, numbers.Real):
             raise TypeError(
                 f"{name}'s spacing must be a real number, such as float(dx), but got {spacing!r}"
