@@ -80,7 +80,7 @@ class Border:
         """How often a factor applies to the cells at distances `k`. Negative where it is undone."""
         assert isinstance(self.mode, Scaled)
         count = self.mode.crossings(self.size, self.width if self.can_branch else None, k)
-        return count * self.outward if self.mode.is_directed else count
+        return count * self.outward if self.mode.is_periodic else count
 
     @property
     def most_reads(self) -> int:

@@ -29,7 +29,7 @@ from anypad._steps.kinds import (
 )
 from anypad._steps.schedule import zero_of
 from anypad._toolkit import DType, resized
-from anypad._types import Box, Span
+from anypad._types import Box
 
 FORMATS = ("float16", "bfloat16", "float32", "float64")
 _COPY, _ADJOINT_SUM, _WEIGHTED_SUM, _RAMP, _MEAN, _AFFINE, _SLICES = range(7)
@@ -100,17 +100,12 @@ class _Writer:
         steps = [*map(step_of, actions)]
         reads = [read for step in steps for read in (Read(step.target), *step.reads)]
         buffers = {ZERO: zero_of(len(steps[0].box)), **{r.buffer.number: r.buffer for r in reads}}
-        code = [_SLICES, 0, -1, 0, len(axes), *[steps[0].shape[a] for a in axes], len(buffers)]
+        lengths = [steps[0].shape[axis] for axis in axes]
+        code = [_SLICES, 0, -1, 0, len(axes), *lengths, len(buffers)]
         for number, buffer in buffers.items():
-            code += [number, 0]
-            for axis in axes:
-                moves = buffer.box[axis] is not None
-                code += [
-                    self.memory.strides[number][axis - len(buffer.box)] if moves else 0,
-                    0,
-                    0,
-                    0,
-                ]
+            given, rank = self.memory.strides[number], len(buffer.box)
+            strides = [0 if buffer.box[axis] is None else given[axis - rank] for axis in axes]
+            code += _plain_view(number, 0, strides, lengths)
         return code
 
     def job(self, action: Action, joins: bool) -> list[int]:
@@ -200,29 +195,28 @@ class _Writer:
     def table(self, values: Any, box: Box) -> list[int]:
         """A view of a number, or of an array that broadcasts to the box."""
         table = np.array(values, float_name(self.dtype), order="C", ndmin=len(box))
-        code = [ZERO, len(self.constants)]
-        self.constants += table.tobytes()
-        for axis in self.memory.order:
-            code += [
-                table.strides[axis] * (table.shape[axis] > 1),
-                box[axis][1] - box[axis][0],
-                0,
-                0,
-            ]
-        return code
+        pairs = zip(table.strides, table.shape, strict=True)
+        return self.stored(table, 0, [stride * (length > 1) for stride, length in pairs], box)
 
     def constant(self, values: Any, step: Step, box: Box, dtype: str = "") -> list[int]:
         """A view of one number, or of a table with one for each distance from the edge."""
-        table = np.asarray(values, dtype or float_name(self.dtype))
-        code = [ZERO, len(self.constants)]
+        table, border = np.asarray(values, dtype or float_name(self.dtype)), step.border
+        offset, strides = 0, [0] * len(box)
+        if table.ndim and border is not None:
+            start = box[border.axis][0]
+            offset = (start - border.size if border.is_after else -start - 1) * table.itemsize
+            strides[border.axis] = border.outward * table.itemsize
+        return self.stored(table, offset, strides, box)
+
+    def stored(self, table: np.ndarray, offset: int, strides: list[int], box: Box) -> list[int]:
+        """Adds a table to the constants, and gives a view of it."""
+        order, start = self.memory.order, len(self.constants) + offset
         self.constants += table.tobytes()
-        for axis in self.memory.order:
-            span: Span = box[axis]
-            border = step.border
-            if table.ndim and border is not None and axis == border.axis:
-                nearest = span[0] - border.size if border.is_after else -span[0] - 1
-                code[1] += nearest * table.itemsize
-                code += [border.outward * table.itemsize, span[1] - span[0], 0, 0]
-            else:
-                code += [0, span[1] - span[0], 0, 0]
-        return code
+        lengths = [box[axis][1] - box[axis][0] for axis in order]
+        return _plain_view(ZERO, start, [strides[axis] for axis in order], lengths)
+
+
+def _plain_view(buffer: int, offset: int, strides: list[int], lengths: list[int]) -> list[int]:
+    """One with no tracks."""
+    axes = zip(strides, lengths, strict=True)
+    return [buffer, offset, *[n for stride, length in axes for n in (stride, length, 0, 0)]]

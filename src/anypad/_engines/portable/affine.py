@@ -15,7 +15,7 @@ def apply(kit: Toolkit, step: Affine, cells: Array, factor: Array, fill: Array =
     if not isinstance(times, int):  # Each power would repeat the factor's rounding.
         factor = kit.cast(factor, kit.widest())
     share = kit.xp.ones_like(factor)
-    if border.mode.is_directed and not border.is_after:  # type: ignore[attr-defined]
+    if border.mode.is_periodic and not border.is_after:
         factor, share = share / factor, -share / factor
     if not isinstance(times, int):
         bits = border.width.bit_length() if kit.is_static(border.width) else _SYMBOLIC_BITS

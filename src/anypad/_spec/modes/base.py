@@ -179,9 +179,8 @@ class Scaled(Map):
     """A map that copies one cell, and takes it to `factor * cell + fill` at each edge it crosses.
 
     Its terms are those of a factor of 1 or -1. Any other is an operand, which the engine applies.
+    If it is periodic, a crossing towards the start undoes one towards the end.
     """
-
-    is_directed: ClassVar[bool] = False  # True if crossing towards the start undoes a crossing.
 
     def cycle(self, size: int) -> Cycle:
         raise NotImplementedError

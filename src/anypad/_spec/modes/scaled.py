@@ -121,7 +121,6 @@ class Circular(Scaled):
     fill_field: ClassVar[str] = "offset"
     factor_field: ClassVar[str] = "factor"
     is_periodic: ClassVar[bool] = True
-    is_directed: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         read_factor(self)
