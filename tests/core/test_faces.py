@@ -40,6 +40,11 @@ def test_known_values(asarray):
     assert sphere[4].tolist() == [[1.5, 0, 5], [3, 4, 8], [7, 11, 9.5]]
 
 
+def test_known_indices():
+    assert HEALPix.indices(4, nest=True)[0, 0].tolist() == [15, 13, 7, 5]
+    assert HEALPix.indices(2)[0].tolist() == [[0, 5], [4, 13]]
+
+
 @pytest.mark.parametrize(
     ("n", "nest"), [(1, True), (4, True), (32, True), *[(n, False) for n in (1, 2, 3, 5, 8, 12)]]
 )

@@ -18,7 +18,8 @@ from anypad import CubedSphere, Faces, HEALPix, NorthFold, Pole, Sides, nn, pad,
 from anypad.audit import audit
 
 PLANE = {"axes": (-2, -1)}
-GRIDS = [HEALPix(-4), CubedSphere(-4, "opengl")]
+LINKS = {(0, "right"): (1, "top", True), (1, "bottom"): (2, "top", False)}
+GRIDS = [HEALPix(-4), CubedSphere(-4, "opengl"), Faces(-4, LINKS)]
 
 
 def network():
@@ -174,6 +175,23 @@ def test_a_compiled_network_trains(inductor):
         leaves = [x, *model.parameters()]
         found = [torch.autograd.grad(f(x).square().sum(), leaves) for f in (compiled, model)]
         torch.testing.assert_close(*found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "grid",
+    [CubedSphere(-4, "belt", corners=2.5, vector_axis=-3), Faces(-4, LINKS, outside=-1.5)],
+    ids=["cube", "tiles"],
+)
+def test_the_other_grids_compile_and_export(grid):
+    torch.compiler.reset()
+    module, x = nn.Pad(2, grid, **PLANE), noise(12, 2, 3, 3)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    for program in (compiled, torch.export.export(module, (x,)).module()):
+        assert_close(program(x), module(x))
+        assert_close(*[torch.autograd.grad(f(x).square().sum(), x)[0] for f in (program, module)])
+    step = jax.jit(lambda x: pad(x, 2, grid, **PLANE))
+    assert_close(jax.export.export(step)(x.detach().numpy()).call(x.detach().numpy()), module(x))
 
 
 @pytest.mark.slow
