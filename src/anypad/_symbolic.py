@@ -62,6 +62,12 @@ def holds_now(condition: Any) -> bool:
         return bool(condition)
 
 
+def fixed(size: Any) -> int:
+    """A size that `torch.jit.trace` follows, but that cannot change, such as a kernel's."""
+    with warnings.catch_warnings(action="ignore"):
+        return int(size)
+
+
 def _is_sym_int(size: Any) -> bool:
     return type(size).__name__ == "SymInt"
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from networks import Net
 from torch import nn
 
 import anypad
@@ -15,15 +16,6 @@ from anypad import nn as ours
 from anypad.audit import audit
 
 pytestmark = pytest.mark.filterwarnings("error:the audit")
-
-
-class Net(nn.Module):
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
 
 
 def padded_then_convolved(mode):

@@ -87,7 +87,7 @@ def test_pools_keep_pytorchs_behaviour_on_zeros(mode):
 def test_each_layer_that_is_left_gets_a_warning():
     class Custom(nn.Conv2d):
         def forward(self, x):
-            return -super().forward(x)
+            return super().forward(nn.functional.pad(x, (1, 0)))
 
     left = {
         "custom": Custom(1, 1, 3, padding=1),

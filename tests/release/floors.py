@@ -7,7 +7,7 @@ floor, and come in the newest version that fits.
 import tomllib
 from pathlib import Path
 
-NOT_FOR_QUICK_TESTS = ("build", "mypy", "ruff", "transformers")
+NOT_FOR_QUICK_TESTS = ("accelerate", "build", "diffusers", "mypy", "ruff", "transformers")
 
 
 def requirements():

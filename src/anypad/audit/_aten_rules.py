@@ -9,17 +9,8 @@ from anypad._backends.torch.private import map_tensors, tree_leaves
 from anypad._toolkit import resized
 from anypad._types import Shape
 from anypad.audit._paths import Rule, zeros
+from anypad.nn._tracing.operations import NORMS, is_cellwise, name_of
 
-# Names of ATen's operations. Each output cell of the first kind comes from the cell in its place;
-# the statistics of a normalisation make no paths.
-COPIES = {"_to_copy", "clone", "alias", "detach", "copy"}
-_CELLWISE = COPIES | {
-    *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
-    *("_batch_norm_no_update", "cudnn_batch_norm", "native_group_norm", "native_layer_norm"),
-    *("_fused_rms_norm", "native_dropout", "_prelu_kernel", "rrelu_with_noise", "leaky_relu"),
-    *("hardswish", "hardsigmoid", "hardtanh", "gelu", "elu", "celu", "silu", "mish", "softplus"),
-    *("log_sigmoid_forward", "threshold", "softshrink", "hardshrink", "masked_fill"),
-}
 # These move cells or interpolate, so their gradient counts the paths.
 _LINEAR = {
     *("view", "_unsafe_view", "permute", "transpose", "t", "squeeze", "unsqueeze", "expand"),
@@ -33,14 +24,6 @@ _SOFTMAXES = {"_softmax", "_log_softmax", "_safe_softmax"}
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 
 
-def name_of(operation: Any) -> str:
-    return str(operation.overloadpacket.__name__).removesuffix("_")
-
-
-def is_cellwise(operation: Any) -> bool:
-    return torch.Tag.pointwise in operation.tags or name_of(operation) in _CELLWISE
-
-
 def for_operation(
     operation: Any,
     args: Any,
@@ -51,7 +34,7 @@ def for_operation(
 ) -> Rule | None:
     """Paths lead from `inputs`, which had `shapes`. `shape` is that of the first output."""
     name = name_of(operation)
-    if is_cellwise(operation):
+    if is_cellwise(operation) or name in NORMS:  # Their statistics make no paths.
         return lambda counts: [_summed_to(counts[0], shape, each) for each in shapes]
     if name in _LINEAR or "upsample" in name:
         return linear(_with_inputs(operation, args, kwargs, inputs), shapes)

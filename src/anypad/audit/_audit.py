@@ -1,21 +1,32 @@
 """Puts the audit together."""
 
-import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import torch
 from torch import nn
 
 from anypad._spec.arguments import as_list
 from anypad._types import Shape, as_positive
+from anypad.audit import _advice
+from anypad.audit._advice import spelled
+from anypad.audit._geometry import geometry_of
+from anypad.audit._layers import in_model, wrapping_axes
 from anypad.audit._paths import foveation, leading_to
-from anypad.audit._report import Report, spelled
-from anypad.audit._sizes import even_sizes, smallest_size
-from anypad.audit._subject import Subject
-from anypad.audit._trace import EmptyOutputError, Trace
+from anypad.audit._report import Report
+from anypad.audit._sizes import SizeSearch, smallest_size
+from anypad.audit._trace import EmptyOutputError, PathTrace
+from anypad.nn._tracing.subject import Subject, check_further_arguments, check_model
 
 
-def audit(model: nn.Module, input_shape: Sequence[int]) -> Report:
+def audit(
+    model: nn.Module,
+    input_shape: Sequence[int],
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Report:
     """Report what padding does to a network. The model is left as it was.
 
     >>> report = audit(torch.nn.Conv2d(3, 8, 3, stride=2, padding=1), (1, 3, 8, 8))
@@ -23,45 +34,83 @@ def audit(model: nn.Module, input_shape: Sequence[int]) -> Report:
     ((1, 0), (1, 0))
     >>> report.even_sizes
     ((7, 7), (9, 9))
+    >>> report.stride, report.reach
+    ((2, 2), ((1, 0), (1, 0)))
 
-    `input_shape` is (batch, channels, *spatial). The report has `layers`, `even_sizes` and
-    `foveation`; it prints as a table with advice, and `plot()` draws it.
+    Args:
+        model: The module to run. A copy of it is run, in evaluation mode.
+        input_shape: The shape of its first argument, usually (batch, channels, *spatial).
+        args: Its further positional arguments.
+        kwargs: Its keyword arguments.
+
+    Returns:
+        A report with `layers`, `even_sizes`, `foveation`, `stride` and `reach`. It prints as a
+        table with advice, and `plot()` draws it.
+
+    Raises:
+        ValueError: If the input shrinks to nothing. The message names the smallest that works.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but got a {type(model).__name__}")
-    shape = tuple(as_positive(length, "a length in input_shape") for length in as_list(input_shape))
-    if len(shape) < 2:
-        raise ValueError(f"input_shape must be (batch, channels, *spatial), but got {shape}")
-    subject, trace = _first_run(model, shape)
+    check_model(model)
+    check_further_arguments(args, kwargs)
+    subject, trace = first_run(model, _read_shape(input_shape), (args, kwargs))
+    layers = [in_model(layer, wrapping_axes(trace.layers)) for layer in trace.layers]
+    geometry = geometry_of(trace, subject.space)
 
     paths, unfollowed, aside = None, trace.hidden, []
-    if trace.layers:
-        subject.find_space(trace.layers[0])
+    if layers:
         steps, end = trace.graph.steps, trace.ends[-1]
         paths, blocked = foveation(steps, trace.graph.start, end, subject.space)
         unfollowed = list(dict.fromkeys([*blocked, *unfollowed]))
         counted = leading_to(steps, end)
-        aside = [
-            a.name for a, node in zip(trace.layers, trace.ends, strict=True) if node not in counted
-        ]
+        aside = [a.name for a, node in zip(layers, trace.ends, strict=True) if node not in counted]
     if unfollowed:
         lost = ", so there is no foveation map" if paths is None else ""
         warnings.warn(f"the audit cannot follow {', '.join(unfollowed)}{lost}", stacklevel=2)
-    sizes = even_sizes(subject, subject.size, trace.layers)
-    return Report(subject.size, trace.layers, sizes, paths, unfollowed, aside)
+
+    search = SizeSearch(subject, layers, geometry)
+    sizes = search.even_sizes(trace)
+    multiple = None if search.keeps_size(trace) else search.multiple
+    notes: list[str | None] = [_advice.on_evenness(subject.size, layers, sizes, multiple)]
+    if paths is not None and aside:
+        notes.append(_advice.on_other_branches(layers[-1], aside))
+    elif paths is not None:
+        notes.append(_advice.on_borders(subject, layers, paths, geometry.stride))
+        notes.append(_advice.on_strides(paths, geometry.stride))
+    return Report(
+        subject.size, layers, sizes, paths, unfollowed, *geometry[:2], [*filter(None, notes)]
+    )
 
 
-def _first_run(model: nn.Module, shape: Shape) -> tuple[Subject, Trace]:
-    subject = Subject(model, shape, with_values=False)
+def _read_shape(input_shape: Any) -> Shape:
+    is_array = hasattr(input_shape, "shape") and hasattr(input_shape, "dtype")
+    if is_array and (len(input_shape.shape) > 1 or "int" not in str(input_shape.dtype)):
+        raise TypeError(
+            f"input_shape must be a shape, but got an array of shape {tuple(input_shape.shape)}. "
+            "Pass its .shape"
+        )
+    shape = tuple(as_positive(length, "a length in input_shape") for length in as_list(input_shape))
+    if len(shape) < 2:
+        raise ValueError(f"input_shape must be (batch, channels, *spatial), but got {shape}")
+    return shape
+
+
+def first_run(
+    model: nn.Module, shape: Shape, further: tuple[Any, Any], dtype: torch.dtype | None = None
+) -> tuple[Subject, PathTrace]:
+    subject = Subject(model, shape, further, dtype=dtype)
     size = subject.size
     try:
-        with contextlib.suppress(RuntimeError, TypeError):  # Its forward may look at values.
-            return subject, subject.run(size)
-        subject = Subject(model, shape, with_values=True)
-        return subject, subject.run(size)
+        try:
+            trace = subject.run(size, PathTrace)
+        except (RuntimeError, TypeError):  # Its forward may look at values.
+            subject = Subject(model, shape, further, with_values=True, dtype=dtype)
+            trace = subject.run(size, PathTrace)
     except EmptyOutputError as error:
         smallest = smallest_size(subject, size)
         remedy = f"The smallest input that works is {spelled(smallest)}" if smallest else "Pad it"
         raise ValueError(
             f"an input of {spelled(size)} shrinks to nothing: {error}. {remedy}"
         ) from None
+    if trace.layers:
+        subject.find_space(trace.layers[0].input_size)
+    return subject, trace

@@ -1,18 +1,16 @@
-"""The tensors of one run that depend on its input, and the steps between them."""
+"""The tensors of one run that have paths from its input, and the steps between them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from anypad._backends.torch.private import base_of, is_mutating, tree_leaves
+from anypad._backends.torch.private import base_of
 from anypad.audit import _aten_rules
 from anypad.audit._layers import Margins
 from anypad.audit._paths import Node, Rule, Step
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+from anypad.nn._tracing import operations
+from anypad.nn._tracing.wiring import tensors_in
 
 
 class Graph:
@@ -58,14 +56,14 @@ class Graph:
 
     def add_operation(self, name: str, operation: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Record one of ATen's operations."""
-        kind, outputs = _aten_rules.name_of(operation), tensors_in(result)
+        kind, outputs = operations.name_of(operation), tensors_in(result)
         inputs = [x for x in tensors_in((args[kind == "copy" :], kwargs)) if self.node(x)]
         if not outputs or not (outputs[0].is_floating_point() or outputs[0].is_complex()):
             return  # Masks and indices carry no paths.
-        if kind.endswith("_like") or kind.startswith("new_"):
+        if operations.is_factory(operation):
             return
         y = outputs[0]
-        is_write = is_mutating(operation) and torch.Tag.inplace_view not in operation.tags
+        is_write = operations.is_write(operation)
         is_erased = kind in ("fill", "zero") or (kind == "copy" and not inputs)
         if is_write and is_erased and self.node(y):
             self.add(name, [y], [y], lambda counts: [0 * counts[0]])
@@ -74,7 +72,7 @@ class Graph:
             rule = _aten_rules.for_operation(
                 operation, args, kwargs, inputs, shapes, tuple(y.shape)
             )
-            pads = self.pads_of(inputs[0]) if kind in _aten_rules.COPIES else []
+            pads = self.pads_of(inputs[0]) if kind in operations.COPIES else []
             self.add(name, inputs, outputs, rule, pads)
         else:
             return

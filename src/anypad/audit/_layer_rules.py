@@ -17,7 +17,7 @@ from anypad._spec.plan import Plan, make_plan, unpadded_shape
 from anypad._toolkit import resized
 from anypad._types import Array, Shape
 from anypad.audit._paths import Rule, zeros
-from anypad.audit._windows import Sliding
+from anypad.nn._sliding import Sliding
 
 
 def for_windows(call: Sliding, given: Shape, made: Shape) -> Rule:

@@ -1,18 +1,25 @@
 """What one convolution or pool does with its padding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.modes.names import resolve
 from anypad._spec.plan import Plan
 from anypad._types import Pair, Shape
-from anypad.audit._windows import Sliding
-from anypad.nn._boundary import is_partial, is_zeros
+from anypad.nn._boundary import is_partial, is_plain, is_zeros
+from anypad.nn._sliding import Sliding
 
-# For each axis of an array, the (width, name of the mode) before and after the data.
-Margins = list[tuple[tuple[int, str], tuple[int, str]]]
+
+class Margin(NamedTuple):
+    width: int
+    mode: Any
+
+
+# For each axis of an array, what lies before and after the data.
+Margins = list[tuple[Margin, Margin]]
 
 
 @dataclass(frozen=True)
@@ -26,17 +33,40 @@ class Layer:
     padding: tuple[Pair, ...]
     consumed: tuple[Pair, ...]
     stride: Shape
+    # A pickle of 0.1.0 has none of these.
+    unread: Shape = ()
+    _wraps: tuple[bool, ...] = ()  # True where the axis ends where it starts.
+    _remainders: Shape = ()  # Of the length that the windows slide over, by the stride.
 
     @property
     def uneven(self) -> bool:
-        return any_unequal(self.consumed)
+        return any(fault(self, axis) for axis in range(len(self.stride)))
 
 
-def any_unequal(pairs: Sequence[Pair]) -> bool:
-    return any(before != after for before, after in pairs)
+def fault(layer: Layer, axis: int) -> str | None:
+    """The way in which a layer is uneven along an axis."""
+    if layer._wraps and layer._wraps[axis]:
+        return "seam" if layer._remainders[axis] else None
+    if layer.unread and layer.unread[axis]:
+        return "unread"
+    return "bias" if layer.consumed[axis][0] != layer.consumed[axis][1] else None
 
 
-def mode_name(side: Any) -> str:
+def wrapping_axes(layers: Sequence[Layer]) -> set[int]:
+    """Counted from the end."""
+    return {axis for layer in layers for axis in range(-len(layer._wraps), 0) if layer._wraps[axis]}
+
+
+def in_model(layer: Layer, wrapping: set[int]) -> Layer:
+    """A layer that does not pad has no say in whether an axis wraps."""
+    wraps = [
+        layer._wraps[axis] or (axis in wrapping and not any(layer.padding[axis]))
+        for axis in range(-len(layer._wraps), 0)
+    ]
+    return replace(layer, _wraps=tuple(wraps))
+
+
+def _mode_name(side: Any) -> str:
     if side is None:
         return "ignored"
     if is_partial(side):
@@ -44,51 +74,63 @@ def mode_name(side: Any) -> str:
     return "zeros" if is_zeros(side) else resolve(side).name
 
 
+def _is_periodic(side: Any) -> bool:
+    return not is_plain(side) and (resolve(side).is_periodic or isinstance(side, FaceGrid))
+
+
 def margins_of(plan: Plan, fills: Any) -> Margins:
-    def name(key: tuple[int, bool]) -> str:
-        mode = next((border.mode for border in plan.borders if border.key == key), None)
-        return mode_name(Constant(fills[(*key, "value")]) if isinstance(mode, Constant) else mode)
+    def mode(key: tuple[int, bool]) -> Any:
+        found = next((border.mode for border in plan.borders if border.key == key), None)
+        return Constant(fills[(*key, "value")]) if isinstance(found, Constant) else found
 
     return [
-        ((axis.before, name((axis.number, False))), (axis.after, name((axis.number, True))))
-        for axis in plan.axes
+        (Margin(a.before, mode((a.number, False))), Margin(a.after, mode((a.number, True))))
+        for a in plan.axes
     ]
 
 
 def describe(
-    name: str,
-    call: Sliding,
-    modes: Sequence[tuple[str, str]],
-    shapes: tuple[Shape, Shape],
-    pads: Sequence[Margins],
+    name: str, call: Sliding, shapes: tuple[Shape, Shape], pads: Sequence[Margins]
 ) -> Layer:
     """`shapes` are the call's input and output; `pads` are the explicit ones that feed it."""
-    rank = len(call.windows)
-    given, made = (shape[-rank:] for shape in shapes)
-    sizes, paddings, consumed, names = [], [], [], []
+    given, made = (shape[-call.rank :] for shape in shapes)
+    # A transposed convolution pads as the convolution that it is the transpose of.
+    is_transposed, blank = call.kind == "transposed", "zeros" if call.count_include_pad else None
+    wide, narrow = (made, given) if is_transposed else (given, made)
+    sides = [[blank if side is None else side for side in pair] for pair in call.sides]
+    axes = []
     for axis, window in enumerate(call.windows):
-        # A transposed convolution pads as the convolution that it is the transpose of.
-        wide, narrow = (made, given) if call.kind == "transposed" else (given, made)
-        own = tuple(zip(window.pair(wide[axis]), modes[axis], strict=True))
-        feeding = [] if call.kind == "transposed" else [pad[axis - rank] for pad in pads]
-        before, after = (sum(m[side][0] for m in [*feeding, own]) for side in (0, 1))
+        own = tuple(map(Margin, window.pair(wide[axis]), sides[axis]))
+        feeding = [] if is_transposed else [pad[axis - call.rank] for pad in pads]
+        margins = [*feeding, own]
+        before, after = (sum(pair[side].width for pair in margins) for side in (0, 1))
+        added = sum(margin.width for pair in feeding for margin in pair)
         end = wide[axis] + sum(window.pair(wide[axis]))
         reach = (narrow[axis] - 1) * window.stride + window.span + 1
-        unread = 0 if call.kind == "adaptive" else max(0, end - reach)
-        sizes.append(given[axis] - sum(width for margin in feeding for width, _ in margin))
-        paddings.append((before, after))
-        consumed.append((max(0, min(before, end - unread)), max(0, after - unread)))
-        names.append(_axis_mode([*feeding, own]))
-    used = {*filter(None, names)} or {modes[0][0]}
+        left = 0 if call.kind == "adaptive" else max(0, end - reach)
+        skipped = max(0, window.stride - window.span - 1)  # As between any two windows.
+        axes.append(
+            (
+                given[axis] - added,
+                (before, after),
+                (max(0, min(before, end - left)), max(0, after - left)),
+                window.stride,
+                0 if is_transposed or left - max(after, 0) <= skipped else left - max(after, 0),
+                any(m.width > 0 and _is_periodic(m.mode) for pair in margins for m in pair),
+                (wide[axis] - added) % window.stride,
+                _axis_mode(margins),
+            )
+        )
+    sizes, *fields, names = zip(*axes, strict=True)
+    used = {*filter(None, names)} or {_mode_name(sides[0][0])}
     mode = used.pop() if len(used) == 1 else tuple(each or "none" for each in names)
-    strides = tuple(window.stride for window in call.windows)
-    return Layer(name, mode, tuple(sizes), made, tuple(paddings), tuple(consumed), strides)
+    return Layer(name, mode, sizes, made, *fields)
 
 
-def _axis_mode(margins: Sequence[Any]) -> str:
+def _axis_mode(margins: Sequence[Sequence[Margin]]) -> str:
     """Unlike sides are joined by "/", and pads laid over each other by "+"."""
     sides = [
-        "+".join(dict.fromkeys(name for width, name in side if width > 0))
+        "+".join(dict.fromkeys(_mode_name(mode) for width, mode in side if width > 0))
         for side in zip(*margins, strict=True)
     ]
     return "/".join(dict.fromkeys(filter(None, sides)))

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from anypad._types import Pair, Shape
+from anypad.audit._advice import on_evenness, spelled
 from anypad.audit._layers import Layer
 
 _COLUMNS = ("Layer", "Mode", "Input", "Output", "Padding", "Consumed", "")
-_FAINT = 0.5  # A cell with less than this share of the most paths is under-used.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,7 +21,10 @@ class Report:
     even_sizes: tuple[Shape | None, Shape | None]
     foveation: np.ndarray | None  # None if an operation could not be followed.
     unfollowed: list[str]
-    _aside: list[str]  # The layers that do not feed the last one.
+    # A pickle of 0.1.0 has none of these.
+    stride: Shape | None = None
+    reach: tuple[Pair | None, ...] | None = None
+    _notes: Sequence[str] = ()
 
     def __repr__(self) -> str:
         rows = [_COLUMNS, *map(_row, self.layers)]
@@ -43,55 +46,14 @@ class Report:
             advice.append(f"The audit cannot follow {', '.join(self.unfollowed)}.")
         if not self.layers:
             return [*advice, "No convolution or pool was seen, so there is no padding to judge."]
-        advice.append(self._evenness())
-        if self.foveation is not None:
-            advice.append(self._borders(self.foveation))
-        return advice
+        notes = self._notes or [on_evenness(self.input_size, self.layers, self.even_sizes)]
+        return [*advice, *self._geometry(), *notes]
 
-    def _evenness(self) -> str:
-        uneven, size = sum(layer.uneven for layer in self.layers), spelled(self.input_size)
-        if not uneven:
-            return f"At {size}, every layer consumes its padding evenly. Keep this size."
-        finding = (
-            f"At {size}, {uneven} of {len(self.layers)} layers "
-            f"consume{'s' * (uneven == 1)} more padding on one side, which a network can learn "
-            "as a bias in position."
-        )
-        if sizes := " or ".join(spelled(each) for each in self.even_sizes if each):
-            return f"{finding} Use inputs of {sizes}, where no layer does."
-        return (
-            f"{finding} The model takes no size within a factor of two that mends it. Unless you "
-            "mean it, as in a causal layer, pad both sides alike, and give strided layers an even "
-            "kernel for even sizes and an odd one for odd sizes."
-        )
-
-    def _borders(self, foveation: np.ndarray) -> str:
-        if self._aside:
-            return (
-                f"The foveation map ends at {self.layers[-1].name}, so it leaves out the paths "
-                f"through {len(self._aside)} other layers, such as {self._aside[-1]}. To see them "
-                "all, audit a model that ends in one convolution or pool."
-            )
-        faint = float((foveation < _FAINT).mean())
-        if not faint:
-            return "Every input cell has at least half the paths of the best-connected one."
-        finding = (
-            f"{faint:.0%} of the input has under half the paths of the best-connected cell, and "
-            f"the weakest cell has {100 * foveation.min():.2g}%."
-        )
-        if all(layer.mode in ("circular", "symmetric") for layer in self.layers if _pads(layer)):
-            return (
-                f"{finding} That comes from strides or from layers that do not pad. If every cell "
-                "matters, pad those layers too, and make each kernel a multiple of its stride."
-            )
-        return (
-            f"{finding} If the border matters, try anypad.nn.convert(model, 'symmetric'), or "
-            "'circular' on axes that wrap, and fine-tune."
-        )
-
-
-def spelled(size: Shape) -> str:
-    return "x".join(map(str, size))
+    def _geometry(self) -> list[str]:
+        if self.stride is None or self.reach is None:
+            return []
+        reach = " ".join("unbounded" if pair is None else _pairs([pair]) for pair in self.reach)
+        return [f"The total stride is {spelled(self.stride)}, and the reach is {reach}."]
 
 
 def _pads(layer: Layer) -> bool:

@@ -4,36 +4,57 @@ import bisect
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 
 from anypad._toolkit import resized
 from anypad._types import Shape
-from anypad.audit._layers import Layer, any_unequal
-from anypad.audit._subject import Subject
-from anypad.audit._trace import EmptyOutputError
+from anypad.audit._geometry import Geometry, output_tracks
+from anypad.audit._layers import Layer, fault, in_model, wrapping_axes
+from anypad.audit._trace import EmptyOutputError, PathTrace
+from anypad.nn._tracing.subject import Subject
 
 _MAX_CELLS = 2**27
 _MAX_MISFITS = 256  # Sizes tried past the first with no empty layer, for a head that fits one.
 
 
-def even_sizes(
-    subject: Subject, size: Shape, layers: Sequence[Layer]
-) -> tuple[Shape | None, Shape | None]:
-    if not any(layer.uneven for layer in layers):
-        return size, size
-    search = _EvenSearch(subject, size, layers)
-    return search.nearest(-1), search.nearest(1)
+class SizeSearch:
+    """A model that gives an image must keep its size, as it does where its stride divides that."""
 
-
-class _EvenSearch:
-    def __init__(self, subject: Subject, size: Shape, layers: Sequence[Layer]) -> None:
-        self.subject, self.size, self.count = subject, size, len(layers)
+    def __init__(self, subject: Subject, layers: Sequence[Layer], geometry: Geometry) -> None:
+        self.subject, self.size, self.layers = subject, subject.size, layers
+        self.wrapping, size = wrapping_axes(layers), subject.size
+        self.multiple = tuple(-(-n // s) * s for n, s in zip(size, geometry.stride, strict=True))
+        self.usual_excess = self._excess_at(self.multiple) if geometry.is_dense else None
         # Evenness repeats with the network's total stride, so a search that passes it can stop.
         strides = {stride for layer in layers for stride in layer.stride}
         strided = [n for layer in layers if max(layer.stride) > 1 for n in layer.output_size if n]
-        shrinkage = max(size) // min(strided or [n for layer in layers for n in layer.input_size])
-        self.period = 2 * (shrinkage + 1) * math.lcm(*strides)
+        lengths = strided or [n for layer in layers for n in layer.input_size] or size
+        self.period = 2 * (max(size) // min(lengths) + 1) * math.lcm(*strides)
 
-    def nearest(self, direction: int) -> Shape | None:
+    def even_sizes(self, trace: PathTrace) -> tuple[Shape | None, Shape | None]:
+        if self.keeps_size(trace) and not any(layer.uneven for layer in self.layers):
+            return self.size, self.size
+        return self._nearest(-1), self._nearest(1)
+
+    def keeps_size(self, trace: PathTrace, axis: int | None = None) -> bool:
+        if self.usual_excess is None:
+            return True
+        axes = slice(None) if axis is None else slice(axis, axis + 1 or None)
+        return self._excess(trace)[axes] == self.usual_excess[axes]
+
+    def _excess(self, trace: PathTrace) -> list[Fraction]:
+        """The input cells that the output spans, less those that the input has."""
+        space = self.subject.space
+        tracks = [output_tracks(trace, dim)[0] for dim in range(space.start, space.stop)]
+        return [track.length * track.step - track.size for track in tracks]
+
+    def _excess_at(self, size: Shape) -> list[Fraction] | None:
+        try:
+            return self._excess(self.subject.run(size, PathTrace))
+        except Exception:  # The model refuses this size, in its own way.
+            return None
+
+    def _nearest(self, direction: int) -> Shape | None:
         lengths = [self._along(axis, direction) for axis in range(len(self.size))]
         found = tuple(length for length in lengths if length is not None)
         if len(found) == len(self.size) and self._is_even(found):
@@ -57,13 +78,19 @@ class _EvenSearch:
         """A head is not run, because it may fit one size only."""
 
         def is_uneven(layer: Layer) -> bool:
-            return any_unequal(layer.consumed if axis is None else layer.consumed[axis:][:1])
+            layer = in_model(layer, self.wrapping)
+            if axis is None:
+                return layer.uneven
+            return -axis <= len(layer.stride) and fault(layer, axis) is not None
 
         def is_enough(layers: list[Layer], is_at_head: bool) -> bool:
-            return len(layers) >= self.count if is_at_head else is_uneven(layers[-1])
+            if is_at_head:
+                return self.usual_excess is None and len(layers) >= len(self.layers)
+            return is_uneven(layers[-1])
 
         try:
-            return not any(map(is_uneven, self.subject.run(size, is_enough).layers))
+            trace = self.subject.run(size, functools.partial(PathTrace, is_enough=is_enough))
+            return not any(map(is_uneven, trace.layers)) and self.keeps_size(trace, axis)
         except Exception:  # The model refuses this size, in its own way.
             return False
 
@@ -73,7 +100,7 @@ def smallest_size(subject: Subject, size: Shape) -> Shape | None:
 
     def failure(size: Shape) -> Exception | None:
         try:
-            subject.run(size)
+            subject.run(size, PathTrace)
         except Exception as error:
             return error
         return None

@@ -4,6 +4,8 @@ from anypad import _pickles
 from anypad.nn._conv import Conv1d, Conv2d, Conv3d
 from anypad.nn._conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from anypad.nn._convert import convert
+from anypad.nn._functional import _Boundary
+from anypad.nn._graphs import _GraphCall
 from anypad.nn._pads import (
     CircularPad1d,
     CircularPad2d,
@@ -23,6 +25,8 @@ from anypad.nn._pads import (
     ZeroPad3d,
 )
 from anypad.nn._pools import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
+from anypad.nn._run_tiled import run_tiled
+from anypad.nn._subclasses import _blank_module
 
 __all__ = [
     "AvgPool1d",
@@ -54,6 +58,7 @@ __all__ = [
     "ZeroPad2d",
     "ZeroPad3d",
     "convert",
+    "run_tiled",
 ]
 
-_pickles.publish(__name__)
+_pickles.publish(__name__, _blank_module, _Boundary, _GraphCall)  # Converted models name these.

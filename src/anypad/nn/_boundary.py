@@ -7,7 +7,9 @@ from torch import nn
 
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import Constant
-from anypad._spec.modes.names import all_sides, is_bare_number, map_sides, resolve
+from anypad._spec.modes.grids import FaceGrid
+from anypad._spec.modes.names import all_sides, is_bare_number, map_sides, resolve, sides_of
+from anypad._spec.modes.pole import NorthFold
 
 FILL_PREFIX = "padding_fill"
 
@@ -29,6 +31,28 @@ def is_zeros(side: Any) -> bool:
         return False
     mode = resolve(side)
     return isinstance(mode, Constant) and has_zero_fill(mode)
+
+
+def is_plain(side: Any) -> bool:
+    """True if it asks for no more than PyTorch's pools and transposed convolutions do."""
+    return side is None or is_partial(side) or is_zeros(side)
+
+
+def has_grid(mode: Any) -> bool:
+    return any(isinstance(side, FaceGrid) for side in all_sides(mode))
+
+
+def per_side(mode: Any, rank: int) -> list[tuple[Any, Any]]:
+    """The modes before and after each spatial axis."""
+    entries = mode if isinstance(mode, (list, tuple)) else [mode] * rank
+    return [sides_of(entry) for entry in entries]
+
+
+def closing(sides: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Those of an axis's modes that close the domain, and else None. A fold closes one side."""
+    if not (is_plain(sides[0]) or is_plain(sides[1])) and all(resolve(s).wraps for s in sides):
+        return sides
+    return None, sides[1] if isinstance(sides[1], NorthFold) else None
 
 
 def check_modes(mode: Any) -> None:

@@ -14,16 +14,19 @@ from anypad._backends.torch.private import is_untraced
 from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.names import Modes, Sides, all_sides, resolve
 from anypad._types import Pair
-from anypad.nn._boundary import check_modes, has_arrays, is_partial, is_zeros
+from anypad.nn._boundary import check_modes, has_arrays, is_partial, is_plain
+from anypad.nn._dilation import shortened
 from anypad.nn._layer import is_proxy
-from anypad.nn._windowed import (
-    Windowed,
+from anypad.nn._sliding import (
+    Call,
+    Sliding,
     discount_absent,
-    is_absent,
     is_unpadded,
+    kernel_of,
     pad_space,
     spatial_axes,
 )
+from anypad.nn._windowed import Windowed
 
 _CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
 _SAVE_THEIR_RESULT = {  # The last two are the forms that work in place.
@@ -53,9 +56,8 @@ class _Job:
         return x
 
     def run(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        convolve = _CONVOLVE[len(self.stride) - 1]
         options = self.stride, self.padding, self.dilation, self.groups
-        return convolve(self.pad(x), weight, bias, *options)
+        return _CONVOLVE[len(self.stride) - 1](self.pad(x), weight, bias, *options)
 
 
 class _PadAgain(torch.autograd.Function):
@@ -94,7 +96,7 @@ def _is_kept_for_backward(x: torch.Tensor) -> bool:
     return x.grad_fn is not None and x.grad_fn.name() in _SAVE_THEIR_RESULT
 
 
-def _convolve(
+def _run(
     job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
     operands = [x, weight] if bias is None else [x, weight, bias]
@@ -124,6 +126,56 @@ def _fits_inside(window: Window, size: int, zeros: Pair) -> bool:
         return before == after
     room = size + sum(window.pair(size)) - window.span - 1
     return (room + before - after) // window.stride == room // window.stride
+
+
+def _job(
+    call: Sliding,
+    windows: Sequence[Window],
+    sizes: Sequence[int],
+    pads: list[tuple[list[Pair], list[Sides]]],
+    zeros: list[Pair],
+) -> _Job:
+    padding = [before for before, _ in zeros]
+    if not all(_fits_inside(*each) for each in zip(windows, sizes, zeros, strict=True)):
+        pads = [*pads, (zeros, [Sides("zeros", "zeros")] * call.rank)]
+        padding = [0] * call.rank
+    strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+    pads = [(pairs, modes) for pairs, modes in pads if not is_unpadded(pairs)]
+    return _Job(pads, strides, padding, dilations, call.groups)
+
+
+def _must_copy(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """In a mode, PyTorch pads even by 0. So what it saves is a copy, and `x` may be changed."""
+    if not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
+        return False
+    return not (is_untraced(x) and _is_kept_for_backward(x))
+
+
+def convolve(
+    call: Sliding,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    *,
+    had_zeros: bool,
+) -> torch.Tensor:
+    """A model that `had_zeros` for its padding was never free to change `x` afterwards."""
+    sizes = call.sizes(x)
+    for axis, (window, size) in enumerate(zip(call.windows, sizes, strict=True)):
+        window.output_size(size, axis)
+    windows = shortened(call.windows, sizes, call.sides)
+    pairs = [window.pair(size) for window, size in zip(windows, sizes, strict=True)]
+    present, modes, absent = call.edges(pairs)
+    if all(is_plain(side) for pair in call.sides for side in pair):
+        job = _job(call, windows, sizes, [], pairs)
+    else:
+        job = _job(call, windows, sizes, [(present, modes)], absent)
+        if not (job.pads or had_zeros) and _must_copy(x, weight):
+            x = x.clone()
+    if is_unpadded(absent):
+        return _run(job, x, weight, bias)
+    y = discount_absent(_run(job, x, weight, None), windows, sizes, absent)
+    return add_bias(y, bias, call.rank)
 
 
 class _Conv(Windowed):
@@ -161,45 +213,13 @@ class _Conv(Windowed):
     ) -> torch.Tensor:
         if is_proxy(input):
             return self._record("_pad_and_convolve", input, weight, bias)  # type: ignore[no-any-return]
-        windows, sizes = self._windows(), self._sizes(input)
-        for axis, (window, size) in enumerate(zip(windows, sizes, strict=True)):
-            window.output_size(size, axis)
-        windows = self._shortened(windows, sizes)
-        pairs = [window.pair(size) for window, size in zip(windows, sizes, strict=True)]
-        present, modes, absent = self._edges(pairs)
-        if all(is_absent(side) or is_zeros(side) for pair in self._sides() for side in pair):
-            job = self._job(windows, sizes, [], pairs)
-        else:
-            job = self._job(windows, sizes, [(present, modes)], absent)
-            if not job.pads and self._must_copy(input, weight):
-                input = input.clone()
-        if is_unpadded(absent):
-            return _convolve(job, input, weight, bias)
-        y = discount_absent(_convolve(job, input, weight, None), windows, sizes, absent)
-        return add_bias(y, bias, self._rank)
-
-    def _must_copy(self, x: torch.Tensor, weight: torch.Tensor) -> bool:
-        """In a mode, PyTorch pads even by 0. So what it saves is a copy, and `x` may be changed."""
-        if not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
-            return False
-        if getattr(self, "_mode_before_convert", None) == "zeros":
-            return False  # This model never had that freedom.
-        return not (is_untraced(x) and _is_kept_for_backward(x))
-
-    def _job(
-        self,
-        windows: Sequence[Window],
-        sizes: Sequence[int],
-        pads: list[tuple[list[Pair], list[Sides]]],
-        zeros: list[Pair],
-    ) -> _Job:
-        padding = [before for before, _ in zeros]
-        if not all(_fits_inside(*each) for each in zip(windows, sizes, zeros, strict=True)):
-            pads = [*pads, (zeros, [Sides("zeros", "zeros")] * self._rank)]
-            padding = [0] * self._rank
-        strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
-        pads = [(pairs, modes) for pairs, modes in pads if not is_unpadded(pairs)]
-        return _Job(pads, strides, padding, dilations, self.groups)
+        windows = self._windows(kernel_of(weight, self._rank))
+        call = Sliding("convolution", windows, self._sides(), self.groups)
+        had_zeros = getattr(self, "_mode_before_convert", None) == "zeros"
+        return self._slide(  # type: ignore[no-any-return]
+            Call(call, input, weight, bias),
+            lambda: convolve(call, input, weight, bias, had_zeros=had_zeros),
+        )
 
 
 def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Transposed convolutions with any linear boundary."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +16,10 @@ from anypad._symbolic import holds_now
 from anypad._types import Pair, as_integer
 from anypad.nn._boundary import check_modes, has_zero_fill, is_partial, is_zeros
 from anypad.nn._conv import add_bias
+from anypad.nn._dilation import shortened
 from anypad.nn._layer import is_proxy
-from anypad.nn._windowed import Windowed, is_unpadded, pad_space, spatial_axes
+from anypad.nn._sliding import Call, Sliding, is_unpadded, kernel_of, pad_space, spatial_axes
+from anypad.nn._windowed import Windowed
 
 _CONVOLVE = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 _SCALING_RULES = ("same", "same_lower", "centered", "causal")  # They give `size * stride` cells.
@@ -58,6 +61,7 @@ class _ConvTranspose(Windowed):
                     f"output_padding must be 0 or more, and below the stride or the dilation, "
                     f"but got {output_padding!r}"
                 )
+        _warn_of_look_ahead(self._windows())
 
     def _check_sides(self, sides: list[Any]) -> None:
         for side in sides:
@@ -78,71 +82,93 @@ class _ConvTranspose(Windowed):
     ) -> torch.Tensor:
         if is_proxy(input):
             return self._record("_convolve_and_fold", input, output_size)  # type: ignore[no-any-return]
-        windows, sizes = self._windows(), self._sizes(input)
-        lengths = self._lengths(input, windows, output_size)
-        if is_static(*lengths) and not any(
-            per_axis(self.output_padding, self._rank, "output_padding")
+        weight, bias = self.weight, self.bias
+        windows = self._windows(kernel_of(weight, self._rank))
+        call = Sliding("transposed", windows, self._sides(), self.groups, self.output_padding)
+        return self._slide(  # type: ignore[no-any-return]
+            Call(call, input, weight, bias),
+            lambda: convolve_and_fold(call, input, weight, bias, output_size),
+        )
+
+
+def _warn_of_look_ahead(windows: list[Window]) -> None:
+    if any(window.padding == "causal" and window.span for window in windows):
+        pairs = [(0, max(0, window.span + 1 - window.stride)) for window in windows]
+        warnings.warn(
+            "padding='causal' gives the transpose of a causal convolution, whose outputs read "
+            f"later inputs. For outputs that read only earlier ones, use padding={pairs}",
+            stacklevel=3,
+        )
+
+
+def convolve_and_fold(
+    call: Sliding,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    output_size: Sequence[int] | None = None,
+) -> torch.Tensor:
+    windows, sizes, lengths = call.windows, call.sizes(x), _lengths(call, x, output_size)
+    if is_static(*lengths) and not any(per_axis(call.output_padding, call.rank, "output_padding")):
+        windows = shortened(windows, lengths, call.sides)
+    pairs, extras = _margins(call, windows, sizes, lengths, is_default=output_size is None)
+    strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+    convolve = _CONVOLVE[call.rank - 1]
+
+    if is_unpadded(pairs) or all(is_zeros(side) for pair in call.sides for side in pair):
+        crops = [before for before, _ in pairs]
+        kept = [
+            extra + before - after for extra, (before, after) in zip(extras, pairs, strict=True)
+        ]
+        if is_static(*crops, *kept) and all(
+            0 <= cells < max(w.stride, w.dilation) for cells, w in zip(kept, windows, strict=True)
         ):
-            windows = self._shortened(windows, lengths)
-        pairs, extras = self._margins(windows, sizes, lengths, is_default=output_size is None)
-        strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
-        convolve = _CONVOLVE[self._rank - 1]
+            options = strides, crops, kept, call.groups, dilations
+            return convolve(x, weight, bias, *options)
 
-        if is_unpadded(pairs) or all(is_zeros(side) for pair in self._sides() for side in pair):
-            crops = [before for before, _ in pairs]
-            kept = [
-                extra + before - after for extra, (before, after) in zip(extras, pairs, strict=True)
-            ]
-            if is_static(*crops, *kept) and all(
-                0 <= cells < max(w.stride, w.dilation)
-                for cells, w in zip(kept, windows, strict=True)
-            ):
-                options = strides, crops, kept, self.groups, dilations
-                return convolve(input, self.weight, self.bias, *options)
+    if is_static(*extras):
+        padded = convolve(x, weight, None, strides, 0, extras, call.groups, dilations)
+    else:  # A tracer takes output_padding for a constant.
+        padded = convolve(x, weight, None, strides, 0, 0, call.groups, dilations)
+        padded = pad_space(padded, [(0, extra) for extra in extras], "zeros")
+    y = pad_adjoint(padded, pairs, call.edges(pairs).modes, axes=spatial_axes(call.rank))
+    return add_bias(y, bias, call.rank)
 
-        if is_static(*extras):
-            padded = convolve(input, self.weight, None, strides, 0, extras, self.groups, dilations)
-        else:  # A tracer takes output_padding for a constant.
-            padded = convolve(input, self.weight, None, strides, 0, 0, self.groups, dilations)
-            padded = pad_space(padded, [(0, extra) for extra in extras], "zeros")
-        y = pad_adjoint(padded, pairs, self._edges(pairs).modes, axes=spatial_axes(self._rank))
-        return add_bias(y, self.bias, self._rank)
 
-    def _margins(
-        self, windows: list[Window], sizes: list[int], lengths: list[int], *, is_default: bool
-    ) -> tuple[list[Pair], list[int]]:
-        """The output's padding, and the cells at the end of it that no window reaches."""
-        pairs, extras = [], []
-        given = per_axis(self.output_padding, self._rank, "output_padding")
-        for window, size, n, extra in zip(windows, sizes, lengths, given, strict=True):
-            if is_default and not is_static(size):
-                # Neither depends on the size. For a fixed one, a tracer sees constants.
-                size = window.span + sum(window.pair(window.stride)) + 1
-                n = _length(window, size, extra)
-            pairs.append(window.pair(n))
-            extras.append(n + sum(pairs[-1]) - _reach(window, size))
-        return pairs, extras
+def _margins(
+    call: Sliding, windows: list[Window], sizes: list[int], lengths: list[int], *, is_default: bool
+) -> tuple[list[Pair], list[int]]:
+    """The output's padding, and the cells at the end of it that no window reaches."""
+    pairs, extras = [], []
+    given = per_axis(call.output_padding, call.rank, "output_padding")
+    for window, size, n, extra in zip(windows, sizes, lengths, given, strict=True):
+        if is_default and not is_static(size):
+            # Neither depends on the size. For a fixed one, a tracer sees constants.
+            size = window.span + sum(window.pair(window.stride)) + 1
+            n = _length(window, size, extra)
+        pairs.append(window.pair(n))
+        extras.append(n + sum(pairs[-1]) - _reach(window, size))
+    return pairs, extras
 
-    def _lengths(
-        self, x: torch.Tensor, windows: list[Window], output_size: Sequence[int] | None
-    ) -> list[int]:
-        sizes = self._sizes(x)
-        if output_size is None:
-            extras = per_axis(self.output_padding, self._rank, "output_padding")
-            return [_length(*each) for each in zip(windows, sizes, extras, strict=True)]
-        if len(output_size) not in (self._rank, x.ndim):
+
+def _lengths(call: Sliding, x: torch.Tensor, output_size: Sequence[int] | None) -> list[int]:
+    windows, sizes = call.windows, call.sizes(x)
+    if output_size is None:
+        extras = per_axis(call.output_padding, call.rank, "output_padding")
+        return [_length(*each) for each in zip(windows, sizes, extras, strict=True)]
+    if len(output_size) not in (call.rank, x.ndim):
+        raise ValueError(
+            f"output_size must have {call.rank} or {x.ndim} entries, but got {output_size}"
+        )
+    lengths = [as_integer(n, "output_size") for n in output_size[-call.rank :]]
+    for axis, (window, size, n) in enumerate(zip(windows, sizes, lengths, strict=True)):
+        extra = n + sum(window.pair(n)) - _reach(window, size)
+        if holds_now(extra < 0) or holds_now(extra >= window.stride):
             raise ValueError(
-                f"output_size must have {self._rank} or {x.ndim} entries, but got {output_size}"
+                f"output_size is {n} on spatial axis {axis}, but the convolution does not turn "
+                f"{n} cells into the input's {size}. It does that to {_length(window, size, 0)}"
             )
-        lengths = [as_integer(n, "output_size") for n in output_size[-self._rank :]]
-        for axis, (window, size, n) in enumerate(zip(windows, sizes, lengths, strict=True)):
-            extra = n + sum(window.pair(n)) - _reach(window, size)
-            if holds_now(extra < 0) or holds_now(extra >= window.stride):
-                raise ValueError(
-                    f"output_size is {n} on spatial axis {axis}, but the convolution does not turn "
-                    f"{n} cells into the input's {size}. It does that to {_length(window, size, 0)}"
-                )
-        return lengths
+    return lengths
 
 
 def _reach(window: Window, size: int) -> int:

@@ -1,223 +1,260 @@
 """Changes the boundary of a model that already exists."""
 
-import math
+import fnmatch
+import re
 import warnings
-from collections.abc import Mapping
-from types import ModuleType
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from torch import nn
-from torch.nn.utils import parametrize
+import torch
+from torch import fx, nn
 
-from anypad._backends.torch.private import copy_buffer_tables
-from anypad._spec.arguments import as_list
-from anypad._spec.modes.copying import Constant
-from anypad._spec.modes.grids import FaceGrid
-from anypad._spec.modes.names import Modes, Sides, all_sides, map_sides, resolve, sides_of
-from anypad._spec.modes.pole import NorthFold
-from anypad.compat._torch import read_flat
-from anypad.nn import _conv, _conv_transpose, _pads, _pools
-from anypad.nn._boundary import (
-    FILL_PREFIX,
-    check_modes,
-    is_partial,
-    is_zeros,
-    register_fills,
-    tensors_of,
-)
-from anypad.nn._windowed import Windowed
+from anypad._spec.modes.names import Modes, all_sides
+from anypad._types import check_flag
+from anypad.nn import _convert_layers as layers
+from anypad.nn import _graphs
+from anypad.nn._boundary import check_modes, closing, is_partial, is_plain, per_side, tensors_of
+from anypad.nn._bytecode import padding_function
+from anypad.nn._convert_layers import UnchangeableError
+from anypad.nn._functional import _Boundary
+from anypad.nn._layer import Layer, label
+from anypad.nn._subclasses import become, has_foreign_forward, origin_of, stand_in
 
 Model = TypeVar("Model", bound=nn.Module)
 
-
-def _by_name(module: ModuleType, *names: str) -> dict[type, type]:
-    """PyTorch's layers of each rank, each with ours of the same name."""
-    ranked = [f"{name}{rank}d" for name in names for rank in (1, 2, 3)]
-    return {getattr(nn, name): getattr(module, name) for name in ranked}
+_ADVICE = "Pass functional=True to reach that too"
+_MAX_NAMES = 3
 
 
-_WINDOWED = {
-    **_by_name(_conv, "Conv"),
-    **_by_name(_conv_transpose, "ConvTranspose"),
-    **_by_name(_pools, "MaxPool", "AvgPool"),
-}
-_PADS = _by_name(_pads, "ZeroPad", "ConstantPad", "ReflectionPad", "ReplicationPad", "CircularPad")
-_FLAT_PADS = {*_PADS, *_PADS.values()}
-
-
-class _UnchangeableError(Exception):
-    """Says why a layer must stay as it is."""
-
-
-def convert(model: Model, padding_mode: Modes) -> Model:
-    """Change the boundary of a model's convolutions, pools and pad layers in place; return it.
+def convert(
+    model: Model,
+    padding_mode: Modes | None,
+    *,
+    functional: bool = False,
+    skip: str | Iterable[str] = (),
+) -> Model:
+    """Change the boundary of a model in place, and return it.
 
     >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, padding=1))
-    >>> convert(model, ("zeros", "circular"))[0].padding_mode
+    >>> convert(model, (None, "circular"), functional=True)[0].padding_mode
     ('zeros', 'circular')
 
-    Parameters, hooks, `state_dict` keys and output shapes stay. Each layer that pads and cannot
-    be changed gets a warning. Functional calls are out of reach; `anypad.audit` shows them.
+    Parameters, hooks, `state_dict` keys and output shapes stay. What pads and cannot be changed
+    gets a warning. `anypad.audit.find_seam` checks the result.
+
+    Args:
+        model: The module to change.
+        padding_mode: One mode, or one per spatial axis. None leaves an axis as it is.
+        functional: False changes the convolution, pool and pad layers. True also gives the boundary
+            to the functions that the model's own code calls, such as `F.pad` and `F.interpolate`.
+        skip: Names of submodules to leave as they are, with their children. They may be `fnmatch`
+            patterns.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: If a mode is unknown, or an entry of `skip` matches no submodule. The model is
+            then as it was.
     """
-    sides = all_sides(padding_mode)
-    check_modes([side for side in sides if not is_partial(side)])
-    if isinstance(padding_mode, Mapping):
-        raise ValueError("padding_mode must be one mode, or a sequence with one per spatial axis")
-    if any(isinstance(tensor, nn.Parameter) for tensor in tensors_of(padding_mode)):
-        raise ValueError("convert keeps the state_dict's keys, so a fill cannot be a Parameter")
+    _check_arguments(model, padding_mode, functional)
+    skipped = _skipped(model, skip)
+    modules = dict(model.named_modules())
+    graphs = {name: _graphs.calls_in(each) for name, each in modules.items() if each not in skipped}
+    graphs = {name: calls for name, calls in graphs.items() if calls}
+    calls = {
+        f"{name}.{_graphs.name_of(node)}".lstrip("."): call
+        for name, found in graphs.items()
+        for node, call in found.items()
+    }
+    wanted = {name: each for name, each in (modules | calls).items() if each not in skipped}
 
     # Each change is made on a stand-in first, so that an error leaves the whole model as it was.
-    changes = []
-    for name, layer in model.named_modules():
-        label = f"{name} ({type(layer).__name__})" if name else type(layer).__name__
-        if _overhangs(layer) and not all(is_partial(side) or is_zeros(side) for side in sides):
-            warnings.warn(f"{label} has ceil_mode, whose overhang gets no mode", stacklevel=2)
-        try:
-            changes.append((layer, _converted(layer, padding_mode)))
-        except _UnchangeableError as reason:
-            warnings.warn(f"{label} does not get {padding_mode!r}: {reason}", stacklevel=2)
-            changes.append((layer, _reset(layer)))
-    for layer, changed in changes:
+    conversion = _Conversion(padding_mode, functional, _rank(wanted.values(), padding_mode))
+    changes = {each: conversion.changed(name, each) for name, each in wanted.items()}
+    if functional:
+        changes |= {module: _shielded(module) for module in skipped}
+    for message in conversion.warnings(list(calls)):
+        warnings.warn(message, stacklevel=2)
+    for module, changed in changes.items():
         if changed is not None:
-            layer.__class__ = type(changed)
-            layer.__dict__.update(changed.__dict__)
+            become(module, changed)
+    for name, found in graphs.items() if functional else []:
+        _graphs.move_into_modules(modules[name], found)
     return model
 
 
-def _converted(layer: nn.Module, mode: Any) -> nn.Module | None:
-    kind = parametrize.type_before_parametrizations(layer)
-    is_ours = isinstance(layer, (Windowed, _pads.Pad))
-    if not (is_ours or kind in _WINDOWED or kind in _FLAT_PADS) or "forward" in vars(layer):
-        is_leaf = next(layer.children(), None) is None
-        if isinstance(layer, (*_WINDOWED, *_FLAT_PADS)) or (is_leaf and _pads_something(layer)):
-            raise _UnchangeableError("anypad does not know what its forward does")
-        return None
-    if _learns_fill(layer):
-        raise _UnchangeableError("it learns its fill")
-    if isinstance(layer, _pads.Pad) or kind in _FLAT_PADS:
-        return _converted_pad(layer, mode)
-
-    changed = _stand_in(layer, kind if is_ours else _WINDOWED[kind])
-    changed._mode_before_convert = _first_mode(changed)
-    is_too_flat = changed._rank < 2 and _has_grid(mode)
-    if is_too_flat or (isinstance(mode, (list, tuple)) and len(mode) != changed._rank):
-        if not _pads_something(layer):
-            return None
-        raise _UnchangeableError(f"it has {changed._rank} spatial axes")
-    if isinstance(changed, _conv_transpose._ConvTranspose):
-        mode = _transposed_mode(changed, mode)
-    elif isinstance(changed, _pools._Pool):
-        mode = map_sides(mode, lambda side: None if is_partial(side) or is_zeros(side) else side)
-        if isinstance(changed, _pools._MaxPool) and not _pads_something(layer):
-            mode = None  # Nothing reads it, and its indices might refuse it.
-        try:
-            changed._check_sides(all_sides(mode))
-        except ValueError as error:
-            raise _UnchangeableError(error) from None
-    changed.padding_mode = mode
-    return changed  # type: ignore[no-any-return]
+def _check_arguments(model: Any, mode: Any, functional: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module, but got a {type(model).__name__}. Convert each "
+            "module of a pipeline by itself"
+        )
+    check_flag(functional, "functional")
+    sides = [side for side in all_sides(mode) if side is not None]
+    check_modes([side for side in sides if not is_partial(side)])
+    if isinstance(mode, Mapping) or mode is None or not all_sides(mode):
+        raise ValueError("padding_mode must be one mode, or a sequence with one per spatial axis")
+    if any(isinstance(tensor, nn.Parameter) for tensor in tensors_of(mode)):
+        raise ValueError("convert keeps the state_dict's keys, so a fill cannot be a Parameter")
 
 
-def _first_mode(layer: Windowed) -> Any:
-    """What a later conversion falls back on. A transposed convolution stops wrapping."""
-    mode = getattr(layer, "_mode_before_convert", getattr(layer, "padding_mode", None))
-    if isinstance(layer, _conv_transpose._ConvTranspose):
-        return map_sides(mode, lambda side: "zeros" if _wraps(side) else side)
-    return mode
+def _skipped(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Module]:
+    named, found = dict(model.named_modules(remove_duplicate=False)), set()
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip takes names of submodules, but got a {type(pattern).__name__}")
+        names = [name for name in named if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        if not names:
+            raise ValueError(
+                f"skip has {pattern!r}, which matches no submodule. The names are those of "
+                f"model.named_modules(), such as {[*named][-1]!r}"
+            )
+        found |= {module for name in names for module in named[name].modules()}
+    return found
 
 
-def _stand_in(layer: nn.Module, kind: type) -> Any:
-    """A layer of another class that shares the hooks, parameters and children of this one."""
-    if parametrize.is_parametrized(layer):
-        # Its class was made for it alone, and holds a property for each parametrized tensor.
-        kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(layer))))
-    changed: Any = object.__new__(kind)
-    changed.__dict__.update(layer.__dict__)
-    copy_buffer_tables(changed)  # Where fills are kept.
-    return changed
-
-
-def _reset(layer: nn.Module) -> nn.Module | None:
-    """Undo a conversion that this one cannot replace, so that only the last one counts."""
-    if not isinstance(layer, Windowed) or "forward" in vars(layer) or _learns_fill(layer):
-        return None
-    changed = _stand_in(layer, parametrize.type_before_parametrizations(layer))
-    changed.padding_mode = changed._mode_before_convert = _first_mode(layer)
-    return changed  # type: ignore[no-any-return]
-
-
-def _learns_fill(layer: nn.Module) -> bool:
-    parameters = layer.named_parameters(recurse=False, remove_duplicate=False)
-    return any(name == "value" or name.startswith(FILL_PREFIX) for name, _ in parameters)
-
-
-def _pads_something(layer: nn.Module) -> bool:
-    padding = getattr(layer, "padding", 0)
-    return any(entry not in (0, (0, 0), "valid", None) for entry in as_list(padding))
-
-
-def _overhangs(layer: nn.Module) -> bool:
-    """True if its last window may pass the end even at sizes that its stride divides."""
-    return bool(getattr(layer, "ceil_mode", False)) and layer.kernel_size != layer.stride
-
-
-def _has_grid(mode: Any) -> bool:
-    return any(isinstance(side, FaceGrid) for side in all_sides(mode))
-
-
-def _wraps(entry: Any) -> bool:
-    sides = [side for side in sides_of(entry) if not is_partial(side)]
-    modes = [resolve(side) for side in sides]
-    return len(modes) == 2 and all(mode.wraps for mode in modes)
-
-
-def _folded(entry: Any) -> Any:
-    """The part of an axis's mode that closes the domain, if any does. A fold closes one side."""
-    if _wraps(entry):
-        return entry
-    after = sides_of(entry)[1]
-    return Sides("zeros", after) if isinstance(after, NorthFold) else None
-
-
-def _transposed_mode(layer: Any, mode: Any) -> Any:
-    """Folding a border back restores the missing terms only where the domain closes on itself."""
-
-    def per_axis(given: Any) -> list[Any]:
-        return list(given) if isinstance(given, (list, tuple)) else [given] * layer._rank
-
-    wanted = per_axis(mode)
-    is_plain = all(is_partial(side) or is_zeros(side) for side in all_sides(mode))
-    if not (is_plain or any(map(_folded, wanted))) and _pads_something(layer):
-        raise _UnchangeableError("a transposed convolution changes only on axes that wrap")
-    kept = per_axis(layer._mode_before_convert)
-    entries = [_folded(new) or old for new, old in zip(wanted, kept, strict=True)]
-    return entries[0] if all(entry is entries[0] for entry in entries) else tuple(entries)
-
-
-def _converted_pad(layer: Any, mode: Any) -> nn.Module:
-    is_flat = not isinstance(layer, _pads.Pad)
-    changed = _stand_in(layer, _pads.Pad if is_flat else type(layer))
-    if is_flat:
-        changed.widths = {-1 - i: pair for i, pair in enumerate(read_flat(layer.padding))}
-        changed.axes = None
-        if len(changed.widths) < 2 and _has_grid(mode):
-            raise _UnchangeableError("it pads 1 axis")
-    # A pad of -inf stands for a max pool's own padding, which zeros leave as it is.
-    is_lowest = isinstance(getattr(layer, "value", None), float) and layer.value == -math.inf
-    changed._feeds_maximum = getattr(layer, "_feeds_maximum", is_lowest)
-    blank = Constant(-math.inf) if changed._feeds_maximum else "zeros"
-    mode = map_sides(mode, lambda side: blank if is_partial(side) or is_zeros(side) else side)
+def _rank(modules: Iterable[nn.Module], mode: Any) -> int | None:
+    """How many spatial axes the model has, if that can be told."""
     if isinstance(mode, (list, tuple)):
-        mode = _by_axis(changed, mode)
-    changed.mode, changed.value = mode, None
-    register_fills(changed, mode)
+        return len(mode)
+    ranks = [
+        _graphs.convolution_rank(each)
+        if isinstance(each, _graphs._GraphCall)
+        else layers.rank_of(each)
+        for each in modules
+        if isinstance(each, (*layers.CONVOLUTIONS, _graphs._GraphCall))
+    ]
+    return max(filter(None, ranks), default=None)
+
+
+def _has_code(module: nn.Module) -> bool:
+    """False if it is known that its own methods call no function that has a boundary."""
+    if isinstance(module, (fx.GraphModule, torch.jit.ScriptModule)):
+        return False
+    base = origin_of(module).base
+    if base.__module__ == "anypad.nn" and issubclass(base, Layer):
+        return False
+    if issubclass(base, (*layers.LAYERS, nn.Upsample, nn.Unfold)):
+        return not (isinstance(module, Layer) and base in layers.LAYERS)
+    return not base.__module__.startswith(("torch.nn.", "torch._dynamo."))
+
+
+def _with_boundary(module: nn.Module, boundary: _Boundary | None) -> nn.Module:
+    changed = stand_in(module, origin_of(module)._replace(is_intercepted=True))
+    vars(changed)["_anypad_boundary"] = boundary
     return changed  # type: ignore[no-any-return]
 
 
-def _by_axis(layer: _pads.Pad, entries: Any) -> dict[int, Any]:
-    named = list(layer.widths) if isinstance(layer.widths, Mapping) else as_list(layer.axes)
-    if None not in named and all(-len(entries) <= axis < 0 for axis in named):
-        return {axis: entries[axis] for axis in named}
-    if None not in named and len(named) == len(entries) and min(named) >= 0:
-        return dict(zip(sorted(named), entries, strict=True))
-    raise _UnchangeableError(f"it does not name {len(entries)} spatial axes")
+def _without_boundary(module: nn.Module) -> nn.Module:
+    changed = stand_in(module, origin_of(module)._replace(is_intercepted=False))
+    vars(changed).pop("_anypad_boundary", None)
+    return changed  # type: ignore[no-any-return]
+
+
+def _shielded(module: nn.Module) -> nn.Module | None:
+    """A skipped module, on which the boundary of the module that calls it has no effect."""
+    if origin_of(module).is_intercepted or not _has_code(module):
+        return None
+    return _with_boundary(module, None)
+
+
+class _Conversion:
+    """Decides what becomes of each module, and gathers what the user should hear of."""
+
+    def __init__(self, mode: Any, functional: bool, rank: int | None) -> None:
+        self._mode, self._functional, self._rank = mode, functional, rank
+        self._is_plain = all(map(is_plain, all_sides(mode)))
+        self._wraps = any(closing(sides)[1] is not None for sides in per_side(mode, 1))
+        self._boundaries: dict[_Boundary | None, _Boundary] = {}
+        self._messages: list[str] = []
+        self._callers: list[str] = []
+        self._has_padding = False
+
+    def changed(self, name: str, module: nn.Module) -> nn.Module | None:
+        try:
+            changed = self._converted(label(name, module), module)
+        except UnchangeableError as reason:
+            self._messages.append(f"{label(name, module)} does not get {self._mode!r}: {reason}")
+            changed = layers.reset(module)
+        else:
+            self._has_padding |= changed is not None and layers.pads_something(module)
+        current = module if changed is None else changed
+        if self._functional and _has_code(current):
+            changed = _with_boundary(current, self._boundary(vars(module).get("_anypad_boundary")))
+        elif "_anypad_boundary" in vars(module):
+            changed = _without_boundary(current)
+        if changed is not None:
+            vars(changed)["_name_in_model"] = name
+        return changed
+
+    def warnings(self, graph_calls: list[str]) -> list[str]:
+        messages = list(self._messages)
+        if self._functional or self._is_plain:
+            return messages
+        callers = [*self._callers, *[f"the graph's {name}" for name in graph_calls]]
+        if callers:
+            rest = len(callers) - _MAX_NAMES
+            named = ", ".join(callers[:_MAX_NAMES]) + f" and {rest} more" * (rest > 0)
+            messages.append(
+                f"the model's own code may keep its boundary, and leave a seam: {named}. {_ADVICE}"
+            )
+        elif not (messages or self._has_padding):
+            messages.append(
+                "convert found no layer that pads, so it changed nothing. The model's own code "
+                f"may pad. {_ADVICE}"
+            )
+        return messages
+
+    def _converted(self, name: str, module: nn.Module) -> nn.Module | None:
+        if not layers.is_known(module):
+            self._check_unknown(name, module)
+            return None
+        if layers.has_overhang(module) and not (self._functional or self._is_plain):
+            self._messages.append(f"{name} has ceil_mode, whose overhang gets no mode. {_ADVICE}")
+        rank = layers.rank_of(module)
+        if self._rank is not None and rank not in (None, self._rank):
+            return self._of_another_rank(name, module, rank)
+        return layers.converted(module, self._mode, pads_overhang=self._functional)
+
+    def _of_another_rank(self, name: str, layer: nn.Module, rank: int | None) -> nn.Module | None:
+        is_pad = not hasattr(layer, "kernel_size")
+        may_mislead = layers.pads_something(layer) and not (is_pad or self._is_plain)
+        if self._functional and not (is_pad and isinstance(layer, Layer)):
+            # One row of one channel is how attention such as ECA convolves the channels.
+            if may_mislead and (rank, getattr(layer, "in_channels", None)) != (1, 1):
+                raise UnchangeableError(f"it has {rank} spatial axes, and the model {self._rank}")
+            return layers.reset(layer)
+        changed = layers.converted(layer, self._mode, pads_overhang=False)
+        if may_mislead:
+            self._messages.append(
+                f"{name} gets {self._mode!r}, but has {rank} spatial axes where the model has "
+                f"{self._rank}. If it runs along the channels, skip it or pass functional=True"
+            )
+        return changed
+
+    def _check_unknown(self, name: str, module: nn.Module) -> None:
+        is_leaf = next(module.children(), None) is None
+        pads = isinstance(module, layers.LAYERS) or (is_leaf and layers.pads_something(module))
+        if isinstance(module, torch.jit.ScriptModule):
+            if re.search("conv|pad|pool|upsample", str(getattr(module, "graph", ""))):
+                raise UnchangeableError("it is TorchScript. Convert the model before scripting it")
+        elif has_foreign_forward(module) and (pads or (self._functional and _has_code(module))):
+            raise UnchangeableError("its forward has been replaced. Convert the model before that")
+        elif pads and not _has_code(module):
+            raise UnchangeableError("anypad does not know what its forward does")
+        elif pads and not self._functional:
+            raise UnchangeableError(f"its own code does the padding. {_ADVICE}")
+        elif not self._functional and (function := padding_function(module, wraps=self._wraps)):
+            self._callers.append(f"{name} calls {function}")
+
+    def _boundary(self, earlier: _Boundary | None) -> _Boundary:
+        """Modules share one where they can, so that a call from one to another costs less."""
+        if earlier is not None and all(side is not None for side in all_sides(self._mode)):
+            earlier = None
+        if earlier not in self._boundaries:
+            mode = self._mode
+            if earlier is not None and self._rank and earlier.rank in (None, self._rank):
+                mode = layers.with_kept_sides(mode, earlier.mode, self._rank)
+            self._boundaries[earlier] = _Boundary(mode, self._rank)
+        return self._boundaries[earlier]

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from anypad._spec.modes.pole import OddLongitudesError
+
 
 class Layer(nn.Module):
     def _record(self, method: str, input: Any, *others: Any) -> Any:
@@ -29,6 +31,23 @@ class Layer(nn.Module):
             f"torch.jit.script cannot compile anypad's {type(self).__name__}. Use torch.export, or "
             "torch.jit.trace, whose result follows new sizes and may be part of a scripted model"
         )
+
+
+def naming(module: nn.Module, run: Callable[[], Any]) -> Any:
+    """Deep in a network, an odd number of longitudes comes from a stride, and not from the data."""
+    try:
+        return run()
+    except OddLongitudesError as error:
+        name = getattr(module, "_name_in_model", "")
+        found = str(error).partition(". ")[0]
+        raise ValueError(
+            f"in {label(name, module) if name else module}: {found}. Give the model a number of "
+            "longitudes that stays even after each stride, or fewer strides along them"
+        ) from None
+
+
+def label(name: str, module: nn.Module) -> str:
+    return f"{name} ({type(module).__name__})" if name else type(module).__name__
 
 
 def is_proxy(x: Any) -> bool:

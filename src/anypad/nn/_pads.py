@@ -1,5 +1,6 @@
 """Padding as layers."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +11,7 @@ from anypad._spec.modes.names import Modes
 from anypad._types import Axes, Widths
 from anypad.compat._torch import read_flat, torch_pad
 from anypad.nn._boundary import check_modes, register_fills, with_registered_fills
-from anypad.nn._layer import Layer, is_proxy, through_floats
+from anypad.nn._layer import Layer, is_proxy, naming, through_floats
 
 
 class Pad(Layer):
@@ -44,9 +45,8 @@ class Pad(Layer):
         if is_proxy(input):
             return self._record("_pad", input)  # type: ignore[no-any-return]
         mode = with_registered_fills(self, self.mode)
-        return through_floats(
-            lambda x: pad(x, self.widths, mode, value=self.value, axes=self.axes), input
-        )
+        padded = partial(pad, widths=self.widths, mode=mode, value=self.value, axes=self.axes)
+        return naming(self, lambda: through_floats(padded, input))  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         options = {"value": self.value, "axes": self.axes}

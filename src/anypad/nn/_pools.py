@@ -16,15 +16,19 @@ from anypad._spec.modes.names import all_sides, resolve
 from anypad._symbolic import minimum
 from anypad._types import Pair
 from anypad.nn._boundary import check_modes
+from anypad.nn._dilation import shortened
 from anypad.nn._layer import is_proxy, through_floats
-from anypad.nn._windowed import (
+from anypad.nn._sliding import (
+    Call,
     Edges,
-    Windowed,
+    Kind,
+    Sliding,
     discount_absent,
     is_unpadded,
     pad_space,
     spatial_axes,
 )
+from anypad.nn._windowed import Windowed
 
 _MAX: Any = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
 _AVERAGE: Any = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
@@ -51,42 +55,37 @@ class _Job(NamedTuple):
         return y
 
 
-class _Pool(Windowed):
-    ceil_mode: bool
+def overhangs(window: Window) -> bool:
+    """True if ceil_mode's last window may pass the end even at sizes that its stride divides."""
+    return window.kernel_size != window.stride
 
-    def _check_sides(self, sides: list[Any]) -> None:
-        check_modes([side for side in sides if side is not None])
 
-    def _job(self, x: torch.Tensor) -> _Job:
-        windows, sizes = self._windows(), self._sizes(x)
+def _job(call: Sliding, x: torch.Tensor) -> _Job:
+    windows, sizes = call.windows, call.sizes(x)
+    axes = list(zip(windows, sizes, strict=True))
+    lengths = [w.output_size(n, axis, ceil=call.ceil_mode) for axis, (w, n) in enumerate(axes)]
+    if not (call.ceil_mode or call.return_indices):
+        windows = shortened(windows, sizes, call.sides)
         axes = list(zip(windows, sizes, strict=True))
-        lengths = [w.output_size(n, axis, ceil=self.ceil_mode) for axis, (w, n) in enumerate(axes)]
-        if not (self.ceil_mode or getattr(self, "return_indices", False)):
-            windows = self._shortened(windows, sizes)
-            axes = list(zip(windows, sizes, strict=True))
-        edges = self._edges([window.pair(size) for window, size in axes])
-        # Pooling in three dimensions wants a whole kernel of real cells.
-        fits_inside = all(
-            is_static(before, after)
-            and before == after <= window.kernel_size // 2
-            and (self._rank < 3 or not before or (can_branch(size) and size >= window.kernel_size))
-            for (window, size), (before, after) in zip(axes, edges.absent, strict=True)
-        )
-        inside = [before if fits_inside else 0 for before, _ in edges.absent]
-        outside = [(0, 0)] * self._rank if fits_inside else edges.absent
-        options = [w.kernel_size for w in windows], [w.stride for w in windows], inside
-        is_trimmed = self.ceil_mode and not is_unpadded([*edges.present, *outside])
-        return _Job(windows, edges, outside, options, lengths if is_trimmed else None)
-
-    def forward(self, input: torch.Tensor) -> Any:
-        return self._pool(input)
-
-    def _pool(self, input: torch.Tensor) -> Any:
-        raise NotImplementedError
-
-    def extra_repr(self) -> str:
-        mode = "" if self.padding_mode is None else f", padding_mode={self.padding_mode!r}"
-        return super().extra_repr() + mode
+    pairs = [window.pair(size) for window, size in axes]
+    if call.ceil_mode and call.pads_overhang:
+        pairs = [
+            (before, after + window.stride - 1 if overhangs(window) and last is not None else after)
+            for (before, after), window, (_, last) in zip(pairs, windows, call.sides, strict=True)
+        ]
+    edges = call.edges(pairs)
+    # Pooling in three dimensions wants a whole kernel of real cells.
+    fits_inside = all(
+        is_static(before, after)
+        and before == after <= window.kernel_size // 2
+        and (call.rank < 3 or not before or (can_branch(size) and size >= window.kernel_size))
+        for (window, size), (before, after) in zip(axes, edges.absent, strict=True)
+    )
+    inside = [before if fits_inside else 0 for before, _ in edges.absent]
+    outside = [(0, 0)] * call.rank if fits_inside else edges.absent
+    options = [w.kernel_size for w in windows], [w.stride for w in windows], inside
+    is_trimmed = call.ceil_mode and not is_unpadded([*edges.present, *outside])
+    return _Job(windows, edges, outside, options, lengths if is_trimmed else None)
 
 
 @dataclass(frozen=True)
@@ -98,6 +97,67 @@ class _FirstTap(Copying):
     def cycle(self, size: int) -> Cycle:
         count = minimum(self.dilation, size)
         return (Run(count - 1, -1, count),)
+
+
+def _check_indexable(sides: list[Any]) -> None:
+    for mode in [resolve(side) for side in sides if side is not None]:
+        if not mode.only_copies or mode.fills:
+            raise ValueError(
+                f"mode {mode.name!r} makes cells that are not in the input, so a maximum may "
+                "have no index. Use a mode that copies, such as 'circular', or None"
+            )
+
+
+def max_pool(call: Sliding, x: torch.Tensor) -> Any:
+    job = _job(call, x)
+    dilations = [window.dilation for window in job.windows]
+    lowest = -math.inf if x.is_floating_point() or x.is_quantized else torch.iinfo(x.dtype).min
+    pooled = _MAX[call.rank - 1](
+        job.pad(x, lowest), *job.options, dilations, call.ceil_mode, call.return_indices
+    )
+    if not call.return_indices:
+        return job.trim(pooled)
+    _check_indexable(all_sides(call.sides))
+    y, indices = map(job.trim, pooled)
+    if is_unpadded([*job.edges.present, *job.outside]):
+        return y, indices
+    sizes = call.sizes(x)
+    cells = torch.arange(math.prod(sizes), device=x.device).view(sizes)
+    sources = job.pad(cells, [_FirstTap(dilation) for dilation in dilations])
+    return y, sources.flatten()[indices]
+
+
+def average_pool(call: Sliding, x: torch.Tensor) -> torch.Tensor:
+    job = _job(call, x)
+    counting = [call.count_include_pad, *([] if call.divisor is None else [call.divisor])]
+    pool = _AVERAGE[call.rank - 1]
+    y = job.trim(pool(job.pad(x, "zeros"), *job.options, call.ceil_mode, *counting))
+    if call.count_include_pad or call.divisor is not None or is_unpadded(job.outside):
+        return y
+    sizes = call.sizes(x)
+    return through_floats(lambda y: discount_absent(y, job.windows, sizes, job.outside), y)
+
+
+class _Pool(Windowed):
+    ceil_mode: bool
+    _pads_overhang = False
+
+    def _check_sides(self, sides: list[Any]) -> None:
+        check_modes([side for side in sides if side is not None])
+
+    def _call(self, kind: Kind, **options: Any) -> Sliding:
+        ceiling = {"ceil_mode": self.ceil_mode, "pads_overhang": self._pads_overhang}
+        return Sliding(kind, self._windows(), self._sides(), **ceiling, **options)  # type: ignore[arg-type]
+
+    def forward(self, input: torch.Tensor) -> Any:
+        return self._pool(input)
+
+    def _pool(self, input: torch.Tensor) -> Any:
+        raise NotImplementedError
+
+    def extra_repr(self) -> str:
+        mode = "" if self.padding_mode is None else f", padding_mode={self.padding_mode!r}"
+        return super().extra_repr() + mode
 
 
 class _MaxPool(_Pool):
@@ -120,33 +180,14 @@ class _MaxPool(_Pool):
 
     def _check_sides(self, sides: list[Any]) -> None:
         super()._check_sides(sides)
-        for mode in [resolve(side) for side in sides if side is not None and self.return_indices]:
-            if not mode.only_copies or mode.fills:
-                raise ValueError(
-                    f"mode {mode.name!r} makes cells that are not in the input, so a maximum may "
-                    "have no index. Use a mode that copies, such as 'circular', or None"
-                )
+        if self.return_indices:
+            _check_indexable(sides)
 
     def _pool(self, input: torch.Tensor) -> Any:
         if is_proxy(input):
             return self._record("_pool", input)
-        job = self._job(input)
-        dilations = [window.dilation for window in job.windows]
-        is_real = input.is_floating_point() or input.is_quantized
-        lowest = -math.inf if is_real else torch.iinfo(input.dtype).min
-        pooled = _MAX[self._rank - 1](
-            job.pad(input, lowest), *job.options, dilations, self.ceil_mode, self.return_indices
-        )
-        if not self.return_indices:
-            return job.trim(pooled)
-        self._check_sides(all_sides(self.padding_mode))
-        y, indices = map(job.trim, pooled)
-        if is_unpadded([*job.edges.present, *job.outside]):
-            return y, indices
-        sizes = self._sizes(input)
-        cells = torch.arange(math.prod(sizes), device=input.device).view(sizes)
-        sources = job.pad(cells, [_FirstTap(dilation) for dilation in dilations])
-        return y, sources.flatten()[indices]
+        call = self._call("max", return_indices=self.return_indices)
+        return self._slide(Call(call, input), lambda: max_pool(call, input))
 
 
 class _AvgPool(_Pool):
@@ -176,14 +217,9 @@ class _AvgPool(_Pool):
     def _pool(self, input: torch.Tensor) -> Any:
         if is_proxy(input):
             return self._record("_pool", input)
-        job, divisor = self._job(input), getattr(self, "divisor_override", None)
-        counting = [self.count_include_pad, *([] if divisor is None else [divisor])]
-        pool = _AVERAGE[self._rank - 1]
-        y = job.trim(pool(job.pad(input, "zeros"), *job.options, self.ceil_mode, *counting))
-        if self.count_include_pad or divisor is not None or is_unpadded(job.outside):
-            return y
-        sizes = self._sizes(input)
-        return through_floats(lambda y: discount_absent(y, job.windows, sizes, job.outside), y)
+        divisor = getattr(self, "divisor_override", None)
+        call = self._call("average", count_include_pad=self.count_include_pad, divisor=divisor)
+        return self._slide(Call(call, input), lambda: average_pool(call, input))
 
 
 class MaxPool1d(_MaxPool, nn.MaxPool1d):

@@ -9,9 +9,11 @@ import importlib
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.autograd import forward_ad
 
@@ -38,6 +40,7 @@ _has_storage = _find("_C._has_storage", _no)
 _is_zero_tensor = _find("Tensor._is_zerotensor", _yes)
 _PRE_DISPATCH = _find("_C.DispatchKey.PreDispatch")
 _is_key_active = _find("_C._dispatch_tls_is_dispatch_key_included", _yes) if _PRE_DISPATCH else _yes
+_count_function_modes = _find("_C._len_torch_function_stack", _no)
 _PLAIN_TYPES = (torch.Tensor, nn.Parameter)
 
 is_transforming: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _yes)
@@ -135,6 +138,35 @@ def _guard_text_of_number(context: Any) -> None:
 
 
 # The rest serves `convert` and the audit, which have no slower way, and look these up when called.
+
+
+def function_modes() -> list[Any]:
+    """This thread's `TorchFunctionMode`s, innermost last."""
+    return [torch._C._get_function_stack_at(i) for i in range(_count_function_modes())]  # type: ignore[attr-defined]
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in range(_count_function_modes()):
+        torch._C._pop_torch_function_stack()  # type: ignore[attr-defined]
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)  # type: ignore[attr-defined]
+
+
+def repeated_function(frame: FrameType) -> tuple[Any, str] | None:
+    """If a checkpoint runs in a frame, the object and attribute that hold what it will run again.
+
+    PyTorch's reentrant checkpoint has the name `run_function`, and so have its many copies.
+    """
+    if frame.f_code.co_name == "checkpoint" and frame.f_globals is vars(torch.utils.checkpoint):
+        if frame.f_locals["use_reentrant"]:
+            return None
+        return frame.f_locals["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"
+    context = frame.f_locals.get("ctx") if frame.f_code.co_name == "forward" else None
+    return (context, "run_function") if hasattr(context, "run_function") else None
+
+
+def is_compiled_graph(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(("<eval_with_key>", "fx_generated_"))
 
 
 def copy_buffer_tables(layer: nn.Module) -> None:

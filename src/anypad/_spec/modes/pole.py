@@ -18,6 +18,10 @@ _FOLDS = {
 }
 
 
+class OddLongitudesError(ValueError):
+    """A layer gives other advice than `pad` does, so it must be able to tell this error apart."""
+
+
 @dataclass(frozen=True)
 class _Fold(Signed):
     """It mirrors the latitudes, and reads them at other longitudes."""
@@ -89,7 +93,7 @@ class Pole(_Fold):
 
     def check_other_axis(self, own: int, other: int, size: int, modes: Sequence[Mode]) -> None:
         if other != own and holds_now(size % 2 != 0):
-            raise ValueError(
+            raise OddLongitudesError(
                 f"Pole needs an even number of longitudes, but axis {other} has {size}. "
                 "If the last column repeats the first, drop it"
             )

@@ -1,0 +1,140 @@
+"""What the audit finds, and what to do about it, as text."""
+
+import collections
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from anypad._types import Shape
+from anypad.audit._layers import Layer, fault, wrapping_axes
+from anypad.audit._paths import foveation
+from anypad.audit._trace import PathTrace
+from anypad.nn._convert import convert
+from anypad.nn._tracing.subject import Subject
+
+_FAINT = 0.5  # A cell with less than this share of the usual paths is under-used.
+_SPHERES = ("pole", "north_fold")
+# For one layer, and for several.
+_FAULTS = {
+    "seam": ("has", "have", "a stride that does not divide an axis that wraps, which makes a seam"),
+    "unread": ("leaves", "leave", "the last cells of an axis unread"),
+    "bias": (
+        *("consumes", "consume"),
+        "more padding on one side, which a network can learn as a bias in position",
+    ),
+}
+
+
+def spelled(size: Shape) -> str:
+    return "x".join(map(str, size))
+
+
+def on_evenness(
+    size: Shape,
+    layers: Sequence[Layer],
+    even_sizes: tuple[Shape | None, Shape | None],
+    multiple: Shape | None = None,
+) -> str:
+    """`multiple` is given if the output lacks cells here, and is a size at which it has them."""
+    counts = collections.Counter(
+        kind for layer in layers for kind in {fault(layer, a) for a in range(len(layer.stride))}
+    )
+    findings = [
+        f"{counts[kind]} of {len(layers)} layers {one if counts[kind] == 1 else many} {rest}"
+        for kind, (one, many, rest) in _FAULTS.items()
+        if counts[kind]
+    ]
+    if multiple is not None:
+        findings.append("the output does not keep its size in step with the input's")
+    if not findings:
+        return f"At {spelled(size)}, every layer consumes its padding evenly. Keep this size."
+    finding = f"At {spelled(size)}, {'; '.join(findings)}."
+    if sizes := " or ".join(spelled(each) for each in even_sizes if each):
+        return f"{finding} Use inputs of {sizes} instead."
+    if multiple is not None:
+        return f"{finding} Use inputs of {spelled(multiple)}, where it does."
+    return (
+        f"{finding} No size within a factor of two mends it and suits the model. Unless you "
+        "mean it, as in a causal layer, pad both sides alike, and give strided layers an even "
+        "kernel for even sizes and an odd one for odd sizes."
+    )
+
+
+def on_other_branches(last: Layer, aside: Sequence[str]) -> str:
+    return (
+        f"The foveation map ends at {last.name}, so it leaves out the paths through {len(aside)} "
+        f"other layers, such as {aside[-1]}. To see them all, audit a model that ends in one "
+        "convolution or pool."
+    )
+
+
+def on_borders(subject: Subject, layers: Sequence[Layer], paths: np.ndarray, stride: Shape) -> str:
+    """This converts the subject, to see whether its own advice would help."""
+    if not (faint := _faint_share(paths, stride)):
+        return "No part of the input has under half the paths of its middle."
+    finding = f"{_percent(faint)} of the input has under half the paths of its middle."
+    mode = _gentler_mode(layers, paths.ndim)
+    if mode is not None and (better := _faint_share_after(subject, mode, stride)) < faint:
+        return (
+            f"{finding} After anypad.nn.convert(model, {mode!r}, functional=True), "
+            f"{_percent(better)} has. If the border matters, do that, or use 'circular' on axes "
+            "that wrap, and fine-tune."
+        )
+    return (
+        f"{finding} That comes from layers that do not pad, or pad one side more. If every cell "
+        "matters, pad each layer on both sides, in the mode 'symmetric' or 'circular'."
+    )
+
+
+def on_strides(paths: np.ndarray, stride: Shape) -> str | None:
+    starts = [max(0, n - s) // 2 for n, s in zip(paths.shape, stride, strict=True)]
+    middle = paths[tuple(slice(a, a + s) for a, s in zip(starts, stride, strict=True))]
+    if middle.min() >= _FAINT * middle.max():
+        return None
+    share = f"1/{middle.max() / middle.min():.0f} of the" if middle.min() else "none of the"
+    return (
+        f"In the middle, strides leave some cells {share} paths of their neighbours. No boundary "
+        "changes that. To even it out, make each kernel a multiple of its stride."
+    )
+
+
+def _percent(share: float) -> str:
+    return "under 1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def _faint_share(paths: np.ndarray, stride: Shape) -> float:
+    """Averaging over one stride takes out the grid that strides draw, and leaves the border."""
+    for axis, (size, period) in enumerate(zip(paths.shape, stride, strict=True)):
+        period = min(period, size)
+        means = sliding_window_view(paths, period, axis).mean(-1)
+        paths = means.take(np.arange(size) - period // 2, axis, mode="clip")
+    middle = paths[tuple(size // 2 for size in paths.shape)]
+    return float((paths < _FAINT * middle * (1 - 1e-9)).mean())
+
+
+def _gentler_mode(layers: Sequence[Layer], rank: int) -> Any:
+    """An axis that wraps must stay so. A mirror would show a causal layer the future."""
+    kept = wrapping_axes(layers)
+    for layer in layers:
+        for axis in range(-len(layer.stride), 0):
+            (before, after), mode = layer.padding[axis], layer.mode
+            name = mode if isinstance(mode, str) else mode[axis]
+            is_causal = before > 0 and after <= 0
+            if is_causal or any(sphere in name for sphere in _SPHERES):
+                kept.add(axis)
+    modes = tuple(None if axis in kept else "symmetric" for axis in range(-rank, 0))
+    return "symmetric" if all(modes) else modes if any(modes) else None
+
+
+def _faint_share_after(subject: Subject, mode: Any, stride: Shape) -> float:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            convert(subject.model, mode, functional=True)
+            trace = subject.run(subject.size, PathTrace)
+    except Exception:  # The model does not take that mode.
+        return 1
+    paths, _ = foveation(trace.graph.steps, trace.graph.start, trace.ends[-1], subject.space)
+    return 1 if paths is None else _faint_share(paths, stride)

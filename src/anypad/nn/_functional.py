@@ -1,0 +1,135 @@
+"""Gives a boundary to the functions that a model's own code calls."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from anypad._api.padding import pad
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.names import Sides, map_sides
+from anypad.compat._torch import read_flat
+from anypad.nn._boundary import closing, has_grid, is_partial, is_plain, per_side, tensors_of
+from anypad.nn._calls import READERS, FlatPadding
+from anypad.nn._conv import convolve
+from anypad.nn._conv_transpose import convolve_and_fold
+from anypad.nn._layer import is_proxy
+from anypad.nn._pools import average_pool, max_pool, overhangs
+from anypad.nn._resizing import RADIUS, Resizing, resize
+from anypad.nn._sliding import Call, Sliding, is_unpadded, pad_space, run_whole, spatial_axes
+
+_Run = Callable[[], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class _Boundary:
+    """A side whose mode is None is left as it is. So are calls of another rank, if it has one."""
+
+    mode: Any
+    rank: int | None
+
+    def rewritten(self, function: Any, args: Any, kwargs: Any) -> _Run | None:
+        read = READERS.get(function)
+        if read is None:
+            return None
+        if any(is_proxy(argument) for argument in args):
+            raise TypeError(
+                "torch.fx.symbolic_trace knows no ranks, so it cannot follow a model that was "
+                "converted with functional=True. Trace it first and convert it then, or export it"
+            )
+        call = read(*args, **kwargs)
+        what, x = call.what, call.input
+        if isinstance(what, FlatPadding):
+            return self._pad(what, x)
+        sides = self._sides(what.rank if isinstance(what, Sliding) else x.ndim - 2, x)
+        if sides is None:
+            return None
+        return _slide(what, call, sides) if isinstance(what, Sliding) else _resize(what, x, sides)
+
+    def _sides(self, rank: int, x: torch.Tensor) -> list[tuple[Any, Any]] | None:
+        if rank != (self.rank or rank) or rank < (2 if has_grid(self.mode) else 1):
+            return None
+        if tensors_of(self.mode):
+            return per_side(map_sides(self.mode, lambda side: _moved(side, x.device)), rank)
+        return per_side(self.mode, rank)
+
+    def _pad(self, call: FlatPadding, x: torch.Tensor) -> _Run | None:
+        pairs, rank = read_flat(call.widths), self.rank or x.ndim - 2
+        sides = self._sides(rank, x)
+        if sides is None or not _is_spatial(x, pairs, rank):
+            return None
+        own = call.mode if call.mode != "constant" else Constant(call.value or 0)
+        # A pad of -inf stands for a max pool's own padding, which zeros leave as it is.
+        blank = own if call.value == -math.inf else "zeros"
+        modes = [
+            Sides(*[own if side is None else blank if is_plain(side) else side for side in pair])
+            for pair in sides
+        ]
+        widths = [*pairs, *[(0, 0)] * (rank - len(pairs))][::-1]
+        modes = [*[own] * (len(widths) - rank), *modes]  # type: ignore[list-item]
+        return lambda: pad(x, widths, modes, axes=spatial_axes(len(widths)))
+
+
+def _moved(side: Any, device: torch.device) -> Any:
+    operands = side.operands if isinstance(side, Mode) else {}
+    moved = {k: each.to(device) for k, each in operands.items() if isinstance(each, torch.Tensor)}
+    return side.with_operands(moved) if moved else side
+
+
+def _is_spatial(x: torch.Tensor, pairs: list[Any], rank: int) -> bool:
+    """A pad does not say which axes are spatial. Masks, tokens and channels keep their own."""
+    if not (x.is_floating_point() or x.is_complex()) or is_unpadded(pairs[:rank]):
+        return False
+    has_channels_last = is_unpadded(pairs[:1])
+    if x.ndim == rank + 2:
+        return len(pairs) <= rank or not has_channels_last
+    return x.ndim == rank + 1 and len(pairs) == rank and not has_channels_last
+
+
+def _resize(call: Resizing, x: torch.Tensor, sides: list[tuple[Any, Any]]) -> _Run | None:
+    closed = [closing(pair) for pair in sides]
+    if call.mode not in RADIUS or all(last is None for _, last in closed):
+        return None
+    changed = replace(call, sides=closed)
+    return lambda: run_whole(Call(changed, x), lambda: resize(changed, x))
+
+
+def _slide(own: Sliding, call: Call, sides: list[tuple[Any, Any]]) -> _Run | None:
+    if own.kind not in _RUNNERS:
+        return None
+    has_overhang = own.ceil_mode and any(overhangs(window) for window in own.windows)
+    if not has_overhang and all(window.padding in ("valid", (0, 0)) for window in own.windows):
+        return None
+    if own.kind == "transposed":
+        sides = [closing(pair) for pair in sides]
+
+    def chosen(new: Any, old: Any) -> Any:
+        return old if is_plain(new) and not (is_partial(new) and own.kind == "convolution") else new
+
+    merged = [
+        (chosen(new[0], old[0]), chosen(new[1], old[1]))
+        for new, old in zip(sides, own.sides, strict=True)
+    ]
+    changed = replace(own, sides=merged, pads_overhang=True)
+    return lambda: run_whole(Call(changed, *call[1:]), lambda: _RUNNERS[own.kind](changed, call))
+
+
+def _unfold(sliding: Sliding, call: Call) -> torch.Tensor:
+    windows: Any = sliding.windows
+    edges = sliding.edges([window.padding for window in windows])
+    padded = pad_space(call.input, edges.present, edges.modes)
+    kernel, stride = [w.kernel_size for w in windows], [w.stride for w in windows]
+    return F.unfold(padded, kernel, [w.dilation for w in windows], 0, stride)  # type: ignore[arg-type]
+
+
+_RUNNERS: dict[str, Callable[[Sliding, Call], Any]] = {
+    "convolution": lambda s, call: convolve(s, call.input, call.weight, call.bias, had_zeros=True),
+    "transposed": lambda s, call: convolve_and_fold(s, call.input, call.weight, call.bias),
+    "max": lambda s, call: max_pool(s, call.input),
+    "average": lambda s, call: average_pool(s, call.input),
+    "unfold": _unfold,
+}

@@ -1,0 +1,90 @@
+"""Puts a boundary in force while a model's own code runs, and at no other time.
+
+A `TorchFunctionMode` sees each of PyTorch's functions as it is called. PyTorch keeps a stack of
+them for each thread. At most one of ours is on it: that of the module which was entered last.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from anypad._backends.torch import private
+
+_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+class Rewriter(Protocol):
+    def rewritten(self, function: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+        """What to run in place of a call, or None to leave it."""
+
+
+class _Interceptor(TorchFunctionMode):
+    def __init__(self, rewriter: Rewriter) -> None:
+        self.rewriter = rewriter
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        run = self.rewriter.rewritten(func, args, kwargs)
+        if run is None:
+            return func(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            frames = list(_callers())
+            if any(map(private.is_compiled_graph, frames)):  # It was rewritten as it was traced.
+                return func(*args, **kwargs)
+            _keep_gradients_right(self.rewriter, frames)
+        return run()
+
+
+def call_under(
+    rewriter: Rewriter | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """With None, the function sees PyTorch as it is."""
+    modes = private.function_modes()
+    ours = [mode for mode in modes if isinstance(mode, _Interceptor)]
+    if (ours[0].rewriter if ours else None) is rewriter:
+        return function(*args, **kwargs)
+    others = [mode for mode in modes if not isinstance(mode, _Interceptor)]
+    try:
+        private.set_function_modes(
+            others if rewriter is None else [*others, _Interceptor(rewriter)]
+        )
+        return function(*args, **kwargs)
+    finally:
+        private.set_function_modes(modes)
+
+
+def _callers() -> Iterator[FrameType]:
+    """The frames between an intercepted call and the method that put the boundary in force."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not call_under.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def _keep_gradients_right(rewriter: Rewriter, frames: list[FrameType]) -> None:
+    """The backward pass runs outside the model, where no boundary is in force.
+
+    A checkpointed module or method enters it again by itself, but a closure must be made to.
+    """
+    is_checkpoint = False
+    for frame in frames:
+        if (found := private.repeated_function(frame)) is not None:
+            function, is_checkpoint = getattr(*found), True
+            if getattr(function, "func", None) is not call_under:
+                setattr(*found, partial(call_under, rewriter, function))
+        elif frame.f_code is _APPLY:
+            inputs = frame.f_locals["args"]
+            if not is_checkpoint and any(getattr(x, "requires_grad", False) for x in inputs):
+                warnings.warn(
+                    f"the forward pass of {frame.f_locals['cls'].__name__} got a new boundary, but "
+                    "its own backward pass did not, so its gradients are wrong at the border. To "
+                    "train it, give the module that calls it to convert's skip",
+                    stacklevel=3,
+                )
+            is_checkpoint = False

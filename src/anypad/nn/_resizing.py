@@ -1,0 +1,114 @@
+"""Linear and cubic interpolation on axes that wrap.
+
+PyTorch repeats the edge cell. So the input is padded, resized by the same ratio, and cropped.
+"""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from anypad._api.convolution_sizes import per_axis
+from anypad._api.padding import pad
+from anypad._backends.torch.toolkit import is_static
+from anypad._spec.modes.names import Sides
+from anypad.nn._sliding import spatial_axes
+
+# How many cells a kernel reads on each side of a point.
+RADIUS = {"linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2, "lanczos": 3}
+
+
+@dataclass(frozen=True)
+class Resizing:
+    """One call of `interpolate`. `sides` has the modes that close each axis, if any do."""
+
+    size: Any
+    scale_factor: Any
+    mode: str
+    align_corners: bool
+    recompute_scale_factor: bool
+    antialias: bool
+    sides: list[tuple[Any, Any]] | None = None
+
+    def factors(self, rank: int) -> list[Any]:
+        return per_axis(self.scale_factor, rank, "scale_factor")
+
+    def lengths(self, sizes: list[int]) -> list[int]:
+        if self.size is not None:
+            return per_axis(self.size, len(sizes), "size")
+        return [_scaled(*each) for each in zip(sizes, self.factors(len(sizes)), strict=True)]
+
+    def along(self, sizes: list[int], chosen: list[bool]) -> "Resizing":
+        """The same call on some axes alone."""
+
+        def merged(new: list[Any], old: list[int]) -> list[Any]:
+            return [a if is_new else b for a, b, is_new in zip(new, old, chosen, strict=True)]
+
+        if self.size is None and not self.recompute_scale_factor:
+            return replace(self, scale_factor=merged(self.factors(len(sizes)), [1] * len(sizes)))
+        return replace(self, size=merged(self.lengths(sizes), sizes), scale_factor=None)
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        """PyTorch's own, which knows no `sides`."""
+        corners = self.align_corners if self.mode in RADIUS else None
+        return F.interpolate(  # type: ignore[no-any-return]
+            x, self.size, self.scale_factor, self.mode, corners, antialias=self.antialias
+        )
+
+
+def _scaled(size: int, factor: float) -> int:
+    return size * int(factor) if factor == int(factor) else math.floor(size * factor)
+
+
+def _margin(call: Resizing, size: int, length: int, factor: Any) -> tuple[int, int]:
+    """A width that covers the kernel, and the whole number of cells that it is resized to."""
+    radius = RADIUS[call.mode]
+    if factor is not None and factor == int(factor):
+        return radius, radius * int(factor)
+    if not is_static(size, length) and length % size == 0:
+        return radius, radius * (length // size)
+    size, length = int(size), int(length)
+    if call.antialias and size > length:
+        radius = -(-radius * size // length)
+    common = math.gcd(size, length)
+    count = -(-radius * common // size)
+    return count * size // common, count * length // common
+
+
+def resize(call: Resizing, x: torch.Tensor) -> torch.Tensor:
+    assert call.sides is not None
+    if call.align_corners and not torch.compiler.is_compiling():
+        warnings.warn(
+            "an axis that wraps has no corners to align, so there interpolate now takes "
+            "align_corners=False, which moves its samples by up to half a cell",
+            stacklevel=1,
+        )
+    sizes, rank = list(x.shape[2:]), len(call.sides)
+    lengths = call.lengths(sizes)
+    factors = [None] * rank if call.size is not None else call.factors(rank)
+    is_open = [pair[1] is None for pair in call.sides]
+    # One pass serves all axes, unless an open one has a ratio other than that of its lengths.
+    takes_two = any(is_open) and (
+        call.align_corners or any(f is not None and f != int(f) for f in factors)
+    )
+    widths, crops, padded = [], [], []
+    for axis, (first, last) in enumerate(call.sides):
+        width, crop = 0, 0
+        if last is not None:
+            width, crop = _margin(call, sizes[axis], lengths[axis], factors[axis])
+        elif takes_two:
+            lengths[axis] = sizes[axis]
+        widths.append((0 if first is None else width, width))
+        crops.append(0 if first is None else crop)
+        padded.append(crops[-1] + lengths[axis] + crop)
+    modes = [Sides(first or "zeros", last or "zeros") for first, last in call.sides]
+    y = pad(x, widths, modes, axes=spatial_axes(rank))
+    y = F.interpolate(y, padded, mode=call.mode, align_corners=False, antialias=call.antialias)
+    for axis, crop, length in zip(spatial_axes(rank), crops, lengths, strict=True):
+        y = y.narrow(axis, crop, length)
+    if takes_two:
+        return call.along(list(y.shape[2:]), is_open).run(y)
+    return y.clone()  # The model may need it dense.

@@ -1,0 +1,146 @@
+"""One call of a convolution or a pool: a window on each spatial axis, and a mode on each side.
+
+Layers describe their calls in this way, and so do the readers of PyTorch's functions. One set of
+functions then carries out both.
+
+A side either has a mode, whose cells count as data, or is *absent*: "partial" in a convolution,
+None in a pool. Absent cells are laid last, so that no mode ever reads them.
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+
+from anypad._api.convolution_sizes import Window
+from anypad._api.padding import pad
+from anypad._backends.torch.private import is_jit_tracing
+from anypad._backends.torch.toolkit import is_static
+from anypad._spec.modes.names import Sides
+from anypad._symbolic import fixed
+from anypad._types import Pair
+from anypad.nn._boundary import is_partial
+from anypad.nn._interception import call_under
+from anypad.nn._layer import through_floats
+
+# A tracer sets this, to see each call whole. It gets the call and a function to run.
+CALL_OBSERVER: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
+
+Kind: TypeAlias = Literal[
+    "convolution", "transposed", "max", "average", "norm", "adaptive", "unfold"
+]
+
+
+_FUNCTIONS = {
+    "convolution": "conv{}d",
+    "transposed": "conv_transpose{}d",
+    "max": "max_pool{}d",
+    "average": "avg_pool{}d",
+    "unfold": "unfold",
+}
+
+
+class Edges(NamedTuple):
+    """The padding of one call. Each field has an entry per spatial axis."""
+
+    present: list[Pair]
+    modes: list[Sides]
+    absent: list[Pair]
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """An adaptive pool has no windows of its own: they follow from its sizes."""
+
+    kind: Kind
+    windows: list[Window]
+    sides: list[tuple[Any, Any]]
+    groups: int = 1
+    output_padding: Any = 0
+    ceil_mode: bool = False
+    pads_overhang: bool = False  # True if what ceil_mode hangs over the end gets the mode too.
+    return_indices: bool = False
+    count_include_pad: bool = False
+    divisor: int | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.windows)
+
+    @property
+    def function(self) -> str:
+        """PyTorch's name for it."""
+        return _FUNCTIONS[self.kind].format(self.rank)
+
+    def sizes(self, x: torch.Tensor) -> list[int]:
+        return list(x.shape[-self.rank :])
+
+    def edges(self, pairs: Sequence[Pair]) -> Edges:
+        edges = Edges([], [], [])
+        for (before, after), (first, last) in zip(pairs, self.sides, strict=True):
+            lead, tail = is_absent(first), is_absent(last)
+            edges.present.append((0 if lead else before, 0 if tail else after))
+            edges.modes.append(Sides("zeros" if lead else first, "zeros" if tail else last))
+            edges.absent.append((before if lead else 0, after if tail else 0))
+        return edges
+
+
+class Call(NamedTuple):
+    what: Any  # A Sliding, or the description of a pad or of an interpolation.
+    input: torch.Tensor
+    weight: Any = None
+    bias: Any = None
+
+
+def run_whole(call: Call, run: Callable[[], Any]) -> Any:
+    """The functions that `run` calls are no calls of the model's, to be converted or listed."""
+    observer = None if torch.compiler.is_compiling() else CALL_OBSERVER.get()
+    return call_under(None, run if observer is None else lambda: observer(call, run))
+
+
+def kernel_of(weight: torch.Tensor, rank: int) -> list[int]:
+    lengths = list(weight.shape[-rank:])
+    return [fixed(length) for length in lengths] if is_jit_tracing() else lengths
+
+
+def is_absent(side: Any) -> bool:
+    return side is None or is_partial(side)
+
+
+def is_unpadded(pairs: Sequence[Pair]) -> bool:
+    return all(is_static(*pair) and pair[0] == 0 and pair[1] == 0 for pair in pairs)
+
+
+def spatial_axes(rank: int) -> tuple[int, ...]:
+    return tuple(range(-rank, 0))
+
+
+def pad_space(x: torch.Tensor, pairs: Sequence[Pair], mode: Any) -> torch.Tensor:
+    if is_unpadded(pairs):
+        return x
+    return through_floats(lambda x: pad(x, pairs, mode, axes=spatial_axes(len(pairs))), x)
+
+
+def discount_absent(
+    y: torch.Tensor, windows: Sequence[Window], sizes: Sequence[int], absent: Sequence[Pair]
+) -> torch.Tensor:
+    """Scale each output by its window's cells over those that are there, or by 0 if none is."""
+    dtype = torch.float64 if y.dtype in (torch.float64, torch.complex128) else torch.float32
+    scale = torch.ones((), dtype=dtype, device=y.device)
+    for axis, window, size, (lead, tail) in zip(
+        spatial_axes(len(sizes)), windows, sizes, absent, strict=True
+    ):
+        end = size + sum(window.pair(size))
+        starts = torch.arange(y.shape[axis], device=y.device) * window.stride
+        cells = _taps_before(end, starts, window)
+        real = _taps_before(end - tail, starts, window) - _taps_before(lead, starts, window)
+        scale = scale[..., None] * ((cells * (real > 0)).to(dtype) / real.clamp(min=1).to(dtype))
+    return y * scale.to(y.dtype)
+
+
+def _taps_before(position: int, starts: torch.Tensor, window: Window) -> torch.Tensor:
+    """For each window, how many of its taps lie before a position."""
+    room = (position + window.dilation - 1 - starts).clamp(min=0)
+    return (room // window.dilation).clamp(max=window.kernel_size)

@@ -1,0 +1,125 @@
+"""Classes that `convert` derives from a model's own.
+
+A module changes its class in place, as under PyTorch's parametrizations. The new class has the old
+one's name, and may add two things: one of our layers, below the module's own methods, and a wrapper
+round each of those methods that puts the module's boundary in force.
+
+Hooks would not do for that. They miss methods other than `forward`, and a `KeyboardInterrupt`
+passes them by, which would leave the boundary in force outside the model.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrize
+
+from anypad._backends.torch.private import copy_buffer_tables
+from anypad.nn._interception import call_under
+from anypad.nn._layer import naming
+
+
+class Origin(NamedTuple):
+    base: type
+    layer: type | None = None  # The layer of ours that is added.
+    is_intercepted: bool = False
+
+
+def origin_of(module: nn.Module) -> Origin:
+    kind = parametrize.type_before_parametrizations(module)
+    return vars(kind).get("_anypad_origin") or Origin(kind)
+
+
+def stand_in(module: nn.Module, origin: Origin) -> Any:
+    """A module of another class that shares the hooks, parameters and children of this one."""
+    kind = _derived(origin)
+    if parametrize.is_parametrized(module):
+        # Its class was made for it alone, and holds a property for each parametrized tensor.
+        kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
+    changed: Any = object.__new__(kind)
+    vars(changed).update(vars(module))
+    copy_buffer_tables(changed)  # Where fills are kept.
+    return changed
+
+
+def become(module: nn.Module, changed: nn.Module) -> None:
+    module.__class__ = type(changed)
+    vars(module).pop("_anypad_boundary", None)
+    vars(module).update(vars(changed))
+    if name := _bound_forward(module):
+        vars(module)[name] = types.MethodType(type(module).forward, module)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """True if something else has been put in the place of its class's `forward`."""
+    return "forward" in vars(module) and _bound_forward(module) is None
+
+
+def _bound_forward(module: nn.Module) -> str | None:
+    """Where it holds its class's `forward` as an attribute, as accelerate's hooks make it do."""
+    for name in ("_old_forward", "forward"):
+        method = vars(module).get(name)
+        if inspect.ismethod(method) and method.__self__ is module:
+            function = inspect.unwrap(method.__func__)
+            known = [vars(kind).get("forward") for kind in type(module).__mro__]
+            return name if function in [each and inspect.unwrap(each) for each in known] else None
+    return None
+
+
+@functools.cache
+def _derived(origin: Origin) -> type:
+    base, layer, is_intercepted = origin
+    if not is_intercepted and (layer is None or issubclass(layer, base)):
+        return layer or base
+    bases = (base,) if layer is None else (layer,) if issubclass(layer, base) else (base, layer)
+    names: dict[str, Any] = {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__reduce_ex__": lambda self, _: (_blank_module, tuple(origin), self.__getstate__()),
+        "_anypad_origin": origin,
+    }
+    if final := getattr(base, "cls_to_become", None):  # A lazy module's, after its first call.
+        names["cls_to_become"] = _derived(origin._replace(base=final))
+    if is_intercepted:
+        # Dynamo would trace into F.pad, and show no function mode the call.
+        torch.compiler.allow_in_graph(F.pad)
+        names |= {name: _intercepted(method) for name, method in _methods(bases[0]).items()}
+        names["__prepare_scriptable__"] = _refuse_script
+    return types.new_class(base.__name__, bases, exec_body=lambda body: body.update(names))
+
+
+def _blank_module(base: type, layer: type | None, is_intercepted: bool) -> Any:
+    """Pickles call this, since they cannot name a derived class."""
+    return object.__new__(_derived(Origin(base, layer, is_intercepted)))
+
+
+def _methods(kind: type) -> dict[str, Callable[..., Any]]:
+    """`forward`, and the methods that a class adds to those of every module."""
+    names = [name for name in dir(kind) if not (hasattr(nn.Module, name) or name.startswith("__"))]
+    if kind.__call__ is not nn.Module.__call__:
+        names.append("__call__")
+    found = {name: inspect.getattr_static(kind, name) for name in ["forward", *names]}
+    return {name: method for name, method in found.items() if inspect.isfunction(method)}
+
+
+def _intercepted(method: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        boundary = getattr(self, "_anypad_boundary", None)
+        return naming(self, lambda: call_under(boundary, method, self, *args, **kwargs))
+
+    # Dynamo keeps only a few programs for each code object, so each method needs its own.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=method.__name__)
+    return functools.wraps(method)(wrapper)
+
+
+def _refuse_script(module: nn.Module) -> nn.Module:
+    raise TypeError(
+        f"torch.jit.script would compile {type(module).__name__} without the boundary that convert "
+        "gave it. Use torch.export or torch.jit.trace"
+    )

@@ -1,0 +1,54 @@
+"""Interpolation of a tile at the places where that of the whole axis samples it.
+
+With `align_corners`, or from 37 cells to 75, those places drift along the axis. The weights are
+read from PyTorch's own interpolation of the whole axis, so they are rounded as its are.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from anypad._toolkit import resized
+from anypad._types import Shape
+from anypad.nn._resizing import RADIUS, Resizing
+
+
+class Samples(NamedTuple):
+    """Each is (taps, outputs)."""
+
+    cells: torch.Tensor
+    weights: torch.Tensor
+
+
+def samples_of(call: Resizing, shape: Shape, dim: int, dtype: torch.dtype) -> Samples:
+    """Interpolates combs whose teeth lie so far apart that each output reads one tooth at most."""
+    size, rank = shape[dim], len(shape) - 2
+    sizes = list(resized((1,) * rank, dim - 2, size))
+    call = call.along(sizes, [axis == dim - 2 for axis in range(rank)])
+    scale = size / call.lengths(sizes)[dim - 2]
+    taps = max(
+        1, 2 * math.ceil(RADIUS.get(call.mode, 0) * (max(scale, 1) if call.antialias else 1))
+    )
+    gap = taps + 2 * math.ceil(scale) + 4
+    teeth = torch.arange(gap, device="cpu")[:, None]
+    combs = (torch.arange(size, device="cpu") % gap == teeth).to(
+        torch.promote_types(dtype, torch.float32)
+    )
+    weights = call.run(combs.view(1, gap, *sizes)).view(gap, -1)
+    centres = (torch.arange(weights.shape[1], dtype=torch.float64, device="cpu") + 0.5) * scale
+    first = centres.long() - gap // 2
+    cells, used = first + (teeth - first) % gap, weights.abs().topk(taps, 0).indices
+    weights, cells = weights.gather(0, used), cells.gather(0, used)
+    return Samples(cells.where(weights != 0, cells[:1]), weights)
+
+
+def sampled(x: torch.Tensor, dim: int, samples: Samples, offset: int, made: range) -> torch.Tensor:
+    """`x` starts at `offset` of the whole axis. Cells that read past `x` are only halo."""
+    cells, weights = (each[:, made.start : made.stop].to(x.device) for each in samples)
+    cells = (cells - offset).clamp(0, x.shape[dim] - 1)
+    weights = weights.view(len(weights), -1, *[1] * (x.ndim - 1 - dim))
+    y = x.index_select(dim, cells[0]) * weights[0]
+    for cell, weight in zip(cells[1:], weights[1:], strict=True):
+        y.addcmul_(x.index_select(dim, cell), weight)
+    return y.to(x.dtype)

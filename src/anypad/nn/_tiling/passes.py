@@ -1,0 +1,102 @@
+"""Runs a model on one tile, with the calls replaced that must know of the other tiles."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from anypad.nn._calls import READERS
+from anypad.nn._resizing import Resizing, resize
+from anypad.nn._sliding import Call
+from anypad.nn._tiling.drift import Samples, sampled, samples_of
+from anypad.nn._tiling.plan import TilePlan
+from anypad.nn._tiling.tiles import Tile, owned_part, shape_in
+from anypad.nn._tracing.statistics import Summary, read_statistic
+from anypad.nn._tracing.trace import Run, Watcher
+from anypad.nn._tracing.wiring import Link
+
+
+class _Reached(BaseException):
+    """Ends a run at the statistic that is being gathered."""
+
+
+class TileRunner(Watcher):
+    def __init__(self, model: nn.Module, plan: TilePlan) -> None:
+        super().__init__()
+        self._model, self._plan = model, plan
+        self._links = {link.key: link for link in (*plan.statistics, *plan.resizings)}
+        self._summaries: dict[Any, Summary] = {}
+        self._samples: dict[tuple[Any, int], Samples] = {}
+        self._tile: Tile = {}
+        self._wanted: Link | None = None
+
+    def run(self, x: torch.Tensor, tile: Tile) -> Any:
+        if not self._links:
+            return self._model(x)
+        self._tile = tile
+        with self.watching():
+            return self._model(x)
+
+    def gather(self, statistic: Link, x: torch.Tensor, tile: Tile) -> None:
+        """Adds a tile's cells to a statistic. Those before it must be complete."""
+        self._wanted = statistic
+        try:
+            self.run(x, tile)
+        except _Reached:
+            return
+        finally:
+            self._wanted = None
+        raise strayed(statistic.name)
+
+    def _link_of(self, key: Any, x: torch.Tensor) -> Link:
+        link = self._links[key]
+        given = link.inputs[0]
+        if x.shape != shape_in(self._tile, given.shape, self._plan.layout(given)):
+            raise strayed(link.name)
+        return link
+
+    def _on_layer(self, call: Call, run: Run) -> Any:
+        key = self._key(F.interpolate) if isinstance(call.what, Resizing) else None
+        return self._inside(lambda: self._resized(key, call) if key in self._links else run())
+
+    def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if (key := self._key(function)) not in self._links:
+            return function(*args, **kwargs)
+        if function is F.interpolate:
+            return self._resized(key, READERS[function](*args, **kwargs))
+        if (statistic := read_statistic(function, args, kwargs)) is None:
+            raise strayed(self._links[key].name)
+        link = self._link_of(key, statistic.input)
+        if link is not self._wanted:
+            return statistic.finish(self._summaries[key])
+        part = owned_part(statistic.input, self._tile, self._plan.layout(link.inputs[0]))
+        if part.numel():
+            new, old = statistic.summary(part), self._summaries.get(key)
+            self._summaries[key] = new if old is None else statistic.merged(old, new)
+        raise _Reached
+
+    def _resized(self, key: Any, call: Call) -> torch.Tensor:
+        x, link = call.input, self._link_of(key, call.input)
+        drifting, made = self._plan.drifting(link), self._plan.layout(link.outputs[0])
+        dims = [track.dim for track in drifting.values()]
+        rest = call.what.along(list(x.shape[2:]), [dim not in dims for dim in range(2, x.ndim)])
+        if len(dims) < x.ndim - 2:
+            x = resize(rest, x) if rest.sides else rest.run(x)
+        for axis, track in sorted(drifting.items(), reverse=True):
+            assert track.dim is not None
+            if (key, axis) not in self._samples:
+                shape = link.inputs[0].shape
+                self._samples[key, axis] = samples_of(link.what, shape, track.dim, x.dtype)
+            cut = self._tile[axis]
+            first = cut.offset(made[axis])
+            cells = range(first, first + cut.length(made[axis]))
+            x = sampled(x, track.dim, self._samples[key, axis], cut.offset(track), cells)
+        return x
+
+
+def strayed(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"at {name}, the model does not do to a tile what it did when it was traced, so it cannot "
+        "be tiled exactly"
+    )

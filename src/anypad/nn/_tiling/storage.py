@@ -1,0 +1,80 @@
+"""Reads tiles from any array, and writes results to any other."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from anypad._api.windows import window
+from anypad._types import Shape
+from anypad.nn._tiling.tiles import Tile
+
+
+def read(x: Any, tile: Tile, like: torch.Tensor | None) -> torch.Tensor:
+    """A new tensor, on the model's device. What was no tensor takes the model's dtype too."""
+    starts = [cut.low for cut in tile.values()] or 0
+    sizes = [cut.high - cut.low for cut in tile.values()] or x.shape[0]
+    cells = window(x, starts, sizes, "circular", axes=list(tile) or 0)
+    if isinstance(cells, torch.Tensor):
+        return cells if like is None else cells.to(like.device)
+    if np.ma.is_masked(cells):
+        raise ValueError("x has masked cells, which a model cannot take. Fill them first")
+    cells = np.asarray(cells)
+    cells = torch.from_numpy(np.require(cells, cells.dtype.newbyteorder("="), "W"))
+    return cells if like is None else cells.to(like.device, dtype_of(x, like))
+
+
+def dtype_of(x: Any, like: torch.Tensor | None) -> torch.dtype:
+    """That of the tiles."""
+    if isinstance(x, torch.Tensor):
+        return x.dtype
+    if like is not None and np.dtype(x.dtype).kind != "c":
+        return like.dtype
+    return torch.from_numpy(np.empty(0, np.dtype(x.dtype).newbyteorder("="))).dtype
+
+
+def write(out: Any, box: tuple[slice, ...], cells: torch.Tensor) -> None:
+    if not isinstance(out, torch.Tensor):
+        cells = (cells.float() if cells.dtype == torch.bfloat16 else cells).cpu().numpy()  # type: ignore[assignment]
+    out[box] = cells
+
+
+def check_out(out: Any, x: Any, shapes: list[Shape], dtypes: list[torch.dtype]) -> None:
+    if len(shapes) != 1:
+        raise ValueError(
+            f"out takes one tensor, but the model returns {len(shapes)}. Wrap the model in a "
+            "module that returns the one that you want"
+        )
+    if tuple(getattr(out, "shape", shapes[0])) != shapes[0]:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but the result has {shapes[0]}")
+    if hasattr(out, "dtype") and not torch.can_cast(dtypes[0], dtype_of(out, None)):
+        raise TypeError(
+            f"out is {out.dtype}, which cannot hold the model's {dtypes[0]}. To round, end the "
+            "model in a cast"
+        )
+    if _may_overlap(out, x):
+        raise ValueError("out cannot be x, because each tile reads its neighbours' cells")
+
+
+def _may_overlap(a: Any, b: Any) -> bool:
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    if a is b or (_place(a) is not None and _place(a) == _place(b)):
+        return True
+    arrays = [_in_memory(each) for each in (a, b)]
+    return all(each is not None for each in arrays) and np.may_share_memory(*arrays)
+
+
+def _in_memory(x: Any) -> Any:
+    if isinstance(x, torch.Tensor):
+        return x.detach().numpy() if x.is_cpu and x.dtype != torch.bfloat16 else None
+    return x if isinstance(x, np.ndarray) else None
+
+
+def _place(x: Any) -> Any:
+    """Where a stored array lies, so that two handles to it can be told to be one."""
+    if isinstance(x, np.memmap):
+        return x.filename, x.offset
+    if hasattr(x, "store_path"):  # Zarr's.
+        return str(x.store_path)
+    return (x.file.filename, x.name) if hasattr(getattr(x, "file", None), "filename") else None

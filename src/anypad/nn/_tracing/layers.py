@@ -1,0 +1,256 @@
+"""How an axis passes through pads, windows, interpolation and statistics."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from anypad._api.convolution_sizes import Window
+from anypad._spec.modes.base import Mode, Reduction
+from anypad._spec.modes.copying import CIRCULAR, ZEROS
+from anypad._spec.modes.grids import FaceGrid
+from anypad._spec.modes.names import resolve
+from anypad._spec.plan import Plan
+from anypad._types import Pair, Shape
+from anypad.nn._boundary import is_plain
+from anypad.nn._resizing import RADIUS, Resizing
+from anypad.nn._sliding import Sliding
+from anypad.nn._tracing.operations import without_axes, wrapped
+from anypad.nn._tracing.statistics import Statistic
+from anypad.nn._tracing.tracks import Taps, Track, joined, window_taps
+from anypad.nn._tracing.wiring import Follow, Steps
+
+_MAX_DENOMINATOR = 64  # Of a scale factor.
+
+
+def _with_operands(name: str, shape: Shape, move: Callable[[Track, Steps], Track]) -> Follow:
+    """Further inputs are weights or fills that the model has computed from its input."""
+
+    def follow(tracks: list[Track], steps: Steps) -> Track:
+        reason = f"{name} takes its weights from along the axis"
+        others = [track if track.dim is None else track.lost(reason) for track in tracks[1:]]
+        return joined([move(tracks[0], steps), *others], shape, name)
+
+    return follow
+
+
+def _bordered(track: Track, name: str, mode: Mode, width: int) -> Track:
+    """After a layer has read `width` cells past one end."""
+    if mode == CIRCULAR:
+        return wrapped(track, name)
+    if mode.is_periodic or isinstance(mode, FaceGrid):
+        return replace(track, obstacle=track.obstacle or f"{name} has the mode {mode.name!r}")
+    depth = width + mode.shortest_axis + 1 if mode.reads_data else 0
+    if isinstance(mode, Reduction) and (depth := mode.depth(track.length)) >= track.length:
+        return track.blocked(f"{name} pads with a statistic of the whole axis")
+    ends = track.span(depth - 1)[1] + 1, track.size - track.span(track.length - depth)[0]
+    shortest = max(track.shortest, *ends) if depth else track.shortest
+    return replace(track, closed_by=track.closed_by or name, shortest=shortest)
+
+
+def _crossed(track: Track, name: str, modes: list[Mode], ndim: int) -> Track:
+    """A pole reads half a turn along the longitudes."""
+    for mode in modes:
+        if track.dim in [axis % ndim for axis in mode.other_axes] and not isinstance(
+            mode, FaceGrid
+        ):
+            return track.blocked(f"{name} has the mode {mode.name!r}, which reads across the axis")
+    return track
+
+
+def for_padding(name: str, plan: Plan) -> tuple[Follow, Any]:
+    def move(track: Track, _: Steps) -> Track:
+        track = _crossed(track, name, [border.mode for border in plan.borders], len(plan.axes))
+        axis = None if track.dim is None else plan.axes[track.dim]
+        if axis is None or not (axis.before or axis.after):
+            return track
+        track = track.alone(plan.shape, f"{name} takes the axis apart")
+        for border in axis.borders:
+            track = _bordered(track, name, border.mode, border.width)
+        return track.through(window_taps(1, -axis.before, 0), axis.padded_size)
+
+    settings = [(axis.before, axis.after) for axis in plan.axes]
+    return _with_operands(name, plan.padded_shape, move), settings
+
+
+def _along_space(
+    name: str,
+    rank: int,
+    shapes: tuple[Shape, Shape],
+    sides: list[tuple[Any, Any]],
+    taps_of: Callable[[int, Track, Steps], Taps | None],
+    *,
+    mixes_channels: bool = False,
+) -> Callable[[Track, Steps], Track]:
+    """For an operation with taps on each of its last `rank` axes."""
+    given, made = shapes
+    first = len(given) - rank
+    modes = [[ZEROS if is_plain(side) else resolve(side) for side in pair] for pair in sides]
+
+    def move(track: Track, steps: Steps) -> Track:
+        track = _found_again(track, given, first, steps)
+        track = _crossed(track, name, [mode for pair in modes for mode in pair], len(given))
+        if track.dim is None:
+            return track
+        if (axis := track.dim - first) < 0:
+            is_mixed = mixes_channels and axis == -1
+            return track.lost(f"{name} takes the axis for its channels") if is_mixed else track
+        track, length = track.alone(given, f"{name} takes the axis apart"), made[first + axis]
+        if (taps := taps_of(axis, track, steps)) is None:
+            return track.lost(f"{name} has windows that change with the size")
+        widths = -min(taps.reads(0)), max(taps.reads(length - 1)) + 1 - track.length
+        for mode, width in zip(modes[axis], widths, strict=True):
+            track = _bordered(track, name, mode, width) if width > 0 else track
+        return track.through(taps, length)
+
+    return move
+
+
+def _found_again(track: Track, shape: Shape, first: int, steps: Steps) -> Track:
+    """An axis that was lost most likely lies where it began. That keeps its stride counting."""
+    dim = len(shape) + track.home
+    if track.dim is not None or track.obstacle is None or dim < first or shape[dim] not in steps:
+        return track
+    step = steps[shape[dim]]
+    stride = math.lcm(track.stride, step.numerator)
+    spans = ((0, 0),) * int(stride / step)
+    return replace(track, dim=dim, length=shape[dim], inner=1, stride=stride, spans=spans)
+
+
+def _transposed_taps(window: Window, before: int) -> Taps:
+    stride, span = window.stride, window.span
+    return Taps(
+        Fraction(stride), lambda j: (-((span - before - j) // stride), (j + before) // stride)
+    )
+
+
+def for_sliding(name: str, call: Sliding, given: Shape, made: Shape) -> tuple[Follow, Any]:
+    shape = made
+    if call.kind == "unfold":  # It ends by flattening its spatial axes.
+        axes = zip(call.windows, given[-2:], strict=True)
+        shape = (*made[:-1], *[window.output_size(size) for window, size in axes])
+    wide = (shape if call.kind == "transposed" else given)[-call.rank :]
+    pairs = [window.pair(size) for window, size in zip(call.windows, wide, strict=True)]
+
+    def taps_of(axis: int, track: Track, _: Steps) -> Taps | None:
+        window, (before, _after) = call.windows[axis], pairs[axis]
+        if call.kind == "transposed":
+            return _transposed_taps(window, before)
+        if call.kind == "adaptive" and shape[axis - call.rank] != track.length:
+            return None
+        return window_taps(window.stride, -before, window.span)
+
+    mixes = call.kind in ("convolution", "transposed", "unfold")
+    slide = _along_space(name, call.rank, (given, shape), call.sides, taps_of, mixes_channels=mixes)
+
+    def move(track: Track, steps: Steps) -> Track:
+        track = slide(track, steps)
+        if track.dim is None or (axis := track.dim + call.rank - len(shape)) < 0:
+            return track
+        if call.kind == "unfold":
+            return track.moved(len(made) - 1, 1 if axis else shape[-1])
+        is_folded = call.kind == "transposed" and not all(map(is_plain, call.sides[axis]))
+        if is_folded and any(pairs[axis]) and resolve(call.sides[axis][1]) == CIRCULAR:
+            return wrapped(track, name)
+        return track
+
+    return _with_operands(name, made, move), (call.windows, pairs)
+
+
+def resizing_ratio(call: Resizing, axis: int, rank: int, lengths: Pair, known: Any) -> Fraction:
+    """The output cells per input cell. `known` is that which the output's length suggests."""
+    size, length = lengths
+    if call.scale_factor is not None:
+        return Fraction(call.factors(rank)[axis]).limit_denominator(_MAX_DENOMINATOR)
+    if known is not None and abs(size * known - length) < 2 * max(known, 1):
+        return known  # type: ignore[no-any-return]
+    exact = Fraction(length, size)
+    if min(exact.numerator, exact.denominator) <= 4:
+        return exact
+    return Fraction(round(exact)) if exact > 1 else Fraction(1, round(1 / exact))
+
+
+def resizing_scale(
+    call: Resizing, axis: int, rank: int, lengths: Pair
+) -> tuple[Fraction, Fraction]:
+    """Output cell j samples the input at `scale * j + offset`."""
+    size, length = lengths
+    scale, wraps = (
+        Fraction(size, length),
+        call.sides is not None and call.sides[axis][1] is not None,
+    )
+    if call.align_corners and not wraps:
+        return Fraction(size - 1, max(length - 1, 1)), Fraction(0)
+    if not (call.scale_factor is None or call.recompute_scale_factor or wraps):
+        scale = 1 / Fraction(call.factors(rank)[axis]).limit_denominator(10**9)
+    if call.mode in ("nearest", "area"):
+        return scale, Fraction(0)
+    return scale, scale / 2 - (Fraction(1, 2) if call.mode in RADIUS else 0)
+
+
+def for_resizing(name: str, call: Resizing, given: Shape, made: Shape) -> tuple[Follow, Any]:
+    rank = len(given) - 2
+
+    def taps_of(axis: int, track: Track, steps: Steps) -> Taps | None:
+        lengths = track.length, made[2 + axis]
+        known = track.step / steps[lengths[1]] if lengths[1] in steps else None
+        ratio = resizing_ratio(call, axis, rank, lengths, known)
+        scale, offset = resizing_scale(call, axis, rank, lengths)
+        if not ratio or (call.mode == "area" and scale * ratio != 1):
+            return None
+        # Where the scale is not quite the ratio, the samples drift along the axis.
+        drift = (scale - 1 / ratio) * (lengths[1] - 1)
+        low, high = offset + min(drift, 0), offset + max(drift, 0)
+        if call.mode == "area":
+            return Taps(ratio, lambda j: (math.floor(j / ratio), math.ceil((j + 1) / ratio) - 1))
+        if call.mode not in RADIUS:
+            slack = int(drift != 0)  # PyTorch rounds such positions in single precision.
+            return Taps(
+                ratio,
+                lambda j: (
+                    math.floor(j / ratio + low) - slack,
+                    math.floor(j / ratio + high) + slack,
+                ),
+            )
+        radius = RADIUS[call.mode] * (max(scale, 1) if call.antialias else 1)
+        return Taps(
+            ratio,
+            lambda j: (
+                math.floor(j / ratio + low - radius) + 1,
+                math.ceil(j / ratio + high + radius) - 1,
+            ),
+        )
+
+    sides = call.sides or [(None, None)] * rank
+    move = _along_space(name, rank, (given, made), sides, taps_of)
+    return _with_operands(name, made, move), call.scale_factor
+
+
+def for_statistic(name: str, call: Statistic, given: Shape, made: Shape) -> tuple[Follow, Any]:
+    def move(track: Track, _: Steps) -> Track:
+        if track.dim is None:
+            return track
+        if call.normalises and track.dim == 1 and 1 not in call.axes:
+            return track.blocked(f"{name} takes the axis for its channels")
+        if track.dim not in call.axes:
+            return without_axes(track, call.axes if len(made) < len(given) else set())
+        return replace(track, is_bounded=False, dim=track.dim if call.normalises else None)
+
+    return _with_operands(name, made, move), call.axes
+
+
+def for_channels(name: str) -> tuple[Follow, Any]:
+    reason = f"{name} takes the axis for its channels"
+    return lambda tracks, _: tracks[0].blocked(reason) if tracks[0].dim == 1 else tracks[0], None
+
+
+def for_weights(name: str) -> Follow:
+    """For a call whose input is a constant, so that only its weights depend on the model's."""
+    move = _with_operands(name, (), lambda track, _: replace(track, dim=None))
+    return lambda tracks, steps: move([tracks[0], *tracks], steps)
+
+
+def for_indices(name: str) -> Follow:
+    reason = f"{name} gives indices, which would count from each tile's corner"
+    return lambda tracks, _: replace(tracks[0], obstacle=tracks[0].obstacle or reason)

@@ -1,0 +1,146 @@
+"""Other people's models become seamless, and still train, compile and export."""
+
+import copy
+import pickle
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from architectures import ARCHITECTURES, Part, build, vae
+from networks import noise, seam
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from anypad.audit import audit, find_seam
+from anypad.nn import convert, run_tiled
+
+pytestmark = pytest.mark.slow
+each_architecture = pytest.mark.parametrize("name", ARCHITECTURES)
+ROUNDING = 1e-6  # Some of them compute their attention in float32.
+
+
+def converted(name):
+    model, x, stride = build(name)
+    return convert(model, "circular", functional=True), x, stride
+
+
+@each_architecture
+def test_the_seam_is_rounding(name):
+    model, x, stride = build(name)
+    shape, keys = model(x).shape, list(model.state_dict())
+    assert seam(model, x, stride) > 1e-3
+    assert find_seam(model, x) is not None
+    convert(model, "circular", functional=True)
+    assert (model(x).shape, list(model.state_dict())) == (shape, keys)
+    for axis in (-2, -1):
+        assert seam(model, x, stride, axis) < ROUNDING
+    assert find_seam(model, x) is None
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(twin(x), model(x))
+
+
+@each_architecture
+def test_without_functional_a_seam_gets_a_warning(name):
+    model, x, stride = build(name)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        convert(model, "circular")
+    if seam(model, x, stride) > ROUNDING:
+        assert any("functional=True" in str(warning.message) for warning in caught)
+    elif name not in (
+        "UNet2DCondition",
+        "AutoencoderKL decoder",
+    ):  # They have a pad that is unused.
+        assert not caught
+
+
+@each_architecture
+def test_gradients_under_checkpointing(name):
+    model, x, _ = converted(name)
+    inputs = [x.requires_grad_(), next(model.parameters())]
+
+    def gradients():
+        y = model(x)
+        (y * noise(*y.shape)).sum().backward(inputs=None)
+        found = [each.grad for each in inputs]
+        x.grad = None
+        model.zero_grad()
+        return found
+
+    expected = gradients()
+    blocks = [block for block in model.model.modules() if next(block.children(), None)]
+    for block in blocks[1::2]:
+        if not isinstance(block, (nn.ModuleList, nn.ModuleDict)):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    assert_close(gradients(), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_librarys_own_checkpointing(reentrant):
+    model, x, _ = converted("AutoencoderKL encoder")
+    (expected,) = torch.autograd.grad(model(x.requires_grad_()).square().sum(), x)
+    model.model.enable_gradient_checkpointing(partial(checkpoint, use_reentrant=reentrant))
+    model(x).square().sum().backward()
+    assert_close(x.grad, expected)
+
+
+@each_architecture
+def test_it_compiles_and_exports(name):
+    model, x, _ = converted(name)
+    torch.compiler.reset()
+    with torch.no_grad():
+        expected = model(x)
+        assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), expected)
+        assert_close(torch.export.export(model, (x,)).module()(x), expected)
+
+
+def test_inductor_trains_it(inductor):
+    model, x, _ = converted("AutoencoderKL encoder")
+    found = [
+        torch.autograd.grad(each(x.requires_grad_()).square().sum(), x)
+        for each in (model, torch.compile(model, fullgraph=True))
+    ]
+    assert_close(*found)
+
+
+def test_a_saved_model_has_its_own_class(tmp_path):
+    model = convert(vae(), "circular", functional=True)
+    model.save_pretrained(tmp_path)
+    assert type(vae()).from_pretrained(tmp_path).config["_class_name"] == "AutoencoderKL"
+
+
+@pytest.mark.parametrize("name", ["ResNet", "RegNet", "BiT", "ConvNeXt V2", "MobileNet V2"])
+def test_tiles(name):
+    model, _, stride = build(name)
+    x = noise(1, 3, 2 * stride + 3, 9 * stride + 5)
+    assert_close(run_tiled(model, x, 5 * stride), model(x).detach())
+
+
+def test_a_vae_is_tiled_past_its_attention():
+    model, z = vae().double().eval(), noise(1, 4, 20, 26)
+    with pytest.raises(ValueError, match="mid_block.attentions.0"):
+        run_tiled(model.decoder, z, 16)
+
+
+def test_the_audit_keeps_a_vaes_size():
+    report = audit(Part(vae(), "sample"), (1, 3, 32, 32))
+    assert (report.even_sizes, report.stride, report.reach) == ((None, None), (2, 2), (None, None))
+    assert "Use inputs of 34x34" in " ".join(
+        str(audit(Part(vae(), "sample"), (1, 3, 33, 33))).split()
+    )
+
+
+def test_the_audit_of_upernet():
+    import transformers
+
+    model = transformers.UperNetForSemanticSegmentation(transformers.UperNetConfig())
+    report = audit(model, (1, 3, 128, 128))
+    assert report.stride == (32, 32) and len(report.layers) > 50
+
+
+def test_further_arguments():
+    model, x, _ = build("UNet2DCondition")
+    further = {"args": (3,), "kwargs": {"encoder_hidden_states": noise(1, 2, 4)}}
+    assert audit(model.model, x.shape, **further).stride == (2, 2)
+    assert find_seam(model.model, x, **further) == "conv_in"
