@@ -118,6 +118,18 @@ def test_the_transpose_is_the_gradient(geometry, data):
     assert_close(backward(upstream, output_size=x.shape), expected)
 
 
+def test_a_causal_transposed_convolution_warns_that_it_looks_ahead():
+    impulse = torch.eye(8)[None, 3]
+
+    def reached(padding):
+        layer = nn.ConvTranspose1d(1, 1, 4, 2, padding=padding, bias=False)
+        return layer(impulse).flatten().nonzero().flatten().tolist()
+
+    with pytest.warns(UserWarning, match=r"padding=\[\(0, 2\)\]"):
+        assert reached("causal") == [3, 4, 5, 6]
+    assert reached([(0, 2)]) == [6, 7, 8, 9]
+
+
 @given(geometries(st.sampled_from(RULES[1:5])), st.sampled_from(["Conv", "ConvTranspose"]))
 def test_a_circular_convolution_commutes_with_a_roll(geometry, kind):
     sizes, options = geometry

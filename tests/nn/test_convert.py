@@ -6,11 +6,13 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
+from networks import Net, noise, seam
 from torch import nn
 from torch.testing import assert_close
 
 import anypad.nn
-from anypad import Constant, Pole
+from anypad import Constant, Pole, Sides
 from anypad.nn import convert
 
 MODES = ["zeros", "partial", "reflect", "circular", ("zeros", "circular"), [Pole(-1), "wrap"], 0.5]
@@ -87,7 +89,7 @@ def test_pools_keep_pytorchs_behaviour_on_zeros(mode):
 def test_each_layer_that_is_left_gets_a_warning():
     class Custom(nn.Conv2d):
         def forward(self, x):
-            return super().forward(nn.functional.pad(x, (1, 0)))
+            return super().forward(F.pad(x, (1, 0)))
 
     left = {
         "custom": Custom(1, 1, 3, padding=1),
@@ -125,3 +127,175 @@ def test_zeros_leave_a_pad_of_minus_infinity():
 def test_an_overhang_gets_a_warning():
     with pytest.warns(UserWarning, match="ceil_mode"):
         anypad.nn.convert(torch.nn.MaxPool2d(3, 2, ceil_mode=True), "circular")
+
+
+class OwnWeights(nn.Conv2d):
+    def reset_parameters(self):
+        nn.init.normal_(self.weight)
+        nn.init.zeros_(self.bias)
+
+
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        return self._conv_forward(x, self.weight - self.weight.mean(), self.bias)
+
+
+class Negated(nn.ConvTranspose2d):
+    def forward(self, x):
+        return -super().forward(x)
+
+
+class NamedPool(nn.MaxPool2d):
+    def __init__(self, *_, padding):
+        super().__init__(3, 1, padding)
+
+
+@pytest.mark.parametrize("functional", [False, True])
+@pytest.mark.parametrize(
+    "kind",
+    [OwnWeights, Standardised, Negated, NamedPool, lambda _, *a, **k: nn.LazyConv2d(*a, **k)],
+)
+def test_subclasses_that_keep_pytorchs_padding(kind, functional):
+    layer, x = kind(2, 2, 3, padding=1), torch.randn(1, 2, 6, 8)
+    own = type(layer)
+    convert(layer, ("reflect", "circular"), functional=functional)
+    assert isinstance(layer, own) and type(layer).__name__ == own.__name__
+    layer(x)
+    assert seam(layer, x, 3) < 1e-6
+    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert torch.equal(twin(x), layer(x))
+    assert seam(convert(layer, "zeros"), x, 3) > 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("functional", [False, True])
+def test_a_model_that_accelerate_has_offloaded(functional):
+    import accelerate
+
+    plain, x = encoder_decoder(), torch.rand(1, 1, 12, 16)
+    offloaded = accelerate.cpu_offload(encoder_decoder(), torch.device("cpu"))
+    found = convert(offloaded, "circular", functional=functional)(x)
+    assert_close(found, convert(plain, "circular")(x))
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_a_replaced_forward_gets_a_warning(functional):
+    layer = nn.Conv2d(1, 1, 3, padding=1)
+    layer.forward = lambda x: F.conv2d(x, layer.weight, padding=1)
+    with pytest.warns(UserWarning, match="forward has been replaced"):
+        convert(layer, "circular", functional=functional)
+
+
+def padded_first(x, layer):
+    return layer(F.pad(x, (0, 1, 0, 1)))
+
+
+class Downsample(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(1, 1, 3, 2)
+
+    def forward(self, x):
+        return padded_first(x, self.conv)
+
+
+def exported():
+    return torch.export.export(nn.Conv2d(1, 1, 3, padding=1), (torch.ones(1, 1, 8, 8),)).module()
+
+
+@pytest.mark.parametrize(
+    ("last", "reason"),
+    [
+        (Downsample, r"1 \(Downsample\) calls pad"),
+        (lambda: nn.Upsample(scale_factor=2, mode="bilinear"), "calls interpolate"),
+        (lambda: nn.UpsamplingBilinear2d(scale_factor=2), "calls interpolate"),
+        (lambda: nn.Unfold(3, padding=1), "its own code"),
+        (exported, "the graph's 1.conv2d"),
+    ],
+)
+def test_a_known_seam_points_to_functional(last, reason):
+    with pytest.warns(UserWarning, match=f"{reason}.*functional=True"):
+        convert(nn.Sequential(nn.Conv2d(1, 1, 3, padding=1), last()), "circular")
+
+
+def test_so_does_a_conversion_that_changes_no_padding():
+    with pytest.warns(UserWarning, match="no layer that pads.*functional=True"):
+        convert(Net(padded_first, nn.Conv2d(1, 1, 3)), "circular")
+
+
+def test_what_leaves_no_seam_gets_no_warning():
+    class Plain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pad = nn.ZeroPad2d(1)
+
+        def forward(self, x):
+            return F.interpolate(F.max_pool2d(self.pad(x), 2), scale_factor=2)
+
+    with warnings.catch_warnings(action="error"):
+        convert(Plain(), "circular")
+        convert(nn.Sequential(nn.ZeroPad2d(1), nn.Upsample(8, mode="bilinear")), "reflect")
+
+
+def channel_attention(x, conv, across):
+    x = conv(x)
+    return x * across(x.mean((2, 3))[:, None])[:, 0, :, None, None]
+
+
+def test_a_convolution_over_the_channels():
+    layers = nn.Conv2d(4, 4, 3, padding=1), nn.Conv1d(1, 1, 3, padding=1)
+    model = Net(channel_attention, *layers)
+    with pytest.warns(UserWarning, match="layers.1.*along the channels"):
+        convert(model, "circular")
+    convert(model, "circular", functional=True)
+    assert [layer.padding_mode for layer in layers] == ["circular", "zeros"]
+    with pytest.warns(UserWarning, match="1 spatial axes, and the model 2"):
+        convert(nn.Sequential(layers[0], nn.Conv1d(4, 4, 3, 1, 1)), "circular", functional=True)
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_none_leaves_an_axis_as_the_model_has_it(functional):
+    plain, x = encoder_decoder(), torch.rand(1, 1, 12, 16)
+    model = convert(encoder_decoder(), (None, "circular"), functional=functional)
+    assert seam(model, x, 4) < 1e-6
+    # Far from the ends of the columns, only the rows' boundary shows.
+    assert_close(model(x.tile(5))[..., 32:48], plain(x.tile(5))[..., 32:48])
+    convert(model, ("circular", None), functional=functional)
+    assert_close(model(x), convert(plain, "circular")(x))
+
+
+def test_none_leaves_one_side():
+    model = convert(nn.ConstantPad1d(1, 7.0), Sides(None, "replicate"))
+    assert model(torch.tensor([[1.0, 2.0]])).tolist() == [[7, 1, 2, 2]]
+
+
+@pytest.mark.parametrize("functional", [False, True])
+@pytest.mark.parametrize("skip", ["1", ["1.*"], ("[1]", "1.0")])
+def test_skip(skip, functional):
+    first, rest = nn.Conv2d(1, 1, 3, padding=1), nn.Sequential(nn.Conv2d(1, 1, 3, padding=1))
+    model, x = nn.Sequential(first, rest.append(Downsample())), noise(1, 1, 6, 6).float()
+    expected = rest(convert(copy.deepcopy(first), "circular")(x))
+    assert torch.equal(convert(model, "circular", functional=functional, skip=skip)(x), expected)
+
+
+def test_a_skip_that_matches_nothing():
+    model = encoder_decoder()
+    with pytest.raises(ValueError, match="'head.*', which matches no submodule"):
+        convert(model, "circular", skip=["0", "head*"])
+    assert repr(model) == repr(encoder_decoder())
+
+
+@pytest.mark.parametrize(
+    ("last", "name"),
+    [
+        (lambda: nn.Conv2d(1, 1, 3, padding=1), r"3 \(Conv2d\)"),
+        (lambda: nn.ZeroPad2d(1), r"3 \(Pad\)"),
+        (Downsample, r"3 \(Downsample\)"),
+    ],
+)
+def test_an_odd_number_of_longitudes_names_the_layer(last, name):
+    model = nn.Sequential(*[nn.Conv2d(1, 1, 3, 2, 1) for _ in range(3)], last())
+    convert(model, (Pole(-1), "circular"), functional=True)
+    with pytest.raises(ValueError, match=f"{name}.* has 45.*stays even") as caught:
+        model(torch.ones(1, 1, 32, 360))
+    assert "drop" not in str(caught.value)

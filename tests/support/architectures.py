@@ -74,8 +74,11 @@ CONVNEXT = {
     "layer_scale_init_value": 1.0,
 }
 PYRAMID = {
-    **{"num_encoder_blocks": 2, "depths": [1, 1], "hidden_sizes": [8, 16]},
-    **{"patch_sizes": [7, 3], "strides": [4, 2]},
+    "num_encoder_blocks": 2,
+    "depths": [1, 1],
+    "hidden_sizes": [8, 16],
+    "patch_sizes": [7, 3],
+    "strides": [4, 2],
 }
 ATTENTION = {"sr_ratios": [2, 1], "num_attention_heads": [1, 2], "mlp_ratios": [2, 2]}
 IMAGE = 1, 3, 32, 48
@@ -84,7 +87,11 @@ LARGE = 1, 3, 64, 96
 ARCHITECTURES = {
     "ResNet": (lambda: transformer("ResNet", **SMALL), IMAGE, 8),
     "RegNet": (lambda: transformer("RegNet", **SMALL, groups_width=8), IMAGE, 8),
-    "BiT": (lambda: transformer("Bit", **SMALL, num_groups=2, global_padding="same"), IMAGE, 8),
+    "BiT": (
+        lambda: transformer("Bit", **SMALL, num_groups=2, embedding_dynamic_padding=True),
+        IMAGE,
+        8,
+    ),
     "ConvNeXt": (lambda: transformer("ConvNext", **CONVNEXT), IMAGE, 8),
     "ConvNeXt V2": (lambda: transformer("ConvNextV2", **CONVNEXT), IMAGE, 8),
     "MobileNet V1": (lambda: transformer("MobileNetV1", depth_multiplier=0.1), LARGE, 32),

@@ -1,5 +1,7 @@
 """Strategies and builders for the tests of convolutions and pools."""
 
+import warnings
+
 import torch
 from hypothesis import strategies as st
 
@@ -54,7 +56,9 @@ def geometries(draw, paddings=PADDINGS):
 
 
 def layer_of(kind, rank, *arguments, library=nn, **options):
-    return getattr(library, f"{kind}{rank}d")(*arguments, **options).double()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "padding='causal' gives the transpose")
+        return getattr(library, f"{kind}{rank}d")(*arguments, **options).double()
 
 
 def noise(*shape):

@@ -4,20 +4,18 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from anypad._spec.arguments import as_list
 from anypad._types import Shape, as_positive
 from anypad.audit import _advice
-from anypad.audit._advice import spelled
+from anypad.audit._first_run import first_run
 from anypad.audit._geometry import geometry_of
 from anypad.audit._layers import in_model, wrapping_axes
 from anypad.audit._paths import foveation, leading_to
 from anypad.audit._report import Report
-from anypad.audit._sizes import SizeSearch, smallest_size
-from anypad.audit._trace import EmptyOutputError, PathTrace
-from anypad.nn._tracing.subject import Subject, check_further_arguments, check_model
+from anypad.audit._sizes import SizeSearch
+from anypad.nn._tracing.subject import check_further_arguments, check_model
 
 
 def audit(
@@ -92,25 +90,3 @@ def _read_shape(input_shape: Any) -> Shape:
     if len(shape) < 2:
         raise ValueError(f"input_shape must be (batch, channels, *spatial), but got {shape}")
     return shape
-
-
-def first_run(
-    model: nn.Module, shape: Shape, further: tuple[Any, Any], dtype: torch.dtype | None = None
-) -> tuple[Subject, PathTrace]:
-    subject = Subject(model, shape, further, dtype=dtype)
-    size = subject.size
-    try:
-        try:
-            trace = subject.run(size, PathTrace)
-        except (RuntimeError, TypeError):  # Its forward may look at values.
-            subject = Subject(model, shape, further, with_values=True, dtype=dtype)
-            trace = subject.run(size, PathTrace)
-    except EmptyOutputError as error:
-        smallest = smallest_size(subject, size)
-        remedy = f"The smallest input that works is {spelled(smallest)}" if smallest else "Pad it"
-        raise ValueError(
-            f"an input of {spelled(size)} shrinks to nothing: {error}. {remedy}"
-        ) from None
-    if trace.layers:
-        subject.find_space(trace.layers[0].input_size)
-    return subject, trace

@@ -11,7 +11,7 @@ from torch import nn
 
 from anypad._backends.torch.private import map_tensors
 from anypad._types import as_integer
-from anypad.audit._audit import first_run
+from anypad.audit._first_run import first_run
 from anypad.audit._geometry import output_values
 from anypad.nn._tracing.subject import check_further_arguments, check_model, repeatable
 from anypad.nn._tracing.trace import watching_outputs

@@ -37,7 +37,8 @@ def keeps_pytorchs_padding(kind: type) -> bool:
 
 def padding_function(module: nn.Module, *, wraps: bool) -> str | None:
     """A function with a boundary of its own that the module's code calls."""
-    functions, words = _mentions(type(module))
+    kind: type = type(module)
+    functions, words = _mentions(kind)
     if "pad" in functions:
         return "pad"
     if "padding" in words and (sliding := sorted(filter(_SLIDING.fullmatch, functions))):

@@ -193,7 +193,9 @@ def _readers_by_name() -> dict[str, Callable[..., Call]]:
     return found
 
 
-FUNCTIONS = {name: functools.reduce(getattr, name.split("."), torch) for name in _readers_by_name()}
+FUNCTIONS: dict[str, Any] = {
+    name: functools.reduce(getattr, name.split("."), torch) for name in _readers_by_name()
+}
 READERS: dict[Any, Callable[..., Call]] = {
     FUNCTIONS[name]: read for name, read in _readers_by_name().items()
 }

@@ -151,15 +151,8 @@ def _must_copy(x: torch.Tensor, weight: torch.Tensor) -> bool:
     return not (is_untraced(x) and _is_kept_for_backward(x))
 
 
-def convolve(
-    call: Sliding,
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    *,
-    had_zeros: bool,
-) -> torch.Tensor:
-    """A model that `had_zeros` for its padding was never free to change `x` afterwards."""
+def convolve(given: Call) -> torch.Tensor:
+    call, x, weight, bias = given
     sizes = call.sizes(x)
     for axis, (window, size) in enumerate(zip(call.windows, sizes, strict=True)):
         window.output_size(size, axis)
@@ -170,7 +163,7 @@ def convolve(
         job = _job(call, windows, sizes, [], pairs)
     else:
         job = _job(call, windows, sizes, [(present, modes)], absent)
-        if not (job.pads or had_zeros) and _must_copy(x, weight):
+        if call.may_change_input and not job.pads and _must_copy(x, weight):
             x = x.clone()
     if is_unpadded(absent):
         return _run(job, x, weight, bias)
@@ -214,12 +207,10 @@ class _Conv(Windowed):
         if is_proxy(input):
             return self._record("_pad_and_convolve", input, weight, bias)  # type: ignore[no-any-return]
         windows = self._windows(kernel_of(weight, self._rank))
-        call = Sliding("convolution", windows, self._sides(), self.groups)
-        had_zeros = getattr(self, "_mode_before_convert", None) == "zeros"
-        return self._slide(  # type: ignore[no-any-return]
-            Call(call, input, weight, bias),
-            lambda: convolve(call, input, weight, bias, had_zeros=had_zeros),
-        )
+        # A model that was built with zeros never had that freedom.
+        is_free = getattr(self, "_mode_before_convert", None) != "zeros"
+        call = Sliding("convolution", windows, self._sides(), self.groups, may_change_input=is_free)
+        return self._slide(convolve, Call(call, input, weight, bias))  # type: ignore[no-any-return]
 
 
 def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Tensor:

@@ -84,11 +84,9 @@ class _ConvTranspose(Windowed):
             return self._record("_convolve_and_fold", input, output_size)  # type: ignore[no-any-return]
         weight, bias = self.weight, self.bias
         windows = self._windows(kernel_of(weight, self._rank))
-        call = Sliding("transposed", windows, self._sides(), self.groups, self.output_padding)
-        return self._slide(  # type: ignore[no-any-return]
-            Call(call, input, weight, bias),
-            lambda: convolve_and_fold(call, input, weight, bias, output_size),
-        )
+        options = {"output_padding": self.output_padding, "output_size": output_size}
+        call = Sliding("transposed", windows, self._sides(), self.groups, **options)
+        return self._slide(convolve_and_fold, Call(call, input, weight, bias))  # type: ignore[no-any-return]
 
 
 def _warn_of_look_ahead(windows: list[Window]) -> None:
@@ -101,17 +99,12 @@ def _warn_of_look_ahead(windows: list[Window]) -> None:
         )
 
 
-def convolve_and_fold(
-    call: Sliding,
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    output_size: Sequence[int] | None = None,
-) -> torch.Tensor:
-    windows, sizes, lengths = call.windows, call.sizes(x), _lengths(call, x, output_size)
+def convolve_and_fold(given: Call) -> torch.Tensor:
+    call, x, weight, bias = given
+    windows, sizes, lengths = call.windows, call.sizes(x), _lengths(call, x)
     if is_static(*lengths) and not any(per_axis(call.output_padding, call.rank, "output_padding")):
         windows = shortened(windows, lengths, call.sides)
-    pairs, extras = _margins(call, windows, sizes, lengths, is_default=output_size is None)
+    pairs, extras = _margins(call, windows, sizes, lengths, is_default=call.output_size is None)
     strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
     convolve = _CONVOLVE[call.rank - 1]
 
@@ -151,8 +144,8 @@ def _margins(
     return pairs, extras
 
 
-def _lengths(call: Sliding, x: torch.Tensor, output_size: Sequence[int] | None) -> list[int]:
-    windows, sizes = call.windows, call.sizes(x)
+def _lengths(call: Sliding, x: torch.Tensor) -> list[int]:
+    windows, sizes, output_size = call.windows, call.sizes(x), call.output_size
     if output_size is None:
         extras = per_axis(call.output_padding, call.rank, "output_padding")
         return [_length(*each) for each in zip(windows, sizes, extras, strict=True)]

@@ -236,10 +236,11 @@ class _Conversion:
     def _check_unknown(self, name: str, module: nn.Module) -> None:
         is_leaf = next(module.children(), None) is None
         pads = isinstance(module, layers.LAYERS) or (is_leaf and layers.pads_something(module))
+        is_pytorchs = type(module).__module__.startswith("torch.")
         if isinstance(module, torch.jit.ScriptModule):
             if re.search("conv|pad|pool|upsample", str(getattr(module, "graph", ""))):
                 raise UnchangeableError("it is TorchScript. Convert the model before scripting it")
-        elif has_foreign_forward(module) and (pads or (self._functional and _has_code(module))):
+        elif has_foreign_forward(module) and (pads or (self._functional and not is_pytorchs)):
             raise UnchangeableError("its forward has been replaced. Convert the model before that")
         elif pads and not _has_code(module):
             raise UnchangeableError("anypad does not know what its forward does")

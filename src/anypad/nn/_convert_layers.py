@@ -52,7 +52,7 @@ def _ours(layer: nn.Module, table: dict[type, type[Any]]) -> Any:
 def rank_of(layer: nn.Module) -> int | None:
     if _ours(layer, _PADS):
         return len(read_flat(layer.padding))
-    return ours._rank if (ours := _ours(layer, _WINDOWED)) else None  # type: ignore[no-any-return]
+    return ours._rank if (ours := _ours(layer, _WINDOWED)) else None
 
 
 def is_known(layer: nn.Module) -> bool:

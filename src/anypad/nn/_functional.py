@@ -95,7 +95,7 @@ def _resize(call: Resizing, x: torch.Tensor, sides: list[tuple[Any, Any]]) -> _R
     if call.mode not in RADIUS or all(last is None for _, last in closed):
         return None
     changed = replace(call, sides=closed)
-    return lambda: run_whole(Call(changed, x), lambda: resize(changed, x))
+    return lambda: run_whole(resize, Call(changed, x))
 
 
 def _slide(own: Sliding, call: Call, sides: list[tuple[Any, Any]]) -> _Run | None:
@@ -115,21 +115,21 @@ def _slide(own: Sliding, call: Call, sides: list[tuple[Any, Any]]) -> _Run | Non
         for new, old in zip(sides, own.sides, strict=True)
     ]
     changed = replace(own, sides=merged, pads_overhang=True)
-    return lambda: run_whole(Call(changed, *call[1:]), lambda: _RUNNERS[own.kind](changed, call))
+    return lambda: run_whole(_RUNNERS[own.kind], Call(changed, *call[1:]))
 
 
-def _unfold(sliding: Sliding, call: Call) -> torch.Tensor:
-    windows: Any = sliding.windows
-    edges = sliding.edges([window.padding for window in windows])
+def _unfold(call: Call) -> torch.Tensor:
+    windows = call.what.windows
+    edges = call.what.edges([window.padding for window in windows])
     padded = pad_space(call.input, edges.present, edges.modes)
     kernel, stride = [w.kernel_size for w in windows], [w.stride for w in windows]
     return F.unfold(padded, kernel, [w.dilation for w in windows], 0, stride)  # type: ignore[arg-type]
 
 
-_RUNNERS: dict[str, Callable[[Sliding, Call], Any]] = {
-    "convolution": lambda s, call: convolve(s, call.input, call.weight, call.bias, had_zeros=True),
-    "transposed": lambda s, call: convolve_and_fold(s, call.input, call.weight, call.bias),
-    "max": lambda s, call: max_pool(s, call.input),
-    "average": lambda s, call: average_pool(s, call.input),
+_RUNNERS: dict[str, Callable[[Call], Any]] = {
+    "convolution": convolve,
+    "transposed": convolve_and_fold,
+    "max": max_pool,
+    "average": average_pool,
     "unfold": _unfold,
 }

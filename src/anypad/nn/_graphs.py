@@ -28,7 +28,7 @@ class _GraphCall(nn.Module):
 
 def calls_in(module: nn.Module) -> dict[fx.Node, _GraphCall]:
     """The nodes that have a boundary, each with the module that would take its place."""
-    nodes = module.graph.nodes if isinstance(module, fx.GraphModule) else []
+    nodes: Any = module.graph.nodes if isinstance(module, fx.GraphModule) else []
     return {
         node: _GraphCall(_NAMES[node.target])
         for node in nodes

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
@@ -32,6 +32,10 @@ class _Interceptor(TorchFunctionMode):
         kwargs = kwargs or {}
         run = self.rewriter.rewritten(func, args, kwargs)
         if run is None:
+            # PyTorch takes a mode off the stack until it returns. That would leave out the body of
+            # a `cond`, or of a checkpoint under Dynamo.
+            if isinstance(func, private.HIGHER_ORDER_OPERATOR):
+                args = [self._entering(argument) for argument in args]
             return func(*args, **kwargs)
         if not torch.compiler.is_dynamo_compiling():
             frames = list(_callers())
@@ -40,15 +44,26 @@ class _Interceptor(TorchFunctionMode):
             _keep_gradients_right(self.rewriter, frames)
         return run()
 
+    def _entering(self, function: Any) -> Any:
+        if not isinstance(function, (FunctionType, MethodType, partial)):
+            return function
+        return lambda *args, **kwargs: call_under(self.rewriter, function, *args, **kwargs)
+
+
+def is_in_force(rewriter: Rewriter | None) -> bool:
+    for mode in private.function_modes():
+        if isinstance(mode, _Interceptor):
+            return mode.rewriter is rewriter
+    return rewriter is None
+
 
 def call_under(
     rewriter: Rewriter | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """With None, the function sees PyTorch as it is."""
-    modes = private.function_modes()
-    ours = [mode for mode in modes if isinstance(mode, _Interceptor)]
-    if (ours[0].rewriter if ours else None) is rewriter:
+    if is_in_force(rewriter):
         return function(*args, **kwargs)
+    modes = private.function_modes()
     others = [mode for mode in modes if not isinstance(mode, _Interceptor)]
     try:
         private.set_function_modes(

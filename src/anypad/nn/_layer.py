@@ -33,17 +33,13 @@ class Layer(nn.Module):
         )
 
 
-def naming(module: nn.Module, run: Callable[[], Any]) -> Any:
+def in_network(error: OddLongitudesError, module: nn.Module) -> ValueError:
     """Deep in a network, an odd number of longitudes comes from a stride, and not from the data."""
-    try:
-        return run()
-    except OddLongitudesError as error:
-        name = getattr(module, "_name_in_model", "")
-        found = str(error).partition(". ")[0]
-        raise ValueError(
-            f"in {label(name, module) if name else module}: {found}. Give the model a number of "
-            "longitudes that stays even after each stride, or fewer strides along them"
-        ) from None
+    name, found = getattr(module, "_name_in_model", ""), str(error).partition(". ")[0]
+    return ValueError(
+        f"in {label(name, module) if name else module}: {found}. Give the model a number of "
+        "longitudes that stays even after each stride, or fewer strides along them"
+    )
 
 
 def label(name: str, module: nn.Module) -> str:

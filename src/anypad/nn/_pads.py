@@ -8,10 +8,11 @@ from torch import nn
 
 from anypad._api.padding import pad
 from anypad._spec.modes.names import Modes
+from anypad._spec.modes.pole import OddLongitudesError
 from anypad._types import Axes, Widths
 from anypad.compat._torch import read_flat, torch_pad
 from anypad.nn._boundary import check_modes, register_fills, with_registered_fills
-from anypad.nn._layer import Layer, is_proxy, naming, through_floats
+from anypad.nn._layer import Layer, in_network, is_proxy, through_floats
 
 
 class Pad(Layer):
@@ -46,7 +47,10 @@ class Pad(Layer):
             return self._record("_pad", input)  # type: ignore[no-any-return]
         mode = with_registered_fills(self, self.mode)
         padded = partial(pad, widths=self.widths, mode=mode, value=self.value, axes=self.axes)
-        return naming(self, lambda: through_floats(padded, input))  # type: ignore[no-any-return]
+        try:
+            return through_floats(padded, input)
+        except OddLongitudesError as error:
+            raise in_network(error, self) from None
 
     def extra_repr(self) -> str:
         options = {"value": self.value, "axes": self.axes}

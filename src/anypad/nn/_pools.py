@@ -108,7 +108,8 @@ def _check_indexable(sides: list[Any]) -> None:
             )
 
 
-def max_pool(call: Sliding, x: torch.Tensor) -> Any:
+def max_pool(given: Call) -> Any:
+    call, x = given.what, given.input
     job = _job(call, x)
     dilations = [window.dilation for window in job.windows]
     lowest = -math.inf if x.is_floating_point() or x.is_quantized else torch.iinfo(x.dtype).min
@@ -127,7 +128,8 @@ def max_pool(call: Sliding, x: torch.Tensor) -> Any:
     return y, sources.flatten()[indices]
 
 
-def average_pool(call: Sliding, x: torch.Tensor) -> torch.Tensor:
+def average_pool(given: Call) -> torch.Tensor:
+    call, x = given.what, given.input
     job = _job(call, x)
     counting = [call.count_include_pad, *([] if call.divisor is None else [call.divisor])]
     pool = _AVERAGE[call.rank - 1]
@@ -147,7 +149,7 @@ class _Pool(Windowed):
 
     def _call(self, kind: Kind, **options: Any) -> Sliding:
         ceiling = {"ceil_mode": self.ceil_mode, "pads_overhang": self._pads_overhang}
-        return Sliding(kind, self._windows(), self._sides(), **ceiling, **options)  # type: ignore[arg-type]
+        return Sliding(kind, self._windows(), self._sides(), **ceiling, **options)
 
     def forward(self, input: torch.Tensor) -> Any:
         return self._pool(input)
@@ -187,7 +189,7 @@ class _MaxPool(_Pool):
         if is_proxy(input):
             return self._record("_pool", input)
         call = self._call("max", return_indices=self.return_indices)
-        return self._slide(Call(call, input), lambda: max_pool(call, input))
+        return self._slide(max_pool, Call(call, input))
 
 
 class _AvgPool(_Pool):
@@ -219,7 +221,7 @@ class _AvgPool(_Pool):
             return self._record("_pool", input)
         divisor = getattr(self, "divisor_override", None)
         call = self._call("average", count_include_pad=self.count_include_pad, divisor=divisor)
-        return self._slide(Call(call, input), lambda: average_pool(call, input))
+        return self._slide(average_pool, Call(call, input))
 
 
 class MaxPool1d(_MaxPool, nn.MaxPool1d):

@@ -4,6 +4,7 @@ PyTorch repeats the edge cell. So the input is padded, resized by the same ratio
 """
 
 import math
+import operator
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +16,7 @@ from anypad._api.convolution_sizes import per_axis
 from anypad._api.padding import pad
 from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.names import Sides
-from anypad.nn._sliding import spatial_axes
+from anypad.nn._sliding import Call, spatial_axes
 
 # How many cells a kernel reads on each side of a point.
 RADIUS = {"linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2, "lanczos": 3}
@@ -54,7 +55,7 @@ class Resizing:
     def run(self, x: torch.Tensor) -> torch.Tensor:
         """PyTorch's own, which knows no `sides`."""
         corners = self.align_corners if self.mode in RADIUS else None
-        return F.interpolate(  # type: ignore[no-any-return]
+        return F.interpolate(
             x, self.size, self.scale_factor, self.mode, corners, antialias=self.antialias
         )
 
@@ -70,7 +71,7 @@ def _margin(call: Resizing, size: int, length: int, factor: Any) -> tuple[int, i
         return radius, radius * int(factor)
     if not is_static(size, length) and length % size == 0:
         return radius, radius * (length // size)
-    size, length = int(size), int(length)
+    size, length = operator.index(size), operator.index(length)  # A compiler must fix them.
     if call.antialias and size > length:
         radius = -(-radius * size // length)
     common = math.gcd(size, length)
@@ -78,7 +79,9 @@ def _margin(call: Resizing, size: int, length: int, factor: Any) -> tuple[int, i
     return count * size // common, count * length // common
 
 
-def resize(call: Resizing, x: torch.Tensor) -> torch.Tensor:
+def resize(given: Call) -> torch.Tensor:
+    call: Resizing = given.what
+    x = given.input
     assert call.sides is not None
     if call.align_corners and not torch.compiler.is_compiling():
         warnings.warn(

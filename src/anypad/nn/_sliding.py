@@ -22,7 +22,7 @@ from anypad._spec.modes.names import Sides
 from anypad._symbolic import fixed
 from anypad._types import Pair
 from anypad.nn._boundary import is_partial
-from anypad.nn._interception import call_under
+from anypad.nn._interception import call_under, is_in_force
 from anypad.nn._layer import through_floats
 
 # A tracer sets this, to see each call whole. It gets the call and a function to run.
@@ -64,6 +64,8 @@ class Sliding:
     return_indices: bool = False
     count_include_pad: bool = False
     divisor: int | None = None
+    output_size: Any = None
+    may_change_input: bool = False  # True if the model may go on to change the input in place.
 
     @property
     def rank(self) -> int:
@@ -94,10 +96,12 @@ class Call(NamedTuple):
     bias: Any = None
 
 
-def run_whole(call: Call, run: Callable[[], Any]) -> Any:
+def run_whole(run: Callable[[Call], Any], call: Call) -> Any:
     """The functions that `run` calls are no calls of the model's, to be converted or listed."""
     observer = None if torch.compiler.is_compiling() else CALL_OBSERVER.get()
-    return call_under(None, run if observer is None else lambda: observer(call, run))
+    if observer is not None:
+        return call_under(None, observer, call, lambda: run(call))
+    return run(call) if is_in_force(None) else call_under(None, run, call)
 
 
 def kernel_of(weight: torch.Tensor, rank: int) -> list[int]:

@@ -20,8 +20,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from anypad._backends.torch.private import copy_buffer_tables
-from anypad.nn._interception import call_under
-from anypad.nn._layer import naming
+from anypad._spec.modes.pole import OddLongitudesError
+from anypad.nn._interception import call_under, is_in_force
+from anypad.nn._layer import in_network
 
 
 class Origin(NamedTuple):
@@ -111,7 +112,12 @@ def _methods(kind: type) -> dict[str, Callable[..., Any]]:
 def _intercepted(method: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         boundary = getattr(self, "_anypad_boundary", None)
-        return naming(self, lambda: call_under(boundary, method, self, *args, **kwargs))
+        if torch.compiler.is_dynamo_compiling() and is_in_force(boundary):
+            return method(self, *args, **kwargs)  # Dynamo's stack is too short for more frames.
+        try:
+            return call_under(boundary, method, self, *args, **kwargs)
+        except OddLongitudesError as error:
+            raise in_network(error, self) from None
 
     # Dynamo keeps only a few programs for each code object, so each method needs its own.
     wrapper.__code__ = wrapper.__code__.replace(co_name=method.__name__)

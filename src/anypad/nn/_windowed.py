@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 from anypad._api.convolution_sizes import Padding, Window, read_padding, read_windows
 from anypad._spec.modes.names import all_sides, is_bare_number
+from anypad._spec.modes.pole import OddLongitudesError
 from anypad.nn._boundary import per_side, register_fills, with_registered_fills
-from anypad.nn._layer import Layer, naming
+from anypad.nn._layer import Layer, in_network
 from anypad.nn._sliding import Call, run_whole
 
 
@@ -45,14 +46,17 @@ class Windowed(Layer):
     def _sides(self) -> list[tuple[Any, Any]]:
         return per_side(with_registered_fills(self, self.padding_mode), self._rank)
 
-    def _slide(self, call: Call, run: Callable[[], Any]) -> Any:
+    def _slide(self, run: Callable[[Call], Any], call: Call) -> Any:
         x = call.input
         if x.ndim not in (self._rank + 1, self._rank + 2):
             raise ValueError(
                 f"{type(self).__name__} takes inputs with {self._rank + 1} axes, or "
                 f"{self._rank + 2} with a batch, but got shape {tuple(x.shape)}"
             )
-        return naming(self, lambda: run_whole(call, run))
+        try:
+            return run_whole(run, call)
+        except OddLongitudesError as error:
+            raise in_network(error, self) from None
 
 
 def _stored(padding: Padding, rank: int) -> Any:

@@ -46,6 +46,7 @@ _PLAIN_TYPES = (torch.Tensor, nn.Parameter)
 is_transforming: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _yes)
 # Nonzero under a dispatch mode, such as a FLOP counter, which must see operations.
 is_observed: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _yes)
+HIGHER_ORDER_OPERATOR: Any = _find("_ops.HigherOrderOperator", ())
 # A context in which an operator goes on to its next kernel. Without it, ours are not used.
 below_autograd: Any = _find("_C._AutoDispatchBelowAutograd")
 
@@ -142,14 +143,14 @@ def _guard_text_of_number(context: Any) -> None:
 
 def function_modes() -> list[Any]:
     """This thread's `TorchFunctionMode`s, innermost last."""
-    return [torch._C._get_function_stack_at(i) for i in range(_count_function_modes())]  # type: ignore[attr-defined]
+    return [torch._C._get_function_stack_at(i) for i in range(_count_function_modes())]
 
 
 def set_function_modes(modes: list[Any]) -> None:
     for _ in range(_count_function_modes()):
-        torch._C._pop_torch_function_stack()  # type: ignore[attr-defined]
+        torch._C._pop_torch_function_stack()
     for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)  # type: ignore[attr-defined]
+        torch._C._push_on_torch_function_stack(mode)
 
 
 def repeated_function(frame: FrameType) -> tuple[Any, str] | None:

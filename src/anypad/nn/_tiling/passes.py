@@ -12,8 +12,8 @@ from anypad.nn._sliding import Call
 from anypad.nn._tiling.drift import Samples, sampled, samples_of
 from anypad.nn._tiling.plan import TilePlan
 from anypad.nn._tiling.tiles import Tile, owned_part, shape_in
-from anypad.nn._tracing.statistics import Summary, read_statistic
-from anypad.nn._tracing.trace import Run, Watcher
+from anypad.nn._tracing.statistics import Statistic, Summary, pool_statistic, read_statistic
+from anypad.nn._tracing.trace import OWN_LAYER, Run, Watcher
 from anypad.nn._tracing.wiring import Link
 
 
@@ -56,16 +56,22 @@ class TileRunner(Watcher):
             raise strayed(link.name)
         return link
 
-    def _on_layer(self, call: Call, run: Run) -> Any:
-        key = self._key(F.interpolate) if isinstance(call.what, Resizing) else None
-        return self._inside(lambda: self._resized(key, call) if key in self._links else run())
+    def _on_own_layer(self, call: Call, run: Run) -> Any:
+        if (key := self._key(OWN_LAYER)) not in self._links:
+            return self._inside(run)
+        if isinstance(call.what, Resizing):
+            return self._inside(lambda: self._resized(key, call))
+        return self._inside(lambda: self._summarised(key, pool_statistic(call)))
 
     def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if (key := self._key(function)) not in self._links:
             return function(*args, **kwargs)
         if function is F.interpolate:
             return self._resized(key, READERS[function](*args, **kwargs))
-        if (statistic := read_statistic(function, args, kwargs)) is None:
+        return self._summarised(key, read_statistic(function, args, kwargs))
+
+    def _summarised(self, key: Any, statistic: Statistic | None) -> Any:
+        if statistic is None:
             raise strayed(self._links[key].name)
         link = self._link_of(key, statistic.input)
         if link is not self._wanted:
@@ -82,7 +88,7 @@ class TileRunner(Watcher):
         dims = [track.dim for track in drifting.values()]
         rest = call.what.along(list(x.shape[2:]), [dim not in dims for dim in range(2, x.ndim)])
         if len(dims) < x.ndim - 2:
-            x = resize(rest, x) if rest.sides else rest.run(x)
+            x = resize(Call(rest, x)) if rest.sides else rest.run(x)
         for axis, track in sorted(drifting.items(), reverse=True):
             assert track.dim is not None
             if (key, axis) not in self._samples:

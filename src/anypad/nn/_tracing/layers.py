@@ -60,7 +60,8 @@ def _crossed(track: Track, name: str, modes: list[Mode], ndim: int) -> Track:
 
 
 def for_padding(name: str, plan: Plan) -> tuple[Follow, Any]:
-    def move(track: Track, _: Steps) -> Track:
+    def move(track: Track, steps: Steps) -> Track:
+        track = _found_again(track, plan.shape, 2, steps)
         track = _crossed(track, name, [border.mode for border in plan.borders], len(plan.axes))
         axis = None if track.dim is None else plan.axes[track.dim]
         if axis is None or not (axis.before or axis.after):
@@ -201,7 +202,7 @@ def for_resizing(name: str, call: Resizing, given: Shape, made: Shape) -> tuple[
             return None
         # Where the scale is not quite the ratio, the samples drift along the axis.
         drift = (scale - 1 / ratio) * (lengths[1] - 1)
-        low, high = offset + min(drift, 0), offset + max(drift, 0)
+        low, high = sorted([offset, offset + drift])
         if call.mode == "area":
             return Taps(ratio, lambda j: (math.floor(j / ratio), math.ceil((j + 1) / ratio) - 1))
         if call.mode not in RADIUS:
@@ -213,7 +214,7 @@ def for_resizing(name: str, call: Resizing, given: Shape, made: Shape) -> tuple[
                     math.floor(j / ratio + high) + slack,
                 ),
             )
-        radius = RADIUS[call.mode] * (max(scale, 1) if call.antialias else 1)
+        radius = RADIUS[call.mode] * (max(scale, Fraction(1)) if call.antialias else 1)
         return Taps(
             ratio,
             lambda j: (

@@ -12,7 +12,7 @@ import torch
 
 from anypad._api.convolution_sizes import per_axis
 from anypad.nn._calls import READERS
-from anypad.nn._sliding import Sliding
+from anypad.nn._sliding import Call, Sliding
 from anypad.nn._tracing.operations import axes_of
 
 
@@ -192,14 +192,22 @@ def _adaptive_pool(
     return _mean(input, axes, True)._replace(extreme=extreme) if axes else None
 
 
-def _pool(function: Any, *args: Any, **kwargs: Any) -> Statistic | None:
-    """One whose window is its whole input."""
-    pool, x, _, _ = READERS[function](*args, **kwargs)
-    assert isinstance(pool, Sliding)
-    windows = [(window.kernel_size, window.padding) for window in pool.windows]
-    if windows != [(n, (0, 0)) for n in pool.sizes(x)] or pool.return_indices or pool.divisor:
+def pool_statistic(call: Call) -> Statistic | None:
+    """For a pool whose one window holds all of its input."""
+    pool, x = call.what, call.input
+    if not isinstance(pool, Sliding) or pool.kind not in ("max", "average"):
+        return None
+    for window, size in zip(pool.windows, pool.sizes(x), strict=True):
+        is_covered = window.kernel_size >= size if pool.ceil_mode else window.kernel_size == size
+        if not is_covered or window.dilation > 1 or any(window.pair(size)):
+            return None
+    if pool.return_indices or pool.divisor or pool.pads_overhang or not x.is_floating_point():
         return None
     return _adaptive_pool(pool.rank, "amax" if pool.kind == "max" else None, x, 1)
+
+
+def _pool(function: Any, *args: Any, **kwargs: Any) -> Statistic | None:
+    return pool_statistic(READERS[function](*args, **kwargs))
 
 
 def _readers() -> dict[Any, Callable[..., Statistic | None]]:

@@ -26,11 +26,12 @@ from anypad.nn._calls import READERS, FlatPadding
 from anypad.nn._resizing import Resizing
 from anypad.nn._sliding import CALL_OBSERVER, Call, Sliding
 from anypad.nn._tracing import layers, operations
-from anypad.nn._tracing.statistics import STATISTICS, Statistic, read_statistic
+from anypad.nn._tracing.statistics import STATISTICS, Statistic, pool_statistic, read_statistic
 from anypad.nn._tracing.wiring import Follow, Link, Value, Wiring, tensors_in
 
 Run = Callable[[], Any]
 
+OWN_LAYER = "layer"  # Stands for a function in the key of a call that anypad carries out.
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "native_dropout", "multinomial", "exponential")
 
 
@@ -46,14 +47,14 @@ class Watcher:
         self._counts.clear()
         with contextlib.ExitStack() as stack:
             stack.callback(PADDING_OBSERVER.reset, PADDING_OBSERVER.set(self._on_padding))
-            stack.callback(CALL_OBSERVER.reset, CALL_OBSERVER.set(self._on_layer))
+            stack.callback(CALL_OBSERVER.reset, CALL_OBSERVER.set(self._on_own_layer))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(_Functions(self._on_function))
             yield
 
     def _key(self, function: Any) -> Any:
         """Names a call that a tile may have to do in another way, alike in every run."""
-        if self._depth or not (function in STATISTICS or function is F.interpolate):
+        if self._depth or not (function in STATISTICS or function in (F.interpolate, OWN_LAYER)):
             return None
         self._counts[function] += 1
         return function, self._counts[function]
@@ -68,8 +69,8 @@ class Watcher:
     def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Run) -> Any:
         return self._inside(run)
 
-    def _on_layer(self, call: Call, run: Run) -> Any:
-        return self._inside(run)
+    def _on_own_layer(self, call: Call, run: Run) -> Any:
+        raise NotImplementedError
 
     def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
@@ -159,6 +160,14 @@ class Trace(Watcher):
             name, [x, *fills.values()], run, lambda *_: layers.for_padding(name, plan)
         )
 
+    def _on_own_layer(self, call: Call, run: Run) -> Any:
+        key = self._key(OWN_LAYER)
+        run = partial(self._on_layer, call, run, None, key)
+        statistic = pool_statistic(call)
+        return (
+            self._on_statistic(statistic, call.what.function, [], run, key) if statistic else run()
+        )
+
     def _on_layer(self, call: Call, run: Run, function: str | None = None, key: Any = None) -> Any:
         what = call.what
         if isinstance(what, Sliding):
@@ -166,11 +175,13 @@ class Trace(Watcher):
             return self._link(name, call[1:], run, partial(layers.for_sliding, name, what))
         assert isinstance(what, Resizing)
         name, spreads = self._name("interpolate"), set(call.input.shape[2:]) == {1}
-        describe, key = partial(layers.for_resizing, name, what), key or self._key(F.interpolate)
+        describe = partial(layers.for_resizing, name, what)
         return self._link(name, call.input, run, describe, spreads=spreads, key=key, what=what)
 
-    def _on_statistic(self, call: Statistic, tensors: Any, run: Run, key: Any) -> Any:
-        name = self._name(key[0].__name__)
+    def _on_statistic(
+        self, call: Statistic, function: str, tensors: Any, run: Run, key: Any
+    ) -> Any:
+        name = self._name(function)
         describe = partial(layers.for_statistic, name, call)
         return self._link(name, [call.input, *tensors], run, describe, key=key, what=call)
 
@@ -195,7 +206,7 @@ class Trace(Watcher):
             if call is not None:
                 run = partial(self._on_layer, call, run, function.__name__)
             others = [x for x in tensors_in((args, kwargs)) if x is not statistic.input]
-            return self._on_statistic(statistic, others, run, key)
+            return self._on_statistic(statistic, function.__name__, others, run, key)
         if call is None or self._depth:
             return run()
         return self._on_layer(call, run, function.__name__, key)

@@ -144,4 +144,4 @@ def joined(tracks: Sequence[Track], shape: Shape, name: str) -> Track:
         closed_by=earliest("closed_by"),
         shortest=max(track.shortest for track in tracks),
     )
-    return result if len(alike) == len(laid) else result.blocked(reason)
+    return result if len(alike) == len(laid) else result.lost(reason)
