@@ -27,6 +27,8 @@ SUITES = {
     **DEFAULT,
     "compiled": "compiled",
     "networks": "compiled",
+    "functional": "models",
+    "tiles": "models",
     "zarr": "on_dask",
     "gpu": "on_gpu",
 }

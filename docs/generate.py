@@ -7,7 +7,18 @@ import anypad
 from anypad import Circular, Dirichlet, Neumann, Reflect, Robin
 from anypad._spec.modes.names import ALIASES, NAMED
 from anypad.audit import audit
-from examples import advection, bands, demo, faces, heat, periodic_filter, save, sphere
+from examples import (
+    advection,
+    bands,
+    demo,
+    faces,
+    heat,
+    periodic_filter,
+    save,
+    sphere,
+    texture,
+    tiles,
+)
 
 DOCS = Path(__file__).parent
 DIGITS = [2.0, 3.0, 7.0, 20.0]
@@ -36,7 +47,7 @@ def main() -> None:
     page = DOCS / "modes.md"
     page.write_text(re.sub(r"\| Mode \| Before.*\n(\|.*\n)*", table_of_modes(), page.read_text()))
     save(demo.picture(), "modes.png", DOCS / "images")
-    for example in (heat, periodic_filter, advection, bands, sphere):
+    for example in (heat, periodic_filter, advection, bands, sphere, texture, tiles):
         save(example.picture(), f"{example.__name__.rpartition('.')[2]}.png", DOCS / "images")
     for name in faces.PICTURES:
         save(faces.picture(name), f"{name}.png", DOCS / "images")

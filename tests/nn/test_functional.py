@@ -1,10 +1,12 @@
 """convert(functional=True) reaches what a model's own code calls, and nothing else."""
 
 import copy
+import gc
 import inspect
 import io
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -255,6 +257,18 @@ def test_it_ends_with_an_exception(error):
     with pytest.raises(error):
         convert(Net(lambda x, inner: inner(x), Net(fail)), "circular", functional=True)(X)
     assert is_pytorch_untouched()
+
+
+def test_tensors_are_freed_without_the_garbage_collector(model):
+    x = X.clone()
+    watched = weakref.ref(x)
+    gc.disable()
+    try:
+        model(x)
+        del x
+        assert watched() is None
+    finally:
+        gc.enable()
 
 
 def test_threads_do_not_share_it(model):

@@ -1,7 +1,7 @@
 """Gives a boundary to the functions that a model's own code calls."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.names import Sides, map_sides
 from anypad.compat._torch import read_flat
-from anypad.nn._boundary import closing, has_grid, is_partial, is_plain, per_side, tensors_of
+from anypad.nn._boundary import closing, has_grid, is_partial, is_plain, per_side
 from anypad.nn._calls import READERS, FlatPadding
 from anypad.nn._conv import convolve
 from anypad.nn._conv_transpose import convolve_and_fold
@@ -32,16 +32,17 @@ class _Boundary:
     mode: Any
     rank: int | None
 
+    @property
+    def functions(self) -> Container[Any]:
+        return READERS
+
     def rewritten(self, function: Any, args: Any, kwargs: Any) -> _Run | None:
-        read = READERS.get(function)
-        if read is None:
-            return None
         if any(is_proxy(argument) for argument in args):
             raise TypeError(
                 "torch.fx.symbolic_trace knows no ranks, so it cannot follow a model that was "
                 "converted with functional=True. Trace it first and convert it then, or export it"
             )
-        call = read(*args, **kwargs)
+        call = READERS[function](*args, **kwargs)
         what, x = call.what, call.input
         if isinstance(what, FlatPadding):
             return self._pad(what, x)
@@ -51,16 +52,13 @@ class _Boundary:
         return _slide(what, call, sides) if isinstance(what, Sliding) else _resize(what, x, sides)
 
     def _sides(self, rank: int, x: torch.Tensor) -> list[tuple[Any, Any]] | None:
-        if rank != (self.rank or rank) or rank < (2 if has_grid(self.mode) else 1):
+        if rank != (self.rank or rank) or rank < 1 or (rank < 2 and has_grid(self.mode)):
             return None
-        if tensors_of(self.mode):
-            return per_side(map_sides(self.mode, lambda side: _moved(side, x.device)), rank)
-        return per_side(self.mode, rank)
+        return per_side(map_sides(self.mode, lambda side: _moved(side, x.device)), rank)
 
     def _pad(self, call: FlatPadding, x: torch.Tensor) -> _Run | None:
         pairs, rank = read_flat(call.widths), self.rank or x.ndim - 2
-        sides = self._sides(rank, x)
-        if sides is None or not _is_spatial(x, pairs, rank):
+        if not _is_spatial(x, pairs, rank) or (sides := self._sides(rank, x)) is None:
             return None
         own = call.mode if call.mode != "constant" else Constant(call.value or 0)
         # A pad of -inf stands for a max pool's own padding, which zeros leave as it is.
@@ -82,7 +80,7 @@ def _moved(side: Any, device: torch.device) -> Any:
 
 def _is_spatial(x: torch.Tensor, pairs: list[Any], rank: int) -> bool:
     """A pad does not say which axes are spatial. Masks, tokens and channels keep their own."""
-    if not (x.is_floating_point() or x.is_complex()) or is_unpadded(pairs[:rank]):
+    if is_unpadded(pairs[:rank]) or not (x.is_floating_point() or x.is_complex()):
         return False
     has_channels_last = is_unpadded(pairs[:1])
     if x.ndim == rank + 2:

@@ -6,7 +6,7 @@ them for each thread. At most one of ours is on it: that of the module which was
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from types import FrameType, FunctionType, MethodType
 from typing import Any, Protocol
@@ -20,25 +20,30 @@ _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-de
 
 
 class Rewriter(Protocol):
+    @property
+    def functions(self) -> Container[Any]:
+        """Those that it may rewrite."""
+
     def rewritten(self, function: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
         """What to run in place of a call, or None to leave it."""
 
 
 class _Interceptor(TorchFunctionMode):
     def __init__(self, rewriter: Rewriter) -> None:
-        self.rewriter = rewriter
+        self.rewriter, self._functions = rewriter, rewriter.functions
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        run = self.rewriter.rewritten(func, args, kwargs)
-        if run is None:
+        if func not in self._functions:  # Nearly every call ends here, so this path is kept short.
             # PyTorch takes a mode off the stack until it returns. That would leave out the body of
             # a `cond`, or of a checkpoint under Dynamo.
             if isinstance(func, private.HIGHER_ORDER_OPERATOR):
                 args = [self._entering(argument) for argument in args]
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs = kwargs or {}
+        if (run := self.rewriter.rewritten(func, args, kwargs)) is None:
             return func(*args, **kwargs)
         if not torch.compiler.is_dynamo_compiling():
-            frames = list(_callers())
+            frames = list(_callers(sys._getframe(1)))
             if any(map(private.is_compiled_graph, frames)):  # It was rewritten as it was traced.
                 return func(*args, **kwargs)
             _keep_gradients_right(self.rewriter, frames)
@@ -51,8 +56,8 @@ class _Interceptor(TorchFunctionMode):
 
 
 def is_in_force(rewriter: Rewriter | None) -> bool:
-    for mode in private.function_modes():
-        if isinstance(mode, _Interceptor):
+    for depth in range(private.count_function_modes()):
+        if isinstance(mode := private.function_mode_at(depth), _Interceptor):
             return mode.rewriter is rewriter
     return rewriter is None
 
@@ -66,17 +71,17 @@ def call_under(
     modes = private.function_modes()
     others = [mode for mode in modes if not isinstance(mode, _Interceptor)]
     try:
-        private.set_function_modes(
-            others if rewriter is None else [*others, _Interceptor(rewriter)]
-        )
+        private.set_function_modes(others + ([] if rewriter is None else [_Interceptor(rewriter)]))
         return function(*args, **kwargs)
     finally:
         private.set_function_modes(modes)
 
 
-def _callers() -> Iterator[FrameType]:
-    """The frames between an intercepted call and the method that put the boundary in force."""
-    frame: FrameType | None = sys._getframe()
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frames between an intercepted call and the method that put the boundary in force.
+
+    They must not include the one that keeps them, or that cycle would keep the tensors alive.
+    """
     while frame is not None and frame.f_code is not call_under.__code__:
         yield frame
         frame = frame.f_back

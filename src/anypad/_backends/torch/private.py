@@ -40,12 +40,13 @@ _has_storage = _find("_C._has_storage", _no)
 _is_zero_tensor = _find("Tensor._is_zerotensor", _yes)
 _PRE_DISPATCH = _find("_C.DispatchKey.PreDispatch")
 _is_key_active = _find("_C._dispatch_tls_is_dispatch_key_included", _yes) if _PRE_DISPATCH else _yes
-_count_function_modes = _find("_C._len_torch_function_stack", _no)
 _PLAIN_TYPES = (torch.Tensor, nn.Parameter)
 
 is_transforming: Callable[[], bool] = _find("_C._are_functorch_transforms_active", _yes)
 # Nonzero under a dispatch mode, such as a FLOP counter, which must see operations.
 is_observed: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _yes)
+count_function_modes: Callable[[], int] = _find("_C._len_torch_function_stack", _no)
+function_mode_at: Callable[[int], Any] = _find("_C._get_function_stack_at")
 HIGHER_ORDER_OPERATOR: Any = _find("_ops.HigherOrderOperator", ())
 # A context in which an operator goes on to its next kernel. Without it, ours are not used.
 below_autograd: Any = _find("_C._AutoDispatchBelowAutograd")
@@ -143,11 +144,11 @@ def _guard_text_of_number(context: Any) -> None:
 
 def function_modes() -> list[Any]:
     """This thread's `TorchFunctionMode`s, innermost last."""
-    return [torch._C._get_function_stack_at(i) for i in range(_count_function_modes())]
+    return [function_mode_at(i) for i in range(count_function_modes())]
 
 
 def set_function_modes(modes: list[Any]) -> None:
-    for _ in range(_count_function_modes()):
+    for _ in range(count_function_modes()):
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
