@@ -48,7 +48,13 @@ def test_docstring(name):
     assert name in run_examples(PUBLIC[name].__doc__, name, {"np": np, "torch": torch, **PUBLIC})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def with_marks(page):
+    """The quick tests run without diffusers."""
+    is_slow = "from diffusers import" in page.read_text()
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize("page", [*map(with_marks, PAGES)])
 def test_page(page, cli, request):
     np.save("field.npy", np.ones((4, 6)))
     zarr.create_array("ocean.zarr", data=np.ones((4, 6)), dimension_names=("lat", "lon"))

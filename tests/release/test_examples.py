@@ -8,7 +8,18 @@ from jobs import distinct
 from libraries import assert_close, assert_same
 
 from anypad import Faces, HEALPix, pad
-from examples import advection, bands, demo, faces, heat, patches, periodic_filter, sphere
+from examples import (
+    advection,
+    bands,
+    demo,
+    faces,
+    heat,
+    patches,
+    periodic_filter,
+    sphere,
+    texture,
+    tiles,
+)
 
 
 def test_the_demo():
@@ -53,6 +64,21 @@ def test_only_zero_padding_shows_the_edges_of_the_equators_faces():
 
     zeros, converted = (sphere.errors(is_spherical, 300) for is_spherical in (False, True))
     assert edge_over_middle(zeros) > 2 and edge_over_middle(converted) < 1.4
+
+
+@pytest.mark.network
+def test_only_blended_tiles_differ_from_the_whole_run():
+    blended, tiled = tiles.errors(tiles.features())
+    assert blended.max() > 0.05 and tiled.max() < 1e-4
+
+
+def test_the_generator_loses_its_seam():
+    def jump_at_the_edge(image):
+        return (image[..., 0] - image[..., -1]).abs().mean() / image.diff().abs().mean()
+
+    (before, seam), (after, none) = texture.samples(3)
+    assert (seam, none) == ("0.conv", None)
+    assert jump_at_the_edge(before) > 3 and jump_at_the_edge(after) < 1.5
 
 
 def test_three_of_eccos_tiles_meet_only_round_the_arctic():

@@ -68,10 +68,15 @@ def call_under(
     """With None, the function sees PyTorch as it is."""
     if is_in_force(rewriter):
         return function(*args, **kwargs)
-    modes = private.function_modes()
-    others = [mode for mode in modes if not isinstance(mode, _Interceptor)]
+    modes, wanted = [], []
+    for depth in range(private.count_function_modes()):
+        modes.append(private.function_mode_at(depth))
+        if not isinstance(modes[-1], _Interceptor):
+            wanted.append(modes[-1])
     try:
-        private.set_function_modes(others + ([] if rewriter is None else [_Interceptor(rewriter)]))
+        private.set_function_modes(
+            wanted if rewriter is None else [*wanted, _Interceptor(rewriter)]
+        )
         return function(*args, **kwargs)
     finally:
         private.set_function_modes(modes)

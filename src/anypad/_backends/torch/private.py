@@ -142,12 +142,8 @@ def _guard_text_of_number(context: Any) -> None:
 # The rest serves `convert` and the audit, which have no slower way, and look these up when called.
 
 
-def function_modes() -> list[Any]:
-    """This thread's `TorchFunctionMode`s, innermost last."""
-    return [function_mode_at(i) for i in range(count_function_modes())]
-
-
 def set_function_modes(modes: list[Any]) -> None:
+    """This thread's `TorchFunctionMode`s, innermost last."""
     for _ in range(count_function_modes()):
         torch._C._pop_torch_function_stack()
     for mode in modes:

@@ -33,11 +33,11 @@ def run_tiles(model: nn.Module, x: Any, tile_size: Sequence[int], out: Any, prog
     total = len(plan.statistics) * len(plan.tiles) + len(last_pass)
     with tqdm(total=total, unit="tile", disable=not progress) as bar:
         for statistic in plan.statistics:
-            for tile in plan.tiles:
-                runner.gather(statistic, storage.read(x, tile, like), tile)
+            for tile, cells in storage.read_each(x, plan.tiles, like):
+                runner.gather(statistic, cells, tile)
                 bar.update()
-        for tile in last_pass:
-            result = runner.run(storage.read(x, tile, like), tile)
+        for tile, cells in storage.read_each(x, last_pass, like):
+            result = runner.run(cells, tile)
             parts = list(zip(tensors_in(result), plan.shapes, plan.layouts, strict=True))
             results = results or [y.new_empty(shape, device=device) for y, shape, _ in parts]
             for whole, part in zip(results, parts, strict=True):

@@ -1,5 +1,7 @@
 """Reads tiles from any array, and writes results to any other."""
 
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,22 @@ import torch
 from anypad._api.windows import window
 from anypad._types import Shape
 from anypad.nn._tiling.tiles import Tile
+
+_TILES_PER_READ = 4
+
+
+def read_each(
+    x: Any, tiles: Sequence[Tile], like: torch.Tensor | None
+) -> Iterator[tuple[Tile, torch.Tensor]]:
+    """A halo reaches into the chunks all round. Tiles that are read together decode those once."""
+    last, count = max(tiles[0]), _TILES_PER_READ if getattr(x, "chunks", None) else 1
+    for _, row in itertools.groupby(tiles, lambda tile: {**tile, last: None}):
+        while group := list(itertools.islice(row, count)):
+            low, high = min(t[last].low for t in group), max(t[last].high for t in group)
+            cells = read(x, {**group[0], last: group[0][last]._replace(low=low, high=high)}, like)
+            for tile in group:
+                part = cells.narrow(last, tile[last].low - low, tile[last].high - tile[last].low)
+                yield tile, part if len(group) == 1 else part.clone()  # The model may change it.
 
 
 def read(x: Any, tile: Tile, like: torch.Tensor | None) -> torch.Tensor:
