@@ -33,8 +33,8 @@ def advised_mode(report):
 
 
 def faint_share(report):
-    found = re.search(r"(\d+)% of the input", text(report))
-    return int(found[1]) if found else 0
+    found = re.search(r"([\d.]+)% of the input", text(report))
+    return float(found[1]) if found else 0
 
 
 def stack(count, *arguments, **options):
@@ -123,7 +123,7 @@ def test_the_advised_mode_strengthens_the_border_as_promised(name):
     before = audit(model, shape)
     after = audit(convert(model, advised_mode(before), functional=True), shape)
     assert faint_share(after) < faint_share(before)
-    assert f"{faint_share(after)}% has" in text(before)
+    assert f"brings that to {faint_share(after):g}%" in text(before)
     assert advised_mode(after) is None
     if name == "a cylinder":
         assert seam(model, noise(*shape), 1) < 1e-12
@@ -151,7 +151,7 @@ def test_no_mirror_is_advised_for_a_sphere_or_a_causal_axis(model, shape):
 
 
 def test_padding_mends_layers_that_do_not_pad():
-    assert "pad each layer on both sides" in text(audit(stack(3, 5), (1, 1, 32, 32)))
+    assert "pad the layers that do not pad" in text(audit(stack(3, 5), (1, 1, 32, 32)))
     for mode in ("symmetric", "circular"):
         assert audit(convert(stack(3, 5, 1, 2), mode), (1, 1, 32, 32)).foveation.min() == 1
 

@@ -79,13 +79,15 @@ def on_borders(subject: Subject, layers: Sequence[Layer], paths: np.ndarray, str
     mode = _gentler_mode(layers, paths.ndim)
     if mode is not None and (better := _faint_share_after(subject, mode, stride)) < faint:
         return (
-            f"{finding} After anypad.nn.convert(model, {mode!r}, functional=True), "
-            f"{_percent(better)} has. If the border matters, do that, or use 'circular' on axes "
-            "that wrap, and fine-tune."
+            f"{finding} anypad.nn.convert(model, {mode!r}, functional=True) brings that to "
+            f"{_percent(better)}. If the border matters, do so, or use 'circular' on axes that "
+            "wrap, and fine-tune."
         )
+    if any(layer.uneven for layer in layers):
+        return f"{finding} The layers that are marked above add to that."
     return (
-        f"{finding} That comes from layers that do not pad, or pad one side more. If every cell "
-        "matters, pad each layer on both sides, in the mode 'symmetric' or 'circular'."
+        f"{finding} If every cell matters, pad the layers that do not pad, in a mode that reads "
+        "the data."
     )
 
 
@@ -102,7 +104,7 @@ def on_strides(paths: np.ndarray, stride: Shape) -> str | None:
 
 
 def _percent(share: float) -> str:
-    return "under 1%" if 0 < share < 0.005 else f"{share:.0%}"
+    return f"{100 * share:.1g}%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
 def _faint_share(paths: np.ndarray, stride: Shape) -> float:

@@ -4,7 +4,7 @@ A `TorchFunctionMode` sees each of PyTorch's functions as it is called. PyTorch 
 them for each thread. At most one of ours is on it: that of the module which was entered last.
 """
 
-import sys
+import inspect
 import warnings
 from collections.abc import Callable, Container, Iterator
 from functools import partial
@@ -43,7 +43,7 @@ class _Interceptor(TorchFunctionMode):
         if (run := self.rewriter.rewritten(func, args, kwargs)) is None:
             return func(*args, **kwargs)
         if not torch.compiler.is_dynamo_compiling():
-            frames = list(_callers(sys._getframe(1)))
+            frames = list(_callers(inspect.currentframe()))
             if any(map(private.is_compiled_graph, frames)):  # It was rewritten as it was traced.
                 return func(*args, **kwargs)
             _keep_gradients_right(self.rewriter, frames)
@@ -85,11 +85,10 @@ def call_under(
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
     """The frames between an intercepted call and the method that put the boundary in force.
 
-    They must not include the one that keeps them, or that cycle would keep the tensors alive.
+    They leave out `frame`, which keeps them, since that cycle would keep the tensors alive.
     """
-    while frame is not None and frame.f_code is not call_under.__code__:
+    while frame and (frame := frame.f_back) and frame.f_code is not call_under.__code__:
         yield frame
-        frame = frame.f_back
 
 
 def _keep_gradients_right(rewriter: Rewriter, frames: list[FrameType]) -> None:

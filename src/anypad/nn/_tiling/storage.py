@@ -19,7 +19,7 @@ def read_each(
 ) -> Iterator[tuple[Tile, torch.Tensor]]:
     """A halo reaches into the chunks all round. Tiles that are read together decode those once."""
     last, count = max(tiles[0]), _TILES_PER_READ if getattr(x, "chunks", None) else 1
-    for _, row in itertools.groupby(tiles, lambda tile: {**tile, last: None}):
+    for _, row in itertools.groupby(tiles, lambda tile: [*tile.values()][:-1]):
         while group := list(itertools.islice(row, count)):
             low, high = min(t[last].low for t in group), max(t[last].high for t in group)
             cells = read(x, {**group[0], last: group[0][last]._replace(low=low, high=high)}, like)
@@ -79,11 +79,11 @@ def _may_overlap(a: Any, b: Any) -> bool:
         return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
     if a is b or (_place(a) is not None and _place(a) == _place(b)):
         return True
-    arrays = [_in_memory(each) for each in (a, b)]
+    arrays = [_as_numpy(each) for each in (a, b)]
     return all(each is not None for each in arrays) and np.may_share_memory(*arrays)
 
 
-def _in_memory(x: Any) -> Any:
+def _as_numpy(x: Any) -> Any:
     if isinstance(x, torch.Tensor):
         return x.detach().numpy() if x.is_cpu and x.dtype != torch.bfloat16 else None
     return x if isinstance(x, np.ndarray) else None

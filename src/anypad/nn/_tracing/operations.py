@@ -65,7 +65,9 @@ def record(wiring: Wiring, name: str, operation: Any, args: Any, kwargs: Any, re
     kind, tensors, outputs = name_of(operation), tensors_in((args, kwargs)), tensors_in(result)
     places = [i for i, x in enumerate(tensors) if wiring.value(x) is not None]
     if not places or is_factory(operation):
-        is_uniform = kind.removeprefix("new_").removesuffix("_like") in _UNIFORM
+        is_uniform = kind.removeprefix("new_").removesuffix("_like") in _UNIFORM or (
+            is_cellwise(operation) and not is_write(operation) and not wiring.constants(tensors)
+        )
         for y in outputs if is_uniform or is_write(operation) else []:
             wiring.set_uniform(y, is_uniform)
         return
