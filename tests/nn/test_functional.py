@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import anypad
 from anypad import Constant, HEALPix, NorthFold, Pole, Sides
+from anypad.audit import find_seam
 from anypad.nn import convert
 
 WEIGHT, X = noise(2, 2, 3, 3), noise(1, 2, 8, 12)
@@ -354,11 +355,13 @@ def test_a_graph_module(model, kind):
     torch.manual_seed(0)
     graph = GRAPHS[kind](Model())
     keys = list(graph.state_dict())
+    assert find_seam(graph, X) is not None
     convert(convert(graph, "reflect", functional=True), "circular", functional=True)
     assert list(graph.state_dict()) == keys
     for each in (graph, copy.deepcopy(graph)):
         each.recompile()
         assert_close(each(X), model(X))
+        assert find_seam(each, X) is None
 
 
 @pytest.mark.slow

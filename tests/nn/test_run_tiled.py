@@ -305,6 +305,8 @@ REFUSED = {
         "position",
     ),
     "the size": (lambda: Net(lambda x: x / x.shape[-1]), "the size"),
+    "the size in a tensor": (lambda: Net(lambda x: x / torch.tensor(x.shape[-1])), "the size"),
+    "the size as a fill": (lambda: Net(lambda x: x + torch.full_like(x, x.shape[-1])), "the size"),
     "a fixed size": (lambda: Net(lambda x: x + torch.ones(40, 40)), "fails on a tile"),
     "a fixed output": (lambda: nn.Upsample((80, 80)), "the size"),
     "bins": (lambda: nn.AdaptiveAvgPool2d(2), "change with the size"),

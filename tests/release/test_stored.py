@@ -42,6 +42,7 @@ def layers():
         nn.MaxPool2d(2, 1, "causal", padding_mode="replicate"),
         nn.AvgPool2d(3, 1, [(0, 1), 1], padding_mode=(None, "circular")),
         nn.convert(plain, ("reflect", "circular")),
+        nn.convert(torch.nn.Upsample(None, 2, "bilinear"), (None, "circular"), functional=True),
     ]
 
 
@@ -98,7 +99,8 @@ def test_a_pickled_report_is_whole(release):
     stored = stored_objects(release)
     report = stored["report"]
     np.testing.assert_equal(findings(report), stored["findings"])
-    assert "uneven" in repr(report)
+    assert "uneven" in repr(report) and "of the input" in repr(report)
+    assert release != "0.1.0" or (report.stride, report.reach) == (None, None)
     assert report.plot().axes
 
 
@@ -144,7 +146,7 @@ def store_layers(file):
 
 
 def store_objects(file):
-    report = audit(layers()[-1], (1, 2, 8, 8))
+    report = audit(layers()[8], (1, 2, 8, 8))
     contents = {
         "public": {name: getattr(module, name) for module in MODULES for name in module.__all__},
         "calls": calls(),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anypad._types import Pair, Shape
-from anypad.audit._advice import on_evenness, spelled
+from anypad.audit._advice import on_evenness, on_other_branches, spelled
 from anypad.audit._layers import Layer
 
 _COLUMNS = ("Layer", "Mode", "Input", "Output", "Padding", "Consumed", "")
@@ -46,8 +46,16 @@ class Report:
             advice.append(f"The audit cannot follow {', '.join(self.unfollowed)}.")
         if not self.layers:
             return [*advice, "No convolution or pool was seen, so there is no padding to judge."]
-        notes = self._notes or [on_evenness(self.input_size, self.layers, self.even_sizes)]
-        return [*advice, *self._geometry(), *notes]
+        return [*advice, *self._geometry(), *(self._notes or self._notes_of_old_pickle())]
+
+    def _notes_of_old_pickle(self) -> list[str]:
+        notes = [on_evenness(self.input_size, self.layers, self.even_sizes)]
+        if self.foveation is None:
+            return notes
+        if aside := getattr(self, "_aside", None):
+            return [*notes, on_other_branches(self.layers[-1], aside)]
+        faint = (self.foveation < 0.5).mean()
+        return [*notes, f"{faint:.0%} of the input has under half the paths of the best cell."]
 
     def _geometry(self) -> list[str]:
         if self.stride is None or self.reach is None:

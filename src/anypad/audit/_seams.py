@@ -98,7 +98,8 @@ def find_seam(
 def _evaluating(model: nn.Module) -> Iterator[None]:
     states = {module: module.training for module in model.modules()}
     try:
-        model.eval()
+        for module in states:  # A model's own `eval` may change its weights, as LoRA's does.
+            module.training = False
         yield
     finally:
         for module, is_training in states.items():

@@ -65,11 +65,9 @@ def record(wiring: Wiring, name: str, operation: Any, args: Any, kwargs: Any, re
     kind, tensors, outputs = name_of(operation), tensors_in((args, kwargs)), tensors_in(result)
     places = [i for i, x in enumerate(tensors) if wiring.value(x) is not None]
     if not places or is_factory(operation):
-        is_uniform = kind.removeprefix("new_").removesuffix("_like") in _UNIFORM or (
-            is_cellwise(operation) and not is_write(operation) and not wiring.constants(tensors)
-        )
-        for y in outputs if is_uniform or is_write(operation) else []:
-            wiring.set_uniform(y, is_uniform)
+        numbers = _uniform_numbers(wiring, operation, args, tensors)
+        for y in outputs if numbers is not None or is_write(operation) else []:
+            wiring.set_uniform(y, numbers)
         return
     if not outputs:
         return
@@ -88,6 +86,20 @@ def record(wiring: Wiring, name: str, operation: Any, args: Any, kwargs: Any, re
     wiring.links.append(Link(name, inputs, [*map(wiring.new, outputs)], follow, settings, spreads))
     if is_write(operation) and (base := base_of(outputs[0])) is not None:
         wiring.write_through(name, outputs[0], base)
+
+
+def _uniform_numbers(wiring: Wiring, operation: Any, args: Any, tensors: list[Any]) -> Any:
+    """If a constant has the same value in every cell, the numbers that the value follows from."""
+    kind = name_of(operation).removeprefix("new_").removesuffix("_like")
+    if kind in _UNIFORM:
+        return [kind, args[-1]] if kind == "full" else [kind]
+    if is_cellwise(operation) and not is_write(operation) and all(map(wiring.is_uniform, tensors)):
+        return [kind, _numbers(args), wiring.constants(tensors)]
+    return None
+
+
+def _numbers(args: Any) -> list[str]:
+    return [repr(each) for each in tree_leaves(args) if not isinstance(each, torch.Tensor)]
 
 
 def _spreads(shape: Shape, repeats: list[int]) -> bool:
@@ -117,8 +129,7 @@ def _rule(name: str, operation: Any, args: Any, given: Shape, y: torch.Tensor) -
         along, shift = axes, len(shape) - len(given)
         return lambda t, *_: t.blocked(mixes) if t.dim in along else t.moved(t.dim + shift), None
     if is_cellwise(operation) or kind in NORMS:
-        numbers = [repr(each) for each in tree_leaves(args) if not isinstance(each, torch.Tensor)]
-        return lambda track, value, _: _broadcast(track, value.shape, shape, mixes), numbers
+        return lambda track, value, _: _broadcast(track, value.shape, shape, mixes), _numbers(args)
     if kind in _VIEWS or kind in _PARTS:
         parted = axes_of(argument(*_PARTS[kind]), len(given)) if kind in _PARTS else set()
         return _viewed(name, parted, shape, y.stride()), None

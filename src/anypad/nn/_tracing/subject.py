@@ -75,7 +75,9 @@ class Subject:
         stand_ins |= {id(x): _copied(x, with_values) for x in tensors_in(held)}
         if not keeps_hooks:
             stand_ins |= {id(forward_hooks(module)): OrderedDict() for module in model.modules()}
-        self.model = copy.deepcopy(model, stand_ins).eval()
+        self.model = copy.deepcopy(model, stand_ins)
+        with contextlib.suppress(NotImplementedError):  # An exported program has only one mode.
+            self.model.eval()
 
     @property
     def size(self) -> Shape:

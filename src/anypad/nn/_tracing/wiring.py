@@ -10,6 +10,8 @@ from anypad._backends.torch.private import base_of, tree_leaves
 from anypad._types import Shape
 from anypad.nn._tracing.tracks import Track, joined
 
+_MAX_NUMBERS = 8
+
 
 class Value(NamedTuple):
     """A tensor, between one write to it and the next."""
@@ -46,7 +48,7 @@ class Wiring:
     def __init__(self, x: torch.Tensor) -> None:
         self.links: list[Link] = []
         self._values: dict[int, Value] = {}
-        self._uniform: set[int] = set()  # Constants whose cells are all alike.
+        self._uniform: dict[int, Any] = {}  # Constants whose cells are all alike.
         self._alive: list[torch.Tensor] = []  # So that no id is used twice.
         self.start = self.new(x)
 
@@ -66,20 +68,24 @@ class Wiring:
     def values(self, tensors: Iterable[torch.Tensor]) -> list[Value]:
         return [value for value in map(self.value, tensors) if value is not None]
 
-    def set_uniform(self, x: torch.Tensor, is_uniform: bool) -> None:
+    def set_uniform(self, x: torch.Tensor, numbers: Any) -> None:
+        """`numbers` are what its one value was made from, or None if it no longer has just one."""
         self._alive.append(x)
-        if is_uniform:
-            self._uniform.add(_memory(x))
-        else:
-            self._uniform.discard(_memory(x))
+        self._uniform[_memory(x)] = numbers
 
-    def constants(self, tensors: Iterable[torch.Tensor]) -> list[Shape]:
-        """The shapes of those that vary by themselves. One that follows the size is a position."""
-        return [
-            tuple(n if stride else 1 for n, stride in zip(x.shape, _strides(x), strict=True))
-            for x in tensors
-            if self.value(x) is None and _memory(x) not in self._uniform
-        ]
+    def is_uniform(self, x: torch.Tensor) -> bool:
+        return self._uniform.get(_memory(x)) is not None
+
+    def constants(self, tensors: Iterable[torch.Tensor]) -> list[Any]:
+        """What is known of those that do not depend on the input. It must hold at any size."""
+        return [self._description(x) for x in tensors if self.value(x) is None]
+
+    def _description(self, x: torch.Tensor) -> Any:
+        if self.is_uniform(x):
+            return self._uniform[_memory(x)]
+        if x.numel() <= _MAX_NUMBERS and not x.is_meta:  # The model may have put its size in it.
+            return repr(x.tolist())
+        return tuple(n if stride else 1 for n, stride in zip(x.shape, _strides(x), strict=True))
 
     def write_through(self, name: str, view: torch.Tensor, base: torch.Tensor) -> None:
         part, constants = self._values[id(view)], self.constants([base])
