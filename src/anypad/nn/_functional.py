@@ -113,7 +113,8 @@ def _slide(own: Sliding, call: Call, sides: list[tuple[Any, Any]]) -> _Run | Non
         for new, old in zip(sides, own.sides, strict=True)
     ]
     changed = replace(own, sides=merged, pads_overhang=True)
-    return lambda: run_whole(_RUNNERS[own.kind], Call(changed, *call[1:]))
+    given = Call(changed, call.input, call.weight, call.bias)
+    return lambda: run_whole(_RUNNERS[own.kind], given)
 
 
 def _unfold(call: Call) -> torch.Tensor:
