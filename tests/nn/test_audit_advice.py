@@ -249,6 +249,8 @@ SEAMS = {
     ),
     "tokens": (Net(lambda x, a: a(x.flatten(2).mT).mT.reshape(x.shape), nn.Softmax(1)), None),
     "statistics": (Net(lambda x, a: x * a(x), nn.AdaptiveAvgPool2d(1)), None),
+    "a branch that is discarded": (Net(lambda x, a: (a(x), x)[1], wrapping(3, 4, 1)), None),
+    "flipped and back": (Net(lambda x, a: a(x.flip(-1)).flip(-1), wrapping(3, 1, 1)), None),
     "in place": (nn.ReLU(inplace=True), None),
     "training": (nn.Sequential(nn.Dropout(), nn.BatchNorm2d(1)), None),
 }
@@ -263,6 +265,13 @@ def test_find_seam(name, dtype):
     assert find_seam(model, noise(2, 1, 16, 24, dtype=dtype)) == expected
     assert all(module.training for module in model.modules())
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_a_seam_in_labels():
+    weight = noise(4, 1, 3, 3)
+    model = Net(lambda x: F.conv2d(x, weight, padding=1).argmax(1))
+    assert find_seam(model, noise(1, 1, 16, 16)) == "Net"
+    assert find_seam(convert(model, "wrap", functional=True), noise(1, 1, 16, 16)) is None
 
 
 def test_find_seam_on_each_axis():

@@ -162,9 +162,16 @@ def test_subclasses_that_keep_pytorchs_padding(kind, functional):
     assert isinstance(layer, own) and type(layer).__name__ == own.__name__
     layer(x)
     assert seam(layer, x, 3) < 1e-6
+    assert seam(convert(copy.deepcopy(layer), (None, "wrap"), functional=True), x, 3) < 1e-6
     for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert torch.equal(twin(x), layer(x))
     assert seam(convert(layer, "zeros"), x, 3) > 0.01
+
+
+def test_a_subclass_that_pads_nothing_takes_any_mode():
+    layer, x = Standardised(2, 2, 3), torch.randn(1, 2, 6, 8)
+    expected = layer(x)
+    assert torch.equal(convert(layer, ("symmetric", "wrap"), functional=True)(x), expected)
 
 
 @pytest.mark.slow

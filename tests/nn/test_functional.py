@@ -162,6 +162,43 @@ def test_calls_that_are_left_alone(function):
     assert torch.equal(wrapped(function, ("circular", "circular"))(x), function(x))
 
 
+def test_kernels_keep_their_own_padding():
+    def merged(x, wide, point):
+        return F.conv2d(x, wide.weight + F.pad(point.weight, [1] * 4), padding=1)
+
+    def scaled(x, wide, _):
+        kernel = F.pad(2 * wide.weight.transpose(0, 1), [1] * 4)
+        return F.conv_transpose2d(x, kernel[..., 1:, 1:] + kernel[..., :-1, :-1], None, 2, 1)
+
+    layers = nn.Conv2d(2, 3, 3).double(), nn.Conv2d(2, 3, 1).double()
+    models = Net(merged, *layers), Net(scaled, *layers)
+    expected = [in_the_middle(model, X) for model in models]
+    assert_close(convert(models[0], "circular", functional=True)(X), expected[0])
+    with pytest.warns(UserWarning, match=r"\(2, 3, 3, 3\).*taken for a kernel"):
+        assert_close(convert(models[1], "circular", functional=True)(X), expected[1])
+
+
+def test_a_scale_factor_that_must_be_rounded_gets_a_warning():
+    with pytest.warns(UserWarning, match="rounds its scale_factor"):
+        found = wrapped(partial(F.interpolate, scale_factor=1.3, mode="bilinear"))(X)
+    assert_close(
+        found,
+        in_the_middle(
+            lambda x: F.interpolate(
+                x, [x.shape[2] // 8 * 10, x.shape[3] // 12 * 15], mode="bilinear"
+            ),
+            X,
+        ),
+    )
+
+
+def test_a_pad_that_stuffs_zeros_between_cells_is_left_alone():
+    def function(x):
+        return F.pad(x.view(2, 8, 1, 12, 1, 1), (0, 0, 0, 1, 0, 0, 0, 1))
+
+    assert torch.equal(wrapped(function)(X), function(X))
+
+
 def test_zeros_leave_a_pad_of_minus_infinity():
     function = partial(F.pad, pad=(1, 1), value=-torch.inf)
     assert torch.equal(wrapped(function, "zeros")(X), function(X))
@@ -401,11 +438,13 @@ def test_compiled_in_parts(backend):
 
 
 @pytest.mark.slow
-def test_a_cond_fails_and_does_not_lose_the_boundary():
+def test_a_cond_does_not_lose_the_boundary():
     pool = CALLS["avg_pool"]
     model = wrapped(lambda x: torch.cond(x.sum() < 1e9, lambda x: pool(x), torch.sin, (x,)))
-    with pytest.raises(RuntimeError, match="side effect"):
-        model(X)
+    try:
+        assert_close(model(X), in_the_middle(pool, X))
+    except RuntimeError as error:  # Newer releases of PyTorch refuse a function mode there.
+        assert "side effect" in str(error)
     assert is_pytorch_untouched()
 
 

@@ -103,6 +103,25 @@ def cropped_skip(x, a, b):
     return y + x[..., 3 : 3 + y.shape[-2], 3 : 3 + y.shape[-1]]
 
 
+def to_a_multiple(x, down, up):
+    h, w = x.shape[2:]
+    return up(down(F.pad(x, (0, -w % 8, 0, -h % 8), "reflect")))[..., :h, :w]
+
+
+def through_data(x, layer):
+    y, z = layer(x), layer(x)
+    y.data += layer(layer(y))
+    z.detach().add_(layer(layer(layer(y))))
+    y.data = layer(layer(z))
+    return y
+
+
+def into_a_new_buffer(x, layer):
+    y = torch.zeros(x.shape, dtype=x.dtype)
+    y[:] = layer(x)
+    return x + y
+
+
 def resize(**options):
     return Net(lambda x, layer: layer(F.interpolate(layer(x), **options)), conv(3, padding=1))
 
@@ -140,6 +159,16 @@ LOCAL = {
     "antialiased": lambda: resize(scale_factor=0.25, mode="bilinear", antialias=True),
     "shrunk by corners": lambda: resize(scale_factor=0.5, mode="bilinear", align_corners=True),
     "nearest-exact": lambda: resize(scale_factor=(0.5, 2), mode="nearest-exact"),
+    "antialiased corners": lambda: resize(
+        scale_factor=2, mode="bilinear", antialias=True, align_corners=True
+    ),
+    "to a multiple": lambda: Net(to_a_multiple, conv(3, 2, 1), nn.ConvTranspose2d(2, 2, 4, 2, 1)),
+    "through data": lambda: Net(through_data, conv(3, 1, 1)),
+    "a buffer on the CPU": lambda: Net(into_a_new_buffer, conv(5, 1, 2)),
+    "repeated weights": lambda: Net(
+        lambda x, a: a(x + a.bias.view(2, 1, 1).repeat(1, *x.shape[2:])), conv(3)
+    ),
+    "the best channel": lambda: Net(lambda x, a: x.gather(1, a(x).topk(1, 1)[1]), conv(3, 1, 1)),
     "area": lambda: resize(scale_factor=0.5, mode="area"),
     "our layers": lambda: nn.Sequential(
         ours.Conv2d(2, 2, 4, 2, "same", padding_mode=("partial", "extrapolate")),
@@ -223,6 +252,7 @@ LAYERS = st.one_of(
         lambda factor, corners: nn.Upsample(None, factor, "linear", corners),
         *(st.sampled_from([0.5, 1.5, 2, 3]), st.booleans()),
     ),
+    st.builds(nn.Upsample, st.none(), st.sampled_from([0.5, 1.5, 2, 3])),
     st.builds(nn.GroupNorm, st.just(1), st.just(1)),
 )
 
@@ -235,6 +265,22 @@ def test_any_stack(layers, size, tile_size):
     except (RuntimeError, ValueError):
         assume(False)
     check(model, (1, 1, size), tile_size)
+
+
+@given(
+    st.sampled_from(["nearest", "nearest-exact", "bilinear", "bicubic", "area"]),
+    st.sampled_from([0.25, 1 / 3, 0.5, 0.7, 1.5, 2, 4]),
+    st.tuples(*[st.booleans()] * 3),
+    st.tuples(st.integers(8, 60), st.integers(60, 99)),
+)
+def test_any_interpolation_is_exact_or_refused(mode, factor, flags, size):
+    options = {"mode": mode, "scale_factor": factor, "recompute_scale_factor": flags[0]}
+    if mode.startswith("bi"):
+        options |= {"align_corners": flags[1], "antialias": flags[2]}
+    try:
+        check(resize(**options), (1, 2, *size), 20)
+    except ValueError as error:
+        assert "cannot be tiled" in str(error) and (mode == "area" or factor == 0.7)
 
 
 def test_the_halo_is_no_wider_than_the_stride_needs():
@@ -307,6 +353,15 @@ REFUSED = {
     "the size": (lambda: Net(lambda x: x / x.shape[-1]), "the size"),
     "the size in a tensor": (lambda: Net(lambda x: x / torch.tensor(x.shape[-1])), "the size"),
     "the size as a fill": (lambda: Net(lambda x: x + torch.full_like(x, x.shape[-1])), "the size"),
+    "the size by a sum": (lambda: Net(lambda x: x / torch.ones_like(x).sum()), "the size"),
+    "the size in an embedding": (
+        lambda: Net(lambda x, a: x * a(torch.tensor(x.shape[2:]).float()), nn.Linear(2, 1)),
+        "the size",
+    ),
+    "the size by name": (lambda: Net(lambda x: x.add(x, alpha=x.shape[-1])), "the size"),
+    "the size in a pad": (lambda: Net(lambda x: F.pad(x, (1, 1), value=x.shape[-1])), "the size"),
+    "the size in a norm": (lambda: Net(lambda x: F.group_norm(x, 1, eps=1 / x.shape[-1])), "size"),
+    "ragged areas": (lambda: nn.Upsample(scale_factor=1 / 3, mode="area"), "change with the size"),
     "a fixed size": (lambda: Net(lambda x: x + torch.ones(40, 40)), "fails on a tile"),
     "a fixed output": (lambda: nn.Upsample((80, 80)), "the size"),
     "bins": (lambda: nn.AdaptiveAvgPool2d(2), "change with the size"),

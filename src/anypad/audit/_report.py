@@ -60,7 +60,8 @@ class Report:
     def _geometry(self) -> list[str]:
         if self.stride is None or self.reach is None:
             return []
-        reach = " ".join("unbounded" if pair is None else _pairs([pair]) for pair in self.reach)
+        axes = ["unbounded" if pair is None else _pairs([pair]) for pair in self.reach]
+        reach = " by ".join(axes if any(self.reach) else axes[:1])
         return [f"The total stride is {spelled(self.stride)}, and the reach is {reach}."]
 
 

@@ -18,6 +18,8 @@ from anypad.nn._tracing.trace import watching_outputs
 from anypad.nn._tracing.tracks import Track
 from anypad.nn._tracing.wiring import tensors_in
 
+_TURNED_BY_ROUNDING = 1e-4  # The share of labels or of a mask's cells that may differ anyway.
+
 
 class _Found(BaseException):
     """Ends a run early. A model's own `except Exception` does not stop it."""
@@ -62,7 +64,9 @@ def find_seam(
         raise ValueError(f"axis is {axis}, but x has {x.ndim} axes")
     _, trace = first_run(model, tuple(x.shape), (args, kwargs), x.dtype)
     tracks = trace.wiring.tracks(axis % x.ndim)
-    shift = math.lcm(*[tracks[value].stride for value in output_values(trace)])
+    ends = output_values(trace)
+    shift = math.lcm(*[tracks[value].stride for value in ends])
+    used = {*ends, *[value for link in trace.wiring.leading_to(ends) for value in link.inputs]}
     rolled = x.roll(shift, axis)
     if torch.equal(rolled, x):
         raise ValueError(
@@ -71,7 +75,7 @@ def find_seam(
         )
     layouts, outputs = collections.defaultdict(list), collections.defaultdict(list)
     for name, values in trace.exits:
-        layouts[name].append([None if value is None else tracks[value] for value in values])
+        layouts[name].append([tracks[value] if value in used else None for value in values])
 
     def keep(name: str, tensors: list[torch.Tensor]) -> None:
         outputs[name].append([tensor.clone() for tensor in tensors])
@@ -121,22 +125,31 @@ def _run(model: nn.Module, args: Any, kwargs: Any, see: Callable[[str, Any], Non
 def _rolls(old: torch.Tensor, new: torch.Tensor, track: Track, shift: int) -> bool:
     if old.shape != new.shape:
         return False
-    if not (old.is_floating_point() or old.is_complex()) or not old.numel():
-        return True  # Indices move otherwise, and rounding may turn a mask.
+    if not old.numel() or (_is_whole_numbers(old) and (track.obstacle or track.dim is None)):
+        return True  # They may be indices, whose values move too.
     if track.dim is None:  # Wherever its cells have gone, a roll only changes their order.
         parts = [torch.view_as_real(y) if y.is_complex() else y for y in (old, new)]
         return _is_close(*[y.flatten().sort().values for y in parts])
     period, cells = track.size / track.step, shift / track.step
     if period.denominator != 1 or cells.denominator != 1 or track.length < period:
         return False
-    # A padded tensor is longer than the period, and must repeat with it.
-    sources = (torch.arange(track.length, device=old.device) - int(cells)) % int(period)
     split = old.unflatten(track.dim, (-1, track.length, track.inner))
-    return _is_close(split.index_select(track.dim + 1, sources).reshape(old.shape), new)
+    for direction in (1, -1) if track.obstacle else (1,):  # The axis may have been flipped.
+        # A padded tensor is longer than the period, and must repeat with it.
+        sources = torch.arange(track.length, device=old.device) - direction * int(cells)
+        if _is_close(split.index_select(track.dim + 1, sources % int(period)).reshape_as(old), new):
+            return True
+    return False
+
+
+def _is_whole_numbers(x: torch.Tensor) -> bool:
+    return not (x.is_floating_point() or x.is_complex())
 
 
 def _is_close(old: torch.Tensor, new: torch.Tensor) -> bool:
     """Rounding takes far less than half of the digits, and a seam far more."""
+    if _is_whole_numbers(old):
+        return (old != new).sum().item() <= _TURNED_BY_ROUNDING * old.numel()
     largest = old.abs().nan_to_num(0, 0, 0).max().item()
     tolerance = torch.finfo(old.dtype).eps ** 0.5 * largest
     return torch.allclose(old, new, rtol=0, atol=tolerance, equal_nan=True)

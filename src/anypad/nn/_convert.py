@@ -4,6 +4,7 @@ import fnmatch
 import re
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ from anypad.nn import _graphs
 from anypad.nn._boundary import check_modes, closing, is_partial, is_plain, per_side, tensors_of
 from anypad.nn._bytecode import padding_function
 from anypad.nn._convert_layers import UnchangeableError
-from anypad.nn._functional import _Boundary
+from anypad.nn._functional import _Boundary, kernel_shapes
 from anypad.nn._layer import Layer, label
 from anypad.nn._subclasses import become, has_foreign_forward, origin_of, stand_in
 
@@ -70,7 +71,8 @@ def convert(
     wanted = {name: each for name, each in (modules | calls).items() if each not in skipped}
 
     # Each change is made on a stand-in first, so that an error leaves the whole model as it was.
-    conversion = _Conversion(padding_mode, functional, _rank(wanted.values(), padding_mode))
+    boundary = _Boundary(padding_mode, _rank(wanted.values(), padding_mode), kernel_shapes(model))
+    conversion = _Conversion(boundary, functional)
     changes = {each: conversion.changed(name, each) for name, each in wanted.items()}
     if functional:
         changes |= {module: _shielded(module) for module in skipped}
@@ -162,11 +164,12 @@ def _shielded(module: nn.Module) -> nn.Module | None:
 class _Conversion:
     """Decides what becomes of each module, and gathers what the user should hear of."""
 
-    def __init__(self, mode: Any, functional: bool, rank: int | None) -> None:
-        self._mode, self._functional, self._rank = mode, functional, rank
+    def __init__(self, boundary: _Boundary, functional: bool) -> None:
+        mode = self._mode = boundary.mode
+        self._functional, self._rank = functional, boundary.rank
         self._is_plain = all(map(is_plain, all_sides(mode)))
         self._wraps = any(closing(sides)[1] is not None for sides in per_side(mode, 1))
-        self._boundaries: dict[_Boundary | None, _Boundary] = {}
+        self._boundaries: dict[_Boundary | None, _Boundary] = {None: boundary}
         self._messages: list[str] = []
         self._callers: list[str] = []
         self._has_padding = False
@@ -251,11 +254,10 @@ class _Conversion:
 
     def _boundary(self, earlier: _Boundary | None) -> _Boundary:
         """Modules share one where they can, so that a call from one to another costs less."""
-        if earlier is not None and all(side is not None for side in all_sides(self._mode)):
-            earlier = None
+        keeps_sides = any(side is None for side in all_sides(self._mode))
+        if not (earlier and keeps_sides and self._rank and earlier.rank in (None, self._rank)):
+            return self._boundaries[None]
         if earlier not in self._boundaries:
-            mode = self._mode
-            if earlier is not None and self._rank and earlier.rank in (None, self._rank):
-                mode = layers.with_kept_sides(mode, earlier.mode, self._rank)
-            self._boundaries[earlier] = _Boundary(mode, self._rank)
+            mode = layers.with_kept_sides(self._mode, earlier.mode, self._rank)
+            self._boundaries[earlier] = replace(self._boundaries[None], mode=mode)
         return self._boundaries[earlier]

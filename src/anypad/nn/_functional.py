@@ -1,17 +1,21 @@
 """Gives a boundary to the functions that a model's own code calls."""
 
 import math
+import warnings
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from anypad._api.padding import pad
+from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.names import Sides, map_sides
+from anypad._types import Shape
 from anypad.compat._torch import read_flat
 from anypad.nn._boundary import closing, has_grid, is_partial, is_plain, per_side
 from anypad.nn._calls import READERS, FlatPadding
@@ -31,6 +35,7 @@ class _Boundary:
 
     mode: Any
     rank: int | None
+    kernels: frozenset[Shape]  # What `kernel_shapes` gives for the model.
 
     @property
     def functions(self) -> Container[Any]:
@@ -45,14 +50,32 @@ class _Boundary:
         call = READERS[function](*args, **kwargs)
         what, x = call.what, call.input
         if isinstance(what, FlatPadding):
-            return self._pad(what, x)
-        sides = self._sides(what.rank if isinstance(what, Sliding) else x.ndim - 2, x)
-        if sides is None:
+            run = self._pad(what, x)
+        elif not (sides := self._sides(what.rank if isinstance(what, Sliding) else x.ndim - 2, x)):
             return None
-        return _slide(what, call, sides) if isinstance(what, Sliding) else _resize(what, x, sides)
+        else:
+            run = (
+                _slide(what, call, sides) if isinstance(what, Sliding) else _resize(what, x, sides)
+            )
+        return None if run is None or self._is_kernel(x) else run
+
+    def _is_kernel(self, x: torch.Tensor) -> bool:
+        """Models such as RepVGG and StyleGAN pad their weights, which look just like images."""
+        if isinstance(x, nn.Parameter):
+            return True
+        shape = tuple(x.shape)
+        if not is_static(*shape) or shape not in self.kernels:
+            return False
+        if not torch.compiler.is_compiling():
+            warnings.warn(
+                f"the model pads a tensor of shape {shape}, which is that of one of its kernels. "
+                "So it is taken for a kernel, and keeps its own padding",
+                stacklevel=1,
+            )
+        return True
 
     def _sides(self, rank: int, x: torch.Tensor) -> list[tuple[Any, Any]] | None:
-        if rank != (self.rank or rank) or rank < 1 or (rank < 2 and has_grid(self.mode)):
+        if rank != (self.rank or rank) or not 1 <= rank <= 3 or (rank < 2 and has_grid(self.mode)):
             return None
         return per_side(map_sides(self.mode, lambda side: _moved(side, x.device)), rank)
 
@@ -70,6 +93,13 @@ class _Boundary:
         widths = [*pairs, *[(0, 0)] * (rank - len(pairs))][::-1]
         modes = [*[own] * (len(widths) - rank), *modes]  # type: ignore[list-item]
         return lambda: pad(x, widths, modes, axes=spatial_axes(len(widths)))
+
+
+def kernel_shapes(model: nn.Module) -> frozenset[Shape]:
+    """Each also transposed. What has one output channel may be a learned image, so is left out."""
+    tensors = [x for x in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(x)]
+    shapes = [tuple(x.shape) for x in tensors if x.ndim > 2 and len(x) > 1]
+    return frozenset([*shapes, *[(s[1], s[0], *s[2:]) for s in shapes if s[1] > 1]])
 
 
 def _moved(side: Any, device: torch.device) -> Any:

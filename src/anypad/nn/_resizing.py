@@ -79,20 +79,31 @@ def _margin(call: Resizing, size: int, length: int, factor: Any) -> tuple[int, i
     return count * size // common, count * length // common
 
 
+def _warn_of_moved_samples(
+    call: Resizing, sizes: list[int], factors: list[Any], is_open: list[bool]
+) -> None:
+    """Only samples that are evenly spaced all round an axis leave no seam."""
+    axes = zip(sizes, factors, is_open, strict=True)
+    cells = [n * f for n, f, keeps in axes if not keeps and f is not None and is_static(n)]
+    if call.align_corners:
+        change = "has no corners to align, so there interpolate now takes align_corners=False"
+    elif not call.recompute_scale_factor and any(abs(n - round(n)) > 1e-6 for n in cells):
+        change = "needs a whole number of cells, so there interpolate now rounds its scale_factor"
+    else:
+        return
+    warnings.warn(f"an axis that wraps {change}, which moves its samples a little", stacklevel=1)
+
+
 def resize(given: Call) -> torch.Tensor:
     call: Resizing = given.what
     x = given.input
     assert call.sides is not None
-    if call.align_corners and not torch.compiler.is_compiling():
-        warnings.warn(
-            "an axis that wraps has no corners to align, so there interpolate now takes "
-            "align_corners=False, which moves its samples by up to half a cell",
-            stacklevel=1,
-        )
     sizes, rank = list(x.shape[2:]), len(call.sides)
     lengths = call.lengths(sizes)
     factors = [None] * rank if call.size is not None else call.factors(rank)
     is_open = [pair[1] is None for pair in call.sides]
+    if not torch.compiler.is_compiling():
+        _warn_of_moved_samples(call, sizes, factors, is_open)
     # One pass serves all axes, unless an open one has a ratio other than that of its lengths.
     takes_two = any(is_open) and (
         call.align_corners or any(f is not None and f != int(f) for f in factors)

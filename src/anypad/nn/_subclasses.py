@@ -77,7 +77,7 @@ def _derived(origin: Origin) -> type:
     base, layer, is_intercepted = origin
     if not is_intercepted and (layer is None or issubclass(layer, base)):
         return layer or base
-    bases = (base,) if layer is None else (layer,) if issubclass(layer, base) else (base, layer)
+    bases: Any = (_derived(Origin(base, layer)),) if is_intercepted else (base, layer)
     names: dict[str, Any] = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
@@ -103,6 +103,8 @@ def _blank_module(base: type, layer: type | None, is_intercepted: bool) -> Any:
 def _methods(kind: type) -> dict[str, Callable[..., Any]]:
     """`forward`, and the methods that a class adds to those of every module."""
     names = [name for name in dir(kind) if not (hasattr(nn.Module, name) or name.startswith("__"))]
+    ours = [each for each in kind.__mro__ if each.__module__.startswith("anypad.nn._")]
+    names = [name for name in names if not any(name in vars(each) for each in ours)]
     if kind.__call__ is not nn.Module.__call__:
         names.append("__call__")
     found = {name: inspect.getattr_static(kind, name) for name in ["forward", *names]}

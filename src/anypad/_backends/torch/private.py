@@ -164,7 +164,8 @@ def repeated_function(frame: FrameType) -> tuple[Any, str] | None:
 
 
 def is_compiled_graph(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(("<eval_with_key>", "fx_generated_"))
+    file = frame.f_code.co_filename
+    return file.startswith(("<eval_with_key>", "fx_generated_")) or "_aot_autograd" in file
 
 
 def copy_buffer_tables(layer: nn.Module) -> None:

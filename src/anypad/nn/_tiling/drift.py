@@ -12,6 +12,7 @@ import torch
 from anypad._toolkit import resized
 from anypad._types import Shape
 from anypad.nn._resizing import RADIUS, Resizing
+from anypad.nn._tracing.layers import resizing_scale
 
 
 class Samples(NamedTuple):
@@ -23,20 +24,23 @@ class Samples(NamedTuple):
 
 def samples_of(call: Resizing, shape: Shape, dim: int, dtype: torch.dtype) -> Samples:
     """Interpolates combs whose teeth lie so far apart that each output reads one tooth at most."""
-    size, rank = shape[dim], len(shape) - 2
-    sizes = list(resized((1,) * rank, dim - 2, size))
-    call = call.along(sizes, [axis == dim - 2 for axis in range(rank)])
-    scale = size / call.lengths(sizes)[dim - 2]
-    taps = max(
-        1, 2 * math.ceil(RADIUS.get(call.mode, 0) * (max(scale, 1) if call.antialias else 1))
-    )
-    gap = taps + 2 * math.ceil(scale) + 4
+    size, rank, axis = shape[dim], len(shape) - 2, dim - 2
+    length = call.lengths(list(shape[2:]))[axis]
+    scale, offset = map(float, resizing_scale(call, axis, rank, (size, length)))
+    radius = RADIUS.get(call.mode, 0) * (max(scale, 1) if call.antialias else 1)
+    taps = max(1, 2 * math.ceil(radius))
+    gap = taps + 6
+
     teeth = torch.arange(gap, device="cpu")[:, None]
-    combs = (torch.arange(size, device="cpu") % gap == teeth).to(
-        torch.promote_types(dtype, torch.float32)
-    )
-    weights = call.run(combs.view(1, gap, *sizes)).view(gap, -1)
-    centres = (torch.arange(weights.shape[1], dtype=torch.float64, device="cpu") + 0.5) * scale
+    combs = torch.arange(size, device="cpu") % gap == teeth
+    # With antialias, PyTorch gives wrong values for an image that is one cell wide.
+    sizes = list(resized((2 if call.antialias else 1,) * rank, axis, size))
+    combs = combs.view(1, gap, *resized((1,) * rank, axis, size)).expand(1, gap, *sizes)
+    along = call.along(sizes, [each == axis for each in range(rank)])
+    made = along.run(combs.to(torch.promote_types(dtype, torch.float32)).contiguous())
+    weights = made.movedim(dim, 2).reshape(gap, length, -1)[..., 0]
+
+    centres = torch.arange(length, dtype=torch.float64, device="cpu") * scale + offset
     first = centres.long() - gap // 2
     cells, used = first + (teeth - first) % gap, weights.abs().topk(taps, 0).indices
     weights, cells = weights.gather(0, used), cells.gather(0, used)

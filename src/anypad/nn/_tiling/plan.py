@@ -19,6 +19,8 @@ from anypad.nn._tracing.trace import Trace
 from anypad.nn._tracing.tracks import Track
 from anypad.nn._tracing.wiring import Link, Value, tensors_in
 
+_STRIDE_FACTORS = 1, 2, 4, 8, 16, 32, 64
+
 
 def _refuse(reason: str, axis: int | None = None) -> NoReturn:
     where = "" if axis is None else f" along axis {axis}"
@@ -57,16 +59,10 @@ class TilePlan:
         self.statistics = [link for link in self._links if self._is_statistic(link)]
         self.resizings = [link for link in self._links if self.drifting(link)]
 
-        layouts = [*self.layouts, *[self.layout(link.inputs[0]) for link in self.statistics]]
-        by_axis = {
-            axis: cuts(shape[axis], lengths[axis], strides[axis], self._targets(axis, layouts))
-            for axis in self._tracks
-        }
+        by_axis = self._checked_cuts(lengths, strides)
         self.tiles = [
             dict(zip(by_axis, each, strict=True)) for each in itertools.product(*by_axis.values())
         ]
-        for tile in _of_each_length(by_axis):
-            self._check_tile(tile)
 
     def layout(self, value: Value | None) -> Layout:
         tracks = {axis: found[value] for axis, found in self._tracks.items() if value is not None}
@@ -102,7 +98,7 @@ class TilePlan:
             if size != self._subject.size:
                 _refuse(f"{place} fails on a tile of {size} cells ({error})")
             if "meta" in str(error).lower():
-                _refuse(f"{place} reads the values of a tensor, which differ from tile to tile")
+                _refuse(f"{place} reads the values of a tensor, which a trace does not have")
             raise
 
     def _check_whole_run(self, ends: list[Value]) -> None:
@@ -148,10 +144,32 @@ class TilePlan:
             )
         return bool(summarised)
 
-    def _targets(self, axis: int, layouts: list[Layout]) -> list[Track]:
-        return [layout[axis] for layout in layouts if axis in layout]
+    def _checked_cuts(
+        self, lengths: dict[int, int], strides: dict[int, int]
+    ) -> dict[int, list[Cut]]:
+        """A model may pad its input to a multiple of more than its stride. So try larger ones."""
+        unlike = None
+        for factor in _STRIDE_FACTORS:
+            found = {a: self._cuts(a, lengths[a], factor * strides[a]) for a in self._tracks}
+            shape = self._subject.shape
+            if unlike and any(found[a][0].high - found[a][0].low >= shape[a] for a in found):
+                break
+            name = next(filter(None, map(self._first_unlike, _of_each_length(found))), None)
+            if name is None:
+                return found
+            unlike = unlike or name
+            if not name.endswith("pad()") or any(
+                2 * factor * strides[a] > lengths[a] for a in found
+            ):
+                break
+        _refuse(f"what {unlike} does depends on the size or the position")
 
-    def _check_tile(self, tile: Tile) -> None:
+    def _cuts(self, axis: int, length: int, stride: int) -> list[Cut]:
+        layouts = [*self.layouts, *[self.layout(link.inputs[0]) for link in self.statistics]]
+        targets = [layout[axis] for layout in layouts if axis in layout]
+        return cuts(self._subject.shape[axis], -(-length // stride) * stride, stride, targets)
+
+    def _first_unlike(self, tile: Tile) -> str | None:
         """A model may do anything with its input's size. So a tile's trace must match the whole."""
         size = [*self._subject.shape]
         for axis, cut in tile.items():
@@ -161,10 +179,11 @@ class TilePlan:
         links = trace.wiring.leading_to(trace.wiring.values(tensors))
         for whole, part in itertools.zip_longest(self._links, links):
             if whole is None or part is None or not self._is_alike(whole, part, tile):
-                _refuse(f"what {(whole or part).name} does depends on the size or the position")
+                return (whole or part).name
         expected = [shape_in(tile, *each) for each in zip(self.shapes, self.layouts, strict=True)]
-        if expected != [tuple(y.shape) for y in tensors]:
-            _refuse("an output depends on the input's size, and not on its cells")
+        origins = trace.wiring.origins(tensors), self._trace.wiring.origins(self._tensors)
+        is_alike = expected == [tuple(y.shape) for y in tensors] and origins[0] == origins[1]
+        return None if is_alike else "the model's output"
 
     def _is_alike(self, whole: Link, part: Link, tile: Tile) -> bool:
         def shapes(values: list[Value]) -> list[Any]:

@@ -7,10 +7,11 @@ from fractions import Fraction
 from typing import Any
 
 from anypad._api.convolution_sizes import Window
+from anypad._spec.fills import Fills
 from anypad._spec.modes.base import Mode, Reduction
 from anypad._spec.modes.copying import CIRCULAR, ZEROS
 from anypad._spec.modes.grids import FaceGrid
-from anypad._spec.modes.names import resolve
+from anypad._spec.modes.names import is_bare_number, resolve
 from anypad._spec.plan import Plan
 from anypad._types import Pair, Shape
 from anypad.nn._boundary import is_plain
@@ -59,7 +60,7 @@ def _crossed(track: Track, name: str, modes: list[Mode], ndim: int) -> Track:
     return track
 
 
-def for_padding(name: str, plan: Plan) -> tuple[Follow, Any]:
+def for_padding(name: str, plan: Plan, fills: Fills) -> tuple[Follow, Any]:
     def move(track: Track, steps: Steps) -> Track:
         track = _found_again(track, plan.shape, 2, steps)
         track = _crossed(track, name, [border.mode for border in plan.borders], len(plan.axes))
@@ -71,8 +72,9 @@ def for_padding(name: str, plan: Plan) -> tuple[Follow, Any]:
             track = _bordered(track, name, border.mode, border.width)
         return track.through(window_taps(1, -axis.before, 0), axis.padded_size)
 
-    settings = [(axis.before, axis.after) for axis in plan.axes]
-    return _with_operands(name, plan.padded_shape, move), settings
+    widths = [(axis.before, axis.after) for axis in plan.axes]
+    numbers = [repr(fill) for fill in fills.values() if is_bare_number(fill)]
+    return _with_operands(name, plan.padded_shape, move), (widths, numbers)
 
 
 def _along_space(
@@ -156,7 +158,7 @@ def for_sliding(name: str, call: Sliding, given: Shape, made: Shape) -> tuple[Fo
             return wrapped(track, name)
         return track
 
-    return _with_operands(name, made, move), (call.windows, pairs)
+    return _with_operands(name, made, move), (call.windows, pairs, call.divisor)
 
 
 def resizing_ratio(call: Resizing, axis: int, rank: int, lengths: Pair, known: Any) -> Fraction:
@@ -181,9 +183,12 @@ def resizing_scale(
         Fraction(size, length),
         call.sides is not None and call.sides[axis][1] is not None,
     )
+    is_pool = call.mode == "area"
     if call.align_corners and not wraps:
-        return Fraction(size - 1, max(length - 1, 1)), Fraction(0)
-    if not (call.scale_factor is None or call.recompute_scale_factor or wraps):
+        scale = Fraction(size - 1, max(length - 1, 1))
+        if not call.antialias:  # With it, PyTorch aligns only the scale.
+            return scale, Fraction(0)
+    elif not (call.scale_factor is None or call.recompute_scale_factor or wraps or is_pool):
         scale = 1 / Fraction(call.factors(rank)[axis]).limit_denominator(10**9)
     if call.mode in ("nearest", "area"):
         return scale, Fraction(0)

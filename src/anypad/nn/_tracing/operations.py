@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from anypad._backends.torch.private import base_of, is_mutating, tree_leaves
+from anypad._backends.torch.private import is_mutating, tree_leaves
 from anypad._types import Shape
 from anypad.nn._tracing.tracks import Track, joined, repeating_taps, window_taps
 from anypad.nn._tracing.wiring import Link, Steps, Value, Wiring, tensors_in
@@ -30,7 +30,8 @@ _VIEWS = {
 _PARTS = {"select": (1, 0), "unbind": (1, 0), "split": (2, 0), "split_with_sizes": (2, 0)}
 _ALONG = {
     **dict.fromkeys(("_softmax", "_log_softmax", "_safe_softmax", "cumsum", "cumprod"), (1, -1)),
-    **dict.fromkeys(("flip", "glu", "sort", "index_select", "cat"), (1, None)),
+    **dict.fromkeys(("flip", "glu", "sort", "index_select", "gather", "cat"), (1, None)),
+    "topk": (2, -1),
 }
 _REDUCTIONS = {
     **dict.fromkeys(("sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin"), 1),
@@ -65,9 +66,7 @@ def record(wiring: Wiring, name: str, operation: Any, args: Any, kwargs: Any, re
     kind, tensors, outputs = name_of(operation), tensors_in((args, kwargs)), tensors_in(result)
     places = [i for i, x in enumerate(tensors) if wiring.value(x) is not None]
     if not places or is_factory(operation):
-        numbers = _uniform_numbers(wiring, operation, args, tensors)
-        for y in outputs if numbers is not None or is_write(operation) else []:
-            wiring.set_uniform(y, numbers)
+        _record_constant(wiring, operation, args, kwargs, outputs)
         return
     if not outputs:
         return
@@ -81,29 +80,48 @@ def record(wiring: Wiring, name: str, operation: Any, args: Any, kwargs: Any, re
         ]
         return joined(moved, shape, f"{name}, as attention does," if kind in _PRODUCTS else name)
 
-    settings = settings, wiring.constants(tensors)
-    spreads = kind == "expand" or (kind == "repeat" and _spreads(inputs[0].shape, args[1]))
+    settings = settings, _numbers(kwargs), wiring.origins(tensors)
+    spreads = _spreads(kind, inputs[0].shape, args)
     wiring.links.append(Link(name, inputs, [*map(wiring.new, outputs)], follow, settings, spreads))
-    if is_write(operation) and (base := base_of(outputs[0])) is not None:
-        wiring.write_through(name, outputs[0], base)
+    if is_write(operation):
+        wiring.write_through(name, outputs[0])
 
 
-def _uniform_numbers(wiring: Wiring, operation: Any, args: Any, tensors: list[Any]) -> Any:
-    """If a constant has the same value in every cell, the numbers that the value follows from."""
+def _record_constant(
+    wiring: Wiring, operation: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]
+) -> None:
+    """Its recipe leaves out the sizes only where they cannot change the values."""
     kind = name_of(operation).removeprefix("new_").removesuffix("_like")
-    if kind in _UNIFORM:
-        return [kind, args[-1]] if kind == "full" else [kind]
-    if is_cellwise(operation) and not is_write(operation) and all(map(wiring.is_uniform, tensors)):
-        return [kind, _numbers(args), wiring.constants(tensors)]
-    return None
+    tensors = [] if is_factory(operation) else tensors_in((args, kwargs))
+    add, are_uniform = wiring.constants.add, wiring.constants.are_uniform(tensors)
+    recipe = [kind, _numbers((args, kwargs))]
+    shapes = [x.shape for x in (*tensors, *outputs) if not torch.nn.parameter.is_lazy(x)]
+    for y in outputs:
+        wiring.note(y)
+    if is_write(operation):
+        add(outputs, [recipe, shapes], tensors, is_write=True)
+    elif kind in _UNIFORM:
+        add(outputs, [kind, args[-1] if kind == "full" else None], is_uniform=True)
+    elif is_cellwise(operation):
+        add(outputs, recipe, tensors, is_uniform=are_uniform)
+    elif tensors and (
+        _spreads(kind, tensors[0].shape, args)
+        or (are_uniform and kind in (*_VIEWS, *_PARTS, "slice"))
+    ):
+        add(outputs, kind, tensors, is_uniform=are_uniform)
+    else:
+        add(outputs, [recipe, shapes], tensors)
 
 
 def _numbers(args: Any) -> list[str]:
     return [repr(each) for each in tree_leaves(args) if not isinstance(each, torch.Tensor)]
 
 
-def _spreads(shape: Shape, repeats: list[int]) -> bool:
-    return all(1 in pair for pair in zip(shape[::-1], repeats[::-1], strict=False))
+def _spreads(kind: str, shape: Shape, args: Any) -> bool:
+    """True if it only repeats its input along axes of length 1."""
+    if kind != "repeat":
+        return kind == "expand"
+    return all(1 in pair for pair in zip(shape[::-1], args[1][::-1], strict=False))
 
 
 def axes_of(given: Any, ndim: int) -> set[int]:

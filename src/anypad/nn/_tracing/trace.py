@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from anypad._backends.torch.backend import PADDING_OBSERVER
-from anypad._backends.torch.private import dispatch_mode_class, map_tensors
+from anypad._backends.torch.private import dispatch_mode_class, map_tensors, tree_leaves
 from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
 from anypad.compat._torch import torch_pad
@@ -130,7 +130,7 @@ class Trace(Watcher):
     def _link(
         self,
         name: str,
-        tensors: Any,
+        operands: Any,
         run: Run,
         describe: Callable[[Any, Any], tuple[Follow, Any]],
         **fields: Any,
@@ -138,26 +138,30 @@ class Trace(Watcher):
         """Records a call as one link. `describe` takes the shapes of its input and its output."""
         if self._depth:
             return run()
-        x, *others = tensors = tensors_in(tensors)
-        is_moved, inputs = self.wiring.value(x) is not None, self.wiring.values(tensors)
-        constants = self.wiring.constants(others if is_moved else tensors)
+        wiring, tensors = self.wiring, tensors_in(operands)
+        x, inputs = tensors[0], wiring.values(tensors)
+        is_moved = wiring.value(x) is not None
+        # Whole numbers are mostly sizes, which `describe` knows better.
+        numbers = [repr(each) for each in tree_leaves(operands) if isinstance(each, float)]
+        constants = numbers, wiring.origins(tensors)
         result = self._inside(run)
-        if inputs:
-            y, *indices = outputs = tensors_in(result)
-            follow, settings = describe(tuple(x.shape), tuple(y.shape))
-            link = Link(name, inputs, [*map(self.wiring.new, outputs)], follow, **fields)
-            if not is_moved:
-                link = link._replace(follow=layers.for_weights(name))
-            self.wiring.links.append(link._replace(settings=(settings, constants)))
-            for each in [each for each in indices if not each.is_floating_point()]:
-                old, follow = self.wiring.values([each]), layers.for_indices(name)
-                self.wiring.links.append(Link(name, old, [self.wiring.new(each)], follow))
+        y, *indices = outputs = tensors_in(result)
+        follow, settings = describe(tuple(x.shape), tuple(y.shape))
+        if not inputs:
+            wiring.constants.add(outputs, [name, settings, constants, x.shape, y.shape])
+            return result
+        follow = follow if is_moved else layers.for_weights(name)
+        made = [*map(wiring.new, outputs)]
+        wiring.links.append(Link(name, inputs, made, follow, (settings, constants), **fields))
+        for each in [each for each in indices if not each.is_floating_point()]:
+            old = wiring.values([each])
+            wiring.links.append(Link(name, old, [wiring.new(each)], layers.for_indices(name)))
         return result
 
     def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Run) -> Any:
         name, run = self._name("pad"), partial(self._paused, run)
         return self._link(
-            name, [x, *fills.values()], run, lambda *_: layers.for_padding(name, plan)
+            name, [x, *fills.values()], run, lambda *_: layers.for_padding(name, plan, fills)
         )
 
     def _on_own_layer(self, call: Call, run: Run) -> Any:
@@ -178,12 +182,10 @@ class Trace(Watcher):
         describe = partial(layers.for_resizing, name, what)
         return self._link(name, call.input, run, describe, spreads=spreads, key=key, what=what)
 
-    def _on_statistic(
-        self, call: Statistic, function: str, tensors: Any, run: Run, key: Any
-    ) -> Any:
+    def _on_statistic(self, call: Statistic, function: str, others: Any, run: Run, key: Any) -> Any:
         name = self._name(function)
         describe = partial(layers.for_statistic, name, call)
-        return self._link(name, [call.input, *tensors], run, describe, key=key, what=call)
+        return self._link(name, [call.input, *others], run, describe, key=key, what=call)
 
     def _across_channels(self, run: Run, args: Any) -> Any:
         name = self._name("local_response_norm")
@@ -205,7 +207,7 @@ class Trace(Watcher):
         if key is not None and (statistic := read_statistic(function, args, kwargs)):
             if call is not None:
                 run = partial(self._on_layer, call, run, function.__name__)
-            others = [x for x in tensors_in((args, kwargs)) if x is not statistic.input]
+            others = [x for x in tree_leaves((args, kwargs)) if x is not statistic.input]
             return self._on_statistic(statistic, function.__name__, others, run, key)
         if call is None or self._depth:
             return run()
@@ -220,6 +222,8 @@ class Trace(Watcher):
         if any(x.is_meta for x in tensors_in((args, kwargs))):  # A constant made in forward is not.
             given, named = map_tensors(lambda x: x.to("meta"), (args, kwargs))
         result = operation(*given, **named)
+        if operations.is_write(operation) and isinstance(result, torch.Tensor):
+            result = kwargs.get("out", args[0])  # And not the meta tensor that stood in for it.
         if not self._is_paused:
             self._record(
                 f"{operation.overloadpacket} in {self.place}", operation, args, kwargs, result

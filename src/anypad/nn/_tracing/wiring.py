@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from anypad._backends.torch.private import base_of, tree_leaves
+from anypad._backends.torch.private import tree_leaves
 from anypad._types import Shape
+from anypad.nn._tracing.constants import Constants, memory_of
 from anypad.nn._tracing.tracks import Track, joined
-
-_MAX_NUMBERS = 8
 
 
 class Value(NamedTuple):
@@ -47,19 +46,24 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 class Wiring:
     def __init__(self, x: torch.Tensor) -> None:
         self.links: list[Link] = []
-        self._values: dict[int, Value] = {}
-        self._uniform: dict[int, Any] = {}  # Constants whose cells are all alike.
-        self._alive: list[torch.Tensor] = []  # So that no id is used twice.
+        self.constants = Constants()
+        self._values: dict[tuple[int, int], Value] = {}
+        self._bases: dict[int, torch.Tensor] = {}  # By their memory, the first tensors seen in it.
+        self._alive: list[Any] = []  # So that no id is used twice.
         self.start = self.new(x)
 
     def new(self, x: torch.Tensor) -> Value:
-        self._alive.append(x)
-        value = self._values[id(x)] = Value(len(self._alive), tuple(x.shape), _strides(x))
+        self.note(x)
+        value = self._values[_key(x)] = Value(len(self._alive), tuple(x.shape), _strides(x))
         return value
+
+    def note(self, x: torch.Tensor) -> None:
+        self._alive.append((x, memory_of(x)))
+        self._bases.setdefault(id(memory_of(x)), x)
 
     def value(self, x: torch.Tensor) -> Value | None:
         """None if `x` does not depend on the input."""
-        value, base = self._values.get(id(x)), self._values.get(id(base_of(x)))
+        value, base = self._values.get(_key(x)), self._values.get(_key(x, self._base(x)))
         if base is not None and (value is None or value < base):  # Written since the view was made.
             value = self.new(x)
             self.links.append(Link("a view", [base], [value], _seen_as("a view", base, value)))
@@ -68,35 +72,26 @@ class Wiring:
     def values(self, tensors: Iterable[torch.Tensor]) -> list[Value]:
         return [value for value in map(self.value, tensors) if value is not None]
 
-    def set_uniform(self, x: torch.Tensor, numbers: Any) -> None:
-        """`numbers` are what its one value was made from, or None if it no longer has just one."""
-        self._alive.append(x)
-        self._uniform[_memory(x)] = numbers
+    def origins(self, tensors: Iterable[torch.Tensor]) -> list[Any]:
+        """Of those that are constants."""
+        return [self.constants.origin(x) for x in tensors if self.value(x) is None]
 
-    def is_uniform(self, x: torch.Tensor) -> bool:
-        return self._uniform.get(_memory(x)) is not None
-
-    def constants(self, tensors: Iterable[torch.Tensor]) -> list[Any]:
-        """What is known of those that do not depend on the input. It must hold at any size."""
-        return [self._description(x) for x in tensors if self.value(x) is None]
-
-    def _description(self, x: torch.Tensor) -> Any:
-        if self.is_uniform(x):
-            return self._uniform[_memory(x)]
-        if x.numel() <= _MAX_NUMBERS and not x.is_meta:  # The model may have put its size in it.
-            return repr(x.tolist())
-        return tuple(n if stride else 1 for n, stride in zip(x.shape, _strides(x), strict=True))
-
-    def write_through(self, name: str, view: torch.Tensor, base: torch.Tensor) -> None:
-        part, constants = self._values[id(view)], self.constants([base])
+    def write_through(self, name: str, view: torch.Tensor) -> None:
+        """After a write to `view`, which may be a part of another tensor."""
+        if (base := self._base(view)) is view:
+            return
+        part, origins = self._values[_key(view)], self.origins([base])
         inputs, whole = [part, *self.values([base])], self.new(base)
         lay = _seen_as(f"{name} writes to a part of the axis", part, whole)
 
         def follow(tracks: list[Track], steps: Steps) -> Track:
             return joined([lay(tracks[:1], steps), *tracks[1:]], whole.shape, name)
 
-        self.links.append(Link(name, inputs, [whole], follow, constants))
+        self.links.append(Link(name, inputs, [whole], follow, origins))
         self.links.append(Link(name, [part], [self.new(view)], lambda tracks, _: tracks[0]))
+
+    def _base(self, x: torch.Tensor) -> torch.Tensor:
+        return self._bases.get(id(memory_of(x)), x)
 
     def leading_to(self, ends: Iterable[Value]) -> list[Link]:
         wanted, found = set(ends), []
@@ -122,8 +117,9 @@ class Wiring:
         return found
 
 
-def _memory(x: torch.Tensor) -> int:
-    return id(x if base_of(x) is None else base_of(x))
+def _key(x: torch.Tensor, view: torch.Tensor | None = None) -> tuple[int, int]:
+    """Of `x`, or of a view of its memory. Assigning to `data` gives a tensor other memory."""
+    return id(x if view is None else view), id(memory_of(x))
 
 
 def _strides(x: torch.Tensor) -> Shape:
