@@ -353,6 +353,7 @@ REFUSED = {
     "the size": (lambda: Net(lambda x: x / x.shape[-1]), "the size"),
     "the size in a tensor": (lambda: Net(lambda x: x / torch.tensor(x.shape[-1])), "the size"),
     "the size as a fill": (lambda: Net(lambda x: x + torch.full_like(x, x.shape[-1])), "the size"),
+    "the size on its device": (lambda: Net(lambda x: x / x.new_tensor(x.shape[-1])), "the size"),
     "the size by a sum": (lambda: Net(lambda x: x / torch.ones_like(x).sum()), "the size"),
     "the size in an embedding": (
         lambda: Net(lambda x, a: x * a(torch.tensor(x.shape[2:]).float()), nn.Linear(2, 1)),

@@ -7,6 +7,7 @@ the tensor has the same values in both.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 _MAX_NUMBERS = 8  # Up to this many, the values of a tensor that came from Python are looked at.
@@ -38,6 +39,11 @@ class Constants:
 
     def are_uniform(self, tensors: Sequence[torch.Tensor]) -> bool:
         return all(self.origin(x).is_uniform for x in tensors)
+
+    def add_literal(self, y: torch.Tensor, data: Sequence[Any]) -> None:
+        """For a tensor that is made from Python's numbers or from NumPy arrays."""
+        numbers = [hash(each.tobytes()) if isinstance(each, np.ndarray) else each for each in data]
+        self.add([y], [numbers, y.shape])
 
     def add(
         self,

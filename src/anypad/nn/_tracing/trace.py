@@ -32,6 +32,7 @@ from anypad.nn._tracing.wiring import Follow, Link, Value, Wiring, tensors_in
 Run = Callable[[], Any]
 
 OWN_LAYER = "layer"  # Stands for a function in the key of a call that anypad carries out.
+_FROM_PYTHON = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "native_dropout", "multinomial", "exponential")
 
 
@@ -196,6 +197,11 @@ class Trace(Watcher):
         if self._is_paused:
             return run()
         key, call = self._key(function), None
+        if function in _FROM_PYTHON:
+            result, data = run(), (args[function is torch.Tensor.new_tensor :], kwargs)
+            if not tensors_in(data):  # On the meta device, the result no longer shows its values.
+                self.wiring.constants.add_literal(result, tree_leaves(data))
+            return result
         if function is F.local_response_norm:  # The pool inside it is no layer.
             return self._across_channels(run, args)
         if function in READERS:
