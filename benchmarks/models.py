@@ -62,7 +62,7 @@ def functional() -> None:
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d):  # Or else the features may fade to subnormal numbers.
                 nn.init.kaiming_normal_(layer.weight)
-        rounds = 21 if batch == 1 else 9
+        rounds = 41 if batch == 1 else 15
         x, layers, whole = torch.rand(shape), copy.deepcopy(model.eval()), copy.deepcopy(model)
         with warnings.catch_warnings(action="ignore"):  # That a seam may be left.
             convert(layers, "circular")
