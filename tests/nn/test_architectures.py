@@ -37,9 +37,10 @@ def test_the_seam_is_rounding(name):
     for axis in (-2, -1):
         assert seam(model, x, stride, axis) < ROUNDING
     assert find_seam(model, x) is None
-    fresh = converted(name)[0]  # Once it has run, a model may hold hooks that cannot be pickled.
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(fresh))):
-        assert torch.equal(twin(x), model(x))
+    assert torch.equal(copy.deepcopy(model)(x), model(x))
+    # These two hold local functions, which pickle refuses. Others get some once they have run.
+    if name not in ("BiT", "UperNet"):
+        assert torch.equal(pickle.loads(pickle.dumps(converted(name)[0]))(x), model(x))
 
 
 @each_architecture

@@ -88,7 +88,9 @@ ARCHITECTURES = {
     "ResNet": (lambda: transformer("ResNet", **SMALL), IMAGE, 8),
     "RegNet": (lambda: transformer("RegNet", **SMALL, groups_width=8), IMAGE, 8),
     "BiT": (
-        lambda: transformer("Bit", **SMALL, num_groups=2, embedding_dynamic_padding=True),
+        lambda: transformer(
+            "Bit", **SMALL, num_groups=2, global_padding="SAME", embedding_dynamic_padding=True
+        ),
         IMAGE,
         8,
     ),
