@@ -165,7 +165,10 @@ def _distances(border: Border) -> list[tuple[int, int]]:
     """Each position of a border, in order, with its distance from the edge."""
     first, last = 1, border.width
     if border.can_branch:  # It may be cropped.
-        first = border.span[0] - border.size + 1 if border.is_after else 1 - border.span[1]
+        start, stop = border.span
+        first = start - border.size + 1 if border.is_after else 1 - stop
+        if not border.spare:
+            last = first + stop - start - 1
     if border.is_after:
         return [(border.size + k - 1, k) for k in range(first, last + 1)]
     return [(-k, k) for k in range(last, first - 1, -1)]

@@ -4,6 +4,7 @@ All boxes are in the positions of the extension, where the data starts at 0. So 
 same position in the input, in the output, and in any scratch buffer that holds it.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -70,6 +71,10 @@ class Read:
     def source_axis(self, axis: int) -> int:
         return axis if self.order is None else self.order[axis]
 
+    def by_buffer_axis(self, box: tuple[Any, ...]) -> tuple[Any, ...]:
+        order = self.order
+        return box if order is None else tuple(box[order.index(a)] for a in range(len(box)))
+
 
 @dataclass(frozen=True)
 class Step:
@@ -98,6 +103,14 @@ class Step:
         """The weight of each read: a number, or an array that broadcasts to the box."""
         assert self.border is not None
         return self.border.weights(self.distances(self.border, count))
+
+    def sources(self, read: Read) -> list[Box]:
+        """The boxes of a read's buffer that it needs."""
+        box = self.read_box if isinstance(self, Summary) else self.box
+        spans = [[span] for span in box]
+        for axis, segments in read.tracks:
+            spans[axis] = [run.span() for s in segments if s.fill is None for run in s.runs()]
+        return [read.by_buffer_axis(each) for each in itertools.product(*spans)]
 
     def within(self, axis: int, span: Span) -> "Step":
         """The part of the step that lies in a smaller span of one axis."""

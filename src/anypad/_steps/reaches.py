@@ -1,6 +1,6 @@
 """The part of the extension that a buffer is to hold, axis by axis."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anypad._spec.plan import Axis, Border, Plan
 from anypad._types import Box, Span
@@ -21,6 +21,14 @@ class Reach:
 
     def narrowed(self, span: Span) -> "Reach":
         return Reach(self.axis, span, span, (), True)
+
+    def within(self, span: Span) -> "Reach":
+        """A part of it, which is not empty. Its borders keep their widths, which a ramp needs."""
+        start, stop = span
+        inner = min(max(0, start), stop), min(max(self.axis.size, start), stop)
+        parts = [(b, (inner[1], stop) if b.is_after else (start, inner[0])) for b in self.borders]
+        borders = tuple(replace(border, span=part) for border, part in parts if part[0] < part[1])
+        return Reach(self.axis, span, inner, borders, True)
 
     @property
     def has_all_data(self) -> bool:

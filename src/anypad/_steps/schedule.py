@@ -65,6 +65,14 @@ def schedule(
     return scheduler.steps
 
 
+def schedule_box(plan: Plan, fills: Fills, operands: Sequence[Any], box: Box) -> list[Step]:
+    """The steps that write one box of the output, by concatenation, into a buffer of that size."""
+    scheduler = _Scheduler(plan, fills, operands, 0, False, True)
+    reaches = tuple(reach.within(span) for reach, span in zip(reaches_of(plan), box, strict=True))
+    scheduler.write(input_of(plan), Buffer(Y, "y", box), reaches)
+    return scheduler.steps
+
+
 def input_of(plan: Plan) -> Buffer:
     return Buffer(X, "x", tuple((0, size) for size in plan.shape))
 

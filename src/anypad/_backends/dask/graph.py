@@ -1,9 +1,8 @@
 """Builds one layer of a Dask graph, and chooses the chunks of new cells."""
 
-import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import dask
@@ -13,37 +12,13 @@ from dask.task_spec import Alias, List, Task, TaskRef
 from dask.utils import parse_bytes
 
 from anypad._backends.dask import tasks
-from anypad._backends.dask.private import from_tasks, settled
+from anypad._backends.dask.private import from_tasks, meta_of, settled
+from anypad._steps.boxes import Blocks, intersection, relative
 from anypad._toolkit import resized
 from anypad._types import Array, Box, Shape, Span
 
 _MAX_CHUNKS = 10**7
 _FEW_CHUNKS = 64
-
-
-class Grid:
-    """The chunks of an array that holds a box. Where its span is None, one chunk serves all."""
-
-    def __init__(self, chunks: Sequence[Shape], box: Sequence[Span | None]) -> None:
-        self.bounds = [
-            span and list(itertools.accumulate(sizes, initial=span[0]))
-            for sizes, span in zip(chunks, box, strict=True)
-        ]
-
-    def box(self, index: Shape) -> Box:
-        return tuple(
-            (b[i], b[i + 1]) if b else (0, 1) for b, i in zip(self.bounds, index, strict=True)
-        )
-
-    def covering(self, box: Sequence[Span | None]) -> Iterator[Shape]:
-        """The index of each chunk that has cells in a box."""
-        ranges = [
-            range(bisect.bisect_right(b, span[0]) - 1, bisect.bisect_left(b, span[1]))
-            if b and span
-            else [0]
-            for b, span in zip(self.bounds, box, strict=True)
-        ]
-        return itertools.product(*ranges)
 
 
 class Layer:
@@ -72,7 +47,9 @@ class Layer:
             self.inputs[array.name] = settled(array)
         return TaskRef((self.inputs[array.name].name, *index))
 
-    def slabs(self, array: Array, grid: Grid, box: Sequence[Span | None]) -> tuple[list[Box], List]:
+    def slabs(
+        self, array: Array, grid: Blocks, box: Sequence[Span | None]
+    ) -> tuple[list[Box], List]:
         """The parts of a box, one from each chunk, and where each lies within the box.
 
         A task of its own cuts each out, so that a far chunk never travels whole.
@@ -81,17 +58,20 @@ class Layer:
         for index in grid.covering(box):
             whole, slab = grid.box(index), self.chunk(array, index)
             spans = [span or (0, 1) for span in box]
-            part = tasks.intersection(whole, spans)
+            part = intersection(whole, spans)
             if part != whole:
-                within = tasks.relative(part, whole)
+                within = relative(part, whole)
                 where = array.name, *index, *itertools.chain(*within)
                 slab = self.add("slab", where, tasks.cut, slab, within)
-            places.append(tasks.relative(part, spans))
+            places.append(relative(part, spans))
             found.append(slab)
         return places, List(*found)
 
-    def array(self, chunks: Sequence[Shape]) -> Array:
-        return from_tasks(self.name, self.tasks, [*self.inputs.values()], tuple(chunks))
+    def array(self, chunks: Sequence[Shape], example: Array | None = None) -> Array:
+        """`example` has the type and dtype of its chunks, where those are not as in `like`."""
+        inputs = [*self.inputs.values()]
+        example = meta_of(inputs[0]) if example is None else example
+        return from_tasks(self.name, self.tasks, inputs, tuple(chunks), example)
 
 
 def tidy(x: Array) -> Array:

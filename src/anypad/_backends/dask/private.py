@@ -27,10 +27,10 @@ def settled(x: Array) -> Array:
 
 
 def from_tasks(
-    name: str, tasks: dict[Any, Any], inputs: Sequence[Array], chunks: Sequence[Shape]
+    name: str, tasks: dict[Any, Any], inputs: Sequence[Array], chunks: Sequence[Shape], like: Array
 ) -> Array:
-    """An array of the first input's type. Its tasks may refer to the chunks of settled inputs."""
-    meta = meta_from_array(meta_of(inputs[0]), len(chunks))
+    """An array of chunks such as `like`. Its tasks may refer to the chunks of settled inputs."""
+    meta = meta_from_array(like, len(chunks))
     if not _is_expression(inputs[0]):
         graph = HighLevelGraph.from_collections(name, tasks, inputs)
         return da.Array(graph, name, chunks, meta=meta)

@@ -14,7 +14,7 @@ import numpy as np
 from dask.task_spec import List
 
 from anypad._backends.dask import tasks
-from anypad._backends.dask.graph import Grid, Layer, new_chunks, tidy, zeros
+from anypad._backends.dask.graph import Layer, new_chunks, tidy, zeros
 from anypad._backends.dask.private import meta_of
 from anypad._backends.dask.reshaping import merge_axes, split_axis
 from anypad._backends.numpy.backend import NUMPY
@@ -24,6 +24,7 @@ from anypad._engines.portable.functional import Functional
 from anypad._engines.portable.held import Held
 from anypad._spec.fills import Fills
 from anypad._spec.modes.base import Reduction
+from anypad._steps.boxes import Blocks
 from anypad._steps.kinds import Buffer, Copy, Read, Step, Summary, Transposed
 from anypad._steps.spheres import Spheres
 from anypad._toolkit import HostToolkit, is_number, resized
@@ -110,12 +111,15 @@ class OnDask(Functional):
     def _by_chunks(self, step: Step, find: cells.Find, chunks: list[Shape]) -> Array:
         held = [find(read.buffer) for read in step.reads]
         identity = [repr(h.array) if is_number(h.array) else (h.array, h.box) for h in held]
-        layer, grid = Layer("border", self.x, repr(step), chunks, identity), Grid(chunks, step.box)
-        grids = [None if is_number(h.array) else Grid(h.array.chunks, h.box) for h in held]
+        layer, grid = (
+            Layer("border", self.x, repr(step), chunks, identity),
+            Blocks.of(chunks, step.box),
+        )
+        grids = [None if is_number(h.array) else Blocks.of(h.array.chunks, h.box) for h in held]
         for index in np.ndindex(*map(len, chunks)):
             piece, names, slabs = _within(step, grid.box(index)), [], []
             for read, source, lookup in zip(piece.reads, held, grids, strict=True):
-                for wanted in dict.fromkeys(cells.sources(piece, read)):
+                for wanted in dict.fromkeys(piece.sources(read)):
                     box = tasks.without_broadcast(wanted, source.box)
                     places, found = (
                         layer.slabs(source.array, lookup, box) if lookup else (None, source.array)
@@ -181,11 +185,11 @@ class OnDask(Functional):
         if gradient.size == 0:
             return sums
         layer = Layer("pad_adjoint", sums, gradient, repr(action), held.box)
-        targets, grid = Grid(sums.chunks, held.box), Grid(gradient.chunks, step.box)
+        targets, grid = Blocks.of(sums.chunks, held.box), Blocks.of(gradient.chunks, step.box)
         addends: dict[Shape, list[tuple[Transposed, Shape]]] = {}
         for index in np.ndindex(gradient.numblocks):
             piece = Transposed(_within(step, grid.box(index)), action.term)
-            boxes = cells.sources(piece.step, piece.read)
+            boxes = piece.step.sources(piece.read)
             for target in {target for box in boxes for target in targets.covering(box)}:
                 addends.setdefault(target, []).append((piece, index))
         for target in np.ndindex(sums.numblocks):

@@ -10,9 +10,10 @@ from anypad._backends.numpy.backend import NUMPY
 from anypad._engines.portable import cells as portable
 from anypad._engines.portable.held import Held, Sliced, Spans
 from anypad._spec.modes.base import Reduction
+from anypad._steps.boxes import as_index, intersection
 from anypad._steps.kinds import Buffer, Step, Transposed
 from anypad._toolkit import Toolkit
-from anypad._types import Array, Box, Span
+from anypad._types import Array, Box
 
 
 @dataclass(frozen=True)
@@ -42,21 +43,9 @@ def without_broadcast(box: Spans, held: Spans) -> Spans:
     return tuple(None if whole is None else span for span, whole in zip(box, held, strict=True))
 
 
-def intersection(a: Sequence[Span], b: Sequence[Span]) -> Box:
-    return tuple((max(x[0], y[0]), min(x[1], y[1])) for x, y in zip(a, b, strict=True))
-
-
-def relative(box: Sequence[Span], outer: Sequence[Span]) -> Box:
-    return tuple((a - origin, b - origin) for (a, b), (origin, _) in zip(box, outer, strict=True))
-
-
-def _index(box: Box) -> tuple[Any, ...]:
-    return (*[slice(*span) for span in box], ...)
-
-
 def cut(chunk: Array, box: Box) -> Array:
     """A copy, so that a thin slab does not keep its chunk in memory."""
-    return chunk[_index(box)].copy(order="K")
+    return chunk[as_index(box)].copy(order="K")
 
 
 def convert_fill(chunk: Array, dtype: np.dtype) -> Array:
@@ -77,7 +66,7 @@ def cells(piece: Piece, dtype: np.dtype, given: Sequence[Any]) -> Array:
             continue
         whole = boxes[number, box] = np.empty([stop for _, stop in places[-1]], dtype)
         for place, slab in zip(places, slabs, strict=True):
-            whole[_index(place)] = slab
+            whole[as_index(place)] = slab
     y[...] = portable.cells(kit, piece.step, lambda buffer: _Gathered(buffer, boxes))
     return y
 

@@ -5,7 +5,6 @@ slow, sums in no fixed order, and is compiled wrongly by PyTorch 2.13 for channe
 Only a track that a tracer cannot branch on goes to `indexed`.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,7 +14,7 @@ from anypad._spec.modes.base import Interpolation, Reduction
 from anypad._spec.modes.cycles import Run, period_of
 from anypad._steps.kinds import Affine, Buffer, Copy, Ramp, Read, Step, Summary, Track, Transposed
 from anypad._toolkit import Toolkit, is_number, resized
-from anypad._types import Array, Box, Span
+from anypad._types import Array, Span
 
 Find: TypeAlias = Callable[[Buffer], Held]
 Addend: TypeAlias = tuple[Spans, Array]  # A box of the buffer that was read, and what to add there.
@@ -74,20 +73,7 @@ def spread(kit: Toolkit, action: Transposed, gradient: Array, held: Spans) -> li
     if read.order is None:
         return addends
     back = tuple(read.order.index(axis) for axis in range(kit.rank))
-    return [(by_buffer_axis(read, box), kit.xp.permute_dims(a, back)) for box, a in addends]
-
-
-def sources(step: Step, read: Read) -> list[Box]:
-    """The boxes that `cells` asks of a read's buffer."""
-    box = step.read_box if isinstance(step, Summary) else step.box
-    spans = [[span] for span in box]
-    for axis, segments in read.tracks:
-        spans[axis] = [run.span() for s in segments if s.fill is None for run in s.runs()]
-    return [by_buffer_axis(read, each) for each in itertools.product(*spans)]
-
-
-def by_buffer_axis(read: Read, box: tuple[Any, ...]) -> tuple[Any, ...]:
-    return box if read.order is None else tuple(box[read.order.index(a)] for a in range(len(box)))
+    return [(read.by_buffer_axis(box), kit.xp.permute_dims(a, back)) for box, a in addends]
 
 
 def _by_step_axis(read: Read, box: Spans) -> Spans:
@@ -114,7 +100,7 @@ def _times(kit: Toolkit, weight: Any, array: Array) -> Array:
 def _follow(kit: Toolkit, find: Find, read: Read, box: Spans, tracks: Sequence[Track]) -> Array:
     """The cells of a read. `box` holds sources already, on the axes that have left `tracks`."""
     if not tracks:
-        array = find(read.buffer).part(kit, by_buffer_axis(read, box))
+        array = find(read.buffer).part(kit, read.by_buffer_axis(box))
         return array if read.order is None else kit.xp.permute_dims(array, read.order)
     (axis, segments), inner, parts = tracks[-1], tracks[:-1], []
     for segment in segments:

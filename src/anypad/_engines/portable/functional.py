@@ -1,5 +1,6 @@
 """Carries out steps without writing in place: a buffer grows by concatenation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from anypad._engines.portable import cells
@@ -17,10 +18,9 @@ from anypad._types import Array, Shape
 class Functional:
     """A lazy library replaces the methods that touch cells, and keeps the order of work."""
 
-    def __init__(self, kit: Toolkit) -> None:
-        self.kit = kit
+    def __init__(self, kit: Toolkit, operands: Sequence[Any] = ()) -> None:
+        self.kit, self.operands = kit, operands
         self.made: dict[int, Held] = {}
-        self.operands: list[Any] = []
 
     def on_spheres(
         self, spheres: Spheres, array: Array, fills: Fills
