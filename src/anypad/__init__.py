@@ -3,6 +3,7 @@
 from anypad import _pickles
 from anypad._api import pytrees as _pytrees
 from anypad._api.convolution_sizes import conv_output_size, conv_padding
+from anypad._api.overlap import map_overlap
 from anypad._api.pad_batch import pad_batch
 from anypad._api.pad_to import pad_to
 from anypad._api.padding import (
@@ -46,6 +47,7 @@ __all__ = [
     "conv_padding",
     "fill_halo",
     "get_num_threads",
+    "map_overlap",
     "pad",
     "pad_adjoint",
     "pad_batch",

@@ -179,21 +179,13 @@ def test_calls_go_on_without_pytorchs_private_names():
 
 
 @pytest.mark.slow
-def test_sharded_tensors(tmp_path):
-    command = [sys.executable, TESTS / "sharded_tensors.py", tmp_path / "store"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
-    assert [rank.wait(300) for rank in ranks] == [0, 0]
-
-
-@pytest.mark.slow
 def test_dasks_array_expressions():
     """The setting is read at import, so Dask's tests run again in a process of their own."""
     files = [
         TESTS.parent / f"core/test_{name}.py"
         for name in ("values", "sizes", "differential", "windows")
     ]
-    files.append(TESTS / "test_dask.py")
+    files += [TESTS / "test_dask.py", TESTS.parent / "shards/test_overlap.py"]
     options = ["-q", "-k", "dask", "-m", "not slow", "--hypothesis-profile=quick"]
     environment = os.environ | {"DASK_ARRAY__QUERY_PLANNING": "True"}
     subprocess.run([sys.executable, "-m", "pytest", *options, *files], env=environment, check=True)

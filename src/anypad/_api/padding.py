@@ -56,7 +56,7 @@ def pad_adjoint(y: Array, widths: Widths, mode: Modes = "constant", *, axes: Axe
     return calls.run(requests.read_adjoint, y, (widths, mode, None, axes))
 
 
-reentry.FUNCTIONS.update(pad=pad, pad_adjoint=pad_adjoint)
+reentry.FUNCTIONS.update(pad=pad, pad_adjoint=pad_adjoint, run=calls.run)
 
 
 def unpad(y: Array, widths: Widths, *, axes: Axes = None) -> Array:

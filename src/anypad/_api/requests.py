@@ -83,6 +83,12 @@ def read_halo(subject: Subject, arguments: Arguments) -> Request:
     return Request("fill_halo", unpadded_shape(subject.shape, pairs), pairs, modes)
 
 
+def read_overlap(subject: Subject, arguments: Arguments) -> Request:
+    pairs, modes = _read(subject, arguments)
+    _refuse_crops(pairs, "map_overlap")
+    return Request("pad", subject.shape, pairs, modes)
+
+
 def read_unpad(subject: Subject, arguments: Arguments) -> Request:
     pairs, modes = _read(subject, arguments)
     _refuse_crops(pairs, "unpad")

@@ -24,6 +24,10 @@ def recognise(x: Any) -> tuple[Backend, Array]:
     if hasattr(x, "__torch_function__") or _is_instance(x, "torch", "Tensor"):
         import anypad._backends.torch.backend as torch_backend
 
+        if hasattr(x, "device_mesh"):
+            import anypad._backends.dtensor.backend as dtensor_backend
+
+            return dtensor_backend.backend_of_dtensors(), x
         return torch_backend.TORCH, x
     if isinstance(x, np.ndarray):
         return (MASKED if isinstance(x, np.ma.MaskedArray) else SUBCLASS), x

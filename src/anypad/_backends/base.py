@@ -7,6 +7,7 @@ import array_api_compat
 import numpy as np
 
 from anypad._backends.slots import Slots
+from anypad._backends.stencil import Stencil
 from anypad._engines.portable.functional import Functional
 from anypad._layout import Layout
 from anypad._spec.arguments import Dimensions
@@ -34,6 +35,10 @@ class Backend:
         `plan_call(x, *call)` plans it. The last item of `call` is the user's arguments.
         """
         return None
+
+    def eagerly(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        """The function, hidden from a compiler that cannot follow this backend."""
+        return function
 
     def in_memory(self) -> "Backend | None":
         """The backend that writes the memory of an array with a signature, if any can."""
@@ -139,6 +144,13 @@ class Backend:
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         return y[plan.interior]
+
+    def is_one_block(self, x: Array) -> bool:
+        """True if `map_overlap` may pad all of `x`, and pass that on as it is."""
+        return True
+
+    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
+        return stencil(self.prepare_pad(x, plan, fills, None)(x, None))
 
     def unify(self, items: list[Array]) -> list[Array]:
         """The items of a batch, in the terms of the first, such as its unit."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from anypad._api.convolution_sizes import Integers, Padding, Window
 from anypad._api.padding import pad_adjoint
+from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch.private import is_untraced
 from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.names import Modes, Sides, all_sides, resolve
@@ -17,9 +18,11 @@ from anypad._types import Pair
 from anypad.nn._boundary import check_modes, has_arrays, is_partial, is_plain
 from anypad.nn._dilation import shortened
 from anypad.nn._layer import is_proxy
+from anypad.nn._sharded import slide
 from anypad.nn._sliding import (
     Call,
     Sliding,
+    add_bias,
     discount_absent,
     is_unpadded,
     kernel_of,
@@ -151,7 +154,11 @@ def _must_copy(x: torch.Tensor, weight: torch.Tensor) -> bool:
     return not (is_untraced(x) and _is_kept_for_backward(x))
 
 
-def convolve(given: Call) -> torch.Tensor:
+def convolve(given: Call) -> Any:
+    return slide(_convolve, given) if is_dtensor(given.input) else _convolve(given)
+
+
+def _convolve(given: Call) -> torch.Tensor:
     call, x, weight, bias = given
     sizes = call.sizes(x)
     for axis, (window, size) in enumerate(zip(call.windows, sizes, strict=True)):
@@ -211,10 +218,6 @@ class _Conv(Windowed):
         is_free = getattr(self, "_mode_before_convert", None) != "zeros"
         call = Sliding("convolution", windows, self._sides(), self.groups, may_change_input=is_free)
         return self._slide(convolve, Call(call, input, weight, bias))  # type: ignore[no-any-return]
-
-
-def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Tensor:
-    return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * rank)
 
 
 class Conv1d(_Conv, nn.Conv1d):

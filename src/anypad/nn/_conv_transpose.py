@@ -10,15 +10,24 @@ from torch import nn
 
 from anypad._api.convolution_sizes import Integers, Padding, Window, per_axis
 from anypad._api.padding import pad_adjoint
+from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.names import Modes, resolve
 from anypad._symbolic import holds_now
 from anypad._types import Pair, as_integer
 from anypad.nn._boundary import check_modes, has_zero_fill, is_partial, is_zeros
-from anypad.nn._conv import add_bias
 from anypad.nn._dilation import shortened
 from anypad.nn._layer import is_proxy
-from anypad.nn._sliding import Call, Sliding, is_unpadded, kernel_of, pad_space, spatial_axes
+from anypad.nn._sharded import fold, on_shards
+from anypad.nn._sliding import (
+    Call,
+    Sliding,
+    add_bias,
+    is_unpadded,
+    kernel_of,
+    pad_space,
+    spatial_axes,
+)
 from anypad.nn._windowed import Windowed
 
 _CONVOLVE = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
@@ -99,7 +108,19 @@ def _warn_of_look_ahead(windows: list[Window]) -> None:
         )
 
 
-def convolve_and_fold(given: Call) -> torch.Tensor:
+def convolve_and_fold(given: Call) -> Any:
+    if is_dtensor(given.input):
+        return on_shards(_fold_shards, _convolve_and_fold, given)
+    return _convolve_and_fold(given)
+
+
+def _fold_shards(given: Call) -> Any:
+    call, lengths = given.what, _lengths(given.what, given.input)
+    pairs = [window.pair(n) for window, n in zip(call.windows, lengths, strict=True)]
+    return fold(_CONVOLVE[call.rank - 1], given, lengths, pairs)
+
+
+def _convolve_and_fold(given: Call) -> torch.Tensor:
     call, x, weight, bias = given
     windows, sizes, lengths = call.windows, call.sizes(x), _lengths(call, x)
     if is_static(*lengths) and not any(per_axis(call.output_padding, call.rank, "output_padding")):

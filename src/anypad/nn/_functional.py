@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from anypad._api.padding import pad
+from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import Constant
@@ -22,9 +23,17 @@ from anypad.nn._calls import READERS, FlatPadding
 from anypad.nn._conv import convolve
 from anypad.nn._conv_transpose import convolve_and_fold
 from anypad.nn._layer import is_proxy
-from anypad.nn._pools import average_pool, max_pool, overhangs
+from anypad.nn._pools import average_pool, max_pool
 from anypad.nn._resizing import RADIUS, Resizing, resize
-from anypad.nn._sliding import Call, Sliding, is_unpadded, pad_space, run_whole, spatial_axes
+from anypad.nn._sliding import (
+    Call,
+    Sliding,
+    is_unpadded,
+    overhangs,
+    pad_space,
+    run_whole,
+    spatial_axes,
+)
 
 _Run = Callable[[], Any]
 
@@ -130,7 +139,8 @@ def _slide(own: Sliding, call: Call, sides: list[tuple[Any, Any]]) -> _Run | Non
     if own.kind not in _RUNNERS:
         return None
     has_overhang = own.ceil_mode and any(overhangs(window) for window in own.windows)
-    if not has_overhang and all(window.padding in ("valid", (0, 0)) for window in own.windows):
+    is_valid = all(window.padding in ("valid", (0, 0)) for window in own.windows)
+    if is_valid and not has_overhang and not is_dtensor(call.input):  # Shards always have seams.
         return None
     if own.kind == "transposed":
         sides = [closing(pair) for pair in sides]

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from anypad._api.convolution_sizes import Integers, Padding, Window
+from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch.toolkit import can_branch, is_static
 from anypad._spec.modes.base import Copying
 from anypad._spec.modes.cycles import Cycle, Run
@@ -18,6 +19,7 @@ from anypad._types import Pair
 from anypad.nn._boundary import check_modes
 from anypad.nn._dilation import shortened
 from anypad.nn._layer import is_proxy, through_floats
+from anypad.nn._sharded import slide
 from anypad.nn._sliding import (
     Call,
     Edges,
@@ -55,11 +57,6 @@ class _Job(NamedTuple):
         return y
 
 
-def overhangs(window: Window) -> bool:
-    """True if ceil_mode's last window may pass the end even at sizes that its stride divides."""
-    return window.kernel_size != window.stride
-
-
 def _job(call: Sliding, x: torch.Tensor) -> _Job:
     windows, sizes = call.windows, call.sizes(x)
     axes = list(zip(windows, sizes, strict=True))
@@ -67,13 +64,7 @@ def _job(call: Sliding, x: torch.Tensor) -> _Job:
     if not (call.ceil_mode or call.return_indices):
         windows = shortened(windows, sizes, call.sides)
         axes = list(zip(windows, sizes, strict=True))
-    pairs = [window.pair(size) for window, size in axes]
-    if call.ceil_mode and call.pads_overhang:
-        pairs = [
-            (before, after + window.stride - 1 if overhangs(window) and last is not None else after)
-            for (before, after), window, (_, last) in zip(pairs, windows, call.sides, strict=True)
-        ]
-    edges = call.edges(pairs)
+    edges = call.edges(call.pairs(windows, sizes))
     # Pooling in three dimensions wants a whole kernel of real cells.
     fits_inside = all(
         is_static(before, after)
@@ -109,6 +100,16 @@ def _check_indexable(sides: list[Any]) -> None:
 
 
 def max_pool(given: Call) -> Any:
+    if given.what.return_indices:
+        _check_indexable(all_sides(given.what.sides))
+    return slide(_max_pool, given) if is_dtensor(given.input) else _max_pool(given)
+
+
+def average_pool(given: Call) -> Any:
+    return slide(_average_pool, given) if is_dtensor(given.input) else _average_pool(given)
+
+
+def _max_pool(given: Call) -> Any:
     call, x = given.what, given.input
     job = _job(call, x)
     dilations = [window.dilation for window in job.windows]
@@ -118,7 +119,6 @@ def max_pool(given: Call) -> Any:
     )
     if not call.return_indices:
         return job.trim(pooled)
-    _check_indexable(all_sides(call.sides))
     y, indices = map(job.trim, pooled)
     if is_unpadded([*job.edges.present, *job.outside]):
         return y, indices
@@ -128,7 +128,7 @@ def max_pool(given: Call) -> Any:
     return y, sources.flatten()[indices]
 
 
-def average_pool(given: Call) -> torch.Tensor:
+def _average_pool(given: Call) -> torch.Tensor:
     call, x = given.what, given.input
     job = _job(call, x)
     counting = [call.count_include_pad, *([] if call.divisor is None else [call.divisor])]

@@ -79,6 +79,15 @@ class Sliding:
     def sizes(self, x: torch.Tensor) -> list[int]:
         return list(x.shape[-self.rank :])
 
+    def pairs(self, windows: Sequence[Window], sizes: Sequence[int]) -> list[Pair]:
+        pairs = [window.pair(size) for window, size in zip(windows, sizes, strict=True)]
+        if not (self.ceil_mode and self.pads_overhang):
+            return pairs
+        return [
+            (before, after + window.stride - 1 if overhangs(window) and last is not None else after)
+            for (before, after), window, (_, last) in zip(pairs, windows, self.sides, strict=True)
+        ]
+
     def edges(self, pairs: Sequence[Pair]) -> Edges:
         edges = Edges([], [], [])
         for (before, after), (first, last) in zip(pairs, self.sides, strict=True):
@@ -109,6 +118,11 @@ def kernel_of(weight: torch.Tensor, rank: int) -> list[int]:
     return [fixed(length) for length in lengths] if is_jit_tracing() else lengths
 
 
+def overhangs(window: Window) -> bool:
+    """True if ceil_mode's last window may pass the end even at sizes that its stride divides."""
+    return window.kernel_size != window.stride
+
+
 def is_absent(side: Any) -> bool:
     return side is None or is_partial(side)
 
@@ -125,6 +139,10 @@ def pad_space(x: torch.Tensor, pairs: Sequence[Pair], mode: Any) -> torch.Tensor
     if is_unpadded(pairs):
         return x
     return through_floats(lambda x: pad(x, pairs, mode, axes=spatial_axes(len(pairs))), x)
+
+
+def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Tensor:
+    return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * rank)
 
 
 def discount_absent(

@@ -12,11 +12,13 @@ import numpy as np
 from anypad._backends.base import Backend, Call, is_host_data
 from anypad._backends.dask import tasks
 from anypad._backends.dask.graph import chunk_length, tidy, zeros
+from anypad._backends.dask.overlap import map_chunks
 from anypad._backends.dask.private import meta_of
 from anypad._backends.dask.steps import OnDask
 from anypad._backends.numpy.backend import NUMPY, numpy_toolkit
 from anypad._backends.numpy.masked import MASKED, check_copies
 from anypad._backends.slots import Slots
+from anypad._backends.stencil import Stencil
 from anypad._spec.fills import Fills, check_kind, has_own_arithmetic, zero_fills
 from anypad._spec.plan import Plan, make_plan
 from anypad._toolkit import Toolkit, is_number, resized
@@ -81,6 +83,14 @@ class DaskBackend(Backend):
             return copy.copy(OnDask(sums).adjoint(sums, plan, wide).astype(y.dtype))
 
         return adjoint
+
+    def is_one_block(self, x: Array) -> bool:
+        return False
+
+    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
+        if _is_masked(x):
+            check_copies(plan)
+        return map_chunks(stencil, x, plan, fills)
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         return _stack(items, plans, fills, items[0].dtype.itemsize)

@@ -11,10 +11,11 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from anypad._backends.base import Backend, Call
-from anypad._backends.jax import composed, primitives
+from anypad._backends.jax import composed, overlap, primitives
 from anypad._backends.jax.composed import Job
 from anypad._backends.jax.toolkit import toolkit_of
 from anypad._backends.slots import Slots
+from anypad._backends.stencil import Stencil
 from anypad._spec.fills import Fills
 from anypad._spec.plan import Axis, Plan
 from anypad._toolkit import Toolkit, is_number
@@ -82,6 +83,14 @@ class JaxBackend(Backend):
             if axis.before != 0 or axis.after != 0:
                 y = kit.part(y, axis.number, axis.before, axis.before + axis.size)
         return y
+
+    def is_one_block(self, x: Array) -> bool:
+        return self.signature(x) is None or overlap.shards_of(x) is None
+
+    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
+        if self.is_one_block(x):
+            return super().map_blocks(stencil, x, plan, fills)
+        return overlap.map_shards(stencil, x, plan, fills)
 
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
         if any(self.signature(x) is None for x in items):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+
 
 def runs_whole_on_cpu(context: Any) -> bool:
     """True if a lowering is for this process's CPU, and XLA will not partition its arrays.
@@ -24,3 +26,11 @@ def varying_axes(kind: Any) -> frozenset[Any]:
     """The mesh axes along which an array of this type differs, within `shard_map`."""
     manual = getattr(kind, "manual_axis_type", None)
     return frozenset(getattr(kind, "vma", ()) if manual is None else manual.varying)
+
+
+def concrete_value(x: Any) -> Any:
+    """The array itself, or the one that a tracer stands for, as under `grad` alone. Else None."""
+    if not isinstance(x, jax.core.Tracer):
+        return x
+    value = x.to_concrete_value() if hasattr(x, "to_concrete_value") else None
+    return value if isinstance(value, jax.Array) else None

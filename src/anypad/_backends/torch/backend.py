@@ -164,14 +164,14 @@ class TorchBackend(Backend):
 
     def _prepare_into(self, x: Array, plan: Plan, fills: Fills, out: Array) -> Call:
         EAGER.check_out(x, plan, out)
-        _refuse_gradients("out=", [x, out, *fills.values()])
+        refuse_gradients("out=", [x, out, *fills.values()])
         if not (_is_eager([x], [plan], [fills]) and is_plain(out)):
             _check_distinct_cells(out, "out")
             return lambda x, out: out.copy_(_composed(x, plan, fills))
         return EAGER.prepare_pad(x, plan, fills, out)
 
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
-        _refuse_gradients("fill_halo", [y, *fills.values()])
+        refuse_gradients("fill_halo", [y, *fills.values()])
         if not _is_eager([y], [plan], [fills]):
             _check_distinct_cells(y, "the array")
             return lambda y, _: y.copy_(_composed(self.unpad(y, plan), plan, fills))
@@ -300,7 +300,7 @@ def _composed(x: Array, plan: Plan, fills: Fills) -> Array:
     return observer(x, plan, fills, lambda: composed.pad(x, plan, fills))
 
 
-def _refuse_gradients(what: str, operands: Sequence[Any]) -> None:
+def refuse_gradients(what: str, operands: Sequence[Any]) -> None:
     tensors = [operand for operand in operands if not is_number(operand)]
     is_dual = may_have_tangents() and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors

@@ -139,7 +139,39 @@ def _guard_text_of_number(context: Any) -> None:
         pass
 
 
-# The rest serves `convert` and the audit, which have no slower way, and look these up when called.
+def must_be_one_graph() -> bool:
+    """Under Dynamo, true with `fullgraph=True`, or in an export."""
+    try:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        tracer = InstructionTranslator.current_tx()
+        return bool(tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+    except (AttributeError, ImportError):
+        return False
+
+
+run_while_compiling(must_be_one_graph)
+
+
+# The rest serves `convert`, the audit and DTensors. They have no slower way, and look these up when
+# they are called.
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes, in order."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def is_shard_node(node: Any) -> bool | None:
+    """For the node of a `to_local`, whether each rank has its own gradient. None for any other."""
+    if node.name() != "_ToTorchTensorBackward":
+        return None
+    placements = node.grad_placements or node.dtensor_spec.placements
+    return not all(placement.is_replicate() for placement in placements)
 
 
 def set_function_modes(modes: list[Any]) -> None:

@@ -8,6 +8,7 @@ import xarray as xr
 from anypad._backends.base import Backend, Call
 from anypad._backends.numpy.stored import STORED, Stored
 from anypad._backends.slots import Slots
+from anypad._backends.stencil import Stencil
 from anypad._backends.xarray.labels import aligned, labelled
 from anypad._spec.arguments import Dimensions
 from anypad._spec.fills import Fills
@@ -57,6 +58,18 @@ class XarrayBackend(Backend):
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
         adjoint = self._inner(y).prepare_adjoint(y.data, plan, factors)
         return lambda y, _: labelled(y, adjoint(y.data, None), plan.reversed(self.toolkit(y)))
+
+    def is_one_block(self, x: Array) -> bool:
+        return False
+
+    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
+        """A dimension whose length the function changes loses its coordinates."""
+        data = self._inner(x).map_blocks(stencil, x.data, plan, fills)
+        sizes = zip(x.dims, x.shape, data.shape, strict=True)
+        changed = {name for name, old, new in sizes if old != new}
+        stale = [name for name, labels in x.coords.items() if changed & set(labels.dims)]
+        coordinates = x.drop_vars(stale).coords
+        return xr.DataArray(data, coordinates, x.dims, attrs=x.attrs).rename(x.name)
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         """The batch keeps the name, attributes and coordinates that all its items share."""

@@ -1,0 +1,67 @@
+"""A function of each block of an array, with the block's halo."""
+
+from collections.abc import Callable
+from typing import Any
+
+from anypad._api import calls
+from anypad._api.requests import Arguments, Subject, fills_of, plan_of, read_overlap
+from anypad._backends import recognise
+from anypad._backends.stencil import Stencil
+from anypad._spec.arguments import read_widths
+from anypad._spec.modes.names import Modes
+from anypad._types import Array, Axes, Widths, check_flag, type_name
+
+
+def map_overlap(
+    function: Callable[[Array], Array],
+    x: Array,
+    widths: Widths,
+    mode: Modes = "constant",
+    *,
+    value: Any = None,
+    axes: Axes = None,
+    trim: bool = True,
+) -> Array:
+    """Apply a function to each block of an array, with a halo of its neighbours' cells.
+
+    >>> map_overlap(lambda u: u[2:] - u[:-2], [1, 4, 9, 16], 1, "circular", trim=False)
+    array([-12,   8,  12,  -8])
+
+    If the function reads no further than the widths, this is `unpad(function(pad(x, ...)), ...)`.
+    The blocks are the chunks of a Dask array, or the shards of a `DTensor` or a JAX array. They
+    exchange only their halos. Any other array is one block.
+
+    Args:
+        function: Takes a block with its halo, as a plain local array. It may change the dtype,
+            and the length of any axis that is neither padded nor split.
+        x: Anything that `pad` takes. Of a `DataArray`, the function gets the data.
+        widths: The halo's, as for `pad`. They may exceed a block or the axis.
+        mode: What lies beyond the ends of the whole array, as for `pad`.
+        value: The fill of sides whose mode is "constant". Zero by default.
+        axes: The axes that `widths` and `mode` refer to. All of them by default.
+        trim: True if the function keeps the halo, which is then cut off. False if it drops the
+            halo itself, as a convolution without padding does.
+
+    Returns:
+        The results of all blocks as one array, which is split as `x` is.
+
+    Raises:
+        ValueError: If a width is negative, or the function returns another shape.
+    """
+    if not callable(function):
+        raise TypeError(f"map_overlap takes the function first, but got a {type_name(function)}")
+    check_flag(trim, "trim")
+    (backend, x), arguments = recognise(x), (widths, mode, value, axes)
+    pairs = read_widths(backend.dimensions(x), widths, axes)
+    stencil = Stencil(function, tuple(pairs.get(a, (0, 0)) for a in range(x.ndim)), bool(trim))
+    if backend.is_one_block(x):
+        return stencil(calls.run(read_overlap, x, arguments))
+    return backend.eagerly(_map_blocks)(stencil, x, arguments)
+
+
+def _map_blocks(stencil: Stencil, x: Array, arguments: Arguments) -> Array:
+    backend, x = recognise(x)
+    shape, kit = backend.shape(x), backend.toolkit(x)
+    request = read_overlap(Subject(shape, backend.dimensions(x), kit), arguments)
+    plan = plan_of(request, kit)
+    return backend.map_blocks(stencil, x, plan, fills_of(backend, x, plan, request.modes, kit))

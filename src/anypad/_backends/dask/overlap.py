@@ -1,0 +1,137 @@
+"""`map_overlap` on Dask: one task for each chunk, and one for each neighbour that it reads.
+
+That second task cuts the pieces out where the neighbour lies, so a chunk never travels whole.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.task_spec import DataNode, List
+
+from anypad._backends.dask.graph import Layer
+from anypad._backends.dask.private import meta_of
+from anypad._backends.numpy.backend import NUMPY, numpy_toolkit
+from anypad._backends.stencil import Stencil
+from anypad._engines.portable.blocks import Part, cut, parts_of
+from anypad._spec.fills import Fills, distinct_fills, shape_of
+from anypad._spec.plan import Plan
+from anypad._steps.boxes import Blocks, as_index, lengths
+from anypad._steps.halos import Halo, Piece, halos_of, with_halos
+from anypad._types import Array, Shape, type_name
+
+_TRIAL_CELLS = 4  # Along each axis, beside the halo.
+
+
+def map_chunks(stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
+    blocks, info = Blocks.of(x.chunks), numpy_toolkit(x.dtype, x.ndim).info
+    halos = halos_of(plan, fills, blocks, with_halos(blocks, plan), info, is_tracked=False)
+    stencil, operands = stencil.on(blocks), distinct_fills(fills)
+    trial = _try_out(stencil, x)
+    chunks = [(trial.shape[a],) if stencil.is_free(a) else x.chunks[a] for a in range(x.ndim)]
+    layer = Layer("map_overlap", x, stencil, repr(plan), [*fills.items()])
+    shared = [
+        layer.chunk(fill.rechunk(-1), (0,) * fill.ndim)
+        if isinstance(fill, da.Array)
+        else DataNode(None, fill)
+        for fill in operands
+    ]
+    for index in blocks.indices():
+        halo = halos.halo(index)
+        shape = tuple(sizes[place] for sizes, place in zip(chunks, index, strict=True))
+        if 0 in shape:
+            empty = functools.partial(np.empty_like, trial, shape=shape)
+            layer.finish(index, layer.add("empty", index, empty))
+            continue
+        received = []
+        for owner, numbers in halos.incoming(index).items():
+            cutter = _Cut({number: halo.pieces[number] for number in numbers})
+            received.append(layer.add("halo", (*owner, *index), cutter, layer.chunk(x, owner)))
+        task = _Block(stencil, halo, shape, trial.dtype)
+        arguments = layer.chunk(x, index), List(*received), List(*shared)
+        layer.finish(index, layer.add("block", index, task, *arguments))
+    return layer.array(chunks, trial)
+
+
+def _try_out(stencil: Stencil, x: Array) -> Array:
+    """The result for a made-up block, since a Dask array must know its dtype and its shape."""
+
+    def call(most: int) -> Array:
+        shape = [
+            size if stencil.is_free(axis) else min(size, most) + sum(stencil.widths[axis])
+            for axis, size in enumerate(map(max, x.chunks))
+        ]
+        block = np.zeros_like(meta_of(x), shape=shape)
+        if block.dtype.kind in "biufc":
+            cells = np.random.default_rng(0).random(shape)
+            block[...] = cells if block.dtype.kind in "fc" else cells > 0.5
+        with np.errstate(all="ignore"):
+            return stencil(block)
+
+    try:
+        try:
+            result = call(_TRIAL_CELLS)
+        except Exception:  # It may need a block of the real size.
+            result = call(max(x.shape, default=0))
+    except Exception as error:
+        error.add_note("map_overlap tries the function on made-up values, to learn its dtype.")
+        raise
+    if not isinstance(result, (np.ndarray, np.generic)):
+        raise TypeError(f"on Dask the function must return a NumPy array, not {type_name(result)}")
+    return np.asanyarray(result)
+
+
+@dataclass(frozen=True)
+class _Cut:
+    pieces: dict[int, Piece]
+
+    def __call__(self, chunk: Array) -> dict[int, Array]:
+        """Copies, so that a thin piece does not keep its chunk in memory."""
+        kit = NUMPY.toolkit(chunk)
+        return {n: cut(kit, chunk, piece).copy(order="K") for n, piece in self.pieces.items()}
+
+
+@dataclass(frozen=True)
+class _Block:
+    stencil: Stencil
+    halo: Halo
+    shape: Shape
+    dtype: np.dtype
+
+    def __call__(
+        self, chunk: Array, received: Sequence[dict[int, Array]], operands: Sequence[Any]
+    ) -> Array:
+        chunk = np.asanyarray(chunk)
+        kit = NUMPY.toolkit(chunk)
+        sent = {number: cells for each in received for number, cells in each.items()}
+        pieces = [
+            sent[number] if number in sent else cut(kit, chunk, piece)
+            for number, piece in enumerate(self.halo.pieces)
+        ]
+        result = self.stencil(self._padded(chunk, pieces, operands))
+        if result.dtype != self.dtype or result.shape != self.shape:
+            raise ValueError(
+                f"the function gave a chunk of {result.dtype} and shape {result.shape}, but after "
+                f"its trial {self.dtype} and {self.shape} were expected. Its dtype, and the length "
+                "of an axis that it changes, must be the same for all blocks"
+            )
+        return result
+
+    def _padded(self, chunk: Array, pieces: Sequence[Array], operands: Sequence[Any]) -> Array:
+        if any(isinstance(array, np.ma.MaskedArray) for array in (chunk, *pieces)):
+            data = self._padded(np.ma.getdata(chunk), [*map(np.ma.getdata, pieces)], operands)
+            own, *masks = map(np.ma.getmaskarray, [chunk, *pieces])
+            mask = self._padded(own, masks, [np.zeros(shape_of(f), bool) for f in operands])
+            return np.ma.MaskedArray(data, mask, fill_value=getattr(chunk, "fill_value", None))
+
+        def assemble(parts: Sequence[Part], shape: Shape) -> Array:
+            whole = np.empty_like(chunk, shape=shape)
+            for box, part in parts:
+                whole[as_index(box)] = part
+            return whole
+
+        parts = parts_of(NUMPY.toolkit(chunk), self.halo, pieces, operands, assemble)
+        return assemble(parts, lengths(self.halo.box))

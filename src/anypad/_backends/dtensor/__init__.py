@@ -1,0 +1,1 @@
+"""PyTorch's DTensors, whose shards exchange only the cells that they need."""

@@ -1,0 +1,181 @@
+"""DTensors. A result has the placements of its input, so each rank makes only its own shard."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from anypad._backends import reentry
+from anypad._backends.base import Backend, Call
+from anypad._backends.dtensor.exchange import Exchange
+from anypad._backends.dtensor.shards import Shards, is_dtensor
+from anypad._backends.dtensor.weights import call_on_block
+from anypad._backends.stencil import Stencil
+from anypad._backends.torch import private
+from anypad._backends.torch.backend import TORCH, TorchBackend, refuse_gradients
+from anypad._backends.torch.eager import EAGER
+from anypad._backends.torch.toolkit import TorchToolkit, for_addition
+from anypad._spec.fills import Fills
+from anypad._spec.plan import Plan
+from anypad._steps.boxes import Blocks, as_index, lengths
+from anypad._steps.halos import Wanted, with_halos
+from anypad._toolkit import Toolkit, is_number, resized
+from anypad._types import Array, type_name
+
+
+class DTensorBackend(TorchBackend):
+    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
+        """Each rank holds the whole of a fill."""
+        like = torch.empty((0,) * x.ndim, dtype=x.dtype, device=x.device)
+        whole = fill.full_tensor() if is_dtensor(fill) else fill
+        return TORCH.adopt_fill(whole, like, TorchToolkit(like))
+
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+        if out is None:
+            return lambda x, _: _pad(x, plan, fills)
+        if not is_dtensor(out):
+            raise TypeError(f"out is a {type_name(out)}, but x is a DTensor")
+        EAGER.check_out(x, plan, out)
+        refuse_gradients("out=", [x, out, *fills.values()])
+        return lambda x, out: out.copy_(_pad(x, plan, fills))
+
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+        def pad_adjoint(y: Array, _: None) -> Array:
+            shards = Shards(y)
+            local = shards.local(y)
+            if shards.is_member:
+                local = adjoint(shards, local, plan, factors, _of_result(shards, plan).spans)
+            return shards.whole(local, plan.shape)
+
+        return pad_adjoint
+
+    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
+        refuse_gradients("fill_halo", [y, *fills.values()])
+
+        def fill_halo(y: Array, _: None) -> Array:
+            shards = Shards(y)
+            if tuple(y.placements) != shards.placements:
+                raise ValueError(
+                    f"fill_halo writes in place, so it takes only Shard and Replicate, but the "
+                    f"placements are {y.placements}. Redistribute the tensor first"
+                )
+            local, blocks = shards.local(y), _of_result(shards, plan)
+            if shards.is_member:
+                EAGER.check_distinct_cells(local, "the array")
+                Exchange(shards, local, plan, fills, blocks.spans, blocks).fill_halo(local, fills)
+            return y
+
+        return fill_halo
+
+    def unpad(self, y: Array, plan: Plan) -> Array:
+        """Cropping a split axis moves the shards' bounds, so only the others can give a view."""
+        shards = Shards(y)
+        if not any(shards.is_split(axis.number) for axis in plan.axes if axis.borders):
+            return y[plan.interior]
+        return _pad(y, plan.reversed(TorchToolkit(y)), {})
+
+    def is_one_block(self, x: Array) -> bool:
+        return False
+
+    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
+        shards = member_shards(x)
+        local, blocks = shards.local(x), shards.blocks(plan.shape)
+        stencil = stencil.on(blocks)
+        block = Exchange(shards, local, plan, fills, with_halos(blocks, plan)).pad(local, fills)
+        result = call_on_block(lambda block: _plain(stencil(block)), block, shards)
+        del block  # Before a trimmed result is copied.
+        shape, own = plan.shape, lengths(blocks.box(shards.index))
+        for axis, length in enumerate(result.shape):
+            if stencil.is_free(axis):
+                shape, own = resized(shape, axis, length), resized(own, axis, length)
+        # An empty shard borrowed a cell.
+        return shards.whole(result[as_index(tuple((0, length) for length in own))], shape)
+
+
+def member_shards(x: Array) -> Shards:
+    shards = Shards(x)
+    if not shards.is_member:
+        raise ValueError(
+            "this rank is not in the DTensor's mesh, so it has no shard to compute on. "
+            "Make the call only on the ranks of the mesh"
+        )
+    return shards
+
+
+def _plain(result: Any) -> Array:
+    if is_dtensor(result) or not isinstance(result, torch.Tensor):
+        raise TypeError(f"the function must return a local tensor, not a {type_name(result)}")
+    return result
+
+
+def _of_result(shards: Shards, plan: Plan) -> Blocks:
+    """The shards of the padded tensor, in the positions of the extension."""
+    spans = shards.blocks(plan.padded_shape).spans
+    return Blocks.of([*map(lengths, spans)], plan.box)
+
+
+def _pad(x: Array, plan: Plan, fills: Fills) -> Array:
+    shards = Shards(x)
+    local = shards.local(x)
+    if shards.is_member:
+        wanted = _of_result(shards, plan).spans
+        local = Exchange(shards, local, plan, fills, wanted).pad(local, fills)
+    return shards.whole(local, plan.padded_shape)
+
+
+def adjoint(shards: Shards, box: Array, plan: Plan, factors: Fills, wanted: Wanted) -> Array:
+    """This rank's shard of the adjoint. Half precision is summed in float32, and rounded once."""
+    kit = TorchToolkit(box)
+    wide = for_addition(kit.for_sums(box))
+    factors = {key: f if is_number(f) else kit.cast(f, wide.dtype) for key, f in factors.items()}
+    sums = Exchange(shards, wide, plan, factors, wanted).adjoint(wide, factors)
+    return kit.cast(sums, box.dtype) if kit.info.is_inexact else sums.view(box.dtype)
+
+
+class TracedDTensorBackend(TorchBackend):
+    """A compiler cannot follow the messages. So a call breaks the graph, where that is allowed.
+
+    Where it is not, the job is composed of the DTensor's own operations, which gather it.
+    """
+
+    def shortcut(self, x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | None:
+        if not may_break_graph():
+            return None
+        read, arguments = call
+        return self.eagerly(reentry.FUNCTIONS["run"])(read, x, arguments)
+
+    def eagerly(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        return torch.compiler.disable(function)  # type: ignore[no-any-return]
+
+    def is_one_block(self, x: Array) -> bool:
+        return False
+
+    def shape(self, x: Array) -> tuple[int, ...]:
+        warn_of_gathering(x)
+        return super().shape(x)
+
+
+def may_break_graph() -> bool:
+    return torch.compiler.is_dynamo_compiling() and not private.must_be_one_graph()
+
+
+def warn_of_gathering(x: Array) -> None:
+    if any([placement.is_shard() for placement in x.placements]):  # noqa: C419
+        _warn_of_gathering()
+
+
+def _warn_of_gathering() -> None:
+    warnings.warn(
+        "anypad cannot exchange halos within one compiled graph, so PyTorch may gather this "
+        "DTensor on every rank. To keep it split, compile without fullgraph=True, and without out=",
+        stacklevel=1,
+    )
+
+
+private.run_while_compiling(_warn_of_gathering)
+_DTENSOR, _TRACED = DTensorBackend(), TracedDTensorBackend()
+
+
+def backend_of_dtensors() -> Backend:
+    return _TRACED if torch.compiler.is_compiling() else _DTENSOR

@@ -1,0 +1,77 @@
+"""Linear maps between local tensors, with their transposes as their gradients.
+
+A backward pass sends messages, so every rank must reach each of ours, even one that uses none of
+its result. An *anchor* sees to that: an empty tensor, which ties a result to such a map.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from anypad._engines.portable.blocks import Part
+from anypad._layout import dense_strides
+from anypad._steps.boxes import as_index, lengths
+from anypad._types import Array, Box, Shape
+
+Map: TypeAlias = Callable[..., Sequence[Array]]
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Map, transpose: Map, *tensors: Array) -> tuple[Array, ...]:
+        ctx.maps = transpose, forward
+        return tuple(forward(*tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Array) -> tuple[Array | None, ...]:
+        return None, None, *linear(*ctx.maps, *gradients)
+
+
+def linear(forward: Map, transpose: Map, *tensors: Array) -> Sequence[Array]:
+    """`forward` of the tensors. It has gradients of any order."""
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return forward(*tensors)
+    return _Linear.apply(forward, transpose, *tensors)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def empty(like: Array, shape: Shape, order: Shape) -> Array:
+    return like.new_empty_strided(shape, dense_strides(shape, order, 1))
+
+
+def add_up(parts: Sequence[Part], whole: Array) -> Array:
+    """Writes the sum of some parts into a new tensor."""
+    first = [cells for box, cells in parts[:1] if lengths(box) == whole.shape]
+    whole = whole.copy_(first[0]) if first else whole.zero_()
+    for box, cells in parts[len(first) :]:
+        whole[as_index(box)].add_(cells)
+    return whole
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """Some boxes of a tensor. PyTorch's gradient of each slice would be a whole tensor."""
+
+    boxes: Sequence[Box]
+    shape: Shape
+    order: Shape
+    are_addends: bool = False  # If not, they cover each cell once.
+
+    def split(self, whole: Array) -> Sequence[Array]:
+        """An anchor, and a view of each box."""
+        return linear(self._split, self._join, whole)
+
+    def join(self, anchor: Array, *parts: Array) -> Array:
+        return linear(self._join, self._split, anchor, *parts)[0]
+
+    def _split(self, whole: Array) -> Sequence[Array]:
+        return whole.new_empty(0), *[whole[as_index(box)] for box in self.boxes]
+
+    def _join(self, anchor: Array, *parts: Array) -> Sequence[Array]:
+        whole, placed = empty(anchor, self.shape, self.order), zip(self.boxes, parts, strict=True)
+        if self.are_addends:
+            return (add_up([*placed], whole),)
+        for box, part in placed:
+            whole[as_index(box)].copy_(part)
+        return (whole,)

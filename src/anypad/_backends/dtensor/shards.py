@@ -1,0 +1,120 @@
+"""Where a DTensor's cells lie: the block of each rank, and the rank of each block."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from anypad._backends.dtensor.linear import empty, linear
+from anypad._backends.torch.toolkit import needs_gradient
+from anypad._layout import dense_strides, stride_order
+from anypad._steps.boxes import Blocks, lengths
+from anypad._toolkit import is_number
+from anypad._types import Array, Shape
+
+
+def is_dtensor(x: Any) -> bool:
+    return hasattr(x, "device_mesh") and isinstance(x, torch.Tensor)
+
+
+class Shards:
+    """Any placement but a plain `Shard`, such as a sum that is still to be made, is replicated."""
+
+    def __init__(self, x: Array) -> None:
+        from torch.distributed.tensor import Replicate, Shard  # Slow, and not in every build.
+
+        self.mesh, self.shape = x.device_mesh, tuple(x.shape)
+        self.placements = tuple(p if type(p) is Shard else Replicate() for p in x.placements)
+        self.order = stride_order(self.shape, tuple(x.stride()), 1)
+        # For each axis, the dimensions of the mesh that split it, outermost first.
+        self._dimensions: list[list[int]] = [[] for _ in self.shape]
+        for dimension, placement in enumerate(self.placements):
+            if isinstance(placement, Shard) and self.mesh.size(dimension) > 1:
+                self._dimensions[placement.dim].append(dimension)
+        self._counts = tuple(tuple(map(self.mesh.size, each)) for each in self._dimensions)
+        self.is_member = self.mesh.get_coordinate() is not None
+        self._coordinate = tuple(self.mesh.get_coordinate() or (0,) * self.mesh.ndim)
+        self.index = tuple(map(self._place, self._dimensions))
+
+    def _place(self, dimensions: list[int]) -> int:
+        place = 0
+        for dimension in dimensions:
+            place = place * self.mesh.size(dimension) + self._coordinate[dimension]
+        return place
+
+    def is_split(self, axis: int) -> bool:
+        return bool(self._dimensions[axis])
+
+    def blocks(self, shape: Shape) -> Blocks:
+        """Those of any tensor with these placements."""
+        return Blocks.of([*map(_chunks, shape, self._counts)])
+
+    def rank_of(self, index: Shape) -> int:
+        """The global rank that holds a block. Of several replicas, it is the one beside ours."""
+        coordinate = [*self._coordinate]
+        for place, dimensions in zip(index, self._dimensions, strict=True):
+            for dimension in reversed(dimensions):
+                place, coordinate[dimension] = divmod(place, self.mesh.size(dimension))
+        return int(self._ranks[tuple(coordinate)])
+
+    @functools.cached_property
+    def _ranks(self) -> Any:
+        return self.mesh.mesh.numpy()
+
+    def local(self, x: Array) -> Array:
+        if tuple(x.placements) != self.placements:
+            x = x.redistribute(placements=self.placements)
+        local, expected = x.to_local(), lengths(self.blocks(tuple(x.shape)).box(self.index))
+        if self.is_member and tuple(local.shape) != expected:
+            raise ValueError(
+                f"this rank's shard has shape {tuple(local.shape)}, but a DTensor of shape "
+                f"{tuple(x.shape)} with placements {self.placements} has {expected} here. Split it "
+                "as torch.chunk does, which distribute_tensor follows"
+            )
+        return local
+
+    def whole(self, local: Array, shape: Shape) -> Array:
+        """The DTensor of some shape of which this rank holds `local`."""
+        from torch.distributed.tensor import DTensor
+
+        if self.is_member and not local.permute(self.order).is_contiguous():
+            local = empty(local, tuple(local.shape), self.order).copy_(local)
+        strides = dense_strides(shape, self.order, 1)
+        return DTensor.from_local(
+            local, self.mesh, self.placements, shape=torch.Size(shape), stride=strides
+        )
+
+    def shared(self, operand: Any) -> Any:
+        """A weight or a fill that all ranks use, as a local tensor whose gradient is the whole."""
+        if operand is None or is_number(operand):
+            return operand
+        operand = operand.full_tensor() if is_dtensor(operand) else operand
+        if not (needs_gradient(operand) and any(self._dimensions)):
+            return operand
+        return linear(_same, self._sum, operand)[0]
+
+    def sum(self, local: Array) -> Array:
+        """The sum over all blocks. It is the transpose of `shared`."""
+        return linear(self._sum, _same, local)[0]
+
+    def _sum(self, local: Array) -> tuple[Array]:
+        total = local.clone(memory_format=torch.contiguous_format)
+        for dimension in sorted(each for axis in self._dimensions for each in axis):
+            dist.all_reduce(total, group=self.mesh.get_group(dimension))
+        return (total,)
+
+
+def _same(tensor: Array) -> tuple[Array]:
+    return (tensor.view_as(tensor),)
+
+
+@functools.lru_cache(maxsize=256)
+def _chunks(size: int, counts: Shape) -> Shape:
+    """As `torch.chunk` cuts an axis, once for each count. The last chunks may be short or empty."""
+    if not counts:
+        return (size,)
+    most = math.ceil(size / counts[0])
+    outer = [min(most, max(0, size - place * most)) for place in range(counts[0])]
+    return tuple(length for each in outer for length in _chunks(each, counts[1:]))

@@ -1,0 +1,78 @@
+"""Makes the gradients whole of the tensors that `map_overlap`'s function closes over.
+
+Each rank finds only its own block's share of such a weight's gradient. The function does not say
+which weights it uses, but its autograd graph does: they are where the graph leads to a leaf, or
+to a node that was made before the call. Hooks sum those gradients over the blocks.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from anypad._backends.dtensor.shards import Shards
+from anypad._backends.torch import private
+from anypad._types import Array
+
+_MARK = "anypad sums gradients here"
+
+
+def call_on_block(function: Callable[[Array], Array], block: Array, shards: Shards) -> Array:
+    own, start = block.grad_fn, private.next_node_number()
+    result = function(block)[...]  # A node of this call's, even if it returns a weight.
+
+    def is_inside(node: Any) -> bool:
+        is_new = not hasattr(node, "variable") and private.node_number(node) >= start
+        return is_new and node is not own and private.is_shard_node(node) is None
+
+    def is_weight(node: Any) -> bool:
+        if hasattr(node, "variable"):  # The function may have made a leaf of its block.
+            return not (type(node.variable) is type(block) and node.variable.is_set_to(block))
+        return node is not own and not _differs_by_rank(node)
+
+    inside = _reached([result.grad_fn], is_inside)
+    outside = {source for node in inside for source in _sources(node)} - {None, *inside}
+    weights = {*filter(is_weight, outside)}
+    for node in inside:
+        _sum_gradients(node, weights, shards)
+    return result
+
+
+def _sources(node: Any) -> list[Any]:
+    return [source for source, _ in node.next_functions]
+
+
+def _reached(roots: Iterable[Any], may_enter: Callable[[Any], bool]) -> set[Any]:
+    pending, found = [*roots], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found and may_enter(node):
+            found.add(node)
+            pending += _sources(node)
+    return found
+
+
+def _differs_by_rank(node: Any) -> bool:
+    """True for a tensor that was made from a shard, or whose gradient PyTorch will sum."""
+    local = _reached([node], lambda each: private.is_shard_node(each) is None)
+    ends = [node, *[source for each in local for source in _sources(each) if source is not None]]
+    return any(map(private.is_shard_node, ends))
+
+
+def _sum_gradients(node: Any, weights: set[Any], shards: Shards) -> None:
+    """The hook must not refer to its node, which would then never be freed."""
+    sources = _sources(node)
+    if weights.isdisjoint(sources):
+        return
+
+    def hook(gradients: Sequence[Array], upstream: Sequence[Array]) -> tuple[Array, ...]:
+        # With `create_graph`, the node's own backward pass has used the weights again.
+        old = {*sources, *[each.grad_fn for each in upstream if each is not None]}
+        roots = [each.grad_fn for each in gradients if each is not None]
+        for new in _reached(roots, lambda each: each not in old and _MARK not in each.metadata):
+            _sum_gradients(new, weights, shards)
+        return tuple(
+            shards.sum(gradient) if source in weights and gradient is not None else gradient
+            for source, gradient in zip(sources, gradients, strict=True)
+        )
+
+    node.metadata[_MARK] = True
+    node.register_hook(hook)

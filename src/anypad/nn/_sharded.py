@@ -1,0 +1,229 @@
+"""Convolutions and pools on a DTensor.
+
+The output is split as the input is. For its shard of the output, each rank fetches the box of the
+extension that the windows cover, and runs the same layer on that box. What is left for that local
+call is the absent padding, which is no data and so needs no message.
+
+A transposed convolution does the reverse. Each rank spreads its own shard over such a box, and the
+adjoint of the fetch adds the boxes into the shards of the output.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from anypad._api.convolution_sizes import Window
+from anypad._api.padding import pad
+from anypad._api.requests import Subject, fills_of, plan_of, read_pad
+from anypad._api.windows import window
+from anypad._backends.dtensor import backend as dtensors
+from anypad._backends.dtensor.exchange import Exchange
+from anypad._spec.fills import Fills, factors_of
+from anypad._spec.plan import Plan
+from anypad._steps.boxes import as_index, lengths, relative
+from anypad._toolkit import resized
+from anypad._types import Box, Pair, Shape, Span
+from anypad.nn._boundary import is_plain
+from anypad.nn._dilation import shortened
+from anypad.nn._sliding import Call, Sliding, add_bias, is_absent, spatial_axes
+
+
+def on_shards(sharded: Callable[[Call], Any], run: Callable[[Call], Any], given: Call) -> Any:
+    """`sharded`, unless a compiler needs one graph. PyTorch then gets whole spatial axes."""
+    if not torch.compiler.is_compiling():
+        return sharded(given)
+    if dtensors.may_break_graph():
+        return dtensors.backend_of_dtensors().eagerly(sharded)(given)
+    from torch.distributed.tensor import Replicate
+
+    call, x, weight, bias = given
+    placements = x.placements  # type: ignore[attr-defined]
+    batch = [p if p.is_shard(0) and x.ndim > call.rank + 1 else Replicate() for p in placements]
+    if batch != list(placements):
+        dtensors.warn_of_gathering(x)
+    return run(Call(call, x.redistribute(placements=batch), weight, bias))  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class _Cover:
+    """Along one axis: the outputs that a rank computes, and the cells that they read."""
+
+    outputs: Span
+    cells: Span
+    padding: Pair = (0, 0)  # What the local call adds.
+
+
+def _some(span: Span, size: int) -> Span:
+    """An empty shard computes one output and drops it, since PyTorch refuses empty inputs."""
+    return span if span[0] < span[1] or size == 0 else (size - 1, size)
+
+
+def _under(window: Window, outputs: Span, before: int) -> Span:
+    start, last = [output * window.stride - before for output in (outputs[0], outputs[1] - 1)]
+    return start, last + window.span + 1
+
+
+def _cover(
+    window: Window, outputs: Span, count: int, padded: Span, data: Span, least: int
+) -> _Cover:
+    """`data` is the part of the `padded` span that is fetched. Of it, `least` cells are needed."""
+    while outputs != (0, count):
+        start, stop = _under(window, outputs, -padded[0])
+        cells = max(start, data[0]), min(stop, data[1])
+        if cells[1] - cells[0] >= least:
+            return _Cover(outputs, cells, (cells[0] - start, min(stop, padded[1]) - cells[1]))
+        outputs = max(outputs[0] - 1, 0), min(outputs[1] + 1, count)
+    return _Cover(outputs, data, (data[0] - padded[0], padded[1] - data[1]))
+
+
+def _channels(span: Span, count: int, others: int, groups: int) -> _Cover:
+    """Of `count` channels that meet `others` in groups. Several groups are computed whole."""
+    (start, stop), size, other_size = _some(span, count), count // groups, others // groups
+    first, last = start // size, math.ceil(stop / size)
+    outputs = (start, stop) if last - first == 1 else (first * size, last * size)
+    return _Cover(outputs, (first * other_size, last * other_size))
+
+
+def _leading(spans: Sequence[Sequence[Span]], shape: Shape) -> list[list[_Cover]]:
+    return [
+        [_Cover(_some(span, size), _some(span, size)) for span in each]
+        for each, size in zip(spans, shape, strict=False)
+    ]
+
+
+def _job(x: Any, shape: Shape, pairs: list[Pair], modes: Any) -> tuple[Plan, Fills]:
+    """The padding of a tensor such as `x`, of some shape."""
+    backend = dtensors.backend_of_dtensors()
+    kit, arguments = backend.toolkit(x), (pairs, modes, None, spatial_axes(len(pairs)))
+    request = read_pad(Subject(shape, backend.dimensions(x), kit), arguments)
+    plan = plan_of(request, kit)
+    return plan, fills_of(backend, x, plan, request.modes, kit)
+
+
+def _check_operands(x: torch.Tensor, weight: torch.Tensor, channels: int, rank: int) -> None:
+    """PyTorch would check these only after the messages, and a slice would hide the first."""
+    if x.shape[-rank - 1] != channels:
+        raise RuntimeError(
+            f"the layer takes {channels} channels, but the input has shape {tuple(x.shape)}"
+        )
+    if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
+        raise RuntimeError(f"the input is {x.dtype}, but the layer's weight is {weight.dtype}")
+
+
+def slide(run: Callable[[Call], Any], given: Call) -> Any:
+    """A convolution or a pool. `run` carries it out on a plain tensor."""
+    return on_shards(functools.partial(_slide, run), run, given)
+
+
+def _slide(run: Callable[[Call], Any], given: Call) -> Any:
+    call, x, weight, bias = given
+    shards, sizes, channel = dtensors.member_shards(x), call.sizes(x), x.ndim - call.rank - 1
+    windows, shape = call.windows, tuple(x.shape[: channel + 1])
+    for axis, (each, size) in enumerate(zip(windows, sizes, strict=True)):
+        shape += (each.output_size(size, axis, ceil=call.ceil_mode),)
+    if weight is not None:
+        _check_operands(x, weight, weight.shape[1] * call.groups, call.rank)
+        shape = resized(shape, channel, weight.shape[0])
+    if not (call.ceil_mode or call.return_indices):
+        windows = shortened(windows, sizes, call.sides)
+    pairs = call.pairs(windows, sizes)
+    fetched, modes, _ = call.edges(pairs)
+    unused = None if weight is None else "zeros"
+    sides = [tuple(side if is_absent(side) else unused for side in pair) for pair in call.sides]
+    if all(is_plain(side) for pair in call.sides for side in pair):
+        for axis in range(call.rank):  # PyTorch adds zeros without a copy.
+            if not shards.is_split(channel + 1 + axis):
+                fetched[axis], sides[axis] = (0, 0), call.sides[axis]
+    plan, fills = _job(x, tuple(x.shape), fetched, modes)
+
+    blocks = shards.blocks(shape)
+    covers = _leading(blocks.spans, shape[: channel + 1])
+    if weight is not None:
+        counts = shape[channel], x.shape[channel], call.groups
+        covers[channel] = [_channels(span, *counts) for span in blocks.spans[channel]]
+    for data, each, (before, after) in zip(plan.axes[channel + 1 :], windows, pairs, strict=True):
+        count, padded = shape[data.number], (-before, data.size + after)
+        least = each.kernel_size if call.ceil_mode else 1  # A pool in 3-D wants a whole kernel.
+        outputs = [_some(span, count) for span in blocks.spans[data.number]]
+        covers.append([_cover(each, span, count, padded, data.span, least) for span in outputs])
+    own = [each[place] for each, place in zip(covers, shards.index, strict=True)]
+    wanted = tuple(tuple(cover.cells for cover in each) for each in covers)
+
+    box = shards.local(x)
+    if wanted != shards.blocks(plan.shape).spans:
+        box = Exchange(shards, box, plan, fills, wanted).pad(box, fills)
+    spatial = zip(windows, own[channel + 1 :], strict=True)
+    local = replace(call, windows=[replace(w, padding=cover.padding) for w, cover in spatial])
+    local = replace(local, sides=sides, pads_overhang=False)
+    if weight is not None:
+        part = own[channel].outputs
+        weight, bias = [_rows(shards.shared(each), part) for each in (weight, bias)]
+        local = replace(local, groups=box.shape[channel] // weight.shape[1])
+    found = run(Call(local, box, weight, bias))
+
+    kept = relative(blocks.box(shards.index), [cover.outputs for cover in own])
+    if not call.return_indices:
+        return shards.whole(_part(found, kept), shape)
+    sources = _sources(x, sizes, tuple(cover.cells for cover in own[channel + 1 :]), modes)
+    y, indices = [_part(each, kept) for each in found]
+    return shards.whole(y, shape), shards.whole(sources.flatten()[indices], shape)
+
+
+def _rows(tensor: Any, span: Span) -> Any:
+    return tensor if tensor is None or span == (0, len(tensor)) else tensor[span[0] : span[1]]
+
+
+def _part(y: torch.Tensor, box: Box) -> torch.Tensor:
+    """The gradient of a slice is a copy, so the whole is not sliced."""
+    return y if lengths(box) == y.shape else y[as_index(box)]
+
+
+def _sources(x: torch.Tensor, sizes: list[int], box: Box, modes: Any) -> torch.Tensor:
+    """For each cell of a box, the flat index of the input's cell that it is a copy of."""
+    sources = torch.zeros((), dtype=torch.int64, device=x.device)
+    for axis, size in enumerate(sizes):
+        line = torch.arange(size, device=x.device).view(resized((1,) * len(sizes), axis, size))
+        starts, axes = [start for start, _ in box], spatial_axes(len(sizes))
+        sources = sources * size + window(
+            line.expand(sizes), starts, lengths(box), modes, axes=axes
+        )
+    return sources
+
+
+def fold(
+    convolve: Callable[..., torch.Tensor], given: Call, sizes: list[int], pairs: list[Pair]
+) -> Any:
+    """A transposed convolution whose output has these sizes, once the `pairs` are folded in."""
+    call: Sliding = given.what
+    _, x, weight, bias = given
+    shards, channel = dtensors.member_shards(x), x.ndim - call.rank - 1
+    _check_operands(x, weight, weight.shape[0], call.rank)
+    shape = (*x.shape[:channel], weight.shape[1] * call.groups, *sizes)
+    plan, fills = _job(x, shape, pairs, call.edges(pairs).modes)
+
+    blocks = shards.blocks(tuple(x.shape))
+    covers = _leading(blocks.spans, shape[:channel])
+    counts = x.shape[channel], shape[channel], call.groups
+    covers.append([_channels(span, *counts) for span in blocks.spans[channel]])
+    for axis, each, (before, _) in zip(
+        range(channel + 1, x.ndim), call.windows, pairs, strict=True
+    ):
+        inputs = [_some(span, x.shape[axis]) for span in blocks.spans[axis]]
+        covers.append([_Cover(span, _under(each, span, before)) for span in inputs])
+    own = [each[place].outputs for each, place in zip(covers, shards.index, strict=True)]
+    wanted = tuple(tuple(cover.cells for cover in each) for each in covers)
+
+    local, weight = shards.local(x), _rows(shards.shared(weight), own[channel])
+    spans = zip(blocks.box(shards.index), own, strict=True)
+    zeros = [(start - first, last - stop) for (start, stop), (first, last) in spans]
+    local = pad(local, zeros) if any(map(any, zeros)) else local
+    groups = math.ceil(len(weight) * call.groups / x.shape[channel])
+    strides, dilations = [w.stride for w in call.windows], [w.dilation for w in call.windows]
+    box = convolve(local, weight, None, strides, 0, 0, groups, dilations)
+    y = dtensors.adjoint(shards, box, plan, factors_of(plan, fills), wanted)
+    bias = _rows(shards.shared(bias), shards.blocks(shape).box(shards.index)[channel])
+    return shards.whole(add_bias(y, bias, call.rank), shape)
