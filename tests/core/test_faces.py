@@ -272,3 +272,11 @@ LINK = {(0, "top"): (1, "left", False)}
 def test_errors(call, error, cause):
     with pytest.raises(error, match=cause):
         call()
+
+
+@pytest.mark.parametrize("mode", ["median", "mean", "circular", "reflect", "antireflect"])
+def test_a_later_axis_may_read_what_it_crops(asarray, mode):
+    x, grid = distinct((6, 3, 4, 3)), CubedSphere(0)
+    modes = {1: grid, 2: mode, 3: grid}
+    whole = pad(x, {1: (2, 1), 2: (0, 3), 3: 1}, modes)
+    assert_close(pad(asarray(x), {1: (2, 1), 2: (-3, 3), 3: 1}, modes), whole[:, :, 3:])

@@ -1,6 +1,6 @@
 """Where the steps of a face grid's border find their cells, and how they are put in one piece."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -15,7 +15,7 @@ from anypad._types import Box, Shape, Span
 class Scheduler(Protocol):
     plan: Plan
     steps: list[Step]
-    strips: dict[tuple[int, ...], Buffer]  # Those made so far, which all borders share.
+    strips: dict[Hashable, Buffer]  # Those made so far, which all borders share.
     is_halo: bool
     concatenates: bool
 
@@ -48,7 +48,8 @@ class FaceSources:
         if not (scheduler.concatenates and is_whole and (held is not None or not padded)):
             return read
         # The adjoint adds to a whole array for each read of it. So all read one of four strips.
-        key = read.buffer.number, *edge, *padded
+        narrowed = [(r.axis.number, r.span) for r in self.across if r.is_narrowed]
+        key = read.buffer.number, *edge, *padded, *narrowed
         if key not in scheduler.strips:
             scheduler.strips[key] = self.strip(read.buffer, *edge)
         return replace(read, buffer=scheduler.strips[key])

@@ -10,7 +10,7 @@ so each border lies across the borders of the axes before it. A border takes its
 So the work follows the box, and never the array. Nothing here branches on a symbolic size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -101,7 +101,7 @@ class _Scheduler:
         self.steps: list[Step] = []
         self.buffers = FIRST_FILL + len(operands)
         self.role: Literal["scratch", "fill"] = "scratch"  # That of new buffers.
-        self.strips: dict[tuple[int, ...], Buffer] = {}
+        self.strips: dict[Hashable, Buffer] = {}
 
     def scratch(self, box: tuple[Span | None, ...]) -> Buffer:
         self.buffers += 1
