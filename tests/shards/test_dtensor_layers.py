@@ -16,12 +16,12 @@ from torch.distributed.tensor import DTensor, distribute_module
 from torch.testing import assert_close
 
 import anypad.nn
-from anypad import CubedSphere, Dirichlet, HEALPix, Pole, Sides
+from anypad import Constant, CubedSphere, Dirichlet, HEALPix, Pole, Sides
 
 pytestmark = pytest.mark.slow
 LINEAR = ["zeros", "circular", "reflect", "replicate", Sides("zeros", "symmetric"), "extrapolate"]
 MODES = {
-    "Conv": [*LINEAR, "partial", Sides("partial", "reflect"), Sides("zeros", "partial"), 2.0],
+    "Conv": [*LINEAR, "partial", Sides("partial", "reflect"), Sides("zeros", "partial"), Constant(2)],
     "ConvTranspose": LINEAR,
     "MaxPool": [None, None, "circular", "reflect", Sides(None, "replicate")],
     "AvgPool": [None, None, "zeros", "circular", Sides("reflect", None), "mean"],
@@ -31,6 +31,8 @@ MODES = {
 @st.composite
 def layers(draw, kind):
     sizes, options = draw(geometries())
+    if kind == "ConvTranspose":  # Its padding crops.
+        sizes = [size + 4 for size in sizes]
     modes = [draw(st.sampled_from(MODES[kind])) for _ in sizes]
     options["padding_mode"] = draw(st.sampled_from([modes, modes[0]]))
     if "Conv" in kind:
@@ -78,6 +80,7 @@ def check_named_layers(mesh, axes):
         (layer_of("ConvTranspose", 2, 2, 3, 4, 2, 1, padding_mode=CubedSphere(-4)), (6, 2, 3, 3)),
         (layer_of("Conv", 2, 2, 3, 3, 1, 1, padding_mode=[Dirichlet(wall), "wrap"]), (1, 2, 5, 10)),
         (layer_of("Conv", 2, 2, 3, 3, 1, 36, 36, padding_mode="circular"), (1, 2, 5, 7)),
+        (layer_of("AvgPool", 2, 1, 2, [(4, 3)] * 2, ceil_mode=True), (1, 2, 7, 7)),
         (layer_of("Conv", 2, 2, 3, 1, 2, 5, padding_mode="partial"), (1, 2, 2, 3)),
     ]:
         compare(layer, noise(*shape).detach(), mesh, axes, *layer.parameters())
@@ -118,7 +121,7 @@ class Network(nn.Module):
     def __init__(self):
         super().__init__()
         self.down = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.GELU(), nn.AvgPool2d(2))
-        self.middle = nn.Sequential(nn.ReflectionPad2d(1), nn.Conv2d(4, 4, 3), nn.ReLU())
+        self.middle = nn.Sequential(nn.ReflectionPad2d(1), nn.Conv2d(4, 4, 3), nn.ReLU(True))
         self.up, self.head = nn.ConvTranspose2d(4, 4, 4, 2, 1), nn.Conv2d(6, 2, 1)
         self.kernel = nn.Parameter(torch.randn(4, 1, 2, 2))
 
@@ -163,6 +166,18 @@ def check_training(mesh, axes, weights):
 )
 def test_a_converted_network_trains_as_in_one_process(on_mesh, mesh, axes, weights):
     on_mesh(check_training, mesh, axes, weights)
+
+
+def check_layers_that_keep_their_mode(mesh):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(2, 2, 2, 2), nn.ConvTranspose2d(2, 2, 4, 2, 1)).double()
+    with pytest.warns(UserWarning, match="does not get 'reflect'"):
+        anypad.nn.convert(model, "reflect")
+    compare(model, noise(2, 2, 6, 10).detach(), mesh, [3], *model.parameters())
+
+
+def test_layers_that_keep_their_mode_still_exchange_halos(on_mesh):
+    on_mesh(check_layers_that_keep_their_mode, (2,))
 
 
 def check_one_graph(mesh):

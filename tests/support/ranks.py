@@ -31,7 +31,8 @@ class Ranks:
         futures = self.submit(function, *arguments)
         errors = [error for future in futures if (error := future.exception())]
         if errors:
-            self.close()  # The others may have been left waiting.
+            if len(errors) < self.count or any("gloo" in str(error) for error in errors):
+                self.close()  # Some may have been left waiting.
             raise min(errors, key=lambda error: "gloo" in str(error))
         return [future.result() for future in futures]
 

@@ -35,7 +35,8 @@ def _by_name(module: ModuleType, *names: str) -> dict[type, type[Any]]:
     return {getattr(nn, name): getattr(module, name) for name in ranked}
 
 
-CONVOLUTIONS = _by_name(_conv, "Conv") | _by_name(_conv_transpose, "ConvTranspose")
+_TRANSPOSED = _by_name(_conv_transpose, "ConvTranspose")
+CONVOLUTIONS = _by_name(_conv, "Conv") | _TRANSPOSED
 _WINDOWED = CONVOLUTIONS | _by_name(_pools, "MaxPool", "AvgPool")
 _PADS = _by_name(_pads, "ZeroPad", "ConstantPad", "ReflectionPad", "ReplicationPad", "CircularPad")
 LAYERS = (*_WINDOWED, *_PADS)
@@ -113,8 +114,13 @@ def converted(layer: nn.Module, mode: Any, *, pads_overhang: bool) -> nn.Module 
 
 
 def reset(layer: nn.Module) -> nn.Module | None:
-    """Undo a conversion that this one cannot replace, so that only the last one counts."""
-    if not isinstance(layer, Windowed) or has_foreign_forward(layer) or _learns_fill(layer):
+    """Undo a conversion that this one cannot replace, so that only the last one counts.
+
+    A transposed convolution becomes ours all the same, since PyTorch's is wrong on shards.
+    """
+    is_transposed = isinstance(layer, tuple(_TRANSPOSED)) and is_known(layer)
+    is_ours = isinstance(layer, Windowed) and not has_foreign_forward(layer)
+    if not (is_ours or is_transposed) or _learns_fill(layer):
         return None
     changed = _windowed_stand_in(layer)
     changed.padding_mode = changed._mode_before_convert

@@ -75,7 +75,9 @@ def _cover(
         start, stop = _under(window, outputs, -padded[0])
         cells = max(start, data[0]), min(stop, data[1])
         if cells[1] - cells[0] >= least:
-            return _Cover(outputs, cells, (cells[0] - start, min(stop, padded[1]) - cells[1]))
+            # All of the tail, or ceil_mode would drop a last window that starts in it.
+            tail = padded[1] - data[1] if stop > data[1] else 0
+            return _Cover(outputs, cells, (cells[0] - start, tail))
         outputs = max(outputs[0] - 1, 0), min(outputs[1] + 1, count)
     return _Cover(outputs, data, (data[0] - padded[0], padded[1] - data[1]))
 

@@ -79,6 +79,7 @@ class Shards:
         """The DTensor of some shape of which this rank holds `local`."""
         from torch.distributed.tensor import DTensor
 
+        assert not self.is_member or local.shape == lengths(self.blocks(shape).box(self.index))
         if self.is_member and not local.permute(self.order).is_contiguous():
             local = empty(local, tuple(local.shape), self.order).copy_(local)
         strides = dense_strides(shape, self.order, 1)
