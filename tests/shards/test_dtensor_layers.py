@@ -21,7 +21,13 @@ from anypad import Constant, CubedSphere, Dirichlet, HEALPix, Pole, Sides
 pytestmark = pytest.mark.slow
 LINEAR = ["zeros", "circular", "reflect", "replicate", Sides("zeros", "symmetric"), "extrapolate"]
 MODES = {
-    "Conv": [*LINEAR, "partial", Sides("partial", "reflect"), Sides("zeros", "partial"), Constant(2)],
+    "Conv": [
+        *LINEAR,
+        "partial",
+        Sides("partial", "reflect"),
+        Sides("zeros", "partial"),
+        Constant(2),
+    ],
     "ConvTranspose": LINEAR,
     "MaxPool": [None, None, "circular", "reflect", Sides(None, "replicate")],
     "AvgPool": [None, None, "zeros", "circular", Sides("reflect", None), "mean"],

@@ -155,20 +155,15 @@ def test_dask_functions_may_need_the_real_size():
 
 
 @pytest.mark.slow
-def test_dask_on_a_cluster_moves_only_halos(client):
-    x = distinct((600, 800))
-    workers = sorted(client.scheduler_info()["workers"])
-    halves = [client.scatter(x[i * 300 :][:300], workers=workers[i]) for i in range(2)]
-    lazy = da.concatenate([da.from_delayed(half, (300, 800), float) for half in halves])
-
-    def received():
-        logs = client.run(lambda dask_worker: [*dask_worker.transfer_incoming_log])
-        return sum(transfer["total"] for log in logs.values() for transfer in log)
-
-    before = received()
-    y = client.persist(map_overlap(ndimage.laplace, lazy, 1, "circular"))
-    assert_close(y.compute(scheduler=client, optimize_graph=False), ndimage.laplace(x, mode="wrap"))
-    assert 0 < received() - before < 2 * 4 * x[0].nbytes
+def test_dask_on_a_cluster_reads_only_halos_of_other_chunks(client):
+    x = distinct((60, 80))
+    lazy = da.from_array(x, (30, 40))
+    y = map_overlap(ndimage.laplace, lazy, 1, "circular")
+    assert_close(y.compute(scheduler=client), ndimage.laplace(x, mode="wrap"))
+    graph = dict(y.__dask_graph__())
+    others = [*graph[y.name, 0, 0].dependencies - {(lazy.name, 0, 0)}]
+    sent = [cells for pieces in client.get(graph, others) for cells in pieces.values()]
+    assert len(others) == 3 and sum(cells.size for cells in sent) == 32 * 42 - 30 * 40
 
 
 SPLITS = [((4,), ["a"]), ((2, 2), ["a", "b"]), ((2, 2), ["b", "a"]), ((2, 2), [("b", "a")])]

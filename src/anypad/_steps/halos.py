@@ -143,7 +143,6 @@ class Halo:
         return [
             (owner, intersection(box, self._blocks.box(owner)))
             for box in dict.fromkeys(boxes)
-            if not is_empty(box)
             for owner in self._blocks.covering(box)
         ]
 
@@ -161,7 +160,7 @@ class Halo:
         border, box = step.border, step.read_box
         assert isinstance(border.mode, Reduction)
         axis, rows = border.axis, self._blocks.along(border.axis, box[border.axis])
-        if is_empty(box) or rows == [self._index[axis]]:
+        if rows == [self._index[axis]]:
             return step
         self._buffers += 1
         places = self.places[self._buffers] = []

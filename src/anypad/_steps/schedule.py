@@ -70,7 +70,16 @@ def schedule_box(plan: Plan, fills: Fills, operands: Sequence[Any], box: Box) ->
     scheduler = _Scheduler(plan, fills, operands, 0, False, True)
     reaches = tuple(reach.within(span) for reach, span in zip(reaches_of(plan), box, strict=True))
     scheduler.write(input_of(plan), Buffer(Y, "y", box), reaches)
-    return scheduler.steps
+    # Most steps of a box that lies beside the data are empty. The first that is not starts it.
+    steps, unstarted = [], set()
+    for step in scheduler.steps:
+        number = step.target.number
+        if 0 in step.shape:
+            unstarted |= {number} if step.axis is None else set()
+        else:
+            steps.append(replace(step, axis=None) if number in unstarted else step)
+            unstarted.discard(number)
+    return steps
 
 
 def input_of(plan: Plan) -> Buffer:

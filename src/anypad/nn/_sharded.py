@@ -163,7 +163,7 @@ def _slide(run: Callable[[Call], Any], given: Call) -> Any:
     local = replace(local, sides=sides, pads_overhang=False)
     if weight is not None:
         part = own[channel].outputs
-        weight, bias = [_rows(shards.shared(each), part) for each in (weight, bias)]
+        weight, bias = [_rows(each, part) for each in shards.shared(weight, bias)]
         local = replace(local, groups=box.shape[channel] // weight.shape[1])
     found = run(Call(local, box, weight, bias))
 
@@ -219,7 +219,8 @@ def fold(
     own = [each[place].outputs for each, place in zip(covers, shards.index, strict=True)]
     wanted = tuple(tuple(cover.cells for cover in each) for each in covers)
 
-    local, weight = shards.local(x), _rows(shards.shared(weight), own[channel])
+    local, (weight, bias) = shards.local(x), shards.shared(weight, bias)
+    weight = _rows(weight, own[channel])
     spans = zip(blocks.box(shards.index), own, strict=True)
     zeros = [(start - first, last - stop) for (start, stop), (first, last) in spans]
     local = pad(local, zeros) if any(map(any, zeros)) else local
@@ -227,5 +228,5 @@ def fold(
     strides, dilations = [w.stride for w in call.windows], [w.dilation for w in call.windows]
     box = convolve(local, weight, None, strides, 0, 0, groups, dilations)
     y = dtensors.adjoint(shards, box, plan, factors_of(plan, fills), wanted)
-    bias = _rows(shards.shared(bias), shards.blocks(shape).box(shards.index)[channel])
+    bias = _rows(bias, shards.blocks(shape).box(shards.index)[channel])
     return shards.whole(add_bias(y, bias, call.rank), shape)

@@ -25,6 +25,12 @@ from anypad._steps.halos import Halos, Piece, Wanted, halos_of
 from anypad._types import Array, Box, Shape
 
 
+class _EagerToolkit(TorchToolkit):
+    def is_static(self, size: int) -> bool:
+        """No tracer sees an exchange, and asking costs as much as a thin copy."""
+        return True
+
+
 class Exchange:
     """One rank's part in a job. It keeps no tensor, since the backward pass keeps it."""
 
@@ -37,7 +43,7 @@ class Exchange:
         wanted: Wanted,
         blocks: Blocks | None = None,
     ) -> None:
-        self.shards, self.kit = shards, TorchToolkit(like)
+        self.shards, self.kit = shards, _EagerToolkit(like)
         blocks, is_tracked = blocks or shards.blocks(plan.shape), needs_gradient(like)
         self.halos = halos_of(plan, fills, blocks, wanted, self.kit.info, is_tracked=is_tracked)
         self.halo = self.halos.halo(shards.index)
@@ -47,7 +53,7 @@ class Exchange:
 
     def pad(self, local: Array, fills: Fills) -> Array:
         """This rank's box, in memory of its own."""
-        operands = [*map(self.shards.shared, distinct_fills(fills))]
+        operands = self.shards.shared(*distinct_fills(fills))
         anchor, *pieces = linear(self._fetch, self._give_back, local)
         parts = portable.parts_of(self.kit, self.halo, pieces, operands, self._assemble)
         return self._assemble(parts, lengths(self.halo.box), _with_operands(anchor, operands))
@@ -61,7 +67,7 @@ class Exchange:
 
     def adjoint(self, box: Array, factors: Fills) -> Array:
         """This rank's block of the sum of all ranks' boxes, each added to what it was made from."""
-        operands = [*map(self.shards.shared, distinct_fills(factors))]
+        operands = self.shards.shared(*distinct_fills(factors))
         boxes = Boxes(portable.boxes_of(self.halo), tuple(box.shape), self.shards.order)
         anchor, *parts = boxes.split(box)
         addends = portable.transposed_parts(self.kit, self.halo, parts, operands)

@@ -2,7 +2,9 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -11,8 +13,9 @@ from anypad._backends.dtensor.linear import empty, linear
 from anypad._backends.torch.toolkit import needs_gradient
 from anypad._layout import dense_strides, stride_order
 from anypad._steps.boxes import Blocks, lengths
-from anypad._toolkit import is_number
 from anypad._types import Array, Shape
+
+_RANKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # A mesh is slow to list its own.
 
 
 def is_dtensor(x: Any) -> bool:
@@ -57,11 +60,9 @@ class Shards:
         for place, dimensions in zip(index, self._dimensions, strict=True):
             for dimension in reversed(dimensions):
                 place, coordinate[dimension] = divmod(place, self.mesh.size(dimension))
-        return int(self._ranks[tuple(coordinate)])
-
-    @functools.cached_property
-    def _ranks(self) -> Any:
-        return self.mesh.mesh.numpy()
+        if self.mesh not in _RANKS:
+            _RANKS[self.mesh] = self.mesh.mesh.numpy()
+        return int(_RANKS[self.mesh][tuple(coordinate)])
 
     def local(self, x: Array) -> Array:
         if tuple(x.placements) != self.placements:
@@ -87,28 +88,31 @@ class Shards:
             local, self.mesh, self.placements, shape=torch.Size(shape), stride=strides
         )
 
-    def shared(self, operand: Any) -> Any:
-        """A weight or a fill that all ranks use, as a local tensor whose gradient is the whole."""
-        if operand is None or is_number(operand):
-            return operand
-        operand = operand.full_tensor() if is_dtensor(operand) else operand
-        if not (needs_gradient(operand) and any(self._dimensions)):
-            return operand
-        return linear(_same, self._sum, operand)[0]
+    def shared(self, *operands: Any) -> list[Any]:
+        """Weights or fills that all ranks use, as local tensors whose gradients are the whole."""
+        found = [each.full_tensor() if is_dtensor(each) else each for each in operands]
+        places = [i for i, each in enumerate(found) if each is not None and needs_gradient(each)]
+        if places and any(self._dimensions):
+            tracked = linear(_same, self._sums, *[found[place] for place in places])
+            for place, tensor in zip(places, tracked, strict=True):
+                found[place] = tensor
+        return found
 
     def sum(self, local: Array) -> Array:
         """The sum over all blocks. It is the transpose of `shared`."""
-        return linear(self._sum, _same, local)[0]
+        return linear(self._sums, _same, local)[0]
 
-    def _sum(self, local: Array) -> tuple[Array]:
-        total = local.clone(memory_format=torch.contiguous_format)
+    def _sums(self, *tensors: Array) -> Sequence[Array]:
+        """They travel together, since a small message costs as much as a few."""
+        total = torch.cat([tensor.reshape(-1) for tensor in tensors])
         for dimension in sorted(each for axis in self._dimensions for each in axis):
             dist.all_reduce(total, group=self.mesh.get_group(dimension))
-        return (total,)
+        parts = zip(total.split([tensor.numel() for tensor in tensors]), tensors, strict=True)
+        return [part.view(like.shape).to(like.dtype, copy=True) for part, like in parts]
 
 
-def _same(tensor: Array) -> tuple[Array]:
-    return (tensor.view_as(tensor),)
+def _same(*tensors: Array) -> Sequence[Array]:
+    return [tensor.view_as(tensor) for tensor in tensors]
 
 
 @functools.lru_cache(maxsize=256)

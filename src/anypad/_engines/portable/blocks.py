@@ -7,7 +7,7 @@ from anypad._engines.portable import cells
 from anypad._engines.portable.functional import Functional
 from anypad._engines.portable.held import Held, Spans
 from anypad._steps.adjoint import prepares_operand
-from anypad._steps.boxes import as_index, is_empty, lengths, relative
+from anypad._steps.boxes import as_index, lengths, relative
 from anypad._steps.halos import Halo, Overlap, Piece
 from anypad._steps.kinds import X, Y
 from anypad._toolkit import Toolkit
@@ -44,8 +44,6 @@ class _Mosaic(Held):
         self.halo, self.buffer, self.pieces, self.assemble = halo, buffer, pieces, assemble
 
     def part(self, kit: Toolkit, box: Any) -> Array:
-        if is_empty(box):
-            return kit.broadcast(kit.as_array(0), lengths(box))
         parts = _placed(self.pieces, self.halo.overlaps(self.buffer, box))
         return parts[0][1] if len(parts) == 1 else self.assemble(parts, lengths(box))
 
@@ -100,9 +98,8 @@ def transposed_parts(
         engine.run([step for step in slab.steps if prepares_operand(step)])
         steps = [step for step in slab.steps if not prepares_operand(step)]
         for action, found in engine.run_backwards(steps, sums, {}):
-            if 0 not in found.shape:
-                for box, addend in cells.spread(kit, action, found, halo.data.box):
-                    add(X, box, addend)
+            for box, addend in cells.spread(kit, action, found, halo.data.box):
+                add(X, box, addend)
         for buffer, held in sums.items():  # Only the shares of means are left.
             add(buffer, held.box, held.array)
     return addends

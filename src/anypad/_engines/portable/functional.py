@@ -71,7 +71,8 @@ class Functional:
         if beside is not None and step.axis is not None:
             shape = resized(tuple(beside.array.shape), step.axis, step.shape[step.axis])
             return self.kit.broadcast(found, shape)
-        return found if step.target.number == Y else self.kit.broadcast(found, step.shape)
+        is_data = step.target.number == Y and step.border is None
+        return found if is_data else self.kit.broadcast(found, step.shape)
 
     def grow(self, held: Held | None, group: list[Step], parts: list[Array], axis: int) -> Array:
         before = [part for step, part in zip(group, parts, strict=True) if not step.is_after]
