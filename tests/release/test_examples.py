@@ -1,11 +1,17 @@
 """The examples do what they say."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import healpy
 import numpy as np
 import pytest
 import zarr
 from jobs import distinct
 from libraries import assert_close, assert_same
+from ranks import LOOPBACK
 
 from anypad import Faces, HEALPix, pad
 from examples import (
@@ -104,3 +110,15 @@ def test_patches_are_those_of_the_padded_volume(tmp_path, workers):
     )
     assert len(found) == 20
     assert_same(found, np.stack([padded[z : z + 4, y : y + 4, x : x + 4] for z, y, x in centres]))
+
+
+@pytest.mark.slow
+def test_a_split_globe_trains_as_a_whole_one(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    torchrun += ["--local-addr", "127.0.0.1"]
+    root = Path(__file__).parents[2]
+    output = subprocess.check_output([*torchrun, "-m", "examples.sharded"], cwd=root, text=True)
+    first, last, *differences = map(float, re.findall(r"\d\.\d+(?:e.\d+)?", output))
+    assert last < first / 3 and len(differences) == 2 and max(differences) < 1e-10

@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
 
 class Ranks:
     def __init__(self, count, timeout=60):
@@ -52,7 +54,7 @@ class Ranks:
 
 
 def _join(store, timeout, count, rank):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     dist.init_process_group("gloo", store, datetime.timedelta(seconds=timeout), count, rank)
     warnings.filterwarnings("error", module="anypad")
 
