@@ -11,11 +11,16 @@ import pytest
 import torch
 import zarr
 from PIL import Image
+from ranks import LOOPBACK
 
 import anypad
 import anypad.audit
 import anypad.compat
 import anypad.nn
+from anypad._api.requests import plan_call, read_pad
+from anypad._steps.boxes import Blocks
+from anypad._steps.halos import halos_of, with_halos
+from anypad._toolkit import describe
 from docs import generate
 
 ROOT = Path(__file__).parents[2]
@@ -55,7 +60,7 @@ def with_marks(page):
 
 
 @pytest.mark.parametrize("page", [*map(with_marks, PAGES)])
-def test_page(page, cli, request):
+def test_page(page, cli, request, monkeypatch):
     np.save("field.npy", np.ones((4, 6)))
     zarr.create_array("ocean.zarr", data=np.ones((4, 6)), dimension_names=("lat", "lon"))
     Image.new("RGB", (6, 4)).save("photo.jpg")
@@ -63,6 +68,10 @@ def test_page(page, cli, request):
     if "tcp://scheduler:8786" in text:
         address = request.getfixturevalue("client").scheduler.address
         text = text.replace("tcp://scheduler:8786", address)
+    if "init_process_group" in text:  # As torchrun would, for one rank.
+        group = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+        for name, setting in (group | {"GLOO_SOCKET_IFNAME": LOOPBACK}).items():
+            monkeypatch.setenv(name, setting)
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.M | re.S):
         if language == "sh":
             for line in code.splitlines():
@@ -89,3 +98,16 @@ def test_the_reference_lists_every_name():
 
 def test_the_table_of_modes_is_current():
     assert generate.table_of_modes() in (ROOT / "docs/modes.md").read_text()
+
+
+@pytest.mark.parametrize("mesh", [(1024, 1, 1), (32, 32, 1), (16, 8, 8)])
+def test_the_traffic_of_1024_ranks_is_what_would_be_sent(mesh):
+    x = np.broadcast_to(np.float32(0), (4096,) * 3)
+    _, plan, fills = plan_call(x, read_pad, (1, "circular", None, None))
+    blocks, info = Blocks.of([(4096 // n,) * n for n in mesh]), describe(np, x.dtype)
+    halos = halos_of(plan, fills, blocks, with_halos(blocks, plan), info, is_tracked=False)
+    messages = halos.outgoing((0, 0, 0)).values()
+    cells = sum(piece.size for pieces in messages for piece in pieces)
+    shard, share = " x ".join(str(4096 // n) for n in mesh), 100 * 1024 * cells / x.size
+    row = f"| {shard} | {len(messages)} | {4 * cells / 1e6:.3g} MB | {share:.2g}% |"
+    assert row in (ROOT / "docs/shards.md").read_text()
