@@ -101,7 +101,7 @@ def check_traffic(mesh, axes, job):
             y = function()
         upstream = torch.ones_like(y)
         with traffic() as backward:
-            y.backward(upstream)
+            torch.autograd.grad(y, x, upstream)
         needed = set((blocks or [y.to_local()])[0].abs().flatten().tolist()) - own - {0}
         assert sum(size for _, size in forward["irecv"]) == 4 * len(needed)
         assert len(dict(forward["irecv"])) == len(forward["irecv"])

@@ -124,11 +124,16 @@ def test_dask_takes_any_dtype(dtype):
     assert np.array_equal(y.compute(), pad(x, 1, ["wrap", "edge"])[2:, :-2])
 
 
-def test_dask_needs_no_more_tasks_than_its_own_and_is_lazy():
+def test_dask_is_lazy():
     def never(block):
         raise AssertionError
 
-    x = da.zeros((12, 12, 12), chunks=3).map_blocks(never, dtype=float)
+    x = da.zeros((12, 12, 12), chunks=3).map_blocks(never, dtype=np.dtype(float))
+    assert map_overlap(lambda block: block > 0, x, 1).dtype == bool
+
+
+def test_no_more_tasks_than_the_built_in_map_overlap():
+    x = da.zeros((12, 12, 12), chunks=3)
     ours, theirs = map_overlap(same, x, 1, "circular"), x.map_overlap(same, 1, "periodic")
     assert len(ours.__dask_graph__()) <= len(theirs.__dask_graph__())
 

@@ -70,10 +70,12 @@ class DTensorBackend(TorchBackend):
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         """Cropping a split axis moves the shards' bounds, so only the others can give a view."""
-        shards = Shards(y)
-        if not any(shards.is_split(axis.number) for axis in plan.axes if axis.borders):
-            return y[plan.interior]
-        return _pad(y, plan.reversed(TorchToolkit(y)), {})
+        cropped = [axis for axis in plan.axes if axis.borders]
+        if any(map(Shards(y).is_split, [axis.number for axis in cropped])):
+            return _pad(y, plan.reversed(TorchToolkit(y)), {})
+        for axis in cropped:
+            y = y.narrow(axis.number, axis.before, axis.size)
+        return y
 
     def is_one_block(self, x: Array) -> bool:
         return False
