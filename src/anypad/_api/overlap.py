@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anypad._api import calls
-from anypad._api.requests import Arguments, Subject, fills_of, plan_of, read_overlap
+from anypad._api.requests import Arguments, plan_call, read_overlap
 from anypad._backends import recognise
 from anypad._backends.stencil import Stencil
 from anypad._spec.arguments import read_widths
@@ -60,8 +60,7 @@ def map_overlap(
 
 
 def _map_blocks(stencil: Stencil, x: Array, arguments: Arguments) -> Array:
-    backend, x = recognise(x)
-    shape, kit = backend.shape(x), backend.toolkit(x)
-    request = read_overlap(Subject(shape, backend.dimensions(x), kit), arguments)
-    plan = plan_of(request, kit)
-    return backend.map_blocks(stencil, x, plan, fills_of(backend, x, plan, request.modes, kit))
+    planned = plan_call(x, read_overlap, arguments)
+    assert planned is not None
+    _, plan, fills = planned
+    return recognise(x)[0].map_blocks(stencil, x, plan, fills)

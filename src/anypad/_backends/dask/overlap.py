@@ -16,7 +16,7 @@ from anypad._backends.dask.graph import Layer
 from anypad._backends.dask.private import meta_of
 from anypad._backends.numpy.backend import NUMPY, numpy_toolkit
 from anypad._backends.stencil import Stencil
-from anypad._engines.portable.blocks import Part, cut, parts_of
+from anypad._engines.portable.blocks import Part, cut, parts_of, pieces_of
 from anypad._spec.fills import Fills, distinct_fills, shape_of
 from anypad._spec.plan import Plan
 from anypad._steps.boxes import Blocks, as_index, lengths
@@ -105,12 +105,8 @@ class _Block:
         self, chunk: Array, received: Sequence[dict[int, Array]], operands: Sequence[Any]
     ) -> Array:
         chunk = np.asanyarray(chunk)
-        kit = NUMPY.toolkit(chunk)
         sent = {number: cells for each in received for number, cells in each.items()}
-        pieces = [
-            sent[number] if number in sent else cut(kit, chunk, piece)
-            for number, piece in enumerate(self.halo.pieces)
-        ]
+        pieces = pieces_of(NUMPY.toolkit(chunk), self.halo, chunk, sent)
         result = self.stencil(self._padded(chunk, pieces, operands))
         if result.dtype != self.dtype or result.shape != self.shape:
             raise ValueError(

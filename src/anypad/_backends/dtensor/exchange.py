@@ -96,10 +96,7 @@ class Exchange:
         found: dict[int, Array] = {}
         for owner, cells in self._swap(local, sent, self.incoming, "pieces").items():
             found.update(zip(self.numbers[owner], cells, strict=True))
-        return local.new_empty(0), *[
-            found[number] if number in found else portable.cut(self.kit, local, piece)
-            for number, piece in enumerate(self.halo.pieces)
-        ]
+        return local.new_empty(0), *portable.pieces_of(self.kit, self.halo, local, found)
 
     def _give_back(self, anchor: Array, *gradients: Array) -> Sequence[Array]:
         """The transpose of `_fetch`."""

@@ -20,7 +20,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from anypad._backends.jax import private
 from anypad._backends.jax.toolkit import toolkit_of
 from anypad._backends.stencil import Stencil
-from anypad._engines.portable.blocks import Part, cut, parts_of
+from anypad._engines.portable.blocks import Part, cut, parts_of, pieces_of
 from anypad._spec.fills import Fills, distinct_fills
 from anypad._spec.plan import Plan
 from anypad._steps.boxes import Blocks, lengths
@@ -137,13 +137,11 @@ def _padded_block(shards: Shards, halos: Halos, block: Array, *operands: Array) 
     def make(halo: Halo) -> Array:
         found: dict[int, Array] = {}
         for offset, numbers in halo.by_offset.items():
-            pieces = [halo.pieces[number] for number in numbers]
             if any(offset):
+                pieces = [halo.pieces[number] for number in numbers]
                 cells = _unpacked(received[round_of(pieces)], pieces)
-            else:
-                cells = [cut(kit, block, piece) for piece in pieces]
-            found.update(zip(numbers, cells, strict=True))
-        ordered = [found[number] for number in range(len(found))]
+                found.update(zip(numbers, cells, strict=True))
+        ordered = pieces_of(kit, halo, block, found)
         return _assemble(parts_of(kit, halo, ordered, operands, _assemble), lengths(halo.box))
 
     return branch([halos.halo(index) for index in indices], make)

@@ -1,6 +1,6 @@
 """Makes one block's box from its pieces, and the transpose of that. It moves no piece itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from anypad._engines.portable import cells
@@ -25,6 +25,14 @@ def cut(kit: Toolkit, block: Array, piece: Piece) -> Array:
         return found
     row = share.mode.summarise(kit, found, share.axis)
     return kit.cast(row if share.weight == 1 else row * share.weight, kit.dtype)
+
+
+def pieces_of(kit: Toolkit, halo: Halo, block: Array, received: Mapping[int, Array]) -> list[Array]:
+    """The cells of each piece: those that were received, by number, and the block's own."""
+    return [
+        received[number] if number in received else cut(kit, block, piece)
+        for number, piece in enumerate(halo.pieces)
+    ]
 
 
 def uncut(kit: Toolkit, gradient: Array, piece: Piece) -> Part:
