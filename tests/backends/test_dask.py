@@ -190,3 +190,15 @@ def test_a_cluster_of_two_processes(client):
     assert_same(padded, pad(x, widths, modes))
     assert_close(sums, pad_adjoint(padded, widths, modes))
     assert len(client.nthreads()) == 2
+
+
+@pytest.mark.parametrize(
+    ("size", "chunks"),
+    [(70, (20, 20, 20, 10)), (80, (20,) * 4), (100, (20,) * 5), (103, (20,) * 5 + (3,))],
+)
+@pytest.mark.parametrize("mode", ["constant", "circular", "mean"])
+def test_a_border_tops_up_a_short_last_chunk(size, chunks, mode):
+    x = np.arange(65.0)
+    y = pad(da.from_array(x, 20), (0, size - 65), mode)
+    assert y.chunks == (chunks,)
+    assert_same(y, pad(x, (0, size - 65), mode))

@@ -83,8 +83,12 @@ class OnDask(Functional):
         for axis, (length, usual) in enumerate(zip(shape, self.usual, strict=True)):
             if length != beside.shape[axis] or (step and axis == step.axis):
                 others = resized(tuple(chunks), axis, self.x.chunks[axis])
-                chunks[axis] = new_chunks(
-                    others, axis, length, usual, beside.dtype.itemsize, is_after
+                # What a short last chunk lacks is made apart, so that `join` can top it up.
+                is_next = step is not None and step.box[axis][0] == self.x.shape[axis]
+                room = usual - beside.chunks[axis][-1] if is_next and 2 * length > usual else 0
+                head = (room,) if 0 < room < min(length, usual) else ()
+                chunks[axis] = head + new_chunks(
+                    others, axis, length - sum(head), usual, beside.dtype.itemsize, is_after
                 )
         return chunks
 
@@ -144,7 +148,7 @@ class OnDask(Functional):
     def join(
         self, before: list[Array], middle: list[Array], after: list[Array], axis: int
     ) -> Array:
-        """A border of up to half a chunk joins the chunk at the edge."""
+        """A border of up to half a chunk joins the edge chunk. Any tops up a short last one."""
         everything = [*before, *middle, *after]
         parts = [part for part in everything if part.shape[axis]] or everything[:1]
         core = middle[0] if middle and middle[0].shape[axis] else None
@@ -161,6 +165,8 @@ class OnDask(Functional):
             beside = [p for p in (previous, part) if p is not core and p is not None]
             joins = len(beside) == 1 and previous is not None
             joins = joins and 2 * beside[0].shape[axis] <= self.usual[axis]
+            if core is not None and previous is core:
+                joins = joins or core.chunks[axis][-1] + part.chunks[axis][0] <= self.usual[axis]
             aligned = part.rechunk(resized(model.chunks, axis, part.chunks[axis]))
             for number in range(part.numblocks[axis]):
                 if not (joins and number == 0):
