@@ -1,15 +1,14 @@
-"""Dimension names and coordinates."""
+"""DataArrays: names of dimensions, batches and reads. tests/labels has their coordinates."""
 
 import dask.array as da
 import numpy as np
-import pandas as pd
 import pytest
 import xarray as xr
 from jobs import distinct
 from libraries import assert_same
 from xarray.core import indexing
 
-from anypad import Constant, Dirichlet, Pole, pad, pad_adjoint, pad_batch, pad_to, unpad
+from anypad import Dirichlet, Pole, pad, pad_adjoint, pad_batch, pad_to
 
 VALUES = distinct((2, 3, 4))
 
@@ -40,61 +39,8 @@ def test_names_go_wherever_an_axis_does(globe):
         assert (padded.name, padded.attrs, padded.dims) == (globe.name, globe.attrs, globe.dims)
 
 
-def test_even_coordinates_continue_and_others_are_dropped(globe):
-    padded = pad(globe, {"lon": (1, 2)}, "circular")
-    assert padded.lon.values.tolist() == [-90, 0, 90, 180, 270, 360, 450]
-    assert set(padded.coords) == {"level", "lat", "lon", "run"}
-    assert padded.sel(lon=360, level=500, lat=0) == VALUES[1, 1, 0]
-    assert pad(globe, {"lat": 1}).lat.attrs == globe.lat.attrs
-    inner = globe.drop_vars(["zone", "height"])
-    xr.testing.assert_identical(unpad(padded, {"lon": (1, 2)}), inner)
-    xr.testing.assert_identical(pad_adjoint(padded, {"lon": (1, 2)}), inner)
-
-
 def test_cropping_keeps_every_coordinate(globe):
     xr.testing.assert_identical(pad(globe, {"lon": (-1, 0)}), globe.isel(lon=slice(1, None)))
-
-
-@pytest.mark.parametrize(
-    "whole",
-    [
-        np.arange(-1, 5),
-        np.arange(10, -2, -2),
-        np.arange(1, 7, dtype="uint8"),
-        np.arange(6) * np.timedelta64(90, "m"),
-        pd.date_range("2024-02-27", periods=6),
-        pd.date_range("2024-03-30 23:00", periods=6, freq="h", tz="Europe/Paris"),
-        pd.date_range("2024-03-30 23:00", periods=6, freq="h", tz="Asia/Tokyo", unit="ns"),
-    ],
-)
-def test_numbers_and_times_continue(whole):
-    padded = pad(xr.DataArray(np.ones(3), {"t": whole[1:4]}), (1, 2))
-    xr.testing.assert_identical(padded.t, xr.DataArray(np.ones(6), {"t": whole}).t)
-
-
-def test_a_grid_in_single_precision_is_even():
-    grid = np.arange(0, 360, 0.1).astype("float32")
-    padded = pad(xr.DataArray(grid, {"lon": grid}), 1)
-    assert_same(padded.lon[1:-1], grid)
-    np.testing.assert_allclose(padded.lon[[0, -1]], [-0.1, 360], rtol=1e-6)
-
-
-def test_a_narrow_coordinate_does_not_wrap():
-    x = xr.DataArray([1, 1], {"t": np.array([0, 200], "uint8")})
-    assert pad(x, 1).t.values.tolist() == [-200, 0, 200, 400]
-
-
-@pytest.mark.parametrize(
-    "labels",
-    [
-        *([1, 2, 4], [5], list("abc"), np.array([0, 1, 3, 4], "float32") + 2451545),
-        *[pd.date_range("2021", periods=3, freq=freq) for freq in ("MS", "YS", "YE")],
-        np.array(["2262-04-10", "2262-04-11"], "M8[ns]"),  # The next day does not fit.
-        np.array([2**63, 2**63 + 1], "uint64"),
-    ],
-)
-def test_uneven_coordinates_are_dropped(labels):
-    assert not pad(xr.DataArray(np.ones(len(labels)), {"t": labels}), 1).coords
 
 
 def test_a_fill_is_matched_by_its_dimensions(globe):
@@ -154,16 +100,3 @@ def test_an_unknown_name_is_an_error(globe):
     ):
         with pytest.raises(ValueError, match="'x', but the dimensions are"):
             call()
-    with pytest.raises(TypeError, match="each of its DataArrays"):
-        pad(globe.to_dataset(), 1)
-
-
-def test_a_labelled_sign_or_fill_follows_its_labels():
-    coords = {"name": ["t", "u", "v"], "lat": [-45, 45], "lon": [0, 90, 180, 270]}
-    fields = xr.DataArray(np.ones((3, 2, 4)), coords)
-    signs = xr.DataArray([-1, -1, 1], {"name": ["u", "v", "t"]})
-    assert pad(fields, {"lat": 1}, Pole("lon", sign=signs))[:, 0, 0].values.tolist() == [1, -1, -1]
-    for latitudes in ([45, -45], [135, 45, -45, -135]):
-        profile = xr.DataArray(latitudes, {"lat": latitudes})
-        padded = pad(fields, {"lat": 1, "lon": 1}, {"lat": "edge", "lon": Constant(profile)})
-        assert padded.sel(name="t", lat=[-45, 45], lon=360).values.tolist() == [-45, 45]

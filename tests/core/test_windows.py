@@ -102,7 +102,6 @@ def test_axes_and_out(mutable):
         (lambda: window(Store(A), 0, 1, out=torch.ones(1)), TypeError, "NumPy"),
         (lambda: window(Store(np.ma.array(A, mask=[1, 0, 0])), 0, 2), TypeError, "mask"),
         (lambda: window({}, 0, 1), TypeError, "asarray"),
-        (lambda: window(xr.Dataset(), 0, 1), TypeError, "Dataset"),
         (lambda: pad(Store(A), 1), TypeError, "window"),
     ],
 )

@@ -31,6 +31,10 @@ _random = random.Random(0).random
 def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) -> Any:
     backend, x = recognise(x)
     signature: Any = backend.signature(x)
+    if signature is None and backend.has_variables:
+        from anypad._api import datasets
+
+        return datasets.run(read, x, arguments, out)
     if signature is None and out is None:
         found = backend.shortcut(x, plan_call, read, arguments)
         if found is not None:

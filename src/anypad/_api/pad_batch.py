@@ -78,6 +78,9 @@ def pad_batch(
     }
     widest = {axis: (0, int(is_padded.get(axis, True))) for axis in named}
     modes = read_modes(dimensions, widest, mode, value, by_dict=False)
+    if dimensions.names and len(largest) > 1:
+        are_whole = [a for a in named if axes is None and min(lengths[a]) == targets[a]]
+        backend.check_labels(items, [a for a in range(len(largest)) if a not in named] + are_whole)
     fill = _only_constant(modes)
     batch = None
     if fill is not None and kit.info.kind != "other":

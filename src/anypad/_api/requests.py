@@ -119,7 +119,7 @@ def fills_of(
     def read(fill: Any) -> Any:
         return read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
 
-    return read_fills(plan, modes, read, check_factor)
+    return read_fills(plan, backend.aligned(x, plan, modes), read, check_factor)
 
 
 def check_factor(mode: Mode, factor: Any) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from anypad._api import calls
 from anypad._api.requests import Arguments, Request, Subject, prepare
-from anypad._backends import recognise_stored
+from anypad._backends import recognise_stored, reentry
 from anypad._spec.arguments import named_axes, per_named_axis, read_modes
 from anypad._spec.modes.names import Modes
 from anypad._symbolic import holds_now
@@ -57,6 +57,9 @@ def window(
         backend, stored = found
         return prepare(_read_window, backend, stored, arguments, out)(stored, out)
     return calls.run(_read_window, x, arguments, out)
+
+
+reentry.FUNCTIONS.update(window=window)
 
 
 def _read_window(subject: Subject, arguments: Arguments) -> Request:

@@ -49,7 +49,9 @@ def recognise(x: Any) -> tuple[Backend, Array]:
         # A variable that is read lazily from a file may be read again at each use of `data`.
         return _xarray_backend(), x.copy(deep=False, data=x.data)
     if _is_instance(x, "xarray", "Dataset"):
-        raise TypeError("cannot pad a Dataset. Pad each of its DataArrays")
+        from anypad._backends.xarray.dataset import DATASET
+
+        return DATASET, x
     if array_api_compat.is_array_api_obj(x):
         return ARRAY_API, x
     advice = (
@@ -71,7 +73,7 @@ def recognise_stored(x: Any) -> tuple[Backend, Array] | None:
         from anypad._backends.xarray.backend import UnreadBackend
         from anypad._backends.xarray.private import is_unread
 
-        return (UnreadBackend(recognise), x) if is_unread(x) else None
+        return (UnreadBackend(recognise), x) if is_unread(x.variable) else None
     libraries = [("torch", "Tensor"), ("jax", "Array"), ("dask.array", "Array")]
     if any(_is_instance(x, *library) for library in libraries) or not is_stored(x):
         return None

@@ -1,6 +1,6 @@
 """The backend of any array-API library, and what every other backend starts from."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import array_api_compat
@@ -10,7 +10,7 @@ from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._engines.portable.functional import Functional
 from anypad._layout import Layout
-from anypad._spec.arguments import Dimensions
+from anypad._spec.arguments import Dimensions, SideModes
 from anypad._spec.fills import Fills, check_kind, read_values
 from anypad._spec.plan import Plan
 from anypad._toolkit import DType, Toolkit, describe
@@ -22,6 +22,8 @@ Call: TypeAlias = Callable[[Array, Array], Array]
 
 
 class Backend:
+    has_variables = False  # True for a collection of arrays, each of which takes part of a call.
+
     def signature(self, x: Array) -> Hashable | None:
         """All that a prepared call depends on, or None if it must not be cached.
 
@@ -75,6 +77,12 @@ class Backend:
     def toolkit(self, x: Array) -> Toolkit:
         xp = array_api_compat.array_namespace(x)
         return Toolkit(xp, x.dtype, describe(xp, x.dtype), self.device(x), x.ndim)
+
+    def aligned(
+        self, x: Array, plan: Plan, modes: Mapping[int, SideModes]
+    ) -> Mapping[int, SideModes]:
+        """The modes, with any labelled operands in the order of the array's labels."""
+        return modes
 
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
         """A fill that is not a Python number, in the library, device and dtype of `x`."""
@@ -155,6 +163,9 @@ class Backend:
     def unify(self, items: list[Array]) -> list[Array]:
         """The items of a batch, in the terms of the first, such as its unit."""
         return items
+
+    def check_labels(self, items: Sequence[Array], axes: Sequence[int]) -> None:
+        """Raises if the items of a batch have different labels along one of these axes."""
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         """The items, each padded to one shape, along a new first axis."""

@@ -1,4 +1,4 @@
-"""The way back into the public functions, for operators that a compiled program calls.
+"""The way back into the public functions, for compiled programs and for xarray's labels.
 
 Their caches serve sizes that change at each call. They lie above the backends, so they put
 themselves here when they are imported.

@@ -215,7 +215,7 @@ def fill_spans(
         )
     spans: list[tuple[Span | None, bool]] = [(None, False)] * (rank - len(shape))
     for axis, length in zip(plan.axes[len(spans) :], shape, strict=True):
-        choices = [] if holds_now(length == 1) else _fitting_spans(axis, border, plan)
+        choices = [] if holds_now(length == 1) else fitting_spans(axis, border, plan)
         fits = [c for c in choices if holds_now(c[0][1] - c[0][0] == length)][:1]
         if not (fits or holds_now(length == 1)):
             lengths = " or ".join(dict.fromkeys(["1", *[f"{b - a}" for (a, b), _ in choices]]))
@@ -228,7 +228,7 @@ def fill_spans(
     return spans
 
 
-def _fitting_spans(axis: Axis, border: Border, plan: Plan) -> list[tuple[Span, bool]]:
+def fitting_spans(axis: Axis, border: Border, plan: Plan) -> list[tuple[Span, bool]]:
     """The spans that a fill of `border` may have on one axis. The first of its length counts."""
     if isinstance(border.mode, FaceGrid) and axis.number in border.mode.plane:
         return []

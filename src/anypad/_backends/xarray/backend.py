@@ -1,6 +1,6 @@
 """xarray's DataArray: its data goes to that library's backend, and its labels follow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import xarray as xr
@@ -9,19 +9,25 @@ from anypad._backends.base import Backend, Call
 from anypad._backends.numpy.stored import STORED, Stored
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
-from anypad._backends.xarray.labels import aligned, labelled
-from anypad._spec.arguments import Dimensions
+from anypad._backends.xarray.batches import BATCH, check_same_labels, stacked
+from anypad._backends.xarray.encoding import for_any_shape, warn_if_unpackable
+from anypad._backends.xarray.globe import warn_of_contradictions
+from anypad._backends.xarray.labels import padded_labels
+from anypad._backends.xarray.operands import aligned
+from anypad._spec.arguments import Dimensions, SideModes
 from anypad._spec.fills import Fills
+from anypad._spec.named import paddings_of
 from anypad._spec.plan import Plan
-from anypad._toolkit import Toolkit
+from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array, Shape, type_name
-
-_BATCH = "batch"
 
 
 class XarrayBackend(Backend):
-    def __init__(self, recognise: Callable[[Any], tuple[Backend, Array]]) -> None:
-        self._recognise = recognise
+    def __init__(
+        self, recognise: Callable[[Any], tuple[Backend, Array]], *, keeps_labels: bool = True
+    ) -> None:
+        """A Dataset continues its labels once, and not with each variable."""
+        self._recognise, self._keeps_labels = recognise, keeps_labels
 
     def _inner(self, x: Array) -> Backend:
         return self._recognise(x.data)[0]
@@ -41,11 +47,16 @@ class XarrayBackend(Backend):
     def toolkit(self, x: Array) -> Toolkit:
         return self._inner(x).toolkit(self._data(x))
 
+    def aligned(
+        self, x: Array, plan: Plan, modes: Mapping[int, SideModes]
+    ) -> Mapping[int, SideModes]:
+        return aligned(x, plan, modes)
+
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
         if isinstance(fill, xr.DataArray):
             if not set(fill.dims) <= set(x.dims):
                 raise ValueError(f"the fill has dimensions {fill.dims}, but the array has {x.dims}")
-            cells = aligned(fill, x).variable.set_dims(x.dims)
+            cells = fill.variable.set_dims(x.dims)
             fill = cells.data if x.chunks is not None else cells.compute().data
         return self._inner(x).adopt_fill(fill, self._data(x), kit)
 
@@ -53,11 +64,26 @@ class XarrayBackend(Backend):
         if out is not None:
             raise self.immutable("out=", x)
         pad = self._inner(x).prepare_pad(self._data(x), plan, fills, None)
-        return lambda x, _: labelled(x, pad(self._data(x), None), plan)
+        constants = [fills[*b.key, "value"] for b in plan.borders if not b.mode.reads_data]
+        warn_if_unpackable(x.name, [*filter(is_number, constants)], x.encoding)
+        return lambda x, _: self._labelled(x, pad(self._data(x), None), plan)
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
         adjoint = self._inner(y).prepare_adjoint(y.data, plan, factors)
-        return lambda y, _: labelled(y, adjoint(y.data, None), plan.reversed(self.toolkit(y)))
+        return lambda y, _: self._labelled(y, adjoint(y.data, None), plan.reversed(self.toolkit(y)))
+
+    def unpad(self, y: Array, plan: Plan) -> Array:
+        return self._labelled(y, y.variable[plan.interior].data, plan.reversed(self.toolkit(y)))
+
+    def _labelled(self, x: Array, data: Array, plan: Plan) -> Array:
+        coordinates = None
+        if self._keeps_labels and x.coords:
+            paddings = paddings_of(x.dims, plan)
+            warn_of_contradictions(x.coords.variables, paddings)
+            coordinates = padded_labels(x, paddings).coords
+        y = xr.DataArray(data, coordinates, x.dims, attrs=dict(x.attrs))
+        y.name, y.encoding = x.name, for_any_shape(x.encoding)
+        return y
 
     def is_one_block(self, x: Array) -> bool:
         return False
@@ -71,30 +97,18 @@ class XarrayBackend(Backend):
         coordinates = x.drop_vars(stale).coords
         return xr.DataArray(data, coordinates, x.dims, attrs=x.attrs).rename(x.name)
 
+    def check_labels(self, items: Sequence[Array], axes: Sequence[int]) -> None:
+        check_same_labels(items, [items[0].dims[axis] for axis in axes])
+
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
-        """The batch keeps the name, attributes and coordinates that all its items share."""
         if len({self._inner(x) for x in items}) > 1:
             kinds = sorted({type_name(x.data) for x in items})
             raise TypeError(f"the items hold {' and '.join(kinds)}. Give them all one kind of data")
-        first, *others = padded = self.pad_each(items, plans, fills)
-        if _BATCH in first.dims:
-            raise ValueError(f"the new dimension is named {_BATCH!r}, so an item's cannot be")
-        shared = {
-            name: coordinate.variable
-            for name, coordinate in first.coords.items()
-            if all(
-                name in x.coords and x[name].variable.equals(coordinate.variable) for x in others
-            )
-        }
-        batch = xr.Variable.concat(
-            [x.variable for x in padded], _BATCH, combine_attrs="drop_conflicts"
-        )
-        name = first.name if all(x.name == first.name for x in others) else None
-        return xr.DataArray(batch, shared).rename(name)
+        return stacked(self.pad_each(items, plans, fills))
 
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
         mask = self._inner(items[0]).mask([x.data for x in items], slots, named)
-        return xr.DataArray(mask, dims=(_BATCH, *items[0].dims))
+        return xr.DataArray(mask, dims=(BATCH, *items[0].dims))
 
 
 class UnreadBackend(XarrayBackend):

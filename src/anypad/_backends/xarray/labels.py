@@ -1,92 +1,204 @@
-"""Carries a DataArray's name, attributes and coordinates over to its padded data."""
+"""Continues the coordinates of a DataArray or a Dataset through its padding.
+
+No label is lost. Outside the data, a coordinate of one dimension follows the first rule that fits:
+round the globe, over the pole, or its own even steps. One of more dimensions moves as the data
+does. Cell bounds follow their coordinate. Whatever no rule gives is a missing value.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from anypad._spec.plan import Axis, Plan
-from anypad._types import Array
+from anypad._backends import reentry
+from anypad._backends.xarray import globe, series
+from anypad._backends.xarray.encoding import FIRST_DTYPE, for_any_shape, relabelled, restored
+from anypad._backends.xarray.private import is_unread
+from anypad._spec.modes.base import Mode
+from anypad._spec.named import Padding, Paddings, as_window, for_labels, for_variable, has_fills
+from anypad._types import Array, Span
+
+Labelled = xr.DataArray | xr.Dataset
+Variables = Mapping[Hashable, xr.Variable]
 
 
-def labelled(x: xr.DataArray, data: Array, plan: Plan) -> xr.DataArray:
-    axes = dict(zip(x.dims, plan.axes, strict=True))
-    grown = [name for name, axis in axes.items() if axis.borders]
-    crops = {name: slice(*axis.span) for name, axis in axes.items() if name not in grown}
-    kept = (
-        x.coords.to_dataset().drop_dims(grown, errors="ignore").isel(crops, missing_dims="ignore")
-    )
-    y = xr.DataArray(data, kept.coords, x.dims, attrs=dict(x.attrs)).rename(x.name)
-    for name, old in x.coords.items():
-        if old.ndim == 1 and old.dims[0] in grown:
-            try:
-                new = _continued_labels(old, axes[old.dims[0]])
-            except OverflowError:  # Times raise since NumPy 2.5. All else wraps round.
-                continue
-            if new is not None:
-                y.coords[name] = old.dims, new, old.attrs
-    return y
+def bounds_of(x: Labelled) -> dict[Hashable, Hashable]:
+    """The name of each variable of cell bounds, with that of its coordinate."""
+    variables: Variables = x.variables if isinstance(x, xr.Dataset) else {}
+    found = {}
+    for name, labels in variables.items():
+        notes = labels.encoding | labels.attrs
+        given = [notes[key] for key in ("bounds", "climatology") if isinstance(notes.get(key), str)]
+        usual = [f"{name}_bnds", f"{name}_bounds"] if name in x.coords else []
+        for other in given + usual:
+            dims = variables[other].dims if other in variables else ()
+            if len(dims) == labels.ndim + 1 and set(labels.dims) < set(dims):
+                found[other] = name
+    return found
 
 
-def _continued_labels(old: xr.DataArray, axis: Axis) -> Array | None:
-    index = old.to_index() if old.dtype.kind in "MO" else None
-    if getattr(index, "tz", None) is None:
-        return _continued(old.to_numpy(), axis)
-    assert isinstance(index, pd.DatetimeIndex)
-    # NumPy has no zones. The calendar is the local one, and the steps are even in UTC.
-    is_calendar = len(index) > 1 and _follows_calendar(index.tz_localize(None).to_numpy())
-    times = None if is_calendar else _continued(index.tz_convert(None).to_numpy(), axis)
-    return None if times is None else pd.DatetimeIndex(times, tz="UTC").tz_convert(index.tz)
+def padded_labels(x: Labelled, paddings: Paddings) -> xr.Dataset:
+    """The coordinates of `x`, and any cell bounds among its data variables, after the padding."""
+    bounds = bounds_of(x)
+    old = x.coords.to_dataset()
+    if isinstance(x, xr.Dataset):
+        names = [name for name in [*bounds, *bounds.values()] if name not in old.variables]
+        old = old.assign({name: x.variables[name] for name in names})
+    paddings = {name: padding for name, padding in paddings.items() if any(padding.widths)}
+    widened = {d for v in old.variables.values() if FIRST_DTYPE in v.encoding for d in v.dims}
+    remade = {name for name, padding in paddings.items() if padding.borders or name in widened}
+    crops = {name: slice(*p.inner) for name, p in paddings.items() if name not in remade}
+    new = old.drop_dims(remade, errors="ignore").isel(crops, missing_dims="ignore").copy()
+    for labels in new.variables.values():
+        if crops.keys() & labels.dims:
+            labels.encoding = for_any_shape(labels.encoding)
+
+    changed: dict[Hashable, xr.Variable] = {}
+    for name, labels in old.variables.items():
+        if name in new.variables or isinstance(_index_of(old, name), pd.MultiIndex):
+            continue
+        centres = bounds.get(name, name)
+        if old.variables[centres].ndim == 1 and old.variables[centres].dims[0] in paddings:
+            padding = paddings[old.variables[centres].dims[0]]
+            changed[name] = continued(centres, old.variables[centres], padding, labels)
+        else:
+            changed[name] = carried(labels, paddings)
+    coordinates = {name: labels for name, labels in changed.items() if name in old.coords}
+    new = _with_indexes(new.assign_coords(xr.Coordinates(coordinates, indexes={})), old)
+    others = {name: labels for name, labels in changed.items() if name not in old.coords}
+    return new.assign(others) if others else new
 
 
-def _continued(values: np.ndarray, axis: Axis) -> np.ndarray | None:
-    """Evenly spaced numbers or times, carried on through the padding. None for anything else."""
-    is_time = values.dtype.kind in "mM" or (len(values) and hasattr(values[0], "timetuple"))
-    if len(values) < 2 or not (is_time or values.dtype.kind in "iuf"):
-        return None
-    exact = values if is_time else values.astype(values.dtype.kind.replace("u", "i") + "8")
-    count = np.arange(len(values))
-    if values.dtype.kind == "f":
-        step = (exact[-1] - exact[0]) / count[-1]
-        # Grids are often computed by repeated sums, or in single precision.
-        slack = max(4 * np.finfo(values.dtype).eps * np.abs(exact).max(), 1e-4 * abs(step))
-        is_even = np.abs(exact[0] + step * count - exact) <= min(slack, abs(step) / 20)
+def _index_of(labels: xr.Dataset, name: Hashable) -> Any:
+    """The pandas index that is named as a dimension. A level of a MultiIndex has none."""
+    return getattr(labels.xindexes.get(name), "index", None) if name in labels.dims else None
+
+
+def _with_indexes(new: xr.Dataset, old: xr.Dataset) -> xr.Dataset:
+    for index, members in old.xindexes.group_by_index():
+        if any(name in new.xindexes for name in members):
+            continue
+        stacked = [name for name in members if isinstance(_index_of(old, name), pd.MultiIndex)]
+        names = [name for name in members if name not in stacked]
+        if stacked:
+            notes = {name: (new[name].attrs, new[name].encoding) for name in names}
+            new = new.set_xindex(names)
+            for name in names:
+                new[name].attrs, new[name].encoding = notes[name]
+        elif len(names) == 1 and new.variables[names[0]].ndim == 1:
+            new = new.set_xindex(names)
+        else:
+            with contextlib.suppress(NotImplementedError, ValueError):  # The labels stay.
+                new = new.set_xindex(names, type(index))
+    return new
+
+
+def carried(labels: xr.Variable, paddings: Paddings) -> xr.Variable:
+    """Labels that move as the data does, but with no sign or factor."""
+    missing = labels.dtype.type("NaT") if labels.dtype.kind in "mM" else np.nan
+    own = for_labels(paddings, labels.dims, missing)
+    is_widened = has_fills(own) and labels.dtype.kind not in "fcmM"
+    source = labels.astype(_with_missing(labels)) if is_widened else labels
+    added, pairs, modes = for_variable(own, labels.dims)
+    if added:
+        source = source.set_dims(dict.fromkeys(added, 2) | dict(source.sizes))
+    cells = source if is_unread(source) else source.data
+    moved = reentry.FUNCTIONS["window"](cells, **as_window(source.shape, pairs, modes))
+    return restored(relabelled(labels, moved[(0,) * len(added)], notes_dtype=is_widened))
+
+
+def _with_missing(labels: Any) -> type:
+    """The dtype that holds these labels and NaN."""
+    if labels.dtype.kind not in "iu":
+        return object
+    is_seen = labels.dtype.itemsize == 8 and labels.size and not getattr(labels, "chunks", None)
+    return object if is_seen and np.abs(np.asarray(labels, float)).max() >= 2**53 else float
+
+
+class _Rule(NamedTuple):
+    """How one side continues a coordinate, or one column of its bounds."""
+
+    apply: Callable[[Array], Array | None]
+    mirrors: bool = False  # If so, a cell's lower bound becomes its upper one.
+
+
+def continued(
+    name: Hashable, centres: xr.Variable, padding: Padding, labels: xr.Variable
+) -> xr.Variable:
+    """`labels` is the coordinate of one dimension itself, `centres`, or else its bounds."""
+    rules = [_rule(name, centres, padding, span, mode) for span, mode in padding.borders]
+    if labels.ndim == 1:
+        new = _joined(_values(labels), [rule.apply(_values(labels)) for rule in rules], padding)
     else:
-        step = exact[1] - exact[0]
-        is_even = (np.diff(exact) == step).all() & (exact == values)
-    if not is_even.all() or _follows_calendar(values):
-        return None
-    (start, stop), (first, last) = axis.span, axis.inner
-    before = exact[0] + step * np.arange(start, first)
-    after = exact[-1] + step * (np.arange(last, stop) - count[-1])
-    if exact.dtype.kind in "imM":  # These overflow silently.
-        origin, pitch = (int(np.array(n).astype(np.int64)) for n in (exact[0] + 0 * step, step))
-        if max(abs(origin + pitch * start), abs(origin + pitch * (stop - 1))) >= 2**63:
-            return None
-    whole = np.concatenate([before, exact[max(first, 0) : max(last, 0)], after])
-    narrow = whole.astype(values.dtype)
-    return whole if values.dtype.kind in "iu" and (narrow != whole).any() else narrow
+        is_turned = labels.dims[0] != centres.dims[0]
+        columns = labels.values if is_turned else labels.values.T
+        sides = [[*map(r.apply, columns[::-1] if r.mirrors else columns)] for r in rules]
+        joined = [_joined(c, [side[i] for side in sides], padding) for i, c in enumerate(columns)]
+        new = np.stack(joined, axis=int(not is_turned))
+    is_widened = new.dtype != labels.dtype or (new.dtype == object and pd.isna(new).any())
+    return restored(relabelled(labels, new, notes_dtype=is_widened))
 
 
-def _follows_calendar(values: np.ndarray) -> bool:
-    """A few months or years may be equally long by chance, and the next is not."""
-    if values.dtype.kind != "M":
-        return False
-    months = values.astype("M8[M]")
-    starts, ends = values - months, months + np.timedelta64(1, "M") - values
-    return bool((starts == starts[0]).all() or (ends == ends[0]).all())
+def _values(labels: xr.Variable) -> Array:
+    """A NumPy array, or an index of pandas for its own dtypes, such as times with a zone."""
+    if isinstance(labels.dtype, np.dtype) and labels.dtype != object:
+        return labels.values
+    index = labels.to_index()
+    is_own = isinstance(index, (pd.DatetimeIndex, pd.PeriodIndex, pd.IntervalIndex))
+    return index if is_own or isinstance(index, pd.CategoricalIndex) else labels.values
 
 
-def aligned(fill: xr.DataArray, x: xr.DataArray) -> xr.DataArray:
-    """A fill that holds the array's labels in another order, put in the array's order."""
-    for dimension in fill.dims:
-        own, wanted = fill.indexes.get(dimension), x.indexes.get(dimension)
-        if own is None or wanted is None or not (own.is_unique and wanted.is_unique):
-            continue
-        places = own.get_indexer(wanted)
-        if (places < 0).any():
-            continue
-        if len(own) == len(wanted):
-            fill = fill.isel({dimension: places})
-        elif len(places) > 1 and (np.diff(places) == -1).all():  # It has the padded length.
-            fill = fill.isel({dimension: slice(None, None, -1)})
-    return fill
+def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mode: Mode) -> _Rule:
+    positions, values = np.arange(*span), _values(centres)
+    even, kind = series.continued(values, positions), globe.kind_of(name, centres)
+
+    def sources(column: np.ndarray) -> np.ndarray:
+        wide = column.astype(np.int64) if column.dtype.kind in "iu" else column
+        return carried(
+            xr.Variable(centres.dims, wide), {centres.dims[0]: padding.over(span)}
+        ).values
+
+    # Even labels of a part of the globe stay even: a channel may be periodic too.
+    if kind == "longitude" and mode.is_periodic:
+        turns = globe.full_turn(centres) * (positions // padding.size)
+        if even is None or abs(globe.cells_short_of_turn(centres) - 1) < 0.5:
+            return _Rule(lambda column: sources(column) + turns)
+    if kind == "latitude" and mode.pole_is_on_grid is not None:
+        is_after, turn = span[0] >= 0, globe.full_turn(centres)
+        twice_pole = (turn // 2 if isinstance(turn, int) else turn / 2) * (1 if is_after else -1)
+        if even is None or globe.fits_pole(centres, is_after, mode.pole_is_on_grid):
+            return _Rule(lambda column: twice_pole - sources(column), mirrors=True)
+
+    def evenly(column: Array) -> Array | None:
+        found = None if even is None else series.continued(column, positions)
+        if found is None and even is not None and {column.dtype.kind, even.dtype.kind} <= {*"iuf"}:
+            return even + np.median(column - values.astype(float))  # Bounds stop at a pole.
+        return found
+
+    return _Rule(evenly)
+
+
+def _joined(values: Array, sides: list[Array | None], padding: Padding) -> Array:
+    """The labels inside the data, with those of each side. A side that is None is missing."""
+    inner = values[slice(*padding.inner)]
+    if isinstance(values, np.ndarray) and any(side is None for side in sides):
+        inner = inner if values.dtype.kind in "fcmM" else inner.astype(_with_missing(values))
+    parts = [inner]
+    for ((start, stop), _), side in zip(padding.borders, sides, strict=True):
+        part = _missing(inner, stop - start) if side is None else side
+        parts.insert(0 if start < 0 else len(parts), part)
+    if isinstance(values, pd.Index):
+        return parts[0].append(parts[1:])
+    if values.dtype == np.uint64:  # Beside signed integers, these would become floats.
+        parts = [p.astype(np.int64) if sides and p.dtype == np.uint64 else p for p in parts]
+    whole = np.concatenate(parts)
+    return whole.astype(values.dtype) if values.dtype.kind == "f" else whole
+
+
+def _missing(like: Array, count: int) -> Array:
+    if isinstance(like, pd.Index):
+        return pd.Index(like.array.take([-1] * count, allow_fill=True))
+    return np.full(count, "NaT" if like.dtype.kind in "mM" else np.nan, like.dtype)

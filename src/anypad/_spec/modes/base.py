@@ -70,6 +70,11 @@ class Mode:
         return False
 
     @property
+    def pole_is_on_grid(self) -> bool | None:
+        """If a pole lies on its side, whether the edge cell lies on it. Else None."""
+        return None
+
+    @property
     def has_complex_weights(self) -> bool:
         return False
 
@@ -121,6 +126,17 @@ class Mode:
 
     def simplified(self) -> "Mode":
         """A mode that does the same with less work, if there is one."""
+        return self
+
+    def plain_copy(self, missing: Any) -> "Mode | None":
+        """The mode that copies the cells that this one copies, but with no sign or factor.
+
+        Cells that are no copies get `missing`. It is None if none of them is a copy.
+        """
+        return self if self.only_copies and self.reads_data else None
+
+    def within(self, axes: Sequence[AxisName]) -> Self:
+        """The mode for an array that has only these axes."""
         return self
 
     def widest_border(self, size: int) -> int | None:
@@ -184,6 +200,9 @@ class Scaled(Map):
 
     def cycle(self, size: int) -> Cycle:
         raise NotImplementedError
+
+    def plain_copy(self, missing: Any) -> Mode:
+        return self.without_fills().with_operands({str(self.factor_field): 1}).simplified()
 
     def cells_per_crossing(self, size: int) -> int | None:
         """None if no border is wide enough to cross a second edge."""

@@ -158,6 +158,14 @@ class FaceGrid(Mode):
     def wraps(self) -> bool:
         return True
 
+    def plain_copy(self, missing: Any) -> Mode:
+        return self.within(()).with_operands(dict.fromkeys(self.operand_fields(), missing))
+
+    def within(self, axes: Sequence[AxisName]) -> Self:
+        """An array with no axis of components is a scalar field."""
+        is_scalar = self.components is not None and self.components not in axes
+        return self.with_operands({"vector_axis": None}) if is_scalar else self
+
     def widest_border(self, size: int) -> int:
         return size
 

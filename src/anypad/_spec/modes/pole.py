@@ -82,6 +82,10 @@ class Pole(_Fold):
         vars(self).update(state)
         self.__post_init__()
 
+    @property
+    def pole_is_on_grid(self) -> bool:
+        return bool(self.on_grid)
+
     def widest_border(self, size: int) -> int:
         return size - 1 if self.on_grid else size
 

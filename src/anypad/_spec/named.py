@@ -1,0 +1,142 @@
+"""A job by the names of its dimensions, for variables that each have only some of them."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from anypad._spec.arguments import SideModes
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.copying import ZEROS, Constant
+from anypad._spec.modes.grids import FaceGrid
+from anypad._spec.modes.names import Sides
+from anypad._spec.plan import Plan
+from anypad._types import Pair, Shape, Span
+
+Names: TypeAlias = tuple[Hashable, ...]
+
+
+class Padding(NamedTuple):
+    """What happens to one dimension. Its modes refer to other dimensions by name."""
+
+    size: int
+    widths: Pair
+    modes: SideModes = ZEROS, ZEROS
+
+    @property
+    def span(self) -> Span:
+        return -self.widths[0], self.size + self.widths[1]
+
+    @property
+    def inner(self) -> Span:
+        """The part of the span that is data."""
+        start, stop = self.span
+        return min(max(start, 0), self.size), min(max(stop, 0), self.size)
+
+    @property
+    def borders(self) -> list[tuple[Span, Mode]]:
+        """The parts of the span before and after the data that have cells, with their modes."""
+        start, stop = self.span
+        spans = (start, min(stop, 0)), (max(start, self.size), stop)
+        return [(s, mode) for s, mode in zip(spans, self.modes, strict=True) if s[0] < s[1]]
+
+    def over(self, span: Span) -> "Padding":
+        return self._replace(widths=(-span[0], span[1] - self.size))
+
+
+Paddings: TypeAlias = Mapping[Hashable, Padding]
+
+
+def by_name(
+    names: Names, shape: Shape, pairs: Mapping[int, Pair], modes: Mapping[int, SideModes]
+) -> Paddings:
+    def named(mode: Mode) -> Mode:
+        find: Any = lambda axis, _: names[axis]  # noqa: E731
+        return mode.with_axis_numbers(find)
+
+    return {
+        names[axis]: Padding(shape[axis], pair, (named(modes[axis][0]), named(modes[axis][1])))
+        for axis, pair in pairs.items()
+    }
+
+
+def paddings_of(names: Names, plan: Plan) -> Paddings:
+    sides = [side or ZEROS for side in plan.sides]
+    pairs = {axis.number: (axis.before, axis.after) for axis in plan.axes}
+    modes = {axis: (sides[2 * axis], sides[2 * axis + 1]) for axis in pairs}
+    return by_name(names, plan.shape, pairs, modes)
+
+
+def undone(paddings: Paddings) -> Paddings:
+    """It crops what those pad, and pads with a constant what they crop."""
+    return {
+        name: Padding(size + before + after, (-before, -after))
+        for name, (size, (before, after), _) in paddings.items()
+    }
+
+
+def lacking(paddings: Paddings, names: Names) -> list[Hashable]:
+    """The dimensions that a variable lacks, though a face grid that pads it needs them."""
+    grids = [(name, p) for name, p in paddings.items() if isinstance(p.modes[0], FaceGrid)]
+    if not any(name in names and padding.borders for name, padding in grids):
+        return []
+    grid: Any = grids[0][1].modes[0]
+    plane = [name for name, padding in grids if len(grids) == 2 or any(padding.widths)]
+    return [name for name in dict.fromkeys([grid.face_axis, *plane]) if name not in names]
+
+
+def for_variable(
+    paddings: Paddings, names: Names
+) -> tuple[Names, dict[int, Pair], dict[int, SideModes]]:
+    """The dimensions to put before a variable's own, and the widths and modes of them all.
+
+    A variable with no longitude is the same at every longitude. So it gets two of them, which
+    are enough for a fold, and one is dropped again afterwards.
+    """
+    own = {name: padding for name, padding in paddings.items() if name in names}
+    if not any(padding.borders for padding in own.values()):
+        own = {name: padding._replace(modes=(ZEROS, ZEROS)) for name, padding in own.items()}
+    sides = {name: [mode.within(names) for mode in p.modes] for name, p in own.items()}
+    crossed = [name for pair in sides.values() for mode in pair for name in mode.other_axes]
+    added = tuple(name for name in dict.fromkeys(crossed) if name not in names)
+    find = (*added, *names).index
+    modes = {
+        find(name): (
+            before.with_axis_numbers(lambda axis, _: find(axis)),
+            after.with_axis_numbers(lambda axis, _: find(axis)),
+        )
+        for name, (before, after) in sides.items()
+    }
+    return added, {find(name): padding.widths for name, padding in own.items()}, modes
+
+
+def for_labels(paddings: Paddings, names: Names, missing: Any) -> Paddings:
+    """The job that moves labels as the data moves. Cells that are no copies get `missing`."""
+    is_whole = not lacking(paddings, names)
+
+    def moved(padding: Padding, mode: Mode) -> Mode:
+        is_usable = is_whole or not isinstance(mode, FaceGrid)
+        is_used = any(mode is used for _, used in padding.borders)
+        return (mode.plain_copy(missing) if is_usable else None) or Constant(
+            missing if is_used else 0
+        )
+
+    return {
+        name: p._replace(modes=(moved(p, p.modes[0]), moved(p, p.modes[1])))
+        for name, p in paddings.items()
+        if name in names
+    }
+
+
+def has_fills(paddings: Paddings) -> bool:
+    return any(mode.operands for padding in paddings.values() for _, mode in padding.borders)
+
+
+def as_window(
+    shape: Sequence[int], pairs: Mapping[int, Pair], modes: Mapping[int, SideModes]
+) -> dict[str, Any]:
+    """The same job as the arguments of `window`."""
+    return {
+        "start": [-before for before, _ in pairs.values()],
+        "size": [shape[axis] + sum(pair) for axis, pair in pairs.items()],
+        "mode": [Sides(*modes[axis]) for axis in pairs],
+        "axes": [*pairs],
+    }
