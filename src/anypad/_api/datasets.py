@@ -15,7 +15,7 @@ from anypad._backends.xarray.dataset import DATASET, assembled, dimensions_of, f
 from anypad._backends.xarray.private import is_unread
 from anypad._spec.arguments import Dimensions
 from anypad._spec.modes.base import Mode
-from anypad._spec.named import Names, Paddings, by_name, for_variable, lacking, undone
+from anypad._spec.named import Names, Paddings, by_name, for_variable, undone
 from anypad._types import Array
 
 _ANY_DTYPE = numpy_toolkit(np.dtype(float), 1)  # Readers ask it only about sizes.
@@ -45,12 +45,7 @@ def read_by_name(read: Reader, x: xr.Dataset, arguments: Arguments) -> tuple[Req
                 f"a Dataset's dimensions have no order, so name them, as in {{{names[0]!r}: 1}} "
                 f"or axes={names[:2]}"
             )
-    for name, padding in paddings.items():
-        if padding.span[0] > padding.span[1]:
-            raise ValueError(
-                f"widths {padding.widths} crop more than the {padding.size} cells of {name!r}"
-            )
-    _check_names(paddings, x)
+    check_names(paddings, fields_of(x))
     return request, paddings
 
 
@@ -62,8 +57,7 @@ def _meaning(paddings: Paddings) -> dict[Hashable, Any]:
     }
 
 
-def _check_names(paddings: Paddings, x: xr.Dataset) -> None:
-    fields = fields_of(x)
+def check_names(paddings: Paddings, fields: list[Hashable]) -> None:
     for mode in [mode for padding in paddings.values() for mode in padding.modes]:
         for field, operand in mode.operands.items():
             unknown = [n for n in operand if n not in fields] if isinstance(operand, dict) else []
@@ -94,8 +88,6 @@ def padded_field(x: xr.Dataset, name: Hashable, action: Any, paddings: Paddings)
 
 
 def _padded(field: xr.DataArray, action: Any, paddings: Paddings) -> xr.Variable:
-    if absent := lacking(paddings, field.dims):
-        raise ValueError(f"a face grid needs {absent} too. Drop it, or make it a coordinate")
     added, pairs, shared = for_variable(paddings, field.dims)
     modes = {
         axis: (own_mode(before, field.name), own_mode(after, field.name))

@@ -29,12 +29,13 @@ def pad(
 
     Args:
         x: A list, or an array of NumPy, PyTorch, JAX, CuPy, Dask, xarray or an array-API
-            library.
+            library, or an xarray Dataset.
         widths: An integer or one (before, after) pair for all axes, a pair per axis, or a dict
             `{axis: width}`. A width may exceed its axis; a negative one crops.
         mode: One mode, one per named axis, or a dict `{axis: mode}`. `Sides(before, after)`
             gives an axis two modes.
         value: The fill of sides whose mode is "constant": a number or an array. Zero by default.
+            For a Dataset it may be a dict by variable name.
         axes: The axes that `widths` and `mode` refer to. All of them by default.
         out: An array of NumPy, PyTorch or CuPy to write the result into.
 

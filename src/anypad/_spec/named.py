@@ -52,6 +52,11 @@ def by_name(
         find: Any = lambda axis, _: names[axis]  # noqa: E731
         return mode.with_axis_numbers(find)
 
+    for axis, pair in pairs.items():
+        if shape[axis] + sum(pair) < 0:
+            raise ValueError(
+                f"widths {pair} crop more than the {shape[axis]} cells of {names[axis]!r}"
+            )
     return {
         names[axis]: Padding(shape[axis], pair, (named(modes[axis][0]), named(modes[axis][1])))
         for axis, pair in pairs.items()
@@ -73,7 +78,7 @@ def undone(paddings: Paddings) -> Paddings:
     }
 
 
-def lacking(paddings: Paddings, names: Names) -> list[Hashable]:
+def _lacking(paddings: Paddings, names: Names) -> list[Hashable]:
     """The dimensions that a variable lacks, though a face grid that pads it needs them."""
     grids = [(name, p) for name, p in paddings.items() if isinstance(p.modes[0], FaceGrid)]
     if not any(name in names and padding.borders for name, padding in grids):
@@ -91,6 +96,8 @@ def for_variable(
     A variable with no longitude is the same at every longitude. So it gets two of them, which
     are enough for a fold, and one is dropped again afterwards.
     """
+    if absent := _lacking(paddings, names):
+        raise ValueError(f"a face grid needs {absent} too. Drop it, or make it a coordinate")
     own = {name: padding for name, padding in paddings.items() if name in names}
     if not any(padding.borders for padding in own.values()):
         own = {name: padding._replace(modes=(ZEROS, ZEROS)) for name, padding in own.items()}
@@ -110,7 +117,7 @@ def for_variable(
 
 def for_labels(paddings: Paddings, names: Names, missing: Any) -> Paddings:
     """The job that moves labels as the data moves. Cells that are no copies get `missing`."""
-    is_whole = not lacking(paddings, names)
+    is_whole = not _lacking(paddings, names)
 
     def moved(padding: Padding, mode: Mode) -> Mode:
         is_usable = is_whole or not isinstance(mode, FaceGrid)

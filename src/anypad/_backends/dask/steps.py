@@ -166,7 +166,9 @@ class OnDask(Functional):
             joins = len(beside) == 1 and previous is not None
             joins = joins and 2 * beside[0].shape[axis] <= self.usual[axis]
             if core is not None and previous is core:
-                joins = joins or core.chunks[axis][-1] + part.chunks[axis][0] <= self.usual[axis]
+                joins = (
+                    joins or middle[0].chunks[axis][-1] + part.chunks[axis][0] <= self.usual[axis]
+                )
             aligned = part.rechunk(resized(model.chunks, axis, part.chunks[axis]))
             for number in range(part.numblocks[axis]):
                 if not (joins and number == 0):

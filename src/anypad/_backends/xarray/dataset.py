@@ -1,4 +1,4 @@
-"""xarray's Dataset. It is no array, so only the functions that take its variables apart serve it."""
+"""xarray's Dataset. It is no array, so only functions that take it apart serve it."""
 
 from collections.abc import Hashable
 from typing import Any, NoReturn
@@ -15,7 +15,7 @@ from anypad._types import Array
 class DatasetBackend(Backend):
     has_variables = True
 
-    def refuse(self, *_: Array) -> NoReturn:
+    def refuse(self, x: Array = None) -> NoReturn:
         raise TypeError(
             "only pad, pad_adjoint, unpad, pad_to and window take a Dataset, and without out=. "
             "Give one of its DataArrays"
