@@ -1,5 +1,8 @@
 """Pad arrays with any boundary on any side of any axis, with exact gradients."""
 
+from anypad import _signals  # noqa: F401  # First, so that Ctrl-C is clean while the rest loads.
+
+# isort: split
 from anypad import _pickles
 from anypad._api import pytrees as _pytrees
 from anypad._api.convolution_sizes import conv_output_size, conv_padding

@@ -1,11 +1,9 @@
 """The command line on arrays, and what it does when things go wrong."""
 
 import errno
+import importlib.metadata
 import os
-import signal
-import subprocess
 import sys
-import time
 
 import distributed
 import numpy as np
@@ -14,7 +12,10 @@ import zarr
 from jobs import distinct
 from libraries import assert_same
 
+import anypad
 from anypad import Dirichlet, Pole, Sides, Statistic, pad
+from anypad._cli.mode_text import WITH_OPTIONS
+from anypad._spec.modes.base import Mode
 from anypad._spec.modes.names import NAMED
 
 X = distinct((4, 6))
@@ -37,6 +38,24 @@ FLAGS = [
     ("--size 7 --side both", ([(1, 2), (0, 1)],)),
     ("--size 5,6 --multiple-of 4 --side before", ([(4, 0), (2, 0)],)),
     ("--multiple-of 4 --axes 1 --value nan", ({1: (0, 2)}, np.nan)),
+    ("--size 5,3 --crop --side both", ([(0, 1), (-1, -2)],)),
+    *[
+        (f"--width 0:2 --axes 0 --mode '{text}'", ({0: (0, 2)}, mode))
+        for text, mode in {
+            "pole(1, on_grid=true, sign=-1)": Pole(1, on_grid=True, sign=-1),
+            "edge : Pole (-1, on_grid=True)": Pole(1, on_grid=True),
+            "dirichlet(-2.5e-1, on_grid=true)": Dirichlet(-0.25, on_grid=True),
+            "neumann(2, spacing=0.5)": anypad.Neumann(2, 0.5),
+            "robin(1, 2, 3, 0.5, on_grid=true)": anypad.Robin(1, 2, 3, 0.5, on_grid=True),
+            'north_fold(1, T, point="U", sign=-1)': anypad.NorthFold(1, "T", "U", sign=-1),
+            "wrap(2, offset=[1, 2, 3, 4, 5, 6])": anypad.Circular(2, [1, 2, 3, 4, 5, 6]),
+            "reflect(sign=-1)": anypad.Reflect(-1),
+            "symmetric=-1": "antisymmetric",
+            "linear_ramp(end=4)": anypad.LinearRamp(4),
+            "median(length=3)": Statistic("median", 3),
+            "constant(-inf)": -np.inf,
+        }.items()
+    ],
 ]
 
 
@@ -104,6 +123,13 @@ def test_zarr_on_a_cluster_by_dimension_name(cli, client):
         ("pad in.npy out.npy --width 99999999999", "64 bits"),
         ("pad in.npy out.npy --width 1 --mode reflekt", "Did you mean 'reflect'"),
         ("pad in.npy out.npy --width 1 --mode pole", "needs an argument"),
+        ("pad in.npy out.npy --width 1 --mode 'robin(1)'", "its form is 'robin(a, b, value, spa"),
+        ("pad in.npy out.npy --width 1 --mode robin=1", "its form is"),
+        ("pad in.npy out.npy --width 1 --mode 'pole(1, ongrid=true)'", "its form is"),
+        ("pad in.npy out.npy --width 1 --mode 'pole(1'", "its form is"),
+        ("pad in.npy out.npy --width 1 --mode 'dirichlet(exit(7))'", "its form is"),
+        ("pad in.npy out.npy --width 1 --mode 'neumann(1, 0)'", "spacing must be positive"),
+        ("pad in.npy out.npy --width 1 --crop", "--crop goes with --size"),
         ("pad in.npy out.npy --width 1 --mode wrap --value 1", "--value is the fill"),
         ("pad in.npy out.npy --width 1 --value red", "numeric"),
         ("pad in.npy out.npy --width 1 --axes 2", "names axis 2"),
@@ -150,27 +176,6 @@ def test_a_full_disk_keeps_the_old_output(cli, monkeypatch):
     assert "No space left" in cli.fails("pad in.npy in.npy --width 1 --force")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interruption_leaves_nothing(tmp_path, number):
-    # A job in the background inherits a SIGINT that is ignored.
-    script = "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-    script += "runpy.run_module('anypad', run_name='__main__')"
-    command = [
-        sys.executable,
-        "-c",
-        script,
-        *"pad in.zarr out.zarr --width 100 --mode wrap".split(),
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
-        while process.poll() is None and not list(tmp_path.glob(".anypad-*/new/out.zarr/c")):
-            time.sleep(0.02)
-        process.send_signal(number)
-        assert b"Traceback" not in process.communicate()[1]
-    assert process.returncode == 130
-    assert sorted(os.listdir()) == ["in.npy", "in.zarr"]
-
-
 def test_a_missing_extra_gets_a_hint(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "typer", None)
     monkeypatch.delitem(sys.modules, "anypad._cli.commands", raising=False)
@@ -181,3 +186,31 @@ def test_modes(cli):
     rows = {line.split()[0]: line.split()[1:] for line in cli.ok("modes").out.splitlines()}
     assert {*NAMED, "dirichlet=1", "neumann=2", "pole=1"} <= set(rows)
     assert " ".join(rows["reflect"][:10]) == "20 7 3 2 3 7 20 7 3 2"
+
+
+@pytest.mark.parametrize(
+    ("text", "faces", "mode"),
+    [
+        ("cubed_sphere(0, belt, corners=nan)", 6, anypad.CubedSphere(0, "belt", corners=np.nan)),
+        ("healpix=0", 12, anypad.HEALPix(0)),
+        (
+            "faces(0, {(0, right): (1, top, true)}, outside=9)",
+            2,
+            anypad.Faces(0, {(0, "right"): (1, "top", True)}, outside=9),
+        ),
+    ],
+)
+def test_grids_of_faces(cli, text, faces, mode):
+    np.save("in.npy", distinct((faces, 3, 3)))
+    cli.ok(f"pad in.npy out.npy --axes 1,2 --width 2 --mode '{text}'")
+    assert_same(np.load("out.npy"), pad(distinct((faces, 3, 3)), 2, mode, axes=(1, 2)))
+
+
+def test_every_class_of_mode_can_be_typed():
+    public = [getattr(anypad, name) for name in anypad.__all__]
+    classes = {kind for kind in public if isinstance(kind, type) and issubclass(kind, Mode)}
+    assert classes == {getattr(make, "func", make) for make in WITH_OPTIONS.values()}
+
+
+def test_version(cli):
+    assert cli.ok("--version").out == f"anypad {importlib.metadata.version('anypad')}\n"

@@ -61,7 +61,8 @@ def test_sixteen_bit_colour(cli, source, target, channels):
     tifffile.imwrite("in.tif", pixels, compression="lzw", byteorder=">", **options)
     tifffile.imwrite("planar.tif", np.moveaxis(pixels, -1, 0), planarconfig="separate", **options)
     wrap(cli, source, target)
-    assert_same(imagecodecs.imread(target), wrapped(pixels))
+    is_planar = (source, target) == ("planar.tif", "out.tif")
+    assert_same(np.moveaxis(imagecodecs.imread(target), 0, -is_planar), wrapped(pixels))
     assert opened(target).mode == "RGBA"[:channels]
     assert opened(target).info.get("icc_profile") == (None if source == "in.png" else PROFILE)
 
@@ -194,7 +195,7 @@ def test_a_constant_in_a_palette(cli, flags, corner):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("pages.tif out.tif", "pages.tif: it has 2 pages"),
+        ("pages.tif out.png", "cannot hold this image's 2 pages"),
         ("pages.png out.png", "pages.png: it has 2 pages"),
         ("text.png out.png", "text.png: it is not a PNG"),
         ("short.png out.png", "cannot read short.png"),
@@ -204,7 +205,7 @@ def test_a_constant_in_a_palette(cli, flags, corner):
         ("palette.png out.png --mode mean", "has a palette"),
         ("palette.png out.png --value 300", "no index"),
         ("palette.png out.png --mode 300", "no index"),
-        ("stack.tif out.tif", "stack.tif: it has 5 pages"),
+        ("stack.tif out.jpg", "5 pages. Write a TIFF"),
         ("text.tif out.tif", "cannot read text.tif"),
         ("alpha.png out.png --value 300", "0 to 255"),
         ("alpha.png out.png --value 1,2", "a pixel has 4"),

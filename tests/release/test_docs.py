@@ -4,12 +4,16 @@ import doctest
 import re
 import subprocess
 import tomllib
+import warnings
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
+import rasterio
+import tifffile
 import torch
-import zarr
+from climate import climate
 from PIL import Image
 from ranks import LOOPBACK
 
@@ -48,6 +52,22 @@ def run_command(command, cli):
         assert set(extras.split(",") if extras else []) <= set(project["optional-dependencies"])
 
 
+def write_inputs():
+    """Each as its field's own library writes it."""
+    np.save("field.npy", np.ones((4, 6)))
+    Path("photos").mkdir()
+    for name in ("photo.jpg", "photos/a.jpg", "photos/b.webp"):
+        Image.new("RGB", (600, 4)).save(name)
+    with warnings.catch_warnings(action="ignore"):  # Zarr's, on consolidated metadata.
+        climate().to_zarr("ocean.zarr")
+    climate().to_netcdf("winds.nc")
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 5e5, 0, -10, 4e6)}
+    with rasterio.open("heights.tif", "w", "GTiff", 6, 4, 1, dtype="int16", **place) as file:
+        file.write(np.ones((1, 4, 6), "int16"))
+    tifffile.imwrite("cells.ome.tif", np.ones((5, 2, 6, 8), "uint16"), metadata={"axes": "ZCYX"})
+    nibabel.Nifti1Image(np.ones((3, 4, 5), "float32"), np.eye(4)).to_filename("brain.nii.gz")
+
+
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstring(name):
     assert name in run_examples(PUBLIC[name].__doc__, name, {"np": np, "torch": torch, **PUBLIC})
@@ -61,10 +81,9 @@ def with_marks(page):
 
 @pytest.mark.parametrize("page", [*map(with_marks, PAGES)])
 def test_page(page, cli, request, monkeypatch):
-    np.save("field.npy", np.ones((4, 6)))
-    zarr.create_array("ocean.zarr", data=np.ones((4, 6)), dimension_names=("lat", "lon"))
-    Image.new("RGB", (6, 4)).save("photo.jpg")
     text, names = page.read_text(), {"__name__": "manual"}
+    if "\nanypad pad " in text:
+        write_inputs()
     if "tcp://scheduler:8786" in text:
         address = request.getfixturevalue("client").scheduler.address
         text = text.replace("tcp://scheduler:8786", address)

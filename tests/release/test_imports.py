@@ -8,7 +8,16 @@ import pytest
 
 SOURCE = Path(__file__).parents[2] / "src"
 LAYERS = [
-    *("_native", "_pickles", "_recording", "_symbolic", "_cores", "_types", "_settings"),
+    *(
+        "_native",
+        "_signals",
+        "_pickles",
+        "_recording",
+        "_symbolic",
+        "_cores",
+        "_types",
+        "_settings",
+    ),
     *("_toolkit", "_layout", "_spec", "_steps", "_engines", "_backends", "_api"),
     *("compat", "nn", "audit", "_cli", "__main__"),
 ]
@@ -80,8 +89,8 @@ def is_private(name):
 
 
 def defined_names():
-    """What anypad itself defines or assigns, and the methods of every named tuple."""
-    names = {"_replace", *[part for name in TREES for part in name.split(".")]}
+    """What anypad itself defines or assigns, and what Python's manual documents."""
+    names = {"_replace", "_exit", *[part for name in TREES for part in name.split(".")]}
     for node in [node for tree in TREES.values() for node in ast.walk(tree)]:
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
             names.add(node.name)

@@ -1,26 +1,29 @@
 """The command line. Whatever goes wrong becomes one line and an exit status."""
 
-import signal
+import logging
 import sys
 from collections.abc import Sequence
 
+from anypad import _signals
+from anypad._cli.messages import cause, say
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up too.
+    logging.disable()  # What matters in the libraries' logs is raised too.
     try:
-        from anypad._cli.commands import app
+        with _signals.unwinding():
+            from anypad._cli.commands import app
 
-        return int(app(arguments, prog_name="anypad", standalone_mode=False) or 0)
+            status = int(app(arguments, prog_name="anypad", standalone_mode=False) or 0)
     except KeyboardInterrupt:
-        return 130
-    except ModuleNotFoundError as error:
-        return _fail(f'the command line needs {error.name}: pip install "anypad[cli]"')
+        status = _signals.STATUS
     except Exception as error:
-        if hasattr(error, "format_message"):  # Typer's own, about the flags.
-            return _fail(f"{error.format_message()} See anypad --help.", 2)
-        return _fail(str(error) or type(error).__name__)
-
-
-def _fail(message: str, status: int = 1) -> int:
-    print("anypad:", " ".join(line.strip() for line in message.splitlines()), file=sys.stderr)
+        is_usage = hasattr(error, "format_message")  # Typer's own, about the flags.
+        status = _signals.STATUS if _signals.was_interrupted else 1 + is_usage
+        if not _signals.was_interrupted:
+            say(cause(error))
+    finally:
+        logging.disable(logging.NOTSET)
+    if status == _signals.STATUS:
+        print(_signals.MESSAGE, file=sys.stderr)
     return status

@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+import importlib.metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -8,28 +9,39 @@ from rich.console import Console
 from rich.table import Table
 
 from anypad._api.padding import pad as pad_array
-from anypad._cli import staging
+from anypad._cli import files, folders
+from anypad._cli.mode_text import WITH_OPTIONS, usage
 from anypad._cli.request import Request
 from anypad._spec.modes.names import ALIASES, NAMED
 from anypad._spec.modes.pole import Pole
 from anypad._spec.modes.walls import Dirichlet, Neumann
 
 app = typer.Typer(
-    help="Pad arrays and images.",
+    help="Pad arrays, datasets and images.",
     add_completion=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_KINDS = {
-    ".npy": "a .npy file",
-    ".zarr": "a Zarr array",
-    **dict.fromkeys([".png", ".jpg", ".jpeg", ".tif", ".tiff"], "an image"),
-}
-
 
 def _flag(metavar: str, help: str) -> typer.models.OptionInfo:
     return typer.Option(metavar=metavar, help=help)  # type: ignore[no-any-return]
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print("anypad", importlib.metadata.version("anypad"))
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -43,55 +55,39 @@ def pad(
         list[str] | None, _flag("M|M:M,...", "A name from `anypad modes`, or a number.")
     ] = None,
     value: Annotated[
-        str | None, _flag("FILL", "The constant: a number, 255,0,0, or in an image red or #f00.")
+        str | None, _flag("FILL", "The constant: a number, a colour, or t=280,u=0 by variable.")
     ] = None,
     axes: Annotated[
-        list[str] | None, _flag("AXIS,...", "The axes to pad. In an image, 0 is the height.")
+        list[str] | None, _flag("AXIS,...", "The axes to pad, by name or number.")
     ] = None,
     size: Annotated[list[str] | None, _flag("N,...", "Pad up to this size.")] = None,
     multiple_of: Annotated[list[str] | None, _flag("N,...", "Pad up to a multiple.")] = None,
     side: Annotated[
         str | None, _flag("after|before|both", "Where --size and --multiple-of pad.")
     ] = None,
-    scheduler: Annotated[str | None, _flag("ADDRESS", "A Dask cluster, for Zarr.")] = None,
+    crop: Annotated[bool, typer.Option("--crop", help="Cut what is longer than --size.")] = False,
+    scheduler: Annotated[
+        str | None, _flag("ADDRESS", "A Dask cluster, for Zarr and NetCDF.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
 ) -> None:
-    """Pad a .npy file, a Zarr array, or a PNG, JPEG or TIFF image.
+    """Pad a file, or each file in a folder.
+
+    It reads .npy, Zarr, NetCDF, NIfTI, PNG, JPEG, WebP, BMP and TIFF, with GeoTIFF, ImageJ and OME.
 
     Separate axes with commas, first axis first, and before from after with a colon:
     --width 1:2,0:3 --mode replicate:0,circular. One entry serves every axis.
     """
-    request = Request.parse(width, mode, value, axes, size, multiple_of, side)
-    is_zarr = source.is_dir()
-    kind = "a Zarr array" if is_zarr else _KINDS.get(source.suffix.lower())
-    if kind is None:
-        raise ValueError(f"{source} is not a Zarr folder, and does not end in {', '.join(_KINDS)}")
-    if _KINDS.get(target.suffix.lower(), "a Zarr array") != kind:
-        suffixes = " or ".join(suffix for suffix in _KINDS if _KINDS[suffix] == kind)
-        raise ValueError(f"{source} is {kind}, so {target} must end in {suffixes}")
-    if scheduler is not None and not is_zarr:
-        raise ValueError(f"--scheduler is for Zarr arrays, but {source} is {kind}")
-
-    # Each format's libraries take a while to load.
-    with staging.staged(target, force=force, is_zarr=is_zarr) as path:
-        if is_zarr:
-            from anypad._cli.zarr_arrays import check_place, pad_zarr
-
-            check_place(target)
-            pad_zarr(source, path, request, scheduler)
-        elif kind == "an image":
-            from anypad._cli.images import pad_image
-
-            pad_image(source, path, request)
-        else:
-            from anypad._cli.npy_files import pad_npy
-
-            pad_npy(source, path, request)
+    request = Request.parse(width, mode, value, axes, size, multiple_of, side, crop)
+    if not source.is_dir() or files.is_zarr(source):
+        files.pad_file(source, target, request, scheduler, force)
+    elif not folders.pad_folder(source, target, request, scheduler, force):
+        raise typer.Exit(1)
 
 
 @app.command()
 def modes() -> None:
-    """Show every mode on a few digits."""
+    """Show every mode on a few digits, and the options that modes take."""
     digits = [2.0, 3.0, 7.0, 20.0]
     rows = {
         name: pad_array(digits, 3, mode)
@@ -108,3 +104,5 @@ def modes() -> None:
     lines = [" ".join(map(str, row)) for row in globe]
     table.add_row("pole=1", lines[0], " / ".join(lines[1:3]), lines[3], "(rows; 1 is longitude)")
     Console(width=100).print(table)
+    print("Options go in brackets, within quotes, as in --mode 'pole(lon, sign={u: -1})':")
+    print(*[f"  {usage(name)}" for name in WITH_OPTIONS], sep="\n")

@@ -1,42 +1,34 @@
 """What the flags ask for, and how that applies to one array."""
 
-import contextlib
-import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from anypad._api.pad_to import widths_up_to
-from anypad._spec.arguments import Dimensions, named_axes
+from anypad._cli.jobs import Job
+from anypad._cli.mode_text import number_or_text, read_mode, split
+from anypad._spec.arguments import Dimensions
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import Constant
-from anypad._spec.modes.names import Sides, resolve
-from anypad._spec.modes.pole import Pole
-from anypad._spec.modes.reductions import STATISTICS, LinearRamp, Statistic
-from anypad._spec.modes.walls import Dirichlet, Neumann
+from anypad._spec.named import Padding
 from anypad._types import Pair, Shape
 
-_WITH_ARGUMENT: dict[str, Callable[[Any], Any]] = {
-    "constant": Constant,
-    "dirichlet": Dirichlet,
-    "neumann": Neumann,
-    "linear_ramp": LinearRamp,
-    "pole": Pole,
-    **{kind: functools.partial(Statistic, kind) for kind in STATISTICS},
-}
 Flag = Sequence[str] | None  # A flag may be repeated, in place of commas.
+
+_SYNONYMS = {"height": "y", "width": "x", "y": "height", "x": "width"}
 
 
 class Request(NamedTuple):
     """Each list has one entry, or one per axis; it is empty if its flag was not given."""
 
     widths: list[Pair]
-    modes: list[Sides]
+    modes: list[list[Mode | None]]
     value: str | None
     axes: list[Any]
     size: list[int]
     multiple_of: list[int]
     side: Any
+    crop: bool
 
     @classmethod
     def parse(
@@ -48,29 +40,42 @@ class Request(NamedTuple):
         size: Flag,
         multiple_of: Flag,
         side: str | None,
+        crop: bool,
     ) -> Self:
         if bool(width) == bool(size or multiple_of):
             raise ValueError("give either --width, or --size, --multiple-of or both")
         if width and side:
             raise ValueError("--side goes with --size and --multiple-of. Write --width 0:2 instead")
-        modes = [Sides(*map(_mode, _sides(entry, "--mode"))) for entry in _entries(mode)]
-        if value is not None and modes and not any("constant" in vars(m).values() for m in modes):
+        if crop and not size:
+            raise ValueError("--crop goes with --size. A negative --width crops too")
+        modes = [[*map(read_mode, _sides(entry, "--mode"))] for entry in _entries(mode)]
+        if value is not None and modes and not any(None in sides for sides in modes):
             raise ValueError("--value is the fill of --mode constant, which no side has")
         widths = [_sides(entry, "--width") for entry in _entries(width)]
         return cls(
             [(_integer(before, "--width"), _integer(after, "--width")) for before, after in widths],
-            modes or [Sides("constant", "constant")],
+            modes or [[None, None]],
             value,
-            [number_or_text(entry) for entry in _entries(axes)],
+            [int(entry) if re.fullmatch(r"[-+]?\d+", entry) else entry for entry in _entries(axes)],
             [_integer(entry, "--size") for entry in _entries(size)],
             [_integer(entry, "--multiple-of") for entry in _entries(multiple_of)],
             (side or "after").lower(),
+            crop,
         )
 
-    def arguments(self, shape: Shape, names: tuple[Any, ...] = ()) -> tuple[dict[int, Pair], Any]:
-        """The widths and the mode, as `pad` takes them."""
+    def job(
+        self, shape: Shape, fill: Any, names: tuple[Any, ...] = (), usual: Sequence[int] = ()
+    ) -> Job:
+        """`usual` has the axes to pad if --axes names none. By default, that is all of them."""
         dimensions = Dimensions(len(shape), names)
-        named = named_axes(dimensions, self.axes or None)
+
+        def spelled(axis: Any) -> Any:
+            lower = str(axis).lower()
+            return next((n for n in (axis, lower, _SYNONYMS.get(lower, "")) if n in names), axis)
+
+        named = dimensions.find_all(
+            [*map(spelled, self.axes or usual or range(len(shape)))], "--axes"
+        )
 
         def per_axis(entries: list[Any], flag: str) -> Any:
             if len(entries) not in (0, 1, len(named)):
@@ -81,39 +86,50 @@ class Request(NamedTuple):
                 )
             return (entries * len(named) if len(entries) == 1 else entries) if entries else None
 
-        def located(side: Any) -> Any:
-            is_mode = isinstance(side, Mode)
-            return (
-                side.with_axis_numbers(lambda a, _: dimensions.find(a, "pole")) if is_mode else side
-            )
+        def located(side: Mode | None) -> Mode:
+            mode = Constant(fill) if side is None else side.simplified()
+            return mode.with_axis_numbers(lambda axis, what: dimensions.find(spelled(axis), what))
 
         widths = per_axis(self.widths, "--width")
         if widths is None:
             sizes = per_axis(self.size, "--size"), per_axis(self.multiple_of, "--multiple-of")
-            widths = widths_up_to(shape, named, *sizes, self.side, has_axes=True)
-        modes = [Sides(located(m.before), located(m.after)) for m in per_axis(self.modes, "--mode")]
-        return dict(zip(named, widths, strict=True)), dict(zip(named, modes, strict=True))
+            widths = widths_up_to(shape, named, *sizes, self.side, has_axes=True, crop=self.crop)
+        sides = zip(named, widths, per_axis(self.modes, "--mode"), strict=True)
+        return {a: Padding(shape[a], pair, (located(m[0]), located(m[1]))) for a, pair, m in sides}
+
+    @property
+    def needs_order(self) -> bool:
+        """True if it refers to axes by their position."""
+        if self.axes:
+            return any(isinstance(axis, int) for axis in self.axes)
+        return any(
+            entries[1:] for entries in (self.widths, self.modes, self.size, self.multiple_of)
+        )
 
     def fill(self, dtype: Any) -> Any:
-        if self.value is None or dtype.kind in "SUTMO" or "(" in self.value:
-            return self.value
-        items = [number_or_text(entry) for entry in _entries([self.value])]
-        return items[0] if len(items) == 1 else items
+        return None if self.value is None else read_fill(self.value, dtype)
+
+    def fills_by_name(self) -> dict[str, str] | None:
+        """From `--value t=280,u=0`."""
+        entries = [entry.partition("=") for entry in split(self.value or "", ",")]
+        if not all(equals for _, equals, _ in entries):
+            return None
+        return {name.strip(): text.strip() for name, _, text in entries}
 
 
-def number_or_text(text: str) -> Any:
-    for kind in (int, float, complex):
-        with contextlib.suppress(ValueError):
-            return kind(text)
-    return {"true": True, "false": False}.get(text.lower(), text)
+def read_fill(text: str, dtype: Any) -> Any:
+    if dtype.kind in "SUTMO" or "(" in text:
+        return text
+    items = [number_or_text(entry) for entry in split(text, ",")]
+    return items[0] if len(items) == 1 else items
 
 
 def _entries(flag: Flag) -> list[str]:
-    return [entry.strip() for text in flag or () for entry in text.split(",")]
+    return [entry for text in flag or () for entry in split(text, ",")]
 
 
 def _sides(entry: str, flag: str) -> tuple[str, str]:
-    sides = [side.strip() for side in entry.split(":")]
+    sides = split(entry, ":")
     if len(sides) > 2:
         raise ValueError(f"{flag} has {entry!r}, but an axis has two sides. Part axes with commas")
     return sides[0], sides[-1]
@@ -126,18 +142,3 @@ def _integer(text: str, flag: str) -> int:
     # 640x480 has the width first, and an array has the height first.
     hint = ", height first" if re.fullmatch(r"\d+\s*[xX]\s*\d+", text) else ""
     raise ValueError(f"{flag} takes whole numbers parted by commas{hint}, but got {text!r}")
-
-
-def _mode(text: str) -> Any:
-    name, has_argument, argument = (part.strip() for part in text.partition("="))
-    name = name.lower()
-    if has_argument and name in _WITH_ARGUMENT:
-        return _WITH_ARGUMENT[name](number_or_text(argument))
-    if name in ("dirichlet", "neumann", "pole"):
-        raise ValueError(f"--mode {name} needs an argument, as in {name}=1")
-    mode = number_or_text(text.lower())
-    try:
-        resolve(mode)
-    except ValueError as error:
-        raise ValueError(f"{str(error).partition(' The names')[0]} See anypad modes") from None
-    return mode

@@ -1,68 +1,67 @@
-"""Pads an image as it is displayed, in the samples that it is stored in."""
+"""Pads a picture, with each constant as a colour of its own channels or palette."""
 
-import logging
 import re
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageColor
 
-from anypad._api.padding import pad
-from anypad._cli import pillow_files, tiff_files
-from anypad._cli.picture import Picture
+from anypad._cli import jobs, limits
+from anypad._cli.packing import Packing
+from anypad._cli.pictures.picture import Picture
 from anypad._cli.request import Request
+from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import Constant
-from anypad._spec.modes.names import Sides, resolve
-
-logging.getLogger("tifffile").disabled = True  # What matters of it is raised too.
 
 
-def _codec(path: Path) -> ModuleType:
-    return tiff_files if path.suffix.lower() in (".tif", ".tiff") else pillow_files
-
-
-def pad_image(source: Path, target: Path, request: Request) -> None:
-    try:
-        picture = _codec(source).read(source)
-    except Exception as error:  # Each decoder has its own kinds.
-        raise ValueError(f"cannot read {source}: {error}") from None
-    widths, modes = request.arguments(picture.pixels.shape[:2], ("height", "width"))
-    palette = None if picture.palette is None else picture.palette.tolist()
-    value = request.fill(picture.pixels.dtype)
+def padded(
+    picture: Picture, request: Request, source: Path, packing: Packing | None = None
+) -> tuple[Picture, jobs.Job]:
+    """The result, and the job as the flags gave it."""
+    pixels, names = picture.pixels, (*picture.stack, "y", "x")
+    packing = packing or Packing(pixels.dtype, name=str(source))
+    value = request.fill(pixels.dtype)
     # The shell takes "#" for a comment, so people leave it out.
-    if picture.bits <= 16 and re.fullmatch(r"[0-9a-fA-F]{6}", request.value or ""):
+    is_colour = picture.bits <= 16 and packing.is_plain
+    if is_colour and re.fullmatch(r"[0-9a-fA-F]{6}", request.value or ""):
         value = f"#{request.value}"
+    job = request.job(
+        pixels.shape[: len(names)], value, names, range(len(picture.stack), len(names))
+    )
+    limits.check_result(pixels, job, source)
+    palette = None if picture.palette is None else picture.palette.tolist()
 
-    def in_samples(side: Any) -> Any:
-        mode = resolve(side)
-        if not isinstance(mode, Constant):
-            if palette and not mode.only_copies:
-                raise ValueError(f"{source} has a palette, so mode {mode.name!r} cannot mix it")
+    def in_samples(mode: Mode) -> Mode:
+        if palette and not mode.only_copies:
+            raise ValueError(f"{source} has a palette, so mode {mode.name!r} cannot mix it")
+        if not isinstance(mode, Constant) or (mode.value is None and packing.markers):
             return mode
-        fill = value if side == "constant" else mode.fill
-        return Constant(_index(palette, fill) if palette else _colour(picture, fill))
+        return Constant(_index(palette, mode.value) if palette else _colour(picture, mode.value))
 
-    modes = {axis: Sides(in_samples(m.before), in_samples(m.after)) for axis, m in modes.items()}
-    pixels = pad(picture.pixels, widths, modes)
-    if pixels.size == 0:
-        raise ValueError(f"the widths crop all of {source}")
-    colours = None if palette is None else np.array(palette, np.uint16)
-    _codec(target).write(target, picture._replace(pixels=pixels, palette=colours))
+    result = picture._replace(
+        pixels=packing.pad(pixels, jobs.with_modes(job, in_samples)),
+        palette=None if palette is None else np.array(palette, np.uint16),
+        paddings={names[axis]: padding for axis, padding in job.items()},
+    )
+    return result, job
 
 
 def _colour(picture: Picture, fill: Any) -> Any:
-    channels = np.atleast_3d(picture.pixels).shape[2]
+    channels = picture.channels
     kind = picture.pixels.dtype.kind
     full = 1 if kind in "fc" else 2 ** (picture.bits - (kind == "i")) - 1
+    if isinstance(fill, list) and channels == 1 and "c" in picture.stack:
+        return np.reshape(fill, (-1, *[1] * (picture.pixels.ndim - picture.stack.index("c") - 1)))
     if isinstance(fill, list):
         is_opaque = len(fill) == channels - 1 and picture.mode.endswith("A")
         if len(fill) != channels and not is_opaque:
             raise ValueError(f"--value has {len(fill)} numbers, but a pixel has {channels}")
         return [*fill, full] if is_opaque else fill
+    if fill is None and picture.mode == "YCbCr":
+        fill = "black"  # Zeros would be green.
     if not isinstance(fill, str):
-        return 0 if fill is None else fill
+        return fill
     swatch = Image.new("RGBA", (1, 1), ImageColor.getrgb(fill))
     if not picture.mode:
         raise ValueError(f"these channels are no plain colours. Give {channels} numbers, or one")

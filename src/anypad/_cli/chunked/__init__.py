@@ -1,0 +1,1 @@
+"""Zarr and NetCDF, which are padded block by block and may be larger than memory."""

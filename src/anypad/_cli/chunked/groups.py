@@ -1,0 +1,209 @@
+"""Pads the groups of a Zarr store or a NetCDF file, which xarray has opened as they are stored.
+
+xarray could unpack the values too, but packing them again wraps round silently where a border does
+not fit. So `Packing` does that, and cells that are copied keep their stored numbers.
+"""
+
+import contextlib
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import cftime
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from anypad._api.datasets import check_names, own_mode
+from anypad._backends.xarray.dataset import assembled, dimensions_of, fields_of
+from anypad._backends.xarray.encoding import for_any_shape
+from anypad._backends.xarray.labels import bounds_of
+from anypad._backends.xarray.series import monthly_rule
+from anypad._cli import jobs
+from anypad._cli.chunked.scheduling import block_shape
+from anypad._cli.chunked.zarr_arrays import lazily
+from anypad._cli.messages import not_kept
+from anypad._cli.packing import Packing, is_time, pad_by_attributes
+from anypad._cli.request import Request, read_fill
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.copying import Constant
+from anypad._spec.named import Padding, Paddings, by_name, for_variable
+
+AS_STORED: dict[str, Any] = {
+    "mask_and_scale": False,
+    "decode_times": False,
+    "decode_timedelta": False,
+    "cache": False,
+}
+_PACKING = "scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"
+_EXTENTS = "geospatial_lat_m", "geospatial_lon_m", "geospatial_bounds", "time_coverage_"
+
+
+class _Typed(str):
+    """The text of --value, which each variable reads in its own dtype."""
+
+
+def pad_groups(groups: dict[str, xr.Dataset], request: Request, source: Path) -> dict[str, Any]:
+    sizes = {name: x.sizes[name] for x in groups.values() for name in dimensions_of(x)}
+    names, given = tuple(sizes), request.fills_by_name()
+    if request.needs_order:
+        raise ValueError(
+            f"the dimensions of {source} have no order, so name them with --axes. "
+            f"They are {', '.join(map(str, names))}"
+        )
+    fill = {name: _Typed(text) for name, text in given.items()} if given else None
+    fill = fill or (request.value and _Typed(request.value))  # type: ignore[assignment]
+    fields, padded = [name for x in groups.values() for name in fields_of(x)], {}
+    for path, x in groups.items():
+        shape = tuple(x.sizes.get(name, size) for name, size in sizes.items())
+        job = request.job(shape, fill, names)
+        pairs, modes = ({a: p[part] for a, p in job.items()} for part in (1, 2))
+        paddings = by_name(names, shape, pairs, modes)  # type: ignore[arg-type]
+        check_names(paddings, fields)
+        paddings = {name: padding for name, padding in paddings.items() if name in x.sizes}
+        padded[path] = _pad_group(_lazy(x, source), paddings)
+    return padded
+
+
+def _chunk_of(variable: xr.Variable) -> Any:
+    return next(filter(None, map(variable.encoding.get, ("shards", "chunks", "chunksizes"))), None)
+
+
+def _lazy(x: xr.Dataset, source: Path) -> xr.Dataset:
+    """Text stays as it is, since xarray would compute it anyway to choose how to store it."""
+    x = x.copy()
+    for name, variable in x.variables.items():
+        if name not in x.xindexes and variable.size > 1 and variable.dtype.kind not in "OSUT":
+            block = block_shape(variable.shape, _chunk_of(variable))
+            variable.data = lazily(variable.copy(deep=False), block, source)
+    return x
+
+
+def _pad_group(x: xr.Dataset, paddings: Paddings) -> xr.Dataset:
+    changed = {name for name, padding in paddings.items() if any(padding.widths)}
+    touched = [name for name, variable in x.variables.items() if changed & set(variable.dims)]
+    fields = {
+        name: _pad_field(name, x.variables[name], paddings)
+        if name in touched
+        else x.variables[name]
+        for name in fields_of(x)
+    }
+    labels = {name: _unpacked(x, name) for name in touched if name not in fields}
+    y = assembled(x.assign(labels), fields, paddings)
+    y = y.assign({name: _packed(x, name, y.variables[name]) for name in labels})
+    for name, new in y.variables.items():
+        old = x.variables[name]
+        if name in touched and new.attrs.pop("actual_range", None) is not None:
+            not_kept(f"the actual_range of {name}")
+        _store_as(new, old)
+        _move_transform(y, name, paddings)
+    stale = [key for key in y.attrs if str(key).startswith(_EXTENTS) and changed]
+    y.attrs = {key: value for key, value in y.attrs.items() if key not in stale}
+    not_kept(*map(str, stale))
+    y.encoding = dict(x.encoding)
+    return y[[*x.variables]] if x.variables else y
+
+
+def _mode_for_field(mode: Mode, name: Hashable, x: xr.Variable) -> Mode:
+    if not isinstance(mode, Constant):
+        return own_mode(mode, name)
+    is_text, fill = x.dtype.kind in "OSUT", mode.value
+    if isinstance(fill, dict):
+        fill = fill.get(name)
+    elif is_text:  # One fill for all variables is for those that hold numbers.
+        fill = None
+    if isinstance(fill, _Typed):
+        return Constant(read_fill(str(fill), x.dtype))
+    if fill is None and x.dtype.kind == "f" and not {*_PACKING} & x.attrs.keys():
+        return Constant(np.nan)
+    return Constant("" if fill is None and is_text else fill)
+
+
+def _pad_field(name: Hashable, x: xr.Variable, paddings: Paddings) -> xr.Variable:
+    try:
+        added, pairs, modes = for_variable(paddings, x.dims)
+        wide = x.set_dims(dict.fromkeys(added, 2) | dict(x.sizes)) if added else x
+        job = {axis: Padding(wide.shape[axis], pairs[axis], modes[axis]) for axis in pairs}
+        job = jobs.with_modes(job, lambda mode: _mode_for_field(mode, name, x))
+        y, attributes = pad_by_attributes(wide.data, x.attrs, job, repr(name))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"variable {name!r}, with dimensions {x.dims}: {error}") from None
+    return xr.Variable(x.dims, y[(0,) * len(added)], attributes, for_any_shape(x.encoding))
+
+
+def _calendar(x: xr.Dataset, name: Hashable) -> tuple[str, str] | None:
+    """The units and calendar of labels that go by months or years. Others are even as numbers."""
+    centres = x.variables[bounds_of(x).get(name, name)]
+    if centres.ndim == 1 and centres.size > 1 and is_time(centres.attrs):
+        with contextlib.suppress(ValueError, OverflowError, AttributeError):  # "months since".
+            given = centres.attrs["units"], centres.attrs.get("calendar", "standard")
+            if monthly_rule(cftime.num2date(centres.values, *given)):
+                return x.variables[name].attrs.get("units", given[0]), given[1]
+    return None
+
+
+def _unpacked(x: xr.Dataset, name: Hashable) -> xr.Variable:
+    labels, calendar = x.variables[name], _calendar(x, name)
+    packing = Packing.from_attributes(labels.dtype, labels.attrs, repr(name))
+    if calendar:
+        return xr.Variable(labels.dims, cftime.num2date(labels.values, *calendar), labels.attrs)
+    if packing.is_plain or not (packing.is_scaled or np.isin(labels.values, packing.markers).any()):
+        return labels
+    return xr.Variable(labels.dims, packing.unpack(labels.data), labels.attrs)
+
+
+def _packed(x: xr.Dataset, name: Hashable, labels: xr.Variable) -> xr.Variable:
+    """As they were stored, if that holds the new labels. Else as they are."""
+    old, calendar, values = x.variables[name], _calendar(x, name), labels.data
+    if calendar:
+        dates, values = values, np.full(labels.shape, np.nan)
+        values[pd.notna(dates)] = cftime.date2num(dates[pd.notna(dates)], *calendar)
+    elif old.dtype.kind in "OSUT":
+        values = np.where(pd.isna(values), b"" if old.dtype.kind == "S" else "", values)
+        values = values.astype(old.dtype)
+    packing = Packing.from_attributes(old.dtype, old.attrs, repr(name))
+    if values.dtype != old.dtype or not packing.is_plain:
+        holds_fractions = old.dtype.kind == "f" or packing.is_scaled
+        with contextlib.suppress(ValueError):  # A label is out of the stored type's range.
+            known = np.asarray(values)
+            if known.dtype.kind == "f" and (holds_fractions or _whole(known)):
+                return xr.Variable(old.dims, packing.pack(known), old.attrs)
+    is_same = values.dtype == old.dtype and not packing.is_scaled
+    attributes = {key: item for key, item in old.attrs.items() if is_same or key not in _PACKING}
+    return xr.Variable(old.dims, values if is_same else values.astype(float), attributes)
+
+
+def _whole(values: np.ndarray) -> bool:
+    return not np.nan_to_num(values % 1).any()
+
+
+def _store_as(new: xr.Variable, old: xr.Variable) -> None:
+    """In the chunks and codecs that it had."""
+    new.attrs = dict(new.attrs)
+    new.encoding = {k: v for k, v in old.encoding.items() if k != "original_shape"}
+    if new.dtype != old.dtype or new.dtype.kind in "OT":
+        for key in ("dtype", "fill_value", "serializer", "filters"):
+            new.encoding.pop(key, None)
+    if "_FillValue" not in new.attrs:
+        new.encoding["_FillValue"] = None  # xarray would add one to floats.
+    if new.encoding.get("chunksizes") and new.shape != old.shape:
+        sizes = zip(new.encoding["chunksizes"], new.shape, strict=False)
+        new.encoding["chunksizes"] = tuple(max(1, min(pair)) for pair in sizes)
+    if new.chunks:
+        new.data = new.data.rechunk(block_shape(new.shape, _chunk_of(new)))
+
+
+def _move_transform(y: xr.Dataset, name: Hashable, paddings: Paddings) -> None:
+    """GDAL and rioxarray keep the grid's origin on the variable that `grid_mapping` names."""
+    attributes = y.variables[name].attrs
+    users = [v for v in y.variables.values() if v.ndim > 1 and v.attrs.get("grid_mapping") == name]
+    if "GeoTransform" not in attributes or not any(p.widths[0] for p in paddings.values()):
+        return
+    text = attributes.pop("GeoTransform")
+    if not users:
+        not_kept(f"the GeoTransform of {name}")
+        return
+    rows, columns = (paddings[d].widths[0] if d in paddings else 0 for d in users[0].dims[-2:])
+    matrix = np.array(text.split(), float).reshape(2, 3)
+    matrix[:, 0] -= matrix[:, 1:] @ (columns, rows)
+    attributes["GeoTransform"] = " ".join(map(repr, matrix.ravel().tolist()))

@@ -1,0 +1,120 @@
+"""Runs a lazy write: on this machine's threads, or on a Dask cluster."""
+
+import contextlib
+import functools
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import dask
+from dask.delayed import delayed
+from dask.utils import parse_timedelta
+
+from anypad._cli import progress
+from anypad._settings import get_num_threads
+from anypad._types import Shape
+
+Runner: TypeAlias = Callable[[Any], None]
+
+_BLOCK_CELLS = 1 << 22
+_MAX_CHUNKS_PER_BLOCK = 256  # A block is not interrupted, so it must not take long.
+_CONNECT_SECONDS = 10
+_POLL_SECONDS = 0.25
+
+
+def block_shape(shape: Shape, chunk: Shape | None) -> Shape:
+    """What one task takes: whole chunks of the file, since two tasks must not write one."""
+    block = list(chunk or (1,) * len(shape))
+    room = _BLOCK_CELLS // max(1, math.prod(block))
+    room = min(room, _MAX_CHUNKS_PER_BLOCK) if chunk else room
+    for axis in reversed(range(len(shape))):
+        count = max(1, min(room, -(-shape[axis] // max(1, block[axis]))))
+        block[axis], room = max(1, block[axis] * count), room // count
+    return tuple(block)
+
+
+@contextlib.contextmanager
+def runner(address: str | None, source: Path, target: Path) -> Iterator[Runner]:
+    """Make the write within it, so that xarray takes the locks that suit the scheduler."""
+    if address is None:
+        with dask.config.set(scheduler="threads"):
+            yield _run_on_threads
+        return
+    import distributed
+
+    client: Any = distributed.Client(address, timeout=_CONNECT_SECONDS)  # type: ignore[no-untyped-call]
+    try:
+        for path in source.resolve(), target.parent:  # Zarr reads an absent chunk as its fill.
+            if not all(client.run(os.path.exists, path).values()):
+                raise ValueError(f"a worker cannot see {path}. Use a file system that all share")
+        yield functools.partial(_run_on_cluster, client, address, target)
+    finally:
+        with contextlib.suppress(OSError):
+            client.close(timeout=2)
+
+
+def _run_on_threads(write: Any) -> None:
+    # Leaving the pool waits for its tasks, so that none writes after an interruption.
+    with progress.bar() as show, ThreadPoolExecutor(get_num_threads()) as pool:
+
+        def after_task(_key: Any, _result: Any, _graph: Any, state: Any, _worker: Any) -> None:
+            counts = [len(state[key]) for key in ("finished", "ready", "waiting", "running")]
+            show(counts[0], sum(counts))
+
+        dask.compute(write, scheduler=pool, callbacks=[(None, None, None, after_task, None)])  # type: ignore[attr-defined, no-untyped-call]
+
+
+def _run_on_cluster(client: Any, address: str, target: Path, write: Any) -> None:
+    """Dask itself waits for ever for a worker, so this watches the cluster."""
+    patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    future, last_seen, most = client.compute(delayed(len)([write])), time.monotonic(), 1
+    try:
+        with progress.bar() as show:
+            while not _is_done(future):
+                workers, waiting = _census(client, address)
+                last_seen, most = time.monotonic() if workers else last_seen, max(most, waiting)
+                if time.monotonic() - last_seen > patience:
+                    raise ValueError(f"the cluster at {address} has had no worker for {patience} s")
+                show(most - waiting, most)
+            if future.status == "cancelled":
+                raise ValueError(f"the scheduler at {address} has gone, or cancelled the work")
+            future.result()
+    except BaseException:
+        with contextlib.suppress(OSError):
+            client.close(timeout=2)  # It cancels the tasks that have not started.
+        _wait_until_still(target)
+        raise
+
+
+def _is_done(future: Any) -> bool:
+    with contextlib.suppress(Exception):  # The caller looks at how it ended.
+        future.exception(timeout=_POLL_SECONDS)
+    return future.status not in ("pending", "lost")
+
+
+def _census(client: Any, address: str) -> tuple[int, int]:
+    """How many workers the cluster has, and how many tasks are still to run on them."""
+
+    def count(dask_scheduler: Any) -> tuple[int, int]:
+        states = [group.states for group in dask_scheduler.task_groups.values()]
+        pending = sum(s[key] for s in states for key in ("waiting", "queued", "processing"))
+        return len(dask_scheduler.workers), pending
+
+    try:
+        return client.run_on_scheduler(count)  # type: ignore[no-any-return]
+    except Exception:
+        raise ValueError(f"the scheduler at {address} has gone") from None
+
+
+def _wait_until_still(target: Path) -> None:
+    """A task that has started cannot be stopped, and would make the folder again."""
+    seen = None
+    for _ in range(_CONNECT_SECONDS):
+        last, seen = seen, sum(len(files) for _, _, files in os.walk(target))
+        if last == seen:
+            return
+        time.sleep(1)

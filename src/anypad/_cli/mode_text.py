@@ -1,0 +1,111 @@
+"""Reads a mode as it is typed: `reflect`, `5`, `dirichlet=1` or `pole(lon, sign={u: -1})`."""
+
+import ast
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.faces import CubedSphere, Faces
+from anypad._spec.modes.healpix import HEALPix
+from anypad._spec.modes.names import ALIASES, NAMED, resolve
+from anypad._spec.modes.pole import NorthFold, Pole
+from anypad._spec.modes.reductions import STATISTICS, LinearRamp, Statistic
+from anypad._spec.modes.scaled import Circular, Reflect, Symmetric
+from anypad._spec.modes.walls import Dirichlet, Neumann, Robin
+
+WITH_OPTIONS: dict[str, Callable[..., Mode]] = {
+    "constant": Constant,
+    "circular": Circular,
+    "reflect": Reflect,
+    "symmetric": Symmetric,
+    "linear_ramp": LinearRamp,
+    **{kind: functools.partial(Statistic, kind) for kind in STATISTICS},
+    "dirichlet": Dirichlet,
+    "neumann": Neumann,
+    "robin": Robin,
+    "pole": Pole,
+    "north_fold": NorthFold,
+    "cubed_sphere": CubedSphere,
+    "healpix": HEALPix,
+    "faces": Faces,
+}
+# The names of the Python classes serve too.
+_SPELLINGS = {name.replace("_", ""): name for name in WITH_OPTIONS} | ALIASES
+
+
+def number_or_text(text: str) -> Any:
+    for kind in (int, float, complex):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+def split(text: str, separator: str) -> list[str]:
+    """At each separator that lies in no brackets."""
+    parts, depth = [""], 0
+    for character in text:
+        depth += (character in "([{") - (character in ")]}")
+        if character == separator and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return [part.strip() for part in parts]
+
+
+def usage(name: str) -> str:
+    """Such as `pole(longitude_axis, on_grid=false, sign=1)`."""
+    options = [
+        p.name if p.default is p.empty else f"{p.name}={str(p.default).lower()}"
+        for p in inspect.signature(WITH_OPTIONS[name]).parameters.values()
+        if not p.name.startswith("_")
+    ]
+    return f"{name}({', '.join(options)})"
+
+
+def read_mode(text: str) -> Mode | None:
+    """None stands for the bare word "constant", whose fill is that of --value."""
+    word, opener, rest = re.split(r"\s*([=(]|$)", text, maxsplit=1)
+    name = _SPELLINGS.get(re.sub("[_-]", "", word.lower()), word.lower())
+    if opener and name in WITH_OPTIONS:
+        try:
+            arguments, options = (
+                ([number_or_text(rest.strip())], {}) if opener == "=" else _call(rest)
+            )
+            inspect.signature(WITH_OPTIONS[name]).bind(*arguments, **options)
+        except (SyntaxError, TypeError, ValueError):
+            raise ValueError(f"--mode has {text!r}, but its form is '{usage(name)}'") from None
+        return WITH_OPTIONS[name](*arguments, **options)
+    if name in WITH_OPTIONS and name not in NAMED:
+        raise ValueError(f"--mode {name} needs an argument. Its form is '{usage(name)}'")
+    try:
+        return None if text.lower() == "constant" else resolve(number_or_text(text.lower()))
+    except ValueError as error:
+        raise ValueError(f"{str(error).partition(' The names')[0]} See anypad modes") from None
+
+
+def _call(rest: str) -> tuple[list[Any], dict[str, Any]]:
+    """It is parsed as Python, and never run."""
+    call = ast.parse(f"mode({rest}", mode="eval").body
+    if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+        raise SyntaxError
+    return [*map(_literal, call.args)], {str(k.arg): _literal(k.value) for k in call.keywords}
+
+
+def _literal(node: Any) -> Any:
+    """A bare word is text."""
+    if isinstance(node, ast.Dict):
+        keys = [key.id if isinstance(key, ast.Name) else _literal(key) for key in node.keys]
+        return dict(zip(keys, map(_literal, node.values), strict=True))
+    if isinstance(node, (ast.List, ast.Tuple)):
+        return (list if isinstance(node, ast.List) else tuple)(map(_literal, node.elts))
+    text = ast.unparse(node)
+    if text.lower().lstrip("-") in ("true", "false", "nan", "inf"):
+        return number_or_text(text)
+    if isinstance(node, ast.Name):
+        return None if text.lower() == "none" else text
+    return ast.literal_eval(node)

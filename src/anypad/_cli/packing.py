@@ -1,0 +1,183 @@
+"""Values that a file stores as other numbers: with a scale, an offset, or a marker for "missing".
+
+Flags speak of the values, and never of the stored numbers. A mode that copies moves the stored
+numbers as they are, and only its fills are packed. Any other works on unpacked values.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from anypad._cli import jobs
+from anypad._cli.jobs import Job
+from anypad._spec.modes.base import Mode
+from anypad._types import Array
+
+_MARKERS = "_FillValue", "missing_value"
+
+
+@dataclass(frozen=True)
+class Packing:
+    """`value = stored * scale + offset`. Both may have one entry per item of the last axis."""
+
+    dtype: np.dtype
+    scale: Any = 1
+    offset: Any = 0
+    markers: tuple[Any, ...] = ()
+    is_unsigned: bool = False  # Classic NetCDF keeps unsigned integers as signed ones.
+    name: str = "the file"
+
+    @classmethod
+    def from_attributes(cls, dtype: np.dtype, attributes: Mapping[Any, Any], name: str) -> Self:
+        """By the CF conventions."""
+        if dtype.kind not in "iuf":
+            return cls(dtype, name=name)
+        given = [m for key in _MARKERS for m in np.ravel(attributes.get(key, [])) if m is not None]
+        if not given and is_time(attributes) and dtype == np.int64:
+            given = [np.iinfo(dtype).min]  # How xarray writes NaT.
+        return cls(
+            dtype,
+            np.asarray(attributes.get("scale_factor", 1), float).item(),
+            np.asarray(attributes.get("add_offset", 0), float).item(),
+            tuple(np.asarray(marker).astype(dtype).item() for marker in given),
+            dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true",
+            name,
+        )
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(np.any(self.scale != 1) or np.any(self.offset != 0))
+
+    @property
+    def is_plain(self) -> bool:
+        """True if the stored numbers are the values."""
+        return not (self.is_scaled or self.is_unsigned or any(m == m for m in self.markers))
+
+    @property
+    def _numbers(self) -> np.dtype:
+        return np.dtype(self.dtype.str.replace("i", "u")) if self.is_unsigned else self.dtype
+
+    @property
+    def _unpacked(self) -> np.dtype:
+        is_exact = self.dtype.kind in "fc" and not self.is_scaled
+        return self.dtype.newbyteorder("=") if is_exact else np.promote_types(self.dtype, float)
+
+    def unpack(self, stored: Array) -> Array:
+        return _each_block(self._unpack, stored, self._unpacked)
+
+    def pack(self, values: Array) -> Array:
+        return _each_block(self._pack, values, self.dtype)
+
+    def _unpack(self, stored: np.ndarray) -> np.ndarray:
+        values = stored.astype(self._numbers, copy=False).astype(self._unpacked)
+        values[np.isin(stored, self.markers)] = np.nan
+        if self.dtype.kind in "iu" and self.dtype.itemsize == 8 and (abs(values) > 2**53).any():
+            raise ValueError(f"{self.name} has integers too large to compute with. Copy them")
+        return values * self.scale + self.offset if self.is_scaled else values
+
+    def _pack(self, values: np.ndarray) -> np.ndarray:
+        numbers = (values - self.offset) / self.scale if self.is_scaled else values
+        is_missing = np.isnan(numbers)
+        if self.dtype.kind in "iu":
+            numbers, limits = np.where(is_missing, 0, np.round(numbers)), np.iinfo(self._numbers)
+            is_wrong = (numbers < limits.min) | (numbers > limits.max)
+            self._refuse(values, is_wrong | (is_missing & (not self.markers)), self._range())
+        stored = np.asarray(numbers).astype(self._numbers).astype(self.dtype, copy=False)
+        is_taken = np.isin(stored, self.markers) & ~is_missing
+        self._refuse(values, is_taken, "that would be its marker of a missing value")
+        if self.markers:
+            stored[is_missing] = self.markers[0]
+        return stored
+
+    def _ends(self) -> tuple[Any, Any]:
+        limits = np.iinfo(self._numbers)
+        ends = [limit * self.scale + self.offset for limit in (limits.min, limits.max)]
+        return np.max(np.minimum(*ends)), np.min(np.maximum(*ends))
+
+    def _range(self) -> str:
+        return "its {} holds {:.6g} to {:.6g}".format(self._numbers.name, *self._ends())
+
+    def _refuse(self, values: np.ndarray, where: np.ndarray, reason: str) -> None:
+        if where.any():
+            value = np.broadcast_to(values, where.shape)[where][0]
+            raise ValueError(
+                f"the border has {value:.6g}, which {self.name} cannot store: {reason}"
+            )
+
+    def _stored_fill(self, fill: Any) -> Any:
+        if np.asarray(fill).dtype.kind not in "biuf":
+            return fill  # `pad` says what is wrong with it.
+        if self.is_scaled or self.is_unsigned:
+            return self._pack(np.asarray(fill, float)).tolist()
+        return self.markers[0] if self.markers and fill != fill else fill
+
+    def _default(self) -> Any:
+        if self.markers:
+            return np.nan
+        nearest = np.clip(0, *self._ends()).item() if self.dtype.kind in "iu" else 0
+        if nearest:
+            warnings.warn(f"the border is {nearest:.6g}, since {self._range()}", stacklevel=1)
+        return nearest
+
+    def pad(self, stored: Array, job: Job) -> Array:
+        """The default border is missing if there is a marker, and else zero."""
+        used = jobs.used_modes(job)
+        if any(map(jobs.is_default, used)):
+            job = jobs.with_default(job, self._default())
+        if self.is_plain:
+            return jobs.run(stored, job)
+        if not all(mode.only_copies for mode in used):
+            return self.pack(jobs.run(self.unpack(stored), job))
+
+        def packed(mode: Mode) -> Mode:
+            fills = {field: fill for field, fill in mode.fills.items() if fill is not None}
+            return mode.with_operands({field: self._stored_fill(f) for field, f in fills.items()})
+
+        return jobs.run(stored, jobs.with_modes(job, packed))
+
+    def with_marker(self, stored: Array) -> tuple[Self, Array]:
+        """With a marker at the end of its range. The array fails if it has that number itself."""
+        if self.dtype.kind == "f":
+            return replace(self, markers=(np.nan,)), stored
+        limits = np.iinfo(self._numbers)
+        marker = np.array(limits.min or limits.max, self._numbers).astype(self.dtype).item()
+
+        def checked(block: np.ndarray) -> np.ndarray:
+            if (block == marker).any():
+                raise ValueError(
+                    f"{self.name} has no _FillValue for a missing border, and it uses {marker}, "
+                    "which would serve as one. Give --value"
+                )
+            return block
+
+        return replace(self, markers=(marker,)), _each_block(checked, stored, self.dtype)
+
+
+def is_time(attributes: Mapping[Any, Any]) -> bool:
+    return " since " in str(attributes.get("units", ""))
+
+
+def pad_by_attributes(
+    stored: Array, attributes: Mapping[Any, Any], job: Job, name: str
+) -> tuple[Array, dict[Any, Any]]:
+    """An array with CF's attributes, and those of the result."""
+    packing, kept = Packing.from_attributes(stored.dtype, attributes, name), dict(attributes)
+    # A stored zero would pass for a measurement, or for a date.
+    lacks_marker = not packing.markers and (packing.is_scaled or is_time(attributes))
+    if (
+        lacks_marker
+        and stored.dtype.kind in "iuf"
+        and any(map(jobs.is_default, jobs.used_modes(job)))
+    ):
+        packing, stored = packing.with_marker(stored)
+        kept["_FillValue"] = stored.dtype.type(packing.markers[0])
+    return packing.pad(stored, job), kept
+
+
+def _each_block(function: Callable[[np.ndarray], np.ndarray], x: Array, dtype: np.dtype) -> Array:
+    if isinstance(x, np.ndarray):
+        return function(x)
+    return x.map_blocks(function, meta=np.empty((0,) * x.ndim, dtype))

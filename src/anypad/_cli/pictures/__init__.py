@@ -1,0 +1,1 @@
+"""Images, maps and stacks of planes, which are decoded whole."""

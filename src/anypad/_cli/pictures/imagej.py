@@ -1,0 +1,49 @@
+"""The metadata of an ImageJ stack: its sizes, its origin, and what it has for each plane."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from anypad._api.padding import pad
+from anypad._cli.messages import not_kept
+from anypad._cli.pictures.picture import Picture
+
+_COUNTS = {"t": "frames", "z": "slices", "c": "channels"}
+
+
+def moved(
+    description: str, metadata: dict[str, Any], picture: Picture
+) -> tuple[str, dict[str, Any]]:
+    """The description and the binary metadata of the padded picture."""
+    entries = dict(line.partition("=")[::2] for line in description.splitlines())
+    sizes = dict(zip(picture.stack, picture.pixels.shape, strict=False))
+    if "images" in entries:
+        entries["images"] = str(math.prod(sizes.values()))
+    for axis, size in sizes.items():
+        if _COUNTS[axis] in entries:
+            entries[_COUNTS[axis]] = str(size)
+    for axis in "xyz":  # The origin is in pixels.
+        if f"{axis}origin" in entries:
+            entries[f"{axis}origin"] = str(
+                float(entries[f"{axis}origin"]) + picture.widths(axis)[0]
+            )
+
+    kept, widths = dict(metadata), [picture.widths(axis) for axis in picture.stack]
+    is_restacked = any(map(any, widths))
+    if is_restacked and "Labels" in kept:
+        old = [size - sum(pair) for size, pair in zip(sizes.values(), widths, strict=True)]
+        labels = np.full(math.prod(old), "", object)
+        given = np.ravel(kept["Labels"])[: labels.size]
+        labels[: len(given)] = given
+        kept["Labels"] = pad(labels.reshape(old), widths, value="").ravel().tolist()
+    if any(picture.widths("c")):  # A new channel is shown as the nearest is.
+        for key, shape in [("LUTs", (-1, 3, 256)), ("Ranges", (-1, 2))]:
+            if key in kept:
+                each = pad(np.reshape(kept[key], shape), {0: picture.widths("c")}, "replicate")
+                kept[key] = [*each] if key == "LUTs" else each.ravel().tolist()
+    if is_restacked or picture.widths("x")[0] or picture.widths("y")[0]:
+        not_kept(*[f"ImageJ's {key}" for key in ("ROI", "Overlays") if kept.pop(key, None)])
+        entries.pop("overlays", None)
+    binary = {key: item for key, item in kept.items() if key not in entries}
+    return "".join(f"{key}={text}\n" for key, text in entries.items()), binary

@@ -1,0 +1,91 @@
+"""The XML of an OME-TIFF: its sizes, its planes and their places, its channels and regions."""
+
+import math
+import uuid
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from anypad._cli.messages import not_kept
+from anypad._cli.pictures.picture import Picture
+
+_METRES = {"pm": 1e-12, "Å": 1e-10, "nm": 1e-9, "µm": 1e-6, "mm": 1e-3, "cm": 1e-2, "m": 1}
+
+
+def moved(xml: str, picture: Picture) -> str:
+    root = ElementTree.fromstring(xml)
+    space = root.tag.removesuffix("OME")
+    (pixels,) = root.iter(f"{space}Pixels")
+    padded = [axis for axis in picture.stack if any(picture.widths(axis))]
+    if padded and not {*picture.stack} <= {*"tzc"}:
+        raise ValueError(
+            f"OME folds the axes {picture.stack!r} into three, so only y and x can be padded"
+        )
+    for axis in [*padded, "y", "x"]:
+        key, samples = f"Size{axis.upper()}", picture.channels if axis == "c" else 1
+        pixels.set(key, str(int(pixels.attrib[key]) + sum(picture.widths(axis)) * samples))
+    for plane in pixels.findall(f"{space}Plane"):
+        _move_position(plane, pixels, picture)
+    for parent in root.iter():
+        for child in [*parent]:
+            if not _renumbered(child, picture) or child.tag == f"{space}TiffData":
+                parent.remove(child)
+    channels = _channels(pixels, space, picture)
+    # The pages are written in the order that DimensionOrder gives.
+    count = math.prod(picture.pixels.shape[: len(picture.stack)])
+    pixels.insert(channels, Element(f"{space}TiffData", IFD="0", PlaneCount=str(count)))
+    for shape in root.iterfind(f"{space}ROI/{space}Union/*"):
+        _move_shape(shape, space, picture)
+    if "UUID" in root.attrib:
+        root.set("UUID", uuid.uuid4().urn)
+    ElementTree.register_namespace("", space.strip("{}"))
+    return '<?xml version="1.0" encoding="UTF-8"?>' + ElementTree.tostring(root, "unicode")
+
+
+def _renumbered(element: Element, picture: Picture) -> bool:
+    """Moves what belongs to one plane. False if that plane is cropped."""
+    for axis, size in zip(picture.stack, picture.pixels.shape, strict=False):
+        key = f"The{axis.upper()}"
+        if key in element.attrib and any(picture.widths(axis)):
+            index = int(element.attrib[key]) + picture.widths(axis)[0]
+            element.set(key, str(index))
+            if not 0 <= index < size:
+                return False
+    return True
+
+
+def _move_position(plane: Element, pixels: Element, picture: Picture) -> None:
+    for axis in "XY":
+        key, before = f"Position{axis}", picture.widths(axis.lower())[0]
+        if key not in plane.attrib or not before:
+            continue
+        step, unit = pixels.get(f"PhysicalSize{axis}"), pixels.get(f"PhysicalSize{axis}Unit", "µm")
+        own = plane.get(f"{key}Unit", unit)
+        if step is not None and (own == unit or {own, unit} <= _METRES.keys()):
+            scale = 1 if own == unit else _METRES[unit] / _METRES[own]
+            plane.set(key, str(float(plane.attrib[key]) - before * float(step) * scale))
+        else:
+            del plane.attrib[key]
+            not_kept("the positions of the planes")
+
+
+def _channels(pixels: Element, space: str, picture: Picture) -> int:
+    """Gives each new channel an element, and returns how many there are."""
+    old, (before, after) = pixels.findall(f"{space}Channel"), picture.widths("c")
+    if not old:
+        return 0
+    for channel in old:
+        pixels.remove(channel)
+    for index, position in enumerate(range(-before, len(old) + after)):
+        name, samples = f"Channel:{uuid.uuid4().hex}", str(picture.channels)
+        new = Element(f"{space}Channel", ID=name, SamplesPerPixel=samples)
+        pixels.insert(index, old[position] if 0 <= position < len(old) else new)
+    return before + len(old) + after
+
+
+def _move_shape(shape: Element, space: str, picture: Picture) -> None:
+    transform = shape.find(f"{space}Transform")
+    if transform is None:
+        identity = {"A00": "1", "A01": "0", "A02": "0", "A10": "0", "A11": "1", "A12": "0"}
+        shape.insert(0, transform := Element(f"{space}Transform", identity))
+    for key, axis in [("A02", "x"), ("A12", "y")]:
+        transform.set(key, str(float(transform.attrib[key]) + picture.widths(axis)[0]))

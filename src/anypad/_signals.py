@@ -1,0 +1,81 @@
+"""Ctrl-C and SIGTERM in the `anypad` command: one line, and nothing left behind.
+
+Python imports the whole package before the command's own code runs. So the package imports this
+module first, and it does nothing in any other program.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+MESSAGE, STATUS = "anypad: interrupted", 130
+was_interrupted = False
+_holds = 0
+
+
+def _is_command() -> bool:
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m":  # While `python -m` looks for its module.
+        return sys.orig_argv[-len(sys.argv)] in ("anypad", "-manypad")
+    return os.path.basename(program) in ("anypad", "anypad.exe")
+
+
+def _handle(handler: Callable[..., None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As in a job in the background.
+            signal.signal(number, handler)
+
+
+def _leave(*_: Any) -> None:
+    """Nothing is written yet."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    print(MESSAGE, file=sys.stderr, flush=True)
+    os._exit(STATUS)
+
+
+def _unwind(*_: Any) -> None:
+    """A second signal must not cut short the cleaning up after the first."""
+    global was_interrupted
+    was_interrupted, error = True, sys.exception()
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    if error is None and not _holds:
+        raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def unwinding() -> Iterator[None]:
+    """Within it, a signal raises KeyboardInterrupt. After it the work is over, and none does."""
+    global was_interrupted
+    was_interrupted, hook = False, sys.unraisablehook
+    sys.unraisablehook = lambda event: None if was_interrupted else hook(event)
+    try:
+        _handle(_unwind)
+        yield
+    finally:
+        _handle(signal.SIG_IGN)  # type: ignore[arg-type]
+        sys.unraisablehook = hook
+
+
+def check() -> None:
+    """A library may have swallowed the interruption, or turned it into another error."""
+    if was_interrupted:
+        raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """For a short step that must not stop halfway. Call `check` after it."""
+    global _holds
+    _holds += 1
+    try:
+        yield
+    finally:
+        _holds -= 1
+
+
+if _is_command():
+    _handle(_leave)

@@ -1,0 +1,120 @@
+"""Signals and clusters that die: each ends in one line, and leaves nothing."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import distributed
+import numpy as np
+import pytest
+import zarr
+
+pytestmark = pytest.mark.slow
+
+LONG = "pad in.zarr out.zarr --width 300 --mode wrap".split()
+
+
+@pytest.fixture(autouse=True)
+def inputs(cli):
+    zarr.create_array("in.zarr", data=np.arange(24.0).reshape(4, 6), chunks=(2, 2))
+
+
+def start(*command, **environment):
+    # A job in the background inherits a SIGINT that is ignored.
+    script = "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); "
+    script += "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    return subprocess.Popen(
+        [sys.executable, "-c", script, *command],
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | environment,
+    )
+
+
+def wait_for(pattern, process):
+    while not list(Path().glob(pattern)):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.02)
+
+
+def assert_clean_end(process, status, message):
+    (line,) = process.communicate(timeout=120)[1].splitlines()
+    assert (process.returncode, message in line, os.listdir()) == (status, True, ["in.zarr"]), line
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("times", [1, 200])
+def test_a_signal_while_it_writes(number, times):
+    with start("-m", "anypad", *LONG) as process:
+        wait_for(".anypad-*/new/out.zarr/c", process)
+        for _ in range(times):
+            process.send_signal(number)
+            time.sleep(0.005)
+        assert_clean_end(process, 130, "anypad: interrupted")
+
+
+@pytest.mark.parametrize("module", ["array_api_compat", "typer", "zarr"])
+@pytest.mark.parametrize("is_script", [False, True])
+def test_ctrl_c_while_it_starts(tmp_path_factory, module, is_script):
+    folder = tmp_path_factory.mktemp("early")
+    (folder / f"{module}.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    script = tmp_path_factory.mktemp("bin") / "anypad"
+    script.write_text("from anypad._cli import main; raise SystemExit(main())")
+    with start(
+        *([script] if is_script else ["-m", "anypad"]), *LONG, PYTHONPATH=str(folder)
+    ) as process:
+        assert_clean_end(process, 130, "anypad: interrupted")
+
+
+def test_another_program_keeps_its_own_signals():
+    script = "import anypad, signal; assert signal.getsignal(2) is signal.default_int_handler"
+    with start("-c", script) as process:
+        assert process.wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("victim", "status", "message"),
+    [
+        ("worker", 1, "has had no worker"),
+        ("scheduler", 1, "has gone"),
+        ("command", 130, "interrupted"),
+    ],
+)
+def test_a_cluster(tmp_path_factory, victim, status, message):
+    note = tmp_path_factory.mktemp("cluster") / "scheduler.json"
+    common = [
+        "--host",
+        "127.0.0.1",
+        "--no-dashboard",
+        "--dashboard-address",
+        "127.0.0.1:0",
+        "--scheduler-file",
+        note,
+    ]
+    options = {"scheduler": ["--port", "0"], "worker": ["--no-nanny", "--nthreads", "1"]}
+    processes = {
+        name: subprocess.Popen(
+            [sys.executable, "-m", f"distributed.cli.dask_{name}", *common, *own],
+            stderr=subprocess.DEVNULL,
+            cwd=note.parent,
+        )
+        for name, own in options.items()
+    }
+    try:
+        with distributed.Client(
+            scheduler_file=str(note), set_as_default=False, timeout=60
+        ) as client:
+            client.wait_for_workers(1, timeout=60)
+            address = client.scheduler.address
+        patience = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "2s"}
+        with start("-m", "anypad", *LONG, "--scheduler", address, **patience) as command:
+            wait_for(".anypad-*/new/out.zarr/c", command)
+            command.send_signal(signal.SIGINT) if victim == "command" else processes[victim].kill()
+            assert_clean_end(command, status, message)
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.wait()
