@@ -30,6 +30,7 @@ SUITES = {
     "functional": "models",
     "tiles": "models",
     "zarr": "on_dask",
+    "files": "on_dask",
     "shards": "on_shards",
     "gpu": "on_gpu",
 }

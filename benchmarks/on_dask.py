@@ -1,11 +1,16 @@
-"""Zarr to Zarr on a cluster with less memory than the array, beside `dask.array.pad`."""
+"""From file to file, on a cluster with less memory than the array."""
 
+import re
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import dask.array as da
+import xarray as xr
 from distributed import Client, LocalCluster
 
 import anypad
@@ -51,3 +56,42 @@ def zarr() -> None:
             peer, ours = map(statistics.median, seconds.values())
             restarted = " / ".join(map(str, restarts.values()))
             row(mode, duration(peer), duration(ours), times(peer / ours), restarted)
+
+
+def peak_bytes() -> int:
+    """Of this process. `getrusage` would count its parent's, from before the fork."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def files() -> None:
+    header(
+        "4.3 GB through the command line, on two workers of 1 GB",
+        *("File", "Mode", "Time", "A worker's peak memory", "Workers restarted"),
+    )
+    packed = {"dtype": "int16", "scale_factor": 1e-4, "_FillValue": -1}
+    jobs = [
+        ("Zarr group", "in.zarr", {"chunks": (16, 256, 256)}, "pole=lon,circular"),
+        ("Zarr group, packed", "in.zarr", {"chunks": (16, 256, 256)} | packed, "dirichlet=0.5"),
+        ("NetCDF", "in.nc", {"chunksizes": (16, 256, 256), "zlib": True}, "pole=lon,circular"),
+    ]
+    options = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "1GB"}
+    for kind, name, encoding, mode in jobs:
+        copies = 2 if "dtype" in encoding else 1
+        dataset = xr.Dataset({"t": (("time", "lat", "lon"), da.concatenate([field()] * copies))})
+        with tempfile.TemporaryDirectory() as folder:
+            source, target = Path(folder, name), Path(folder, f"padded {name}")
+            write = (
+                dataset.to_netcdf if kind == "NetCDF" else partial(dataset.to_zarr, zarr_format=2)
+            )
+            write(source, encoding={"t": encoding})
+            with (
+                LocalCluster(host="127.0.0.1", dashboard_address=None, **options) as cluster,
+                Client(cluster) as client,
+            ):
+                flags = f"--axes lat,lon --width {WIDTH} --mode {mode} --scheduler"
+                command = ["-m", "anypad", "pad", source, target, *flags.split()]
+                workers, start = set(client.nthreads()), time.perf_counter()
+                subprocess.run([sys.executable, *command, client.scheduler.address], check=True)
+                seconds, peak = time.perf_counter() - start, max(client.run(peak_bytes).values())
+                restarts = len(workers - set(client.nthreads()))
+        row(kind, f"`{mode}`", duration(seconds), f"{peak / 1e6:.0f} MB", str(restarts))
