@@ -294,3 +294,30 @@ def test_encoding_stays_but_for_the_shape():
     assert unpad(y, 1).t.encoding == {"zlib": True}
     with pytest.warns(UserWarning, match="cannot hold the fill 0"):
         pad(x, 1)
+
+
+@pytest.mark.parametrize("mode", ["constant", "circular"])
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+@pytest.mark.parametrize(
+    "whole", [[165, 170, 175, -180, -175, -170], [345, 350, 355, 0, 5, 10], [10, 5, 0, 355, 350]]
+)
+def test_even_longitudes_continue_across_a_jump(whole, dtype, mode):
+    x = along(np.array(whole[1:-1], dtype), "lon")
+    assert pad(x, 1, mode).lon.values.tolist() == whole
+    assert_labels(unpad(pad(x, 1, mode), 1), x)
+
+
+@pytest.mark.parametrize("chunks", [None, 2])
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda x: pad(x, 1, "extrapolate"), [0, 1, 2, 3, 4]),
+        (lambda x: pad_adjoint(x, 1, "edge"), [6]),
+    ],
+)
+def test_computed_values_do_not_overflow_their_packing(chunks, change, expected, tmp_path):
+    x = xr.DataArray([1.0, 2, 3], dims="t", name="v")
+    x.encoding = {"dtype": "int16", "scale_factor": 1e-4, "_FillValue": -32767}
+    change(x.chunk(chunks) if chunks else x).to_netcdf(tmp_path / "x.nc")
+    assert np.allclose(xr.load_dataarray(tmp_path / "x.nc"), expected)
+    assert pad(x, 1, "mean").encoding == pad(x, (1, 0), "extrapolate").encoding == x.encoding

@@ -10,12 +10,13 @@ from anypad._backends.numpy.stored import STORED, Stored
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._backends.xarray.batches import BATCH, check_same_labels, stacked
-from anypad._backends.xarray.encoding import for_any_shape, warn_if_unpackable
+from anypad._backends.xarray.encoding import for_any_shape, for_computed, warn_if_unpackable
 from anypad._backends.xarray.globe import warn_of_contradictions
 from anypad._backends.xarray.labels import padded_labels
 from anypad._backends.xarray.operands import aligned
 from anypad._spec.arguments import Dimensions, SideModes
 from anypad._spec.fills import Fills
+from anypad._spec.modes.base import Reduction
 from anypad._spec.named import paddings_of
 from anypad._spec.plan import Plan
 from anypad._toolkit import Toolkit, is_number
@@ -70,7 +71,13 @@ class XarrayBackend(Backend):
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
         adjoint = self._inner(y).prepare_adjoint(y.data, plan, factors)
-        return lambda y, _: self._labelled(y, adjoint(y.data, None), plan.reversed(self.toolkit(y)))
+
+        def pad_adjoint(y: Array, _: None) -> Array:
+            x = self._labelled(y, adjoint(y.data, None), plan.reversed(self.toolkit(y)))
+            x.encoding = for_computed(x.data, x.encoding)
+            return x
+
+        return pad_adjoint
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         return self._labelled(y, y.variable[plan.interior].data, plan.reversed(self.toolkit(y)))
@@ -83,6 +90,8 @@ class XarrayBackend(Backend):
             coordinates = padded_labels(x, paddings).coords
         y = xr.DataArray(data, coordinates, x.dims, attrs=dict(x.attrs))
         y.name, y.encoding = x.name, for_any_shape(x.encoding)
+        if not all(b.mode.only_copies or isinstance(b.mode, Reduction) for b in plan.borders):
+            y.encoding = for_computed(data, y.encoding)
         return y
 
     def is_one_block(self, x: Array) -> bool:

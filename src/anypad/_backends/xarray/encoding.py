@@ -53,8 +53,18 @@ def relabelled(old: xr.Variable, labels: Any, *, notes_dtype: bool) -> xr.Variab
         new.encoding.setdefault(FIRST_DTYPE, old.dtype)
     is_packed = "dtype" in new.encoding
     if is_packed and (notes_dtype if new.chunks else not can_pack(labels, new.encoding)):
-        new.encoding = {key: value for key, value in new.encoding.items() if key not in _PACKING}
+        new.encoding = _unpacked(new.encoding)
     return new
+
+
+def for_computed(values: Any, encoding: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    """For values that may have left the range of their packing. Lazy ones are assumed to have."""
+    fits = can_pack(values if isinstance(values, np.ndarray) else np.inf, encoding)
+    return dict(encoding) if fits else _unpacked(encoding)
+
+
+def _unpacked(encoding: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    return {key: value for key, value in encoding.items() if key not in _PACKING}
 
 
 def restored(labels: xr.Variable) -> xr.Variable:

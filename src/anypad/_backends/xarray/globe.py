@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 import xarray as xr
 
+from anypad._backends.xarray import series
 from anypad._spec.named import Paddings
 
 _UNITS = {"longitude": r"degrees?_?e(ast)?", "latitude": r"degrees?_?n(orth)?"}  # CF's.
@@ -35,6 +36,15 @@ def full_turn(labels: xr.Variable) -> float:
 def _step(labels: xr.Variable) -> float:
     """The usual one. Longitudes may jump once, at the date line."""
     return float(np.median(np.diff(labels.values.astype(float)))) if labels.size > 1 else 0
+
+
+def across_date_line(longitudes: xr.Variable, positions: np.ndarray) -> np.ndarray | None:
+    """Continues longitudes that are even but for a jump of one turn, from the nearer edge."""
+    values = longitudes.values
+    values = values if values.dtype.kind == "f" else values.astype(np.int64)
+    unwrapped = np.unwrap(values, period=abs(full_turn(longitudes)))
+    even, edge = series.continued(unwrapped, positions), 0 if positions[0] < 0 else -1
+    return None if even is None else even + (values[edge] - unwrapped[edge])
 
 
 def cells_short_of_turn(longitudes: xr.Variable) -> float:

@@ -155,6 +155,9 @@ def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mo
     positions, values = np.arange(*span), _values(centres)
     even, kind = series.continued(values, positions), globe.kind_of(name, centres)
 
+    if kind == "longitude" and even is None:
+        even = globe.across_date_line(centres, positions)
+
     def sources(column: np.ndarray) -> np.ndarray:
         wide = column.astype(np.int64) if column.dtype.kind in "iu" else column
         return carried(
