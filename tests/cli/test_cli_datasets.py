@@ -256,3 +256,40 @@ def test_on_a_cluster(cli, client, name):
     flags = f"--axes lat --width 2 --mode mean --scheduler {client.scheduler.address}"
     assert "100%" in cli.ok("pad", save(ds, name), flags).err
     xr.testing.assert_allclose(result(name).t, pad(ds.t, {"lat": 2}, "mean"), atol=0.01)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i2"])
+@pytest.mark.parametrize("attributes", [{}, {"valid_range": [0, 100]}, {"valid_max": 100}])
+def test_a_mean_of_cells_that_netcdf_masks_is_missing(cli, dtype, attributes):
+    with netCDF4.Dataset("in.nc", "w") as file:
+        file.createDimension("y", 2)
+        file.createDimension("x", 3)
+        variable = file.createVariable("v", dtype, ("y", "x"))
+        variable[:] = np.ma.array(
+            [[10, 20, 60], [10, 20, 200]], mask=[[0] * 3, [0, 0, not attributes]]
+        )
+        variable.setncatts({key: np.array(item, dtype) for key, item in attributes.items()})
+    cli.ok("pad in.nc out.nc --axes x --width 0:1 --mode mean")
+    with netCDF4.Dataset("in.nc") as old, netCDF4.Dataset("out.nc") as new:
+        assert np.ma.masked_invalid(new["v"][:, -1]).tolist() == [30, None]
+        assert_same(new["v"][:, :-1].data, old["v"][:].data)
+
+
+def test_new_cells_are_not_masked_by_a_valid_range_unnoticed(cli):
+    lon = "lon", [0.0, 90, 180, 270], {"valid_min": 0.0, "valid_max": 360.0}
+    v = "lon", [10.0, 40, 60, 90], {"valid_range": [0.0, 100.0]}
+    xr.Dataset({"v": v}, {"lon": lon}).to_netcdf("in.nc")
+    assert "the valid range of lon" in cli.ok("pad in.nc out.nc --width 1 --mode wrap").err
+    with netCDF4.Dataset("out.nc") as file:
+        assert file["lon"][:].tolist() == [-90, 0, 90, 180, 270, 360]
+    assert "warning" not in cli.ok("pad in.nc a.nc --width 0:1 --value 50").err
+    assert "outside the valid range of 'v'" in cli.ok("pad in.nc b.nc --width 0:1 --value 200").err
+    assert "valid range" in cli.fails("pad in.nc c.nc --width 0:1 --mode extrapolate")
+
+
+def test_times_that_xarray_could_not_open_are_refused(cli):
+    time = "time", [0.0, 1, 5], {"units": "days since 1960-01-01", "calendar": "noleap"}
+    xr.Dataset({"v": (("time", "x"), np.ones((3, 2)))}, {"time": time}).to_netcdf("in.nc")
+    assert "'time' has no regular step" in cli.fails("pad in.nc out.nc --width 1")
+    cli.ok("pad in.nc out.nc --axes time,x --width -1:0,1")
+    assert xr.load_dataset("out.nc").v.shape == (2, 4)

@@ -222,3 +222,15 @@ def test_a_missing_reader_gets_a_hint(cli, monkeypatch, name, module, ours, extr
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules, f"anypad._cli.{ours}", raising=False)
     assert f'pip install "anypad[{extra}]"' in cli.fails(f"pad {name} o{name} --width 1")
+
+
+def test_the_names_of_classes_are_not_lost_silently(cli):
+    geotiff()
+    table = '<FieldDefn index="0"><Name>Class</Name><Type>2</Type><Usage>2</Usage></FieldDefn>'
+    Path("in.tif.aux.xml").write_text(
+        '<PAMDataset><PAMRasterBand band="1"><CategoryNames><Category>Forest</Category>'
+        f'</CategoryNames><GDALRasterAttributeTable>{table}<Row index="0"><F>Forest</F></Row>'
+        "</GDALRasterAttributeTable></PAMRasterBand></PAMDataset>"
+    )
+    warning = cli.ok("pad in.tif out.tif --width 1").err
+    assert "not kept: the attribute table, category names" in warning

@@ -257,3 +257,21 @@ def test_separate_images_are_refused_and_a_thumbnail_is_named(cli):
             file.write(STACK[0, 0, 0, ::2, ::2], subfiletype=kind)
     assert "2 separate images" in cli.fails("pad two.tif out.tif --width 1")
     assert "the reduced copies" in cli.ok("pad thumb.tif out.tif --width 1").err
+
+
+def test_the_descriptions_of_later_pages_are_named(cli):
+    with tifffile.TiffWriter("in.tif") as file:
+        for frame in range(3):
+            file.write(np.ones((8, 9), "u2"), description=f"time = {frame}", metadata=None)
+    assert "the descriptions of the pages" in cli.ok("pad in.tif out.tif --width 1").err
+
+
+def test_flags_mean_imagejs_calibrated_values(cli):
+    scan, metadata = np.full((3, 5, 5), 33000, "u2"), {"axes": "ZYX", "c0": -32768.0, "c1": 1.0}
+    tifffile.imwrite("in.tif", scan, imagej=True, metadata=metadata | {"cf": 0})
+    cli.ok("pad in.tif a.tif --width 1 --value -1000")
+    cli.ok("pad in.tif b.tif --width 1")
+    assert_same(tifffile.imread("a.tif"), pad(scan, 1, 31768, axes=(1, 2)))
+    assert_same(tifffile.imread("b.tif"), pad(scan, 1, 32768, axes=(1, 2)))
+    tifffile.imwrite("in.tif", scan, imagej=True, metadata=metadata | {"cf": 4})
+    assert "not linear" in cli.ok("pad in.tif c.tif --width 1").err

@@ -14,9 +14,12 @@ import numpy as np
 from anypad._cli import jobs
 from anypad._cli.jobs import Job
 from anypad._spec.modes.base import Mode
+from anypad._spec.modes.copying import Constant
 from anypad._types import Array
 
 _MARKERS = "_FillValue", "missing_value"
+PACKING = "scale_factor", "add_offset", "_Unsigned", *_MARKERS
+VALID = "valid_range", "valid_min", "valid_max"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class Packing:
     markers: tuple[Any, ...] = ()
     is_unsigned: bool = False  # Classic NetCDF keeps unsigned integers as signed ones.
     name: str = "the file"
+    # Readers differ on whether these mark missing values. So they count only in a computation.
+    valid_range: tuple[Any, Any] | None = None
+    default_fill: Any = None  # What NetCDF puts in cells that were never written.
 
     @classmethod
     def from_attributes(cls, dtype: np.dtype, attributes: Mapping[Any, Any], name: str) -> Self:
@@ -45,6 +51,7 @@ class Packing:
             tuple(np.asarray(marker).astype(dtype).item() for marker in given),
             dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true",
             name,
+            valid_range(dtype, attributes),
         )
 
     @property
@@ -73,23 +80,37 @@ class Packing:
 
     def _unpack(self, stored: np.ndarray) -> np.ndarray:
         values = stored.astype(self._numbers, copy=False).astype(self._unpacked)
-        values[np.isin(stored, self.markers)] = np.nan
+        is_unwritten = self.default_fill is not None and stored == self.default_fill
+        values[np.isin(stored, self.markers) | self._is_invalid(stored) | is_unwritten] = np.nan
         if self.dtype.kind in "iu" and self.dtype.itemsize == 8 and (abs(values) > 2**53).any():
             raise ValueError(f"{self.name} has integers too large to compute with. Copy them")
         return values * self.scale + self.offset if self.is_scaled else values
 
+    def _is_invalid(self, stored: np.ndarray) -> np.ndarray:
+        if self.valid_range is None:
+            return np.zeros(stored.shape, bool)
+        numbers = stored.astype(self._numbers, copy=False)
+        return np.asarray((numbers < self.valid_range[0]) | (numbers > self.valid_range[1]))
+
     def _pack(self, values: np.ndarray) -> np.ndarray:
         numbers = (values - self.offset) / self.scale if self.is_scaled else values
-        is_missing = np.isnan(numbers)
+        is_missing, markers = np.isnan(numbers), self.markers
         if self.dtype.kind in "iu":
+            markers = markers or (() if self.default_fill is None else (self.default_fill,))
             numbers, limits = np.where(is_missing, 0, np.round(numbers)), np.iinfo(self._numbers)
             is_wrong = (numbers < limits.min) | (numbers > limits.max)
-            self._refuse(values, is_wrong | (is_missing & (not self.markers)), self._range())
+            self._refuse(values, is_wrong | (is_missing & (not markers)), self._range())
         stored = np.asarray(numbers).astype(self._numbers).astype(self.dtype, copy=False)
         is_taken = np.isin(stored, self.markers) & ~is_missing
         self._refuse(values, is_taken, "that would be its marker of a missing value")
-        if self.markers:
-            stored[is_missing] = self.markers[0]
+        if markers:
+            stored[is_missing] = markers[0]
+        return stored
+
+    def _pack_valid(self, values: np.ndarray) -> np.ndarray:
+        stored = self._pack(values)
+        is_invalid = self._is_invalid(stored) & ~np.isnan(values)
+        self._refuse(values, is_invalid, "that is outside its valid range")
         return stored
 
     def _ends(self) -> tuple[Any, Any]:
@@ -111,8 +132,13 @@ class Packing:
         if np.asarray(fill).dtype.kind not in "biuf":
             return fill  # `pad` says what is wrong with it.
         if self.is_scaled or self.is_unsigned:
-            return self._pack(np.asarray(fill, float)).tolist()
-        return self.markers[0] if self.markers and fill != fill else fill
+            stored = self._pack(np.asarray(fill, float)).tolist()
+        else:
+            stored = self.markers[0] if self.markers and fill != fill else fill
+        if (self._is_invalid(np.asarray(stored)) & ~np.isin(stored, self.markers)).any():
+            message = f"{fill} is outside the valid range of {self.name}, so it may read as missing"
+            warnings.warn(message, stacklevel=1)
+        return stored
 
     def _default(self) -> Any:
         if self.markers:
@@ -127,16 +153,31 @@ class Packing:
         used = jobs.used_modes(job)
         if any(map(jobs.is_default, used)):
             job = jobs.with_default(job, self._default())
-        if self.is_plain:
-            return jobs.run(stored, job)
         if not all(mode.only_copies for mode in used):
-            return self.pack(jobs.run(self.unpack(stored), job))
+            return self._pad_values(stored, job)
+        if self.is_plain and self.valid_range is None:
+            return jobs.run(stored, job)
 
         def packed(mode: Mode) -> Mode:
             fills = {field: fill for field, fill in mode.fills.items() if fill is not None}
             return mode.with_operands({field: self._stored_fill(f) for field, f in fills.items()})
 
         return jobs.run(stored, jobs.with_modes(job, packed))
+
+    def _pad_values(self, stored: Array, job: Job) -> Array:
+        """For a mode that computes."""
+        has_other_markers = self.valid_range is not None or self.default_fill is not None
+        needs_floats = not all(m.only_copies or m.takes_integers for m in jobs.used_modes(job))
+        is_refused = needs_floats and self.dtype.kind != "f"  # They may be classes or counts.
+        if self.is_plain and (is_refused or not has_other_markers):
+            return jobs.run(stored, job)
+        packed = _each_block(self._pack_valid, jobs.run(self.unpack(stored), job), self.dtype)
+        if not has_other_markers and len(self.markers) < 2:
+            return packed
+        # Unpacking made all kinds of missing value alike, so the interior is copied instead.
+        constant = jobs.with_modes(job, lambda _: Constant(1))
+        is_border = jobs.run(np.zeros_like(stored, bool), constant)
+        return np.where(is_border, packed, jobs.run(stored, constant))
 
     def with_marker(self, stored: Array) -> tuple[Self, Array]:
         """With a marker at the end of its range. The array fails if it has that number itself."""
@@ -160,11 +201,26 @@ def is_time(attributes: Mapping[Any, Any]) -> bool:
     return " since " in str(attributes.get("units", ""))
 
 
+def valid_range(dtype: np.dtype, attributes: Mapping[Any, Any]) -> tuple[Any, Any] | None:
+    """In stored numbers. Some files give it in unpacked floats, against CF. That is ignored."""
+    ends = attributes.get("valid_min", -np.inf), attributes.get("valid_max", np.inf)
+    given = [np.ravel(attributes[key]) for key in VALID if key in attributes]
+    is_packed = dtype.kind != "f" and {"scale_factor", "add_offset"} & attributes.keys()
+    if not given or any(each.dtype.kind not in ("iu" if is_packed else "iuf") for each in given):
+        return None
+    low, high = np.ravel(attributes.get("valid_range", ends))[[0, -1]].tolist()
+    if dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true":
+        low, high = (end % 256**dtype.itemsize if -np.inf < end < 0 else end for end in (low, high))
+    return low, high
+
+
 def pad_by_attributes(
-    stored: Array, attributes: Mapping[Any, Any], job: Job, name: str
+    stored: Array, attributes: Mapping[Any, Any], job: Job, name: str, default_fill: Any = None
 ) -> tuple[Array, dict[Any, Any]]:
     """An array with CF's attributes, and those of the result."""
     packing, kept = Packing.from_attributes(stored.dtype, attributes, name), dict(attributes)
+    if "_FillValue" not in attributes:
+        packing = replace(packing, default_fill=default_fill)
     # A stored zero would pass for a measurement, or for a date.
     lacks_marker = not packing.markers and (packing.is_scaled or is_time(attributes))
     if (

@@ -4,26 +4,22 @@ xarray could unpack the values too, but packing them again wraps round silently 
 not fit. So `Packing` does that, and cells that are copied keep their stored numbers.
 """
 
-import contextlib
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-import cftime
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from anypad._api.datasets import check_names, own_mode
 from anypad._backends.xarray.dataset import assembled, dimensions_of, fields_of
 from anypad._backends.xarray.encoding import for_any_shape
-from anypad._backends.xarray.labels import bounds_of
-from anypad._backends.xarray.series import monthly_rule
 from anypad._cli import jobs
+from anypad._cli.chunked import coordinates
 from anypad._cli.chunked.scheduling import block_shape
 from anypad._cli.chunked.zarr_arrays import lazily
 from anypad._cli.messages import not_kept
-from anypad._cli.packing import Packing, is_time, pad_by_attributes
+from anypad._cli.packing import PACKING, pad_by_attributes
 from anypad._cli.request import Request, read_fill
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import Constant
@@ -35,7 +31,7 @@ AS_STORED: dict[str, Any] = {
     "decode_timedelta": False,
     "cache": False,
 }
-_PACKING = "scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"
+DEFAULT_FILL = "anypad_default_fill"  # In an encoding, which xarray does not write.
 _EXTENTS = "geospatial_lat_m", "geospatial_lon_m", "geospatial_bounds", "time_coverage_"
 
 
@@ -88,13 +84,15 @@ def _pad_group(x: xr.Dataset, paddings: Paddings) -> xr.Dataset:
         else x.variables[name]
         for name in fields_of(x)
     }
-    labels = {name: _unpacked(x, name) for name in touched if name not in fields}
+    labels = {name: coordinates.unpacked(x, name) for name in touched if name not in fields}
     y = assembled(x.assign(labels), fields, paddings)
-    y = y.assign({name: _packed(x, name, y.variables[name]) for name in labels})
+    y = y.assign({name: coordinates.packed(x, name, y.variables[name]) for name in labels})
     for name, new in y.variables.items():
         old = x.variables[name]
         if name in touched and new.attrs.pop("actual_range", None) is not None:
             not_kept(f"the actual_range of {name}")
+        if name in labels:
+            coordinates.check_readable(name, new, old)
         _store_as(new, old)
         _move_transform(y, name, paddings)
     stale = [key for key in y.attrs if str(key).startswith(_EXTENTS) and changed]
@@ -114,7 +112,7 @@ def _mode_for_field(mode: Mode, name: Hashable, x: xr.Variable) -> Mode:
         fill = None
     if isinstance(fill, _Typed):
         return Constant(read_fill(str(fill), x.dtype))
-    if fill is None and x.dtype.kind == "f" and not {*_PACKING} & x.attrs.keys():
+    if fill is None and x.dtype.kind == "f" and not {*PACKING} & x.attrs.keys():
         return Constant(np.nan)
     return Constant("" if fill is None and is_text else fill)
 
@@ -125,56 +123,11 @@ def _pad_field(name: Hashable, x: xr.Variable, paddings: Paddings) -> xr.Variabl
         wide = x.set_dims(dict.fromkeys(added, 2) | dict(x.sizes)) if added else x
         job = {axis: Padding(wide.shape[axis], pairs[axis], modes[axis]) for axis in pairs}
         job = jobs.with_modes(job, lambda mode: _mode_for_field(mode, name, x))
-        y, attributes = pad_by_attributes(wide.data, x.attrs, job, repr(name))
+        default_fill = x.encoding.get(DEFAULT_FILL)
+        y, attributes = pad_by_attributes(wide.data, x.attrs, job, repr(name), default_fill)
     except (TypeError, ValueError) as error:
         raise ValueError(f"variable {name!r}, with dimensions {x.dims}: {error}") from None
     return xr.Variable(x.dims, y[(0,) * len(added)], attributes, for_any_shape(x.encoding))
-
-
-def _calendar(x: xr.Dataset, name: Hashable) -> tuple[str, str] | None:
-    """The units and calendar of labels that go by months or years. Others are even as numbers."""
-    centres = x.variables[bounds_of(x).get(name, name)]
-    if centres.ndim == 1 and centres.size > 1 and is_time(centres.attrs):
-        with contextlib.suppress(ValueError, OverflowError, AttributeError):  # "months since".
-            given = centres.attrs["units"], centres.attrs.get("calendar", "standard")
-            if monthly_rule(cftime.num2date(centres.values, *given)):
-                return x.variables[name].attrs.get("units", given[0]), given[1]
-    return None
-
-
-def _unpacked(x: xr.Dataset, name: Hashable) -> xr.Variable:
-    labels, calendar = x.variables[name], _calendar(x, name)
-    packing = Packing.from_attributes(labels.dtype, labels.attrs, repr(name))
-    if calendar:
-        return xr.Variable(labels.dims, cftime.num2date(labels.values, *calendar), labels.attrs)
-    if packing.is_plain or not (packing.is_scaled or np.isin(labels.values, packing.markers).any()):
-        return labels
-    return xr.Variable(labels.dims, packing.unpack(labels.data), labels.attrs)
-
-
-def _packed(x: xr.Dataset, name: Hashable, labels: xr.Variable) -> xr.Variable:
-    """As they were stored, if that holds the new labels. Else as they are."""
-    old, calendar, values = x.variables[name], _calendar(x, name), labels.data
-    if calendar:
-        dates, values = values, np.full(labels.shape, np.nan)
-        values[pd.notna(dates)] = cftime.date2num(dates[pd.notna(dates)], *calendar)
-    elif old.dtype.kind in "OSUT":
-        values = np.where(pd.isna(values), b"" if old.dtype.kind == "S" else "", values)
-        values = values.astype(old.dtype)
-    packing = Packing.from_attributes(old.dtype, old.attrs, repr(name))
-    if values.dtype != old.dtype or not packing.is_plain:
-        holds_fractions = old.dtype.kind == "f" or packing.is_scaled
-        with contextlib.suppress(ValueError):  # A label is out of the stored type's range.
-            known = np.asarray(values)
-            if known.dtype.kind == "f" and (holds_fractions or _whole(known)):
-                return xr.Variable(old.dims, packing.pack(known), old.attrs)
-    is_same = values.dtype == old.dtype and not packing.is_scaled
-    attributes = {key: item for key, item in old.attrs.items() if is_same or key not in _PACKING}
-    return xr.Variable(old.dims, values if is_same else values.astype(float), attributes)
-
-
-def _whole(values: np.ndarray) -> bool:
-    return not np.nan_to_num(values % 1).any()
 
 
 def _store_as(new: xr.Variable, old: xr.Variable) -> None:

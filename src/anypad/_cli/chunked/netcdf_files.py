@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from anypad._cli import progress
-from anypad._cli.chunked.groups import AS_STORED, pad_groups
+from anypad._cli.chunked.groups import AS_STORED, DEFAULT_FILL, pad_groups
 from anypad._cli.chunked.scheduling import Runner
 from anypad._cli.messages import reading
 from anypad._cli.request import Request
@@ -27,6 +27,10 @@ def pad_netcdf(source: Path, target: Path, request: Request, run: Runner) -> Non
             groups = xr.open_groups(source.resolve(), engine="netcdf4", **AS_STORED)
         for group in groups.values():
             stack.callback(group.close)
+            for x in group.variables.values():
+                if x.dtype.kind in "iuf" and x.dtype.itemsize > 1:  # Bytes use their whole range.
+                    fill = netCDF4.default_fillvals[x.dtype.str[1:]]
+                    x.encoding[DEFAULT_FILL] = x.dtype.type(fill)
         padded = pad_groups(groups, request, source)
         with progress.bar() if len(padded) > 1 else contextlib.nullcontext():
             for path, y in padded.items():

@@ -25,6 +25,7 @@ _MODES = {
 }
 _LOSSLESS = None, "deflate", "lzw", "packbits", "zstd", "lzma"
 _MADE_BY_GDAL = "IMAGE_STRUCTURE", "DERIVED_SUBDATASETS", "SUBDATASETS", "RPC"
+_TABLES = {b"<GDALRasterAttributeTable": "the attribute table", b"<CategoryNames": "category names"}
 
 
 def pad_geotiff(source: Path, target: Path, request: Request) -> None:
@@ -116,6 +117,11 @@ def _describe(new: Any, old: Any, result: Picture) -> None:
             kept = {key: text for key, text in tags.items() if not key.startswith("STATISTICS_")}
             not_kept(*["the statistics of the bands"] * (len(kept) < len(tags)))
             new.update_tags(band, domain, **kept)
+    # rasterio has no call for these tables, but GDAL lists them in a virtual copy.
+    with rasterio.MemoryFile(ext=".vrt") as copy:
+        rasterio.shutil.copy(old, copy.name, driver="VRT")
+        listing = copy.read()
+    not_kept(*[name for element, name in _TABLES.items() if element in listing])
 
 
 def _padded_mask(mask: np.ndarray, job: jobs.Job) -> np.ndarray:

@@ -1,15 +1,29 @@
 """The metadata of an ImageJ stack: its sizes, its origin, and what it has for each plane."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
 
 from anypad._api.padding import pad
 from anypad._cli.messages import not_kept
+from anypad._cli.packing import Packing
 from anypad._cli.pictures.picture import Picture
 
 _COUNTS = {"t": "frames", "z": "slices", "c": "channels"}
+_STRAIGHT_LINE = 0  # ImageJ's number for that calibration function.
+
+
+def calibration(picture: Picture, name: str) -> Packing | None:
+    """ImageJ stores signed integers, such as a CT scan's, as unsigned ones with an offset."""
+    metadata = picture.info["imagej"][1] if "imagej" in picture.info else {}
+    if "cf" not in metadata or picture.pixels.dtype.kind != "u":
+        return None
+    if metadata["cf"] != _STRAIGHT_LINE:
+        warnings.warn("its calibration is not linear, so flags mean stored numbers", stacklevel=1)
+        return None
+    return Packing(picture.pixels.dtype, metadata.get("c1", 1), metadata.get("c0", 0), name=name)
 
 
 def moved(

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 
 from anypad._cli.messages import not_kept, reading
-from anypad._cli.pictures import pillow_files, tiff_files
+from anypad._cli.pictures import imagej, pillow_files, tiff_files
 from anypad._cli.pictures.colours import padded
 from anypad._cli.request import Request
 
@@ -25,7 +25,7 @@ def pad_image(source: Path, target: Path, request: Request) -> None:
         return
     with reading(source):
         picture = reader.read(source)
-    result = padded(picture, request, source)[0]
+    result = padded(picture, request, source, imagej.calibration(picture, str(source)))[0]
     if reader is not writer:
         not_kept(*picture.specific)
     not_kept(*[f"the georeference in {path.name}" for path in _sidecars(source)])

@@ -114,6 +114,8 @@ def read(path: Path) -> Picture:
         info, tags, specific = _metadata(file, page)
         if series.is_pyramidal or any(each.keyframe.is_reduced for each in file.series):
             not_kept("the reduced copies")
+        if len(series) > 1 and series[1].aspage().description not in ("", page.description):
+            not_kept("the descriptions of the pages after the first")
         colours = page.colormap
 
     extras = _ALPHA if page.extrasamples == _COREL_ALPHA else page.extrasamples
