@@ -226,6 +226,8 @@ def test_coordinates_on_faces_have_no_corners():
     assert_same(y.plane, pad(grid[0], 1, NAN))
 
 
+# Missing labels leave the index unsorted, and pandas before 3.1 remarks on the speed of that.
+@pytest.mark.filterwarnings("ignore:indexing past lexsort depth")
 def test_a_multi_index_and_a_second_index_stay():
     x = xr.DataArray(distinct((2, 2)), {"a": [1, 2], "b": ["p", "q"]}).stack(z=("a", "b"))
     y = pad(x, 1)
