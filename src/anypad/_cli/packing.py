@@ -44,14 +44,15 @@ class Packing:
         given = [m for key in _MARKERS for m in np.ravel(attributes.get(key, [])) if m is not None]
         if not given and is_time(attributes) and dtype == np.int64:
             given = [np.iinfo(dtype).min]  # How xarray writes NaT.
+        is_unsigned = dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true"
         return cls(
             dtype,
             np.asarray(attributes.get("scale_factor", 1), float).item(),
             np.asarray(attributes.get("add_offset", 0), float).item(),
             tuple(np.asarray(marker).astype(dtype).item() for marker in given),
-            dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true",
+            is_unsigned,
             name,
-            valid_range(dtype, attributes),
+            _valid_range(dtype, attributes, is_unsigned),
         )
 
     @property
@@ -201,7 +202,9 @@ def is_time(attributes: Mapping[Any, Any]) -> bool:
     return " since " in str(attributes.get("units", ""))
 
 
-def valid_range(dtype: np.dtype, attributes: Mapping[Any, Any]) -> tuple[Any, Any] | None:
+def _valid_range(
+    dtype: np.dtype, attributes: Mapping[Any, Any], is_unsigned: bool
+) -> tuple[Any, Any] | None:
     """In stored numbers. Some files give it in unpacked floats, against CF. That is ignored."""
     ends = attributes.get("valid_min", -np.inf), attributes.get("valid_max", np.inf)
     given = [np.ravel(attributes[key]) for key in VALID if key in attributes]
@@ -209,7 +212,7 @@ def valid_range(dtype: np.dtype, attributes: Mapping[Any, Any]) -> tuple[Any, An
     if not given or any(each.dtype.kind not in ("iu" if is_packed else "iuf") for each in given):
         return None
     low, high = np.ravel(attributes.get("valid_range", ends))[[0, -1]].tolist()
-    if dtype.kind == "i" and str(attributes.get("_Unsigned")).lower() == "true":
+    if is_unsigned:
         low, high = (end % 256**dtype.itemsize if -np.inf < end < 0 else end for end in (low, high))
     return low, high
 

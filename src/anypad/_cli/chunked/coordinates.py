@@ -12,7 +12,7 @@ import xarray as xr
 from anypad._backends.xarray.labels import bounds_of
 from anypad._backends.xarray.series import monthly_rule
 from anypad._cli.messages import not_kept
-from anypad._cli.packing import PACKING, VALID, Packing, is_time, valid_range
+from anypad._cli.packing import PACKING, VALID, Packing, is_time
 
 _NUMPY_CALENDARS = "standard", "gregorian", "proleptic_gregorian"
 
@@ -64,7 +64,7 @@ def check_readable(name: Hashable, new: xr.Variable, old: xr.Variable) -> None:
     if new.dtype.kind not in "iuf":
         return
     calendar = str(new.attrs.get("calendar", "standard")).lower()
-    ends = valid_range(new.dtype, new.attrs)
+    ends = Packing.from_attributes(new.dtype, new.attrs, "").valid_range
     if ends is None and calendar in _NUMPY_CALENDARS:
         return
 

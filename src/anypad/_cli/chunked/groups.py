@@ -13,7 +13,6 @@ import xarray as xr
 
 from anypad._api.datasets import check_names, own_mode
 from anypad._backends.xarray.dataset import assembled, dimensions_of, fields_of
-from anypad._backends.xarray.encoding import for_any_shape
 from anypad._cli import jobs
 from anypad._cli.chunked import coordinates
 from anypad._cli.chunked.scheduling import block_shape
@@ -127,7 +126,7 @@ def _pad_field(name: Hashable, x: xr.Variable, paddings: Paddings) -> xr.Variabl
         y, attributes = pad_by_attributes(wide.data, x.attrs, job, repr(name), default_fill)
     except (TypeError, ValueError) as error:
         raise ValueError(f"variable {name!r}, with dimensions {x.dims}: {error}") from None
-    return xr.Variable(x.dims, y[(0,) * len(added)], attributes, for_any_shape(x.encoding))
+    return xr.Variable(x.dims, y[(0,) * len(added)], attributes)
 
 
 def _store_as(new: xr.Variable, old: xr.Variable) -> None:
@@ -149,10 +148,10 @@ def _store_as(new: xr.Variable, old: xr.Variable) -> None:
 def _move_transform(y: xr.Dataset, name: Hashable, paddings: Paddings) -> None:
     """GDAL and rioxarray keep the grid's origin on the variable that `grid_mapping` names."""
     attributes = y.variables[name].attrs
-    users = [v for v in y.variables.values() if v.ndim > 1 and v.attrs.get("grid_mapping") == name]
     if "GeoTransform" not in attributes or not any(p.widths[0] for p in paddings.values()):
         return
     text = attributes.pop("GeoTransform")
+    users = [v for v in y.variables.values() if v.ndim > 1 and v.attrs.get("grid_mapping") == name]
     if not users:
         not_kept(f"the GeoTransform of {name}")
         return
