@@ -73,6 +73,7 @@ def files() -> None:
         ("Zarr group", "in.zarr", {"chunks": (16, 256, 256)}, "pole=lon,circular"),
         ("Zarr group, packed", "in.zarr", {"chunks": (16, 256, 256)} | packed, "dirichlet=0.5"),
         ("NetCDF", "in.nc", {"chunksizes": (16, 256, 256), "zlib": True}, "pole=lon,circular"),
+        ("NetCDF", "in.nc", {"chunksizes": (16, 256, 256), "zlib": True}, "dirichlet=0.5"),
     ]
     options = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "1GB"}
     for kind, name, encoding, mode in jobs:
