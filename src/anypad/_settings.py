@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 
 from anypad import _native
+from anypad._checks import as_positive
 from anypad._cores import default_threads
-from anypad._types import as_positive
 
 _MAX_THREADS = 1024
 

@@ -1,11 +1,7 @@
-"""The names of things that several modules pass around, and the check for an integer."""
+"""Type aliases that several modules share."""
 
-import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, SupportsIndex, TypeAlias
-
-from anypad._recording import Recorded
-from anypad._symbolic import holds_now, is_symbolic
 
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
@@ -17,42 +13,3 @@ AxisName: TypeAlias = Hashable  # An index, or a dimension's name in xarray.
 Axes: TypeAlias = AxisName | Sequence[AxisName] | None
 Width: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Widths: TypeAlias = Width | Sequence[Width] | Mapping[Any, Width]
-
-
-def as_integer(number: Any, what: str) -> int:
-    """A Python integer; a tracer's symbolic size passes through, so that it stays symbolic."""
-    if not isinstance(number, bool):
-        if isinstance(number, (int, Recorded)) or is_symbolic(number):
-            return number  # type: ignore[no-any-return]
-        try:
-            return operator.index(number)
-        except TypeError:
-            pass
-    kind = "a static integer" if "Tracer" in type(number).__name__ else "an integer"
-    raise TypeError(f"{what} must be {kind}, but got {number!r}")
-
-
-def as_positive(number: Any, what: str) -> int:
-    result = as_integer(number, what)
-    if holds_now(result < 1):
-        raise ValueError(f"{what} must be at least 1, but got {result}")
-    return result
-
-
-def check_flag(flag: Any, what: str) -> None:
-    if flag not in (True, False):
-        raise TypeError(f"{what} must be True or False, but got {flag!r}")
-
-
-def type_name(x: Any) -> str:
-    """With its library, since several call theirs Array."""
-    return f"{type(x).__module__.partition('.')[0]}.{type(x).__name__}".removeprefix("builtins.")
-
-
-def as_plain(argument: Any) -> Any:
-    """Integer arrays and ranges become lists; all else is left as it is."""
-    if isinstance(argument, range):
-        return list(argument)
-    if isinstance(argument, (int, list, tuple)) or not hasattr(argument, "tolist"):
-        return argument
-    return argument if is_symbolic(argument) else argument.tolist()

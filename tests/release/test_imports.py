@@ -16,6 +16,7 @@ LAYERS = [
         "_symbolic",
         "_cores",
         "_types",
+        "_checks",
         "_settings",
     ),
     *("_toolkit", "_layout", "_spec", "_steps", "_engines", "_backends", "_api"),

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from anypad._checks import as_integer, as_plain, as_positive
 from anypad._spec.arguments import read_pair
 from anypad._symbolic import holds_now, maximum, minimum
-from anypad._types import Pair, as_integer, as_plain, as_positive
+from anypad._types import Pair
 
 RULES = ("valid", "same", "same_lower", "centered", "causal", "full")
 

@@ -7,9 +7,10 @@ from anypad._api import calls
 from anypad._api.requests import Arguments, plan_call, read_overlap
 from anypad._backends import recognise
 from anypad._backends.stencil import Stencil
+from anypad._checks import check_flag, type_name
 from anypad._spec.arguments import read_widths
 from anypad._spec.modes.names import Modes
-from anypad._types import Array, Axes, Widths, check_flag, type_name
+from anypad._types import Array, Axes, Widths
 
 
 def map_overlap(

@@ -13,13 +13,14 @@ from anypad._backends import from_list, recognise
 from anypad._backends.base import Backend
 from anypad._backends.mutable import MutableBackend
 from anypad._backends.slots import Slots
+from anypad._checks import type_name
 from anypad._spec.arguments import SideModes, named_axes, read_modes
 from anypad._spec.fills import read_number
 from anypad._spec.modes.names import Modes, Sides
-from anypad._spec.plan import check_size, make_plan
+from anypad._spec.planning import check_size, make_plan
 from anypad._symbolic import holds_now, maximum
 from anypad._toolkit import is_number
-from anypad._types import Array, Axes, type_name
+from anypad._types import Array, Axes
 
 
 def pad_batch(

@@ -5,11 +5,12 @@ from typing import Any, Literal, TypeAlias
 
 from anypad._api import calls
 from anypad._api.requests import Arguments, Request, Subject
+from anypad._checks import as_integer, as_plain, as_positive, check_flag
 from anypad._spec.arguments import as_list, named_axes, per_named_axis, read_modes
 from anypad._spec.modes.names import Modes
 from anypad._symbolic import holds_now, maximum
 from anypad._toolkit import Toolkit
-from anypad._types import Array, Axes, AxisName, Pair, Shape, as_integer, as_plain, as_positive
+from anypad._types import Array, Axes, AxisName, Pair, Shape
 
 Side: TypeAlias = Literal["after", "before", "both"]
 Sizes: TypeAlias = int | Sequence[int] | None
@@ -105,8 +106,7 @@ def _per_axis(given: Sizes, named: list[int], what: str, *, has_axes: bool) -> l
 def target_lengths(
     shape: Shape, named: list[int], size: Sizes, multiple_of: Sizes, *, has_axes: bool, crop: bool
 ) -> dict[int, int]:
-    if crop not in (True, False):
-        raise TypeError(f"crop must be True or False, but got {crop!r}")
+    check_flag(crop, "crop")
     sizes = _per_axis(size, named, "size", has_axes=has_axes)
     multiples = _per_axis(multiple_of, named, "multiple_of", has_axes=has_axes)
     targets = {}

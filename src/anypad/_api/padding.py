@@ -5,9 +5,10 @@ from typing import Any
 
 from anypad._api import calls, requests
 from anypad._backends import reentry
+from anypad._checks import as_plain
 from anypad._spec.arguments import as_list
 from anypad._spec.modes.names import Modes
-from anypad._types import Array, Axes, Widths, as_plain
+from anypad._types import Array, Axes, Widths
 
 
 def pad(

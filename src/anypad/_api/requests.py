@@ -17,7 +17,8 @@ from anypad._backends.base import Backend, Call
 from anypad._spec.arguments import Dimensions, SideModes, read_modes, read_widths
 from anypad._spec.fills import Fills, factors_of, read_fill, read_fills
 from anypad._spec.modes.base import Mode, Scaled
-from anypad._spec.plan import Plan, make_plan, unpadded_shape
+from anypad._spec.plan import Plan
+from anypad._spec.planning import make_plan, unpadded_shape
 from anypad._symbolic import holds_now, is_compiling
 from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array, AxisName, Pair, Shape

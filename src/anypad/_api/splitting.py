@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from anypad._api.requests import Arguments
+from anypad._checks import as_plain
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.names import Sides, all_sides
-from anypad._types import Shape, as_plain
+from anypad._types import Shape
 
 _UNKNOWN, _NUMBER, _INTEGER, _HAS_LIST = range(4)  # As in csrc/arguments.cpp.
 

@@ -8,10 +8,11 @@ import numpy as np
 from anypad._api import calls
 from anypad._api.requests import Arguments, Request, Subject, prepare
 from anypad._backends import recognise_stored, reentry
+from anypad._checks import as_integer
 from anypad._spec.arguments import named_axes, per_named_axis, read_modes
 from anypad._spec.modes.names import Modes
 from anypad._symbolic import holds_now
-from anypad._types import Array, Axes, as_integer
+from anypad._types import Array, Axes
 
 Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 

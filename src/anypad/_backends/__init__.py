@@ -12,8 +12,9 @@ from anypad._backends.numpy.backend import NUMPY
 from anypad._backends.numpy.masked import MASKED
 from anypad._backends.numpy.stored import STORED, Stored, is_stored
 from anypad._backends.numpy.subclasses import SUBCLASS
+from anypad._checks import type_name
 from anypad._spec.fills import refuse_own_arithmetic
-from anypad._types import Array, type_name
+from anypad._types import Array
 
 
 def recognise(x: Any) -> tuple[Backend, Array]:

@@ -8,13 +8,14 @@ import numpy as np
 
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
+from anypad._checks import type_name
 from anypad._engines.portable.functional import Functional
 from anypad._layout import Layout
 from anypad._spec.arguments import Dimensions, SideModes
 from anypad._spec.fills import Fills, check_kind, read_values
 from anypad._spec.plan import Plan
 from anypad._toolkit import DType, Toolkit, describe
-from anypad._types import Array, Shape, type_name
+from anypad._types import Array, Shape
 
 # A prepared call serves every array with the signature of the one that it was prepared for, and
 # holds on to none. Its second argument is `out`, or None.

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from anypad._backends.base import Backend, Call
 from anypad._backends.slots import Slots
+from anypad._checks import type_name
 from anypad._engines.base import Engine, Stage, actions_of, memory_of
 from anypad._engines.native import engine as native
 from anypad._engines.portable import in_place
@@ -16,7 +17,7 @@ from anypad._spec.plan import Plan
 from anypad._steps.kinds import Action
 from anypad._steps.spheres import spheres_of
 from anypad._toolkit import is_number
-from anypad._types import Array, Shape, type_name
+from anypad._types import Array, Shape
 
 # Takes an array of the wanted dtype and device, a shape, and its dense strides in cells.
 Allocate: TypeAlias = Callable[[Array, Shape, Shape], Array]

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from anypad._checks import type_name
 from anypad._steps.boxes import Blocks
 from anypad._symbolic import holds_now
-from anypad._types import Array, Pair, Shape, type_name
+from anypad._types import Array, Pair, Shape
 
 
 @dataclass(frozen=True)

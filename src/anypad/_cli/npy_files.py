@@ -8,7 +8,7 @@ import numpy as np
 from anypad._backends.numpy.backend import NUMPY
 from anypad._cli import jobs
 from anypad._cli.request import Request
-from anypad._spec.plan import make_plan
+from anypad._spec.planning import make_plan
 
 
 def pad_npy(source: Path, target: Path, request: Request) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from anypad._layout import Layout
 from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
-from anypad._steps.adjoint import Summer, adjoint_actions
+from anypad._steps.adjoint import EngineLimits, adjoint_actions
 from anypad._steps.kinds import FIRST_FILL, Action, Buffer, Step
 from anypad._steps.schedule import schedule
 from anypad._toolkit import Toolkit
@@ -23,7 +23,7 @@ class Memory(NamedTuple):
     order: Shape  # The axes of the result, from outermost to innermost.
 
 
-class Engine(Summer, Protocol):
+class Engine(EngineLimits, Protocol):
     def takes(self, action: Action) -> bool: ...
 
     def prepare(
@@ -38,7 +38,7 @@ def actions_of(
     fills: Fills,
     operands: Sequence[Any],
     kit: Toolkit,
-    engine: Summer | None,
+    engine: EngineLimits | None,
     strides: Shape,
 ) -> Sequence[Action] | None:
     """The steps of a job on arrays that can be written. `strides` are those of the padded one.

@@ -3,11 +3,12 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from anypad._checks import as_integer, as_plain
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import ZEROS, Constant
 from anypad._spec.modes.names import is_bare_number, resolve, sides_of
 from anypad._symbolic import holds_now
-from anypad._types import Axes, Pair, Widths, as_integer, as_plain
+from anypad._types import Axes, Pair, Widths
 
 SideModes = tuple[Mode, Mode]
 

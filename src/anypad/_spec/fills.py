@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from anypad._checks import type_name
 from anypad._spec.arguments import SideModes
+from anypad._spec.fill_shapes import fill_spans
 from anypad._spec.modes.base import Mode
-from anypad._spec.modes.grids import FaceGrid
-from anypad._spec.plan import Axis, Border, Plan
-from anypad._symbolic import holds_now
+from anypad._spec.plan import Plan
 from anypad._toolkit import DType, Toolkit, is_number
-from anypad._types import Array, Shape, Span, type_name
+from anypad._types import Array, Shape
 
 # The operands of a job, factors too, by their border's key and their field. Each is a Python
 # number, or an array of the padded array's library and dtype.
@@ -200,47 +200,3 @@ def check_kind(fill: DType, dtype: DType) -> None:
         raise ValueError(
             f"a fill of dtype {fill.name} does not fit in {dtype.name}. Convert one to the other"
         )
-
-
-def fill_spans(
-    shape: Shape, border: Border, plan: Plan, what: str = "fill"
-) -> list[tuple[Span | None, bool]]:
-    """For each axis, where a fill lies (None if it broadcasts), and whether it lacks corners."""
-    rank = len(plan.axes)
-    if len(shape) > rank or (len(shape) == 1 < rank and plan.axes[-1].borders):
-        raise ValueError(
-            f"the {what} has shape {shape}, but the array has {rank} axes. A {what} is a number, "
-            "an array that broadcasts from the last axis and has two axes or more, or a 1-D "
-            "array, such as a colour, when the last axis is not padded"
-        )
-    spans: list[tuple[Span | None, bool]] = [(None, False)] * (rank - len(shape))
-    for axis, length in zip(plan.axes[len(spans) :], shape, strict=True):
-        choices = [] if holds_now(length == 1) else fitting_spans(axis, border, plan)
-        fits = [c for c in choices if holds_now(c[0][1] - c[0][0] == length)][:1]
-        if not (fits or holds_now(length == 1)):
-            lengths = " or ".join(dict.fromkeys(["1", *[f"{b - a}" for (a, b), _ in choices]]))
-            raise ValueError(
-                f"the {what} of axis {border.axis} has shape {shape}, which does not fit an array "
-                f"of shape {plan.shape}. It must broadcast: its length along axis {axis.number} "
-                f"must be {lengths}"
-            )
-        spans.append(fits[0] if fits else (None, False))
-    return spans
-
-
-def fitting_spans(axis: Axis, border: Border, plan: Plan) -> list[tuple[Span, bool]]:
-    """The spans that a fill of `border` may have on one axis. The first of its length counts."""
-    if isinstance(border.mode, FaceGrid) and axis.number in border.mode.plane:
-        return []
-    if axis.number == border.axis:
-        return [] if border.mode.reads_data else [(border.uncropped_span, False)]
-    is_earlier = axis.number < border.axis
-    spans = [((0, axis.size), is_earlier)]
-    if axis.borders and holds_now(axis.size == 0):
-        spans = []  # It has no cell to make the corners from.
-    if is_earlier:
-        spans.append((axis.uncropped_span, False))
-        # A mode that reads across this axis may need cells that were cropped.
-        if not any(axis.number in other.mode.other_axes for other in plan.borders):
-            spans.append((axis.span, False))
-    return spans

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
+from anypad._spec.planning import reversed_plan
 from anypad._steps.kinds import (
     FIRST_FILL,
     Action,
@@ -33,7 +34,7 @@ from anypad._toolkit import Toolkit
 from anypad._types import Shape
 
 
-class Summer(Protocol):
+class EngineLimits(Protocol):
     """What the steps of an adjoint depend on, of the compiled engine that will run them."""
 
     fuses: int  # The most fills that one of its copies can have.
@@ -77,7 +78,7 @@ def adjoint_actions(
     factors: Fills,
     operands: Sequence[Any],
     kit: Toolkit,
-    engine: Summer | None,
+    engine: EngineLimits | None,
     strides: Shape,
 ) -> Sequence[Action] | None:
     """The adjoint of a gradient with these strides. None if it must be widened to be summed."""
@@ -177,7 +178,7 @@ def _crop(plan: Plan, kit: Toolkit, fuses: int) -> list[Step]:
 
     return [
         Copy(input_of(plan), moved(step.box), (read(step.reads[0]),), step.axis, step.is_after)
-        for step in linear_steps(plan.reversed(kit), fuses=fuses)
+        for step in linear_steps(reversed_plan(plan, kit), fuses=fuses)
     ]
 
 

@@ -14,7 +14,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from anypad._spec.fills import Fills, fill_spans, is_zero, shape_of
+from anypad._spec.fill_shapes import fill_spans
+from anypad._spec.fills import Fills, is_zero, shape_of
 from anypad._spec.modes.base import Interpolation, Map, Reduction
 from anypad._spec.modes.copying import CIRCULAR, REPLICATE
 from anypad._spec.modes.cycles import Run, cell_at

@@ -9,7 +9,7 @@ from anypad._backends.torch.private import map_tensors, tree_leaves
 from anypad._toolkit import resized
 from anypad._types import Shape
 from anypad.audit._paths import Rule, zeros
-from anypad.nn._tracing.operations import NORMS, is_cellwise, name_of
+from anypad.nn._tracing.operations import NORMS, PRODUCTS, is_cellwise, name_of
 
 # These move cells or interpolate, so their gradient counts the paths.
 _LINEAR = {
@@ -21,7 +21,6 @@ _LINEAR = {
 }
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "var", "std", "logsumexp", "prod"}
 _SOFTMAXES = {"_softmax", "_log_softmax", "_safe_softmax"}
-_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 
 
 def for_operation(
@@ -50,7 +49,7 @@ def for_operation(
         ]
     if name == "glu":
         return linear(lambda x: sum(x.chunk(2, args[1] if len(args) > 1 else -1)), shapes)
-    if name in _PRODUCTS:
+    if name in PRODUCTS:
         sums = [(*shape[:-1], 1), (*shape[:-2], 1, shape[-1])]
         operands = zip(args, [*[x.shape for x in args[:-2]], *sums], strict=True)
         wanted = [kept for x, kept in operands if any(x is each for each in inputs)]

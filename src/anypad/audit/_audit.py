@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from anypad._checks import as_positive
 from anypad._spec.arguments import as_list
-from anypad._types import Shape, as_positive
+from anypad._types import Shape
 from anypad.audit import _advice
 from anypad.audit._first_run import first_run
 from anypad.audit._geometry import geometry_of

@@ -13,7 +13,8 @@ from anypad._engines.portable.functional import Functional
 from anypad._spec.modes.base import Across, Interpolation, Map, Mode, Reduction, Term
 from anypad._spec.modes.copying import ZEROS
 from anypad._spec.modes.grids import FaceGrid
-from anypad._spec.plan import Plan, make_plan, unpadded_shape
+from anypad._spec.plan import Plan
+from anypad._spec.planning import make_plan, unpadded_shape
 from anypad._toolkit import resized
 from anypad._types import Array, Shape
 from anypad.audit._paths import Rule, zeros

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from anypad._backends.torch.private import map_tensors
-from anypad._types import as_integer
+from anypad._checks import as_integer
 from anypad.audit._first_run import first_run
 from anypad.audit._geometry import output_values
 from anypad.nn._tracing.subject import check_further_arguments, check_model, repeatable

@@ -7,13 +7,14 @@ from typing import Any
 from anypad._api import calls
 from anypad._api.requests import Arguments, Request, Subject
 from anypad._backends import recognise
+from anypad._checks import as_integer, as_plain
 from anypad._spec.arguments import read_modes
 from anypad._spec.fills import read_number
 from anypad._spec.modes.copying import CIRCULAR
 from anypad._spec.modes.names import Modes, is_bare_number
 from anypad._symbolic import holds_now, maximum, minimum
 from anypad._toolkit import DType
-from anypad._types import Array, Pair, as_integer, as_plain
+from anypad._types import Array, Pair
 
 
 def torch_pad(

@@ -5,33 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from anypad._api.convolution_sizes import Integers, Padding, Window, per_axis
-from anypad._api.padding import pad_adjoint
-from anypad._backends.dtensor.shards import is_dtensor
-from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.names import Modes, resolve
-from anypad._symbolic import holds_now
-from anypad._types import Pair, as_integer
-from anypad.nn._boundary import check_modes, has_zero_fill, is_partial, is_zeros
-from anypad.nn._dilation import shortened
+from anypad.nn._boundary import check_modes, has_zero_fill, is_partial
+from anypad.nn._folding import SCALING_RULES, convolve_and_fold
 from anypad.nn._layer import is_proxy
-from anypad.nn._sharded import fold, on_shards
 from anypad.nn._sliding import (
     Call,
     Sliding,
-    add_bias,
-    is_unpadded,
     kernel_of,
-    pad_space,
-    spatial_axes,
 )
 from anypad.nn._windowed import Windowed
-
-_CONVOLVE = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
-_SCALING_RULES = ("same", "same_lower", "centered", "causal")  # They give `size * stride` cells.
 
 
 class _ConvTranspose(Windowed):
@@ -60,7 +46,7 @@ class _ConvTranspose(Windowed):
         self.padding, self.padding_mode = padding, padding_mode
         extras = per_axis(output_padding, self._rank, "output_padding")
         for window, extra in zip(self._windows(), extras, strict=True):
-            if extra and window.padding in _SCALING_RULES:
+            if extra and window.padding in SCALING_RULES:
                 raise ValueError(
                     f"padding {window.padding!r} gives size * stride cells, so it takes no "
                     "output_padding. For another length, pass output_size to the call"
@@ -106,100 +92,6 @@ def _warn_of_look_ahead(windows: list[Window]) -> None:
             f"later inputs. For outputs that read only earlier ones, use padding={pairs}",
             stacklevel=3,
         )
-
-
-def convolve_and_fold(given: Call) -> Any:
-    if is_dtensor(given.input):
-        return on_shards(_fold_shards, _convolve_and_fold, given)
-    return _convolve_and_fold(given)
-
-
-def _fold_shards(given: Call) -> Any:
-    call, lengths = given.what, _lengths(given.what, given.input)
-    pairs = [window.pair(n) for window, n in zip(call.windows, lengths, strict=True)]
-    return fold(_CONVOLVE[call.rank - 1], given, lengths, pairs)
-
-
-def _convolve_and_fold(given: Call) -> torch.Tensor:
-    call, x, weight, bias = given
-    windows, sizes, lengths = call.windows, call.sizes(x), _lengths(call, x)
-    if is_static(*lengths) and not any(per_axis(call.output_padding, call.rank, "output_padding")):
-        windows = shortened(windows, lengths, call.sides)
-    pairs, extras = _margins(call, windows, sizes, lengths, is_default=call.output_size is None)
-    strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
-    convolve = _CONVOLVE[call.rank - 1]
-
-    if is_unpadded(pairs) or all(is_zeros(side) for pair in call.sides for side in pair):
-        crops = [before for before, _ in pairs]
-        kept = [
-            extra + before - after for extra, (before, after) in zip(extras, pairs, strict=True)
-        ]
-        if is_static(*crops, *kept) and all(
-            0 <= cells < max(w.stride, w.dilation) for cells, w in zip(kept, windows, strict=True)
-        ):
-            options = strides, crops, kept, call.groups, dilations
-            return convolve(x, weight, bias, *options)
-
-    if is_static(*extras):
-        padded = convolve(x, weight, None, strides, 0, extras, call.groups, dilations)
-    else:  # A tracer takes output_padding for a constant.
-        padded = convolve(x, weight, None, strides, 0, 0, call.groups, dilations)
-        padded = pad_space(padded, [(0, extra) for extra in extras], "zeros")
-    y = pad_adjoint(padded, pairs, call.edges(pairs).modes, axes=spatial_axes(call.rank))
-    return add_bias(y, bias, call.rank)
-
-
-def _margins(
-    call: Sliding, windows: list[Window], sizes: list[int], lengths: list[int], *, is_default: bool
-) -> tuple[list[Pair], list[int]]:
-    """The output's padding, and the cells at the end of it that no window reaches."""
-    pairs, extras = [], []
-    given = per_axis(call.output_padding, call.rank, "output_padding")
-    for window, size, n, extra in zip(windows, sizes, lengths, given, strict=True):
-        if is_default and not is_static(size):
-            # Neither depends on the size. For a fixed one, a tracer sees constants.
-            size = window.span + sum(window.pair(window.stride)) + 1
-            n = _length(window, size, extra)
-        pairs.append(window.pair(n))
-        extras.append(n + sum(pairs[-1]) - _reach(window, size))
-    return pairs, extras
-
-
-def _lengths(call: Sliding, x: torch.Tensor) -> list[int]:
-    windows, sizes, output_size = call.windows, call.sizes(x), call.output_size
-    if output_size is None:
-        extras = per_axis(call.output_padding, call.rank, "output_padding")
-        return [_length(*each) for each in zip(windows, sizes, extras, strict=True)]
-    if len(output_size) not in (call.rank, x.ndim):
-        raise ValueError(
-            f"output_size must have {call.rank} or {x.ndim} entries, but got {output_size}"
-        )
-    lengths = [as_integer(n, "output_size") for n in output_size[-call.rank :]]
-    for axis, (window, size, n) in enumerate(zip(windows, sizes, lengths, strict=True)):
-        extra = n + sum(window.pair(n)) - _reach(window, size)
-        if holds_now(extra < 0) or holds_now(extra >= window.stride):
-            raise ValueError(
-                f"output_size is {n} on spatial axis {axis}, but the convolution does not turn "
-                f"{n} cells into the input's {size}. It does that to {_length(window, size, 0)}"
-            )
-    return lengths
-
-
-def _reach(window: Window, size: int) -> int:
-    """The cells that `size` windows cover."""
-    return (size - 1) * window.stride + window.span + 1
-
-
-def _length(window: Window, size: int, extra: int) -> int:
-    if window.padding in _SCALING_RULES:
-        return size * window.stride
-    length = _reach(window, size) - sum(window.pair(size)) + extra
-    if holds_now(length < 1):
-        raise ValueError(
-            f"the output would be empty: {size} cells spread over {_reach(window, size)}, and the "
-            f"padding {window.pair(size)} takes them all. Use a larger input, or less padding"
-        )
-    return length
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import fx, nn
 
+from anypad._checks import check_flag
 from anypad._spec.modes.names import Modes, all_sides
-from anypad._types import check_flag
 from anypad.nn import _convert_layers as layers
 from anypad.nn import _graphs
 from anypad.nn._boundary import check_modes, closing, is_partial, is_plain, per_side, tensors_of

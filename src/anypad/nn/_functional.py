@@ -20,10 +20,10 @@ from anypad._types import Shape
 from anypad.compat._torch import read_flat
 from anypad.nn._boundary import closing, has_grid, is_partial, is_plain, per_side
 from anypad.nn._calls import READERS, FlatPadding
-from anypad.nn._conv import convolve
-from anypad.nn._conv_transpose import convolve_and_fold
+from anypad.nn._convolving import convolve
+from anypad.nn._folding import convolve_and_fold
 from anypad.nn._layer import is_proxy
-from anypad.nn._pools import average_pool, max_pool
+from anypad.nn._pooling import average_pool, max_pool
 from anypad.nn._resizing import RADIUS, Resizing, resize
 from anypad.nn._sliding import (
     Call,

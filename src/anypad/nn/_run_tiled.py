@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from anypad._api.convolution_sizes import per_axis
-from anypad._types import Array, as_positive, check_flag
+from anypad._checks import as_positive, check_flag
+from anypad._types import Array
 from anypad.nn._layer import label
 
 

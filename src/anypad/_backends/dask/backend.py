@@ -19,10 +19,12 @@ from anypad._backends.numpy.backend import NUMPY, numpy_toolkit
 from anypad._backends.numpy.masked import MASKED, check_copies
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
+from anypad._checks import type_name
 from anypad._spec.fills import Fills, check_kind, has_own_arithmetic, zero_fills
-from anypad._spec.plan import Plan, make_plan
+from anypad._spec.plan import Plan
+from anypad._spec.planning import make_plan
 from anypad._toolkit import Toolkit, is_number, resized
-from anypad._types import Array, Shape, type_name
+from anypad._types import Array, Shape
 
 
 class DaskBackend(Backend):

@@ -16,12 +16,13 @@ from anypad._backends.dask.graph import Layer
 from anypad._backends.dask.private import meta_of
 from anypad._backends.numpy.backend import NUMPY, numpy_toolkit
 from anypad._backends.stencil import Stencil
+from anypad._checks import type_name
 from anypad._engines.portable.blocks import Part, cut, parts_of, pieces_of
 from anypad._spec.fills import Fills, distinct_fills, shape_of
 from anypad._spec.plan import Plan
 from anypad._steps.boxes import Blocks, as_index, lengths
 from anypad._steps.halos import Halo, Piece, halos_of, with_halos
-from anypad._types import Array, Shape, type_name
+from anypad._types import Array, Shape
 
 _TRIAL_CELLS = 4  # Along each axis, beside the halo.
 

@@ -16,12 +16,14 @@ from anypad._backends.torch import private
 from anypad._backends.torch.backend import TORCH, TorchBackend, refuse_gradients
 from anypad._backends.torch.eager import EAGER
 from anypad._backends.torch.toolkit import TorchToolkit, for_addition
+from anypad._checks import type_name
 from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
+from anypad._spec.planning import reversed_plan
 from anypad._steps.boxes import Blocks, as_index, lengths
 from anypad._steps.halos import Wanted, with_halos
 from anypad._toolkit import Toolkit, is_number, resized
-from anypad._types import Array, type_name
+from anypad._types import Array
 
 
 class DTensorBackend(TorchBackend):
@@ -72,7 +74,7 @@ class DTensorBackend(TorchBackend):
         """Cropping a split axis moves the shards' bounds, so only the others can give a view."""
         cropped = [axis for axis in plan.axes if axis.borders]
         if any(map(Shards(y).is_split, [axis.number for axis in cropped])):
-            return _pad(y, plan.reversed(TorchToolkit(y)), {})
+            return _pad(y, reversed_plan(plan, TorchToolkit(y)), {})
         for axis in cropped:
             y = y.narrow(axis.number, axis.before, axis.size)
         return y

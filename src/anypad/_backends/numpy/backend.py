@@ -10,13 +10,14 @@ from anypad import _settings
 from anypad._backends.base import is_host_data
 from anypad._backends.mutable import Allocate, MutableBackend, transposing_allocator
 from anypad._backends.numpy.dtypes import describe_dtype, read_other
+from anypad._checks import type_name
 from anypad._engines.native.engine import BufferExport
 from anypad._engines.native.teams import array_team
 from anypad._layout import Layout
 from anypad._spec.fills import has_own_arithmetic, is_zero
 from anypad._spec.plan import Plan
 from anypad._toolkit import HostToolkit, Toolkit
-from anypad._types import Array, Shape, type_name
+from anypad._types import Array, Shape
 
 
 def _as_bytes(x: np.ndarray) -> np.ndarray:

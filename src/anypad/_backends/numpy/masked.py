@@ -11,10 +11,11 @@ from anypad._backends.base import Call
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._backends.numpy.subclasses import SUBCLASS
 from anypad._backends.slots import Slots
+from anypad._checks import type_name
 from anypad._spec.fills import Fills, zero_fills
 from anypad._spec.plan import Plan
 from anypad._toolkit import Toolkit
-from anypad._types import Array, type_name
+from anypad._types import Array
 
 
 class MaskedBackend(NumpyBackend):

@@ -8,10 +8,11 @@ import numpy as np
 
 from anypad._backends.base import Call
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
+from anypad._checks import type_name
 from anypad._layout import Layout
 from anypad._spec.fills import Fills, has_own_arithmetic
 from anypad._spec.plan import Plan
-from anypad._types import Array, type_name
+from anypad._types import Array
 
 
 def is_stored(x: Any) -> bool:

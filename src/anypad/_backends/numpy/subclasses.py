@@ -14,10 +14,11 @@ import numpy as np
 from anypad._backends.base import Call
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._backends.slots import Slots
+from anypad._checks import type_name
 from anypad._spec.fills import Fills, has_own_arithmetic
 from anypad._spec.plan import Plan
 from anypad._toolkit import Toolkit
-from anypad._types import Array, type_name
+from anypad._types import Array
 
 # NumPy's own subclasses only change how cells are stored or reached.
 _CARRY_NOTHING = (np.ndarray, np.memmap, np.matrix, np.recarray)

@@ -14,13 +14,15 @@ from anypad._backends.xarray.encoding import for_any_shape, for_computed, warn_i
 from anypad._backends.xarray.globe import warn_of_contradictions
 from anypad._backends.xarray.labels import padded_labels
 from anypad._backends.xarray.operands import aligned
+from anypad._checks import type_name
 from anypad._spec.arguments import Dimensions, SideModes
 from anypad._spec.fills import Fills
 from anypad._spec.modes.base import Reduction
 from anypad._spec.named import paddings_of
 from anypad._spec.plan import Plan
+from anypad._spec.planning import reversed_plan
 from anypad._toolkit import Toolkit, is_number
-from anypad._types import Array, Shape, type_name
+from anypad._types import Array, Shape
 
 
 class XarrayBackend(Backend):
@@ -73,14 +75,16 @@ class XarrayBackend(Backend):
         adjoint = self._inner(y).prepare_adjoint(y.data, plan, factors)
 
         def pad_adjoint(y: Array, _: None) -> Array:
-            x = self._labelled(y, adjoint(y.data, None), plan.reversed(self.toolkit(y)))
+            x = self._labelled(y, adjoint(y.data, None), reversed_plan(plan, self.toolkit(y)))
             x.encoding = for_computed(x.data, x.encoding)
             return x
 
         return pad_adjoint
 
     def unpad(self, y: Array, plan: Plan) -> Array:
-        return self._labelled(y, y.variable[plan.interior].data, plan.reversed(self.toolkit(y)))
+        return self._labelled(
+            y, y.variable[plan.interior].data, reversed_plan(plan, self.toolkit(y))
+        )
 
     def _labelled(self, x: Array, data: Array, plan: Plan) -> Array:
         coordinates = None

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
+from anypad._checks import as_integer, check_flag
 from anypad._spec.modes.grids import SIDES, FaceGrid, Seams
-from anypad._types import AxisName, as_integer, check_flag
+from anypad._types import AxisName
 
 # Each face is its outward normal, the way that its columns grow, and the way that its rows grow.
 CUBES = {

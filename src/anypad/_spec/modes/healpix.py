@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from anypad._checks import as_positive
 from anypad._spec.modes.grids import FaceGrid, Region, Seams, Wedge, both_ways, round_corner
-from anypad._types import Pair, as_positive
+from anypad._types import Pair
 
 _NORTH, _EQUATOR, _SOUTH = 0, 4, 8  # The first face of each ring.
 _MAX_NSIDE = 1 << 14  # Its indices take 26 GB.

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
+from anypad._checks import check_flag
 from anypad._spec.modes.base import Across, Mode
 from anypad._spec.modes.copying import CIRCULAR, REFLECT, SYMMETRIC
 from anypad._spec.modes.cycles import Cycle, Run
 from anypad._spec.modes.scaled import Signed
 from anypad._symbolic import holds_now
-from anypad._types import AxisName, check_flag
+from anypad._types import AxisName
 
 # By pivot and point: column i is read from column c - i, and d rows are skipped.
 _FOLDS = {

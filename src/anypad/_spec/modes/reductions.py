@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from anypad._checks import as_positive
 from anypad._spec.modes.base import Interpolation, Reduction
 from anypad._symbolic import minimum
 from anypad._toolkit import LONG_SUM, DType, Toolkit
-from anypad._types import Array, as_positive
+from anypad._types import Array
 
 STATISTICS = ("mean", "median", "minimum", "maximum")
 

@@ -9,11 +9,12 @@ import numbers
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from anypad._checks import check_flag
 from anypad._spec.modes.base import Map, Term
 from anypad._spec.modes.copying import REFLECT, SYMMETRIC
 from anypad._spec.modes.cycles import Cycle, cell_at
 from anypad._symbolic import holds_now, minimum
-from anypad._types import Array, check_flag
+from anypad._types import Array
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ _REDUCTIONS = {
     **dict.fromkeys(("var", "std", "var_mean", "std_mean", "logsumexp", "prod", "any", "all"), 1),
     "linalg_vector_norm": 2,
 }
-_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 _UNIFORM = {"zeros", "ones", "full", "empty"}
 
 # From an input's track, its value and its place among the tensor arguments, to the output's track.
@@ -78,7 +78,7 @@ def record(wiring: Wiring, name: str, operation: Any, args: Any, kwargs: Any, re
             track if track.dim is None else move(track, value, place)
             for track, value, place in zip(tracks, inputs, places, strict=True)
         ]
-        return joined(moved, shape, f"{name}, as attention does," if kind in _PRODUCTS else name)
+        return joined(moved, shape, f"{name}, as attention does," if kind in PRODUCTS else name)
 
     settings = settings, _numbers(kwargs), wiring.origins(tensors)
     spreads = _spreads(kind, inputs[0].shape, args)
@@ -167,7 +167,7 @@ def _rule(name: str, operation: Any, args: Any, given: Shape, y: torch.Tensor) -
         return _rolled(name, shifts), shifts
     if kind in ("pixel_shuffle", "pixel_unshuffle"):
         return _shuffled(name, kind == "pixel_shuffle", args[1], shape), args[1]
-    if kind in _PRODUCTS or kind.startswith("_scaled_dot_product"):
+    if kind in PRODUCTS or kind.startswith("_scaled_dot_product"):
         return _multiplied(name, kind, shape), None
     unknown = f"anypad cannot follow {name}"
     return lambda t, value, _: t.blocked(unknown) if value.shape == shape else t.lost(unknown), None
@@ -259,7 +259,7 @@ def _multiplied(name: str, kind: str, shape: Shape) -> _Move:
     summed: list[set[int] | None] = [None, {columns}, {rows}]
     if kind in ("mm", "bmm"):
         summed = summed[1:]
-    elif kind not in _PRODUCTS:
+    elif kind not in PRODUCTS:
         summed = [{columns}, {rows, columns}, {rows, columns}, {rows, columns}]
 
     def move(track: Track, value: Value, place: int) -> Track:

@@ -1,0 +1,174 @@
+"""Carries out one call of a convolution: the padding first, and then PyTorch's own operation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from anypad._api.convolution_sizes import Window
+from anypad._api.padding import pad_adjoint
+from anypad._backends.dtensor.shards import is_dtensor
+from anypad._backends.torch.private import is_untraced
+from anypad._backends.torch.toolkit import is_static
+from anypad._spec.modes.names import Sides, all_sides, resolve
+from anypad._types import Pair
+from anypad.nn._boundary import has_arrays, is_plain
+from anypad.nn._dilation import shortened
+from anypad.nn._sharded import slide
+from anypad.nn._sliding import (
+    Call,
+    Sliding,
+    add_bias,
+    discount_absent,
+    is_unpadded,
+    pad_space,
+    spatial_axes,
+)
+
+_CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
+_SAVE_THEIR_RESULT = {  # The last two are the forms that work in place.
+    *("ReluBackward0", "SigmoidBackward0", "TanhBackward0", "LeakyReluBackward1", "EluBackward1"),
+}
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Some pads, each as (pairs, modes), then a convolution that may add zeros of its own."""
+
+    pads: list[tuple[list[Pair], list[Sides]]]
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+
+    @property
+    def is_replayable(self) -> bool:
+        """True if the pads have adjoints, and no fill can change before the backward pass."""
+        modes = [resolve(side) for _, modes in self.pads for side in all_sides(modes)]
+        return all(mode.is_linear and not has_arrays(mode) for mode in modes)
+
+    def pad(self, x: torch.Tensor) -> torch.Tensor:
+        for pairs, modes in self.pads:
+            x = pad_space(x, pairs, modes)
+        return x
+
+    def run(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        options = self.stride, self.padding, self.dilation, self.groups
+        return _CONVOLVE[len(self.stride) - 1](self.pad(x), weight, bias, *options)
+
+
+class _PadAgain(torch.autograd.Function):
+    """Saves the input where PyTorch would save its padded copy, and pads it again when needed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, job: _Job
+    ) -> torch.Tensor:
+        ctx.job = job
+        ctx.save_for_backward(x, weight)
+        return job.run(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (x, weight), job = ctx.saved_tensors, ctx.job
+        rank, wanted = len(job.stride), ctx.needs_input_grad[:3]
+        geometry = job.stride, job.padding, job.dilation, False, [0] * rank, job.groups
+        to_x, to_weight, to_bias = torch.ops.aten.convolution_backward(
+            upstream, job.pad(x), weight, weight.shape[:1], *geometry, wanted
+        )
+        for pairs, modes in reversed(job.pads if wanted[0] else []):
+            to_x = pad_adjoint(to_x, pairs, modes, axes=spatial_axes(rank))
+        return to_x if wanted[0] else None, to_weight, to_bias if wanted[2] else None, None
+
+
+_pad_again: Callable[..., torch.Tensor] = _PadAgain.apply
+
+
+def _is_kept_for_backward(x: torch.Tensor) -> bool:
+    """True if the operation that made `x` has saved it, so that it may not be changed in place.
+
+    Only then is it safe to save `x` in place of its padded copy, as `x += conv(x)` shows. And only
+    then does that save memory, since nothing else keeps `x` alive.
+    """
+    return x.grad_fn is not None and x.grad_fn.name() in _SAVE_THEIR_RESULT
+
+
+def _run(
+    job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    operands = [x, weight] if bias is None else [x, weight, bias]
+    saves_a_copy = job.pads and torch.is_grad_enabled() and is_untraced(*operands)
+    if not (
+        saves_a_copy and _is_kept_for_backward(x) and x.is_floating_point() and job.is_replayable
+    ):
+        return job.run(x, weight, bias)
+    device = x.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        # Autocast does not reach the backward pass, so that must be given what it would cast. But
+        # the input is cast after it is padded, and the order shows in modes that compute.
+        if x.dtype != torch.get_autocast_dtype(device) or weight.dtype == torch.float64:
+            return job.run(x, weight, bias)
+        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    if x.ndim < weight.ndim:
+        return _pad_again(x[None], weight, bias, job)[0]
+    return _pad_again(x, weight, bias, job)
+
+
+def _fits_inside(window: Window, size: int, zeros: Pair) -> bool:
+    """True if PyTorch's padding, the same on both sides, gives the same windows as these zeros."""
+    before, after = zeros
+    if not is_static(before, after):
+        return False
+    if before == after or not is_static(size):
+        return before == after
+    room = size + sum(window.pair(size)) - window.span - 1
+    return (room + before - after) // window.stride == room // window.stride
+
+
+def _job(
+    call: Sliding,
+    windows: Sequence[Window],
+    sizes: Sequence[int],
+    pads: list[tuple[list[Pair], list[Sides]]],
+    zeros: list[Pair],
+) -> _Job:
+    padding = [before for before, _ in zeros]
+    if not all(_fits_inside(*each) for each in zip(windows, sizes, zeros, strict=True)):
+        pads = [*pads, (zeros, [Sides("zeros", "zeros")] * call.rank)]
+        padding = [0] * call.rank
+    strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+    pads = [(pairs, modes) for pairs, modes in pads if not is_unpadded(pairs)]
+    return _Job(pads, strides, padding, dilations, call.groups)
+
+
+def _must_copy(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """In a mode, PyTorch pads even by 0. So what it saves is a copy, and `x` may be changed."""
+    if not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
+        return False
+    return not (is_untraced(x) and _is_kept_for_backward(x))
+
+
+def convolve(given: Call) -> Any:
+    return slide(_convolve, given) if is_dtensor(given.input) else _convolve(given)
+
+
+def _convolve(given: Call) -> torch.Tensor:
+    call, x, weight, bias = given
+    sizes = call.sizes(x)
+    for axis, (window, size) in enumerate(zip(call.windows, sizes, strict=True)):
+        window.output_size(size, axis)
+    windows = shortened(call.windows, sizes, call.sides)
+    pairs = [window.pair(size) for window, size in zip(windows, sizes, strict=True)]
+    present, modes, absent = call.edges(pairs)
+    if all(is_plain(side) for pair in call.sides for side in pair):
+        job = _job(call, windows, sizes, [], pairs)
+    else:
+        job = _job(call, windows, sizes, [(present, modes)], absent)
+        if call.may_change_input and not job.pads and _must_copy(x, weight):
+            x = x.clone()
+    if is_unpadded(absent):
+        return _run(job, x, weight, bias)
+    y = discount_absent(_run(job, x, weight, None), windows, sizes, absent)
+    return add_bias(y, bias, call.rank)
