@@ -9,7 +9,7 @@ from anypad._cli.messages import cause, say
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    logging.disable()  # What matters in the libraries' logs is raised too.
+    logging.disable()  # The libraries also raise any error that they log and that matters.
     try:
         with _signals.unwinding():
             from anypad._cli.commands import app
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         status = _signals.STATUS
     except Exception as error:
-        is_usage = hasattr(error, "format_message")  # Typer's own, about the flags.
+        is_usage = hasattr(error, "format_message")  # A usage error from Typer.
         status = _signals.STATUS if _signals.was_interrupted else 1 + is_usage
         if not _signals.was_interrupted:
             say(cause(error))

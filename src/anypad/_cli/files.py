@@ -1,4 +1,4 @@
-"""The kinds of file, and which code pads each. A kind's libraries load only when it is met."""
+"""The kinds of file, and which code pads each. A kind's libraries are imported only if needed."""
 
 import functools
 import json
@@ -90,6 +90,7 @@ def _pad_lazily(
 
 
 def _check_free(source: Path, target: Path, kind: str, force: bool) -> None:
+    """Refuses an existing target, unless --force is given and it is safe to replace."""
     if not target.exists():
         return
     if not (target.is_file() if kind in SUFFIXES else kind_of(target) == kind):

@@ -15,7 +15,7 @@ _NAMES_SHOWN = 5
 def pad_folder(
     source: Path, target: Path, request: Request, scheduler: str | None, force: bool
 ) -> bool:
-    """True if every file was padded. A bad one is reported, and the rest are still done."""
+    """Returns True if every file was padded. A failure is reported, and the rest still run."""
     if target.suffix.lower() == ".zarr":
         raise ValueError(f"{source} is a folder, but not a Zarr array or group")
     if (
@@ -37,7 +37,7 @@ def pad_folder(
     if others:
         names = ", ".join(str(path) for path in others[:_NAMES_SHOWN])
         more = f" and {len(others) - _NAMES_SHOWN} more" * (len(others) > _NAMES_SHOWN)
-        say(f"warning: left out, since anypad reads no such file: {names}{more}")
+        say(f"warning: left out, since anypad cannot read their formats: {names}{more}")
     for failure in failures:
         say(cause(failure))
     is_whole = not failures
@@ -50,7 +50,7 @@ def pad_folder(
 
 
 def _contents(source: Path, target: Path) -> tuple[list[Path], list[Path], list[OSError]]:
-    """What anypad reads, what it does not, and why any folder could not be listed."""
+    """The supported files, the unsupported ones, and the errors from listing any folder."""
     known, others, failures = [], [], []  # type: ignore[var-annotated]
     for folder, folders, names in os.walk(source, onerror=failures.append):
         paths = [Path(folder, name) for name in sorted(folders + names) if name[0] != "."]
@@ -66,6 +66,7 @@ def _contents(source: Path, target: Path) -> tuple[list[Path], list[Path], list[
 
 
 def _pad(source: Path, target: Path, request: Request, scheduler: str | None, force: bool) -> bool:
+    """Pads one file, and returns whether that worked. An error is printed, not raised."""
     made = [folder for folder in target.parents if not folder.exists()]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -76,7 +77,7 @@ def _pad(source: Path, target: Path, request: Request, scheduler: str | None, fo
         say(message if str(source) in message else f"{source}: {message}")
         return False
     finally:
-        with contextlib.suppress(OSError):  # They stay unless they are empty.
+        with contextlib.suppress(OSError):  # Remove the new folders only if they are empty.
             for folder in made:
                 folder.rmdir()
     return True

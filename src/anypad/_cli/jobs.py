@@ -10,7 +10,7 @@ from anypad._spec.modes.names import Sides
 from anypad._spec.named import Padding
 from anypad._types import Array, Shape
 
-# By axis. `Constant(None)` stands for the default border, which depends on the file.
+# The padding of each axis. `Constant(None)` stands for the default fill, which depends on the file.
 Job: TypeAlias = dict[int, Padding]
 
 

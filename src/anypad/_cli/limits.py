@@ -9,16 +9,19 @@ from anypad._cli import jobs
 from anypad._types import Shape
 
 MAX_BYTES = 16 << 30
-DEFLATE = 1032  # The most bytes that one byte of its stream can stand for.
+DEFLATE = 1032  # The largest compression ratio that Deflate can reach.
 
 
 def check_declared(shape: Shape, size: int, capacity: float = math.inf) -> None:
-    """`size` is what a header declares, and `capacity` the most that the file could decode to."""
+    """Refuses a header that declares more bytes than the limit, or than the file could hold.
+
+    `size` is the declared number of bytes, and `capacity` the most that the file could decode to.
+    """
     cells = " x ".join(map(str, shape))
     if size > MAX_BYTES:
         raise ValueError(
             f"it declares {cells} cells, or {size / 2**30:.0f} GiB, and the limit is "
-            f"{MAX_BYTES >> 30} GiB. Convert it to Zarr, which has none"
+            f"{MAX_BYTES >> 30} GiB. Convert it to Zarr, which has no limit"
         )
     if size > capacity:
         raise ValueError(f"it declares {cells} cells, but has too few bytes to hold them")

@@ -14,11 +14,14 @@ _EXTRAS = {
 
 
 class _NotKept(UserWarning):
-    pass
+    pass  # Its message names a piece of metadata that the output lacks.
 
 
 def say(message: str) -> None:
-    """Names come from users' files, so their control characters must not reach the terminal."""
+    """Prints a message as one line on standard error.
+
+    Control characters are escaped, since the message may quote names from users' files.
+    """
     line = " ".join(line.strip() for line in message.splitlines())
     print(
         "anypad:", "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), file=sys.stderr
@@ -26,6 +29,7 @@ def say(message: str) -> None:
 
 
 def cause(error: Exception) -> str:
+    """The message that the user sees for an exception."""
     if isinstance(error, ModuleNotFoundError):
         module = (error.name or "").partition(".")[0]
         what, extra = _EXTRAS.get(module, ("the command line", "cli"))
@@ -38,29 +42,31 @@ def cause(error: Exception) -> str:
 
 @contextlib.contextmanager
 def reading(source: Path) -> Iterator[None]:
+    """Turns an error inside the block into a ValueError that names the file being read."""
     try:
         yield
     except ModuleNotFoundError:
         raise
-    except Exception as error:  # Each decoder has its own kinds.
+    except Exception as error:  # Each decoder has its own exception types.
         raise ValueError(f"cannot read {source}: {cause(error)}") from None
 
 
 def not_kept(*things: str) -> None:
+    """Warns that these pieces of metadata are missing from the output."""
     for thing in things:
         warnings.warn(thing, _NotKept, stacklevel=1)
 
 
 @contextlib.contextmanager
 def one_warning(source: Path) -> Iterator[None]:
-    """Gathers the warnings about one file, and gives them if its output is written."""
+    """Collects the warnings about one file, and prints them as one line if the block succeeds."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.filterwarnings(
             "ignore", "Consolidated metadata|The codec"
-        )  # Zarr's, on its format.
+        )  # Zarr's warnings about its own format.
         yield
-    # Subclasses are the libraries' notes to programmers.
+    # Match categories exactly: the libraries' subclasses of UserWarning are meant for programmers.
     lost, others = (
         [*dict.fromkeys(str(w.message) for w in caught if w.category is kind)]
         for kind in (_NotKept, UserWarning)

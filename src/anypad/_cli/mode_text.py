@@ -34,7 +34,7 @@ WITH_OPTIONS: dict[str, Callable[..., Mode]] = {
     "healpix": HEALPix,
     "faces": Faces,
 }
-# The names of the Python classes serve too.
+# The names of the Python classes are accepted too.
 _SPELLINGS = {name.replace("_", ""): name for name in WITH_OPTIONS} | ALIASES
 
 
@@ -46,7 +46,7 @@ def number_or_text(text: str) -> Any:
 
 
 def split(text: str, separator: str) -> list[str]:
-    """At each separator that lies in no brackets."""
+    """Splits text at each separator that is outside all brackets."""
     parts, depth = [""], 0
     for character in text:
         depth += (character in "([{") - (character in ")]}")
@@ -58,7 +58,7 @@ def split(text: str, separator: str) -> list[str]:
 
 
 def usage(name: str) -> str:
-    """Such as `pole(longitude_axis, on_grid=false, sign=1)`."""
+    """A mode's signature, such as `pole(longitude_axis, on_grid=false, sign=1)`."""
     options = [
         p.name if p.default is p.empty else f"{p.name}={str(p.default).lower()}"
         for p in inspect.signature(WITH_OPTIONS[name]).parameters.values()
@@ -68,7 +68,7 @@ def usage(name: str) -> str:
 
 
 def read_mode(text: str) -> Mode | None:
-    """None stands for the bare word "constant", whose fill is that of --value."""
+    """Parses one mode. Returns None for the bare word "constant", whose fill comes from --value."""
     word, opener, rest = re.split(r"\s*([=(]|$)", text, maxsplit=1)
     name = _SPELLINGS.get(re.sub("[_-]", "", word.lower()), word.lower())
     if opener and name in WITH_OPTIONS:
@@ -89,7 +89,7 @@ def read_mode(text: str) -> Mode | None:
 
 
 def _call(rest: str) -> tuple[list[Any], dict[str, Any]]:
-    """It is parsed as Python, and never run."""
+    """Parses the arguments that follow a mode's opening bracket, as Python that is never run."""
     call = ast.parse(f"mode({rest}", mode="eval").body
     if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
         raise SyntaxError
@@ -97,7 +97,7 @@ def _call(rest: str) -> tuple[list[Any], dict[str, Any]]:
 
 
 def _literal(node: Any) -> Any:
-    """A bare word is text."""
+    """The value of one parsed argument. A word without quotes is read as a string."""
     if isinstance(node, ast.Dict):
         keys = [key.id if isinstance(key, ast.Name) else _literal(key) for key in node.keys]
         return dict(zip(keys, map(_literal, node.values), strict=True))

@@ -36,7 +36,10 @@ def pad_nifti(source: Path, target: Path, request: Request) -> None:
 
 
 def _move(header: Any, image: Any, before: list[int]) -> None:
-    """Only the offsets change, so that no rotation is rounded again."""
+    """Shifts the qform, the sform and the time offset by the padding before the data.
+
+    Only the translations change, so that no rotation is rounded again.
+    """
 
     def moved(affine: np.ndarray) -> Any:
         return affine[:3] @ [*np.negative(before[:3]), 1]
@@ -44,7 +47,7 @@ def _move(header: Any, image: Any, before: list[int]) -> None:
     if header["qform_code"]:
         origin = moved(image.header.get_qform())
         header["qoffset_x"], header["qoffset_y"], header["qoffset_z"] = origin
-    # With neither, readers centre the volume, and that would move the anatomy.
+    # With no qform and no sform, readers centre the volume, and that would move the anatomy.
     if header["sform_code"] or not header["qform_code"]:
         affine = image.affine.copy()
         affine[:3, 3] = moved(affine)
@@ -53,7 +56,10 @@ def _move(header: Any, image: Any, before: list[int]) -> None:
 
 
 def _move_slices(header: Any, old: Any, job: jobs.Job) -> None:
-    """The timing of slices holds for a range of them, which leaves the border out."""
+    """Shifts the range of slices that the slice timing applies to, so that it excludes the border.
+
+    If part of that range is cropped, the timing is dropped.
+    """
     axis = old.get_dim_info()[2]
     if not old["slice_code"] or axis not in job:
         return

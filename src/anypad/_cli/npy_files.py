@@ -1,4 +1,4 @@
-"""NumPy's files, mapped into memory, so that they may be larger than it."""
+"""NumPy's .npy files. They are memory-mapped, so they may be larger than memory."""
 
 import os
 from pathlib import Path

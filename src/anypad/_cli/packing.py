@@ -1,7 +1,7 @@
 """Values that a file stores as other numbers: with a scale, an offset, or a marker for "missing".
 
-Flags speak of the values, and never of the stored numbers. A mode that copies moves the stored
-numbers as they are, and only its fills are packed. Any other works on unpacked values.
+Flags always give unpacked values, never stored numbers. A mode that copies moves the stored numbers
+as they are, and only its fills are packed. Any other mode works on unpacked values.
 """
 
 import warnings
@@ -24,7 +24,11 @@ VALID = "valid_range", "valid_min", "valid_max"
 
 @dataclass(frozen=True)
 class Packing:
-    """`value = stored * scale + offset`. Both may have one entry per item of the last axis."""
+    """How a file's stored numbers map to values: `value = stored * scale + offset`.
+
+    The scale and the offset may have one entry per item of the last axis. `markers` are the stored
+    numbers that mean "missing" (nodata).
+    """
 
     dtype: np.dtype
     scale: Any = 1
@@ -32,13 +36,13 @@ class Packing:
     markers: tuple[Any, ...] = ()
     is_unsigned: bool = False  # Classic NetCDF keeps unsigned integers as signed ones.
     name: str = "the file"
-    # Readers differ on whether these mark missing values. So they count only in a computation.
+    # Readers differ on whether these two mark missing values, so only modes that compute mask them.
     valid_range: tuple[Any, Any] | None = None
     default_fill: Any = None  # What NetCDF puts in cells that were never written.
 
     @classmethod
     def from_attributes(cls, dtype: np.dtype, attributes: Mapping[Any, Any], name: str) -> Self:
-        """By the CF conventions."""
+        """Reads the packing from a variable's attributes, by the CF conventions."""
         if dtype.kind not in "iuf":
             return cls(dtype, name=name)
         given = [m for key in _MARKERS for m in np.ravel(attributes.get(key, [])) if m is not None]
@@ -66,6 +70,7 @@ class Packing:
 
     @property
     def _numbers(self) -> np.dtype:
+        """The dtype that the stored bytes really have: unsigned if the file says so."""
         return np.dtype(self.dtype.str.replace("i", "u")) if self.is_unsigned else self.dtype
 
     @property
@@ -84,7 +89,9 @@ class Packing:
         is_unwritten = self.default_fill is not None and stored == self.default_fill
         values[np.isin(stored, self.markers) | self._is_invalid(stored) | is_unwritten] = np.nan
         if self.dtype.kind in "iu" and self.dtype.itemsize == 8 and (abs(values) > 2**53).any():
-            raise ValueError(f"{self.name} has integers too large to compute with. Copy them")
+            raise ValueError(
+                f"{self.name} has integers too large to compute with. Use a mode that only copies"
+            )
         return values * self.scale + self.offset if self.is_scaled else values
 
     def _is_invalid(self, stored: np.ndarray) -> np.ndarray:
@@ -115,6 +122,7 @@ class Packing:
         return stored
 
     def _ends(self) -> tuple[Any, Any]:
+        """The lowest and highest value that the stored integers can represent."""
         limits = np.iinfo(self._numbers)
         ends = [limit * self.scale + self.offset for limit in (limits.min, limits.max)]
         return np.max(np.minimum(*ends)), np.min(np.maximum(*ends))
@@ -142,6 +150,7 @@ class Packing:
         return stored
 
     def _default(self) -> Any:
+        """The default fill: missing if there is a marker, else the storable value nearest zero."""
         if self.markers:
             return np.nan
         nearest = np.clip(0, *self._ends()).item() if self.dtype.kind in "iu" else 0
@@ -150,7 +159,7 @@ class Packing:
         return nearest
 
     def pad(self, stored: Array, job: Job) -> Array:
-        """The default border is missing if there is a marker, and else zero."""
+        """Pads stored numbers. The default fill is missing if there is a marker, and else zero."""
         used = jobs.used_modes(job)
         if any(map(jobs.is_default, used)):
             job = jobs.with_default(job, self._default())
@@ -166,10 +175,10 @@ class Packing:
         return jobs.run(stored, jobs.with_modes(job, packed))
 
     def _pad_values(self, stored: Array, job: Job) -> Array:
-        """For a mode that computes."""
+        """Pads in modes that compute, by unpacking, padding and packing again where needed."""
         has_other_markers = self.valid_range is not None or self.default_fill is not None
         needs_floats = not all(m.only_copies or m.takes_integers for m in jobs.used_modes(job))
-        is_refused = needs_floats and self.dtype.kind != "f"  # They may be classes or counts.
+        is_refused = needs_floats and self.dtype.kind != "f"  # Integers may be labels or counts.
         if self.is_plain and (is_refused or not has_other_markers):
             return jobs.run(stored, job)
         packed = _each_block(self._pack_valid, jobs.run(self.unpack(stored), job), self.dtype)
@@ -181,7 +190,11 @@ class Packing:
         return np.where(is_border, packed, jobs.run(stored, constant))
 
     def with_marker(self, stored: Array) -> tuple[Self, Array]:
-        """With a marker at the end of its range. The array fails if it has that number itself."""
+        """Adds a missing-value marker: NaN for floats, and else an end of the integer range.
+
+        Returns the new packing and the array. If the array already holds that integer, an error is
+        raised, for a Dask array only when it is computed.
+        """
         if self.dtype.kind == "f":
             return replace(self, markers=(np.nan,)), stored
         limits = np.iinfo(self._numbers)
@@ -191,7 +204,7 @@ class Packing:
             if (block == marker).any():
                 raise ValueError(
                     f"{self.name} has no _FillValue for a missing border, and it uses {marker}, "
-                    "which would serve as one. Give --value"
+                    "the number that would become its _FillValue. Give --value"
                 )
             return block
 
@@ -205,7 +218,10 @@ def is_time(attributes: Mapping[Any, Any]) -> bool:
 def _valid_range(
     dtype: np.dtype, attributes: Mapping[Any, Any], is_unsigned: bool
 ) -> tuple[Any, Any] | None:
-    """In stored numbers. Some files give it in unpacked floats, against CF. That is ignored."""
+    """A variable's valid range, in stored numbers, or None.
+
+    Some files give it in unpacked floats, against the CF conventions. Such a range is ignored.
+    """
     ends = attributes.get("valid_min", -np.inf), attributes.get("valid_max", np.inf)
     given = [np.ravel(attributes[key]) for key in VALID if key in attributes]
     is_packed = dtype.kind != "f" and {"scale_factor", "add_offset"} & attributes.keys()
@@ -220,7 +236,7 @@ def _valid_range(
 def pad_by_attributes(
     stored: Array, attributes: Mapping[Any, Any], job: Job, name: str, default_fill: Any = None
 ) -> tuple[Array, dict[Any, Any]]:
-    """An array with CF's attributes, and those of the result."""
+    """Pads an array whose CF attributes give its packing. Returns the result and its attributes."""
     packing, kept = Packing.from_attributes(stored.dtype, attributes, name), dict(attributes)
     if "_FillValue" not in attributes:
         packing = replace(packing, default_fill=default_fill)

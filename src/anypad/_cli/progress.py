@@ -11,7 +11,7 @@ _is_shown = False
 
 @contextlib.contextmanager
 def bar() -> Iterator[Callable[[int, int], None]]:
-    """Yields a function that takes how much is done, and of how much. Only the outermost shows."""
+    """Yields a function `show(done, total)`. Where bars are nested, only the outermost is drawn."""
     global _is_shown
     console, is_inner = Console(stderr=True), _is_shown
     columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn()

@@ -19,7 +19,7 @@ _SYNONYMS = {"height": "y", "width": "x", "y": "height", "x": "width"}
 
 
 class Request(NamedTuple):
-    """Each list has one entry, or one per axis; it is empty if its flag was not given."""
+    """The parsed flags. Each list has one entry, or one per axis, or none if its flag is absent."""
 
     widths: list[Pair]
     modes: list[list[Mode | None]]
@@ -50,7 +50,7 @@ class Request(NamedTuple):
             raise ValueError("--crop goes with --size. A negative --width crops too")
         modes = [[*map(read_mode, _sides(entry, "--mode"))] for entry in _entries(mode)]
         if value is not None and modes and not any(None in sides for sides in modes):
-            raise ValueError("--value is the fill of --mode constant, which no side has")
+            raise ValueError("--value is the fill of --mode constant, but no side has that mode")
         widths = [_sides(entry, "--width") for entry in _entries(width)]
         return cls(
             [(_integer(before, "--width"), _integer(after, "--width")) for before, after in widths],
@@ -66,7 +66,10 @@ class Request(NamedTuple):
     def job(
         self, shape: Shape, fill: Any, names: tuple[Any, ...] = (), usual: Sequence[int] = ()
     ) -> Job:
-        """`usual` has the axes to pad if --axes names none. By default, that is all of them."""
+        """Applies the flags to an array of this shape, whose axes may have `names`.
+
+        `usual` has the axes to pad if --axes names none. By default, that is all of them.
+        """
         dimensions = Dimensions(len(shape), names)
 
         def spelled(axis: Any) -> Any:
@@ -99,7 +102,7 @@ class Request(NamedTuple):
 
     @property
     def needs_order(self) -> bool:
-        """True if it refers to axes by their position."""
+        """True if the flags refer to axes by position, so that the axes must have an order."""
         if self.axes:
             return any(isinstance(axis, int) for axis in self.axes)
         return any(
@@ -110,7 +113,7 @@ class Request(NamedTuple):
         return None if self.value is None else read_fill(self.value, dtype)
 
     def fills_by_name(self) -> dict[str, str] | None:
-        """From `--value t=280,u=0`."""
+        """Each variable's fill, from a flag such as `--value t=280,u=0`. None for other forms."""
         entries = [entry.partition("=") for entry in split(self.value or "", ",")]
         if not all(equals for _, equals, _ in entries):
             return None
@@ -118,6 +121,7 @@ class Request(NamedTuple):
 
 
 def read_fill(text: str, dtype: Any) -> Any:
+    """Parses --value as a number or a list. Text, dates and colours like `rgb(...)` stay text."""
     if dtype.kind in "SUTMO" or "(" in text:
         return text
     items = [number_or_text(entry) for entry in split(text, ",")]
@@ -131,7 +135,9 @@ def _entries(flag: Flag) -> list[str]:
 def _sides(entry: str, flag: str) -> tuple[str, str]:
     sides = split(entry, ":")
     if len(sides) > 2:
-        raise ValueError(f"{flag} has {entry!r}, but an axis has two sides. Part axes with commas")
+        raise ValueError(
+            f"{flag} has {entry!r}, but an axis has only two sides. Separate axes with commas"
+        )
     return sides[0], sides[-1]
 
 
@@ -141,4 +147,4 @@ def _integer(text: str, flag: str) -> int:
         return number
     # 640x480 has the width first, and an array has the height first.
     hint = ", height first" if re.fullmatch(r"\d+\s*[xX]\s*\d+", text) else ""
-    raise ValueError(f"{flag} takes whole numbers parted by commas{hint}, but got {text!r}")
+    raise ValueError(f"{flag} takes whole numbers separated by commas{hint}, but got {text!r}")

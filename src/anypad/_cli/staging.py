@@ -1,4 +1,4 @@
-"""Output appears whole or not at all: it is written beside its place, then renamed."""
+"""Atomic output: it is written to a temporary folder beside the target, then renamed."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from anypad import _signals
 
 @contextlib.contextmanager
 def staged(target: Path, check_free: Callable[[], None]) -> Iterator[Path]:
-    """Yields where to write. If the block ends well, that takes the place of `target`."""
+    """Yields a temporary path to write to, which replaces `target` if the block succeeds."""
     place, folder = target.resolve(), None
     if not place.parent.is_dir():
         raise ValueError(f"cannot write {target}: there is no folder {target.parent}")
@@ -38,6 +38,7 @@ def staged(target: Path, check_free: Callable[[], None]) -> Iterator[Path]:
 
 
 def _replace(place: Path, new: Path, old: Path) -> None:
+    """Moves `new` to `place`. A folder there is first moved to `old`, and restored on failure."""
     if place.exists():
         shutil.copymode(place, new)
     try:

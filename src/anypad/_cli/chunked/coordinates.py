@@ -18,7 +18,10 @@ _NUMPY_CALENDARS = "standard", "gregorian", "proleptic_gregorian"
 
 
 def _calendar(x: xr.Dataset, name: Hashable) -> tuple[str, str] | None:
-    """The units and calendar of labels that go by months or years. Others are even as numbers."""
+    """The units and calendar of times that step by months or years, or else None.
+
+    Other regular times are evenly spaced as stored numbers, so they need no decoding.
+    """
     centres = x.variables[bounds_of(x).get(name, name)]
     if centres.ndim == 1 and centres.size > 1 and is_time(centres.attrs):
         with contextlib.suppress(ValueError, OverflowError, AttributeError):  # "months since".
@@ -29,6 +32,7 @@ def _calendar(x: xr.Dataset, name: Hashable) -> tuple[str, str] | None:
 
 
 def unpacked(x: xr.Dataset, name: Hashable) -> xr.Variable:
+    """A coordinate decoded for padding: as dates, as unpacked values, or else as it is stored."""
     labels, calendar = x.variables[name], _calendar(x, name)
     packing = Packing.from_attributes(labels.dtype, labels.attrs, repr(name))
     if calendar:
@@ -39,7 +43,7 @@ def unpacked(x: xr.Dataset, name: Hashable) -> xr.Variable:
 
 
 def packed(x: xr.Dataset, name: Hashable, labels: xr.Variable) -> xr.Variable:
-    """As they were stored, if that holds the new labels. Else as they are."""
+    """Encodes padded labels as the originals were stored, or as plain floats if they do not fit."""
     old, calendar, values = x.variables[name], _calendar(x, name), labels.data
     if calendar:
         dates, values = values, np.full(labels.shape, np.nan)
@@ -60,7 +64,11 @@ def packed(x: xr.Dataset, name: Hashable, labels: xr.Variable) -> xr.Variable:
 
 
 def check_readable(name: Hashable, new: xr.Variable, old: xr.Variable) -> None:
-    """New labels must be read back as they were made."""
+    """Checks that a reader will decode the new labels as they were written.
+
+    Missing times in a calendar that NumPy lacks are an error. A valid range that excludes a label
+    is dropped, with a warning.
+    """
     if new.dtype.kind not in "iuf":
         return
     calendar = str(new.attrs.get("calendar", "standard")).lower()

@@ -30,7 +30,7 @@ AS_STORED: dict[str, Any] = {
     "decode_timedelta": False,
     "cache": False,
 }
-DEFAULT_FILL = "anypad_default_fill"  # In an encoding, which xarray does not write.
+DEFAULT_FILL = "anypad_default_fill"  # A key of a variable's encoding. xarray does not write it.
 _EXTENTS = "geospatial_lat_m", "geospatial_lon_m", "geospatial_bounds", "time_coverage_"
 
 
@@ -39,6 +39,7 @@ class _Typed(str):
 
 
 def pad_groups(groups: dict[str, xr.Dataset], request: Request, source: Path) -> dict[str, Any]:
+    """The padded dataset of each group, by its path in the file."""
     sizes = {name: x.sizes[name] for x in groups.values() for name in dimensions_of(x)}
     names, given = tuple(sizes), request.fills_by_name()
     if request.needs_order:
@@ -65,7 +66,10 @@ def _chunk_of(variable: xr.Variable) -> Any:
 
 
 def _lazy(x: xr.Dataset, source: Path) -> xr.Dataset:
-    """Text stays as it is, since xarray would compute it anyway to choose how to store it."""
+    """The dataset with its variables as Dask arrays, except indexes, single cells and text.
+
+    xarray would compute text anyway, to choose how to store it.
+    """
     x = x.copy()
     for name, variable in x.variables.items():
         if name not in x.xindexes and variable.size > 1 and variable.dtype.kind not in "OSUT":
@@ -102,12 +106,13 @@ def _pad_group(x: xr.Dataset, paddings: Paddings) -> xr.Dataset:
 
 
 def _mode_for_field(mode: Mode, name: Hashable, x: xr.Variable) -> Mode:
+    """The mode as it applies to one variable, with that variable's own or default fill."""
     if not isinstance(mode, Constant):
         return own_mode(mode, name)
     is_text, fill = x.dtype.kind in "OSUT", mode.value
     if isinstance(fill, dict):
         fill = fill.get(name)
-    elif is_text:  # One fill for all variables is for those that hold numbers.
+    elif is_text:  # A fill that is given for all variables does not apply to text.
         fill = None
     if isinstance(fill, _Typed):
         return Constant(read_fill(str(fill), x.dtype))
@@ -130,7 +135,7 @@ def _pad_field(name: Hashable, x: xr.Variable, paddings: Paddings) -> xr.Variabl
 
 
 def _store_as(new: xr.Variable, old: xr.Variable) -> None:
-    """In the chunks and codecs that it had."""
+    """Gives a padded variable the chunks and codecs of the original."""
     new.attrs = dict(new.attrs)
     new.encoding = {k: v for k, v in old.encoding.items() if k != "original_shape"}
     if new.dtype != old.dtype or new.dtype.kind in "OT":
@@ -146,7 +151,10 @@ def _store_as(new: xr.Variable, old: xr.Variable) -> None:
 
 
 def _move_transform(y: xr.Dataset, name: Hashable, paddings: Paddings) -> None:
-    """GDAL and rioxarray keep the grid's origin on the variable that `grid_mapping` names."""
+    """Shifts the origin in a variable's GeoTransform by the padding before the data.
+
+    GDAL and rioxarray keep the grid's origin on the variable that `grid_mapping` names.
+    """
     attributes = y.variables[name].attrs
     if "GeoTransform" not in attributes or not any(p.widths[0] for p in paddings.values()):
         return

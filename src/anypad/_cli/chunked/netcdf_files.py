@@ -28,7 +28,7 @@ def pad_netcdf(source: Path, target: Path, request: Request, run: Runner) -> Non
         for group in groups.values():
             stack.callback(group.close)
             for x in group.variables.values():
-                if x.dtype.kind in "iuf" and x.dtype.itemsize > 1:  # Bytes use their whole range.
+                if x.dtype.kind in "iuf" and x.dtype.itemsize > 1:  # Bytes have no default fill.
                     fill = netCDF4.default_fillvals[x.dtype.str[1:]]
                     x.encoding[DEFAULT_FILL] = x.dtype.type(fill)
         padded = pad_groups(groups, request, source)
@@ -39,7 +39,7 @@ def pad_netcdf(source: Path, target: Path, request: Request, run: Runner) -> Non
 
 
 def _least_bytes(file: Any) -> int:
-    """The length of a classic file, by its format, if it has no spare room."""
+    """The smallest size that a complete classic NetCDF file with this header can have."""
     count = 8 if file.data_model.endswith("DATA") else 4  # The bytes of a length.
     offset = 4 if file.data_model.endswith("CLASSIC") else 8
 

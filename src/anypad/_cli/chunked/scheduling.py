@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.25
 
 
 def block_shape(shape: Shape, chunk: Shape | None) -> Shape:
-    """What one task takes: whole chunks of the file, since two tasks must not write one."""
+    """The shape of one task's block: whole chunks, since two tasks must not write to one chunk."""
     block = list(chunk or (1,) * len(shape))
     room = _BLOCK_CELLS // max(1, math.prod(block))
     room = min(room, _MAX_CHUNKS_PER_BLOCK) if chunk else room
@@ -39,7 +39,10 @@ def block_shape(shape: Shape, chunk: Shape | None) -> Shape:
 
 @contextlib.contextmanager
 def runner(address: str | None, source: Path, target: Path) -> Iterator[Runner]:
-    """Make the write within it, so that xarray takes the locks that suit the scheduler."""
+    """Yields a function that computes a lazy write, on threads or on the cluster at `address`.
+
+    Build the write inside this context, so that xarray takes the locks that suit the scheduler.
+    """
     if address is None:
         with dask.config.set(scheduler="threads"):
             yield _run_on_threads
@@ -69,7 +72,10 @@ def _run_on_threads(write: Any) -> None:
 
 
 def _run_on_cluster(client: Any, address: str, target: Path, write: Any) -> None:
-    """Dask itself waits for ever for a worker, so this watches the cluster."""
+    """Computes a write on a cluster, and fails if the cluster is left without workers.
+
+    Dask itself would wait for a worker for ever.
+    """
     patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
     future, last_seen, most = client.compute(delayed(len)([write])), time.monotonic(), 1
     try:
@@ -111,7 +117,10 @@ def _census(client: Any, address: str) -> tuple[int, int]:
 
 
 def _wait_until_still(target: Path) -> None:
-    """A task that has started cannot be stopped, and would make the folder again."""
+    """Waits, for a limited time, until no more files appear in `target`.
+
+    A task that has started cannot be stopped, and would recreate the folder after its removal.
+    """
     seen = None
     for _ in range(_CONNECT_SECONDS):
         last, seen = seen, sum(len(files) for _, _, files in os.walk(target))

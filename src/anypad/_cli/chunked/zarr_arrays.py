@@ -49,7 +49,10 @@ def pad_zarr_array(source: Path, target: Path, request: Request, run: Runner) ->
 
 
 def _cf_attributes(stored: Any) -> dict[str, Any]:
-    """xarray keeps `_FillValue` as the fill value in Zarr 2, and a float's in base 64 in Zarr 3."""
+    """The array's attributes, with `_FillValue` decoded from where xarray stores it.
+
+    In Zarr 2 that is the array's fill value. In Zarr 3 it is an attribute, in base64 for floats.
+    """
     attributes: dict[str, Any] = stored.attrs.asdict()
     marker = attributes.get("_FillValue")
     if isinstance(marker, str) and stored.dtype.kind == "f":
@@ -62,7 +65,7 @@ def _cf_attributes(stored: Any) -> dict[str, Any]:
 
 
 class _Source:
-    """An array in a file, whose failures name the file."""
+    """Wraps an array in a file, so that an error in reading it names the file."""
 
     def __init__(self, array: Any, path: Path) -> None:
         self.array, self.path = array, path
@@ -74,11 +77,13 @@ class _Source:
 
 
 def lazily(array: Any, block: tuple[int, ...], path: Path) -> Array:
+    """A Dask array that reads a stored array in blocks of the given shape."""
     empty = np.empty((0,) * len(block), array.dtype)
     return da.from_array(_Source(array, path), block, name=False, meta=empty)
 
 
 def open_store(source: Path) -> Any:
+    """Opens a Zarr array or group for reading, and refuses one that has an empty chunk file."""
     with reading(source):
         stored = zarr.open(source.resolve(), mode="r")
     for folder, _, names in os.walk(source):
@@ -89,7 +94,10 @@ def open_store(source: Path) -> Any:
 
 
 def check_place(target: Path) -> None:
-    """Readers trust a group's consolidated metadata over its arrays' own."""
+    """Refuses a target inside a group that has consolidated metadata.
+
+    Readers trust that metadata over the arrays' own, and it would be out of date.
+    """
     for folder in target.resolve().parents:
         try:
             group = zarr.open_group(folder, mode="r")

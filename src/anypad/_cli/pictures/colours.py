@@ -1,4 +1,4 @@
-"""Pads a picture, with each constant as a colour of its own channels or palette."""
+"""Pads a picture, converting each constant fill to the picture's channels or palette."""
 
 import re
 from pathlib import Path
@@ -18,7 +18,7 @@ from anypad._spec.modes.copying import Constant
 def padded(
     picture: Picture, request: Request, source: Path, packing: Packing | None = None
 ) -> tuple[Picture, jobs.Job]:
-    """The result, and the job as the flags gave it."""
+    """Returns the padded picture, and the job with its fills not yet converted to samples."""
     pixels, names = picture.pixels, (*picture.stack, "y", "x")
     packing = packing or Packing(pixels.dtype, name=str(source))
     value = request.fill(pixels.dtype)
@@ -34,7 +34,9 @@ def padded(
 
     def in_samples(mode: Mode) -> Mode:
         if palette and not mode.only_copies:
-            raise ValueError(f"{source} has a palette, so mode {mode.name!r} cannot mix it")
+            raise ValueError(
+                f"{source} has a palette, so mode {mode.name!r} cannot compute with its pixels"
+            )
         if not isinstance(mode, Constant) or (mode.value is None and packing.markers):
             return mode
         return Constant(_index(palette, mode.value) if palette else _colour(picture, mode.value))
@@ -48,6 +50,7 @@ def padded(
 
 
 def _colour(picture: Picture, fill: Any) -> Any:
+    """Converts a fill, such as a colour name or a list of numbers, to the samples of one pixel."""
     channels = picture.channels
     kind = picture.pixels.dtype.kind
     full = 1 if kind in "fc" else 2 ** (picture.bits - (kind == "i")) - 1
@@ -64,14 +67,20 @@ def _colour(picture: Picture, fill: Any) -> Any:
         return fill
     swatch = Image.new("RGBA", (1, 1), ImageColor.getrgb(fill))
     if not picture.mode:
-        raise ValueError(f"these channels are no plain colours. Give {channels} numbers, or one")
+        raise ValueError(
+            f"a colour cannot be converted to these channels. Give {channels} numbers, or one"
+        )
     levels = np.asarray(swatch.convert(picture.mode))[0, 0] / 255
     levels = (1 - levels if picture.is_negative else levels) * full
     return levels if kind in "fc" else levels.round()
 
 
 def _index(palette: list[list[int]], fill: Any) -> Any:
-    """A number is an index. A new colour joins the palette. The default is its faintest."""
+    """The palette index of a fill.
+
+    A number is an index already. A new colour is appended to `palette`. The default is the most
+    transparent entry, and among those the darkest.
+    """
     entries = [[level >> 8 for level in entry] for entry in palette]
     if fill is None:
         return entries.index(min(entries, key=lambda entry: (entry[3], sum(entry))))

@@ -31,7 +31,7 @@ _TABLES = {b"<GDALRasterAttributeTable": "the attribute table", b"<CategoryNames
 def pad_geotiff(source: Path, target: Path, request: Request) -> None:
     with reading(source):
         old = rasterio.open(source.resolve(), driver="GTiff")
-    # GDAL only logs that a disk is full, so it writes into memory.
+    # GDAL raises no error when a disk is full, and only logs it. So the file is built in memory.
     with old, rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True), rasterio.MemoryFile() as memory:
         with reading(source):
             picture = _read(old)
@@ -61,7 +61,7 @@ def _read(old: Any) -> Picture:
     limits.check_declared(old.shape, old.width * old.height * old.count * dtype.itemsize)
     bands = old.read()
     mode, palette = _MODES.get(tuple(band.name for band in old.colorinterp), ""), None
-    if mode == "P":  # A TIFF lists every index. Those past the last colour are free.
+    if mode == "P":  # A TIFF's palette has full length. Drop the unused entries at its end.
         colours = np.array([*old.colormap(1).values()], np.uint16) * 257
         palette = colours[: max([int(bands.max()), *np.flatnonzero(colours[:, :3].any(1))]) + 1]
     bits = int(old.tags(1, ns="IMAGE_STRUCTURE").get("NBITS", 8 * dtype.itemsize))
@@ -71,6 +71,7 @@ def _read(old: Any) -> Picture:
 
 
 def _profile(old: Any, result: Picture) -> dict[str, Any]:
+    """rasterio's creation options for the result, with the affine, GCPs and RPCs shifted."""
     profile, structure, pixels = dict(old.profile), old.tags(ns="IMAGE_STRUCTURE"), result.pixels
     profile |= {"height": pixels.shape[0], "width": pixels.shape[1], "bigtiff": "if_safer"}
     if profile.get("compress") not in _LOSSLESS:  # Encoding it again would change every cell.
@@ -104,6 +105,7 @@ def _profile(old: Any, result: Picture) -> dict[str, Any]:
 
 
 def _describe(new: Any, old: Any, result: Picture) -> None:
+    """Copies the palette, band metadata and tags to the new file, and warns of what is lost."""
     if result.palette is not None:
         new.write_colormap(1, dict(enumerate(map(tuple, (result.palette >> 8).tolist()))))
     new.colorinterp, new.scales, new.offsets = old.colorinterp, old.scales, old.offsets
@@ -125,14 +127,17 @@ def _describe(new: Any, old: Any, result: Picture) -> None:
 
 
 def _padded_mask(mask: np.ndarray, job: jobs.Job) -> np.ndarray:
-    """A cell is valid if it is a constant that was asked for, or is made of valid cells alone."""
+    """Pads the validity mask.
+
+    A new cell is valid if it is a constant that the user gave, or is made from valid cells alone.
+    """
     job = jobs.with_modes(job, lambda mode: mode if jobs.is_default(mode) else mode.without_fills())
     validity = np.where(mask, np.float32(0), np.float32(np.nan))
     return ~np.isnan(jobs.run(validity, jobs.with_default(job, np.nan)))  # type: ignore[no-any-return]
 
 
 def _laid_out(memory: Any, old: Any, profile: dict[str, Any]) -> bytes:
-    """A cloud-optimised GeoTIFF stays one."""
+    """The bytes of the new file, as a cloud-optimised GeoTIFF if the input was one."""
     if old.tags(ns="IMAGE_STRUCTURE").get("LAYOUT") != "COG":
         return bytes(memory.getbuffer())
     options = {"compress": profile.get("compress", "none"), "blocksize": profile["blockxsize"]}

@@ -1,4 +1,4 @@
-"""The metadata of an ImageJ stack: its sizes, its origin, and what it has for each plane."""
+"""The metadata of an ImageJ stack: its sizes, origin, plane labels and display settings."""
 
 import math
 import warnings
@@ -16,12 +16,17 @@ _STRAIGHT_LINE = 0  # ImageJ's number for that calibration function.
 
 
 def calibration(picture: Picture, name: str) -> Packing | None:
-    """ImageJ stores signed integers, such as a CT scan's, as unsigned ones with an offset."""
+    """The packing that an ImageJ image's linear calibration describes, or None.
+
+    ImageJ stores signed integers, such as a CT scan's, as unsigned ones with an offset.
+    """
     metadata = picture.info["imagej"][1] if "imagej" in picture.info else {}
     if "cf" not in metadata or picture.pixels.dtype.kind != "u":
         return None
     if metadata["cf"] != _STRAIGHT_LINE:
-        warnings.warn("its calibration is not linear, so flags mean stored numbers", stacklevel=1)
+        warnings.warn(
+            "its calibration is not linear, so fills are taken as stored numbers", stacklevel=1
+        )
         return None
     return Packing(picture.pixels.dtype, metadata.get("c1", 1), metadata.get("c0", 0), name=name)
 
@@ -51,7 +56,7 @@ def moved(
         given = np.ravel(kept["Labels"])[: labels.size]
         labels[: len(given)] = given
         kept["Labels"] = pad(labels.reshape(old), widths, value="").ravel().tolist()
-    if any(picture.widths("c")):  # A new channel is shown as the nearest is.
+    if any(picture.widths("c")):  # A new channel gets the nearest one's display settings.
         for key, shape in [("LUTs", (-1, 3, 256)), ("Ranges", (-1, 2))]:
             if key in kept:
                 each = pad(np.reshape(kept[key], shape), {0: picture.widths("c")}, "replicate")

@@ -1,4 +1,4 @@
-"""Pads an image as it is displayed, in the samples that it is stored in."""
+"""Pads an image in its displayed orientation, and keeps the type of its samples."""
 
 import warnings
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The XML of an OME-TIFF: its sizes, its planes and their places, its channels and regions."""
+"""The XML of an OME-TIFF: its sizes, planes, plane positions, channels and regions of interest."""
 
 import math
 import uuid
@@ -12,6 +12,7 @@ _METRES = {"pm": 1e-12, "Å": 1e-10, "nm": 1e-9, "µm": 1e-6, "mm": 1e-3, "cm": 
 
 
 def moved(xml: str, picture: Picture) -> str:
+    """The OME-XML, updated to describe the padded picture."""
     root = ElementTree.fromstring(xml)
     space = root.tag.removesuffix("OME")
     (pixels,) = root.iter(f"{space}Pixels")
@@ -42,7 +43,7 @@ def moved(xml: str, picture: Picture) -> str:
 
 
 def _renumbered(element: Element, picture: Picture) -> bool:
-    """Moves what belongs to one plane. False if that plane is cropped."""
+    """Shifts an element's plane indices, such as TheZ. Returns False if its plane is cropped."""
     for axis, size in zip(picture.stack, picture.pixels.shape, strict=False):
         key = f"The{axis.upper()}"
         if key in element.attrib and any(picture.widths(axis)):
@@ -54,6 +55,7 @@ def _renumbered(element: Element, picture: Picture) -> bool:
 
 
 def _move_position(plane: Element, pixels: Element, picture: Picture) -> None:
+    """Shifts a plane's physical position, or drops it if the pixel size or unit is unknown."""
     for axis in "XY":
         key, before = f"Position{axis}", picture.widths(axis.lower())[0]
         if key not in plane.attrib or not before:
@@ -83,6 +85,7 @@ def _channels(pixels: Element, space: str, picture: Picture) -> int:
 
 
 def _move_shape(shape: Element, space: str, picture: Picture) -> None:
+    """Translates one shape of a region of interest by the padding before the data."""
     transform = shape.find(f"{space}Transform")
     if transform is None:
         identity = {"A00": "1", "A01": "0", "A02": "0", "A10": "0", "A11": "1", "A12": "0"}

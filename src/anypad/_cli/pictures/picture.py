@@ -1,4 +1,4 @@
-"""An image in no format: its samples, upright, and all that says how to show them."""
+"""An image apart from any file format: its samples, turned upright, and its metadata."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -10,7 +10,7 @@ import numpy as np
 from anypad._cli.messages import not_kept
 from anypad._spec.named import Padding
 
-# The entries of `info` that describe the image, as a warning calls them. Others tune an encoder.
+# The keys of `info` that describe the image, with their names in warnings. Others tune an encoder.
 _DESCRIPTIONS = {
     "icc_profile": "the colour profile",
     "dpi": "the resolution",
@@ -29,7 +29,7 @@ class Picture(NamedTuple):
     info: dict[str, Any]  # Metadata, by the names of Pillow's options for saving.
     tags: dict[str, Any]  # What only a TIFF keeps, by the names of tifffile's options.
     stack: str = ""  # A letter for each axis before the rows, such as "tzc".
-    specific: tuple[str, ...] = ()  # What describes it, but only its own format can hold.
+    specific: tuple[str, ...] = ()  # Names of the metadata that only its own format can hold.
     paddings: Mapping[str, Padding] = MappingProxyType({})  # What was done to each axis.
 
     @property
@@ -45,7 +45,7 @@ class Picture(NamedTuple):
         return self.paddings[axis].widths if axis in self.paddings else (0, 0)
 
     def upright(self, orientation: int) -> "Picture":
-        """As it is displayed, given EXIF's code for how it is stored."""
+        """The picture as it is displayed, given the EXIF orientation that it is stored in."""
         is_turned, rows = orientation in (5, 6, 7, 8), len(self.stack)
         pixels = self.pixels.swapaxes(rows, rows + 1) if is_turned else self.pixels
         pixels = np.flip(pixels, rows + 1) if orientation in (2, 3, 6, 7) else pixels
@@ -58,10 +58,14 @@ class Picture(NamedTuple):
         return self._replace(pixels=pixels, info=info, tags=tags)
 
     def warn_of_all_but(self, held: Collection[str]) -> None:
+        """Warns that the metadata is lost, except for the keys of `info` in `held`."""
         not_kept(*[name for key, name in _DESCRIPTIONS.items() if key in self.info.keys() - held])
 
     def current_xmp(self) -> bytes:
-        """XMP repeats EXIF's size and orientation, as attributes or as elements."""
+        """The XMP packet, with its size and orientation brought up to date.
+
+        XMP repeats EXIF's size and orientation, as attributes or as elements.
+        """
         rows = len(self.stack)
         height, width = self.pixels.shape[rows : rows + 2]
         xmp: bytes = self.info["xmp"]

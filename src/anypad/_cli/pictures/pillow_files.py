@@ -1,6 +1,6 @@
 """PNG, JPEG, WebP and BMP images, through Pillow.
 
-It cuts 16-bit colour to 8 and writes no alpha into a BMP, so imagecodecs codes those.
+Pillow reduces 16-bit colour to 8 bits and writes no alpha into a BMP, so imagecodecs handles those.
 """
 
 import io
@@ -18,7 +18,7 @@ from anypad._cli.messages import not_kept
 from anypad._cli.pictures import png_chunks
 from anypad._cli.pictures.picture import Picture
 
-Image.MAX_IMAGE_PIXELS = None  # Scans and maps are larger. `limits` has ours.
+Image.MAX_IMAGE_PIXELS = None  # Scans and maps exceed Pillow's limit. Ours is in `limits`.
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP"}
 _MODES = {
@@ -48,7 +48,7 @@ def read(path: Path) -> Picture:
         image: Any = Image.open(io.BytesIO(data), formats=list(_MODES))
     except UnidentifiedImageError:
         raise ValueError("it is not a PNG, JPEG, WebP or BMP image") from None
-    # A camera's JPEG may carry previews, which are no pages.
+    # A camera's JPEG may carry previews, which do not count as pages.
     if image.format != "MPO" and getattr(image, "n_frames", 1) > 1:
         raise ValueError(f"it has {image.n_frames} pages. Save the one to pad alone")
     bands = len(image.getbands())
@@ -87,7 +87,7 @@ def _read_png(data: bytes, image: Any) -> Picture:
     named, kept = dict(chunks), png_chunks.describing(chunks)
     bits, has_key = named[b"IHDR"][8], b"tRNS" in named and image.mode != "P"
     info: dict[str, Any] = {"chunks": kept, "samples": named[b"IHDR"][8:10]}
-    if named.get(b"pHYs", b"")[8:] == b"\0":  # With no unit, it is the shape of a pixel.
+    if named.get(b"pHYs", b"")[8:] == b"\0":  # With no unit, it is the pixel aspect ratio.
         info["aspect"] = struct.unpack(">IIx", named[b"pHYs"])
     if bits <= 8 and not has_key:
         return _samples(image, bits)._replace(info=info)
@@ -154,7 +154,11 @@ def _encoded(image: Image.Image, kind: str, options: dict[str, Any]) -> bytes:
 
 
 def _with_key(picture: Picture) -> Picture:
-    """With its transparent colour in place of alpha again, unless the border rules that out."""
+    """Replaces the alpha channel with the PNG's original transparent colour (its colour key).
+
+    The alpha channel stays if the border has partly transparent pixels, or opaque ones of that
+    colour.
+    """
     key, colours, alpha = picture.info["key"], picture.pixels[..., :-1], picture.pixels[..., -1:]
     is_key = (colours == key).all(-1, keepdims=True)
     if not ((alpha == 0) | ((alpha == 255) & ~is_key)).all():
@@ -193,13 +197,15 @@ def _options(kind: str, picture: Picture) -> dict[str, Any]:
 
 
 def warn_of_chunks(picture: Picture) -> None:
+    """Warns of the PNG metadata that is lost in another format."""
     not_kept(*map(png_chunks.title, picture.info.get("chunks", [])))
     not_kept(*["the shape of a pixel"] * (len({*picture.info.get("aspect", ())}) > 1))
 
 
 def _current_exif(picture: Picture) -> bytes:
+    """The EXIF data, with its sizes and subject area brought up to date."""
     exif, (height, width), tags = picture.info["exif"], picture.pixels.shape[:2], ExifTags.Base
-    # They hold offsets into the file, in a layout that each maker keeps to itself.
+    # Maker notes hold offsets into the file, in proprietary layouts.
     _drop_from_exif(exif, [tags.MakerNote], "the camera's maker notes")
     camera = exif.get_ifd(ExifTags.IFD.Exif) if ExifTags.IFD.Exif in exif else {}
     for directory, tag, length in [
@@ -223,6 +229,7 @@ def _drop_from_exif(exif: Any, tags: Any, name: str) -> None:
 
 
 def _check_fit(kind: str, picture: Picture) -> None:
+    """Refuses a picture that the format cannot hold, and suggests a format that can."""
     pixels, bits, palette = picture.pixels, picture.bits, picture.palette
     is_whole = pixels.dtype.kind in "bu" and (bits in (1, 8) or picture.mode == "P")
     if picture.stack:

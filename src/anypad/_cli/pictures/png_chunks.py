@@ -29,7 +29,7 @@ def chunks_of(data: bytes) -> Iterator[Chunk]:
 
 
 def check_whole(chunks: list[Chunk]) -> None:
-    """Pillow leaves the rows black that a file declares and does not have."""
+    """Refuses a PNG with less pixel data than it declares. Pillow would leave those rows black."""
     width, height, bits, colour_type = struct.unpack_from(">IIBB", chunks[0][1])
     size = height * -(-width * bits * _SAMPLES[colour_type] // 8)
     stream = b"".join(data for name, data in chunks if name == b"IDAT")
@@ -43,7 +43,10 @@ def check_whole(chunks: list[Chunk]) -> None:
 
 
 def describing(chunks: list[Chunk]) -> list[Chunk]:
-    """Those to carry over. By PNG's rule, a last letter in lower case means safe to copy."""
+    """The metadata chunks to copy to the output. Warns of those that must be dropped.
+
+    By PNG's rule, a chunk is safe to copy if its name ends in a lower-case letter.
+    """
     others = [c for c in chunks if c[0] not in _READ_BY_PILLOW and not c[1].startswith(_XMP)]
     kept = [c for c in others if c[0] in _OF_COLOUR + _OF_SAMPLES or c[0][3:].islower()]
     not_kept(*[title(chunk) for chunk in others if chunk not in kept])

@@ -29,7 +29,7 @@ _LAYOUTS = {
     "YCbCr": (PHOTOMETRIC.YCBCR, ()),
 }
 _UNITS_PER_INCH = {RESUNIT.INCH: 1, RESUNIT.CENTIMETER: 2.54}
-# The lossless codecs that stay, and the most bytes that one stored byte can stand for.
+# The lossless codecs that the output keeps, each with its largest compression ratio.
 _RATIOS = {
     COMPRESSION.NONE: 1,
     COMPRESSION.PACKBITS: 64,
@@ -54,6 +54,7 @@ _HANDLED = {*range(254, 260), 262, 266, 270, 273, 274, 277, 278, 279, 282, 283, 
 
 
 def is_map(path: Path) -> bool:
+    """True if the file has GeoTIFF or GDAL tags. Such a file is also checked to be complete."""
     with tifffile.TiffFile(path) as file:
         is_found = any(tag.name in _OF_MAPS for tag in file.pages.first.tags)
         if is_found:
@@ -62,7 +63,7 @@ def is_map(path: Path) -> bool:
 
 
 def _whole_series(file: Any) -> Any:
-    """The one image or stack, once it is sure that the file holds all of it."""
+    """The file's one image or stack. Refuses a file that has several, or is incomplete."""
     series, *others = [each for each in file.series if not _is_extra(each.keyframe)] or [None]
     if series is None or others:
         raise ValueError(f"it has {len(others) + bool(series)} separate images. Save one alone")
@@ -124,7 +125,7 @@ def read(path: Path) -> Picture:
     mode = next((mode for mode in _LAYOUTS if _LAYOUTS[mode] == layout), "")
     tags |= {"photometric": photometric, "extrasamples": extras or None}
     palette = None
-    if mode == "P":  # A TIFF lists every index. Those past the last colour are free.
+    if mode == "P":  # A TIFF's palette has full length. Drop the unused entries at its end.
         used = max([int(pixels.max()), *np.flatnonzero(colours.any(0))]) + 1
         palette = np.insert(colours.T[:used], 3, 0xFFFF, axis=1)
     elif colours is not None:  # ImageJ's lookup table, for samples that are measurements.
@@ -154,7 +155,10 @@ def _is_plain_ycbcr(page: Any) -> bool:
 
 
 def _as_rgb(path: Path, series: Any, orientation: int) -> np.ndarray:
-    """tifffile converts YCbCr only within JPEG. libtiff does, but it also flips the image."""
+    """Decodes YCbCr pages to RGB with libtiff, and undoes the flip that libtiff applies.
+
+    tifffile converts YCbCr only within JPEG.
+    """
     data = path.read_bytes()
     planes = np.stack([imagecodecs.tiff_decode(data, page.index, asrgb=True) for page in series])
     flipped = Picture(planes[..., :3], "RGB", 8, None, {}, {}, "z")
@@ -162,6 +166,7 @@ def _as_rgb(path: Path, series: Any, orientation: int) -> np.ndarray:
 
 
 def _metadata(file: Any, page: Any) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+    """Reads a picture's `info`, `tags` and `specific`, and warns of the tags that are lost."""
     copied = [tag for tag in page.tags if tag.name in _COPIED]
     others = [tag for tag in page.tags if tag.name not in _COPIED and tag.code not in _HANDLED]
     is_placed = [tag.name.startswith(("Geo", "Model", "RPC")) for tag in others]
@@ -179,7 +184,7 @@ def _metadata(file: Any, page: Any) -> tuple[dict[str, Any], dict[str, Any], lis
         "tile": page.tile if page.is_tiled and not any(n % 16 for n in page.tile) else None,
         "software": page.software.encode() or False,
         "extratags": [*map(_copy_of, copied)],
-        "byteorder": file.byteorder,  # That of the tags' bytes.
+        "byteorder": file.byteorder,  # The copied tags are raw bytes in this order.
         "bigtiff": file.is_bigtiff,
     }
     info = {"icc_profile": page.iccprofile, "xmp": page.tags.valueof("XMP")}
@@ -211,7 +216,10 @@ def _metadata(file: Any, page: Any) -> tuple[dict[str, Any], dict[str, Any], lis
 
 
 def _copy_of(tag: Any) -> Any:
-    """tifffile miscounts fractions that it is given as bytes."""
+    """A tag as an entry of tifffile's `extratags`.
+
+    Rationals are passed as numbers, since tifffile miscounts them when given bytes.
+    """
     is_fraction = tag.dtype == tifffile.DATATYPE.RATIONAL
     return (tag.code, tag.dtype, tag.count, tag.value, True) if is_fraction else tag.astuple()
 
