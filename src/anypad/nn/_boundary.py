@@ -34,7 +34,7 @@ def is_zeros(side: Any) -> bool:
 
 
 def is_plain(side: Any) -> bool:
-    """True if it asks for no more than PyTorch's pools and transposed convolutions do."""
+    """True if a side is None, "partial" or zeros, which PyTorch's own layers can provide."""
     return side is None or is_partial(side) or is_zeros(side)
 
 
@@ -49,7 +49,10 @@ def per_side(mode: Any, rank: int) -> list[tuple[Any, Any]]:
 
 
 def closing(sides: tuple[Any, Any]) -> tuple[Any, Any]:
-    """Those of an axis's modes that close the domain, and else None. A fold closes one side."""
+    """The modes of an axis that join it to itself, with None in place of any other.
+
+    Both sides are kept if both wrap. A `NorthFold` is kept alone, on the side after the data.
+    """
     if not (is_plain(sides[0]) or is_plain(sides[1])) and all(resolve(s).wraps for s in sides):
         return sides
     return None, sides[1] if isinstance(sides[1], NorthFold) else None
@@ -61,6 +64,7 @@ def check_modes(mode: Any) -> None:
 
 
 def _from_the_end(axis: Any, what: str) -> int:
+    """Refuses a mode's reference to an axis unless it is a negative index."""
     if not (isinstance(axis, int) and axis < 0):
         raise ValueError(
             f"a layer takes inputs with or without a batch axis, so {what} must count from the "
@@ -80,7 +84,7 @@ def tensors_of(mode: Any) -> list[torch.Tensor]:
 
 
 def own_tensors(layer: nn.Module) -> list[str]:
-    """The names of its parameters and buffers, without its children's."""
+    """The names of a layer's own parameters and buffers, without those of its children."""
     kinds = layer.named_parameters, layer.named_buffers
     return [name for named in kinds for name, _ in named(recurse=False, remove_duplicate=False)]
 
@@ -98,6 +102,7 @@ def register_fills(layer: nn.Module, mode: Any) -> None:
 
 
 def with_registered_fills(layer: nn.Module, mode: Any) -> Any:
+    """`mode`, with each tensor fill replaced by the layer's current parameter or buffer."""
     if not hasattr(layer, f"{FILL_PREFIX}0"):
         return mode
     seen: list[Any] = []

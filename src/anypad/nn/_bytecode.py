@@ -36,7 +36,10 @@ def keeps_pytorchs_padding(kind: type) -> bool:
 
 
 def padding_function(module: nn.Module, *, wraps: bool) -> str | None:
-    """A function with a boundary of its own that the module's code calls."""
+    """The name of a function that the module's code calls and that pads by itself, or None.
+
+    Interpolation counts only if the new boundary `wraps`.
+    """
     kind: type = type(module)
     functions, words = _mentions(kind)
     if "pad" in functions:
@@ -50,7 +53,10 @@ def padding_function(module: nn.Module, *, wraps: bool) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _mentions(kind: type) -> _Mentions:
-    """Those of `forward`, and of the methods and functions that it names, except libraries'."""
+    """The names that a class's `forward` uses, directly or through the functions that it names.
+
+    Code from PyTorch, NumPy and anypad is not followed.
+    """
     found, seen = _Mentions(set(), set()), set()
     waiting = [*_definitions(kind, "forward"), *_definitions(kind, "_conv_forward")]
     while waiting:
@@ -78,6 +84,7 @@ def _mentions(kind: type) -> _Mentions:
 
 
 def _is_the_models(function: Any) -> bool:
+    """True for a Python function from outside PyTorch, NumPy and anypad."""
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
     return inspect.isfunction(function) and package not in ("torch", "anypad", "numpy")
 

@@ -19,6 +19,8 @@ from anypad.nn._sliding import Call, Sliding, kernel_of
 
 @dataclass(frozen=True)
 class FlatPadding:
+    """One call of `F.pad`, whose widths are a flat list with the last axis first."""
+
     widths: Any
     mode: str
     value: Any
@@ -152,7 +154,7 @@ def _upsample(mode: str, input: Any, size: Any, align_corners: bool, scale_facto
 
 
 def _readers_by_name() -> dict[str, Callable[..., Call]]:
-    """The names are below `torch`."""
+    """The reader of each function, by its dotted name within `torch`."""
     bound = functools.partial
     found: dict[str, Callable[..., Call]] = {
         "nn.functional.pad": _pad,

@@ -131,7 +131,7 @@ def _rank(modules: Iterable[nn.Module], mode: Any) -> int | None:
 
 
 def _has_code(module: nn.Module) -> bool:
-    """False if it is known that its own methods call no function that has a boundary."""
+    """False if the module's own methods are known to call no function that has a boundary."""
     if isinstance(module, (fx.GraphModule, torch.jit.ScriptModule)):
         return False
     base = origin_of(module).base
@@ -143,6 +143,7 @@ def _has_code(module: nn.Module) -> bool:
 
 
 def _with_boundary(module: nn.Module, boundary: _Boundary | None) -> nn.Module:
+    """A stand-in for the module, whose methods run with `boundary` in force."""
     changed = stand_in(module, origin_of(module)._replace(is_intercepted=True))
     vars(changed)["_anypad_boundary"] = boundary
     return changed  # type: ignore[no-any-return]
@@ -155,14 +156,14 @@ def _without_boundary(module: nn.Module) -> nn.Module:
 
 
 def _shielded(module: nn.Module) -> nn.Module | None:
-    """A skipped module, on which the boundary of the module that calls it has no effect."""
+    """A stand-in for a skipped module that ignores its caller's boundary, or None if not needed."""
     if origin_of(module).is_intercepted or not _has_code(module):
         return None
     return _with_boundary(module, None)
 
 
 class _Conversion:
-    """Decides what becomes of each module, and gathers what the user should hear of."""
+    """Decides how each module changes, and collects the warnings for the user."""
 
     def __init__(self, boundary: _Boundary, functional: bool) -> None:
         mode = self._mode = boundary.mode
@@ -175,6 +176,7 @@ class _Conversion:
         self._has_padding = False
 
     def changed(self, name: str, module: nn.Module) -> nn.Module | None:
+        """The converted stand-in for a module, or None if the module stays as it is."""
         try:
             changed = self._converted(label(name, module), module)
         except UnchangeableError as reason:
@@ -221,10 +223,11 @@ class _Conversion:
         return layers.converted(module, self._mode, pads_overhang=self._functional)
 
     def _of_another_rank(self, name: str, layer: nn.Module, rank: int | None) -> nn.Module | None:
+        """Handles a layer whose number of spatial axes differs from the model's."""
         is_pad = not hasattr(layer, "kernel_size")
         may_mislead = layers.pads_something(layer) and not (is_pad or self._is_plain)
         if self._functional and not (is_pad and isinstance(layer, Layer)):
-            # One row of one channel is how attention such as ECA convolves the channels.
+            # Channel attention, such as ECA, runs a one-channel Conv1d along the channels.
             if may_mislead and (rank, getattr(layer, "in_channels", None)) != (1, 1):
                 raise UnchangeableError(f"it has {rank} spatial axes, and the model {self._rank}")
             return layers.reset(layer)
@@ -237,6 +240,7 @@ class _Conversion:
         return changed
 
     def _check_unknown(self, name: str, module: nn.Module) -> None:
+        """Raises, or notes a warning, if a module that is not a known layer may pad."""
         is_leaf = next(module.children(), None) is None
         pads = isinstance(module, layers.LAYERS) or (is_leaf and layers.pads_something(module))
         is_pytorchs = type(module).__module__.startswith("torch.")
@@ -253,7 +257,10 @@ class _Conversion:
             self._callers.append(f"{name} calls {function}")
 
     def _boundary(self, earlier: _Boundary | None) -> _Boundary:
-        """Modules share one where they can, so that a call from one to another costs less."""
+        """The boundary for a module. Sides given as None are kept from its `earlier` one.
+
+        Modules share one object where they can, so that a call from one to another costs less.
+        """
         keeps_sides = any(side is None for side in all_sides(self._mode))
         if not (earlier and keeps_sides and self._rank and earlier.rank in (None, self._rank)):
             return self._boundaries[None]

@@ -30,7 +30,7 @@ from anypad.nn._windowed import Windowed
 
 
 def _by_name(module: ModuleType, *names: str) -> dict[type, type[Any]]:
-    """PyTorch's layers of each rank, each with ours of the same name."""
+    """Maps PyTorch's layers with these names, in each rank, to anypad's of the same name."""
     ranked = [f"{name}{rank}d" for name in names for rank in (1, 2, 3)]
     return {getattr(nn, name): getattr(module, name) for name in ranked}
 
@@ -47,6 +47,7 @@ class UnchangeableError(Exception):
 
 
 def _ours(layer: nn.Module, table: dict[type, type[Any]]) -> Any:
+    """anypad's class for a layer, from one of the tables above, or None."""
     return next((ours for theirs, ours in table.items() if isinstance(layer, theirs)), None)
 
 
@@ -57,7 +58,7 @@ def rank_of(layer: nn.Module) -> int | None:
 
 
 def is_known(layer: nn.Module) -> bool:
-    """True if it pads in PyTorch's way, or in ours."""
+    """True if the layer leaves all its padding to PyTorch's code or to anypad's."""
     base = origin_of(layer).base
     if has_foreign_forward(layer):
         return False
@@ -75,14 +76,14 @@ def pads_something(layer: nn.Module) -> bool:
 
 
 def has_overhang(layer: nn.Module) -> bool:
-    """True if its last window may pass the end even at sizes that its stride divides."""
+    """True if ceil_mode's last window may pass the end even at sizes that the stride divides."""
     if not (getattr(layer, "ceil_mode", False) and hasattr(layer, "kernel_size")):
         return False
     return layer.kernel_size != (layer.stride or layer.kernel_size)
 
 
 def converted(layer: nn.Module, mode: Any, *, pads_overhang: bool) -> nn.Module | None:
-    """For a layer that is known. None if it has no use for the mode."""
+    """A stand-in, in the new mode, for a layer that `is_known`. None if the mode does not apply."""
     if _learns_fill(layer):
         raise UnchangeableError("it learns its fill")
     if not isinstance(layer, tuple(_WINDOWED)):
@@ -104,7 +105,7 @@ def converted(layer: nn.Module, mode: Any, *, pads_overhang: bool) -> nn.Module 
         changed._pads_overhang = pads_overhang and has_overhang(layer)
         is_read = pads_something(layer) or changed._pads_overhang
         if isinstance(changed, _pools._MaxPool) and not is_read:
-            mode = None  # Its indices might refuse it.
+            mode = None  # No border is read, and `return_indices` might reject the mode.
         try:
             changed._check_sides(all_sides(mode))
         except ValueError as error:
@@ -114,9 +115,9 @@ def converted(layer: nn.Module, mode: Any, *, pads_overhang: bool) -> nn.Module 
 
 
 def reset(layer: nn.Module) -> nn.Module | None:
-    """Undo a conversion that this one cannot replace, so that only the last one counts.
+    """Undo an earlier conversion that the current one cannot replace, so that only the last counts.
 
-    A transposed convolution becomes ours all the same, since PyTorch's is wrong on shards.
+    A transposed convolution still becomes anypad's, since PyTorch's is wrong on a sharded DTensor.
     """
     is_transposed = isinstance(layer, tuple(_TRANSPOSED)) and is_known(layer)
     is_ours = isinstance(layer, Windowed) and not has_foreign_forward(layer)
@@ -161,7 +162,10 @@ def _learns_fill(layer: nn.Module) -> bool:
 
 
 def _transposed_mode(layer: Any, mode: Any, current: Any) -> Any:
-    """Folding a border back restores the missing terms only where the domain closes on itself."""
+    """The mode for a transposed convolution, which changes only on axes that wrap or fold.
+
+    Only there does adding the border back into the output restore the missing terms.
+    """
     wanted, now, first = (
         per_side(each, layer._rank) for each in (mode, current, layer._mode_before_convert)
     )
@@ -227,6 +231,7 @@ def _pad_modes(layer: Any, axes: list[Any]) -> dict[Any, Any]:
 
 
 def _by_axis(layer: _pads.Pad, entries: Any) -> dict[int, Any]:
+    """Matches one mode per spatial axis to the axes that a pad layer names."""
     named = _named_axes(layer)
     if None not in named and all(-len(entries) <= axis < 0 for axis in named):
         return {axis: entries[axis] for axis in named}

@@ -60,7 +60,10 @@ class _Job:
 
 
 class _PadAgain(torch.autograd.Function):
-    """Saves the input where PyTorch would save its padded copy, and pads it again when needed."""
+    """A padded convolution that saves its input for the backward pass, and pads it again there.
+
+    PyTorch would save the padded copy.
+    """
 
     @staticmethod
     def forward(
@@ -98,6 +101,7 @@ def _is_kept_for_backward(x: torch.Tensor) -> bool:
 def _run(
     job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
+    """Runs a job, through `_PadAgain` where that is safe and saves memory."""
     operands = [x, weight] if bias is None else [x, weight, bias]
     saves_a_copy = job.pads and torch.is_grad_enabled() and is_untraced(*operands)
     if not (
@@ -106,8 +110,8 @@ def _run(
         return job.run(x, weight, bias)
     device = x.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        # Autocast does not reach the backward pass, so that must be given what it would cast. But
-        # the input is cast after it is padded, and the order shows in modes that compute.
+        # Autocast is off in the backward pass, so the weight and bias are cast here. The input is
+        # not: autocast casts it after padding, and that order matters in modes that compute.
         if x.dtype != torch.get_autocast_dtype(device) or weight.dtype == torch.float64:
             return job.run(x, weight, bias)
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
@@ -134,6 +138,7 @@ def _job(
     pads: list[tuple[list[Pair], list[Sides]]],
     zeros: list[Pair],
 ) -> _Job:
+    """Builds a job, leaving the `zeros` to PyTorch's convolution where it can add them itself."""
     padding = [before for before, _ in zeros]
     if not all(_fits_inside(*each) for each in zip(windows, sizes, zeros, strict=True)):
         pads = [*pads, (zeros, [Sides("zeros", "zeros")] * call.rank)]
@@ -144,7 +149,11 @@ def _job(
 
 
 def _must_copy(x: torch.Tensor, weight: torch.Tensor) -> bool:
-    """In a mode, PyTorch pads even by 0. So what it saves is a copy, and `x` may be changed."""
+    """True if `x` must be cloned, so that the model may change it before the backward pass.
+
+    With a `padding_mode`, PyTorch's layer pads even by 0, so it saves a copy and models rely on
+    that.
+    """
     if not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
         return False
     return not (is_untraced(x) and _is_kept_for_backward(x))

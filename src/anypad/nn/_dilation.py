@@ -19,7 +19,7 @@ from anypad.nn._boundary import has_arrays, is_partial
 def shortened(
     windows: list[Window], sizes: Sequence[int], sides: Sequence[tuple[Any, Any]]
 ) -> list[Window]:
-    """Each has as many outputs as before."""
+    """The windows with shorter dilations where possible. They give the same outputs as before."""
     axes = list(zip(windows, sizes, strict=True))
     if not any(w.dilation > 1 and is_static(size) and w.dilation > size for w, size in axes):
         return windows

@@ -62,7 +62,7 @@ def _convolve_and_fold(given: Call) -> torch.Tensor:
 
     if is_static(*extras):
         padded = convolve(x, weight, None, strides, 0, extras, call.groups, dilations)
-    else:  # A tracer takes output_padding for a constant.
+    else:  # A tracer would fix output_padding as a constant.
         padded = convolve(x, weight, None, strides, 0, 0, call.groups, dilations)
         padded = pad_space(padded, [(0, extra) for extra in extras], "zeros")
     y = pad_adjoint(padded, pairs, call.edges(pairs).modes, axes=spatial_axes(call.rank))
@@ -72,12 +72,12 @@ def _convolve_and_fold(given: Call) -> torch.Tensor:
 def _margins(
     call: Sliding, windows: list[Window], sizes: list[int], lengths: list[int], *, is_default: bool
 ) -> tuple[list[Pair], list[int]]:
-    """The output's padding, and the cells at the end of it that no window reaches."""
+    """For each axis, the output's padding, and how many cells at its end no window reaches."""
     pairs, extras = [], []
     given = per_axis(call.output_padding, call.rank, "output_padding")
     for window, size, n, extra in zip(windows, sizes, lengths, given, strict=True):
         if is_default and not is_static(size):
-            # Neither depends on the size. For a fixed one, a tracer sees constants.
+            # Neither result depends on the size, so a fixed size gives the tracer constants.
             size = window.span + sum(window.pair(window.stride)) + 1
             n = _length(window, size, extra)
         pairs.append(window.pair(n))
@@ -86,6 +86,7 @@ def _margins(
 
 
 def _lengths(call: Sliding, x: torch.Tensor) -> list[int]:
+    """The output's length on each spatial axis. A given `output_size` is checked."""
     windows, sizes, output_size = call.windows, call.sizes(x), call.output_size
     if output_size is None:
         extras = per_axis(call.output_padding, call.rank, "output_padding")
@@ -106,7 +107,7 @@ def _lengths(call: Sliding, x: torch.Tensor) -> list[int]:
 
 
 def _reach(window: Window, size: int) -> int:
-    """The cells that `size` windows cover."""
+    """The number of cells that `size` consecutive windows cover."""
     return (size - 1) * window.stride + window.span + 1
 
 

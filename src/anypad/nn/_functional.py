@@ -40,7 +40,11 @@ _Run = Callable[[], Any]
 
 @dataclass(frozen=True, eq=False)
 class _Boundary:
-    """A side whose mode is None is left as it is. So are calls of another rank, if it has one."""
+    """The modes that a converted model's calls of PyTorch's functions get.
+
+    A side whose mode is None is left as it is. If `rank` is set, so are calls with another number
+    of spatial axes.
+    """
 
     mode: Any
     rank: int | None
@@ -53,8 +57,9 @@ class _Boundary:
     def rewritten(self, function: Any, args: Any, kwargs: Any) -> _Run | None:
         if any(is_proxy(argument) for argument in args):
             raise TypeError(
-                "torch.fx.symbolic_trace knows no ranks, so it cannot follow a model that was "
-                "converted with functional=True. Trace it first and convert it then, or export it"
+                "torch.fx.symbolic_trace does not know how many axes a tensor has, so it cannot "
+                "follow a model that was converted with functional=True. Trace it before you "
+                "convert it, or export it"
             )
         call = READERS[function](*args, **kwargs)
         what, x = call.what, call.input
@@ -69,7 +74,10 @@ class _Boundary:
         return None if run is None or self._is_kernel(x) else run
 
     def _is_kernel(self, x: torch.Tensor) -> bool:
-        """Models such as RepVGG and StyleGAN pad their weights, which look just like images."""
+        """True if a tensor seems to be a weight, so that it must keep its own padding.
+
+        Models such as RepVGG and StyleGAN pad their weights, which look just like images.
+        """
         if isinstance(x, nn.Parameter):
             return True
         shape = tuple(x.shape)
@@ -105,7 +113,10 @@ class _Boundary:
 
 
 def kernel_shapes(model: nn.Module) -> frozenset[Shape]:
-    """Each also transposed. What has one output channel may be a learned image, so is left out."""
+    """The shapes of the model's kernels, each also with its first two axes exchanged.
+
+    A tensor with one output channel is left out, since it may be a learned image.
+    """
     tensors = [x for x in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(x)]
     shapes = [tuple(x.shape) for x in tensors if x.ndim > 2 and len(x) > 1]
     return frozenset([*shapes, *[(s[1], s[0], *s[2:]) for s in shapes if s[1] > 1]])
@@ -118,7 +129,10 @@ def _moved(side: Any, device: torch.device) -> Any:
 
 
 def _is_spatial(x: torch.Tensor, pairs: list[Any], rank: int) -> bool:
-    """A pad does not say which axes are spatial. Masks, tokens and channels keep their own."""
+    """Guesses whether a call of `F.pad` pads spatial axes, which the call itself does not say.
+
+    Pads of masks, tokens and channels keep their own mode.
+    """
     if is_unpadded(pairs[:rank]) or not (x.is_floating_point() or x.is_complex()):
         return False
     has_channels_last = is_unpadded(pairs[:1])
@@ -140,7 +154,7 @@ def _slide(own: Sliding, call: Call, sides: list[tuple[Any, Any]]) -> _Run | Non
         return None
     has_overhang = own.ceil_mode and any(overhangs(window) for window in own.windows)
     is_valid = all(window.padding in ("valid", (0, 0)) for window in own.windows)
-    if is_valid and not has_overhang and not is_dtensor(call.input):  # Shards always have seams.
+    if is_valid and not has_overhang and not is_dtensor(call.input):  # Shards always need halos.
         return None
     if own.kind == "transposed":
         sides = [closing(pair) for pair in sides]

@@ -1,4 +1,4 @@
-"""Opens the calls in an FX graph, such as an exported program's, to conversion.
+"""Lets `convert` change the calls in an FX graph, such as an exported program's.
 
 A graph module makes its class anew whenever it is copied or recompiled, so no derived class would
 last. Each call that has a boundary moves into a submodule, which is converted like any other.
@@ -15,9 +15,11 @@ _NAMES = {function: name for name, function in FUNCTIONS.items() if "adaptive" n
 
 
 class _GraphCall(nn.Module):
+    """A module that makes one call of one of PyTorch's functions, in place of a graph's node."""
+
     def __init__(self, function: str) -> None:
         super().__init__()
-        self.function = function  # ATen's operators cannot be pickled.
+        self.function = function  # A name, since ATen's operators cannot be pickled.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return FUNCTIONS[self.function](*args, **kwargs)

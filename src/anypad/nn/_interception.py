@@ -22,7 +22,7 @@ _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-de
 class Rewriter(Protocol):
     @property
     def functions(self) -> Container[Any]:
-        """Those that it may rewrite."""
+        """The functions whose calls it may rewrite."""
 
     def rewritten(self, function: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
         """What to run in place of a call, or None to leave it."""
@@ -50,12 +50,14 @@ class _Interceptor(TorchFunctionMode):
         return run()
 
     def _entering(self, function: Any) -> Any:
+        """Wraps an argument that is a function, so that it runs with the rewriter in force."""
         if not isinstance(function, (FunctionType, MethodType, partial)):
             return function
         return lambda *args, **kwargs: call_under(self.rewriter, function, *args, **kwargs)
 
 
 def is_in_force(rewriter: Rewriter | None) -> bool:
+    """True if this rewriter is the active one. With None, True if none is active."""
     for depth in range(private.count_function_modes()):
         if isinstance(mode := private.function_mode_at(depth), _Interceptor):
             return mode.rewriter is rewriter
@@ -65,7 +67,7 @@ def is_in_force(rewriter: Rewriter | None) -> bool:
 def call_under(
     rewriter: Rewriter | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """With None, the function sees PyTorch as it is."""
+    """Calls a function with `rewriter` in force. With None, no call inside it is rewritten."""
     if is_in_force(rewriter):
         return function(*args, **kwargs)
     modes, wanted = [], []
@@ -85,16 +87,17 @@ def call_under(
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
     """The frames between an intercepted call and the method that put the boundary in force.
 
-    They leave out `frame`, which keeps them, since that cycle would keep the tensors alive.
+    `frame` is left out: it stores the result, and that cycle would keep the tensors alive.
     """
     while frame and (frame := frame.f_back) and frame.f_code is not call_under.__code__:
         yield frame
 
 
 def _keep_gradients_right(rewriter: Rewriter, frames: list[FrameType]) -> None:
-    """The backward pass runs outside the model, where no boundary is in force.
+    """Makes checkpoints recompute under the same boundary, and warns of custom backward passes.
 
-    A checkpointed module or method enters it again by itself, but a closure must be made to.
+    The backward pass runs outside the model, where no boundary is in force. A checkpointed module
+    or method restores the boundary by itself, but a closure must be wrapped.
     """
     is_checkpoint = False
     for frame in frames:
@@ -108,7 +111,7 @@ def _keep_gradients_right(rewriter: Rewriter, frames: list[FrameType]) -> None:
                 warnings.warn(
                     f"the forward pass of {frame.f_locals['cls'].__name__} got a new boundary, but "
                     "its own backward pass did not, so its gradients are wrong at the border. To "
-                    "train it, give the module that calls it to convert's skip",
+                    "train it, name the module that calls it in convert's skip=",
                     stacklevel=3,
                 )
             is_checkpoint = False

@@ -14,7 +14,7 @@ class Layer(nn.Module):
     def _record(self, method: str, input: Any, *others: Any) -> Any:
         """Puts one call of a method into an FX graph, where PyTorch's own layers are leaves too.
 
-        It is not the module that is called, because FX has traced its hooks already.
+        The graph calls the method and not the module, because FX has traced the hooks already.
         """
         tracer = input.tracer
         path = tracer.path_of_module(self) or "_as_submodule"
@@ -23,7 +23,7 @@ class Layer(nn.Module):
 
     @property
     def _as_submodule(self) -> "Layer":
-        """An FX graph cannot name its root. This twin shares the root's parameters."""
+        """A shallow copy with the same parameters, since FX cannot name a graph's root."""
         return copy.copy(self)
 
     def __prepare_scriptable__(self) -> nn.Module:
@@ -34,7 +34,10 @@ class Layer(nn.Module):
 
 
 def in_network(error: OddLongitudesError, module: nn.Module) -> ValueError:
-    """Deep in a network, an odd number of longitudes comes from a stride, and not from the data."""
+    """Restates an error about an odd number of longitudes, naming the module that met it.
+
+    Deep in a network, the odd number comes from a stride, and not from the data.
+    """
     name, found = getattr(module, "_name_in_model", ""), str(error).partition(". ")[0]
     return ValueError(
         f"in {label(name, module) if name else module}: {found}. Give the model a number of "
@@ -51,7 +54,10 @@ def is_proxy(x: Any) -> bool:
 
 
 def through_floats(pad: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
-    """Pads a quantized tensor too, as PyTorch's layers do. Copied cells keep their integers."""
+    """Calls `pad`, through floats if the tensor is quantized, since PyTorch's layers take those.
+
+    Copied cells keep their integers.
+    """
     if not isinstance(x, torch.Tensor) or not x.is_quantized:
         return pad(x)
     return torch.quantize_per_tensor(pad(x.dequantize()), x.q_scale(), x.q_zero_point(), x.dtype)

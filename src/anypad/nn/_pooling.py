@@ -36,15 +36,15 @@ class _Job(NamedTuple):
     windows: list[Window]
     edges: Edges
     outside: list[Pair]  # The absent cells that PyTorch's pool cannot add by itself.
-    options: tuple[list[int], ...]  # Its kernel_size, stride and padding.
-    lengths: list[int] | None  # Those of the output, where PyTorch's may be longer.
+    options: tuple[list[int], ...]  # The kernel_size, stride and padding for PyTorch's pool.
+    lengths: list[int] | None  # The output's lengths, if PyTorch's output may be longer.
 
     def pad(self, x: torch.Tensor, absent_mode: Any) -> torch.Tensor:
         x = pad_space(x, self.edges.present, self.edges.modes)
         return pad_space(x, self.outside, absent_mode)
 
     def trim(self, y: torch.Tensor) -> torch.Tensor:
-        """In ceil_mode, PyTorch starts a window on padding that it takes for data."""
+        """Drops the extra windows that ceil_mode starts on padding that PyTorch sees as data."""
         if self.lengths is None:
             return y
         for axis, length in zip(spatial_axes(len(self.windows)), self.lengths, strict=True):
@@ -61,7 +61,7 @@ def _job(call: Sliding, x: torch.Tensor) -> _Job:
         windows = shortened(windows, sizes, call.sides)
         axes = list(zip(windows, sizes, strict=True))
     edges = call.edges(call.pairs(windows, sizes))
-    # Pooling in three dimensions wants a whole kernel of real cells.
+    # Pooling in three dimensions needs an input at least as long as the kernel.
     fits_inside = all(
         is_static(before, after)
         and before == after <= window.kernel_size // 2
@@ -77,7 +77,10 @@ def _job(call: Sliding, x: torch.Tensor) -> _Job:
 
 @dataclass(frozen=True)
 class _FirstTap(Copying):
-    """An absent cell that ties for a maximum stands for the nearest real cell of its window."""
+    """A mode that pads the array of indices for a max pool.
+
+    If an absent cell ties for a maximum, it gets the index of the nearest real cell of its window.
+    """
 
     dilation: int
 
@@ -87,6 +90,7 @@ class _FirstTap(Copying):
 
 
 def check_indexable(sides: list[Any]) -> None:
+    """Refuses a mode whose cells are not copies of input cells, since they have no index."""
     for mode in [resolve(side) for side in sides if side is not None]:
         if not mode.only_copies or mode.fills:
             raise ValueError(

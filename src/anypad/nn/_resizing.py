@@ -24,7 +24,7 @@ RADIUS = {"linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2, "lanczos": 3
 
 @dataclass(frozen=True)
 class Resizing:
-    """One call of `interpolate`. `sides` has the modes that close each axis, if any do."""
+    """One call of `interpolate`. `sides` has the modes that wrap or fold each axis, if any do."""
 
     size: Any
     scale_factor: Any
@@ -53,7 +53,7 @@ class Resizing:
         return replace(self, size=merged(self.lengths(sizes), sizes), scale_factor=None)
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        """PyTorch's own, which knows no `sides`."""
+        """Runs PyTorch's own `interpolate`, which ignores `sides`."""
         corners = self.align_corners if self.mode in RADIUS else None
         return F.interpolate(
             x, self.size, self.scale_factor, self.mode, corners, antialias=self.antialias
@@ -65,7 +65,7 @@ def _scaled(size: int, factor: float) -> int:
 
 
 def _margin(call: Resizing, size: int, length: int, factor: Any) -> tuple[int, int]:
-    """A width that covers the kernel, and the whole number of cells that it is resized to."""
+    """A pad width that covers the kernel, and the whole number of output cells that it becomes."""
     radius = RADIUS[call.mode]
     if factor is not None and factor == int(factor):
         return radius, radius * int(factor)
@@ -82,7 +82,10 @@ def _margin(call: Resizing, size: int, length: int, factor: Any) -> tuple[int, i
 def _warn_of_moved_samples(
     call: Resizing, sizes: list[int], factors: list[Any], is_open: list[bool]
 ) -> None:
-    """Only samples that are evenly spaced all round an axis leave no seam."""
+    """Warns if an axis that wraps is sampled at other positions than the call asks for.
+
+    Only samples that are evenly spaced all round an axis leave no seam.
+    """
     axes = zip(sizes, factors, is_open, strict=True)
     cells = [n * f for n, f, keeps in axes if not keeps and f is not None and is_static(n)]
     if call.align_corners:
@@ -95,6 +98,7 @@ def _warn_of_moved_samples(
 
 
 def resize(given: Call) -> torch.Tensor:
+    """Interpolates across the ends of the axes that wrap, by padding, resizing and cropping."""
     call: Resizing = given.what
     x = given.input
     assert call.sides is not None
@@ -104,7 +108,7 @@ def resize(given: Call) -> torch.Tensor:
     is_open = [pair[1] is None for pair in call.sides]
     if not torch.compiler.is_compiling():
         _warn_of_moved_samples(call, sizes, factors, is_open)
-    # One pass serves all axes, unless an open one has a ratio other than that of its lengths.
+    # Axes that do not wrap need a second pass if their scale may not be the ratio of their lengths.
     takes_two = any(is_open) and (
         call.align_corners or any(f is not None and f != int(f) for f in factors)
     )
@@ -125,4 +129,4 @@ def resize(given: Call) -> torch.Tensor:
         y = y.narrow(axis, crop, length)
     if takes_two:
         return call.along(list(y.shape[2:]), is_open).run(y)
-    return y.clone()  # The model may need it dense.
+    return y.clone()  # The model may need a dense tensor, and the crop is a view.

@@ -33,7 +33,10 @@ from anypad.nn._sliding import Call, Sliding, add_bias, is_absent, spatial_axes
 
 
 def on_shards(sharded: Callable[[Call], Any], run: Callable[[Call], Any], given: Call) -> Any:
-    """`sharded`, unless a compiler needs one graph. PyTorch then gets whole spatial axes."""
+    """Runs a call on a DTensor with `sharded`, unless a compiler needs one unbroken graph.
+
+    In that case all axes but the batch are gathered, and `run` is used.
+    """
     if not torch.compiler.is_compiling():
         return sharded(given)
     if dtensors.may_break_graph():
@@ -58,11 +61,15 @@ class _Cover:
 
 
 def _some(span: Span, size: int) -> Span:
-    """An empty shard computes one output and drops it, since PyTorch refuses empty inputs."""
+    """The span, or the axis's last cell if the span is empty.
+
+    PyTorch refuses empty inputs, so an empty shard computes one output and drops it.
+    """
     return span if span[0] < span[1] or size == 0 else (size - 1, size)
 
 
 def _under(window: Window, outputs: Span, before: int) -> Span:
+    """The span of positions that the windows of some outputs cover."""
     start, last = [output * window.stride - before for output in (outputs[0], outputs[1] - 1)]
     return start, last + window.span + 1
 
@@ -70,7 +77,11 @@ def _under(window: Window, outputs: Span, before: int) -> Span:
 def _cover(
     window: Window, outputs: Span, count: int, padded: Span, data: Span, least: int
 ) -> _Cover:
-    """`data` is the part of the `padded` span that is fetched. Of it, `least` cells are needed."""
+    """What a rank fetches and pads along one axis, to compute some of its `count` outputs.
+
+    `data` is the part of the `padded` span that can be fetched. More outputs are computed until
+    their windows cover at least `least` cells of it.
+    """
     while outputs != (0, count):
         start, stop = _under(window, outputs, -padded[0])
         cells = max(start, data[0]), min(stop, data[1])
@@ -83,7 +94,11 @@ def _cover(
 
 
 def _channels(span: Span, count: int, others: int, groups: int) -> _Cover:
-    """Of `count` channels that meet `others` in groups. Several groups are computed whole."""
+    """The cover of a span of channels in a grouped convolution.
+
+    The span is among `count` channels, which connect to `others` channels on the layer's other
+    side. If it touches several groups, those are computed whole.
+    """
     (start, stop), size, other_size = _some(span, count), count // groups, others // groups
     first, last = start // size, math.ceil(stop / size)
     outputs = (start, stop) if last - first == 1 else (first * size, last * size)
@@ -91,6 +106,7 @@ def _channels(span: Span, count: int, others: int, groups: int) -> _Cover:
 
 
 def _leading(spans: Sequence[Sequence[Span]], shape: Shape) -> list[list[_Cover]]:
+    """The covers of the batch and channel axes, where each output reads the cell in its place."""
     return [
         [_Cover(_some(span, size), _some(span, size)) for span in each]
         for each, size in zip(spans, shape, strict=False)
@@ -98,7 +114,7 @@ def _leading(spans: Sequence[Sequence[Span]], shape: Shape) -> list[list[_Cover]
 
 
 def _job(x: Any, shape: Shape, pairs: list[Pair], modes: Any) -> tuple[Plan, Fills]:
-    """The padding of a tensor such as `x`, of some shape."""
+    """The plan and fills that pad a tensor of this shape, with the dtype and device of `x`."""
     backend = dtensors.backend_of_dtensors()
     kit, arguments = backend.toolkit(x), (pairs, modes, None, spatial_axes(len(pairs)))
     request = read_pad(Subject(shape, backend.dimensions(x), kit), arguments)
@@ -107,7 +123,10 @@ def _job(x: Any, shape: Shape, pairs: list[Pair], modes: Any) -> tuple[Plan, Fil
 
 
 def _check_operands(x: torch.Tensor, weight: torch.Tensor, channels: int, rank: int) -> None:
-    """PyTorch would check these only after the messages, and a slice would hide the first."""
+    """Checks the input's channels and dtype before the ranks exchange any data.
+
+    PyTorch would check only afterwards, and slicing the channels would hide a wrong count.
+    """
     if x.shape[-rank - 1] != channels:
         raise RuntimeError(
             f"the layer takes {channels} channels, but the input has shape {tuple(x.shape)}"
@@ -117,7 +136,7 @@ def _check_operands(x: torch.Tensor, weight: torch.Tensor, channels: int, rank: 
 
 
 def slide(run: Callable[[Call], Any], given: Call) -> Any:
-    """A convolution or a pool. `run` carries it out on a plain tensor."""
+    """Runs a convolution or a pool on a DTensor. `run` carries it out on a plain tensor."""
     return on_shards(functools.partial(_slide, run), run, given)
 
 
@@ -180,7 +199,7 @@ def _rows(tensor: Any, span: Span) -> Any:
 
 
 def _part(y: torch.Tensor, box: Box) -> torch.Tensor:
-    """The gradient of a slice is a copy, so the whole is not sliced."""
+    """Slices a box from `y`, unless the box is all of it: the gradient of a slice costs a copy."""
     return y if lengths(box) == y.shape else y[as_index(box)]
 
 
@@ -199,7 +218,10 @@ def _sources(x: torch.Tensor, sizes: list[int], box: Box, modes: Any) -> torch.T
 def fold(
     convolve: Callable[..., torch.Tensor], given: Call, sizes: list[int], pairs: list[Pair]
 ) -> Any:
-    """A transposed convolution whose output has these sizes, once the `pairs` are folded in."""
+    """Runs a transposed convolution on a DTensor.
+
+    The output has the spatial `sizes`, once borders of the widths in `pairs` are added back in.
+    """
     call: Sliding = given.what
     _, x, weight, bias = given
     shards, channel = dtensors.member_shards(x), x.ndim - call.rank - 1

@@ -4,7 +4,7 @@ Layers describe their calls in this way, and so do the readers of PyTorch's func
 functions then carries out both.
 
 A side either has a mode, whose cells count as data, or is *absent*: "partial" in a convolution,
-None in a pool. Absent cells are laid last, so that no mode ever reads them.
+None in a pool. Absent cells are added last, so that no mode ever reads them.
 """
 
 from collections.abc import Callable, Sequence
@@ -52,7 +52,10 @@ class Edges(NamedTuple):
 
 @dataclass(frozen=True)
 class Sliding:
-    """An adaptive pool has no windows of its own: they follow from its sizes."""
+    """The settings of one convolution or pool.
+
+    The `windows` of an adaptive pool are placeholders, since the real ones follow from its sizes.
+    """
 
     kind: Kind
     windows: list[Window]
@@ -60,7 +63,7 @@ class Sliding:
     groups: int = 1
     output_padding: Any = 0
     ceil_mode: bool = False
-    pads_overhang: bool = False  # True if what ceil_mode hangs over the end gets the mode too.
+    pads_overhang: bool = False  # True if cells that ceil_mode reads past the end get the mode too.
     return_indices: bool = False
     count_include_pad: bool = False
     divisor: int | None = None
@@ -73,13 +76,14 @@ class Sliding:
 
     @property
     def function(self) -> str:
-        """PyTorch's name for it."""
+        """The name of PyTorch's function for this call, such as "conv2d"."""
         return _FUNCTIONS[self.kind].format(self.rank)
 
     def sizes(self, x: torch.Tensor) -> list[int]:
         return list(x.shape[-self.rank :])
 
     def pairs(self, windows: Sequence[Window], sizes: Sequence[int]) -> list[Pair]:
+        """The (before, after) padding of each axis, with any overhang that gets the mode."""
         pairs = [window.pair(size) for window, size in zip(windows, sizes, strict=True)]
         if not (self.ceil_mode and self.pads_overhang):
             return pairs
@@ -89,6 +93,7 @@ class Sliding:
         ]
 
     def edges(self, pairs: Sequence[Pair]) -> Edges:
+        """Splits the padding into the part that has a mode and the part that is absent."""
         edges = Edges([], [], [])
         for (before, after), (first, last) in zip(pairs, self.sides, strict=True):
             lead, tail = is_absent(first), is_absent(last)
@@ -106,7 +111,7 @@ class Call(NamedTuple):
 
 
 def run_whole(run: Callable[[Call], Any], call: Call) -> Any:
-    """The functions that `run` calls are no calls of the model's, to be converted or listed."""
+    """Runs a call as one unit: the functions that `run` calls are neither converted nor listed."""
     observer = None if torch.compiler.is_compiling() else CALL_OBSERVER.get()
     if observer is not None:
         return call_under(None, observer, call, lambda: run(call))
@@ -148,7 +153,10 @@ def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Ten
 def discount_absent(
     y: torch.Tensor, windows: Sequence[Window], sizes: Sequence[int], absent: Sequence[Pair]
 ) -> torch.Tensor:
-    """Scale each output by its window's cells over those that are there, or by 0 if none is."""
+    """Rescales each output to make up for absent cells, as a partial convolution does.
+
+    The factor is the window's cells divided by those that are present, or 0 if none is.
+    """
     dtype = torch.float64 if y.dtype in (torch.float64, torch.complex128) else torch.float32
     scale = torch.ones((), dtype=dtype, device=y.device)
     for axis, window, size, (lead, tail) in zip(

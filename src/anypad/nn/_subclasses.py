@@ -26,6 +26,8 @@ from anypad.nn._layer import in_network
 
 
 class Origin(NamedTuple):
+    """What a derived class is made from: the module's own class, and what `convert` adds."""
+
     base: type
     layer: type | None = None  # The layer of ours that is added.
     is_intercepted: bool = False
@@ -49,6 +51,7 @@ def stand_in(module: nn.Module, origin: Origin) -> Any:
 
 
 def become(module: nn.Module, changed: nn.Module) -> None:
+    """Gives a module, in place, the class and attributes of its stand-in."""
     module.__class__ = type(changed)
     vars(module).pop("_anypad_boundary", None)
     vars(module).update(vars(changed))
@@ -57,12 +60,15 @@ def become(module: nn.Module, changed: nn.Module) -> None:
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
-    """True if something else has been put in the place of its class's `forward`."""
+    """True if the module has an attribute `forward` that replaces its class's method."""
     return "forward" in vars(module) and _bound_forward(module) is None
 
 
 def _bound_forward(module: nn.Module) -> str | None:
-    """Where it holds its class's `forward` as an attribute, as accelerate's hooks make it do."""
+    """The name of the attribute that holds the module's own bound `forward`, or None.
+
+    The hooks of the accelerate library leave such an attribute.
+    """
     for name in ("_old_forward", "forward"):
         method = vars(module).get(name)
         if inspect.ismethod(method) and method.__self__ is module:
@@ -96,7 +102,7 @@ def _derived(origin: Origin) -> type:
 
 
 def _blank_module(base: type, layer: type | None, is_intercepted: bool) -> Any:
-    """Pickles call this, since they cannot name a derived class."""
+    """An empty module of a derived class. Pickles call this, since they cannot name the class."""
     return object.__new__(_derived(Origin(base, layer, is_intercepted)))
 
 
@@ -112,6 +118,8 @@ def _methods(kind: type) -> dict[str, Callable[..., Any]]:
 
 
 def _intercepted(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a method so that it runs with its module's boundary in force."""
+
     def wrapper(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         boundary = getattr(self, "_anypad_boundary", None)
         if torch.compiler.is_dynamo_compiling() and is_in_force(boundary):

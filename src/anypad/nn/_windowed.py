@@ -12,7 +12,7 @@ from anypad.nn._sliding import Call, run_whole
 
 
 class Windowed(Layer):
-    """What turns one of PyTorch's convolutions or pools into ours."""
+    """The base class that gives one of PyTorch's convolutions or pools anypad's padding."""
 
     _rank: ClassVar[int]
     kernel_size: Any
@@ -60,7 +60,7 @@ class Windowed(Layer):
 
 
 def _stored(padding: Padding, rank: int) -> Any:
-    """Whatever PyTorch takes too is kept as its convolutions keep it."""
+    """Normalises `padding`. Forms that PyTorch accepts are stored as its convolutions do."""
     entries = read_padding(padding, rank)
     if isinstance(padding, str):
         return entries[0]

@@ -1,7 +1,7 @@
-"""Interpolation of a tile at the places where that of the whole axis samples it.
+"""Interpolates a tile at the same positions as the interpolation of the whole axis samples.
 
-With `align_corners`, or from 37 cells to 75, those places drift along the axis. The weights are
-read from PyTorch's own interpolation of the whole axis, so they are rounded as its are.
+With `align_corners`, or a ratio such as 37 cells to 75, those positions drift along the axis. The
+weights are read from PyTorch's own interpolation of the whole axis, so they have the same rounding.
 """
 
 import math
@@ -16,14 +16,17 @@ from anypad.nn._tracing.layers import resizing_scale
 
 
 class Samples(NamedTuple):
-    """Each is (taps, outputs)."""
+    """The input cells that each output reads, and their weights. Both are (taps, outputs)."""
 
     cells: torch.Tensor
     weights: torch.Tensor
 
 
 def samples_of(call: Resizing, shape: Shape, dim: int, dtype: torch.dtype) -> Samples:
-    """Interpolates combs whose teeth lie so far apart that each output reads one tooth at most."""
+    """Measures the cells and weights that PyTorch's interpolation uses along one axis.
+
+    It interpolates combs of impulses, spaced so widely that each output reads one impulse at most.
+    """
     size, rank, axis = shape[dim], len(shape) - 2, dim - 2
     length = call.lengths(list(shape[2:]))[axis]
     scale, offset = map(float, resizing_scale(call, axis, rank, (size, length)))
@@ -48,7 +51,11 @@ def samples_of(call: Resizing, shape: Shape, dim: int, dtype: torch.dtype) -> Sa
 
 
 def sampled(x: torch.Tensor, dim: int, samples: Samples, offset: int, made: range) -> torch.Tensor:
-    """`x` starts at `offset` of the whole axis. Cells that read past `x` are only halo."""
+    """Computes the outputs in the range `made` from a tile `x`, along one axis.
+
+    `x` starts at `offset` of the whole axis. Reads past its ends are clamped, which affects only
+    outputs in the halo.
+    """
     cells, weights = (each[:, made.start : made.stop].to(x.device) for each in samples)
     cells = (cells - offset).clamp(0, x.shape[dim] - 1)
     weights = weights.view(len(weights), -1, *[1] * (x.ndim - 1 - dim))

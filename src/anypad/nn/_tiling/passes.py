@@ -1,4 +1,4 @@
-"""Runs a model on one tile, with the calls replaced that must know of the other tiles."""
+"""Runs a model on one tile, replacing the calls whose results depend on the other tiles."""
 
 from typing import Any
 
@@ -22,6 +22,8 @@ class _Reached(BaseException):
 
 
 class TileRunner(Watcher):
+    """Runs a model on tiles, with whole-input statistics and drift-free interpolation."""
+
     def __init__(self, model: nn.Module, plan: TilePlan) -> None:
         super().__init__()
         self._model, self._plan = model, plan
@@ -39,7 +41,7 @@ class TileRunner(Watcher):
             return self._model(x)
 
     def gather(self, statistic: Link, x: torch.Tensor, tile: Tile) -> None:
-        """Adds a tile's cells to a statistic. Those before it must be complete."""
+        """Adds a tile's cells to a statistic. All earlier statistics must be complete."""
         self._wanted = statistic
         try:
             self.run(x, tile)
@@ -102,6 +104,7 @@ class TileRunner(Watcher):
 
 
 def strayed(name: str) -> RuntimeError:
+    """The error for a model that behaves differently on a tile than it did in its trace."""
     return RuntimeError(
         f"at {name}, the model does not do to a tile what it did when it was traced, so it cannot "
         "be tiled exactly"

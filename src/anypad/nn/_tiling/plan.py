@@ -31,7 +31,10 @@ def _refuse(reason: str, axis: int | None = None) -> NoReturn:
 
 
 class TilePlan:
-    """With no axis to cut, it has one empty tile."""
+    """The tiles of one input, and the calls that must be replaced on them.
+
+    If no axis needs cutting, `tiles` holds one empty dict.
+    """
 
     def __init__(
         self, model: nn.Module, shape: Shape, dtype: torch.dtype, tile_size: Sequence[int]
@@ -65,6 +68,7 @@ class TilePlan:
         ]
 
     def layout(self, value: Value | None) -> Layout:
+        """The track of each axis that is cut, if this tensor still has the axis."""
         tracks = {axis: found[value] for axis, found in self._tracks.items() if value is not None}
         return {axis: track for axis, track in tracks.items() if track.dim is not None}
 
@@ -84,7 +88,11 @@ class TilePlan:
         return found
 
     def _traced(self, size: Shape) -> Trace:
-        """The model's own error for the whole input is its to raise, unless it wanted values."""
+        """Traces the model at one size.
+
+        An error at the full size is the model's own and is raised as it is, unless it comes from
+        reading values on the meta device. Any other error means that the model cannot be tiled.
+        """
         traces: list[Trace] = []
 
         def trace_of(model: nn.Module, x: torch.Tensor) -> Trace:
@@ -134,6 +142,7 @@ class TilePlan:
         return layout
 
     def _is_statistic(self, link: Link) -> bool:
+        """True if a link reduces over the axes that are cut. Refuses one over only some."""
         if not isinstance(link.what, Statistic):
             return False
         layout = self.layout(link.inputs[0])
@@ -147,7 +156,11 @@ class TilePlan:
     def _checked_cuts(
         self, lengths: dict[int, int], strides: dict[int, int]
     ) -> dict[int, list[Cut]]:
-        """A model may pad its input to a multiple of more than its stride. So try larger ones."""
+        """The cuts of each axis, checked by tracing a tile of each length.
+
+        A model may pad its input to a multiple of more than its stride, so larger strides are tried
+        too.
+        """
         unlike = None
         for factor in _STRIDE_FACTORS:
             found = {a: self._cuts(a, lengths[a], factor * strides[a]) for a in self._tracks}
@@ -170,7 +183,10 @@ class TilePlan:
         return cuts(self._subject.shape[axis], -(-length // stride) * stride, stride, targets)
 
     def _first_unlike(self, tile: Tile) -> str | None:
-        """A model may do anything with its input's size. So a tile's trace must match the whole."""
+        """The name of the first operation that differs between a tile and the whole, or None.
+
+        A model may do anything with its input's size, so the two traces must be compared.
+        """
         size = [*self._subject.shape]
         for axis, cut in tile.items():
             size[axis] = cut.high - cut.low
@@ -193,14 +209,14 @@ class TilePlan:
             return False
         if whole.spreads and not self.layout(whole.inputs[0]):
             return True  # A statistic is repeated over space.
-        # Only where such a tensor meets one that has the axes may its size differ.
+        # An input's size may differ only where the output has an axis that is cut.
         compared = slice(None) if not self.layout(whole.outputs[0]) else slice(0)
         found = [value.shape for value in (*part.inputs[compared], *part.outputs)]
         return shapes([*whole.inputs[compared], *whole.outputs]) == found
 
 
 def _of_each_length(by_axis: dict[int, list[Cut]]) -> list[Tile]:
-    """A few tiles, among which is each length that an axis has."""
+    """A few tiles that between them have every tile length of every axis."""
     kinds = {
         axis: [*{cut.high - cut.low: cut for cut in found}.values()]
         for axis, found in by_axis.items()

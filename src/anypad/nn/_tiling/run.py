@@ -57,6 +57,7 @@ def _run_whole(model: nn.Module, x: Any, out: Any, device: Any) -> Any:
 
 
 def _put(whole: Any, tile: Tile, y: torch.Tensor, shape: Shape, layout: Layout) -> None:
+    """Writes the cells that a tile owns, from its output `y`, into the whole result."""
     if y.shape != shape_in(tile, shape, layout):
         raise strayed("its output")
     cells = {track.dim: tile[axis].owned(track) for axis, track in layout.items()}

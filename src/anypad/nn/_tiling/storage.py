@@ -17,7 +17,11 @@ _TILES_PER_READ = 4
 def read_each(
     x: Any, tiles: Sequence[Tile], like: torch.Tensor | None
 ) -> Iterator[tuple[Tile, torch.Tensor]]:
-    """A halo reaches into the chunks all round. Tiles that are read together decode those once."""
+    """Yields each tile with its cells.
+
+    Neighbouring tiles of a chunked array are read together, so that the chunks which their halos
+    share are decoded once.
+    """
     last, count = max(tiles[0]), _TILES_PER_READ if getattr(x, "chunks", None) else 1
     for _, row in itertools.groupby(tiles, lambda tile: [*tile.values()][:-1]):
         while group := list(itertools.islice(row, count)):
@@ -29,7 +33,10 @@ def read_each(
 
 
 def read(x: Any, tile: Tile, like: torch.Tensor | None) -> torch.Tensor:
-    """A new tensor, on the model's device. What was no tensor takes the model's dtype too."""
+    """Reads one tile as a new tensor on the device of `like`, which is a weight of the model.
+
+    An input that is not a tensor also gets the dtype that `dtype_of` gives.
+    """
     starts = [cut.low for cut in tile.values()] or 0
     sizes = [cut.high - cut.low for cut in tile.values()] or x.shape[0]
     cells = window(x, starts, sizes, "circular", axes=list(tile) or 0)
@@ -43,7 +50,7 @@ def read(x: Any, tile: Tile, like: torch.Tensor | None) -> torch.Tensor:
 
 
 def dtype_of(x: Any, like: torch.Tensor | None) -> torch.dtype:
-    """That of the tiles."""
+    """The dtype of the tiles of `x`: its own if it is a tensor or complex, else that of `like`."""
     if isinstance(x, torch.Tensor):
         return x.dtype
     if like is not None and np.dtype(x.dtype).kind != "c":
@@ -90,7 +97,7 @@ def _as_numpy(x: Any) -> Any:
 
 
 def _place(x: Any) -> Any:
-    """Where a stored array lies, so that two handles to it can be told to be one."""
+    """Where an array is stored on disk, or None. It shows when two handles refer to one array."""
     if isinstance(x, np.memmap):
         return x.filename, x.offset
     if hasattr(x, "store_path"):  # Zarr's.

@@ -1,4 +1,4 @@
-"""Where tiles lie, and which cells of each tensor are theirs."""
+"""Where tiles lie, and which cells of each tensor they own."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -10,7 +10,7 @@ from anypad.nn._tracing.tracks import Track
 
 
 class Cut(NamedTuple):
-    """One tile along one axis of the input. `low` to `high` is its core with the halo."""
+    """One tile along one axis. `start:stop` is its core, and `low:high` includes the halo."""
 
     start: int
     stop: int
@@ -18,24 +18,26 @@ class Cut(NamedTuple):
     high: int
 
     def owned(self, track: Track) -> range:
-        """The tensor's cells that are this tile's. The last tile has all that are left."""
+        """The cells of a tensor that this tile owns. The last tile owns all that are left."""
         start, stop = (min(int(end / track.step), track.length) for end in (self.start, self.stop))
         return range(start, track.length if self.stop == track.size else stop)
 
     def offset(self, track: Track) -> int:
+        """Where the tile, with its halo, starts in a tensor of the whole run."""
         return int(self.low / track.step)
 
     def length(self, track: Track) -> int:
+        """The length of a tensor's axis when the model runs on this tile."""
         return track.length + int((self.high - self.low - track.size) / track.step)
 
 
-# Both are by the input's axes that are cut. A tensor's layout leaves out those that it lacks.
+# Both are keyed by the input's axes that are cut. A tensor's layout omits the axes that it lacks.
 Tile: TypeAlias = dict[int, Cut]
 Layout: TypeAlias = dict[int, Track]
 
 
 def cuts(size: int, tile_size: int, stride: int, targets: Sequence[Track]) -> list[Cut]:
-    """Each halo holds what the tile's cells of the targets read."""
+    """Cuts one axis into tiles, whose halos cover their receptive fields in all `targets`."""
     wraps = any(track.wrapped_by for track in targets)
     # With less than this, a deep layer could be empty, or too short for its own padding.
     shortest = max((max(t.shortest, sum(t.reach) + 2 * stride) for t in targets), default=0)
@@ -55,7 +57,7 @@ def cuts(size: int, tile_size: int, stride: int, targets: Sequence[Track]) -> li
 
 
 def shape_in(tile: Tile, shape: Shape, layout: Layout) -> Shape:
-    """That which a tensor of the whole run has in a tile."""
+    """The shape that a tensor has on one tile, given its shape in the whole run."""
     lengths = list(shape)
     for axis, track in layout.items():
         assert track.dim is not None
@@ -64,7 +66,10 @@ def shape_in(tile: Tile, shape: Shape, layout: Layout) -> Shape:
 
 
 def owned_part(x: torch.Tensor, tile: Tile, layout: Layout) -> torch.Tensor:
-    """Two axes may share one of the tensor's. The outer is then cut first."""
+    """Crops a tile's tensor to the cells that the tile owns.
+
+    Two input axes may be flattened into one axis of the tensor. The outer is then cropped first.
+    """
     for axis, track in sorted(layout.items(), key=lambda item: -item[1].inner):
         assert track.dim is not None
         cut, cells, inner = tile[axis], tile[axis].owned(track), track.inner

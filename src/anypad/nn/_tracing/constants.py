@@ -1,4 +1,4 @@
-"""The tensors of one run that do not depend on the input's values. They may on its size.
+"""The tensors of one run that do not depend on the input's values, though they may on its size.
 
 Each gets a fingerprint of how it was made. Where that is the same in a tile as in the whole run,
 the tensor has the same values in both.
@@ -19,7 +19,7 @@ class _Origin(NamedTuple):
 
 
 def memory_of(x: torch.Tensor) -> Any:
-    """What its views share with it, those by `detach` and `data` too."""
+    """The storage of a tensor, which its views share, as do the results of `detach` and `data`."""
     return x.untyped_storage() if x.layout == torch.strided else x
 
 
@@ -41,7 +41,7 @@ class Constants:
         return all(self.origin(x).is_uniform for x in tensors)
 
     def add_literal(self, y: torch.Tensor, data: Sequence[Any]) -> None:
-        """For a tensor that is made from Python's numbers or from NumPy arrays."""
+        """Records a tensor that is made from Python numbers or NumPy arrays."""
         numbers = [hash(each.tobytes()) if isinstance(each, np.ndarray) else each for each in data]
         self.add([y], [numbers, y.shape])
 
@@ -54,6 +54,7 @@ class Constants:
         is_uniform: bool = False,
         is_write: bool = False,
     ) -> None:
+        """Records tensors that are made from the constants `inputs`, as `recipe` describes."""
         origin = _Origin(hash(repr([recipe, *map(self.origin, inputs)])), is_uniform)
         for y in outputs:
             self._alive += [y, memory_of(y)]

@@ -26,7 +26,10 @@ _MAX_DENOMINATOR = 64  # Of a scale factor.
 
 
 def _with_operands(name: str, shape: Shape, move: Callable[[Track, Steps], Track]) -> Follow:
-    """Further inputs are weights or fills that the model has computed from its input."""
+    """Follows a layer's first input with `move`, and joins the tracks of its other inputs.
+
+    Those are weights or fills that the model has computed from its input.
+    """
 
     def follow(tracks: list[Track], steps: Steps) -> Track:
         reason = f"{name} takes its weights from along the axis"
@@ -37,7 +40,7 @@ def _with_operands(name: str, shape: Shape, move: Callable[[Track, Steps], Track
 
 
 def _bordered(track: Track, name: str, mode: Mode, width: int) -> Track:
-    """After a layer has read `width` cells past one end."""
+    """Updates a track for a layer that reads `width` cells past one end, in `mode`."""
     if mode == CIRCULAR:
         return wrapped(track, name)
     if mode.is_periodic or isinstance(mode, FaceGrid):
@@ -51,7 +54,7 @@ def _bordered(track: Track, name: str, mode: Mode, width: int) -> Track:
 
 
 def _crossed(track: Track, name: str, modes: list[Mode], ndim: int) -> Track:
-    """A pole reads half a turn along the longitudes."""
+    """Blocks a track if a mode of another axis reads across it, as `Pole` does the longitudes."""
     for mode in modes:
         if track.dim in [axis % ndim for axis in mode.other_axes] and not isinstance(
             mode, FaceGrid
@@ -86,7 +89,7 @@ def _along_space(
     *,
     mixes_channels: bool = False,
 ) -> Callable[[Track, Steps], Track]:
-    """For an operation with taps on each of its last `rank` axes."""
+    """How a track passes through an operation that has taps on each of its last `rank` axes."""
     given, made = shapes
     first = len(given) - rank
     modes = [[ZEROS if is_plain(side) else resolve(side) for side in pair] for pair in sides]
@@ -111,7 +114,7 @@ def _along_space(
 
 
 def _found_again(track: Track, shape: Shape, first: int, steps: Steps) -> Track:
-    """An axis that was lost most likely lies where it began. That keeps its stride counting."""
+    """Guesses that a lost axis lies where it did in the input, so that its strides still count."""
     dim = len(shape) + track.home
     if track.dim is not None or track.obstacle is None or dim < first or shape[dim] not in steps:
         return track
@@ -162,7 +165,7 @@ def for_sliding(name: str, call: Sliding, given: Shape, made: Shape) -> tuple[Fo
 
 
 def resizing_ratio(call: Resizing, axis: int, rank: int, lengths: Pair, known: Any) -> Fraction:
-    """The output cells per input cell. `known` is that which the output's length suggests."""
+    """The output cells per input cell. `known` is the ratio that the output's length suggests."""
     size, length = lengths
     if call.scale_factor is not None:
         return Fraction(call.factors(rank)[axis]).limit_denominator(_MAX_DENOMINATOR)
@@ -177,7 +180,7 @@ def resizing_ratio(call: Resizing, axis: int, rank: int, lengths: Pair, known: A
 def resizing_scale(
     call: Resizing, axis: int, rank: int, lengths: Pair
 ) -> tuple[Fraction, Fraction]:
-    """Output cell j samples the input at `scale * j + offset`."""
+    """Returns (scale, offset): output cell j samples the input at `scale * j + offset`."""
     size, length = lengths
     scale, wraps = (
         Fraction(size, length),
@@ -252,7 +255,7 @@ def for_channels(name: str) -> tuple[Follow, Any]:
 
 
 def for_weights(name: str) -> Follow:
-    """For a call whose input is a constant, so that only its weights depend on the model's."""
+    """Follows a call whose input is a constant, and whose weights depend on the model's input."""
     move = _with_operands(name, (), lambda track, _: replace(track, dim=None))
     return lambda tracks, steps: move([tracks[0], *tracks], steps)
 

@@ -58,11 +58,12 @@ def is_write(operation: Any) -> bool:
 
 
 def is_factory(operation: Any) -> bool:
-    """True if it reads no more of a tensor than its shape and type."""
+    """True if an operation, such as `zeros_like`, reads only a tensor's shape and type."""
     return name_of(operation).endswith("_like") or name_of(operation).startswith("new_")
 
 
 def record(wiring: Wiring, name: str, operation: Any, args: Any, kwargs: Any, result: Any) -> None:
+    """Adds one ATen operation to the wiring, as a link or as the maker of a constant."""
     kind, tensors, outputs = name_of(operation), tensors_in((args, kwargs)), tensors_in(result)
     places = [i for i, x in enumerate(tensors) if wiring.value(x) is not None]
     if not places or is_factory(operation):
@@ -90,7 +91,10 @@ def record(wiring: Wiring, name: str, operation: Any, args: Any, kwargs: Any, re
 def _record_constant(
     wiring: Wiring, operation: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor]
 ) -> None:
-    """Its recipe leaves out the sizes only where they cannot change the values."""
+    """Fingerprints the outputs of an operation that does not read the input's values.
+
+    The fingerprint leaves out the sizes only where they cannot change the values.
+    """
     kind = name_of(operation).removeprefix("new_").removesuffix("_like")
     tensors = [] if is_factory(operation) else tensors_in((args, kwargs))
     add, are_uniform = wiring.constants.add, wiring.constants.are_uniform(tensors)
@@ -118,25 +122,26 @@ def _numbers(args: Any) -> list[str]:
 
 
 def _spreads(kind: str, shape: Shape, args: Any) -> bool:
-    """True if it only repeats its input along axes of length 1."""
+    """True if an operation only repeats its input along axes of length 1."""
     if kind != "repeat":
         return kind == "expand"
     return all(1 in pair for pair in zip(shape[::-1], args[1][::-1], strict=False))
 
 
 def axes_of(given: Any, ndim: int) -> set[int]:
-    """PyTorch takes None and an empty list for all axes."""
+    """The axes that a `dim` argument names. As in PyTorch, None and an empty list mean all."""
     listed = [given] if isinstance(given, int) else given or range(ndim)
     return {axis % max(ndim, 1) for axis in listed}
 
 
 def without_axes(track: Track, axes: set[int]) -> Track:
+    """The track after some other axes of its tensor have been removed."""
     assert track.dim is not None
     return track.moved(track.dim - sum(axis < track.dim for axis in axes))
 
 
 def _rule(name: str, operation: Any, args: Any, given: Shape, y: torch.Tensor) -> tuple[_Move, Any]:
-    """How it moves a track, and those of its arguments that must not change with the size."""
+    """How an operation moves a track, and the arguments that must not change with the size."""
     kind, shape = name_of(operation), tuple(y.shape)
     mixes = f"{name} mixes cells along the whole axis"
 
@@ -174,7 +179,10 @@ def _rule(name: str, operation: Any, args: Any, given: Shape, y: torch.Tensor) -
 
 
 def _mixed_axes(kind: str, argument: Callable[..., Any], ndim: int) -> set[int] | None:
-    """For an operation that leaves the other axes as they are, those along which it works."""
+    """The axes along which an operation such as softmax mixes cells, or None for other kinds.
+
+    Such an operation leaves the remaining axes as they are.
+    """
     if kind in _ALONG:
         position, default = _ALONG[kind]
         return axes_of(argument(position, 0 if kind == "cat" else default or -1), ndim)
@@ -229,7 +237,10 @@ def _rolled(name: str, shifts: list[tuple[int, int]]) -> _Move:
 
 
 def wrapped(track: Track, name: str) -> Track:
-    """A tile can wrap only its input. That serves a layer whose axis is one period of the input."""
+    """Marks a track as wrapped by a layer, with an obstacle if tiles cannot reproduce that.
+
+    A tile can wrap only the model's input, so the layer's axis must span exactly one period of it.
+    """
     obstacle = track.obstacle
     if obstacle is None and not track.is_whole_period:
         obstacle = (

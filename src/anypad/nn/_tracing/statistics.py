@@ -1,4 +1,4 @@
-"""PyTorch's functions that summarise whole axes, restated so that parts can be summarised apart.
+"""PyTorch's reductions and norms over whole axes, restated to be computed tile by tile.
 
 As in `nn/_calls.py`, each reader repeats a function's signature.
 """
@@ -17,7 +17,7 @@ from anypad.nn._tracing.operations import axes_of
 
 
 class Summary(NamedTuple):
-    """Of some cells, with length 1 on the summarised axes. It is held in float64 on the CPU."""
+    """The statistics of some cells, in float64 on the CPU, with length 1 on the reduced axes."""
 
     cells: int
     value: torch.Tensor  # Their mean, or their extreme.
@@ -25,12 +25,14 @@ class Summary(NamedTuple):
 
 
 class Statistic(NamedTuple):
+    """One call that reduces over `axes`, split into summarising, merging and finishing."""
+
     input: torch.Tensor
     axes: set[int]
     finish: Callable[[Summary], Any]  # Gives the function's result.
     normalises: bool = False
     extreme: str | None = None  # "amax" or "amin".
-    power: float | None = None  # If so, the mean is of the magnitudes to this power.
+    power: float | None = None  # If set, the mean is of the magnitudes to this power.
 
     def summary(self, part: torch.Tensor) -> Summary:
         axes, count = sorted(self.axes), math.prod(part.shape[axis] for axis in self.axes)
@@ -154,6 +156,7 @@ def _spread(
     *,
     correction: Any = None,
 ) -> Statistic:
+    """Reads `var`, `std`, `var_mean` or `std_mean`. The variance is raised to `exponent`."""
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     lost = int(unbiased) if correction is None else correction
@@ -193,7 +196,7 @@ def _adaptive_pool(
 
 
 def pool_statistic(call: Call) -> Statistic | None:
-    """For a pool whose one window holds all of its input."""
+    """The statistic of a global pool, whose one window covers its input. None for other calls."""
     pool, x = call.what, call.input
     if not isinstance(pool, Sliding) or pool.kind not in ("max", "average"):
         return None

@@ -46,10 +46,11 @@ def _held(model: nn.Module) -> list[Any]:
 
 
 class Subject:
-    """Without values, the copy is on the meta device: it takes no memory and computes nothing.
+    """A copy of a model in evaluation mode, with the shape and arguments to run it on.
 
-    Forward hooks mostly record, and would overwrite what they have with the copy's tensors. So they
-    are dropped, unless what they return must be seen.
+    Unless `with_values` is set, it is on the meta device: it takes no memory and computes nothing.
+    Forward hooks mostly record activations, and would overwrite those with the copy's tensors. So
+    they are dropped, unless `keeps_hooks` says that their results are needed.
     """
 
     def __init__(
@@ -84,7 +85,10 @@ class Subject:
         return self.shape[self.space]
 
     def find_space(self, size: Shape) -> None:
-        """Not every input is (batch, channels, *spatial). The first layer's size shows which is."""
+        """Finds which axes of the input are spatial, from the `size` that the first layer sees.
+
+        Not every input is (batch, channels, *spatial).
+        """
         # A 1-D network may be built of 2-D layers, with an axis of length 1.
         if tuple(n for n in size if n > 1) != self.size != size:
             for start in range(1, len(self.shape)):
@@ -106,7 +110,7 @@ class Subject:
 
 @contextlib.contextmanager
 def repeatable(*tensors: torch.Tensor) -> Iterator[None]:
-    """No gradients, and random numbers that start again afterwards, on these tensors' GPUs too."""
+    """Turns off gradients, and afterwards restores the random state, on these tensors' GPUs too."""
     with torch.no_grad(), torch.random.fork_rng([x.device for x in tensors if x.is_cuda]):
         yield
 

@@ -54,7 +54,7 @@ class Watcher:
             yield
 
     def _key(self, function: Any) -> Any:
-        """Names a call that a tile may have to do in another way, alike in every run."""
+        """A key that identifies, in every run, a call that tiling may replace. None for others."""
         if self._depth or not (function in STATISTICS or function in (F.interpolate, OWN_LAYER)):
             return None
         self._counts[function] += 1
@@ -111,7 +111,7 @@ class Trace(Watcher):
             self._is_paused = before
 
     def _name(self, function: str) -> str:
-        """A layer goes by its own name, and a function by that of the module that calls it."""
+        """Names a call after its layer, or else as `module.function()`."""
         module = self._modules[-1]
         name, kind = self._names[id(module)], type(module).__name__
         if hasattr(module, "kernel_size") or "Pool" in kind:
@@ -220,12 +220,15 @@ class Trace(Watcher):
         return self._on_layer(call, run, function.__name__, key)
 
     def _run_primitive(self, call: Call, run: Run) -> Any:
-        """One of PyTorch's own windows or resizings, whether the model calls it or a layer does."""
+        """Runs one of PyTorch's own convolutions, pools or resizings. Subclasses may record it.
+
+        It sees both the model's calls and those inside anypad's layers.
+        """
         return run()
 
     def _on_operation(self, operation: Any, args: Any, kwargs: Any) -> Any:
         given, named = args, kwargs
-        if any(x.is_meta for x in tensors_in((args, kwargs))):  # A constant made in forward is not.
+        if any(x.is_meta for x in tensors_in((args, kwargs))):  # A new constant may not be meta.
             given, named = map_tensors(lambda x: x.to("meta"), (args, kwargs))
         result = operation(*given, **named)
         if operations.is_write(operation) and isinstance(result, torch.Tensor):

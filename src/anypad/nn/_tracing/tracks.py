@@ -30,7 +30,9 @@ def repeating_taps(count: int) -> Taps:
 
 @dataclass(frozen=True)
 class Track:
-    """The axis lies in the tensor's axis `dim`, which is (outer, length, inner) flattened.
+    """Where one axis of the input lies in a tensor, and the receptive field of each cell on it.
+
+    The axis lies in the tensor's axis `dim`, which is (outer, length, inner) flattened.
 
     `dim` is None where the tensor no longer has the axis. With no obstacle, the tensor then holds
     statistics over it, and is the same in every tile.
@@ -46,13 +48,13 @@ class Track:
     is_bounded: bool = True  # False if a cell also reads far beyond its span, as by a statistic.
     obstacle: str | None = None  # Why tiles would not give the same values.
     wrapped_by: str | None = None  # The first layer that wraps the axis.
-    closed_by: str | None = None  # The first with any other boundary.
+    closed_by: str | None = None  # The first layer that gives it any other boundary.
     shortest: int = 0  # The input cells that a tile at the border needs for the layers' padding.
-    for_tiles: bool = False  # If so, a span also covers what a tile needs to have the cell at all.
+    for_tiles: bool = False  # If True, a span also covers the input a tile needs to have the cell.
 
     @property
     def step(self) -> Fraction:
-        """The input cells between two of the tensor's."""
+        """The distance between two neighbouring cells of the tensor, in input cells."""
         return Fraction(self.stride, len(self.spans))
 
     @property
@@ -61,15 +63,17 @@ class Track:
 
     @property
     def reach(self) -> Pair:
-        """What the cells of one period read before and after it."""
+        """How many input cells the cells of one period read before and after that period."""
         return max(0, -self.spans[0][0]), max(0, self.spans[-1][1] + 1 - self.stride)
 
     def span(self, cell: int) -> Pair:
+        """The first and last input cell that one cell reads: its receptive field."""
         periods, phase = divmod(cell, len(self.spans))
         first, last = self.spans[phase]
         return first + periods * self.stride, last + periods * self.stride
 
     def through(self, taps: Taps, length: int) -> "Track":
+        """The track after an operation with these taps, whose output has this length."""
         inputs = math.lcm(len(self.spans), taps.ratio.denominator)
         step, spans = self.step / taps.ratio, []
         for cell in range(int(inputs * taps.ratio)):
@@ -85,13 +89,18 @@ class Track:
         return replace(self, dim=dim, inner=inner or self.inner)
 
     def blocked(self, reason: str) -> "Track":
+        """The track with an obstacle to tiling, and an unbounded receptive field."""
         return replace(self, is_bounded=False, obstacle=self.obstacle or reason)
 
     def lost(self, reason: str) -> "Track":
+        """The track blocked, in a tensor where the axis can no longer be located."""
         return replace(self.blocked(reason), dim=None)
 
     def alone(self, shape: Shape, reason: str) -> "Track":
-        """With `dim` to itself. What lies between two of its cells then counts as finer cells."""
+        """The track as the only axis in `dim`, or lost if an outer axis shares `dim`.
+
+        Inner cells that are flattened into `dim` then count as finer cells of the axis.
+        """
         if self.dim is None or shape[self.dim] == self.length:
             return self
         if shape[self.dim] != self.length * self.inner:
@@ -101,7 +110,7 @@ class Track:
     def in_view(
         self, strides: Shape, shape: Shape, new_strides: Shape, reason: str, *, may_split: bool
     ) -> "Track":
-        """In another view of the same memory. A split axis is followed in its coarser part."""
+        """The track in another view of the same memory. A split axis keeps its outer part."""
         if self.dim is None:
             return self
         gap = strides[self.dim] * self.inner
@@ -120,7 +129,7 @@ class Track:
 
 
 def joined(tracks: Sequence[Track], shape: Shape, name: str) -> Track:
-    """That of a tensor whose cells each read the cell in their place in several others."""
+    """The track of an elementwise result, from the tracks of its operands."""
     if len(tracks) == 1:
         return tracks[0]
     reason = f"{name} joins cells from different places"

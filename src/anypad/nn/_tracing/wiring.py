@@ -20,7 +20,7 @@ class Value(NamedTuple):
     strides: Shape
 
 
-# By the length that an axis has had in a tensor, the input cells between two of that tensor's.
+# For each length that an axis has had in some tensor, its `Track.step` there.
 Steps: TypeAlias = dict[int, Fraction]
 # From the tracks of a link's inputs to that of its outputs.
 Follow: TypeAlias = Callable[[list[Track], Steps], Track]
@@ -44,11 +44,13 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 
 class Wiring:
+    """The dataflow graph of one run: the tensors that depend on the input, and their links."""
+
     def __init__(self, x: torch.Tensor) -> None:
         self.links: list[Link] = []
         self.constants = Constants()
         self._values: dict[tuple[int, int], Value] = {}
-        self._bases: dict[int, torch.Tensor] = {}  # By their memory, the first tensors seen in it.
+        self._bases: dict[int, torch.Tensor] = {}  # The first tensor seen in each storage.
         self._alive: list[Any] = []  # So that no id is used twice.
         self.start = self.new(x)
 
@@ -62,7 +64,7 @@ class Wiring:
         self._bases.setdefault(id(memory_of(x)), x)
 
     def value(self, x: torch.Tensor) -> Value | None:
-        """None if `x` does not depend on the input."""
+        """The current value of a tensor, or None if it does not depend on the input."""
         value, base = self._values.get(_key(x)), self._values.get(_key(x, self._base(x)))
         if base is not None and (value is None or value < base):  # Written since the view was made.
             value = self.new(x)
@@ -73,11 +75,11 @@ class Wiring:
         return [value for value in map(self.value, tensors) if value is not None]
 
     def origins(self, tensors: Iterable[torch.Tensor]) -> list[Any]:
-        """Of those that are constants."""
+        """The fingerprints of the constants among these tensors."""
         return [self.constants.origin(x) for x in tensors if self.value(x) is None]
 
     def write_through(self, name: str, view: torch.Tensor) -> None:
-        """After a write to `view`, which may be a part of another tensor."""
+        """Records that a write to `view` also changes the tensor that it is a part of, if any."""
         if (base := self._base(view)) is view:
             return
         part, origins = self._values[_key(view)], self.origins([base])
@@ -94,6 +96,7 @@ class Wiring:
         return self._bases.get(id(memory_of(x)), x)
 
     def leading_to(self, ends: Iterable[Value]) -> list[Link]:
+        """The links that these values depend on, in the order that they ran."""
         wanted, found = set(ends), []
         for link in reversed(self.links):
             if wanted.intersection(link.outputs):
@@ -118,7 +121,10 @@ class Wiring:
 
 
 def _key(x: torch.Tensor, view: torch.Tensor | None = None) -> tuple[int, int]:
-    """Of `x`, or of a view of its memory. Assigning to `data` gives a tensor other memory."""
+    """Identifies `x`, or a `view` of its memory, by both the tensor and the storage.
+
+    Assigning to `data` gives the same tensor another storage.
+    """
     return id(x if view is None else view), id(memory_of(x))
 
 
