@@ -41,7 +41,7 @@ class Dimensions(NamedTuple):
 
 
 def as_list(argument: Any) -> list[Any]:
-    """A sequence's items, or else the one item given."""
+    """The items of a sequence, or a list of one item for any other argument."""
     plain = as_plain(argument)
     return list(plain) if isinstance(plain, (list, tuple)) else [plain]
 
@@ -97,6 +97,7 @@ def read_widths(dimensions: Dimensions, widths: Widths, axes: Axes) -> dict[int,
 
 
 def _read_flat(items: list[Any], named: list[int], *, is_axes_given: bool) -> Pair:
+    """Reads a flat sequence of widths as one (before, after) pair, unless it is ambiguous."""
     flat = [as_integer(item, "a width") for item in items]
     if len(flat) > 2:
         readings = []
@@ -146,6 +147,7 @@ def read_modes(
 
 
 def _is_open_constant(side: Any) -> bool:
+    """True for the bare word "constant", which takes its fill from `value=`."""
     return isinstance(side, str) and side.lower() == "constant"
 
 

@@ -33,7 +33,10 @@ def fill_spans(
 
 
 def fitting_spans(axis: Axis, border: Border, plan: Plan) -> list[tuple[Span, bool]]:
-    """The spans that a fill of `border` may have on one axis. The first of its length counts."""
+    """The spans that a fill of `border` may cover on one axis, and whether each lacks corners.
+
+    If several have the fill's length, the first is used.
+    """
     if isinstance(border.mode, FaceGrid) and axis.number in border.mode.plane:
         return []
     if axis.number == border.axis:

@@ -24,28 +24,31 @@ _KINDS = ("bool", "integer", "float", "complex")  # Each can hold the kinds befo
 
 
 def zero_fills(plan: Plan) -> Fills:
-    """With its factors, these leave the linear part of a plan."""
+    """A zero for every fill of a plan. With the plan's factors, they give its linear part."""
     return {(*border.key, field): 0 for border in plan.borders for field in border.mode.fills}
 
 
 def factors_of(plan: Plan, fills: Fills) -> Fills:
-    """The operands that the adjoint needs too."""
+    """The factors among a job's operands. The adjoint needs those, but not the fills."""
     keys = [(*b.key, str(b.mode.factor_field)) for b in plan.borders if b.mode.has_factor]
     return {key: fills[key] for key in keys}
 
 
 def is_zero(fill: Any) -> bool:
-    """The integer 0 stands for the zero of any dtype, whose bytes are all zero."""
+    """True for the Python integer 0.
+
+    The integer 0 stands for the zero of any dtype, whose bytes are all zero.
+    """
     return type(fill) is int and fill == 0
 
 
 def shape_of(fill: Any) -> Shape:
-    """A number has none, but the stand-in of a recorded call is a number with one."""
+    """The shape of a fill. A Python number has none, but its stand-in in a recorded call may."""
     return () if type(fill) in (bool, int, float, complex) else tuple(getattr(fill, "shape", ()))
 
 
 def distinct_fills(fills: Fills) -> list[Any]:
-    """The operands of a job: each fill once, however many sides it serves, and zero never."""
+    """The operands of a job, without zeros. One that several sides share is listed once."""
     found: list[Any] = []
     for fill in fills.values():
         if not is_zero(fill) and not any(fill is other for other in found):
@@ -59,7 +62,10 @@ def read_fills(
     read: Callable[[Any], Any],
     check_factor: Callable[[Mode, Any], None] | None = None,
 ) -> Fills:
-    """`read` checks one operand's values. A side that is not padded has its own checked too."""
+    """Checks the operands of a job, and returns them by border and field.
+
+    `read` checks one operand's values. The values are checked even on a side that is not padded.
+    """
     borders = {border.key: border for border in plan.borders}
     known: list[tuple[Any, Any]] = []
     fills = {}
@@ -94,7 +100,10 @@ def _read_factor(mode: Mode, factor: Any, read: Callable[[Any], Any]) -> Any:
 
 
 def read_fill(fill: Any, kit: Toolkit, adopt: Callable[[Any], Array]) -> Any:
-    """`adopt` checks an array's values and brings it into the library, device and dtype."""
+    """Checks one fill, and returns it as a Python number or as an array.
+
+    `adopt` checks an array's values and converts it to the data's library, device and dtype.
+    """
     if isinstance(fill, tuple) and len(fill) == 2:
         raise ValueError(
             f"the fill {fill!r} is a two-item tuple, which is ambiguous. For one value before and "
@@ -117,7 +126,7 @@ def read_fill(fill: Any, kit: Toolkit, adopt: Callable[[Any], Array]) -> Any:
 
 
 def read_number(number: complex, dtype: DType) -> complex:
-    """The number as the Python type of the dtype's kind."""
+    """Checks that a number fits the dtype, and returns it as the matching Python type."""
     if isinstance(number, complex):
         if dtype.kind == "complex":
             _read_real(number.real, dtype)
@@ -160,7 +169,7 @@ def has_own_arithmetic(array: Any) -> bool:
 
 
 def read_values(fill: Any, dtype: DType) -> np.ndarray:
-    """A fill that lies in host memory, once it is sure that the dtype holds all its values."""
+    """Checks that the dtype holds every value of a fill in host memory, and returns the values."""
     if np.ma.is_masked(fill):
         raise ValueError("a fill cannot be masked: constant cells are always unmasked")
     refuse_own_arithmetic(fill if isinstance(fill, (list, tuple)) else [fill], "the fill")
@@ -190,12 +199,12 @@ def refuse_own_arithmetic(arrays: Sequence[Any], what: str) -> None:
         if type(array) not in (int, float) and has_own_arithmetic(array):
             raise TypeError(
                 f"{what} holds a {type_name(array)}, whose meaning, such as a unit, would be lost. "
-                "Give plain numbers, or make the array and its fill one such array each"
+                "Give plain numbers, or make both the array and its fill single arrays of that type"
             )
 
 
 def check_kind(fill: DType, dtype: DType) -> None:
-    """The check for a fill whose values cannot be seen: it is traced, lazy or on a device."""
+    """Checks a fill by its dtype alone, since it is traced, lazy or on a device."""
     if fill.kind not in _KINDS or _KINDS.index(fill.kind) > _KINDS.index(dtype.kind):
         raise ValueError(
             f"a fill of dtype {fill.name} does not fit in {dtype.name}. Convert one to the other"

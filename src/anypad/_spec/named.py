@@ -39,6 +39,7 @@ class Padding(NamedTuple):
         return [(s, mode) for s, mode in zip(spans, self.modes, strict=True) if s[0] < s[1]]
 
     def over(self, span: Span) -> "Padding":
+        """The padding that covers another span, in the same modes."""
         return self._replace(widths=(-span[0], span[1] - self.size))
 
 
@@ -48,6 +49,8 @@ Paddings: TypeAlias = Mapping[Hashable, Padding]
 def by_name(
     names: Names, shape: Shape, pairs: Mapping[int, Pair], modes: Mapping[int, SideModes]
 ) -> Paddings:
+    """Restates widths and modes that are keyed by axis number as paddings keyed by name."""
+
     def named(mode: Mode) -> Mode:
         find: Any = lambda axis, _: names[axis]  # noqa: E731
         return mode.with_axis_numbers(find)
@@ -71,7 +74,7 @@ def paddings_of(names: Names, plan: Plan) -> Paddings:
 
 
 def undone(paddings: Paddings) -> Paddings:
-    """It crops what those pad, and pads with a constant what they crop."""
+    """The paddings that crop what `paddings` pad, and pad with zeros what they crop."""
     return {
         name: Padding(size + before + after, (-before, -after))
         for name, (size, (before, after), _) in paddings.items()
@@ -91,13 +94,15 @@ def _lacking(paddings: Paddings, names: Names) -> list[Hashable]:
 def for_variable(
     paddings: Paddings, names: Names
 ) -> tuple[Names, dict[int, Pair], dict[int, SideModes]]:
-    """The dimensions to put before a variable's own, and the widths and modes of them all.
+    """Restates a job for one variable: dimensions to prepend, then widths and modes by axis.
 
-    A variable with no longitude is the same at every longitude. So it gets two of them, which
-    are enough for a fold, and one is dropped again afterwards.
+    A variable with no longitude is the same at every longitude. So it gets a longitude axis of
+    length 2, which is enough for a fold, and that axis is dropped again afterwards.
     """
     if absent := _lacking(paddings, names):
-        raise ValueError(f"a face grid needs {absent} too. Drop it, or make it a coordinate")
+        raise ValueError(
+            f"a face grid needs {absent} too. Drop the variable, or make it a coordinate"
+        )
     own = {name: padding for name, padding in paddings.items() if name in names}
     if not any(padding.borders for padding in own.values()):
         own = {name: padding._replace(modes=(ZEROS, ZEROS)) for name, padding in own.items()}
@@ -116,7 +121,7 @@ def for_variable(
 
 
 def for_labels(paddings: Paddings, names: Names, missing: Any) -> Paddings:
-    """The job that moves labels as the data moves. Cells that are no copies get `missing`."""
+    """The job that moves labels as the data moves. Cells that are not copies get `missing`."""
     is_whole = not _lacking(paddings, names)
 
     def moved(padding: Padding, mode: Mode) -> Mode:

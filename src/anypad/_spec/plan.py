@@ -3,7 +3,7 @@
 A mode extends an axis without end. Positions count along that extension, with the data at 0 to
 size - 1, so widths (before, after) ask for the span from -before to size + after.
 
-Its classes are no named tuples, because Dynamo cannot read their properties in PyTorch 2.10.
+The classes are not named tuples, because Dynamo cannot read their properties in PyTorch 2.10.
 """
 
 import functools
@@ -30,7 +30,7 @@ class Border:
     mode: Mode
     span: Span  # The cells that are made: fewer than `width` if the other side crops into them.
     spare: int = 0  # How many of them lie beyond a symbolic width, and are cut off again.
-    can_branch: bool = True  # False if a tracer must not be asked how it compares with its axis.
+    can_branch: bool = True  # False if a tracer forbids comparing the width with the axis length.
 
     @property
     def key(self) -> tuple[int, bool]:
@@ -46,7 +46,7 @@ class Border:
 
     @property
     def divisor(self) -> int:
-        """The width. Where it is 0, spare cells are still made, and must be finite."""
+        """The width to divide by: at least 1 if there are spare cells, to keep them finite."""
         return maximum(self.width, 1) if self.spare else self.width
 
     def nearest(self, depth: int) -> Span:
@@ -76,7 +76,7 @@ class Border:
 
     @property
     def most_reads(self) -> int:
-        """About how many of its cells read one data cell, at most."""
+        """Roughly the largest number of this border's cells that read the same data cell."""
         length = self.span[1] - self.span[0]
         if not isinstance(self.mode, Copying):
             return length if self.mode.reads_data else 0
@@ -86,10 +86,10 @@ class Border:
 
 @dataclass(frozen=True)
 class Axis:
-    """Widths may be negative. Only the sides with a positive width need a border.
+    """The geometry of one axis. Widths may be negative, and only positive ones need a border.
 
-    A symbolic axis is extended in full and cropped afterwards, since no one knows yet which of
-    its cells will be wanted. Any other is cropped first.
+    A symbolic axis is extended in full and cropped afterwards, since no one knows yet which of its
+    cells will be wanted. Any other is cropped first.
     """
 
     number: int
@@ -98,7 +98,7 @@ class Axis:
     after: int
     borders: tuple[Border, ...]
     span: Span  # The cells that are made.
-    inner: Span  # Those of them that are data. If none is, an empty span at the end next to it.
+    inner: Span  # The part of `span` that is data. If none is, it is empty, at the nearer end.
     is_symbolic: bool = False
     has_unknown_signs: bool = False  # A symbolic width then has a border, and crops too.
 
@@ -117,7 +117,10 @@ class Axis:
         return minimum(-self.before, 0), self.size + maximum(self.after, 0)
 
     def cut_out(self) -> "Axis":
-        """What is left to do on an axis with no borders, once its span has been cut out."""
+        """This axis once its span has been sliced out: neither padded nor cropped.
+
+        It is only for an axis with no borders.
+        """
         return whole_axis(self.number, self.padded_size)
 
     @property
@@ -127,7 +130,7 @@ class Axis:
 
 
 def whole_axis(number: int, size: int, is_symbolic: bool = False) -> Axis:
-    """One that is neither padded nor cropped."""
+    """An axis that is neither padded nor cropped."""
     return Axis(number, size, 0, 0, (), (0, size), (0, size), is_symbolic)
 
 

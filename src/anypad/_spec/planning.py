@@ -31,6 +31,7 @@ def reversed_plan(plan: Plan, kit: Toolkit) -> Plan:
 def _axis(
     number: int, size: int, widths: Pair, modes: SideModes, kit: Toolkit, keeps_empty: bool = False
 ) -> Axis:
+    """Plans one axis: its span, and a border on each side that may have a positive width."""
     sides, has_unknown_signs = [], False  # Each side's width, or None, and its spare cells.
     for width, mode in zip(widths, modes, strict=True):
         # Asked once: a tracer's answer changes as it learns more about the sizes.
@@ -72,10 +73,10 @@ def make_plan(
     *,
     keeps_empty: bool = False,
 ) -> Plan:
-    """Axes that `pairs` leaves out are not padded.
+    """Makes and checks the plan of a job. Axes that `pairs` leaves out are not padded.
 
-    With `keeps_empty`, a recorded width gets a border whatever its sign, though the border may
-    have no cells. One tape then serves a window on any side of the data.
+    With `keeps_empty`, a recorded width gets a border whatever its sign, though the border may have
+    no cells. One tape then serves a window on any side of the data.
     """
     pairs, modes = _with_grid(shape, pairs, modes, kit)
     axes = []

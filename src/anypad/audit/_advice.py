@@ -17,7 +17,7 @@ from anypad.nn._tracing.subject import Subject
 
 _FAINT = 0.5  # A cell with less than this share of the usual paths is under-used.
 _SPHERES = ("pole", "north_fold")
-# For one layer, and for several.
+# Each fault's verb in the singular and the plural, and the rest of its sentence.
 _FAULTS = {
     "seam": ("has", "have", "a stride that does not divide an axis that wraps, which makes a seam"),
     "unread": ("leaves", "leave", "the last cells of an axis unread"),
@@ -38,7 +38,11 @@ def on_evenness(
     even_sizes: tuple[Shape | None, Shape | None],
     multiple: Shape | None = None,
 ) -> str:
-    """`multiple` is given if the output lacks cells here, and is a size at which it has them."""
+    """Advice on layers that consume their padding unevenly, with input sizes that avoid it.
+
+    `multiple` is given if the output does not keep in step with the input at `size`. It is a size
+    at which it does.
+    """
     counts = collections.Counter(
         kind for layer in layers for kind in {fault(layer, a) for a in range(len(layer.stride))}
     )
@@ -72,7 +76,10 @@ def on_other_branches(last: Layer, aside: Sequence[str]) -> str:
 
 
 def on_borders(subject: Subject, layers: Sequence[Layer], paths: np.ndarray, stride: Shape) -> str:
-    """This converts the subject, to see whether its own advice would help."""
+    """Advice on cells near the border that have few paths to the output.
+
+    It converts the subject's model in place, to see whether the suggested mode would help.
+    """
     if not (faint := _faint_share(paths, stride)):
         return "No part of the input has under half the paths of its middle."
     finding = f"{_percent(faint)} of the input has under half the paths of its middle."
@@ -92,6 +99,7 @@ def on_borders(subject: Subject, layers: Sequence[Layer], paths: np.ndarray, str
 
 
 def on_strides(paths: np.ndarray, stride: Shape) -> str | None:
+    """Advice on interior cells that strides leave with few paths, or None if there are none."""
     starts = [max(0, n - s) // 2 for n, s in zip(paths.shape, stride, strict=True)]
     middle = paths[tuple(slice(a, a + s) for a, s in zip(starts, stride, strict=True))]
     if middle.min() >= _FAINT * middle.max():
@@ -108,7 +116,10 @@ def _percent(share: float) -> str:
 
 
 def _faint_share(paths: np.ndarray, stride: Shape) -> float:
-    """Averaging over one stride takes out the grid that strides draw, and leaves the border."""
+    """The share of input cells that have under half as many paths as the middle.
+
+    Averaging over one total stride removes the strides' periodic pattern, and leaves the border's.
+    """
     for axis, (size, period) in enumerate(zip(paths.shape, stride, strict=True)):
         period = min(period, size)
         means = sliding_window_view(paths, period, axis).mean(-1)
@@ -118,7 +129,11 @@ def _faint_share(paths: np.ndarray, stride: Shape) -> float:
 
 
 def _gentler_mode(layers: Sequence[Layer], rank: int) -> Any:
-    """An axis that wraps must stay so. A mirror would show a causal layer the future."""
+    """The mode to suggest: "symmetric" on each axis that can take it, or None if none can.
+
+    An axis that wraps or crosses a pole keeps its mode. So does a causal one, where a mirror would
+    show the layer the future.
+    """
     kept = wrapping_axes(layers)
     for layer in layers:
         for axis in range(-len(layer.stride), 0):

@@ -31,9 +31,13 @@ def for_operation(
     shapes: list[Shape],
     shape: Shape,
 ) -> Rule | None:
-    """Paths lead from `inputs`, which had `shapes`. `shape` is that of the first output."""
+    """The rule that counts paths back through one ATen operation, or None if it is unknown.
+
+    `inputs` are the arguments that paths lead from, and `shapes` their shapes before the call.
+    `shape` is that of the first output.
+    """
     name = name_of(operation)
-    if is_cellwise(operation) or name in NORMS:  # Their statistics make no paths.
+    if is_cellwise(operation) or name in NORMS:  # Paths through a norm's statistics are ignored.
         return lambda counts: [_summed_to(counts[0], shape, each) for each in shapes]
     if name in _LINEAR or "upsample" in name:
         return linear(_with_inputs(operation, args, kwargs, inputs), shapes)
@@ -70,7 +74,7 @@ def _with_inputs(
     operation: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]
 ) -> Callable[..., Any]:
     """The operation as a function of `inputs` alone."""
-    # One that works in place, such as `squeeze_`, would not take a leaf.
+    # Use the out-of-place form: one such as `squeeze_` refuses a leaf that requires a gradient.
     packet = getattr(torch.ops.aten, name_of(operation))
 
     def call(*values: torch.Tensor) -> Any:
@@ -86,6 +90,8 @@ def _with_inputs(
 
 
 def linear(function: Callable[..., Any], shapes: Sequence[Shape]) -> Rule:
+    """The rule for a linear function: its vector-Jacobian product, clamped at zero."""
+
     def rule(counts: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         with torch.inference_mode(False), torch.enable_grad():
             inputs = [zeros(shape).requires_grad_() for shape in shapes]

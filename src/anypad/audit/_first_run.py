@@ -1,4 +1,4 @@
-"""Finds a way to run a copy of a model: as cheaply as can be, and with as little of the user's."""
+"""Finds the cheapest way to run a copy of a model: without values or hooks, if possible."""
 
 from typing import Any
 
@@ -16,7 +16,11 @@ from anypad.nn._tracing.subject import Subject
 def first_run(
     model: nn.Module, shape: Shape, further: tuple[Any, Any], dtype: torch.dtype | None = None
 ) -> tuple[Subject, PathTrace]:
-    """A forward may look at values. It may also need its hooks, as those of transformers do."""
+    """Traces a copy of the model, and returns the copy and its trace.
+
+    It tries the meta device and no hooks first. But a forward may read values, or need its hooks,
+    as those of the transformers library do.
+    """
     has_hooks = any(forward_hooks(module) for module in model.modules())
     ways = [(False, False), (False, True), (True, False), (True, True)]
     ways = [way for way in ways if has_hooks or not way[1]]

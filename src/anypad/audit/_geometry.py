@@ -1,4 +1,4 @@
-"""A model's total stride and reach, from its trace."""
+"""A model's total stride and reach (its receptive field on each side), from its trace."""
 
 import math
 from typing import NamedTuple
@@ -16,7 +16,10 @@ class Geometry(NamedTuple):
 
 
 def output_values(trace: Trace) -> list[Value]:
-    """If the model returns an object that cannot be looked into, its last tensors stand for it."""
+    """The traced values of the model's outputs.
+
+    If the model returns an opaque object, the output of its last operation is used instead.
+    """
     wiring = trace.wiring
     found = wiring.values(tensors_in(trace.result))
     return found or (wiring.links[-1].outputs[:1] if wiring.links else [wiring.start])

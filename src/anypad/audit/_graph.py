@@ -27,7 +27,7 @@ class Graph:
         return node
 
     def node(self, x: torch.Tensor) -> Node | None:
-        """None if `x` does not depend on the input."""
+        """The current node of a tensor, or None if it does not depend on the input."""
         node, base = self._nodes.get(id(x)), self._nodes.get(id(base_of(x)))
         if base is not None and (node is None or node < base):  # Written since the view was made.
             geometry, lay = _geometry(x), _laid_like(base_of(x))
@@ -80,6 +80,7 @@ class Graph:
             self._write_through(name, y, base)
 
     def _write_through(self, name: str, view: torch.Tensor, base: torch.Tensor) -> None:
+        """Records that a write to `view` also changes its base tensor."""
         geometry, lay, shape = _geometry(view), _laid_like(base), tuple(base.shape)
         sources = [self._nodes[id(x)] for x in (view, base) if id(x) in self._nodes]
 
@@ -97,6 +98,6 @@ def _geometry(x: torch.Tensor) -> tuple[Any, Any, Any]:
 
 
 def _laid_like(base: Any) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Puts values where `base` has them in memory, so that the geometry of its views holds."""
+    """A function that copies values into the strides of `base`, so that its views apply to them."""
     shape, strides, _ = _geometry(base)
     return lambda values: values.new_empty_strided(shape, strides).copy_(values)

@@ -22,6 +22,7 @@ from anypad.nn._sliding import Sliding
 
 
 def for_windows(call: Sliding, given: Shape, made: Shape) -> Rule:
+    """The rule that counts paths back through a convolution or a pool, given its shapes."""
     channels = len(given) - len(call.windows) - 1
 
     def rule(outputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -106,6 +107,7 @@ class _CountedReduction(Reduction):
 
 
 def _counted(mode: Mode) -> Mode:
+    """A mode that reads the same cells as `mode`, but whose adjoint counts paths."""
     if isinstance(mode, Reduction):
         return _CountedReduction(mode)
     if isinstance(mode, FaceGrid) and mode.components is not None:

@@ -46,6 +46,7 @@ class _Counts(NamedTuple):
 
 
 def _compact(cells: torch.Tensor) -> torch.Tensor:
+    """Shrinks to length 1 each axis along which the counts do not vary."""
     for axis, length in enumerate(cells.shape):
         if length > 1 and (cells == cells.narrow(axis, 0, 1)).all():
             cells = cells.narrow(axis, 0, 1)
@@ -61,6 +62,7 @@ def _filled(node: Node, count: float) -> torch.Tensor:
 
 
 def leading_to(steps: Sequence[Step], end: Node) -> set[Node]:
+    """The nodes that `end` depends on, and `end` itself."""
     nodes = {end}
     for step in reversed(steps):
         if nodes.intersection(step.outputs):
@@ -71,7 +73,10 @@ def leading_to(steps: Sequence[Step], end: Node) -> set[Node]:
 def foveation(
     steps: Sequence[Step], start: Node, end: Node, space: slice
 ) -> tuple[np.ndarray | None, list[str]]:
-    """The paths from `start`'s spatial cells, or else the names of the steps that hide them."""
+    """The foveation map: the paths from each spatial cell of `start` to `end`, scaled to at most 1.
+
+    Returns the map and an empty list, or None and the names of the steps that cannot be followed.
+    """
     counts, unfollowed = {end: _Counts(_filled(end, 1), 0)}, []
     for step in reversed(steps):
         reached = {node: counts.pop(node) for node in step.outputs if node in counts}

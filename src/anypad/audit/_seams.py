@@ -18,7 +18,7 @@ from anypad.nn._tracing.trace import watching_outputs
 from anypad.nn._tracing.tracks import Track
 from anypad.nn._tracing.wiring import tensors_in
 
-_TURNED_BY_ROUNDING = 1e-4  # The share of labels or of a mask's cells that may differ anyway.
+_TURNED_BY_ROUNDING = 1e-4  # The share of integer or boolean cells that rounding may change.
 
 
 class _Found(BaseException):
@@ -100,6 +100,7 @@ def find_seam(
 
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Puts every module in evaluation mode for the block, without calling `eval`."""
     states = {module: module.training for module in model.modules()}
     try:
         for module in states:  # A model's own `eval` may change its weights, as LoRA's does.
@@ -123,6 +124,7 @@ def _run(model: nn.Module, args: Any, kwargs: Any, see: Callable[[str, Any], Non
 
 
 def _rolls(old: torch.Tensor, new: torch.Tensor, track: Track, shift: int) -> bool:
+    """True if `new` is `old` rolled by the equivalent of `shift` input cells."""
     if old.shape != new.shape:
         return False
     if not old.numel() or (_is_whole_numbers(old) and (track.obstacle or track.dim is None)):
@@ -147,7 +149,10 @@ def _is_whole_numbers(x: torch.Tensor) -> bool:
 
 
 def _is_close(old: torch.Tensor, new: torch.Tensor) -> bool:
-    """Rounding takes far less than half of the digits, and a seam far more."""
+    """True if two tensors agree to half of their digits, or in nearly all their integers.
+
+    Rounding errors are far smaller than that, and a seam is far larger.
+    """
     if _is_whole_numbers(old):
         return (old != new).sum().item() <= _TURNED_BY_ROUNDING * old.numel()
     largest = old.abs().nan_to_num(0, 0, 0).max().item()

@@ -14,11 +14,15 @@ from anypad.audit._trace import EmptyOutputError, PathTrace
 from anypad.nn._tracing.subject import Subject
 
 _MAX_CELLS = 2**27
-_MAX_MISFITS = 256  # Sizes tried past the first with no empty layer, for a head that fits one.
+_MAX_MISFITS = 256  # How many sizes to try, in case the model's head accepts only one.
 
 
 class SizeSearch:
-    """A model that gives an image must keep its size, as it does where its stride divides that."""
+    """Finds the nearest input sizes at which every layer consumes its padding evenly.
+
+    If the model outputs an image, the output must also keep in step with the input's size, as it
+    does where the total stride divides that size.
+    """
 
     def __init__(self, subject: Subject, layers: Sequence[Layer], geometry: Geometry) -> None:
         self.subject, self.size, self.layers = subject, subject.size, layers
@@ -32,6 +36,7 @@ class SizeSearch:
         self.period = 2 * (max(size) // min(lengths) + 1) * math.lcm(*strides)
 
     def even_sizes(self, trace: PathTrace) -> tuple[Shape | None, Shape | None]:
+        """The nearest even size below and above the input's. Each is None if none is found."""
         if self.keeps_size(trace) and not any(layer.uneven for layer in self.layers):
             return self.size, self.size
         return self._nearest(-1), self._nearest(1)
@@ -43,7 +48,7 @@ class SizeSearch:
         return self._excess(trace)[axes] == self.usual_excess[axes]
 
     def _excess(self, trace: PathTrace) -> list[Fraction]:
-        """The input cells that the output spans, less those that the input has."""
+        """For each axis, the output's extent in input cells, minus the input's length."""
         space = self.subject.space
         tracks = [output_tracks(trace, dim)[0] for dim in range(space.start, space.stop)]
         return [track.length * track.step - track.size for track in tracks]
@@ -75,7 +80,10 @@ class SizeSearch:
         return next((n for n in lengths if self._is_even(resized(self.size, axis, n), last)), None)
 
     def _is_even(self, size: Shape, axis: int | None = None) -> bool:
-        """A head is not run, because it may fit one size only."""
+        """True if the model runs at this size with no uneven layer, on one axis or on all.
+
+        The model's head is not run, because it may fit one size only.
+        """
 
         def is_uneven(layer: Layer) -> bool:
             layer = in_model(layer, self.wrapping)
@@ -96,7 +104,10 @@ class SizeSearch:
 
 
 def smallest_size(subject: Subject, size: Shape) -> Shape | None:
-    """The smallest at which no layer is empty, and the rest of the model runs if it can."""
+    """The smallest input size at which no layer is empty, or None if there is none.
+
+    If the rest of the model fails there, a slightly larger size at which it runs is preferred.
+    """
 
     def failure(size: Shape) -> Exception | None:
         try:

@@ -35,7 +35,10 @@ class _Enough(BaseException):
 
 
 class PathTrace(Trace):
-    """`is_enough` may end the run after a layer, or before what may be the start of a head."""
+    """A trace that also lists the layers, and records the graph on which paths are counted.
+
+    `is_enough` may end the run after a layer, or before what may be the start of the model's head.
+    """
 
     def __init__(
         self, model: nn.Module, x: torch.Tensor, is_enough: IsEnough = lambda *_: False
@@ -103,6 +106,7 @@ def _is_layer(call: Call) -> bool:
 
 
 def _check_room(name: str, call: Sliding, x: torch.Tensor) -> None:
+    """Raises EmptyOutputError if a layer's window is larger than its padded input."""
     if call.kind == "transposed":
         return
     sizes = tuple(call.sizes(x))
