@@ -69,7 +69,9 @@ def _whole_series(file: Any) -> Any:
         raise ValueError(f"it has {len(others) + bool(series)} separate images. Save one alone")
     page, size = series.keyframe, file.filehandle.size
     if series.is_multifile or page.imagedepth > 1:
-        raise ValueError("its planes lie in several files, or in cubes. Save it as one plain stack")
+        raise ValueError(
+            "its planes lie in several files, or in volumetric pages. Save it as one plain stack"
+        )
     ratio = _RATIOS.get(page.compression, _JPEG_RATIO if page.compression == 7 else math.inf)
     is_sparse = 0 in page.databytecounts  # GDAL may leave out blank tiles.
     stored = series.size * np.max(page.bitspersample) // 8
