@@ -1,4 +1,4 @@
-"""What a compiled engine offers. The steps that it does not take go to the portable one."""
+"""The interface of a compiled engine. Steps that it does not take go to the portable engine."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -16,7 +16,7 @@ Stage: TypeAlias = Callable[..., None]  # Takes x, y, and any scratch buffers.
 
 
 class Memory(NamedTuple):
-    """Where the buffers of a job lie."""
+    """The memory layout of a job's buffers."""
 
     strides: list[Shape]  # In bytes, by the buffer's number. A fill may lack its leading axes.
     scratch: list[Layout]
@@ -24,12 +24,17 @@ class Memory(NamedTuple):
 
 
 class Engine(EngineLimits, Protocol):
+    """A compiled engine, which says what steps it takes and prepares those to be run."""
+
     def takes(self, action: Action) -> bool: ...
 
     def prepare(
         self, actions: Sequence[Action], memory: Memory, fills: Sequence[Any], *, is_whole: bool
     ) -> Stage:
-        """With `is_whole` no other engine has a part in the job, and no scratch is passed in."""
+        """Prepares actions as a function of the buffers.
+
+        With `is_whole` no other engine has a part in the job, and no scratch is passed in.
+        """
 
 
 def actions_of(
@@ -41,9 +46,10 @@ def actions_of(
     engine: EngineLimits | None,
     strides: Shape,
 ) -> Sequence[Action] | None:
-    """The steps of a job on arrays that can be written. `strides` are those of the padded one.
+    """The actions of a job on writable arrays.
 
-    None for an adjoint that must be widened to be summed.
+    `strides` are those of the padded array. Returns None for an adjoint whose gradient must be
+    widened before it is summed.
     """
     if action == "pad_adjoint":
         return adjoint_actions(plan, fills, operands, kit, engine, strides)
@@ -52,7 +58,10 @@ def actions_of(
 
 
 def memory_of(actions: Sequence[Action], given: Sequence[Shape], result: Layout) -> Memory:
-    """`given` has the strides of x, y and the fills. Scratch is laid out as the result is."""
+    """Lays out a job's buffers, giving scratch the same order of axes as the result.
+
+    `given` has the strides of x, y and the fills.
+    """
     found: dict[int, Buffer] = {}
     for action in actions:
         target = action.target if isinstance(action, Step) else action.read.buffer

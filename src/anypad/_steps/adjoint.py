@@ -1,11 +1,11 @@
 """The adjoint as steps: the same list in reverse, with each read transposed.
 
-Run as it stands, that list adds to the output's gradient, which belongs to the caller. Libraries
-that cannot write in place do not mind. For the others, `in_place` moves those sums elsewhere, so
-that the gradient is never copied whole: the part that lies on the data becomes the result, and
-each border that is added to gets a thin scratch buffer.
+Run unchanged, that list would add to the output's gradient, which belongs to the caller. That is
+harmless in a library that never writes in place. For the others, `in_place` moves those sums
+elsewhere, so that the gradient is never copied whole: the part that lies on the data becomes the
+result, and each border that is added to gets a thin scratch buffer.
 
-A factor is the one operand that an adjoint has. The steps that prepare it run forwards, and first.
+A factor is the only operand that an adjoint has. The steps that prepare it run forwards, and first.
 """
 
 from collections.abc import Sequence
@@ -35,13 +35,13 @@ from anypad._types import Shape
 
 
 class EngineLimits(Protocol):
-    """What the steps of an adjoint depend on, of the compiled engine that will run them."""
+    """The properties of a compiled engine that decide which steps an adjoint is made of."""
 
     fuses: int  # The most fills that one of its copies can have.
     needs_rows: bool  # True if its adjoint sum is slow on a gradient that is broadcast.
 
     def can_sum(self, plan: Plan) -> bool:
-        """True if it takes the transpose of a fused copy."""
+        """True if the engine can run the transpose of a fused copy, as one adjoint sum."""
 
 
 def linear_steps(plan: Plan, *, fuses: int = 0) -> list[Step]:
@@ -50,12 +50,15 @@ def linear_steps(plan: Plan, *, fuses: int = 0) -> list[Step]:
 
 
 def prepares_operand(step: Step) -> bool:
+    """True if a step writes a buffer that is made from fills or factors alone."""
     return step.target.role == "fill"
 
 
 def split_factor(step: Affine, number: int) -> tuple[Affine, Copy]:
-    """An affine step's adjoint is two. The first runs forwards, and scales the gradient into a new
-    buffer. The second is a plain copy into that buffer, which is to be transposed.
+    """Splits the adjoint of an affine step into a scaling and a copy.
+
+    The scaling runs forwards, and writes the scaled gradient into the new buffer `number`. The copy
+    is a plain one into that buffer, and the caller transposes it.
     """
     scaled = Buffer(number, "scratch", step.box)
     reads = Read(step.target), step.reads[1]
@@ -64,7 +67,7 @@ def split_factor(step: Affine, number: int) -> tuple[Affine, Copy]:
 
 
 def transposed(group: Sequence[Step]) -> list[Transposed]:
-    """The reads of sibling steps that a gradient flows back through."""
+    """Transposes each read of the steps that a gradient flows through, which excludes fills."""
     return [
         Transposed(step, term)
         for step in group
@@ -81,7 +84,10 @@ def adjoint_actions(
     engine: EngineLimits | None,
     strides: Shape,
 ) -> Sequence[Action] | None:
-    """The adjoint of a gradient with these strides. None if it must be widened to be summed."""
+    """The actions that compute the adjoint of a gradient with these strides.
+
+    Returns None if the gradient is in half precision, and must be widened before it is summed.
+    """
     if engine and not operands and engine.can_sum(plan):
         found = _as_one_sum(plan, engine.fuses, [engine.needs_rows and not s for s in strides])
         if found:
@@ -92,10 +98,10 @@ def adjoint_actions(
 
 
 def _as_one_sum(plan: Plan, fuses: int, repeated: Sequence[bool]) -> list[Action] | None:
-    """The adjoint of a plan that is one fused copy, or else None.
+    """The adjoint as a single adjoint sum, or None if the plan is not one fused copy.
 
-    `repeated` says along which axes the gradient is broadcast, as that of a sum is. Vectors need
-    real rows, so one block of it is made dense first.
+    `repeated` says along which axes the gradient is broadcast, as the gradient of `sum` is. Vector
+    loads need contiguous rows, so one block of such a gradient is copied to dense scratch first.
     """
     if plan.only_fills or plan.grid or 0 in plan.shape or 0 in plan.padded_shape:
         return None
@@ -119,7 +125,7 @@ def _as_one_sum(plan: Plan, fuses: int, repeated: Sequence[bool]) -> list[Action
 def in_place(
     plan: Plan, factors: Fills, operands: Sequence[Any], kit: Toolkit, *, fuses: int
 ) -> list[Action]:
-    """Writes the adjoint into `x`, and only reads `y`."""
+    """The adjoint as actions that write into `x` and scratch buffers, and never into `y`."""
     actions: list[Action] = [*_crop(plan, kit, fuses)]
     if plan.only_fills:
         return actions
@@ -133,7 +139,8 @@ def in_place(
     for buffer in scratch.values():
         actions.append(Copy(buffer, tuple(span or (0, 1) for span in buffer.box), (zero,)))
 
-    # Each part of the output, and the buffer that takes its sums. A constant's are thrown away.
+    # Pair each part of the output with the buffer that accumulates its gradient. A constant border
+    # gets none, since its gradient is discarded.
     parts: list[tuple[Step, Buffer]] = [(first, input_of(plan))]
     readers = [each for each in transposed(steps) if each.read.buffer.number == Y]
     for step in borders:
@@ -159,7 +166,7 @@ def in_place(
 
 
 def _crop(plan: Plan, kit: Toolkit, fuses: int) -> list[Step]:
-    """Starts `x` as the gradient that lies on the data, with zeros where the data was cropped."""
+    """The steps that start `x` as the gradient on the data, with zeros where data was cropped."""
 
     # The reversed plan pads y, so its positions start at the first cell of y.
     shifts = [-axis.before for axis in plan.axes]
@@ -183,7 +190,10 @@ def _crop(plan: Plan, kit: Toolkit, fuses: int) -> list[Step]:
 
 
 def _is_read(part: Step, each: Transposed) -> bool:
-    """A step reads the data and the borders of earlier axes. A track reads only the data."""
+    """True if the read `each` touches the part of the output that the step `part` wrote.
+
+    A step reads the data and the borders of earlier axes. A track reads only the data.
+    """
     assert each.step.border is not None
     if part.axis is None:
         return True
@@ -191,7 +201,7 @@ def _is_read(part: Step, each: Transposed) -> bool:
 
 
 def _onto(each: Transposed, part: Step, buffer: Buffer) -> Transposed:
-    """The share of a transposed read of the output that falls on one part of it."""
+    """Restricts a transposed read of the output to one part, and redirects it to `buffer`."""
     step, tracked = each.step, dict(each.read.tracks)
     assert step.border is not None
     box = tuple(

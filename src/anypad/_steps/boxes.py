@@ -22,6 +22,7 @@ def intersection(a: Sequence[Span], b: Sequence[Span]) -> Box:
 
 
 def relative(box: Sequence[Span], outer: Sequence[Span]) -> Box:
+    """The box, counted from the first cell of `outer`."""
     return tuple((a - origin, b - origin) for (a, b), (origin, _) in zip(box, outer, strict=True))
 
 
@@ -46,7 +47,7 @@ def difference(box: Box, hole: Box) -> list[Box]:
 
 
 def disjoint(boxes: Iterable[Box]) -> list[Box]:
-    """The same cells, each in one box."""
+    """Boxes that cover the same cells as the given ones, but do not overlap."""
     found: list[Box] = []
     for box in dict.fromkeys(boxes):
         rest = [box]
@@ -58,13 +59,19 @@ def disjoint(boxes: Iterable[Box]) -> list[Box]:
 
 @dataclass(frozen=True)
 class Blocks:
-    """Dask's chunks, or the shards of a mesh. An index names one by its place on each axis."""
+    """How an array is split: Dask's chunks, or the shards of a mesh.
+
+    A block's index is its place along each axis.
+    """
 
     bounds: tuple[Shape, ...]  # Where each block starts, and where the last one stops.
 
     @staticmethod
     def of(chunks: Sequence[Shape], box: Sequence[Span | None] = ()) -> "Blocks":
-        """Those of an array that holds `box`. Where its span is None, one block serves all."""
+        """The blocks of an array that has these chunks and holds `box`.
+
+        An axis whose span is None is broadcast, and has a single block.
+        """
         spans = box or [(0, 0)] * len(chunks)
         return Blocks(
             tuple(
@@ -90,7 +97,7 @@ class Blocks:
         )
 
     def along(self, axis: int, span: Span | None) -> list[int]:
-        """The places on one axis that have cells in a span."""
+        """The indices, along one axis, of the blocks that have cells in a span."""
         b = self.bounds[axis]
         if not (b and span):
             return [0]

@@ -1,4 +1,4 @@
-"""Where the steps of a face grid's border find their cells, and how they are put in one piece."""
+"""Finds the source cells of a face grid's border, and joins its steps into one buffer."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +13,11 @@ from anypad._types import Box, Shape, Span
 
 
 class Scheduler(Protocol):
+    """What `FaceSources` needs of the scheduler in `schedule`."""
+
     plan: Plan
     steps: list[Step]
-    strips: dict[Hashable, Buffer]  # Those made so far, which all borders share.
+    strips: dict[Hashable, Buffer]  # The edge strips made so far, which all borders share.
     is_halo: bool
     concatenates: bool
 
@@ -30,6 +32,8 @@ class Scheduler(Protocol):
 
 @dataclass(frozen=True)
 class FaceSources:
+    """Makes the reads for one border of a face grid, and schedules any scratch that they need."""
+
     scheduler: Scheduler
     x: Buffer
     across: Reaches
@@ -39,7 +43,11 @@ class FaceSources:
     def data(
         self, box: Box, tracks: tuple[Track, ...], order: Shape | None, edge: tuple[int, bool]
     ) -> Read:
-        """All that the tracks read lies near `edge`: an axis of the data, and whether its end."""
+        """A read of the data along `tracks`.
+
+        Every cell that the tracks read must lie near `edge`, which is an axis of the data and a
+        flag that is True for the end of that axis.
+        """
         scheduler, own = self.scheduler, self.border.mode.other_axes
         padded = [r.axis.number for r in self.across if r.borders and r.axis.number not in own]
         held = self.held if padded or scheduler.is_halo else None
@@ -47,7 +55,8 @@ class FaceSources:
         is_whole = all(self.across[axis].has_all_data for axis in own)
         if not (scheduler.concatenates and is_whole and (held is not None or not padded)):
             return read
-        # The adjoint adds to a whole array for each read of it. So all read one of four strips.
+        # Each read of an array costs the adjoint an addition the size of that array. So all borders
+        # read one of four thin edge strips instead.
         narrowed = [(r.axis.number, r.span) for r in self.across if r.is_narrowed]
         key = read.buffer.number, *edge, *padded, *narrowed
         if key not in scheduler.strips:
@@ -55,7 +64,7 @@ class FaceSources:
         return replace(read, buffer=scheduler.strips[key])
 
     def strip(self, source: Buffer, axis: int, from_end: bool) -> Buffer:
-        """The data along one edge of each face, as deep as any border reads."""
+        """Copies the data along one edge of each face to scratch, as deep as any border reads."""
         scheduler, own = self.scheduler, self.border.mode.other_axes
         depth = max(b.width for b in scheduler.plan.borders if b.axis in own)
         size = self.across[axis].axis.size
@@ -71,7 +80,7 @@ class FaceSources:
         return self.scheduler.read_fill(self.across, self.border, field)
 
     def joined(self, steps: Sequence[Step], axis: int) -> Read:
-        """What some steps write, side by side along an axis."""
+        """Redirects the steps into one scratch buffer, side by side along `axis`, and reads it."""
         box = resized(steps[0].box, axis, (steps[0].box[axis][0], steps[-1].box[axis][1]))
         scratch = self.scheduler.scratch(box)
         self.scheduler.steps += [
@@ -80,7 +89,7 @@ class FaceSources:
         return Read(scratch)
 
     def whole(self, bands: Sequence[Sequence[Step]]) -> Read:
-        """The border in one piece."""
+        """Joins all bands of the border in one scratch buffer, and returns a read of it."""
         face_axis, *_, rows, _ = self.border.mode.other_axes
         reads = [self.joined(band, face_axis) for band in bands]
         if len(reads) == 1:

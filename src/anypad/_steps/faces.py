@@ -20,11 +20,14 @@ from anypad._symbolic import minimum
 from anypad._toolkit import resized
 from anypad._types import Box, Shape, Span
 
-_MAX_FACES = 32  # Of one step. An engine lists the runs of its track.
+# The most faces in one step, because an engine lists every run of the step's track.
+_MAX_FACES = 32
 Sides = tuple[Border | None, Border | None]  # The borders that a box lies in, by axis of the plane.
 
 
 class FaceBorder:
+    """Builds the steps of one border of a face grid."""
+
     def __init__(self, border: Border, shape: Shape, target: Buffer, sources: FaceSources) -> None:
         assert isinstance(border.mode, FaceGrid)
         self.border, self.shape, self.target, self.sources = border, shape, target, sources
@@ -33,7 +36,11 @@ class FaceBorder:
         self.seams, self.faces = self.grid.seams, self.grid.faces
 
     def bands(self, box: Box, inner: Span, borders: Sequence[Border]) -> list[list[Step]]:
-        """`inner` and `borders` are the parts of the box's rows, for a border of the columns."""
+        """The steps of each band of the border.
+
+        For a border of the columns, `inner` and `borders` divide the box's rows into data and
+        borders.
+        """
         rows = self.grid.plane[0]
         if self.border.axis == rows:
             return [self.band(box, (self.border, None))]
@@ -47,6 +54,7 @@ class FaceBorder:
         ]
 
     def band(self, box: Box, sides: Sides) -> list[Step]:
+        """The steps of one band: one for each run of faces whose neighbours are oriented alike."""
         down, right = [0 if side is None else side.outward for side in sides]
         groups: list[list[Region]] = []
         for position in range(*box[self.face_axis]):
@@ -84,10 +92,14 @@ class FaceBorder:
     def half(
         self, box: Box, sides: Sides, neighbours: Sequence[Neighbour], past: int, slides: bool
     ) -> Read:
-        """A corner as the neighbours past one axis of the plane give it. Half of it is not used."""
+        """A read of a whole corner from the neighbours past one axis of the plane.
+
+        The corner is blended from two such reads, so half of each goes unused.
+        """
         own, other = sides[past], sides[1 - past]
         assert own is not None and other is not None
-        # Along the other axis it reads their data, at the end that is opposite to a ghost cell's.
+        # On the other axis, read the neighbours' data from the end opposite to the one that a
+        # border cell would read.
         flips = resized(neighbours[0].flips, 1 - past, not neighbours[0].flips[1 - past])
 
         def read(part: Box, depths: Cycle) -> Read:
@@ -112,7 +124,10 @@ class FaceBorder:
         depths: tuple[Cycle | None, ...],
         flips: tuple[bool, ...] | None = None,
     ) -> Read:
-        """By default, ghost cell k reads the cell at depth k - 1 of the neighbour."""
+        """A read of a box from the neighbouring faces, transposed and flipped as they lie.
+
+        Unless `depths` says otherwise, border cell k reads the neighbour's cell at depth k - 1.
+        """
         plane, swaps, vectors = self.grid.plane, neighbours[0].swaps, self.grid.components
         faces = box[self.face_axis]
         cycle = _as_runs([neighbour.face for neighbour in neighbours])
@@ -136,7 +151,10 @@ class FaceBorder:
         return self.sources.data(box, tuple(tracks), tuple(order) if swaps else None, edge)
 
     def along(self, span: Span, flip: bool) -> Segment:
-        """The cells along a seam. A traced program fails on faces that are not square."""
+        """The segment that runs along a seam, reversed if `flip`.
+
+        Its limit makes a traced program fail on faces that are not square.
+        """
         rows, columns = [self.shape[axis] for axis in self.grid.plane]
         limit = None if self.border.can_branch else (minimum(rows - columns, columns - rows), 1)
         return Segment(
@@ -145,7 +163,10 @@ class FaceBorder:
 
 
 def _renumbered(region: Region, first: int | None) -> Region:
-    """With its faces counted from the first of a sphere. None leaves only how they lie."""
+    """The region with `first`, the index of its sphere's first face, added to each face number.
+
+    With None all face numbers become 0, so that regions can be compared by orientation alone.
+    """
     if isinstance(region, Wedge):
         past_rows: Any = _renumbered(region.past_rows, first)
         past_columns: Any = _renumbered(region.past_columns, first)
@@ -156,7 +177,7 @@ def _renumbered(region: Region, first: int | None) -> Region:
 
 
 def _signs(neighbour: Neighbour, vector_axis: int | None) -> tuple[int, int]:
-    """Those of the components along the columns and along the rows."""
+    """The signs that a neighbour gives a vector's components: along columns, then along rows."""
     rows, columns = [-1 if flip and vector_axis is not None else 1 for flip in neighbour.flips]
     return columns, rows
 
@@ -175,6 +196,7 @@ def _distances(border: Border) -> list[tuple[int, int]]:
 
 
 def _as_runs(sources: Sequence[int]) -> Cycle:
+    """Compresses a list of indices into ascending runs."""
     runs = [Run(sources[0], 1, 1)]
     for source in sources[1:]:
         if source == runs[-1].last() + 1:

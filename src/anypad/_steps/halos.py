@@ -13,7 +13,7 @@ cell travels twice, and they are all that a library has to move:
     2   0       1                           the owner of each piece
 
 A corner comes straight from its owner, so one round of messages serves all axes. Every rank works
-out the same account from the shapes alone, and so knows what to send without being asked.
+out the same pieces from the shapes alone, and so knows what to send without being asked.
 """
 
 import functools
@@ -44,7 +44,7 @@ Wanted: TypeAlias = tuple[tuple[Span, ...], ...]  # For each axis, the span of e
 
 @dataclass(frozen=True)
 class Share:
-    """An owner's part of a statistic: that of its own cells, times a weight."""
+    """One owner's partial reduction: the statistic of its own cells, times a weight."""
 
     mode: Reduction
     axis: int
@@ -53,7 +53,9 @@ class Share:
 
 @dataclass(frozen=True)
 class Piece:
-    offset: Shape  # The owner's index, less the reader's.
+    """A box of one block that a reader needs. With `share`, only its statistic is sent."""
+
+    offset: Shape  # The owner's index minus the reader's.
     box: Box  # Within the owner's block.
     share: Share | None = None
 
@@ -78,20 +80,25 @@ class Overlap:
 
 @dataclass(frozen=True)
 class Slab:
+    """One box of the shell, with the steps that write it."""
+
     box: Box
     steps: list[Step]
 
 
 @dataclass(frozen=True)
 class _Operand:
-    """All that steps depend on, of a fill."""
+    """A stand-in for a fill in a cache key. The steps depend only on its number and shape."""
 
     number: int
     shape: Shape
 
 
 class Halo:
-    """How one block makes its box. Blocks that differ only in their position share one."""
+    """The pieces and steps that make one block's box.
+
+    Blocks that differ only in their position share one `Halo`.
+    """
 
     def __init__(self, halos: "Halos", index: Shape) -> None:
         self.box, self._index, self._blocks = halos.box(index), index, halos.blocks
@@ -126,7 +133,8 @@ class Halo:
         for owner, part in copied.items():
             number = self._add(owner, part)
             copies.append(Overlap(number, relative(part, part), relative(part, self.box)))
-            # The shell has thin pieces of its own, since the gradient of a slice is a whole array.
+            # Do not let the shell slice the reader's own large piece: the gradient of a slice is a
+            # whole array. It gets thin pieces of its own below.
             if owner != self._index:
                 self.places[X].append((number, part))
         owned: dict[Shape, list[Box]] = {}
@@ -140,6 +148,7 @@ class Halo:
         return copies
 
     def _by_owner(self, boxes: Iterable[Box]) -> list[tuple[Shape, Box]]:
+        """Cuts boxes at the blocks' bounds, and pairs each part with its owner's index."""
         return [
             (owner, intersection(box, self._blocks.box(owner)))
             for box in dict.fromkeys(boxes)
@@ -147,6 +156,7 @@ class Halo:
         ]
 
     def _add(self, owner: Shape, box: Box, share: Share | None = None) -> int:
+        """Records a piece, and returns its number."""
         offset = tuple(a - b for a, b in zip(owner, self._index, strict=True))
         piece = Piece(offset, relative(box, self._blocks.box(owner)), share)
         if share and piece in self.pieces:  # Both sides of an axis may have one statistic.
@@ -155,7 +165,10 @@ class Halo:
         return len(self.pieces) - 1
 
     def _in_shares(self, step: Step) -> Step:
-        """The summary of one row from each owner, so that whole lines need not travel."""
+        """Rewrites a summary to combine one partial reduction from each owner.
+
+        Each owner then sends one row, and not whole lines.
+        """
         assert isinstance(step, Summary) and step.border is not None
         border, box = step.border, step.read_box
         assert isinstance(border.mode, Reduction)
@@ -185,7 +198,7 @@ class Halo:
 
     @functools.cached_property
     def by_offset(self) -> dict[Shape, list[int]]:
-        """The pieces that each owner has, in the order in which they travel."""
+        """The numbers of the pieces, by their owner's offset, in the order they are sent."""
         found: dict[Shape, list[int]] = {}
         for number, piece in enumerate(self.pieces):
             found.setdefault(piece.offset, []).append(number)
@@ -193,7 +206,7 @@ class Halo:
 
 
 class Halos:
-    """The account of one job on all blocks. It holds no data and no fills."""
+    """The halos of all blocks for one job. It holds no data and no fills, so it can be cached."""
 
     def __init__(
         self,
@@ -211,7 +224,7 @@ class Halos:
         self._outgoing: dict[Shape, dict[Shape, list[Piece]]] = {}
 
     def _kinds_along(self, axis: int) -> list[int]:
-        """For each place on an axis, the first one whose blocks do the same work."""
+        """For each place on an axis, the first place whose blocks do the same work as its own."""
         rank, size, spans = len(self.wanted), self.plan.shape[axis], self.blocks.spans[axis]
         varies = any(((1,) * rank + operand.shape)[axis - rank] > 1 for operand in self.operands)
         if varies or any(axis in border.mode.other_axes for border in self.plan.borders):
@@ -227,6 +240,7 @@ class Halos:
         return [first.setdefault(work(*each), each[0]) for each in enumerate(self.wanted[axis])]
 
     def takes_shares(self, step: Step) -> bool:
+        """True if a step is a summary of the data that can be built from partial reductions."""
         if not isinstance(step, Summary) or step.reads[0].buffer.number != X:
             return False
         return step.border is not None and step.border.mode in self._shared
@@ -241,7 +255,7 @@ class Halos:
         return self._halos[kind]
 
     def incoming(self, reader: Shape) -> dict[Shape, list[int]]:
-        """For each other block that owns pieces of the reader's, their numbers."""
+        """The numbers of the pieces that `reader` receives, by the block that sends them."""
         return {
             tuple(a + b for a, b in zip(reader, offset, strict=True)): numbers
             for offset, numbers in self.halo(reader).by_offset.items()
@@ -249,7 +263,7 @@ class Halos:
         }
 
     def outgoing(self, owner: Shape) -> dict[Shape, list[Piece]]:
-        """For each other block that reads the owner, the pieces that it gets."""
+        """The pieces that `owner` sends, by the block that receives them."""
         if owner not in self._outgoing:
             found = {}
             for reader in self.blocks.indices():
@@ -267,7 +281,7 @@ _remembered = functools.lru_cache(maxsize=256)(Halos)
 def halos_of(
     plan: Plan, fills: Fills, blocks: Blocks, wanted: Wanted, dtype: DType, *, is_tracked: bool
 ) -> Halos:
-    """Its steps number their operands as `distinct_fills` lists them."""
+    """The cached halos of a job. Their steps number the operands in `distinct_fills` order."""
     operands = distinct_fills(fills)
     stand_ins = tuple(
         (key, _Operand([each is fill for each in operands].index(True), shape_of(fill)))
@@ -280,14 +294,22 @@ def halos_of(
 
 
 def _is_made_of_shares(mode: Reduction, dtype: DType, is_tracked: bool) -> bool:
-    """A mean's shares must not be rounded. An extreme's gradient is divided among all its ties."""
+    """True if a statistic may be combined from each owner's partial reduction.
+
+    A mean may, unless its partial means would be rounded to integers or half precision. A minimum
+    or maximum may, unless it needs a gradient, which is divided among all the tied cells. A
+    statistic that sorts may not.
+    """
     if mode.averages:
         return dtype.is_inexact and not dtype.is_half
     return not (mode.sorts(dtype) or is_tracked)
 
 
 def with_halos(blocks: Blocks, plan: Plan) -> Wanted:
-    """Each block with the plan's widths around it. An empty one borrows a cell."""
+    """The span that each block wants: its own, plus the plan's widths on each side.
+
+    An empty block borrows one cell of a neighbour.
+    """
 
     def around(span: Span, size: int, before: int, after: int) -> Span:
         start = max(0, min(span[0], size - 1))

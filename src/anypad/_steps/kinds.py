@@ -23,7 +23,7 @@ Count: TypeAlias = Callable[[int, int, int], Array]
 
 @dataclass(frozen=True)
 class Buffer:
-    """An array that holds a box. Where its span is None, it has one cell that serves everywhere.
+    """An array that holds a box. Where its span is None, it has one cell, which is broadcast.
 
     A "fill" is an operand, or is made from operands alone. No gradient of the data reaches it.
     """
@@ -45,11 +45,12 @@ class Segment:
     cycle: Cycle = ()
     anchor: int = 0
     fill: Buffer | None = None
-    # A slack and a width. A traced program fails if the first is negative and the second is not 0.
+    # A check of the sizes at run time, as (slack, width). A traced program fails if the slack is
+    # negative and the width is not 0.
     limit: Pair | None = None
 
     def runs(self) -> list[Run]:
-        """What it reads, for one period at most."""
+        """The runs that the segment reads, for one period of its cycle at most."""
         return cut(self.cycle, self.span[0] - self.anchor, self.span[1] - self.span[0])
 
 
@@ -58,10 +59,10 @@ Track: TypeAlias = tuple[int, tuple[Segment, ...]]  # An axis, and the segments 
 
 @dataclass(frozen=True)
 class Read:
-    """One source cell for each cell of a step's box.
+    """One source of a step, which gives a source cell for each cell of the step's box.
 
-    Along an axis with a track, the track says which. Along any other it has the same position.
-    Where segments with fills meet, the later track wins.
+    Along an axis with a track, the track says which cell. Along any other, the source has the same
+    position as the target. Where segments with fills meet, the later track wins.
     """
 
     buffer: Buffer
@@ -78,7 +79,10 @@ class Read:
 
 @dataclass(frozen=True)
 class Step:
-    """The first step on a buffer starts it. Each later one adds a box at one end of `axis`."""
+    """Writes one box of the buffer `target` from its reads.
+
+    The first step on a buffer starts it. Each later one adds a box at one end of `axis`.
+    """
 
     target: Buffer
     box: Box
@@ -86,7 +90,7 @@ class Step:
     axis: int | None = None
     is_after: bool = True
     spare: int = 0  # Cells at its outer end that lie beyond the buffer, and are cut off again.
-    border: Border | None = None  # The one whose mode it carries out, if any.
+    border: Border | None = None  # The border whose mode the step carries out, if any.
 
     @property
     def shape(self) -> Shape:
@@ -105,7 +109,7 @@ class Step:
         return self.border.weights(self.distances(self.border, count))
 
     def sources(self, read: Read) -> list[Box]:
-        """The boxes of a read's buffer that it needs."""
+        """The boxes of a read's buffer that the step needs."""
         box = self.read_box if isinstance(self, Summary) else self.box
         spans = [[span] for span in box]
         for axis, segments in read.tracks:
@@ -145,7 +149,7 @@ class FaceSum(WeightedSum):
     second those that lie deeper in `border`, and the diagonal gets half of each.
     """
 
-    signs: tuple[Pair, ...] = ()  # For each read, those of a vector's two components.
+    signs: tuple[Pair, ...] = ()  # For each read, the signs of a vector's two components.
     vector_axis: int | None = None
     other: Border | None = None
 
@@ -168,7 +172,7 @@ class FaceSum(WeightedSum):
 
 @dataclass(frozen=True)
 class Affine(Step):
-    """Takes its first read to `factor * cell + fill`, as often as `border.crossings` says.
+    """Applies `factor * cell + fill` to its first read, as many times as `border.crossings` says.
 
     The factor is its second read, and any fill its third.
     """
@@ -178,7 +182,7 @@ class Affine(Step):
 
 @dataclass(frozen=True)
 class Ramp(Step):
-    """Goes from its first read, the edge cell, to its second, the fill."""
+    """Interpolates from its first read, the edge cell, to its second, the fill."""
 
 
 @dataclass(frozen=True)
@@ -214,7 +218,10 @@ def step_of(action: Action) -> Step:
 
 
 def grouped(steps: Sequence[Step]) -> list[list[Step]]:
-    """Neighbours that grow one buffer along one axis. None of them reads what another writes."""
+    """Groups consecutive steps that grow one buffer along one axis.
+
+    No step of a group reads what another one writes.
+    """
     groups: list[list[Step]] = []
     for step in steps:
         if groups and are_siblings(groups[-1][-1], step):
@@ -225,4 +232,5 @@ def grouped(steps: Sequence[Step]) -> list[list[Step]]:
 
 
 def are_siblings(a: Step, b: Step) -> bool:
+    """True if two steps grow the same buffer along the same axis."""
     return a.target.number == b.target.number and a.axis is not None and a.axis == b.axis

@@ -23,7 +23,7 @@ from anypad._types import Box
 
 
 def format_steps(actions: Sequence[Action]) -> str:
-    """One line for each, written as an assignment to slices of the extension."""
+    """One line for each action, written as an assignment to slices of the extension."""
     return "\n".join(map(_line, actions))
 
 
@@ -48,7 +48,7 @@ def _line(action: Action) -> str:
 
 
 def _weights(step: Step) -> list[str]:
-    """Each is a number, or `w(k)` if it changes with the distance from the edge."""
+    """Each read's weight as text: a number, or `w(k)` if it varies with distance from the edge."""
     border = step.border
     assert border is not None
     if isinstance(step, Summary):

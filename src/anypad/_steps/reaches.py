@@ -23,7 +23,10 @@ class Reach:
         return Reach(self.axis, span, span, (), True)
 
     def within(self, span: Span) -> "Reach":
-        """A part of it, which is not empty. Its borders keep their widths, which a ramp needs."""
+        """Narrows the reach to a span that is not empty.
+
+        The borders keep their full widths, which a ramp needs.
+        """
         start, stop = span
         inner = min(max(0, start), stop), min(max(self.axis.size, start), stop)
         parts = [(b, (inner[1], stop) if b.is_after else (start, inner[0])) for b in self.borders]
@@ -50,5 +53,5 @@ def box_of(reaches: Reaches) -> Box:
 
 
 def padded_before(reaches: Reaches, axis: int) -> Reaches:
-    """The box that a buffer holds when the turn of `axis` comes."""
+    """The reaches of a buffer just before `axis` is padded: only earlier axes have borders."""
     return (*reaches[:axis], *[reach.unpadded() for reach in reaches[axis:]])

@@ -54,12 +54,14 @@ def schedule(
     is_halo: bool = False,
     concatenates: bool = False,
 ) -> list[Step]:
-    """The steps that write the output. `operands` lists the fills, in the order of their buffers.
+    """The steps that write the output.
 
-    With `fuses`, the first step also writes the borders of the leading axes that only copy, as
-    long as they have no more than that many fills. With `is_halo` the data is in the output
-    already, and only the borders are written. With `concatenates` each border is one step, as an
-    engine needs that cannot assign to a part of an array.
+    `operands` lists the fills, in the order of their buffers.
+
+    With `fuses`, the first step also writes the borders of the leading axes that only copy, as long
+    as they have no more than that many fills. With `is_halo` the data is in the output already, and
+    only the borders are written. With `concatenates` each border is one step, for an engine that
+    cannot assign to a part of an array.
     """
     scheduler = _Scheduler(plan, fills, operands, fuses, is_halo, concatenates)
     scheduler.write(input_of(plan), output_of(plan), reaches_of(plan), has_data=is_halo)
@@ -71,7 +73,8 @@ def schedule_box(plan: Plan, fills: Fills, operands: Sequence[Any], box: Box) ->
     scheduler = _Scheduler(plan, fills, operands, 0, False, True)
     reaches = tuple(reach.within(span) for reach, span in zip(reaches_of(plan), box, strict=True))
     scheduler.write(input_of(plan), Buffer(Y, "y", box), reaches)
-    # Most steps of a box that lies beside the data are empty. The first that is not starts it.
+    # For a box outside the data, most steps are empty. Drop those, and let a buffer's first
+    # remaining step start it.
     steps, unstarted = [], set()
     for step in scheduler.steps:
         number = step.target.number
@@ -96,6 +99,8 @@ def zero_of(rank: int) -> Buffer:
 
 
 class _Scheduler:
+    """Collects the steps of one job, and numbers their scratch buffers."""
+
     def __init__(
         self,
         plan: Plan,
@@ -110,7 +115,7 @@ class _Scheduler:
         self.zero = zero_of(len(plan.axes))
         self.steps: list[Step] = []
         self.buffers = FIRST_FILL + len(operands)
-        self.role: Literal["scratch", "fill"] = "scratch"  # That of new buffers.
+        self.role: Literal["scratch", "fill"] = "scratch"  # The role that new buffers get.
         self.strips: dict[Hashable, Buffer] = {}
 
     def scratch(self, box: tuple[Span | None, ...]) -> Buffer:
@@ -129,7 +134,9 @@ class _Scheduler:
                     sides.append(replace(sides[0], box=box, is_after=True, spare=border.spare))
                 else:
                     sides += self.border_steps(x, target, across, border, target)
-            self.steps += sides  # After the sources of both, so that they are neighbours.
+            # Added after the steps that make both sides' sources, so that the sides stay
+            # consecutive.
+            self.steps += sides
 
     def start(self, x: Buffer, target: Buffer, reaches: Reaches) -> int:
         """Adds the first step, and returns how many of the leading axes it finishes."""
@@ -143,7 +150,8 @@ class _Scheduler:
                 continue
             segments = [Segment(reach.inner, (Run(0, 1, reach.axis.size),))]
             for border in reach.borders:
-                if number >= done:  # A later step writes it again. Whole rows are written fastest.
+                # A placeholder that a later step overwrites, since whole rows are written fastest.
+                if number >= done:
                     segment = Segment(border.span, fill=fills[0] if fills else self.zero)
                 elif border.mode.reads_data:
                     segment = segment_of(border, border.terms(1)[0].cycle)
@@ -175,7 +183,10 @@ class _Scheduler:
     def border_steps(
         self, x: Buffer, target: Buffer, across: Reaches, border: Border, held: Buffer | None
     ) -> list[Step]:
-        """The steps that write one border. `held` has the box `across`, if any buffer does."""
+        """The steps that write one border.
+
+        `held` is the buffer that already holds the box `across`, if there is one.
+        """
         mode, axis = border.mode, border.axis
         box = resized(box_of(across), axis, border.span)
         where = axis, border.is_after, border.spare
@@ -219,7 +230,10 @@ class _Scheduler:
         return [kind(target, box, tuple(reads), *where, border)]
 
     def read(self, x: Buffer, across: Reaches, box: Box, read: Read, held: Buffer | None) -> Read:
-        """Finds or makes the cells of a read of the extension. Each track has one segment."""
+        """Points a read of the extension at a buffer that holds its cells.
+
+        If no buffer does, it adds the steps that make one. Each track has one segment.
+        """
         tracks = [(read.source_axis(axis), segments[0]) for axis, segments in read.tracks]
         if held is not None and all(
             across[axis].has_all_data or across[axis].holds(hull(segment))
@@ -242,7 +256,10 @@ class _Scheduler:
         return replace(read, buffer=scratch)
 
     def read_by_runs(self, x: Buffer, across: Reaches, box: Box, read: Read, index: int) -> Read:
-        """For a track that jumps, as from one end to the other. The cells between are not made."""
+        """Gathers a read into scratch one run at a time, without making the cells between runs.
+
+        This is for a track that jumps, as from one end of an axis to the other.
+        """
         (axis, (segment,)), scratch, pieces = read.tracks[index], self.scratch(box), []
         start = segment.span[0]
         for run in segment.runs():
@@ -256,7 +273,7 @@ class _Scheduler:
         return Read(scratch)
 
     def summary(self, x: Buffer, across: Reaches, border: Border, held: Buffer | None) -> Buffer:
-        """A scratch buffer with one cell for each line that a reduction reads."""
+        """Adds the steps of a reduction, and returns a scratch buffer with one cell per line."""
         assert isinstance(border.mode, Reduction)
         axis, reach = border.axis, across[border.axis]
         cells = border.nearest(border.mode.depth(border.size))
@@ -272,8 +289,8 @@ class _Scheduler:
         if held is not None and not prefers_x and (reach.has_all_data or reach.holds(cells)):
             self.steps.append(step(box_of(across), Read(held)))
             return target
-        # The lines are long, so those in the data are read where they lie, and those in each
-        # earlier border from what that border is a copy of.
+        # The lines are long, so avoid copying them. Reduce those in the data directly from x, and
+        # those in each earlier border from the buffer that the border is copied from.
         lines = across if reach.axis.is_symbolic else resized(across, axis, reach.narrowed(cells))
         self.steps.append(step(tuple(line.inner for line in lines), Read(x)))
         for earlier in lines[:axis]:
@@ -289,7 +306,7 @@ class _Scheduler:
         return target
 
     def fill(self, border: Border, field: str | None) -> tuple[Buffer, list[int]]:
-        """One of a border's operands, and the axes on which it lacks corners."""
+        """The buffer of one of a border's operands, and the axes on which it lacks corners."""
         fill = self.fills.get((*border.key, str(field)), 0)
         if is_zero(fill):
             return self.zero, []
@@ -299,7 +316,10 @@ class _Scheduler:
         return Buffer(number, "fill", tuple(span for span, _ in spans)), short
 
     def read_fill(self, across: Reaches, border: Border, field: str | None) -> Read:
-        """Into the corners, a fill wraps along circular axes, and repeats its edge along others."""
+        """A read of a border's operand, extended into any corners that it lacks.
+
+        It wraps along circular axes, and repeats its edge along others.
+        """
         fill, short = self.fill(border, field)
         layers = fill.box[border.axis]
         if any(across[axis].borders for axis in short):
@@ -325,7 +345,7 @@ class _Scheduler:
 
 
 def _share_a_summary(borders: Sequence[Border]) -> bool:
-    """A statistic of the whole axis is the same on both sides, and costs a pass over the data."""
+    """True if both sides use the same statistic of the whole axis, so that one pass serves both."""
     first, mode = borders[0], borders[0].mode
     if not (isinstance(mode, Reduction) and first.can_branch and mode == borders[-1].mode):
         return False

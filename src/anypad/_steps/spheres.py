@@ -1,7 +1,7 @@
-"""Sees a face axis that holds several spheres as two axes: the spheres, and the faces of each.
+"""Splits a face axis that holds several spheres into two axes: the spheres, and their faces.
 
-A face grid has steps for each face that the axis holds. After the split it holds one sphere's, so
-the steps do not grow with the batch, and the batch may be symbolic.
+A face grid has steps for each face that the axis holds. After the split the face axis holds only
+one sphere, so the steps do not grow with the batch, and the batch may be symbolic.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ from anypad._types import Array, Shape
 
 @dataclass(frozen=True)
 class Spheres:
+    """Converts shapes, layouts, arrays and fills to the form with the face axis split."""
+
     axis: int  # Counted from the end, since a fill may lack its leading axes.
     faces: int
     plan: Plan  # With the axis split.
@@ -37,16 +39,17 @@ class Spheres:
         return Layout(self.shape(shape), strides, itemsize)
 
     def view(self, kit: Toolkit, array: Array) -> Array:
-        """Splitting an axis needs no copy, whatever the strides."""
+        """The array with its face axis split. That needs no copy, whatever the strides."""
         shape = shape_of(array)
         return array if len(shape) < -self.axis else kit.xp.reshape(array, self.shape(shape))
 
     def merged(self, kit: Toolkit, array: Array) -> Array:
+        """The inverse of `view`."""
         shape, axis = tuple(array.shape), array.ndim + self.axis - 1
         return kit.xp.reshape(array, (*shape[:axis], shape[axis] * self.faces, *shape[axis + 2 :]))
 
     def fills(self, fills: Fills, operands: Sequence[Any], views: Sequence[Any]) -> Fills:
-        """Those of the split plan, in which each operand's view takes its place."""
+        """The fills of the split plan: keyed by its axes, with views in place of operands."""
         first, found = len(self.plan.axes) + self.axis - 1, {}
         for (axis, is_after, field), fill in fills.items():
             same = [view for view, operand in zip(views, operands, strict=True) if operand is fill]
@@ -55,7 +58,10 @@ class Spheres:
 
 
 def spheres_of(plan: Plan) -> Spheres | None:
-    """None if there is no such axis, or it is cropped, so that only some faces need steps."""
+    """The split of a plan's face axis, or None if that axis does not hold several spheres.
+
+    A cropped axis of known size gives None too, since only some of its faces need steps.
+    """
     grid = plan.grid
     if grid is None:
         return None

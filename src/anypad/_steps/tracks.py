@@ -7,7 +7,7 @@ from anypad._types import Span
 
 
 def segment_of(border: Border, depths: Cycle, from_end: bool | None = None) -> Segment:
-    """A border whose cells, outwards from the edge, read a cycle of depths.
+    """The segment of a border whose cells, outwards from the edge, read a cycle of depths.
 
     The depths count from the border's own end of the axis, unless `from_end` says which.
     """
@@ -28,6 +28,6 @@ def segment_of(border: Border, depths: Cycle, from_end: bool | None = None) -> S
 
 
 def hull(segment: Segment) -> Span:
-    """The least span that holds all that it reads."""
+    """The smallest span that holds every cell that the segment reads."""
     spans = [run.span() for run in segment.runs()]
     return min(start for start, _ in spans), max(stop for _, stop in spans)

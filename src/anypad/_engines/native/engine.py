@@ -25,8 +25,10 @@ from anypad._types import Array
 # The limits of a sweep, in csrc/sweep.h and csrc/kernels.h.
 _MAX_RANK = 15
 _MAX_TERMS = 8
-_MAX_ADDENDS = 64  # It adds them one by one in the dtype itself, which costs float32 digits.
-_MAX_PERIODS = 64  # It lists its runs, so along an axis other than the border's there must be few.
+# A sweep adds cells one by one in their own dtype, so a longer float32 sum would lose digits.
+_MAX_ADDENDS = 64
+# A sweep lists every run, so a track may repeat only this often, except on the border's axis.
+_MAX_PERIODS = 64
 
 
 class BufferExport(NamedTuple):
@@ -37,7 +39,7 @@ class BufferExport(NamedTuple):
 
 
 class NativeSteps:
-    """Which steps it takes. That depends on the dtype alone."""
+    """Says which steps the native engine takes. It needs only the dtype, and no array."""
 
     fuses = 1
     needs_rows = True
@@ -72,7 +74,7 @@ class NativeSteps:
         ):
             return False
         if border is not None and not isinstance(step, Summary) and border.width > LONG_SUM:
-            return False  # A table holds the weights.
+            return False  # The weights are stored in a table, which grows with the width.
         return len(step.reads) <= _MAX_TERMS and all(
             len(track) == 1
             and (
@@ -85,6 +87,8 @@ class NativeSteps:
 
 
 class Native(NativeSteps):
+    """The native engine, bound to one dtype and to one library's buffer export."""
+
     def __init__(
         self,
         exporter: BufferExport,
@@ -102,7 +106,8 @@ class Native(NativeSteps):
         code, constants = encode(actions, memory, self.dtype, self.itemsize, count)
         run, (export, team) = _native.Program(code, constants, _settings.isa).run, self.exporter
         cells = [self.fill_bytes(fill) if is_number(fill) else export(fill) for fill in fills]
-        if not any(map(touches_x, actions)):  # It may be a stored array, or none at all.
+        # x may be a stored array or None, so do not export it.
+        if not any(map(touches_x, actions)):
             return lambda x, y, *more: run(team, None, export(y), *cells, *map(export, more))
         if is_whole:
             return lambda x, y: run(team, export(x), export(y), *cells)
@@ -110,7 +115,7 @@ class Native(NativeSteps):
 
 
 def _addends(action: Transposed) -> int:
-    """About how many cells it adds to any one."""
+    """Roughly how many gradient cells a transposed read adds into any one source cell."""
     read, count = action.read, 1
     tracks = dict(read.tracks)
     for axis, length in enumerate(action.step.shape):
@@ -129,6 +134,9 @@ def touches_x(action: Action) -> bool:
 def stack(
     exporter: BufferExport, items: Sequence[Array], starts: list[int], batch: Array, fill: bytes
 ) -> None:
-    """Dense items, each from its start, in bytes, within its slot of a dense batch."""
+    """Copies dense items into the slots of a dense batch, and fills the rest.
+
+    `starts` has each item's offset within its slot, in bytes.
+    """
     export, team = exporter
     _native.stack([*map(export, items)], starts, export(batch), fill, *team())

@@ -40,7 +40,10 @@ ROWS_BEFORE_TABLES = 4096
 
 
 def float_name(dtype: DType) -> str:
-    """By name, because a byte-swapped dtype has the same kind and bits."""
+    """The name of a dtype, or of its real part if it is complex.
+
+    It goes by name, because a byte-swapped dtype has the same kind and bits as a native one.
+    """
     is_complex = dtype.name == f"complex{2 * dtype.bits}"
     return f"float{dtype.bits}" if is_complex else dtype.name
 
@@ -48,7 +51,10 @@ def float_name(dtype: DType) -> str:
 def encode(
     actions: Sequence[Action], memory: Memory, dtype: DType, itemsize: int, buffers: int
 ) -> tuple[list[int], bytes]:
-    """`buffers` says how many will be passed in. The program allocates the others itself."""
+    """Encodes actions as a program: its integers and its constants.
+
+    `buffers` says how many buffers will be passed in. The program allocates the others itself.
+    """
     name = float_name(dtype)
     writer = _Writer(memory, dtype, itemsize)
     code = [itemsize, FORMATS.index(name) if name in FORMATS else -1, buffers, ROWS_BEFORE_TABLES]
@@ -65,16 +71,16 @@ def _box(step: Step) -> Box:
 
 
 def _own_axis(action: Action) -> int | None:
-    """The one along which its cells may depend on each other, so that no task is cut there."""
+    """The axis along which an action's cells may depend on each other. No task is cut along it."""
     if isinstance(action, Summary) and action.border:
         return action.border.axis
     return step_of(action).axis
 
 
 def _run_together(first: Action, second: Action) -> bool:
-    """True if they agree on all axes along which one pass may do both, slice by slice.
+    """True if two actions can share one pass over memory, slice by slice.
 
-    Those are the axes that are neither their own, nor have a track.
+    Their boxes must agree on every axis that has no track and is not the `_own_axis` of either.
     """
     a, b = step_of(first), step_of(second)
     own = [_own_axis(first), _own_axis(second)]
@@ -91,6 +97,8 @@ def _run_together(first: Action, second: Action) -> bool:
 
 
 class _Writer:
+    """Encodes actions as the jobs of a program, and collects the constants that they use."""
+
     def __init__(self, memory: Memory, dtype: DType, itemsize: int) -> None:
         self.memory, self.dtype = memory, dtype
         self.constants = bytearray(itemsize)  # Buffer ZERO comes first.
@@ -109,6 +117,7 @@ class _Writer:
         return code
 
     def job(self, action: Action, joins: bool) -> list[int]:
+        """Encodes one action. `joins` lets it share a pass with the action before it."""
         step, parameter = step_of(action), 0
         box, axis = _box(step), _own_axis(action)
         border, target = step.border, self.view(Read(step.target), box)
@@ -152,6 +161,7 @@ class _Writer:
         return [*head, len(lengths), *lengths, len(views), *[n for view in views for n in view]]
 
     def view(self, read: Read, box: Box) -> list[int]:
+        """Encodes a read of a box as a view, in the format of csrc/program.h."""
         buffer, tracks = read.buffer, dict(read.tracks)
         code = [buffer.number, 0]
         for axis in self.memory.order:
@@ -170,6 +180,7 @@ class _Writer:
         return code
 
     def distances(self, border: Border) -> np.ndarray:
+        """The distances 1, 2, ... from the edge, up to the width rounded up to a whole block."""
         blocks = operator.index(-(-border.width // _WEIGHT_BLOCK))
         return np.arange(1, blocks * _WEIGHT_BLOCK + 1, dtype=float_name(self.dtype))
 
@@ -217,6 +228,6 @@ class _Writer:
 
 
 def _plain_view(buffer: int, offset: int, strides: list[int], lengths: list[int]) -> list[int]:
-    """One with no tracks."""
+    """Encodes a view that has no tracks."""
     axes = zip(strides, lengths, strict=True)
     return [buffer, offset, *[n for stride, length in axes for n in (stride, length, 0, 0)]]

@@ -14,11 +14,11 @@ from anypad._steps.kinds import Action, Step, Transposed, Y, step_of
 
 _MIN_SLICE_BYTES = 32 << 10  # A smaller slice costs more to start than it saves.
 _MIN_STRIDE_BYTES = 1024  # Slices that lie closer together share cache lines.
-_MAX_BUFFERS = 64  # As in csrc/program.cpp.
+_MAX_BUFFERS = 64  # As kMaxCount in csrc/program.cpp.
 
 
 def sliced_axes(actions: Sequence[Action], memory: Memory, itemsize: int) -> list[int]:
-    """From outermost to innermost."""
+    """The axes along which to slice a job, from outermost to innermost."""
     if len(actions) < 2 or len(memory.strides) > _MAX_BUFFERS:
         return []
     shape = step_of(actions[0]).shape
@@ -35,6 +35,7 @@ def sliced_axes(actions: Sequence[Action], memory: Memory, itemsize: int) -> lis
 
 
 def _is_independent(action: Action, axis: int, first: Action) -> bool:
+    """True if an action can run slice by slice along `axis`, over the same span as `first`."""
     step = step_of(action)
     if isinstance(action, Transposed) and action.assigns:
         return False

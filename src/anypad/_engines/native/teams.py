@@ -7,15 +7,19 @@ from typing import TypeAlias
 
 from anypad import _settings
 
-# How many, and whether they are those of PyTorch's OpenMP runtime. Its threads spin for
-# milliseconds after each operation: borrowed they start at once, and otherwise they hold the cores.
+# The number of threads, and whether to borrow them from PyTorch's OpenMP runtime. Its threads spin
+# for milliseconds after each operation. Borrowed, they start at once. Otherwise they compete with
+# ours for the cores.
 Team: TypeAlias = tuple[int, bool]
 
 _FORKED_WITHOUT_EXEC = 0x40
 
 
 def _can_borrow_openmp() -> bool:
-    """OpenMP hangs in a forked child. The engine sees later forks; this sees an earlier one."""
+    """True on Linux, unless this process is a forked child, in which OpenMP would hang.
+
+    This detects a fork before the import. The engine itself detects later ones.
+    """
     status = Path("/proc/self/stat")
     if sys.platform != "linux" or not status.exists():
         return False
@@ -31,7 +35,11 @@ def tensor_team() -> Team:
 
 
 def array_team() -> Team:
-    """Arrays borrow only a team that is there to take: each calling thread would get its own."""
+    """The threads for arrays other than tensors.
+
+    They borrow OpenMP's only on the main thread, and only if PyTorch uses as many threads. OpenMP
+    would start a separate team for each other calling thread.
+    """
     threads = _settings.get_num_threads()
     torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
     is_main = threading.current_thread() is threading.main_thread()

@@ -26,7 +26,10 @@ def program_of(
     kit: Toolkit,
     layouts: Sequence[Layout],
 ) -> tuple[list[int], bytes] | None:
-    """`layouts` has those of x, y and each operand. None if the engine does not take every step."""
+    """A whole job as a native program, or None if the engine does not take every step.
+
+    `layouts` has the layouts of x, y and each operand.
+    """
     spheres = spheres_of(plan)
     if spheres is not None:
         plan, layouts = spheres.plan, [*map(spheres.layout, layouts)]
@@ -45,7 +48,7 @@ def program_of(
 def dense_program(
     action: str, plan: Plan, fills: Fills, operands: Sequence[Any], kit: Toolkit, itemsize: int
 ) -> bytes | None:
-    """For dense arrays in C order, as the bytes that csrc/xla.h describes."""
+    """`program_of` for dense arrays in C order, as the bytes that csrc/xla.h describes."""
     shapes: list[Shape] = [plan.shape, plan.padded_shape, *[fill.shape for fill in operands]]
     layouts = [Layout.dense(shape, range(len(shape)), itemsize) for shape in shapes]
     found = program_of(action, plan, fills, operands, kit, layouts)

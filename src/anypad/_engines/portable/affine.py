@@ -1,18 +1,20 @@
-"""The map from u to `factor * u + fill`, applied any number of times, or undone."""
+"""Applies the map `u -> factor * u + fill`, or its inverse, any number of times."""
 
 from anypad._steps.kinds import Affine
 from anypad._toolkit import Toolkit
 from anypad._types import Array
 
-_SYMBOLIC_BITS = 31  # Of a count of crossings that a tracer keeps symbolic.
+_SYMBOLIC_BITS = 31  # The bits allowed for a count of crossings when the width is symbolic.
 
 
 def apply(kit: Toolkit, step: Affine, cells: Array, factor: Array, fill: Array = None) -> Array:
+    """The cells of an affine step: the map, applied once for each crossing of an edge."""
     border = step.border
     assert border is not None
     factor = kit.conj(factor) if step.conjugates else factor
     times = border.crossings(step.distances(border, kit.count))
-    if not isinstance(times, int):  # Each power would repeat the factor's rounding.
+    # Widen the factor, since each power would compound its rounding error.
+    if not isinstance(times, int):
         factor = kit.cast(factor, kit.widest())
     share = kit.xp.ones_like(factor)
     if border.mode.is_periodic and not border.is_after:
@@ -27,9 +29,9 @@ def apply(kit: Toolkit, step: Affine, cells: Array, factor: Array, fill: Array =
 def _repeated(
     kit: Toolkit, factor: Array, share: Array, times: Array, bits: int
 ) -> tuple[Array, Array]:
-    """The factor, and the fill's share, of the map repeated. It doubles, one bit at a time.
+    """The factor and the fill's weight after `times` applications, by repeated squaring.
 
-    The sum of a geometric series has a closed form, but that loses its digits near a factor of 1.
+    The fill's weight is a geometric series. Its closed form loses precision near a factor of 1.
     """
     xp = kit.xp
     one, zero = xp.ones_like(factor), xp.zeros_like(factor)

@@ -1,4 +1,4 @@
-"""Makes one block's box from its pieces, and the transpose of that. It moves no piece itself."""
+"""Builds one block's box from its pieces, and the transpose of that. Backends move the pieces."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -14,12 +14,15 @@ from anypad._toolkit import Toolkit
 from anypad._types import Array, Box, Shape
 
 Part: TypeAlias = tuple[Box, Array]  # Some cells, and where they lie in a new array.
-# A library's quickest way to one array of some shape, from parts that cover each cell once.
+# A library's fastest way to build an array of a given shape from parts that cover each cell once.
 Assemble: TypeAlias = Callable[[Sequence[Part], Shape], Array]
 
 
 def cut(kit: Toolkit, block: Array, piece: Piece) -> Array:
-    """What an owner makes of its block for one piece. It may be a view."""
+    """The cells that an owner sends for one piece: a slice of its block, or a partial reduction.
+
+    The result may be a view.
+    """
     found, share = block[as_index(piece.box)], piece.share
     if share is None:
         return found
@@ -74,6 +77,7 @@ def parts_of(
 def shell_of(
     kit: Toolkit, halo: Halo, pieces: Sequence[Array], operands: Sequence[Any], assemble: Assemble
 ) -> list[Part]:
+    """Runs the steps of each slab of the shell, and returns the slabs as parts."""
     parts = []
     for slab in halo.slabs:
         engine = Functional(kit, operands)
@@ -84,7 +88,7 @@ def shell_of(
 
 
 def boxes_of(halo: Halo) -> list[Box]:
-    """Those of the parts."""
+    """The boxes of the parts that `parts_of` returns, in the same order."""
     slabs = [relative(slab.box, halo.box) for slab in halo.slabs]
     return [*[each.in_box for each in halo.copies], *slabs]
 
@@ -92,7 +96,7 @@ def boxes_of(halo: Halo) -> list[Box]:
 def transposed_parts(
     kit: Toolkit, halo: Halo, gradients: Sequence[Array], factors: Sequence[Any]
 ) -> list[list[Part]]:
-    """For each piece, the addends of its gradient, from the gradient of each part."""
+    """The transpose of `parts_of`: the addends of each piece's gradient, from each part's."""
     addends: list[list[Part]] = [[] for _ in halo.pieces]
     for each, gradient in zip(halo.copies, gradients, strict=False):
         addends[each.piece].append((each.in_piece, gradient))
@@ -108,6 +112,6 @@ def transposed_parts(
         for action, found in engine.run_backwards(steps, sums, {}):
             for box, addend in cells.spread(kit, action, found, halo.data.box):
                 add(X, box, addend)
-        for buffer, held in sums.items():  # Only the shares of means are left.
+        for buffer, held in sums.items():  # Only the buffers of partial means are left.
             add(buffer, held.box, held.array)
     return addends

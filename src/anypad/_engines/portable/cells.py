@@ -46,7 +46,10 @@ def cells(kit: Toolkit, step: Step, find: Find) -> Array:
 
 
 def spread(kit: Toolkit, action: Transposed, gradient: Array, held: Spans) -> list[Addend]:
-    """The transpose of one read. `gradient` covers the step's box, and `held` is the buffer's."""
+    """The transpose of one read, as addends to the buffer that it read.
+
+    `gradient` covers the step's box, and `held` is the box that the buffer holds.
+    """
     step, read, border = action.step, action.read, action.step.border
     box, held = _wanted(kit, step), _by_step_axis(read, held)
     if isinstance(step, Summary):
@@ -81,6 +84,7 @@ def _by_step_axis(read: Read, box: Spans) -> Spans:
 
 
 def _wanted(kit: Toolkit, step: Step) -> Spans:
+    """The box over which a step reads, with None for each symbolic span."""
     box = static_spans(kit, step.box)
     if not isinstance(step, Summary):
         return box
@@ -89,7 +93,7 @@ def _wanted(kit: Toolkit, step: Step) -> Spans:
 
 
 def _times(kit: Toolkit, weight: Any, array: Array) -> Array:
-    """A weight of zero must not turn an infinite cell into NaN."""
+    """Multiplies by a weight. A zero weight gives zero, not NaN, even for an infinite cell."""
     array = kit.for_sums(array)
     if is_number(weight):
         return kit.xp.zeros_like(array) if weight == 0 else array * weight
@@ -98,7 +102,10 @@ def _times(kit: Toolkit, weight: Any, array: Array) -> Array:
 
 
 def _follow(kit: Toolkit, find: Find, read: Read, box: Spans, tracks: Sequence[Track]) -> Array:
-    """The cells of a read. `box` holds sources already, on the axes that have left `tracks`."""
+    """The cells of a read, found by following one track at each level of recursion.
+
+    On the axes whose tracks have been followed already, `box` holds source positions.
+    """
     if not tracks:
         array = find(read.buffer).part(kit, read.by_buffer_axis(box))
         return array if read.order is None else kit.xp.permute_dims(array, read.order)
@@ -122,7 +129,10 @@ def _follow(kit: Toolkit, find: Find, read: Read, box: Spans, tracks: Sequence[T
 
 
 def _repeat(kit: Toolkit, found: list[Array], axis: int, runs: list[Run], count: int) -> Array:
-    """`count` cells that repeat the runs, in a number of operations that ignores `count`."""
+    """Lays the runs end to end and tiles them to `count` cells.
+
+    The number of operations does not grow with `count`.
+    """
     xp, parts = kit.xp, []
     for part, run in zip(found, runs, strict=True):
         if run.step == 0:

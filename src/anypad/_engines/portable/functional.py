@@ -16,7 +16,10 @@ from anypad._types import Array, Shape
 
 
 class Functional:
-    """A lazy library replaces the methods that touch cells, and keeps the order of work."""
+    """Runs steps, or their adjoint, by concatenation.
+
+    A lazy library overrides the methods that touch cells, and inherits the order of work.
+    """
 
     def __init__(self, kit: Toolkit, operands: Sequence[Any] = ()) -> None:
         self.kit, self.operands = kit, operands
@@ -37,7 +40,7 @@ class Functional:
         return spheres.merged(self.kit, array)
 
     def pad(self, x: Array, plan: Plan, fills: Fills) -> Array:
-        """The result is `x` itself, or a view of it, if the plan has no borders."""
+        """Pads `x`. The result is `x` itself, or a view of it, if the plan has no borders."""
         spheres = spheres_of(plan)
         if spheres is not None:
             engine, x, fills = self.on_spheres(spheres, x, fills)
@@ -66,7 +69,7 @@ class Functional:
         return self.kit.as_array(fill)
 
     def make(self, step: Step, find: cells.Find, beside: Held | None) -> Array:
-        """A step's whole box. `beside` is what its buffer holds so far."""
+        """Computes the cells of a step's whole box. `beside` is what its buffer holds so far."""
         found = cells.cells(self.kit, step, find)
         if beside is not None and step.axis is not None:
             shape = resized(tuple(beside.array.shape), step.axis, step.shape[step.axis])
@@ -75,13 +78,14 @@ class Functional:
         return found if is_data else self.kit.broadcast(found, step.shape)
 
     def grow(self, held: Held | None, group: list[Step], parts: list[Array], axis: int) -> Array:
+        """Concatenates a group's parts around what the buffer holds, and drops spare cells."""
         before = [part for step, part in zip(group, parts, strict=True) if not step.is_after]
         middle = [] if held is None else [held.array]
         joined = self.join(before, middle, parts[len(before) :], axis)
         lead, tail = _spare(group)
         if not (lead or tail):
             return joined
-        # At once: Inductor fails on the strides of an array with spare cells along two axes.
+        # Crop now: Inductor fails on the strides of an array with spare cells along two axes.
         return self.kit.part(joined, axis, lead, lead + group[0].target.shape[axis])
 
     def join(
@@ -90,7 +94,10 @@ class Functional:
         return self.kit.join([*before, *middle, *after], axis)
 
     def adjoint(self, y: Array, plan: Plan, factors: Fills) -> Array:
-        """The sums, unrounded: float32 for half precision. They may be a view of `y`."""
+        """The adjoint of `pad`.
+
+        It is left in float32 for half precision, and may be a view of `y`.
+        """
         y, spheres = self.kit.for_sums(y), spheres_of(plan)
         for axis in plan.axes if spheres is None else [plan.axes[spheres.axis]]:
             if axis.is_symbolic and axis.crops:
@@ -105,7 +112,7 @@ class Functional:
         self.run([step for step in steps if prepares_operand(step)])
         steps = [step for step in steps if not prepares_operand(step)]
         sums = {Y: Held(y, plan.box)}
-        # The sums that go to x wait for the part of y that lies on it, which comes last.
+        # Additions to x are deferred until the part of y that lies on it is known, which is last.
         pending = self.run_backwards(steps, sums, {Y: first.box})
         x = input_of(plan).box
         held = Held(self.embedded(sums[Y].array, static_spans(self.kit, first.box), x), x)
@@ -116,7 +123,10 @@ class Functional:
     def run_backwards(
         self, steps: list[Step], sums: dict[int, Held], boxes: dict[int, Spans]
     ) -> list[tuple[Transposed, Array]]:
-        """`boxes` has what each buffer held before the steps. Returns what is to be added to x."""
+        """Runs the transposed steps in reverse, and returns the additions to x that are pending.
+
+        `sums` has each buffer's gradient, and `boxes` has the box that each held before the steps.
+        """
         history, pending = [], []
         for group in grouped(steps):
             number = group[0].target.number
@@ -139,7 +149,10 @@ class Functional:
         return pending
 
     def scaled(self, step: Affine, gradient: Array) -> tuple[Step, Array]:
-        """The copy that is left of an affine step, and its gradient."""
+        """Applies an affine step's factor to its gradient.
+
+        Returns the copy that remains to be transposed, and the scaled gradient.
+        """
         scale, copy = split_factor(step, step.target.number)
         held = Held(gradient, step.box)
         found = self.make(scale, lambda b: self.find(b) if b.role == "fill" else held, None)
@@ -167,7 +180,7 @@ class Functional:
         return self.kit.zeros(like, shape)
 
     def with_zeros(self, array: Array, axis: int, before: Any, after: Any) -> Array:
-        """Each count of zeros may be None."""
+        """Concatenates `before` and `after` zeros along an axis. A count of None adds nothing."""
         lead, tail = [
             [] if count is None else [self.zeros(array, resized(tuple(array.shape), axis, count))]
             for count in (before, after)
@@ -175,7 +188,7 @@ class Functional:
         return self.join(lead, [array], tail, axis) if lead or tail else array
 
     def embedded(self, array: Array, box: Spans, held: Spans) -> Array:
-        """An array that holds `box`, with zeros around it up to `held`."""
+        """Pads an array that holds `box` with zeros, until it holds `held`."""
         for axis, (span, whole) in enumerate(zip(box, held, strict=True)):
             found = offsets(self.kit, span, whole)
             if found is not None and whole is not None:
@@ -184,7 +197,7 @@ class Functional:
         return array
 
     def add(self, held: Held, action: Transposed, gradient: Array) -> Array:
-        """What is held, plus the transpose of one read."""
+        """The gradient in `held`, plus the transpose of one read."""
         kit, total, border = self.kit, held.array, action.step.border
         if any(kit.is_static(length) and length == 0 for length in gradient.shape):
             return total
@@ -207,6 +220,7 @@ def crop(kit: Toolkit, y: Array, plan: Plan) -> Array:
 
 
 def _spare(group: list[Step]) -> tuple[int, int]:
+    """The numbers of spare cells at the start and at the end of a group."""
     first, last = group[0], group[-1]
     return 0 if first.is_after else first.spare, last.spare if last.is_after else 0
 

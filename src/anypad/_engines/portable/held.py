@@ -5,7 +5,8 @@ from typing import TypeAlias
 from anypad._toolkit import Toolkit
 from anypad._types import Array, Box, Span
 
-# In what is held, None is one cell that serves everywhere. In a request, it is all there is.
+# A box whose spans may be None. In the box that an array holds, None is an axis of one cell that is
+# broadcast. In a box that is asked for, it means the whole axis.
 Spans: TypeAlias = tuple[Span | None, ...]
 
 
@@ -14,18 +15,21 @@ def is_static(kit: Toolkit, span: Span) -> bool:
 
 
 def static_spans(kit: Toolkit, box: Box) -> Spans:
-    """A symbolic span is always all that the source holds, so it is not cut out."""
+    """The box with None for each symbolic span.
+
+    Such a span is always all that the source holds, so it needs no slicing.
+    """
     return tuple(span if is_static(kit, span) else None for span in box)
 
 
 def offsets(kit: Toolkit, span: Span | None, held: Span | None) -> Span | None:
-    """Where a span lies in an array that holds another. None if it is the whole axis."""
+    """The indices of `span` in an array that holds `held`, or None if it is the whole axis."""
     if span is None or held is None:
         return None
     if is_static(kit, span) and is_static(kit, held):
         if span[0] == held[0] and span[1] == held[1]:
             return None
-        if span[0] == span[1]:  # It may lie anywhere.
+        if span[0] == span[1]:  # An empty span may lie anywhere, even outside the array.
             return 0, 0
     return span[0] - held[0], span[1] - held[0]
 
@@ -44,7 +48,7 @@ class Held:
 
 
 class Sliced(Held):
-    """Takes a part with one index, which is quicker, and reads no more of a stored array."""
+    """A `Held` that slices all axes at once. That is faster, and reads less of a stored array."""
 
     def index(self, kit: Toolkit, box: Spans) -> tuple[object, ...]:
         found = [offsets(kit, span, held) for span, held in zip(box, self.box, strict=True)]

@@ -17,7 +17,7 @@ _SUMMARY_CELLS = 1 << 20
 
 
 def prepare(kit: Toolkit, actions: Sequence[Action], fills: Sequence[Any]) -> Callable[..., None]:
-    """A function of x, y and the scratch buffers."""
+    """Prepares actions as a function of x, y and the scratch buffers."""
     cuts = [_cut(kit, action) if isinstance(action, Step) else None for action in actions]
 
     def run(x: Array, y: Array, *scratch: Array) -> None:
@@ -39,6 +39,7 @@ def prepare(kit: Toolkit, actions: Sequence[Action], fills: Sequence[Any]) -> Ca
 
 
 def _add(kit: Toolkit, action: Transposed, find: Callable[[Buffer], Sliced]) -> None:
+    """Adds the transpose of one read, in place, to the buffer that it read."""
     step, sums = action.step, find(action.read.buffer)
     if action.assigns:
         sums.array[...] = 0
@@ -51,7 +52,7 @@ def _add(kit: Toolkit, action: Transposed, find: Callable[[Buffer], Sliced]) -> 
 
 
 def _cut(kit: Toolkit, step: Step) -> tuple[int, int] | None:
-    """The axis along which a step is made in pieces, and their length."""
+    """The axis along which to run a step in pieces, and their length. None to run it whole."""
     shape, border = step.shape, step.border
     if 0 in shape:
         return None

@@ -18,6 +18,7 @@ from anypad._types import Array, Span
 
 
 def is_needed(kit: Toolkit, segment: Segment) -> bool:
+    """True if a segment must be gathered, because a tracer cannot branch on its sizes."""
     lengths = [number for run in segment.cycle for number in (run.source, run.length)]
     return not kit.can_branch(*segment.span, *lengths, *(segment.limit or ()))
 
@@ -40,7 +41,8 @@ def unfollow(kit: Toolkit, gradient: Array, axis: int, segment: Segment, held: A
     """The transpose of `follow`, as addends that each cover `held`."""
     (start, stop), period = segment.span, maximum(period_of(segment.cycle), 1)
     count = stop - start
-    # Sum the cells a period apart. Both lengths have two to spare, to keep them clear of 0 and 1.
+    # Sum the cells that lie a period apart. Both lengths get two spare cells, since a tracer would
+    # specialise on a length that may be 0 or 1.
     firsts, repeats = minimum(count, period) + 2, count // period + 2
     cells = kit.arange(0, repeats)[:, None] * period + kit.arange(0, firsts)
     cells = kit.xp.reshape(cells, (repeats * firsts,))
@@ -87,7 +89,7 @@ def _take_or_zero(
 
 
 def _checked(kit: Toolkit, indices: Array, segment: Segment, length: int) -> Array:
-    """Indices into `length` cells, moved past them if the mode refuses the sizes."""
+    """Adds a run-time check to indices: if the mode refuses the sizes, they go out of range."""
     if segment.limit is None:
         return indices
     (slack, width), zeros = segment.limit, kit.xp.zeros_like(indices)

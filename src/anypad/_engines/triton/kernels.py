@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 OFFSET = tl.constexpr(2**62 + 1)
-# An axis with this many families has none that repeats more than one cell. It needs no division.
+# An axis with at most this many families repeats only single cells, so it needs no division.
 NARROW = tl.constexpr(3)
 
 
@@ -29,7 +29,7 @@ def _decoded(codes, INDEX: tl.constexpr):
 
 @triton.jit
 def _tile(sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr):
-    """Its rows and its columns, and which of each lie within the array."""
+    """The rows and columns of this program's tile, and masks of those within the array."""
     rows, columns = _decoded(sizes, INDEX)
     program, across = tl.program_id(0).to(INDEX), (columns + COLUMNS - 1) // COLUMNS
     row = program // across * ROWS + tl.arange(0, ROWS)
@@ -39,7 +39,11 @@ def _tile(sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr)
 
 @triton.jit
 def _offsets(rows, columns):
-    """Flat, so that neighbouring threads take neighbouring columns, whatever the strides are."""
+    """The offset of each cell of a tile.
+
+    They are flattened, so that neighbouring threads take neighbouring columns, whatever the strides
+    are.
+    """
     return tl.ravel(rows[:, None] + columns[None, :])
 
 
@@ -59,7 +63,7 @@ def _split(row, size, IS_OUTERMOST: tl.constexpr):
 
 @triton.jit
 def _read(position, axis, fill, priority):
-    """The offsets of the source and the target along one axis, and the fill that stands so far."""
+    """The source and target offsets along one axis, and the winning fill and priority so far."""
     _size, _padded_size, stride, padded_stride, own = _decoded(axis[0], position.dtype)
     source = position
     for f in tl.static_range(len(axis[1])):
@@ -97,7 +101,7 @@ def copy(x, y, outer, inner, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, I
 
 @triton.jit
 def _reader(cell, axis, n):
-    """How many padded positions read `cell` along one axis, and the offset of the n-th."""
+    """How many padded positions read `cell` along one axis, and the offset of the n-th of them."""
     total, position = cell * 0 + (len(axis[1]) == 0), cell
     for f in tl.static_range(len(axis[1])):
         start, end, period, length, first, step, _low, _high = _decoded(axis[1][f], cell.dtype)
@@ -115,7 +119,10 @@ def _reader(cell, axis, n):
 
 @triton.jit
 def _row_reader(row, outer, n):
-    """The same for a row, whose readers are the product of those along each outer axis."""
+    """How many padded rows read a row, and the offset of the n-th of them.
+
+    A row's readers are the Cartesian product of its readers along each outer axis.
+    """
     total, offset, n = row * 0 + 1, row * 0, row * 0 + n
     for a in tl.static_range(len(outer)):
         cell, row = _split(row, _decoded(outer[a][0], row.dtype)[0], a == len(outer) - 1)
@@ -129,7 +136,7 @@ def _row_reader(row, outer, n):
 def adjoint_sum(
     x, y, outer, inner, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr
 ):
-    """Each cell of `x` gathers its own sum from `y`, so there are no atomics and one order."""
+    """Each cell of `x` gathers its own sum from `y`, in a fixed order and without atomics."""
     row, column, is_row, is_column = _tile(sizes, ROWS, COLUMNS, INDEX)
     row_count, _ = _row_reader(row, outer, 0)
     count, _ = _reader(column, inner, 0)

@@ -57,7 +57,7 @@ class _Family(NamedTuple):
 
 
 class _Loop(NamedTuple):
-    """An axis as the kernels take it. With no families it is plain."""
+    """An axis as the kernels take it. With no families it is plain: it is copied as it is."""
 
     size: int = 1
     padded_size: int = 1
@@ -68,12 +68,12 @@ class _Loop(NamedTuple):
 
 
 def takes(x: Array) -> bool:
-    """Under Triton's interpreter, the kernels run on the CPU."""
+    """True if the kernels can run on this tensor. Triton's interpreter runs them on the CPU too."""
     return bool(x.is_cuda or (x.is_cpu and triton.knobs.runtime.interpret)) and x.itemsize in _BITS
 
 
 class Triton:
-    """For jobs whose fills are all numbers."""
+    """The Triton engine, for jobs whose fills are all numbers."""
 
     needs_rows = False
 
@@ -121,9 +121,9 @@ def _run(kernel: Any, launch: _Launch, x: Array, y: Array) -> None:
 
 
 def _launch(step: Step, memory: Memory, item: int, fills: dict[int, int] | None) -> _Launch:
-    """Tiles follow the array that is written, so that neighbouring threads write together.
+    """The grid size and the kernel arguments of a copy, or of its transpose if `fills` is None.
 
-    Without `fills`, it is the launch of the transpose.
+    Tiles follow the array that is written, so that the writes are coalesced.
     """
     (read,), loops = step.reads, []
     source, padded = [
@@ -142,7 +142,7 @@ def _launch(step: Step, memory: Memory, item: int, fills: dict[int, int] | None)
 
     length, *lengths = [a.size if fills is None else a.padded_size for a in (inner, *outer)]
     rows = math.prod(lengths)
-    # A pixel's channels, a warp of an image's row, or a signal.
+    # The tile's width suits a pixel's channels, one warp of an image's row, or a long signal.
     columns = 4 if length <= 4 else 32 if length < 4 * _TILE_CELLS else _TILE_CELLS
     height = _TILE_CELLS // columns
     reach = max(max(math.prod(a.shape), a.extent[1] // item) for a in (source, padded))
@@ -160,7 +160,10 @@ def _encoded(numbers: Sequence[int]) -> tuple[int, ...]:
 def _families(
     track: Sequence[Segment], origin: int, first: int, fills: dict[int, int] | None
 ) -> Iterator[_Family]:
-    """The box starts at position `origin`, and the source at `first`."""
+    """Converts a track to families.
+
+    The box starts at position `origin`, and the source at `first`.
+    """
     for segment in track:
         start, end = segment.span[0] - origin, segment.span[1] - origin
         if start == end:
@@ -181,7 +184,7 @@ def _families(
 
 
 def _filled_up(families: Sequence[_Family]) -> tuple[_Family, ...]:
-    """One of two counts of families, since each count is another kernel."""
+    """Adds empty families up to one of two fixed counts, since each count compiles a new kernel."""
     narrow = kernels.NARROW.value
     repeats = any(f.step != 0 and f.start + f.length < f.end for f in families)
     count = _WIDE if repeats or len(families) > narrow else narrow
@@ -189,9 +192,9 @@ def _filled_up(families: Sequence[_Family]) -> tuple[_Family, ...]:
 
 
 def _merged(loops: Sequence[_Loop]) -> list[_Loop]:
-    """Fewer loops for the same work: plain neighbours that are adjacent in memory become one.
+    """Merges neighbouring plain loops that are contiguous in memory.
 
-    The first is always plain, so that a batch of one needs no kernel of its own.
+    The first loop is always plain, so that a batch of one needs no kernel of its own.
     """
     result = [_Loop()]
     for loop in loops:
