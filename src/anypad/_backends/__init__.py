@@ -21,7 +21,7 @@ def recognise(x: Any) -> tuple[Backend, Array]:
     """The backend for `x`, and `x` as its array: lists and numbers become NumPy arrays."""
     if type(x) is np.ndarray:
         return NUMPY, x
-    # Older versions of Dynamo do not always see the attribute.
+    # Check the type too, since older versions of Dynamo do not always see the attribute.
     if hasattr(x, "__torch_function__") or _is_instance(x, "torch", "Tensor"):
         import anypad._backends.torch.backend as torch_backend
 
@@ -65,7 +65,7 @@ def recognise(x: Any) -> tuple[Backend, Array]:
 
 
 def recognise_stored(x: Any) -> tuple[Backend, Array] | None:
-    """The same for an array in a store, which is read only in part. None for any other."""
+    """Like `recognise`, for an array in a store, which is read only in part. None for any other."""
     if hasattr(x, "__torch_function__") or isinstance(x, (np.ndarray, np.generic)):
         return None
     if _is_instance(x, "xarray", "Dataset"):
@@ -82,7 +82,7 @@ def recognise_stored(x: Any) -> tuple[Backend, Array] | None:
 
 
 def from_list(x: Any) -> np.ndarray:
-    """NumPy would drop the units or the masks of a list's arrays."""
+    """Converts a list or a number to an array, unless NumPy would drop its units or masks."""
     if isinstance(x, (list, tuple)) and x and isinstance(x[0], np.ndarray):
         refuse_own_arithmetic(x, "the list")
         if any(np.ma.is_masked(item) for item in x):

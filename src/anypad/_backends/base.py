@@ -1,4 +1,4 @@
-"""The backend of any array-API library, and what every other backend starts from."""
+"""`Backend`: the backend of any array-API library, and the base class of all others."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -17,18 +17,21 @@ from anypad._spec.plan import Plan
 from anypad._toolkit import DType, Toolkit, describe
 from anypad._types import Array, Shape
 
-# A prepared call serves every array with the signature of the one that it was prepared for, and
-# holds on to none. Its second argument is `out`, or None.
+# A prepared call. It serves every array with the signature that it was prepared for, and keeps no
+# reference to any of them. Its second argument is `out`, or None.
 Call: TypeAlias = Callable[[Array, Array], Array]
 
 
 class Backend:
+    """Prepares and runs calls on one library's arrays. The defaults use only the array API."""
+
     has_variables = False  # True for a collection of arrays, each of which takes part of a call.
 
     def signature(self, x: Array) -> Hashable | None:
-        """All that a prepared call depends on, or None if it must not be cached.
+        """The cache key of an array: all that a prepared call depends on.
 
-        It is a tuple of what a family of calls shares, the shape, and the strides.
+        None forbids caching. It is a tuple of what a family of calls shares, the shape, and the
+        strides.
         """
         return None
 
@@ -40,7 +43,7 @@ class Backend:
         return None
 
     def eagerly(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        """The function, hidden from a compiler that cannot follow this backend."""
+        """Wraps a function so that a compiler that cannot trace this backend runs it eagerly."""
         return function
 
     def in_memory(self) -> "Backend | None":
@@ -52,21 +55,22 @@ class Backend:
         return False
 
     def track(self, x: Array, call: Call, transpose: Callable[[Array], Array]) -> Array:
-        """The result of an affine call on an array that is tracked."""
+        """Runs an affine call on a tracked array, and records `transpose` as its backward pass."""
         raise NotImplementedError
 
     def tracked_constant(
         self, x: Layout, dtype: DType, plan: Plan, fills: Fills
     ) -> tuple[Callable[[Array, Sequence[int], bytes], Array], Sequence[int]] | None:
-        """The library's own pad and its widths, if one fill serves and that beats `track`.
+        """The library's own constant pad and its widths, to use in place of `track`, or None.
 
-        The function takes the array, those widths, and the fill's bytes, or none for zero.
+        It is offered only if one fill serves every border, and it is faster than `track`. The
+        function takes the array, those widths, and the fill's bytes, which are empty for zero.
         """
         return None
 
     def shape(self, x: Array) -> Shape:
         if None in x.shape:
-            raise ValueError(f"padding needs every length, but the shape is {x.shape}")
+            raise ValueError(f"padding needs the length of every axis, but the shape is {x.shape}")
         return tuple(x.shape)
 
     def dimensions(self, x: Array) -> Dimensions:
@@ -86,7 +90,7 @@ class Backend:
         return modes
 
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
-        """A fill that is not a Python number, in the library, device and dtype of `x`."""
+        """Converts a fill that is not a Python number to the library, device and dtype of `x`."""
         if is_host_data(fill):
             return self.from_host(read_values(fill, kit.info), kit)
         self.check_library(fill, x)
@@ -103,6 +107,7 @@ class Backend:
         return kit.xp.astype(fill, kit.dtype)
 
     def is_own(self, fill: Array, x: Array) -> bool:
+        """True if `fill` is an array of the same library as `x`."""
         return type(fill) is type(x)
 
     def check_library(self, fill: Array, x: Array) -> None:
@@ -131,7 +136,7 @@ class Backend:
         if not kit.info.is_inexact:
             values = values.astype(kit.info.name)
         cells = kit.xp.asarray(values.tolist(), dtype=kit.dtype, device=kit.device)
-        return kit.xp.reshape(cells, values.shape)  # A list forgets the axes after an empty one.
+        return kit.xp.reshape(cells, values.shape)  # `tolist` loses the axes after an empty one.
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         if out is not None:
@@ -155,14 +160,15 @@ class Backend:
         return y[plan.interior]
 
     def is_one_block(self, x: Array) -> bool:
-        """True if `map_overlap` may pad all of `x`, and pass that on as it is."""
+        """True if `map_overlap` may pad all of `x` at once, and pass that to the function."""
         return True
 
     def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
+        """Runs `map_overlap`: calls the stencil on each block of `x`, with its halo."""
         return stencil(self.prepare_pad(x, plan, fills, None)(x, None))
 
     def unify(self, items: list[Array]) -> list[Array]:
-        """The items of a batch, in the terms of the first, such as its unit."""
+        """Converts the items of a batch to match the first, such as to its unit."""
         return items
 
     def check_labels(self, items: Sequence[Array], axes: Sequence[int]) -> None:
@@ -179,7 +185,7 @@ class Backend:
         return [self.prepare_pad(x, plan, fill, None)(x, None) for x, plan, fill in jobs]
 
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
-        """`stack` for one constant, with no plan per item. None if the library has no such way."""
+        """A faster `stack` for one constant fill, with no plan per item. None if there is none."""
         return None
 
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
@@ -188,6 +194,7 @@ class Backend:
         return kit.xp.asarray(slots.mask(named), device=kit.device)
 
     def immutable(self, what: str, x: Array) -> TypeError:
+        """The error to raise when `what` would write in place to an immutable array."""
         return TypeError(
             f"{what} takes arrays of NumPy, PyTorch and CuPy, which can be written in place, "
             f"but got a {type_name(x)}. Use the array that pad returns"
@@ -195,7 +202,7 @@ class Backend:
 
 
 def is_host_data(value: Any) -> bool:
-    """True for NumPy's own types, and for all that is no array: lists, strings, objects."""
+    """True for NumPy's own types, and for anything that is not an array, such as a list."""
     is_array = hasattr(value, "shape") and hasattr(value, "dtype")
     return not is_array or isinstance(value, (np.ndarray, np.generic))
 

@@ -24,35 +24,37 @@ Allocate: TypeAlias = Callable[[Array, Shape, Shape], Array]
 
 
 def transposing_allocator(empty: Callable[[list[int], Any], Array], order: Shape) -> Allocate:
-    """For a library whose `empty` takes no strides."""
+    """An allocator for a library whose `empty` takes no strides: it allocates, then transposes."""
     back = [order.index(axis) for axis in range(len(order))]
     return lambda like, shape, _: empty([shape[a] for a in order], like.dtype).transpose(back)
 
 
 class MutableBackend(Backend):
+    """The base of backends whose arrays can be written in place."""
+
     def layout(self, x: Array) -> Layout:
         raise NotImplementedError
 
     def stride_unit(self, x: Array) -> int:
-        """The bytes in which a signature counts its strides."""
+        """The unit, in bytes, of the strides in a signature."""
         raise NotImplementedError
 
     def is_c_order(self, x: Array) -> bool:
         raise NotImplementedError
 
     def allocator(self, order: Shape) -> Allocate:
-        """For arrays whose axes lie in memory in this order."""
+        """An allocator of arrays whose axes lie in memory in this order."""
         raise NotImplementedError
 
     def exporter(self, x: Array) -> native.BufferExport | None:
-        """None if the native engine cannot take the array."""
+        """How to pass such an array to the native engine, or None if that cannot take it."""
         raise NotImplementedError
 
     def fill_bytes(self, number: complex, dtype: Any) -> bytes:
         raise NotImplementedError
 
     def start_writing(self, y: Array, what: str) -> None:
-        """Raises if `y` is read-only. It runs on every call, since no signature says that."""
+        """Raises if `y` is read-only. It runs on every call, since a signature does not tell."""
         raise NotImplementedError
 
     def overlaps(self, x: Array, out: Array) -> bool:
@@ -73,7 +75,7 @@ class MutableBackend(Backend):
         return native.Native(exporter, self.toolkit(x).info, x.itemsize, fill_bytes)
 
     def maker(self, layout: Layout) -> Callable[[Array], Array]:
-        """Allocates one dense layout, like the array that it is given."""
+        """A function that allocates this dense layout, with its argument's dtype and device."""
         allocate, shape, order = self.allocator(layout.order), layout.shape, layout.order
         strides = Layout.dense(shape, order, 1).strides
         return lambda like: allocate(like, shape, strides)
@@ -87,7 +89,10 @@ class MutableBackend(Backend):
         result: Layout,
         fills: Sequence[Any] = (),
     ) -> Stage:
-        """A function of x and y. With no layout for x, only the portable engine may read it."""
+        """Divides actions between the engines, and returns a function of x and y that runs them.
+
+        If x has no layout, only the portable engine may read it.
+        """
         given = [layout.strides if layout else () for layout in layouts]
         given += [() if is_number(fill) else self.layout(fill).strides for fill in fills]
         memory = memory_of(actions, given, result)
@@ -117,7 +122,10 @@ class MutableBackend(Backend):
     def stage(
         self, action: str, like: Array, plan: Plan, fills: Fills, x: Layout | None, y: Layout
     ) -> Stage | None:
-        """A whole job, as a function of x and y. None for an adjoint that must be widened."""
+        """Prepares a whole job as a function of x and y.
+
+        Returns None for an adjoint whose gradient must be widened before it is summed.
+        """
         kit, operands = self.toolkit(like), distinct_fills(fills)
         is_stored = x is None and action == "pad"
         if not is_stored and (spheres := spheres_of(plan)):
@@ -139,7 +147,7 @@ class MutableBackend(Backend):
     def writer(
         self, like: Array, plan: Plan, fills: Fills, source: Layout | None, padded: Layout
     ) -> Stage:
-        """Writes every cell of an output with the given layout."""
+        """A function of x and y that writes every cell of an output with the layout `padded`."""
         stage = None if 0 in padded.shape else self.stage("pad", like, plan, fills, source, padded)
         return stage or (lambda x, y: None)
 

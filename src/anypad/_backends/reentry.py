@@ -1,7 +1,7 @@
-"""The way back into the public functions, for compiled programs and for xarray's labels.
+"""A registry of the public functions, for compiled programs and xarray's labels to call.
 
-Their caches serve sizes that change at each call. They lie above the backends, so they put
-themselves here when they are imported.
+They are called for their caches, which serve sizes that change at each call. Backends may not
+import them, since imports flow one way, so they register themselves here when they are imported.
 """
 
 from collections.abc import Callable

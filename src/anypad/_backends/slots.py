@@ -10,7 +10,10 @@ from anypad._types import Array, Pair, Shape
 
 
 class Slots(NamedTuple):
-    """`starts` and `lengths` hold, for each axis, one per item. An item may overhang its slot."""
+    """Where each item lies in its slot of a batch.
+
+    `starts` and `lengths` are indexed by axis, then by item. An item may overhang its slot.
+    """
 
     items: int
     shape: Shape
@@ -18,7 +21,10 @@ class Slots(NamedTuple):
     lengths: list[Sequence[int]]
 
     def span(self, index: int, axis: int) -> Pair:
-        """Not a slice, because Dynamo fixes a symbolic size that is read from one."""
+        """An item's start and stop along an axis.
+
+        It is a pair, because Dynamo specialises on a symbolic size that is read from a slice.
+        """
         start = self.starts[axis][index]
         return start, start + self.lengths[axis][index]
 
@@ -26,7 +32,7 @@ class Slots(NamedTuple):
         return tuple(slice(*self.span(index, axis)) for axis in range(len(self.shape)))
 
     def cropped(self, items: Sequence[Array]) -> tuple[Sequence[Array], "Slots"]:
-        """Views of the items that lie within their slots."""
+        """Views of the items, cropped to their slots, and the slots of those views."""
         if all(max(sizes) <= room for sizes, room in zip(self.lengths, self.shape, strict=True)):
             return items, self
         views = []
@@ -43,7 +49,7 @@ class Slots(NamedTuple):
         return {axis: (start, self.shape[axis] - stop) for axis, (start, stop) in spans.items()}
 
     def mask(self, named: list[int]) -> np.ndarray:
-        """True on data. It has length 1 on the axes that are not named."""
+        """The batch's mask, which is True on data. It has length 1 on axes that are not named."""
         single = (1,) * len(self.shape)
         mask = np.ones((self.items, *single), bool)
         for axis in named:
@@ -56,7 +62,7 @@ class Slots(NamedTuple):
         return np.broadcast_to(mask, (self.items, *shape)).copy()
 
     def traced_mask(self, kit: Toolkit, named: list[int]) -> Array:
-        """The same in a library's own operations, which take symbolic sizes."""
+        """Like `mask`, but in a library's own operations, which take symbolic sizes."""
         masks = []
         for index in range(self.items):
             mask = kit.xp.reshape(kit.arange(0, 1) == 0, (1,) * len(self.shape))

@@ -14,7 +14,7 @@ class Stencil:
     function: Callable[[Array], Array]
     widths: tuple[Pair, ...]
     trims: bool
-    counts: Shape = ()  # Of the blocks along each axis, if there are several.
+    counts: Shape = ()  # The number of blocks along each axis, if there are several.
 
     def on(self, blocks: Blocks) -> "Stencil":
         return replace(self, counts=blocks.counts)
@@ -25,7 +25,10 @@ class Stencil:
         return not (is_split or any(holds_now(width > 0) for width in self.widths[axis]))
 
     def __call__(self, block: Array) -> Array:
-        """The result without its border. It may be a view."""
+        """Calls the function on a padded block, and returns the result without its border.
+
+        The result may be a view.
+        """
         shape, result = tuple(block.shape), self.function(block)
         self.check(shape, result)
         if not self.trims:

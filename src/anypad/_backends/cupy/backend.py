@@ -44,7 +44,7 @@ class CupyBackend(MutableBackend):
         return None
 
     def start_writing(self, y: Array, what: str) -> None:
-        """No array of CuPy's is read-only."""
+        """Checks nothing, since CuPy's arrays are never read-only."""
 
     def overlaps(self, x: Array, out: Array) -> bool:
         if x.size == 0 or out.size == 0:

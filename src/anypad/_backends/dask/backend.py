@@ -1,4 +1,4 @@
-"""Dask arrays of NumPy chunks. Every call is lazy, and every check is made at once."""
+"""Dask arrays of NumPy chunks. Results are lazy, but arguments are checked at the call."""
 
 import copy
 import functools
@@ -31,7 +31,7 @@ class DaskBackend(Backend):
     def shape(self, x: Array) -> Shape:
         if any(math.isnan(size) for size in x.shape):
             raise ValueError(
-                f"padding needs every length, but the shape is {x.shape}. "
+                f"padding needs the length of every axis, but the shape is {x.shape}. "
                 "Call compute_chunk_sizes() first"
             )
         meta = meta_of(x)
@@ -98,7 +98,7 @@ class DaskBackend(Backend):
         return _stack(items, plans, fills, items[0].dtype.itemsize)
 
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
-        """As lazy as the batch, since it may have as many cells."""
+        """A batch's mask as a Dask array, since it may have as many cells as the batch."""
         masks, plans = [], []
         for index, x in enumerate(items):
             chunks = tuple(sizes if axis in named else (1,) for axis, sizes in enumerate(x.chunks))
@@ -130,7 +130,10 @@ def _pad(x: Array, plan: Plan, fills: Fills, usual: Sequence[int] = ()) -> Array
 def _stack(
     items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills], itemsize: int
 ) -> Array:
-    """All items get the largest chunks, or the smallest item would shred the others."""
+    """Pads and stacks items, all with the largest chunk size among them.
+
+    Otherwise the smallest item's chunks would fragment the others.
+    """
     usual = [max(1, *[max(x.chunks[axis]) for x in items]) for axis in range(items[0].ndim)]
     for axis, length in enumerate(plans[0].padded_shape):
         count = max(x.numblocks[axis] for x in items)

@@ -22,7 +22,7 @@ _FEW_CHUNKS = 64
 
 
 class Layer:
-    """The tasks of one new array, which has the type of `like`."""
+    """The tasks of one new array, whose chunks have the type of those of `like`."""
 
     def __init__(self, label: str, like: Array, *identity: Any) -> None:
         self.name = f"{label}-{tokenize(like, *identity)}"
@@ -35,7 +35,10 @@ class Layer:
         return TaskRef(key)
 
     def finish(self, index: Shape, chunk: TaskRef) -> None:
-        """The last task takes the chunk's key; a chunk that is passed on is an alias."""
+        """Makes `chunk` the result's chunk at `index`.
+
+        A task of this layer is given that chunk's key. An input's chunk gets an alias.
+        """
         key: Any = self.name, *index
         task = self.tasks.pop(chunk.key, None)
         self.tasks[key] = (
@@ -52,7 +55,7 @@ class Layer:
     ) -> tuple[list[Box], List]:
         """The parts of a box, one from each chunk, and where each lies within the box.
 
-        A task of its own cuts each out, so that a far chunk never travels whole.
+        A separate task cuts out each part, so that no whole chunk is sent between workers.
         """
         places, found = [], []
         for index in grid.covering(box):
@@ -68,14 +71,17 @@ class Layer:
         return places, List(*found)
 
     def array(self, chunks: Sequence[Shape], example: Array | None = None) -> Array:
-        """`example` has the type and dtype of its chunks, where those are not as in `like`."""
+        """The layer as a Dask array.
+
+        `example` gives the type and dtype of its chunks, if those differ from `like`.
+        """
         inputs = [*self.inputs.values()]
         example = meta_of(inputs[0]) if example is None else example
         return from_tasks(self.name, self.tasks, inputs, tuple(chunks), example)
 
 
 def tidy(x: Array) -> Array:
-    """Without empty chunks, which Dask's own operations trip over."""
+    """Rechunks `x` to remove empty chunks, which Dask's own operations mishandle."""
     chunks = tuple(tuple(filter(None, sizes)) or (0,) for sizes in x.chunks)
     if 0 in x.shape and chunks != x.chunks:  # Dask declines to rechunk some empty arrays.
         return zeros(x, chunks)

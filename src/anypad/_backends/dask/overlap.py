@@ -1,6 +1,6 @@
 """`map_overlap` on Dask: one task for each chunk, and one for each neighbour that it reads.
 
-That second task cuts the pieces out where the neighbour lies, so a chunk never travels whole.
+The second kind cuts the pieces out of the neighbour, so no whole chunk is sent between workers.
 """
 
 import functools
@@ -24,7 +24,7 @@ from anypad._steps.boxes import Blocks, as_index, lengths
 from anypad._steps.halos import Halo, Piece, halos_of, with_halos
 from anypad._types import Array, Shape
 
-_TRIAL_CELLS = 4  # Along each axis, beside the halo.
+_TRIAL_CELLS = 4  # The size of the trial block along each axis, not counting its halo.
 
 
 def map_chunks(stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
@@ -58,7 +58,7 @@ def map_chunks(stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
 
 
 def _try_out(stencil: Stencil, x: Array) -> Array:
-    """The result for a made-up block, since a Dask array must know its dtype and its shape."""
+    """Calls the stencil on a made-up block, to learn the dtype and shape that Dask must know."""
 
     def call(most: int) -> Array:
         shape = [
@@ -87,16 +87,20 @@ def _try_out(stencil: Stencil, x: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Cut:
+    """The task that cuts one reader's pieces out of a neighbouring chunk."""
+
     pieces: dict[int, Piece]
 
     def __call__(self, chunk: Array) -> dict[int, Array]:
-        """Copies, so that a thin piece does not keep its chunk in memory."""
+        """Returns copies, so that a thin piece does not keep its chunk in memory."""
         kit = NUMPY.toolkit(chunk)
         return {n: cut(kit, chunk, piece).copy(order="K") for n, piece in self.pieces.items()}
 
 
 @dataclass(frozen=True)
 class _Block:
+    """The task that adds a chunk's halo, calls the stencil, and checks the result."""
+
     stencil: Stencil
     halo: Halo
     shape: Shape

@@ -1,4 +1,4 @@
-"""Every private name of Dask's that anypad uses, and all that its two kinds of array differ in.
+"""Every private name of Dask's that anypad uses, and where its two kinds of array differ.
 
 With `array.query-planning`, an array is an expression that Dask rewrites before it has a graph.
 """
@@ -22,19 +22,22 @@ def meta_of(x: Array) -> Array:
 
 
 def settled(x: Array) -> Array:
-    """The same array, whose name is that of its chunks' keys."""
+    """`x`, optimised if it is an expression, so that its name is the one in its chunks' keys."""
     return x.optimize() if _is_expression(x) else x
 
 
 def from_tasks(
     name: str, tasks: dict[Any, Any], inputs: Sequence[Array], chunks: Sequence[Shape], like: Array
 ) -> Array:
-    """An array of chunks such as `like`. Its tasks may refer to the chunks of settled inputs."""
+    """Builds a Dask array from tasks, with chunks of the type and dtype of `like`.
+
+    The tasks may refer to the chunks of `inputs`, which must be `settled`.
+    """
     meta = meta_from_array(like, len(chunks))
     if not _is_expression(inputs[0]):
         graph = HighLevelGraph.from_collections(name, tasks, inputs)
         return da.Array(graph, name, chunks, meta=meta)
-    # The inputs join as plain tasks, since rewriting them would change their keys.
+    # Embed the inputs as plain tasks, since optimising them again would change their keys.
     whole = {key: task for x in inputs for key, task in x.__dask_graph__().items()} | tasks
     return type(inputs[0])(_expression_class()(name, whole, meta, tuple(chunks)))
 

@@ -12,7 +12,7 @@ from anypad._types import Array, Shape
 
 
 def split_axis(x: Array, axis: int, inner: int) -> Array:
-    """The axis becomes two, of which the second has length `inner`. One of length 1 stays so."""
+    """Splits an axis in two, the second of length `inner`. A length of 1 becomes (1, 1)."""
     x, axis = tidy(x), x.ndim + axis
     if x.shape[axis] == 1:
         return _reshaped(x, resized(x.chunks, axis, (1,), (1,)))
@@ -23,7 +23,7 @@ def split_axis(x: Array, axis: int, inner: int) -> Array:
 
 
 def merge_axes(x: Array, axis: int) -> Array:
-    """`axis` joins the one before it."""
+    """Merges `axis` into the axis before it."""
     axis = x.ndim + axis - 1
     if x.numblocks[axis + 1] > 1:
         x = x.rechunk(resized(x.chunks, axis, (1,) * x.shape[axis]))
@@ -40,7 +40,7 @@ def _products(outer: Shape, inner: Shape) -> Shape:
 
 
 def _reshaped(x: Array, chunks: tuple[Shape, ...]) -> Array:
-    """Each chunk becomes the new one that comes at the same place in C order."""
+    """Reshapes chunk by chunk, pairing the old and the new chunks in C order."""
     layer = Layer("reshape", x, chunks)
     for old, new in zip(np.ndindex(x.numblocks), np.ndindex(*map(len, chunks)), strict=True):
         shape = tuple(sizes[i] for sizes, i in zip(chunks, new, strict=True))

@@ -35,7 +35,7 @@ _ADDENDS_PER_TASK = 4  # A wide border is added a few chunks at a time, so that 
 
 
 class _LazyToolkit(HostToolkit):
-    """Only slices and reductions, which both kinds of Dask array have."""
+    """A toolkit of only slices and reductions, which both kinds of Dask array support."""
 
     def __init__(self, x: Array) -> None:
         xp = SimpleNamespace(
@@ -48,8 +48,10 @@ class _LazyToolkit(HostToolkit):
 
 
 class OnDask(Functional):
+    """The portable engine for Dask: it builds a graph layer where `Functional` would compute."""
+
     def __init__(self, x: Array, usual: Sequence[int] = ()) -> None:
-        """`usual` has the length to cut new cells to; by default, that of the largest chunk."""
+        """`usual` is each axis's chunk length for new cells: by default, that of the largest."""
         super().__init__(_LazyToolkit(x))
         self.x, self.usual = x, usual or [max(sizes) for sizes in x.chunks]
 
@@ -78,12 +80,16 @@ class OnDask(Functional):
         return fill[(None,) * (self.x.ndim - fill.ndim)] if fill.ndim < self.x.ndim else fill
 
     def _chunks(self, beside: Array, shape: Shape, step: Step | None = None) -> list[Shape]:
-        """Those of `beside` where it has the same length, but new ones along a step's own axis."""
+        """The chunks of a new array of this shape.
+
+        They match those of `beside` on axes of the same length, except for the step's own axis.
+        """
         chunks, is_after = list(beside.chunks), step is None or step.is_after
         for axis, (length, usual) in enumerate(zip(shape, self.usual, strict=True)):
             if length != beside.shape[axis] or (step and axis == step.axis):
                 others = resized(tuple(chunks), axis, self.x.chunks[axis])
-                # What a short last chunk lacks is made apart, so that `join` can top it up.
+                # Give the cells that a short last chunk lacks a chunk of their own, so that `join`
+                # can merge the two.
                 is_next = step is not None and step.box[axis][0] == self.x.shape[axis]
                 room = usual - beside.chunks[axis][-1] if is_next and 2 * length > usual else 0
                 head = (room,) if 0 < room < min(length, usual) else ()
@@ -148,7 +154,11 @@ class OnDask(Functional):
     def join(
         self, before: list[Array], middle: list[Array], after: list[Array], axis: int
     ) -> Array:
-        """A border of up to half a chunk joins the edge chunk. Any tops up a short last one."""
+        """Concatenates borders and data, without leaving small chunks where it can be avoided.
+
+        A border of up to half a chunk is merged into the edge chunk. A wider one fills up a short
+        last chunk.
+        """
         everything = [*before, *middle, *after]
         parts = [part for part in everything if part.shape[axis]] or everything[:1]
         core = middle[0] if middle and middle[0].shape[axis] else None

@@ -44,7 +44,7 @@ def without_broadcast(box: Spans, held: Spans) -> Spans:
 
 
 def cut(chunk: Array, box: Box) -> Array:
-    """A copy, so that a thin slab does not keep its chunk in memory."""
+    """Copies a box out of a chunk. A view would keep the whole chunk in memory."""
     return chunk[as_index(box)].copy(order="K")
 
 
@@ -58,6 +58,7 @@ def summarise(chunk: Array, mode: Reduction, axis: int) -> Array:
 
 
 def cells(piece: Piece, dtype: np.dtype, given: Sequence[Any]) -> Array:
+    """Computes the part of a step that lies in one chunk, from the slabs of its sources."""
     y = np.empty(piece.step.shape, dtype)
     kit, boxes = NUMPY.toolkit(y), {}
     for (number, box, places), slabs in zip(piece.sources, given, strict=True):

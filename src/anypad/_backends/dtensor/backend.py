@@ -28,7 +28,7 @@ from anypad._types import Array
 
 class DTensorBackend(TorchBackend):
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
-        """Each rank holds the whole of a fill."""
+        """Converts a fill to a local tensor, since each rank holds the whole of it."""
         like = torch.empty((0,) * x.ndim, dtype=x.dtype, device=x.device)
         whole = fill.full_tensor() if is_dtensor(fill) else fill
         return TORCH.adopt_fill(whole, like, TorchToolkit(like))
@@ -71,7 +71,10 @@ class DTensorBackend(TorchBackend):
         return fill_halo
 
     def unpad(self, y: Array, plan: Plan) -> Array:
-        """Cropping a split axis moves the shards' bounds, so only the others can give a view."""
+        """Crops the border.
+
+        The result is a view unless a split axis is cropped, which moves the shards' bounds.
+        """
         cropped = [axis for axis in plan.axes if axis.borders]
         if any(map(Shards(y).is_split, [axis.number for axis in cropped])):
             return _pad(y, reversed_plan(plan, TorchToolkit(y)), {})
@@ -88,16 +91,17 @@ class DTensorBackend(TorchBackend):
         stencil = stencil.on(blocks)
         block = Exchange(shards, local, plan, fills, with_halos(blocks, plan)).pad(local, fills)
         result = call_on_block(lambda block: _plain(stencil(block)), block, shards)
-        del block  # Before a trimmed result is copied.
+        del block  # Free it before a trimmed result is copied.
         shape, own = plan.shape, lengths(blocks.box(shards.index))
         for axis, length in enumerate(result.shape):
             if stencil.is_free(axis):
                 shape, own = resized(shape, axis, length), resized(own, axis, length)
-        # An empty shard borrowed a cell.
+        # Drop the cell that an empty shard borrowed.
         return shards.whole(result[as_index(tuple((0, length) for length in own))], shape)
 
 
 def member_shards(x: Array) -> Shards:
+    """The shards of `x`. Raises if this rank is not in its mesh."""
     shards = Shards(x)
     if not shards.is_member:
         raise ValueError(
@@ -138,9 +142,10 @@ def adjoint(shards: Shards, box: Array, plan: Plan, factors: Fills, wanted: Want
 
 
 class TracedDTensorBackend(TorchBackend):
-    """A compiler cannot follow the messages. So a call breaks the graph, where that is allowed.
+    """DTensors under a compiler, which cannot trace the halo exchange.
 
-    Where it is not, the job is composed of the DTensor's own operations, which gather it.
+    A call causes a graph break where that is allowed. Where it is not, the job is composed of the
+    DTensor's own operations, which gather it.
     """
 
     def shortcut(self, x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | None:

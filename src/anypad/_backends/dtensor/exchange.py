@@ -1,8 +1,8 @@
 """Gives each rank its box of a DTensor's extension, and the transpose of that.
 
-All pieces for one neighbour travel as one message, point to point. Its tag is a checksum of the
-job. So a rank that has gone on to another job, or was given other arguments, is never taken for
-the one that is awaited: the wait ends in the process group's timeout, and not in a wrong halo.
+All pieces for one neighbour travel as one point-to-point message, whose tag is a checksum of the
+job. So a message from a rank that is on another job, or was given other arguments, never matches:
+the wait ends in the process group's timeout, and not in a wrong halo.
 """
 
 import functools
@@ -27,12 +27,15 @@ from anypad._types import Array, Box, Shape
 
 class _EagerToolkit(TorchToolkit):
     def is_static(self, size: int) -> bool:
-        """No tracer sees an exchange, and asking costs as much as a thin copy."""
+        """Always true: no tracer sees an exchange, and checking costs as much as a thin copy."""
         return True
 
 
 class Exchange:
-    """One rank's part in a job. It keeps no tensor, since the backward pass keeps it."""
+    """One rank's part in a halo exchange.
+
+    It holds no tensor, since the autograd graph keeps it alive.
+    """
 
     def __init__(
         self,
@@ -52,21 +55,24 @@ class Exchange:
         self.outgoing = self.halos.outgoing(shards.index)
 
     def pad(self, local: Array, fills: Fills) -> Array:
-        """This rank's box, in memory of its own."""
+        """Exchanges pieces, and returns this rank's box as a new tensor."""
         operands = self.shards.shared(*distinct_fills(fills))
         anchor, *pieces = linear(self._fetch, self._give_back, local)
         parts = portable.parts_of(self.kit, self.halo, pieces, operands, self._assemble)
         return self._assemble(parts, lengths(self.halo.box), _with_operands(anchor, operands))
 
     def fill_halo(self, local: Array, fills: Fills) -> None:
-        """For a rank whose box is its own block."""
+        """Exchanges pieces, and writes the border into `local`.
+
+        The rank's box must be its block.
+        """
         _, *pieces = self._fetch(local)
         operands = distinct_fills(fills)
         for box, cells in portable.shell_of(self.kit, self.halo, pieces, operands, self._assemble):
             local[as_index(box)] = cells
 
     def adjoint(self, box: Array, factors: Fills) -> Array:
-        """This rank's block of the sum of all ranks' boxes, each added to what it was made from."""
+        """The transpose of `pad`: this rank's block of the adjoint sum of all ranks' boxes."""
         operands = self.shards.shared(*distinct_fills(factors))
         boxes = Boxes(portable.boxes_of(self.halo), tuple(box.shape), self.shards.order)
         anchor, *parts = boxes.split(box)
@@ -88,7 +94,7 @@ class Exchange:
         return boxes.join(anchor, *[cells for _, cells in parts])
 
     def _fetch(self, local: Array) -> Sequence[Array]:
-        """An anchor, and the cells of each piece."""
+        """Sends and receives pieces. Returns an anchor, then the cells of each piece."""
         sent = {
             reader: [portable.cut(self.kit, local, piece) for piece in pieces]
             for reader, pieces in self.outgoing.items()
@@ -115,7 +121,7 @@ class Exchange:
         awaited: Mapping[Shape, Sequence[Piece]],
         what: str,
     ) -> dict[Shape, list[Array]]:
-        """Sends some cells to each of some blocks, and receives some pieces from others."""
+        """Sends the tensors in `sent` and receives the pieces in `awaited`, both keyed by block."""
         tag, operations, received = _tag(self.halos, like.dtype, what), [], {}
 
         def post(function: Any, index: Shape, shapes: Sequence[torch.Size]) -> list[Array]:
@@ -140,6 +146,7 @@ class Exchange:
 
 @functools.lru_cache(maxsize=256)
 def _tag(halos: Halos, dtype: torch.dtype, what: str) -> int:
+    """The tag of an exchange's messages: a checksum of the job, equal on all ranks."""
     modes = [border.mode.name for border in halos.plan.borders]
     pieces = [halos.halo(index).pieces for index in halos.blocks.indices()]
     boxes = [[(piece.offset, piece.box) for piece in each] for each in pieces]
@@ -147,7 +154,10 @@ def _tag(halos: Halos, dtype: torch.dtype, what: str) -> int:
 
 
 def _with_operands(anchor: Array, operands: Sequence[Any]) -> Array:
-    """A rank that reads none of a fill still takes part in the sum of its gradient."""
+    """Makes the anchor depend on each operand that needs a gradient.
+
+    So a rank that reads none of a fill still joins the all-reduce of its gradient.
+    """
     for operand in filter(needs_gradient, operands):
         anchor = anchor + operand.reshape(-1)[:0]
     return anchor

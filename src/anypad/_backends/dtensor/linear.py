@@ -1,7 +1,8 @@
 """Linear maps between local tensors, with their transposes as their gradients.
 
-A backward pass sends messages, so every rank must reach each of ours, even one that uses none of
-its result. An *anchor* sees to that: an empty tensor, which ties a result to such a map.
+Their backward passes send messages, so every rank must run each one, even a rank that uses none of
+the map's result. An *anchor* ensures that. It is an empty tensor that links a result to the map in
+the autograd graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +31,7 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(forward: Map, transpose: Map, *tensors: Array) -> Sequence[Array]:
-    """`forward` of the tensors. It has gradients of any order."""
+    """Applies `forward` as an autograd node whose backward pass is `transpose`, to any order."""
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return forward(*tensors)
     return _Linear.apply(forward, transpose, *tensors)  # type: ignore[no-any-return,no-untyped-call]
@@ -41,7 +42,7 @@ def empty(like: Array, shape: Shape, order: Shape) -> Array:
 
 
 def add_up(parts: Sequence[Part], whole: Array) -> Array:
-    """Writes the sum of some parts into a new tensor."""
+    """Overwrites `whole` with the sum of the parts, each in its box, and returns it."""
     first = [cells for box, cells in parts[:1] if lengths(box) == whole.shape]
     whole = whole.copy_(first[0]) if first else whole.zero_()
     for box, cells in parts[len(first) :]:
@@ -51,12 +52,15 @@ def add_up(parts: Sequence[Part], whole: Array) -> Array:
 
 @dataclass(frozen=True)
 class Boxes:
-    """Some boxes of a tensor. PyTorch's gradient of each slice would be a whole tensor."""
+    """Splits a tensor into boxes, or joins them, as one autograd node.
+
+    With PyTorch's own slicing, the gradient of each box would be a whole tensor.
+    """
 
     boxes: Sequence[Box]
     shape: Shape
     order: Shape
-    are_addends: bool = False  # If not, they cover each cell once.
+    are_addends: bool = False  # True if the boxes are summed. Otherwise they cover each cell once.
 
     def split(self, whole: Array) -> Sequence[Array]:
         """An anchor, and a view of each box."""

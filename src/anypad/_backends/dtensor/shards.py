@@ -15,7 +15,8 @@ from anypad._layout import dense_strides, stride_order
 from anypad._steps.boxes import Blocks, lengths
 from anypad._types import Array, Shape
 
-_RANKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # A mesh is slow to list its own.
+# Each mesh's ranks, cached because a mesh is slow to list them.
+_RANKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def is_dtensor(x: Any) -> bool:
@@ -23,7 +24,10 @@ def is_dtensor(x: Any) -> bool:
 
 
 class Shards:
-    """Any placement but a plain `Shard`, such as a sum that is still to be made, is replicated."""
+    """How a DTensor is split over its mesh, and this rank's place in it.
+
+    Any placement but a plain `Shard`, such as `Partial`, is redistributed to `Replicate`.
+    """
 
     def __init__(self, x: Array) -> None:
         from torch.distributed.tensor import Replicate, Shard  # Slow, and not in every build.
@@ -51,11 +55,14 @@ class Shards:
         return bool(self._dimensions[axis])
 
     def blocks(self, shape: Shape) -> Blocks:
-        """Those of any tensor with these placements."""
+        """The blocks of a tensor that has this shape and these placements."""
         return Blocks.of([*map(_chunks, shape, self._counts)])
 
     def rank_of(self, index: Shape) -> int:
-        """The global rank that holds a block. Of several replicas, it is the one beside ours."""
+        """The global rank that holds a block.
+
+        Among replicas, it picks the one with this rank's coordinates on the other mesh dimensions.
+        """
         coordinate = [*self._coordinate]
         for place, dimensions in zip(index, self._dimensions, strict=True):
             for dimension in reversed(dimensions):
@@ -77,7 +84,7 @@ class Shards:
         return local
 
     def whole(self, local: Array, shape: Shape) -> Array:
-        """The DTensor of some shape of which this rank holds `local`."""
+        """The DTensor of the given shape whose shard on this rank is `local`."""
         from torch.distributed.tensor import DTensor
 
         assert not self.is_member or local.shape == lengths(self.blocks(shape).box(self.index))
@@ -89,7 +96,7 @@ class Shards:
         )
 
     def shared(self, *operands: Any) -> list[Any]:
-        """Weights or fills that all ranks use, as local tensors whose gradients are the whole."""
+        """Weights or fills that all ranks use, as local tensors with all-reduced gradients."""
         found = [each.full_tensor() if is_dtensor(each) else each for each in operands]
         places = [i for i, each in enumerate(found) if each is not None and needs_gradient(each)]
         if places and any(self._dimensions):
@@ -99,11 +106,11 @@ class Shards:
         return found
 
     def sum(self, local: Array) -> Array:
-        """The sum over all blocks. It is the transpose of `shared`."""
+        """All-reduces a tensor over the blocks. It is the transpose of `shared`."""
         return linear(self._sums, _same, local)[0]
 
     def _sums(self, *tensors: Array) -> Sequence[Array]:
-        """They travel together, since a small message costs as much as a few."""
+        """All-reduces several tensors as one, since small messages have a fixed cost."""
         total = torch.cat([tensor.reshape(-1) for tensor in tensors])
         for dimension in sorted(each for axis in self._dimensions for each in axis):
             dist.all_reduce(total, group=self.mesh.get_group(dimension))
@@ -117,7 +124,10 @@ def _same(*tensors: Array) -> Sequence[Array]:
 
 @functools.lru_cache(maxsize=256)
 def _chunks(size: int, counts: Shape) -> Shape:
-    """As `torch.chunk` cuts an axis, once for each count. The last chunks may be short or empty."""
+    """The lengths that `torch.chunk` gives, when applied once for each count in turn.
+
+    The last chunks may be short or empty.
+    """
     if not counts:
         return (size,)
     most = math.ceil(size / counts[0])

@@ -1,8 +1,8 @@
-"""Makes the gradients whole of the tensors that `map_overlap`'s function closes over.
+"""All-reduces the gradients of the tensors that `map_overlap`'s function closes over.
 
-Each rank finds only its own block's share of such a weight's gradient. The function does not say
-which weights it uses, but its autograd graph does: they are where the graph leads to a leaf, or
-to a node that was made before the call. Hooks sum those gradients over the blocks.
+Each rank computes only its own block's share of such a weight's gradient. The function does not say
+which weights it uses, but its autograd graph does: they are where the graph reaches a leaf, or a
+node that was made before the call. Hooks sum those gradients over the blocks.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -16,8 +16,10 @@ _MARK = "anypad sums gradients here"
 
 
 def call_on_block(function: Callable[[Array], Array], block: Array, shards: Shards) -> Array:
+    """Calls the function on a block, and hooks the gradient of each weight that it used."""
     own, start = block.grad_fn, private.next_node_number()
-    result = function(block)[...]  # A node of this call's, even if it returns a weight.
+    # Indexing adds a new autograd node, even if the function returns a weight itself.
+    result = function(block)[...]
 
     def is_inside(node: Any) -> bool:
         is_new = not hasattr(node, "variable") and private.node_number(node) >= start
@@ -41,6 +43,7 @@ def _sources(node: Any) -> list[Any]:
 
 
 def _reached(roots: Iterable[Any], may_enter: Callable[[Any], bool]) -> set[Any]:
+    """The autograd nodes that can be reached from `roots` through nodes that `may_enter`."""
     pending, found = [*roots], set()
     while pending:
         node = pending.pop()
@@ -51,14 +54,17 @@ def _reached(roots: Iterable[Any], may_enter: Callable[[Any], bool]) -> set[Any]
 
 
 def _differs_by_rank(node: Any) -> bool:
-    """True for a tensor that was made from a shard, or whose gradient PyTorch will sum."""
+    """True for the node of a tensor made from a shard, or whose gradient PyTorch will sum."""
     local = _reached([node], lambda each: private.is_shard_node(each) is None)
     ends = [node, *[source for each in local for source in _sources(each) if source is not None]]
     return any(map(private.is_shard_node, ends))
 
 
 def _sum_gradients(node: Any, weights: set[Any], shards: Shards) -> None:
-    """The hook must not refer to its node, which would then never be freed."""
+    """Hooks an autograd node to all-reduce the gradients that it passes to weights.
+
+    The hook must not refer to its node, which would then never be freed.
+    """
     sources = _sources(node)
     if weights.isdisjoint(sources):
         return

@@ -30,7 +30,7 @@ class JaxBackend(Backend):
         return (("jax", x.dtype), x.shape, ()) if is_static else None
 
     def device(self, x: Array) -> Any:
-        """A tracer has none, and a compiled program runs where its operands are."""
+        """Always None: a tracer has no device, and a program runs where its operands are."""
         return None
 
     def toolkit(self, x: Array) -> Toolkit:
@@ -49,14 +49,19 @@ class JaxBackend(Backend):
         return np.asarray(fill)
 
     def from_host(self, values: np.ndarray, kit: Toolkit) -> Array:
-        """It stays with NumPy: under jit a JAX array is a tracer, which no cached call may keep."""
+        """Keeps the values in NumPy.
+
+        Under jit a JAX array is a tracer, which no cached call may keep.
+        """
         return values.astype(kit.dtype)
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         if out is not None:
             raise self.immutable("out=", x)
         if fills and toolkit_of(x).info.kind == "other":
-            raise TypeError(f"{x.dtype} has no constants. Use a mode that copies, such as 'edge'")
+            raise TypeError(
+                f"{x.dtype} has no constants to fill with. Use a mode that copies, such as 'edge'"
+            )
         operands = _as_arrays(fills, x)
         pad = _prepare(plan, operands)
         inside = _axes_to_cut_first(plan, operands)
@@ -107,7 +112,7 @@ def _as_arrays(fills: Fills, x: Array) -> Fills:
 
 
 def _job(plan: Plan, fills: Fills) -> tuple[Job, tuple[Array, ...]]:
-    """Sides with equal fills share an operand, so that one copy can write them all."""
+    """The job and its operands. Equal fills share an operand, so that one copy writes them all."""
     names = {
         key: (fill.shape, fill.tobytes()) if isinstance(fill, np.ndarray) else id(fill)
         for key, fill in fills.items()
@@ -124,7 +129,11 @@ def _prepare(plan: Plan, fills: Fills) -> Callable[[Array], Array]:
 
 
 def _axes_to_cut_first(plan: Plan, fills: Fills) -> list[Axis]:
-    """Each plan is compiled, but a slice's start is an operand. So windows can share programs."""
+    """The axes that only crop, and are worth cutting out with `dynamic_slice` before the pad.
+
+    Each new plan is compiled, but a slice's start is an operand. So windows at different offsets
+    can share a program.
+    """
     if any(axis.is_symbolic for axis in plan.axes) or any(f.size > 1 for f in fills.values()):
         return []
     crossed = [number for border in plan.borders for number in border.mode.other_axes]
@@ -151,9 +160,10 @@ def _affine(job: Job, x: Array, operands: tuple[Array, ...]) -> Array:
 
 
 def _affine_jvp(job: Job, primals: Any, tangents: Any) -> Any:
-    """Written as the adjoint's transpose, so that its own transpose is the adjoint again.
+    """The JVP of an affine pad, written as the transpose of our adjoint.
 
-    That adds each border to the edge alone, where JAX's own would add whole arrays.
+    So reverse mode, which transposes it, runs our adjoint. That adds each border to the edge alone,
+    where JAX's own gradient would add whole arrays.
     """
     if not all(isinstance(tangent, SymbolicZero) for tangent in tangents[1]):
         real = jax.tree.map(_instantiated, primals, tangents)

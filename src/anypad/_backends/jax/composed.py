@@ -17,7 +17,10 @@ from anypad._types import Array
 
 @dataclass(frozen=True)
 class Job:
-    """All that a program is compiled for. Fills are operands, so other fills need no other."""
+    """The static argument of a compiled pad.
+
+    Fills are operands, so new values need no recompilation.
+    """
 
     plan: Plan
     places: tuple[tuple[Key, int], ...] = ()  # Each fill's key, and which operand it is.
@@ -31,7 +34,8 @@ def pad(job: Job, x: Array, *operands: Array) -> Array:
     if not (fills and plan.only_fills and all(fill.size == 1 for fill in operands)):
         return _joined(job, x, *operands)
     if len(operands) == 1 and (not plan.crops or any(jax.typeof(x).sharding.spec)):
-        # One operation fuses best, and explicit sharding must divide every shape on the way.
+        # A single `lax.pad` fuses best. Also, explicit sharding must divide every intermediate
+        # shape.
         widths = [(axis.before, axis.after, 0) for axis in plan.axes]
         return jax.lax.pad(x, jnp.reshape(operands[0], ()), widths)
     data = Held(x, input_of(plan).box)
@@ -51,7 +55,7 @@ def _joined(job: Job, x: Array, *operands: Array) -> Array:
 
 
 def differentiable_pad(job: Job, x: Array, *operands: Array) -> Array:
-    """Half precision is widened, so that its sums are rounded once.
+    """A pad for JAX to differentiate. Half precision is widened, so that sums are rounded once.
 
     It avoids `lax.pad`, which finds a fill's gradient as the difference of two large sums.
     """

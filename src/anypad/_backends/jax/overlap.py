@@ -1,8 +1,8 @@
 """`map_overlap` on a sharded JAX array: `ppermute` moves the pieces, within `shard_map`.
 
-All devices run one program, though those at an edge have other work than the rest. So each looks
-up its branch of a `switch`. The messages go in *rounds*: all that have one size and travel the
-same way round the mesh are one permutation. JAX transposes the whole of it for the gradient.
+All devices run one program, but those at an edge have different work from the rest. So each picks
+its own branch of a `switch`. The messages go in *rounds*: all that have the same size and the same
+offset round the mesh form one permutation. JAX transposes all this for the gradient.
 """
 
 import functools
@@ -31,18 +31,20 @@ from anypad._types import Array, Shape
 
 @dataclass(frozen=True)
 class Shards:
+    """How a JAX array is split over a mesh."""
+
     mesh: Any
     spec: PartitionSpec
     manual: frozenset[Hashable]  # The mesh axes that `shard_map` takes over.
 
     def names(self, axis: int) -> tuple[Hashable, ...]:
-        """The mesh axes that split one of the array's, outermost first."""
+        """The mesh axes that split one axis of the array, outermost first."""
         entry = self.spec[axis] if axis < len(self.spec) else None
         return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
     @property
     def splitting(self) -> tuple[Hashable, ...]:
-        """In the mesh's order, by which `ppermute` numbers the devices."""
+        """The mesh axes that split the array, in the mesh's order, as `ppermute` counts devices."""
         used = [name for axis in range(len(self.spec)) for name in self.names(axis)]
         return tuple(name for name in self.mesh.axis_names if name in used)
 
@@ -54,7 +56,7 @@ class Shards:
         return Blocks.of([(size // n,) * n for size, n in zip(shape, counts, strict=True)])
 
     def indices(self, rank: int) -> list[Shape]:
-        """The block of each device."""
+        """The index of each device's block, for an array of `rank` axes."""
 
         def place(at: dict[Hashable, int], names: Sequence[Hashable]) -> int:
             return sum(at[name] * self.count(names[i + 1 :]) for i, name in enumerate(names))
@@ -70,7 +72,7 @@ class Shards:
 
 
 def shards_of(x: Array) -> Shards | None:
-    """None if it is in one piece, or if the compiler has yet to choose how it is split."""
+    """How `x` is sharded. None if it is not, or if the compiler has yet to choose how."""
     known = private.concrete_value(x)
     sharding = jax.typeof(x).sharding if known is None else known.sharding
     if not isinstance(sharding, NamedSharding) or 0 in x.shape:
@@ -88,7 +90,7 @@ def map_shards(stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
     wanted, info = with_halos(blocks, plan), toolkit_of(x).info
     halos = halos_of(plan, fills, blocks, wanted, info, is_tracked=is_tracked)
     operands = [np.asarray(f, x.dtype) if is_number(f) else f for f in distinct_fills(fills)]
-    # Two stages, so that ours is compiled once, whatever function follows it.
+    # The halo exchange is a separate stage, so that it is compiled once, whatever function follows.
     return shards.map(stencil.on(blocks), _padded_blocks(shards, halos, x, *operands))
 
 
@@ -109,7 +111,7 @@ def _padded_block(shards: Shards, halos: Halos, block: Array, *operands: Array) 
     operands = tuple(_varying(fill, names) for fill in operands)
 
     def branch(cases: Sequence[Any], make: Callable[[Any], Array]) -> Array:
-        """`make` of this device's case."""
+        """Calls `make` on this device's entry of `cases`, through a `switch` if they differ."""
         distinct = [*dict.fromkeys(cases)]
         if len(distinct) == 1:
             return make(distinct[0])
@@ -129,7 +131,7 @@ def _padded_block(shards: Shards, halos: Halos, block: Array, *operands: Array) 
             rounds.setdefault(round_of(pieces), {})[sender] = indices.index(reader), (*pieces,)
     received = {}
     for key, sent in rounds.items():
-        idle = next(iter(sent.values()))  # What a device packs that sends nothing.
+        idle = next(iter(sent.values()))  # A dummy message, for devices that send nothing.
         message = branch([sent.get(sender, idle)[1] for sender in range(len(indices))], pack)
         pairs = [(sender, reader) for sender, (reader, _) in sent.items()]
         received[key] = jax.lax.ppermute(message, names, pairs)
@@ -159,7 +161,10 @@ def _unpacked(message: Array, pieces: Sequence[Piece]) -> list[Array]:
 
 
 def _assemble(parts: Sequence[Part], shape: Shape) -> Array:
-    """The largest part is padded, and XLA writes the others into that array in place."""
+    """Builds an array from parts.
+
+    The largest is padded, and XLA writes the others into the result in place.
+    """
     (box, whole), *others = sorted(parts, key=lambda part: -part[1].size)
     widths = [(start, size - stop, 0) for (start, stop), size in zip(box, shape, strict=True)]
     whole = jax.lax.pad(whole, jnp.zeros((), whole.dtype), widths)

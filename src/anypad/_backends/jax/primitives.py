@@ -23,7 +23,7 @@ from anypad._backends.jax.toolkit import toolkit_of
 from anypad._engines.native.whole import dense_program
 from anypad._types import Array
 
-# Compiled programs may be stored, so the name changes whenever the format of ours does.
+# Compiled programs may be stored, so change this name whenever the native program format changes.
 _TARGET = "anypad_program_1"
 # XLA fuses a smaller job into what follows it, which saves more than our kernels do.
 MIN_CELLS = 1 << 15
@@ -32,7 +32,10 @@ _PAD, _ADJOINT = Primitive("anypad_pad"), Primitive("anypad_pad_adjoint")
 
 
 def pad(job: Job, x: Array, *operands: Array) -> Array:
-    """It is linear in all its arrays, but can be differentiated only if it has no fills."""
+    """Pads, through the primitive where the native engine might run.
+
+    The primitive is linear in all its arrays, but can be differentiated only if it has no fills.
+    """
     if not _may_be_native(job, x, operands):
         return composed.pad(job, x, *operands)
     return _PAD.bind(x, *map(toolkit_of(x).as_array, operands), job=job)
@@ -49,10 +52,10 @@ def _may_be_native(job: Job, x: Array, operands: Sequence[Array]) -> bool:
     return (
         _settings.engine != "portable"
         and jax.default_backend() == "cpu"
-        and job.plan.has_real_weights  # Only then is each the other's transpose.
+        and job.plan.has_real_weights  # Only then are the pad and the adjoint transposes.
         and not (job.plan.only_fills and len(operands) <= 1)  # XLA's own pad is as fast.
         and not any(axis.is_symbolic for axis in job.plan.axes)
-        and toolkit_of(x).info.bits not in range(1, 8)  # XLA packs these.
+        and toolkit_of(x).info.bits not in range(1, 8)  # XLA packs types of less than a byte.
         and toolkit_of(x).info.kind != "other"
         and not any(any(jax.typeof(array).sharding.spec) for array in (x, *operands))
         and all(private.varying_axes(jax.typeof(f)) <= private.varying_axes(kind) for f in operands)
@@ -62,7 +65,7 @@ def _may_be_native(job: Job, x: Array, operands: Sequence[Array]) -> bool:
 
 @functools.cache
 def _has_target() -> bool:
-    """False if XLA no longer supports the version of its interface that the handler has."""
+    """Registers the native handler. False if XLA no longer supports its interface version."""
     try:
         jax.ffi.register_ffi_target(_TARGET, _native.xla_handler(), platform="cpu")
     except jax.errors.JaxRuntimeError:
@@ -71,6 +74,7 @@ def _has_target() -> bool:
 
 
 def _define(primitive: Primitive, portable: Callable[..., Array], *, is_adjoint: bool) -> None:
+    """Registers a primitive's rules: evaluation, shapes, lowering, batching and gradients."""
     own, transpose = (adjoint, pad) if is_adjoint else (pad, adjoint)
 
     def describe(x: Any, *operands: Any, job: Job) -> Any:
@@ -90,7 +94,8 @@ def _define(primitive: Primitive, portable: Callable[..., Array], *, is_adjoint:
         program = None
         if math.prod(job.plan.padded_shape) >= MIN_CELLS and private.runs_whole_on_cpu(context):
             kit, size = toolkit_of(x), x.dtype.itemsize
-            # Fills are told apart by identity, and JAX has one object for equal types.
+            # Fills are told apart by identity, but JAX shares one abstract value among equal types.
+            # So make a stand-in for each.
             fills = [SimpleNamespace(shape=operand.shape) for operand in operands]
             action, given = ("pad_adjoint", {}) if is_adjoint else ("pad", job.fills(fills))
             program = dense_program(action, job.plan, given, fills, kit, size)

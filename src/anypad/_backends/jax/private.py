@@ -1,4 +1,4 @@
-"""All that anypad reads of JAX's that is not documented. Any release may drop some of it."""
+"""Every undocumented part of JAX that anypad reads. Any release may drop some of it."""
 
 from typing import Any
 

@@ -9,7 +9,7 @@ from anypad._types import Array
 
 class _JaxToolkit(Toolkit):
     def join(self, parts: list[Array], axis: int) -> Array:
-        """Where sharding is part of the type, new cells must be given that of the data."""
+        """Concatenates, first giving new cells the data's sharding where that is in the type."""
         shardings = [jax.typeof(part).sharding for part in parts]
         wanted = max(shardings, key=lambda sharding: sum(map(bool, sharding.spec)))
         if any(wanted.spec):
@@ -37,7 +37,7 @@ class _JaxToolkit(Toolkit):
         return jnp.arange(stop - start) + start
 
     def sum(self, array: Array, axis: int) -> Array:
-        """XLA sums in a tree, which stays accurate at any length."""
+        """A plain sum suffices: XLA sums in a tree, which stays accurate at any length."""
         return self.cast(jnp.sum(array, axis, keepdims=True), array.dtype)
 
     def add_at(self, array: Array, axis: int, start: int, addend: Array) -> Array:

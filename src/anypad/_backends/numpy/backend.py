@@ -25,7 +25,7 @@ def _as_bytes(x: np.ndarray) -> np.ndarray:
 
 
 _NUMBERS = BufferExport(np.asarray, array_team)
-_BYTES = _NUMBERS._replace(export=_as_bytes)  # The buffer protocol has no word for dates.
+_BYTES = _NUMBERS._replace(export=_as_bytes)  # The buffer protocol has no format for dates.
 
 
 @functools.lru_cache(64)
@@ -35,7 +35,8 @@ def numpy_toolkit(dtype: np.dtype, rank: int) -> Toolkit:
 
 class NumpyBackend(MutableBackend):
     def signature(self, x: Array) -> Hashable | None:
-        # A cached call would keep one fill object for all those that equal it.
+        # Object arrays are not cached: a cached call would reuse one fill object for all equal
+        # ones.
         dtype = x.dtype
         return None if dtype.hasobject else (dtype, x.shape, x.strides)
 
@@ -61,7 +62,7 @@ class NumpyBackend(MutableBackend):
     def check_out(self, x: Array, plan: Plan, out: Array) -> None:
         if has_own_arithmetic(out):
             raise TypeError(
-                f"out is a {type_name(out)}, but x is a plain array. Give a view of out"
+                f"out is a {type_name(out)}, but x is a plain array. Give numpy.asarray(out)"
             )
         super().check_out(x, plan, out)
 

@@ -19,7 +19,7 @@ def describe_dtype(dtype: np.dtype) -> DType:
 
 
 def read_other(fill: Any, dtype: np.dtype) -> np.ndarray:
-    """A fill for a dtype that is not a number. Converting it may lose nothing."""
+    """Converts a fill to a dtype that is not numeric. Raises if that would change its value."""
     if isinstance(fill, np.ndarray) and fill.dtype == dtype:
         return fill.copy()
     if dtype.kind == "O" and not isinstance(fill, (list, np.ndarray)):
@@ -39,6 +39,7 @@ def read_other(fill: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def _is_kept(fill: Any, converted: np.ndarray) -> bool:
+    """True if converting `fill` to `converted` lost nothing."""
     dtype = converted.dtype
     if dtype.names:
         # Fields of objects hold the values as they were given.

@@ -19,7 +19,10 @@ from anypad._types import Array
 
 
 class MaskedBackend(NumpyBackend):
-    """The data may be a subclass with more to carry, so it goes to that backend."""
+    """Pads the data and the mask separately.
+
+    The data goes to the backend for subclasses, since it may carry more, such as a unit.
+    """
 
     def signature(self, x: Array) -> Hashable | None:
         return None
@@ -34,7 +37,8 @@ class MaskedBackend(NumpyBackend):
         pad = SUBCLASS.prepare_pad(getdata(x), plan, fills, None if out is None else getdata(out))
 
         def pad_masked(x: Array, out: Array | None) -> Array:
-            is_plain = x.mask is np.ma.nomask and plan.crops  # A whole mask may dwarf the result.
+            # Do not build a full mask for a crop: it may be far larger than the result.
+            is_plain = x.mask is np.ma.nomask and plan.crops
             mask = np.broadcast_to(x.mask, x.shape) if is_plain else np.ma.getmaskarray(x)
             mask = NUMPY.prepare_pad(mask, plan, zero_fills(plan), None)(mask, None)
             if out is None:
@@ -60,7 +64,7 @@ class MaskedBackend(NumpyBackend):
         return fill_halo
 
     def _check_both_writable(self, y: Array, what: str) -> None:
-        """Before either is written, so that a refusal changes nothing."""
+        """Checks the data and the mask before either is written, so an error changes nothing."""
         self.start_writing(getdata(y), what)
         if y.mask is not np.ma.nomask:
             self.start_writing(y.mask, f"the mask of {what}")
@@ -91,18 +95,19 @@ class MaskedBackend(NumpyBackend):
 def _masked_like(x: Array, data: Array, mask: Array) -> Array:
     result = np.ma.MaskedArray(data, mask, fill_value=x.fill_value, hard_mask=x.hardmask)
     if type(x) is not np.ma.MaskedArray and x is not np.ma.masked:
-        warnings.warn(f"the result is a MaskedArray, and no {type_name(x)}", stacklevel=2)
+        warnings.warn(f"the result is a MaskedArray, and not a {type_name(x)}", stacklevel=2)
     return result
 
 
 def _mask_of(y: Array) -> Array:
-    """A mask that can be written, even where it is hard or was never made."""
+    """The mask of `y` as an array that can be written, even if it is hard or was `nomask`."""
     if y.mask is np.ma.nomask:
         y.mask = False
     return y.mask
 
 
 def check_copies(plan: Plan) -> None:
+    """Raises unless every mode only copies, since computed cells have no mask."""
     for border in plan.borders:
         if not border.mode.only_copies:
             work, remedy = border.mode.arithmetic

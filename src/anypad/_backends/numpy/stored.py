@@ -20,7 +20,7 @@ def is_stored(x: Any) -> bool:
 
 
 class Stored:
-    """Each slice of it is one read from the store."""
+    """Wraps an array in a store. Each slice is one read, and its result is checked."""
 
     def __init__(self, store: Any) -> None:
         self.store, self.shape = store, tuple(map(int, store.shape))
@@ -67,7 +67,9 @@ class StoredBackend(NumpyBackend):
         if out is None:
             out = np.empty(plan.padded_shape, x.dtype)
         elif not NUMPY.is_own(out, like):
-            raise TypeError(f"out is a {type_name(out)}, but a stored array is read into NumPy's")
+            raise TypeError(
+                f"out is a {type_name(out)}, but a stored array needs a NumPy array as out"
+            )
         NUMPY.check_out(like, plan, out)
         NUMPY.check_distinct_cells(out, "out")
         NUMPY.start_writing(out, "out")

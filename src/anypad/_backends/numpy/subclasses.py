@@ -1,8 +1,9 @@
 """Subclasses of ndarray: their data is padded as a plain array, then wrapped again.
 
 A subclass may carry more than its numbers, such as a unit, and only it knows what that means. So
-it is asked: `__array_wrap__` gives a result what the input carries, and assignment converts
-another array to its terms, or refuses to. What neither can carry is refused, or named in a warning.
+the work is left to it: `__array_wrap__` copies those attributes to a result, and assignment
+converts another array, as to its unit, or raises. What neither can keep causes an error or a
+warning.
 """
 
 import warnings
@@ -55,7 +56,7 @@ class SubclassBackend(NumpyBackend):
                 one = _wrapped(x, np.ones((1,) * x.ndim, x.dtype))
                 if not has_own_arithmetic(x) or _in_terms_of(out, one, "x") != 1:
                     raise ValueError(
-                        f"out is a {type_name(out)} whose numbers do not mean what those of x do, "
+                        f"out is a {type_name(out)} whose numbers differ in meaning from x's, "
                         "as with other units. Convert x first"
                     )
             elif has_own_arithmetic(x):
@@ -88,6 +89,7 @@ class SubclassBackend(NumpyBackend):
 
 
 def _carried(x: Array) -> dict[str, Any]:
+    """The attributes that a subclass carries besides its numbers."""
     return {} if type(x) in _CARRY_NOTHING else getattr(x, "__dict__", {})
 
 
@@ -119,7 +121,9 @@ def _in_terms_of(x: Array, other: Array, what: str) -> np.ndarray:
     try:
         x.__array_wrap__(cells, None, False)[...] = other
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{what} does not go with this {type_name(x)}: {error}") from error
+        raise ValueError(
+            f"{what} cannot be converted to match this {type_name(x)}: {error}"
+        ) from error
     return cells
 
 

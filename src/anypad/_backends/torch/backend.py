@@ -34,12 +34,16 @@ from anypad._types import Array, Shape
 
 # Below this, PyTorch's constant pad is quicker, since its gradient does not pass through Python.
 _MAX_OWN_BYTES = 3 << 19
-# The audit sets this, to see each pad whole. It gets x, the plan, the fills and the call to make.
+# The audit sets this, to see each pad as one operation. The observer is called with x, the plan,
+# the fills, and a function that does the pad.
 PADDING_OBSERVER: ContextVar[Callable[..., Array] | None] = ContextVar("observer", default=None)
 
 
 class _Affine(torch.autograd.Function):
-    """An affine map and its transpose. The transpose is one too, so any order of gradient works."""
+    """The autograd node of an affine map.
+
+    Its backward pass is such a node too, so gradients of any order work.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Array, call: Call, transpose: Callable[[Array], Array]) -> Array:
@@ -52,7 +56,10 @@ class _Affine(torch.autograd.Function):
 
 
 class _Stack(torch.autograd.Function):
-    """Items that each fill a slot of a batch. `transpose` takes a slot's index and gradient."""
+    """The autograd node that stacks items into a batch.
+
+    `transpose` takes a slot's index and gradient, and returns the item's gradient.
+    """
 
     @staticmethod
     def forward(
@@ -97,7 +104,8 @@ class TorchBackend(Backend):
         self, x: Layout, dtype: DType, plan: Plan, fills: Fills
     ) -> tuple[Callable[[Array, Sequence[int], bytes], Array], Sequence[int]] | None:
         widths = builtin.constant_widths(plan, [*fills.values()])
-        # With nothing to fill it clones, which may give an axis of length 1 another stride.
+        # With nothing to fill, PyTorch's pad clones, which may change the stride of an axis of
+        # length 1.
         if not (widths and any(width > 0 for width in widths) and builtin.keeps_order(*x)):
             return None
         is_float = dtype.kind == "float" and dtype.bits >= 16
@@ -208,7 +216,7 @@ class TorchBackend(Backend):
         return slots.traced_mask(TorchToolkit(items[0]), named)
 
     def reprepared(self, prepare: Callable[[Array], Call]) -> Callable[[Array], Array]:
-        """A call for tensors not seen yet, prepared again whenever their signature changes."""
+        """A function that prepares its call on first use, and again when the signature changes."""
         latest: tuple[Hashable, Call] | None = None
 
         def call(x: Array) -> Array:
@@ -244,7 +252,10 @@ class TorchBackend(Backend):
 
 
 def _traced_fill(fill: Any, kit: Toolkit) -> Array:
-    """Host data as a tensor, in steps that Dynamo can follow. An array is checked by dtype only."""
+    """Converts host data to a tensor, in operations that Dynamo can trace.
+
+    Of an array, only the dtype is checked.
+    """
     if isinstance(fill, (list, tuple)) and fill:
         return torch.stack([_traced_fill(item, kit) for item in fill])
     if not is_number(fill):
@@ -254,7 +265,11 @@ def _traced_fill(fill: Any, kit: Toolkit) -> Array:
 
 
 def _is_eager(items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> bool:
-    """False if PyTorch must see the operations: it traces them, or no adjoint is the gradient."""
+    """True if our engines may run the job out of PyTorch's sight.
+
+    They may not if PyTorch is tracing, or if a gradient is needed that the adjoint does not give:
+    that of a fill, or of a mode that is not linear.
+    """
     arrays = [fill for each in fills for fill in each.values() if not is_number(fill)]
     return (
         is_plain(*items, *arrays)
@@ -274,9 +289,10 @@ def _prefers_own_gradient(x: Array, plan: Plan) -> bool:
 
 
 def _must_hide_weights(x: Array, plan: Plan, fills: Fills) -> bool:
-    """True under a dispatch mode, where autograd would save weights that an eager call does not.
+    """True if a composed pad must be one autograd node, so that it saves no weights.
 
-    A checkpoint fails if its two runs save different tensors, and a mode may watch only one.
+    Under a dispatch mode autograd would save weights that an eager call does not. A checkpoint
+    fails if its two runs save different tensors, and a mode may be active in only one of them.
     """
     arrays = [fill for fill in fills.values() if not is_number(fill)]
     return (

@@ -28,7 +28,7 @@ def constant_widths(plan: Plan, fills: Sequence[Any]) -> list[int] | None:
     """The widths for `torch.constant_pad_nd`. None unless one fill serves every border."""
     if not (fills and plan.only_fills and all(fill is fills[0] for fill in fills)):
         return None
-    for axis in plan.axes:  # It crops first, and refuses to crop more than there is.
+    for axis in plan.axes:  # PyTorch crops first, and refuses to crop more than there is.
         if axis.size + minimum(axis.before, 0) + minimum(axis.after, 0) <= 0:
             return None
     first = [axis.number for axis in plan.axes if axis.borders or axis.crops][0]  # noqa: RUF015
@@ -36,7 +36,7 @@ def constant_widths(plan: Plan, fills: Sequence[Any]) -> list[int] | None:
 
 
 def keeps_order(shape: Shape, strides: Shape, itemsize: int = 1) -> bool:
-    """True if `torch.constant_pad_nd` lays its result out in the order of such a tensor."""
+    """True if `torch.constant_pad_nd` keeps the stride order of a tensor with this layout."""
     rank, order = len(shape), stride_order(shape, strides, itemsize)
     if order == tuple(range(rank)):
         return rank not in (4, 5) or strides[1] > strides[-1]
@@ -45,7 +45,7 @@ def keeps_order(shape: Shape, strides: Shape, itemsize: int = 1) -> bool:
 
 
 def pad_constant(x: Array, widths: Sequence[int], fill: bytes) -> Array:
-    """With no bytes, the fill is zero."""
+    """Pads with PyTorch's constant pad. `fill` is one cell's bytes, or empty for zero."""
     if not fill:
         return torch.constant_pad_nd(x, widths)
     return torch.constant_pad_nd(x, widths, _number_in(fill, x.dtype))
@@ -53,13 +53,16 @@ def pad_constant(x: Array, widths: Sequence[int], fill: bytes) -> Array:
 
 @functools.lru_cache(64)
 def _number_in(cell: bytes, dtype: torch.dtype) -> float:
-    """A fill once it is rounded. PyTorch refuses one that only rounds to the largest float."""
+    """The number that a cell's bytes hold, which is the fill after rounding.
+
+    PyTorch would refuse an unrounded fill that lies just beyond the largest float.
+    """
     return torch.frombuffer(bytearray(cell), dtype=dtype).item()
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A reflection or a replication of the last one to three axes."""
+    """A call of PyTorch's reflection or replication pad, on the last one to three axes."""
 
     name: str
     widths: list[int]
@@ -67,6 +70,7 @@ class Kernel:
 
 
 def kernel_of(plan: Plan, dtype: torch.dtype) -> Kernel | None:
+    """PyTorch's kernel that does exactly this job, or None."""
     borders, shape = plan.borders, plan.shape
     if not borders or plan.crops or dtype not in DTYPES:
         return None
@@ -99,7 +103,7 @@ def adjoint_by_kernel(y: Array, kernel: Kernel, shape: Shape) -> Array:
 def adds_in_pairs(plan: Plan) -> bool:
     """True if a kernel's adjoint has the same bits on every run.
 
-    A GPU adds with atomic operations, in no fixed order. That is harmless where two cells meet.
+    A GPU adds with atomic operations, in no fixed order. That is harmless in a sum of two terms.
     """
     axis, *others = [axis for axis in plan.axes if axis.borders]
     is_apart = axis.before + axis.after + 1 < axis.size

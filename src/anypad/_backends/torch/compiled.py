@@ -18,8 +18,8 @@ from anypad._spec.plan import Plan
 from anypad._toolkit import is_number
 from anypad._types import Array, Shape
 
-MIN_CELLS = 1 << 14  # For our operator.
-MIN_CELLS_BESIDE_KERNEL = 1 << 17  # The same, where PyTorch has one operation for the job.
+MIN_CELLS = 1 << 14  # The smallest result that goes to our operator.
+MIN_CELLS_BESIDE_KERNEL = 1 << 17  # That minimum, where PyTorch has one operation for the job.
 _VECTOR = 16  # With this many channels innermost, Inductor moves a pixel in whole vectors.
 
 # A kind of operation that does a whole job, and the arguments that `_apply` needs for it.
@@ -27,7 +27,10 @@ Operation: TypeAlias = tuple[Any, ...]
 
 
 def is_compiling(x: Array) -> bool:
-    """True under `torch.compile`. An exported program must run without anypad."""
+    """True under `torch.compile`, if our operators may be used.
+
+    It is False in an export, since an exported program must run without anypad.
+    """
     is_compiled = torch.compiler.is_dynamo_compiling() and not private.may_be_exporting()
     return is_compiled and _settings.engine != "portable" and private.is_ordinary(x)
 
@@ -45,8 +48,8 @@ def adjoint(y: Array, plan: Plan, factors: Fills) -> Array:
 def shortcut(x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | None:
     """The result of a call whose sizes and arguments are literals, if it is one operation.
 
-    Dynamo checks at each call that no function that it has traced has changed. For the planner
-    that takes as long as a small pad does, so here the planner is run, and not traced.
+    At each call, Dynamo checks that none of the functions that it traced has changed. For the
+    planner those guards take as long as a small pad, so here the planner is run, and not traced.
     """
     layout = tuple(x.shape), x.stride()
     if not _is_literal((layout, call[-1])):
@@ -74,7 +77,11 @@ def _choose_for_literals(
     plan_call: Callable[..., Any],
     *call: Any,
 ) -> Operation:
-    """Empty where the call must be traced. That also raises any error in the usual way."""
+    """Plans a call on a meta tensor, and chooses its operation.
+
+    Returns () if the call must be traced. That includes a call that fails, so that tracing raises
+    the error in the usual way.
+    """
     x = torch.empty_strided(*layout, dtype=dtype, device="meta")
     try:
         job = plan_call(x, *call)
@@ -93,14 +100,18 @@ private.run_while_compiling(_choose_for_literals)
 def _choose(
     action: str, plan: Plan, fills: Fills, x: Array, is_cpu: bool, is_tracked: bool
 ) -> Operation:
-    """Empty if the job is to be composed. Only the layout and the dtype of `x` are read."""
+    """Chooses one operation for a job, or () if it is to be composed of slices.
+
+    Only the layout and the dtype of `x` are read.
+    """
     sizes = *plan.shape, *plan.padded_shape
     is_fixed = is_static(*sizes)
     if not (is_fixed or all(private.is_decidable(size == 1) for size in sizes)):
         return ()
     if plan.only_fills:
         return _constant(plan, fills, x)
-    # A symbolic size is taken to be large. Asking would compile the program once for each answer.
+    # Assume that a symbolic size is large. A branch on it would compile the program once for each
+    # outcome.
     cells = math.prod(plan.padded_shape) if is_fixed else math.inf
     if is_cpu:
         has_pixels = x.ndim > 3 and x.stride(1) == 1 and x.shape[1] >= _VECTOR
@@ -108,7 +119,7 @@ def _choose(
     else:
         prefers_kernel = is_fixed
     kernel = _kernel(plan, x, is_tracked) if action == "pad" and prefers_kernel else ()
-    is_large = cells >= MIN_CELLS or plan.grid is not None  # A grid has a hundred slices.
+    is_large = cells >= MIN_CELLS or plan.grid is not None  # A grid composes a hundred slices.
     return kernel or (_operator(action, plan, fills) if is_cpu and is_large else ())
 
 
@@ -123,8 +134,9 @@ def _kernel(plan: Plan, x: Array, is_tracked: bool) -> Operation:
     kernel = builtin.kernel_of(plan, x.dtype)
     if kernel is None or not builtin.keeps_order(tuple(x.shape), x.stride()):
         return ()
-    # Its gradient is rounded at each sum, and has no deterministic form. And Inductor 2.13 fails on
-    # that of a replication in channels-last, which it may pick itself.
+    # The kernel's gradient is rounded at each addition, and has no deterministic form. Also,
+    # Inductor 2.13 fails on the gradient of a replication in channels-last, a layout that it may
+    # pick itself.
     if is_tracked and (
         x.itemsize < 4
         or "replication" in kernel.name
@@ -137,7 +149,8 @@ def _kernel(plan: Plan, x: Array, is_tracked: bool) -> Operation:
 
 def _operator(action: str, plan: Plan, fills: Fills) -> Operation:
     for axis in plan.axes:
-        # Inductor ignores the stride of an axis of length 1, which decides where a longer one goes.
+        # Inductor ignores the stride of an axis of length 1. But if the job changes that length,
+        # the stride decides the axis's place in the result's layout.
         if (axis.size == 1 or axis.padded_size == 1) and axis.size != axis.padded_size:
             return ()
     operands = distinct_fills(fills)

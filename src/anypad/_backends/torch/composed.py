@@ -30,12 +30,12 @@ def adjoint(y: Array, plan: Plan, factors: Fills) -> Array:
 
 
 def _run(x: Array, plan: Plan, compute: Callable[[], Array], may_be_view: bool) -> Array:
-    """The result in memory of its own, with the dtype and the stride order of `x`."""
+    """Runs `compute`, and returns a new tensor with the dtype and the stride order of `x`."""
     try:
         if plan.grid is None:
             result = compute()
         else:
-            with allowing_lengths_of_one():  # Of the spheres, which the face axis is split into.
+            with allowing_lengths_of_one():  # The face axis may be split into just one sphere.
                 result = compute()
         if result.dtype != x.dtype:  # A trace would keep a needless cast for inputs of any dtype.
             result, may_be_view = result.to(x.dtype), False

@@ -30,7 +30,10 @@ _NUMPY_DTYPES = {
 
 
 def _export_bytes(x: Array) -> object:
-    """Older releases of PyTorch refuse to export float8."""
+    """Exports a tensor by DLPack, as uint8 if its cells are one byte.
+
+    Older releases of PyTorch refuse to export float8.
+    """
     return to_dlpack(x.view(torch.uint8) if x.itemsize == 1 else x)
 
 
@@ -78,7 +81,8 @@ class EagerBackend(MutableBackend):
                 return constant
             if kernel := self._kernel(x, plan):
                 job = kernel.name, kernel.widths, kernel.planes
-                # Detached, since autograd refuses a change in place to a view that we return.
+                # Detach the result, since autograd forbids in-place changes to a view that a custom
+                # function returns.
                 return lambda x, _: builtin.pad_by_kernel(x, *job).detach()
         return super().prepare_pad(x, plan, fills, out)
 
@@ -96,7 +100,7 @@ class EagerBackend(MutableBackend):
         return adjoint
 
     def prepare_constant(self, x: Array, plan: Plan, fills: Fills) -> Call | None:
-        """PyTorch's own constant pad, if it does the job. Autograd follows that by itself."""
+        """A call of PyTorch's own constant pad, if it does the job. Autograd tracks that itself."""
         widths, operands = builtin.constant_widths(plan, [*fills.values()]), distinct_fills(fills)
         if not (widths and x.dtype in builtin.DTYPES and all(map(is_number, operands))):
             return None

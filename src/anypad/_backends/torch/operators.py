@@ -24,7 +24,7 @@ _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
 
 
 def arguments_of(plan: Plan, fills: Fills, operands: Sequence[Any]) -> tuple[list[int], str] | None:
-    """The widths and the modes. None if text cannot hold a mode."""
+    """A plan as the operators' widths and modes. None if a mode cannot be written as text."""
     text = ""
     for index, mode in enumerate(plan.sides):
         places = {
@@ -45,6 +45,7 @@ def _run(name: str, x: Array, widths: list[int], modes: str, fills: Sequence[Arr
 
 
 def _describe(name: str, x: Array, widths: list[int], *_: Any) -> Array:
+    """The operators' fake implementation: an empty tensor with the result's shape and strides."""
     sign = 1 if name == "pad" else -1
     shape = [n + sign * (widths[2 * a] + widths[2 * a + 1]) for a, n in enumerate(x.shape)]
     order = stride_order(tuple(x.shape), x.stride(), 1)
@@ -52,7 +53,7 @@ def _describe(name: str, x: Array, widths: list[int], *_: Any) -> Array:
 
 
 class _Traced(torch.autograd.Function):
-    """Each operator is the other's gradient."""
+    """The autograd node of both operators. Each is the other's gradient."""
 
     @staticmethod
     def forward(ctx: Any, name: str, x: Array, widths: list[int], modes: str, *fills: Any) -> Array:
@@ -68,7 +69,10 @@ class _Traced(torch.autograd.Function):
 
 
 def _run_with_gradient(name: str, x: Array, *arguments: Any) -> Array:
-    """Written out, since what `register_autograd` makes takes longer than a small pad does."""
+    """The operators' autograd kernel.
+
+    It is written out because the one that `register_autograd` makes takes longer than a small pad.
+    """
     if private.is_plain(x):
         return _run(name, x, *arguments)
     if any(map(needs_gradient, arguments[2] if len(arguments) > 2 else ())):

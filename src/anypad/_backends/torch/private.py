@@ -1,7 +1,7 @@
 """Every private name of PyTorch's that anypad uses.
 
-Any release may drop one. So each is looked up with a stand-in that is safe, though slower: if it
-cannot be told that a tensor is plain, it goes to the portable engine.
+Any release may drop one. So each is looked up with a fallback that is safe, though slower: a tensor
+that cannot be shown to be plain goes to the portable engine.
 """
 
 import functools
@@ -48,7 +48,8 @@ is_observed: Callable[[], int] = _find("_C._len_torch_dispatch_stack", _yes)
 count_function_modes: Callable[[], int] = _find("_C._len_torch_function_stack", _no)
 function_mode_at: Callable[[int], Any] = _find("_C._get_function_stack_at")
 HIGHER_ORDER_OPERATOR: Any = _find("_ops.HigherOrderOperator", ())
-# A context in which an operator goes on to its next kernel. Without it, ours are not used.
+# A context in which an operator is dispatched past autograd. If PyTorch lacks it, our operators are
+# not used.
 below_autograd: Any = _find("_C._AutoDispatchBelowAutograd")
 
 
@@ -73,12 +74,15 @@ def is_untraced(*tensors: torch.Tensor) -> bool:
 
 
 def is_plain(*tensors: torch.Tensor) -> bool:
-    """True if the tensors may be read and written behind PyTorch's back."""
+    """True if the tensors' memory may be read and written without going through PyTorch."""
     return is_untraced(*tensors) and not is_observed()
 
 
 def may_be_exporting() -> bool:
-    """Under Dynamo, `torch.compiler.is_exporting` is always true in PyTorch 2.8."""
+    """True under `torch.export`, or if that cannot be told.
+
+    The public `torch.compiler.is_exporting` is always true under Dynamo in PyTorch 2.8.
+    """
     return getattr(torch.compiler, "_is_exporting_flag", True)
 
 
@@ -88,12 +92,19 @@ def is_ordinary(x: torch.Tensor) -> bool:
 
 
 def run_while_compiling(function: Callable[..., Any]) -> None:
-    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    """Does what `torch.compiler.assume_constant_result` does, but without importing Dynamo.
+
+    That import takes a second.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_constant_under_dynamo(size: float) -> bool:
-    """Dynamo shows a symbolic size as an int. Taking it for a constant only compiles more often."""
+    """True if Dynamo holds a size as a constant.
+
+    `isinstance` cannot tell, since Dynamo shows a symbolic size as an int. The fallback is True,
+    which only causes more recompilation.
+    """
     shapes = torch.fx.experimental.symbolic_shapes  # Dynamo has imported it.
     return shapes.has_static_value(size) if hasattr(shapes, "has_static_value") else True
 
@@ -113,7 +124,10 @@ def is_provable(condition: Any) -> bool:
 
 
 def guard_sign(number: complex) -> None:
-    """Dynamo compares constants with ==, so it would reuse the program of 0.0 for -0.0."""
+    """Makes Dynamo guard on the sign of a zero.
+
+    It compares constants with ==, so it would otherwise reuse the program of 0.0 for -0.0.
+    """
     if hasattr(sys.modules.get("torch._dynamo.comptime"), "comptime"):
         sys.modules["torch._dynamo.comptime"].comptime(_guard_text_of_number)
 
@@ -153,12 +167,12 @@ def must_be_one_graph() -> bool:
 run_while_compiling(must_be_one_graph)
 
 
-# The rest serves `convert`, the audit and DTensors. They have no slower way, and look these up when
-# they are called.
+# The rest serves `convert`, the audit and DTensors. These names have no fallback, so each is looked
+# up only when it is called.
 
 
 def next_node_number() -> int:
-    """Autograd numbers the nodes that a thread makes, in order."""
+    """The sequence number that this thread's next autograd node will get."""
     return torch._C._autograd._get_sequence_nr()
 
 
@@ -167,7 +181,7 @@ def node_number(node: Any) -> int:
 
 
 def is_shard_node(node: Any) -> bool | None:
-    """For the node of a `to_local`, whether each rank has its own gradient. None for any other."""
+    """True if a `to_local` node's gradient differs between ranks. None for any other node."""
     if node.name() != "_ToTorchTensorBackward":
         return None
     placements = node.grad_placements or node.dtensor_spec.placements
@@ -175,7 +189,7 @@ def is_shard_node(node: Any) -> bool | None:
 
 
 def set_function_modes(modes: list[Any]) -> None:
-    """This thread's `TorchFunctionMode`s, innermost last."""
+    """Replaces this thread's stack of `TorchFunctionMode`s. The innermost comes last."""
     for _ in range(count_function_modes()):
         torch._C._pop_torch_function_stack()
     for mode in modes:
@@ -183,9 +197,9 @@ def set_function_modes(modes: list[Any]) -> None:
 
 
 def repeated_function(frame: FrameType) -> tuple[Any, str] | None:
-    """If a checkpoint runs in a frame, the object and attribute that hold what it will run again.
+    """If `frame` runs a checkpoint, the object and attribute that hold the function to recompute.
 
-    PyTorch's reentrant checkpoint has the name `run_function`, and so have its many copies.
+    PyTorch's reentrant checkpoint keeps it in `ctx.run_function`, and so do its many copies.
     """
     if frame.f_code.co_name == "checkpoint" and frame.f_globals is vars(torch.utils.checkpoint):
         if frame.f_locals["use_reentrant"]:
@@ -231,7 +245,7 @@ def dispatch_mode_class() -> Any:
 
 
 def allowing_lengths_of_one() -> AbstractContextManager[Any]:
-    """Within it, `torch.export` does not assume that a length which we derive is never 1."""
+    """A context in which `torch.export` allows for a derived length being 1."""
     config = _find("fx.experimental._config")
     if torch.compiler.is_dynamo_compiling() or not hasattr(config, "backed_size_oblivious"):
         return nullcontext()

@@ -16,7 +16,10 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def for_addition(x: Array) -> Array:
-    """PyTorch cannot add wide unsigned integers. Signed ones wrap round to the same bits."""
+    """Views uint16, uint32 and uint64 as signed, since PyTorch cannot add them.
+
+    Signed sums wrap round to the same bits.
+    """
     return x.view(_SIGNED[x.itemsize]) if x.dtype in _UNSIGNED else x
 
 
@@ -46,7 +49,10 @@ def is_static(*sizes: int) -> bool:
 
 
 def can_branch(*sizes: int) -> bool:
-    """torch.compile guards each branch, and compiles the other side when an input needs it."""
+    """True if code may branch on these sizes: they are static, or this is `torch.compile`.
+
+    That guards each branch, and compiles the other side when an input needs it.
+    """
     is_guarded = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
     return is_guarded or is_static(*sizes)
 
@@ -110,7 +116,7 @@ class TorchToolkit(Toolkit):
             private.guard_sign(number)
 
     def adopt(self, made: Array) -> Array:
-        """A new tensor in a form that operations take together with the array."""
+        """Makes a new tensor a replicated DTensor, if the array is one, so that the two can mix."""
         if self._mesh is None:
             return made
         return torch.distributed.tensor.DTensor.from_local(made, self._mesh)  # Replicated.
@@ -122,7 +128,7 @@ class TorchToolkit(Toolkit):
         return self.adopt(super().zeros(like, shape))
 
     def sum(self, array: Array, axis: int) -> Array:
-        """PyTorch sums in a cascade, which stays accurate at any length."""
+        """A plain sum suffices: PyTorch sums in a cascade, which stays accurate at any length."""
         return self.cast(array.sum(axis, keepdim=True), array.dtype)
 
     def conj(self, array: Array) -> Array:
@@ -132,7 +138,10 @@ class TorchToolkit(Toolkit):
         return array.sort(axis).values
 
     def take(self, array: Array, axis: int, indices: Array) -> Array:
-        """Inductor 2.13 corrupts memory in the gradient of a channels-last `index_select`."""
+        """Takes cells with `gather`, not `index_select`.
+
+        Inductor 2.13 corrupts memory in the gradient of a channels-last `index_select`.
+        """
         shape = resized(tuple(array.shape), axis, indices.shape[0])
         indices = indices.view(resized((1,) * array.ndim, axis, -1)).expand(shape)
         if isinstance(self.xp, _Namespace):
@@ -149,7 +158,8 @@ class TorchToolkit(Toolkit):
             cell = torch.tensor(fill, dtype=self.dtype, device=self.device)
             return self.adopt(cell.view((1,) * self.rank))
         if isinstance(fill, complex) and self.info.bits >= 32:
-            # A traced program spells a number as Python does, and 1-0j has no negative zero.
+            # Build it from its parts: a traced program writes a number as a Python literal, and
+            # 1-0j loses the negative zero.
             shape, dtype = (
                 (1,) * self.rank,
                 torch.float32 if self.info.bits == 32 else torch.float64,
@@ -157,12 +167,13 @@ class TorchToolkit(Toolkit):
             real = torch.full(shape, fill.real, dtype=dtype, device=self.device)
             return self.adopt(torch.complex(real, torch.full_like(real, fill.imag)))
         if isinstance(fill, float) and torch.compiler.is_dynamo_compiling() and not is_static(fill):  # type: ignore[arg-type]
-            # As a factor, a symbolic float stays an input. `full` would drop a zero's sign.
+            # Multiply by one, so that a symbolic float stays an input. `full` would drop a zero's
+            # sign.
             one = torch.ones((1,) * self.rank, dtype=self.widest(real=True), device=self.device)
             return self.adopt((one * fill).to(self.dtype))
         return self.adopt(super().as_array(fill))
 
-    # Batched gradients can follow these two, but not their array-API forms.
+    # Batched gradients support `narrow` and `expand`, but not their array-API equivalents.
     def part(self, array: Array, axis: int, start: int, stop: int) -> Array:
         return array.narrow(axis, start, stop - start)
 

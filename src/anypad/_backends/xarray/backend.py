@@ -29,7 +29,7 @@ class XarrayBackend(Backend):
     def __init__(
         self, recognise: Callable[[Any], tuple[Backend, Array]], *, keeps_labels: bool = True
     ) -> None:
-        """A Dataset continues its labels once, and not with each variable."""
+        """`keeps_labels` is False for a Dataset's variables, whose labels are padded only once."""
         self._recognise, self._keeps_labels = recognise, keeps_labels
 
     def _inner(self, x: Array) -> Backend:
@@ -102,7 +102,7 @@ class XarrayBackend(Backend):
         return False
 
     def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
-        """A dimension whose length the function changes loses its coordinates."""
+        """Runs `map_overlap` on the data. A dimension that changes length loses its coordinates."""
         data = self._inner(x).map_blocks(stencil, x.data, plan, fills)
         sizes = zip(x.dims, x.shape, data.shape, strict=True)
         changed = {name for name, old, new in sizes if old != new}
@@ -125,7 +125,7 @@ class XarrayBackend(Backend):
 
 
 class UnreadBackend(XarrayBackend):
-    """For a window of a variable that is still in its file."""
+    """The backend for a window of a variable that is still in its file."""
 
     def _inner(self, x: Array) -> Backend:
         return STORED

@@ -20,10 +20,15 @@ def check_same_labels(items: Sequence[xr.DataArray], dimensions: Sequence[Hashab
 
 
 def stacked(items: Sequence[xr.DataArray]) -> xr.DataArray:
-    """It keeps the name and attributes that all items share, and all their coordinates."""
+    """Stacks items along a new dimension.
+
+    The result keeps the name and attributes that all items share, and all their coordinates.
+    """
     first = items[0]
     if BATCH in first.dims:
-        raise ValueError(f"the new dimension is named {BATCH!r}, so an item's cannot be")
+        raise ValueError(
+            f"the new dimension is named {BATCH!r}, but an item has one too. Rename it"
+        )
     batch = xr.Variable.concat([x.variable for x in items], BATCH, combine_attrs="drop_conflicts")
     name = first.name if all(x.name == first.name for x in items) else None
     coordinates = {}

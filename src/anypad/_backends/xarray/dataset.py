@@ -1,4 +1,4 @@
-"""xarray's Dataset. It is no array, so only functions that take it apart serve it."""
+"""xarray's Dataset, which only the functions that work variable by variable accept."""
 
 from collections.abc import Hashable
 from typing import Any, NoReturn
@@ -25,7 +25,7 @@ class DatasetBackend(Backend):
 
 
 def dimensions_of(x: xr.Dataset) -> Names:
-    """All but those that count the vertices of cell bounds."""
+    """The dimensions of a Dataset, except those that count the vertices of cell bounds."""
     bounds = bounds_of(x)
     used = {dim for name, v in x.variables.items() if name not in bounds for dim in v.dims}
     return tuple(name for name in x.sizes if name in used)
@@ -38,6 +38,7 @@ def fields_of(x: xr.Dataset) -> list[Hashable]:
 
 
 def assembled(x: xr.Dataset, fields: dict[Hashable, Any], paddings: Paddings) -> xr.Dataset:
+    """The padded Dataset, from its padded `fields` and its continued labels."""
     warn_of_contradictions(x.coords.variables, paddings)
     labels = padded_labels(x, paddings)
     variables = {name: fields.get(name, labels.variables.get(name)) for name in x.data_vars}

@@ -10,11 +10,13 @@ import xarray as xr
 
 _OF_SHAPE = "chunks", "preferred_chunks", "chunksizes", "shards", "original_shape", "contiguous"
 _PACKING = "dtype", "scale_factor", "add_offset", "_Unsigned"
-# Missing labels may need a wider dtype. This notes the first one, and xarray writes it to no file.
+# The key that records the labels' original dtype, when missing values have widened it. xarray does
+# not write it to a file.
 FIRST_DTYPE = "anypad_dtype"
 
 
 def for_any_shape(encoding: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    """The encoding without the entries that depend on the shape."""
     return {key: value for key, value in encoding.items() if key not in _OF_SHAPE}
 
 
@@ -58,7 +60,10 @@ def relabelled(old: xr.Variable, labels: Any, *, notes_dtype: bool) -> xr.Variab
 
 
 def for_computed(values: Any, encoding: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-    """For values that may have left the range of their packing. Lazy ones are assumed to have."""
+    """The encoding for computed values: without its packing, if they do not fit that.
+
+    Lazy values are assumed not to fit.
+    """
     fits = can_pack(values if isinstance(values, np.ndarray) else np.inf, encoding)
     return dict(encoding) if fits else _unpacked(encoding)
 
@@ -68,7 +73,10 @@ def _unpacked(encoding: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
 
 
 def restored(labels: xr.Variable) -> xr.Variable:
-    """In their first dtype, if that holds them all again. Lazy labels are not computed for this."""
+    """The labels in their original dtype, if that holds them all again.
+
+    Lazy labels are left as they are, and not computed.
+    """
     if FIRST_DTYPE not in labels.encoding or labels.chunks or pd.isna(labels.values).any():
         return labels
     encoding = dict(labels.encoding)

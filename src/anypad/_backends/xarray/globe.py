@@ -1,4 +1,4 @@
-"""Longitudes and latitudes: how to know them, and where they contradict a mode."""
+"""Recognises longitudes and latitudes, and warns where they contradict a mode."""
 
 import math
 import re
@@ -11,12 +11,12 @@ import xarray as xr
 from anypad._backends.xarray import series
 from anypad._spec.named import Paddings
 
-_UNITS = {"longitude": r"degrees?_?e(ast)?", "latitude": r"degrees?_?n(orth)?"}  # CF's.
+_UNITS = {"longitude": r"degrees?_?e(ast)?", "latitude": r"degrees?_?n(orth)?"}  # As in CF.
 _ON_POLE = 0.1  # In cells. An edge that is nearer to the pole than this is taken to lie on it.
 
 
 def kind_of(name: Hashable, labels: xr.Variable) -> str | None:
-    """ "longitude" or "latitude", by CF's attributes or by the name."""
+    """Returns "longitude", "latitude" or None, by the CF attributes or by the name."""
     if labels.ndim != 1 or labels.dtype.kind not in "iuf" or not labels.size:
         return None
     standard, units = (str(labels.attrs.get(key, "")).lower() for key in ("standard_name", "units"))
@@ -28,18 +28,21 @@ def kind_of(name: Hashable, labels: xr.Variable) -> str | None:
 
 
 def full_turn(labels: xr.Variable) -> float:
-    """In their units, and negative if they descend."""
+    """One full circle in the labels' units. It is negative if they descend."""
     turn = 2 * math.pi if str(labels.attrs.get("units", "")).lower().startswith("rad") else 360
     return -turn if _step(labels) < 0 else turn
 
 
 def _step(labels: xr.Variable) -> float:
-    """The usual one. Longitudes may jump once, at the date line."""
+    """The step between labels. It is the median, since longitudes may jump at the date line."""
     return float(np.median(np.diff(labels.values.astype(float)))) if labels.size > 1 else 0
 
 
 def across_date_line(longitudes: xr.Variable, positions: np.ndarray) -> np.ndarray | None:
-    """Continues longitudes that are even but for a jump of one turn, from the nearer edge."""
+    """Continues longitudes that are evenly spaced, apart from a jump of one turn.
+
+    They are continued from the nearer edge.
+    """
     values = longitudes.values
     values = values if values.dtype.kind == "f" else values.astype(np.int64)
     unwrapped = np.unwrap(values, period=abs(full_turn(longitudes)))
@@ -48,14 +51,20 @@ def across_date_line(longitudes: xr.Variable, positions: np.ndarray) -> np.ndarr
 
 
 def cells_short_of_turn(longitudes: xr.Variable) -> float:
-    """From the last round to the first: 1 on a whole globe, and 0 if they are the same place."""
+    """The gap from the last longitude round to the first, in cells.
+
+    It is 1 on a whole globe, and 0 if they are the same place.
+    """
     steps, turn = np.diff(longitudes.values.astype(float)), full_turn(longitudes)
     steps = np.abs(np.where(steps * turn < 0, steps + turn, steps))
     return float((abs(turn) - steps.sum()) / steps.max()) if steps.any() else 1
 
 
 def cells_short_of_pole(latitudes: xr.Variable, is_after: bool) -> float:
-    """From the edge to the pole beyond it: 0 if the grid holds the pole, and else about 0.5."""
+    """The gap from the edge to the pole beyond it, in cells.
+
+    On a whole globe it is 0 if the grid holds the pole, and otherwise about 0.5.
+    """
     edge, step = abs(float(latitudes.values[-1 if is_after else 0])), abs(_step(latitudes))
     return (abs(full_turn(latitudes)) / 4 - edge) / step if step else 0.5
 

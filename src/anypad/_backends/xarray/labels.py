@@ -1,8 +1,8 @@
 """Continues the coordinates of a DataArray or a Dataset through its padding.
 
-No label is lost. Outside the data, a coordinate of one dimension follows the first rule that fits:
-round the globe, over the pole, or its own even steps. One of more dimensions moves as the data
-does. Cell bounds follow their coordinate. Whatever no rule gives is a missing value.
+No label is lost. Outside the data, a 1-D coordinate follows the first rule that fits: round the
+globe, over the pole, or its own even spacing. A coordinate of more dimensions is padded as the data
+is. Cell bounds follow their coordinate. A label that no rule gives is a missing value.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ Variables = Mapping[Hashable, xr.Variable]
 
 
 def bounds_of(x: Labelled) -> dict[Hashable, Hashable]:
-    """The name of each variable of cell bounds, with that of its coordinate."""
+    """Maps the name of each variable of cell bounds to the name of its coordinate."""
     variables: Variables = x.variables if isinstance(x, xr.Dataset) else {}
     found = {}
     for name, labels in variables.items():
@@ -73,11 +73,12 @@ def padded_labels(x: Labelled, paddings: Paddings) -> xr.Dataset:
 
 
 def _index_of(labels: xr.Dataset, name: Hashable) -> Any:
-    """The pandas index that is named as a dimension. A level of a MultiIndex has none."""
+    """The pandas index of a dimension coordinate. None for others, such as a MultiIndex's level."""
     return getattr(labels.xindexes.get(name), "index", None) if name in labels.dims else None
 
 
 def _with_indexes(new: xr.Dataset, old: xr.Dataset) -> xr.Dataset:
+    """Rebuilds on `new` the indexes that `old` had."""
     for index, members in old.xindexes.group_by_index():
         if any(name in new.xindexes for name in members):
             continue
@@ -91,13 +92,14 @@ def _with_indexes(new: xr.Dataset, old: xr.Dataset) -> xr.Dataset:
         elif len(names) == 1 and new.variables[names[0]].ndim == 1:
             new = new.set_xindex(names)
         else:
-            with contextlib.suppress(NotImplementedError, ValueError):  # The labels stay.
+            # If the index cannot be rebuilt, the labels stay without one.
+            with contextlib.suppress(NotImplementedError, ValueError):
                 new = new.set_xindex(names, type(index))
     return new
 
 
 def carried(labels: xr.Variable, paddings: Paddings) -> xr.Variable:
-    """Labels that move as the data does, but with no sign or factor."""
+    """Pads labels as the data is padded, but with no sign or factor."""
     missing = labels.dtype.type("NaT") if labels.dtype.kind in "mM" else np.nan
     own = for_labels(paddings, labels.dims, missing)
     is_widened = has_fills(own) and labels.dtype.kind not in "fcmM"
@@ -128,7 +130,10 @@ class _Rule(NamedTuple):
 def continued(
     name: Hashable, centres: xr.Variable, padding: Padding, labels: xr.Variable
 ) -> xr.Variable:
-    """`labels` is the coordinate of one dimension itself, `centres`, or else its bounds."""
+    """Extends a 1-D coordinate, or its cell bounds, through the padding.
+
+    `centres` is the coordinate, and `labels` is either that or its bounds.
+    """
     rules = [_rule(name, centres, padding, span, mode) for span, mode in padding.borders]
     if labels.ndim == 1:
         new = _joined(_values(labels), [rule.apply(_values(labels)) for rule in rules], padding)
@@ -152,6 +157,7 @@ def _values(labels: xr.Variable) -> Array:
 
 
 def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mode: Mode) -> _Rule:
+    """Chooses how to continue a coordinate over the span of one border."""
     positions, values = np.arange(*span), _values(centres)
     even, kind = series.continued(values, positions), globe.kind_of(name, centres)
 
@@ -164,7 +170,8 @@ def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mo
             xr.Variable(centres.dims, wide), {centres.dims[0]: padding.over(span)}
         ).values
 
-    # Even labels of a part of the globe stay even: a channel may be periodic too.
+    # Evenly spaced longitudes that cover only part of the globe keep their spacing, since a channel
+    # may be periodic too.
     if kind == "longitude" and mode.is_periodic:
         turns = globe.full_turn(centres) * (positions // padding.size)
         if even is None or abs(globe.cells_short_of_turn(centres) - 1) < 0.5:
@@ -178,7 +185,8 @@ def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mo
     def evenly(column: Array) -> Array | None:
         found = None if even is None else series.continued(column, positions)
         if found is None and even is not None and {column.dtype.kind, even.dtype.kind} <= {*"iuf"}:
-            return even + np.median(column - values.astype(float))  # Bounds stop at a pole.
+            # Uneven bounds, such as those clipped at a pole, keep their offset from the centres.
+            return even + np.median(column - values.astype(float))
         return found
 
     return _Rule(evenly)

@@ -39,7 +39,8 @@ def _operand(operand: xr.DataArray, x: xr.DataArray, plan: Plan, border: Border)
         if is_one_layer or not all(name in a.dims and name in a.coords for a in (operand, x)):
             continue
         spans = [span for span, _ in fitting_spans(axis, border, plan)]
-        # Of two spans of one length only the first can be meant. The longest gives the corners.
+        # If two spans have the same length, only the first can be meant. Try the longest first,
+        # since it covers the corners.
         firsts = {stop - start: (start, stop) for start, stop in reversed(spans)}
         lacked = None
         for length in sorted(firsts, reverse=True):
@@ -68,7 +69,7 @@ def _labels(x: xr.DataArray, name: Hashable, padding: Padding, span: Span) -> An
 def _places(own: Any, wanted: Any, span: Span, size: int) -> np.ndarray:
     """Where each wanted label lies among the operand's own, or -1."""
     if len(own) == len(wanted):
-        # Outside the data it may count otherwise, as with longitudes that start again at 0.
+        # Outside the data the operand's labels may differ, as longitudes that start again at 0 do.
         positions = np.arange(*span)
         known = (positions >= 0) & (positions < size)
         known = known if known.any() else ~np.asarray(pd.isna(wanted))
@@ -85,7 +86,10 @@ def _places(own: Any, wanted: Any, span: Span, size: int) -> np.ndarray:
 
 
 def _nearest(own: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The same grid from another file may differ by rounding."""
+    """The index in `own` of each wanted label, to within rounding, or -1.
+
+    The same grid from another file may differ by that much.
+    """
     order = np.argsort(own)
     ordered = own[order].astype(float)
     step = np.diff(ordered).min(initial=max(1, abs(ordered[0])))

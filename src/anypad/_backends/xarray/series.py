@@ -18,7 +18,10 @@ _DAY = datetime.timedelta(days=1)
 
 
 def continued(labels: Array, positions: np.ndarray) -> Array | None:
-    """`labels` is a NumPy array, or an index of pandas for a dtype that NumPy lacks."""
+    """The labels at positions outside the series, or None if no rule gives them.
+
+    `labels` is a NumPy array, or a pandas index for a dtype that NumPy lacks.
+    """
     if len(labels) < 2 or pd.isna(labels).any():
         return None
     try:
@@ -29,7 +32,7 @@ def continued(labels: Array, positions: np.ndarray) -> Array | None:
         if labels.dtype.kind in "ium":
             return _by_step(labels, positions)
         if labels.dtype.kind == "M" or hasattr(labels[0], "timetuple"):
-            # A few months may be equally long by chance, so the calendar is asked first.
+            # Try calendar months first, since a few months may be equally long by chance.
             return (_by_months if monthly_rule(labels) else _by_step)(labels, positions)
     except (OverflowError, ValueError):  # Past the first or last date that the type holds.
         return None
@@ -37,7 +40,10 @@ def continued(labels: Array, positions: np.ndarray) -> Array | None:
 
 
 def rounding(labels: np.ndarray, step: float) -> float:
-    """How far storage may have moved these floats. Grids are often summed in single precision."""
+    """How far rounding may have moved these floats.
+
+    It allows for grids that were accumulated in single precision, as many are.
+    """
     precision = float(np.finfo(labels.dtype).eps)
     largest, noise = float(np.abs(labels).max()), 1e-4 * abs(step)
     if largest < 1e38 and (labels.astype(np.float32) == labels).all() and (labels % 0.5).any():
@@ -100,7 +106,7 @@ def _of_index(labels: Any, positions: np.ndarray) -> Array | None:
 
 
 def _months(times: np.ndarray) -> np.ndarray:
-    """A count of months, from an origin that depends on the type."""
+    """Each time's month as an integer, counted from an origin that depends on the type."""
     if times.dtype.kind == "M":
         return times.astype("M8[M]").astype(np.int64)
     return np.array([12 * time.year + time.month - 1 for time in times])
@@ -150,4 +156,5 @@ def _by_months(times: np.ndarray, positions: np.ndarray) -> np.ndarray | None:
     anchor, step, offset = monthly_rule(times) or ("", 0, None)
     months = _months(times[:1]) + step * positions
     found = _anchors(anchor, months, step, times) + offset
-    return found if anchor != "start" or (_months(found) == months).all() else None  # 30 February.
+    # A day that its month lacks, such as 30 February, gives None.
+    return found if anchor != "start" or (_months(found) == months).all() else None
