@@ -31,9 +31,9 @@ const Segment* interior_of(const Axis& axis) {
 
 }  // namespace
 
-// One task's descent through the axes. A task owns a stretch of the source and visits all that
-// adds to it, so no two threads share a sum. `fresh` sums hold nothing yet: the interior goes
-// first and assigns them, which saves a pass of zeroing.
+// One task's recursion through the axes. A task owns a range of the source and visits every padded
+// cell that adds to it, so no two threads share a sum. `fresh` means that the sums hold nothing
+// yet: the interior then goes first and assigns them, which saves a pass of zeroing.
 struct AdjointSum::Walk {
   const AdjointSum& job;
   Range box[kMaxRank];
@@ -41,7 +41,7 @@ struct AdjointSum::Walk {
   void add_blocks(int level, Stream& blocks, bool consecutive, bool fresh) const {
     job.tables_.take(level, blocks, consecutive, [&](const Table& table, const Stream& groups) {
       if (fresh) return job.sums_.gather(table.recipe(), groups);
-      // Recipes assign, so sums that hold something already are added to from a scratch copy.
+      // A recipe assigns. To add to existing sums, run it into scratch and then add that.
       alignas(kWidestVector) char scratch[kMaxBlockBytes];
       const Index size = table.group * job.geometry.axes[level].stride * job.widening_;
       for (Index done = 0, count; done < groups.count; done += count) {

@@ -18,7 +18,7 @@ class AdjointSum {
   struct Walk;
 
   const SumKernels& sums_;
-  const SumKernels& wide_;  // The same, for items that are sums already.
+  const SumKernels& wide_;  // Kernels for items that are already widened to sums.
   Index widening_;          // Bytes of a sum per byte of an item.
   Tables tables_;
   Tasks tasks_;

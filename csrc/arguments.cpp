@@ -12,10 +12,10 @@ namespace {
 
 constexpr int kMaxDepth = 8;
 
-// What a number means depends on where it stands.
+// Which kind of argument is being read. That decides if a number is a size, a fill or an option.
 enum class Place { kSizes, kModes, kOptions };
 
-// The values of `kinds`, as in _api/splitting.py. That of a record is a tuple.
+// The values of `kinds`, as in _api/splitting.py. For a record type the value is a tuple instead.
 enum { kUnknown, kNumber, kInteger, kHasList };
 
 template <class T>
@@ -23,12 +23,14 @@ void append(std::string& text, T value) {
   text.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
-// `choices` is null for a field that holds no operand, and else has the values that are none.
+// True if a field's value is an operand. `choices` is null for a field that never holds one, and
+// otherwise lists the values that select an option instead.
 bool is_operand(PyObject* value, PyObject* choices) {
   const bool may_choose = PyLong_CheckExact(value) || PyUnicode_CheckExact(value);
   return choices && !(may_choose && PySequence_Contains(choices, value) == 1);
 }
 
+// Splits arguments into a cache key for their form, and their sizes and fills.
 class Splitter {
  public:
   explicit Splitter(nb::handle kinds) : kinds_(kinds) {}
@@ -68,7 +70,8 @@ class Splitter {
     return describe_other(item, place, text, depth);
   }
 
-  // The integer 0 is no operand, and a fill that serves several sides is one.
+  // Records a fill. The integer 0 is not an operand, and a fill that serves several sides is
+  // recorded once.
   bool take_fill(PyObject* fill) {
     if (PyLong_CheckExact(fill) && PyObject_Not(fill)) return form += '0', true;
     size_t index = 0;
@@ -98,10 +101,11 @@ class Splitter {
 
   bool describe_other(PyObject* item, Place place, std::string& text, int depth) {
     const nb::handle object(item), type = object.type();
-    const nb::object kind = kinds_[type];  // It keeps the type, and so its address, alive.
+    // `kinds_` keeps the type alive, so its address stays unique.
+    const nb::object kind = kinds_[type];
     if (PyTuple_CheckExact(kind.ptr())) {
-      // Some fields of a mode are operands. In a record without any, such as Sides, modes may
-      // follow.
+      // A record. Some fields of a mode are operands. A record that has none, such as Sides, may
+      // hold modes instead.
       PyObject* const operand_fields = PyTuple_GET_ITEM(kind.ptr(), 0);
       const bool holds_modes = PyTuple_GET_ITEM(kind.ptr(), 1) == Py_True;
       if (place != Place::kModes) return false;
@@ -151,7 +155,8 @@ nb::object split(nb::tuple arguments, nb::handle kinds) {
     PyTuple_SET_ITEM(fills.ptr(), i, parts.fills[i].release().ptr());
   }
   const nb::bytes form = as_bytes(parts.form), sizes = as_bytes(parts.sizes);
-  // The form shows where it ends and how many sizes follow, so no two calls have the same text.
+  // The form encodes its own end and the number of sizes, so concatenating cannot give two
+  // different calls the same key.
   const nb::object exact = parts.has_values
                                ? nb::object(as_bytes(parts.form += parts.sizes += parts.values))
                                : nb::none();

@@ -1,4 +1,4 @@
-// Takes a call's arguments apart, so that what stays the same between calls can be looked up.
+// Splits a call's arguments into cache keys, sizes and fills.
 #pragma once
 
 #include <nanobind/nanobind.h>

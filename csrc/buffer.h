@@ -10,7 +10,7 @@
 
 namespace anypad {
 
-// Takes a DLPack capsule, which is the quickest way out of a tensor, or the buffer protocol.
+// Accepts the buffer protocol, or a DLPack capsule, which is the fastest export of a tensor.
 class Buffer {
  public:
   Buffer(nanobind::handle object, bool writable) {
@@ -34,7 +34,7 @@ class Buffer {
     measure(view.ndim, view.shape, view.strides, view.itemsize, 1);
   }
 
-  // The first element, once it is sure that the array holds all that is `needed` around it.
+  // Checks that the array holds all the bytes that are `needed`, and returns its first element.
   char* data(const Extent& needed) const {
     require(extent_.holds(needed), "the job reaches outside its array");
     return data_;

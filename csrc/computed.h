@@ -17,6 +17,7 @@ T get(const Plane& plane, int view, Index line, Index cell) {
 }
 
 template <class T>
+// The general weighted sum of one line, for any number of terms and any weights.
 void add_any_terms(const Plane& plane, Index line) {
   for (Index i = 0; i < plane.cells->count; ++i) {
     T sum = T(-0.0);
@@ -28,8 +29,8 @@ void add_any_terms(const Plane& plane, Index line) {
   }
 }
 
-// Terms whose weights stay the same along a line, and then perhaps one that is a constant there.
-// This is the usual case, since a line runs across the border.
+// A weighted sum of kTerms terms whose weights are constant along a line, and perhaps one more term
+// that is wholly constant there. This is the usual case, since a line runs across the border.
 template <class T, int kTerms>
 void add_terms(const Plane& plane) {
   const Index count = plane.cells->count, to_stride = plane.cells->strides[0];
@@ -103,8 +104,8 @@ void ramp(const Plane& plane, const double width) {
   }
 }
 
-// Adds eight items at a time as they are, and those sums in float64, so that no length loses
-// digits.
+// The mean of each line. It adds eight items at a time in their own type, and accumulates those
+// sums in float64, so that long lines lose no precision.
 template <class T>
 void mean(const Stream& stream, const Index stride, const Index depth) {
   const char* const from = stream.from;
@@ -158,7 +159,7 @@ void mean(const Stream& stream, const Index stride, const Index depth) {
   }
 }
 
-// Not std::complex, whose inline code the linker would share between instruction sets.
+// Used instead of std::complex, whose inline code the linker would share between instruction sets.
 template <class T>
 struct Complex {
   T real, imag = 0;
@@ -186,7 +187,8 @@ void narrow(Wide z, Complex<T>& x) {
   x = {T(z.real), T(z.imag)};
 }
 
-// The map from u to factor * u + fill, applied `times` times, is power * u + share * fill.
+// Finds `power` and `share` such that `u -> factor * u + fill`, applied `times` times, is
+// `power * u + share * fill`. It uses repeated squaring. A negative `times` inverts the map.
 template <class N>
 void repeat_map(Wide factor, Index times, N& power, N& share) {
   Wide step{1};
@@ -206,7 +208,8 @@ void repeat_map(Wide factor, Index times, N& power, N& share) {
 template <class N>
 void affine(const Plane& plane, const bool conjugates) {
   const Index count = plane.cells->count, *strides = plane.cells->strides;
-  const Index stretch = strides[1] == 0 && strides[3] == 0 ? count : 1;  // Cells with one map.
+  // How many consecutive cells share one map.
+  const Index stretch = strides[1] == 0 && strides[3] == 0 ? count : 1;
   const bool is_dense = strides[0] == sizeof(N) && strides[2] == sizeof(N);
   for (Index line = 0; line < plane.lines->count; ++line) {
     char* const to = start(plane, 0, line);
@@ -221,7 +224,7 @@ void affine(const Plane& plane, const bool conjugates) {
         for (Index i = first; i < first + stretch; ++i)
           store<N>(to + i * out, add_fill(load<N>(from + i * in) * power, i));
       };
-      const auto either_loop = [&](auto add_fill) {  // The first vectorises.
+      const auto either_loop = [&](auto add_fill) {  // The dense loop vectorises.
         is_dense ? loop(sizeof(N), sizeof(N), add_fill) : loop(strides[0], strides[2], add_fill);
       };
       if (plane.views == 4) {

@@ -19,6 +19,7 @@ void copy_small(const Stream packets, const Index packet) {
   }
 }
 
+// Compiles a row into pieces for write_rows. Empty if vectors cannot write it in a few pieces.
 std::vector<Piece> pieces_of(const Axis& row, Index packet, Index vector_bytes) {
   constexpr Index kMaxPieces = 8;
   if (packet > vector_bytes || row.stride != packet || row.padded_stride != packet) return {};
@@ -73,11 +74,11 @@ void repeat(char* bytes, Index period, Index total) {
   }
 }
 
-// One task's descent through the axes. A null source stands for the fill.
+// One task's recursion through the axes. A null source stands for the fill.
 struct Copy::Walk {
   const Copy& job;
   std::string_view fill;  // A whole number of items.
-  bool is_one_byte;       // True if that is all the fill repeats, as zero does.
+  bool is_one_byte;       // True if all bytes of the fill are equal, as those of zero are.
   Range box[kMaxRank];
 
   Walk(const Copy& job, std::string_view fill, bool is_one_byte)

@@ -8,11 +8,12 @@
 
 namespace anypad {
 
-// Repeats the first `period` bytes up to `total`, doubling while the pattern fits in cache.
-// It wins on wide borders, however short the axis that they repeat.
+// Repeats the first `period` bytes up to `total`, doubling while the pattern fits in cache. This is
+// the fastest way to write a wide border, however short the axis that it repeats.
 void repeat(char* bytes, Index period, Index total);
 
-// The general copy: any strides, any packet. It wins on long rows, where it is one memmove.
+// The general copy, for any strides and any packet. It is fastest on long rows, where it is one
+// memmove.
 void copy_packets(const Stream& packets, Index packet);
 
 class Copy {

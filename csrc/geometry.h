@@ -1,4 +1,4 @@
-// Which cell of a source goes where in a padded array, checked so that following it is safe.
+// Which source cell goes where in a padded array. It is bounds-checked when it is constructed.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,7 @@ constexpr int kMaxRank = 65;
 constexpr Index kLimit = Index{1} << 55;
 constexpr Index kFill = -1;  // The source of a run that holds the fill.
 
-// Throw std::invalid_argument, which Python sees as ValueError.
+// Both throw std::invalid_argument on failure, which Python sees as ValueError.
 void require(bool condition, const char* message);
 Index checked_product(Index a, Index b);
 
@@ -69,7 +69,8 @@ struct Axis {
   Index covered() const;
 };
 
-// Axes from outermost to innermost, over packets: cells that lie together, in `packet` bytes.
+// The axes of a copy, from outermost to innermost. They index packets: groups of adjacent cells, of
+// `packet` bytes each.
 struct Geometry {
   Geometry(std::vector<Axis> axes, Index packet);
   int rank() const { return int(axes.size()); }

@@ -13,7 +13,8 @@ enum class Kind {
   kRamp,         // target, edge, distance from the edge, end. The parameter is the width.
   kMean,         // target, which has a stride of 0 along `axis`, and source
   kAffine,       // target, crossings, cells, factor, any fill. The parameter is 1 to conjugate.
-  kSlices,       // No step: the others run once for each cell of its box. A view moves its buffer.
+  // Not a step: the other jobs run once per cell of its box. Its views offset their buffers.
+  kSlices,
 };
 
 // Position i of the box is cell `first + i` of `size`, unless segments say otherwise.
@@ -30,8 +31,8 @@ struct View {
 
 struct Job {
   Kind kind;
-  bool joins;  // True if it has the box of the job before it, but for the `axis` of each.
-  int axis;    // The one that its border lies on, or -1.
+  bool joins;  // True if its box equals that of the job before it, except on the `axis` of each.
+  int axis;    // The axis that its border lies on, or -1.
   Index parameter;
   std::vector<Index> lengths;  // From outermost to innermost.
   std::vector<View> views;

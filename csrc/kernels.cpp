@@ -56,7 +56,8 @@ struct Float16 {
   static Item round(Sum sum) {
     const Bits size = as_bits(sum) & 0x7fffffff;
     const Bits normal = (size - kRebias + 0xfff + (size >> 13 & 1)) >> 13;
-    // Beside 0.5, the last bit of a float32 is worth that of a subnormal float16.
+    // Adding 0.5 rounds to a subnormal float16: at 0.5, a float32's last bit has the same value as
+    // a subnormal float16's.
     const Bits subnormal = as_bits(as_float(size) + 0.5f) - as_bits(0.5f);
     const Bits finite = size < as_bits(0x1p-14f) ? subnormal : normal;
     const Bits beyond = size > 0x7f800000 ? 0x7e00 : 0x7c00;
@@ -67,7 +68,8 @@ struct Float16 {
 #endif
 };
 
-// For long sums, whose float32 total would lose the low bits of each addend. It has no recipes.
+// A format that sums in float64, for long sums whose float32 total would lose the low bits of each
+// addend. It has no recipes.
 template <class Format>
 struct InDouble {
   using Item = typename Format::Item;
@@ -76,7 +78,8 @@ struct InDouble {
   static Item round(Sum sum) { return Format::round(float(sum)); }
 };
 
-// The general sum: any strides, any packet. It wins on long rows, where it is one vector loop.
+// The general sum, for any strides and any packet. It is fastest on long rows, where it is one
+// vector loop.
 template <class Format>
 void add(const Stream& stream, Index floats) {
   Stream packets = stream;
@@ -112,8 +115,8 @@ void round(const char* sums, char* to, Index count) {
 #ifdef ANYPAD_VECTORS
 constexpr int kVectorBytes = sizeof(Vector);
 
-// Keeps the picks of a row's ends in registers, and writes strictly in order. It wins on thin
-// borders around rows of a few vectors or more, where it runs at the speed of a copy.
+// Runs a recipe for a row. It keeps the picks of the two ends in registers, and writes strictly in
+// order. It suits thin borders around rows of a few vectors or more, where it is as fast as a copy.
 template <class Format, int kWindows, class Combine>
 void follow_row(const Recipe& recipe, const Stream& rows, const Vector start, Combine combine) {
   constexpr int kWidening = sizeof(typename Format::Sum) / sizeof(typename Format::Item);
@@ -140,8 +143,8 @@ void follow_row(const Recipe& recipe, const Stream& rows, const Vector start, Co
   }
 }
 
-// Follows a recipe for each block. It wins on short rows and small planes, where a loop over
-// runs spends its time on bookkeeping: here a border costs a shuffle or two, whatever its mode.
+// Runs a recipe on each block. It suits short rows and small planes, where a loop over runs spends
+// its time on bookkeeping: here a border costs a shuffle or two, whatever its mode.
 template <class Format, class Combine>
 void follow(const Recipe& recipe, const Stream& blocks, const Vector start, Combine combine) {
   if (recipe.row.windows == 1) return follow_row<Format, 1>(recipe, blocks, start, combine);
@@ -196,14 +199,15 @@ void shuffle(const Recipe& recipe, const Stream& blocks, const char* fill) {
       });
 }
 
-// Writes each row run by run. It needs nothing compiled, so it wins on a job that runs only once.
+// Writes each row run by run. It needs no recipe, so it suits a job that runs only once.
 void write_rows(const Piece* first, const Piece* end, const Stream& rows, const char* pattern) {
   constexpr Index kLongRun = 4096, kTileBytes = 8192;
   const Vector fill = load<Vector>(pattern);
   const Index from_stride = rows.from_stride, to_stride = rows.to_stride;
   // Rows go in tiles that stay in cache, so that each piece has a tight loop of its own.
   const Index tile = kTileBytes / (end[-1].to + end[-1].bytes) + 1;
-  const bool are_apart = from_stride > 2 * to_stride;  // As a window's are. The CPU will not guess.
+  // Rows far apart, as in a window, defeat the hardware prefetcher.
+  const bool are_apart = from_stride > 2 * to_stride;
   for (Index done = 0; done < rows.count; done += tile) {
     const Index count = rows.count - done < tile ? rows.count - done : tile;
     for (const Piece* piece = first; piece != end && are_apart; ++piece) {
@@ -234,8 +238,8 @@ void write_rows(const Piece* first, const Piece* end, const Stream& rows, const 
         write(chunk, [=](char* to, const char*, Index at) { store_first(to + at, fill, chunk); });
       } else {
         const Vector picks = load<Vector>(piece->picks);
-        // Without masked loads a short read is slow. A whole vector may be read wherever it ends
-        // before the last row, since that lies within the array.
+        // Without masked loads a short read is slow. So load a whole vector whenever it ends before
+        // the last row, since it then lies within the array.
         const char* const last = rows.from + (rows.count - 1) * from_stride + piece->from;
         write(chunk, [=, read = piece->read](char* to, const char* from, Index at) {
           from += step * at;

@@ -1,5 +1,6 @@
-// The leaf loops, as plain data and function pointers. kernels.cpp is compiled once per
-// instruction set, so nothing here may be inline code: the linker could keep the widest copy.
+// The leaf loops, as plain data and function pointers. kernels.cpp is compiled once per instruction
+// set, so nothing here may be inline code: the linker could keep a copy that uses instructions
+// which the CPU lacks.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +11,8 @@ using Index = std::int64_t;
 
 constexpr int kWidestVector = 64;
 
-// A pick is kKeep plus its own place in the vector, or kTake plus a place in the window.
+// A window is one vector load from the source, and a pick is one byte of a shuffle mask. A pick is
+// kKeep plus its own index in the vector, or kTake plus an index into the window.
 constexpr std::uint8_t kKeep = 0x80, kTake = 0x40;
 
 // `count` vectors of a block that are each gathered from `windows` loads, or copied straight.
@@ -35,8 +37,9 @@ struct Recipe {
   Row row;
 };
 
-// `count` blocks or packets, and the bytes between them on each side. Pass it by reference: a copy
-// reads back fresh stores in wider pieces, which stalls until the last block has reached the cache.
+// `count` blocks or packets, with their strides in bytes on each side. Pass it by reference. A copy
+// would reload recent stores with wider loads, which defeats store forwarding and stalls until the
+// last block has reached the cache.
 struct Stream {
   const char* from;
   Index from_stride;
@@ -44,8 +47,8 @@ struct Stream {
   Index to_stride, count;
 };
 
-// One run of a row, in bytes. It is written in chunks of whole packets, each of which shuffles the
-// `read` bytes that it finds. The source moves by `step` times as much as the target does.
+// One run of a row, in bytes. It is written in chunks of whole packets, each a shuffle of `read`
+// source bytes. The source advances `step` times as far as the target does.
 struct Piece {
   Index to, from, bytes, step, chunk, read;
   std::uint8_t picks[kWidestVector];

@@ -1,4 +1,4 @@
-// The Python face of the engine. _native.pyi documents it.
+// The engine's Python bindings. _native.pyi documents them.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -23,7 +23,7 @@ using std::vector;
 
 namespace {
 
-// From the narrowest to the widest.
+// The kernels that this CPU can run, from the narrowest vectors to the widest.
 vector<const Kernels*> supported_kernels() {
   vector<const Kernels*> found{&baseline};
 #ifdef ANYPAD_X86
@@ -43,8 +43,9 @@ const Kernels& kernels_named(const std::string& name) {
   throw nb::value_error("this CPU does not support that instruction set");
 }
 
-// While the interpreter exits, Python before 3.14 ends a thread that asks for the GIL by unwinding
-// its stack, which aborts in C++. Such a thread waits here for the process to end instead.
+// Reacquires the GIL. While the interpreter exits, Python before 3.14 ends a thread that asks for
+// the GIL by unwinding its stack, which aborts in C++. Such a thread waits here for the process to
+// end instead.
 void take_gil(PyThreadState* state) {
   struct WaitIfEnded {
     bool has_gil = false;
@@ -56,7 +57,7 @@ void take_gil(PyThreadState* state) {
   wait.has_gil = true;
 }
 
-// Handing the GIL over costs more than a small job does.
+// Runs `work` with the GIL released, unless the job is so small that releasing would cost more.
 template <class Work>
 void without_gil_if_large(Index bytes, Work&& work) {
   if (bytes < kTaskBytes) return work();
@@ -82,7 +83,7 @@ void run_program(Program& program, nb::handle find_team, const nb::args& arrays)
     return held[i].emplace(arrays[i], need.is_written).data(need.extent);
   });
   Team team{1, false};
-  if (program.bytes >= 2 * kBytesPerThread) {  // Asking would take as long as a small job does.
+  if (program.bytes >= 2 * kBytesPerThread) {  // Calling `find_team` takes as long as a small job.
     const nb::object found = find_team();
     team = {nb::cast<int>(found[0]), nb::cast<bool>(found[1])};
   }
@@ -90,7 +91,7 @@ void run_program(Program& program, nb::handle find_team, const nb::args& arrays)
   without_gil_if_large(program.bytes, [&] { program.run(buffers.data(), copies, team); });
 }
 
-// Tapes that each give a program, for the inputs at which their guards hold.
+// The tapes of one family of calls. Each computes a program for the inputs that pass its guards.
 class Templates {
  public:
   void add(vector<Tape::Instruction> instructions, size_t inputs, vector<vector<size_t>> outputs,

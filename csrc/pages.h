@@ -12,7 +12,7 @@
 
 namespace anypad {
 
-// From here NumPy asks for huge pages. PyTorch and XLA do not.
+// The size from which NumPy asks for huge pages. PyTorch and XLA never ask.
 constexpr Index kHugeBytes = 4 << 20;
 
 inline void advise_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] Index bytes) {

@@ -7,9 +7,11 @@ namespace {
 
 constexpr Index kMaxBuffers = 1 << 20, kMaxCount = 64;
 constexpr Index kMaxPacketBytes = 4096;  // A longer stretch stays a loop, so that threads share it.
-constexpr Index kThin = 16;              // A wider border is worth the setup of a copy of its own.
-constexpr Index kSlicesPerThread = 4;    // With fewer, the threads share each slice instead.
+// The widest border that a sweep copies. A wider one repays setting up a Copy.
+constexpr Index kThin = 16;
+constexpr Index kSlicesPerThread = 4;  // With fewer, the threads share each slice instead.
 
+// Parses a program's integers, and checks their ranges.
 class Reader {
  public:
   Reader(const Index* code, const Index* end) : at_(code), end_(end) {}
@@ -57,7 +59,7 @@ class Reader {
     return axis;
   }
 
-  // Its cycle is turned to start at the phase, and cut to its length.
+  // Reads a segment. Its cycle is rotated to start at the phase, and cut to the segment's length.
   Segment segment(Index start) {
     Segment result{start, within(0, kLimit), {}};
     Index skipped = within(0, kLimit), period = 0;
@@ -102,8 +104,9 @@ bool is_straight(const Axis& axis) {
 
 bool is_plain(const Axis& axis) { return is_straight(axis) && axis.size == axis.padded_size; }
 
-// The geometry of a view with segments and one without, in as few loops as do the same work.
-// `is_whole` keeps all of the first view, and not only the part that is read.
+// The geometry of a copy from `source`, which may have segments, to `padded`, which has none. Axes
+// are merged into as few loops as possible. `is_whole` keeps all of `source`, and not only the part
+// that is read.
 Geometry geometry_of(const Job& job, View& source, View& padded, Index item, bool is_whole) {
   std::vector<Axis> axes;
   axes.reserve(job.lengths.size() + 1);
@@ -121,7 +124,7 @@ Geometry geometry_of(const Job& job, View& source, View& padded, Index item, boo
       source.offset += checked_product(run.source, axis.stride);
       run = {0, 1, axis.size = axis.padded_size};
       if (axis.size == 1) continue;
-      // Plain neighbours that follow each other in memory become one.
+      // Merge neighbouring plain axes that are contiguous in memory.
       if (!axes.empty() && is_plain(axes.back()) &&
           axes.back().stride == checked_product(axis.size, axis.stride) &&
           axes.back().padded_stride == checked_product(axis.size, axis.padded_stride)) {
@@ -229,14 +232,15 @@ void Program::add_copy(Job& job, Index rows_before_tables) {
                                 rows_before_tables});
 }
 
-// Tables change the order of a sum, so this job has them from the start or never.
+// Recipes change the order of additions. So that every run gives the same bits, an adjoint sum has
+// its tables from the start or never.
 void Program::add_sum(Job& job, int format) {
   require(job.views.size() == 2 && format >= 0, "it cannot sum these views");
   View &sums = job.views[0], &gradient = job.views[1];
   Geometry geometry = geometry_of(job, sums, gradient, item_, true);
   Index dense = geometry.packet;
   for (auto axis = geometry.axes.rbegin(); axis != geometry.axes.rend(); dense *= axis++->size) {
-    if (axis->size == 1) axis->stride = dense;  // It came with any stride at all.
+    if (axis->size == 1) axis->stride = dense;  // An axis of length 1 may have any stride.
   }
   needs.add(sums.buffer, sums.offset, geometry.source, true);
   needs.add(gradient.buffer, gradient.offset, geometry.padded, false);

@@ -50,7 +50,7 @@ class Program {
 
   Index item() const { return item_; }  // The bytes of a cell.
 
-  // Buffers are counted from the constants, which are number 0 here.
+  // Buffer numbers here are one more than in the integers, so the constants are number 0.
   const std::shared_ptr<const std::string> constants;
   Needs needs;
   size_t passed_in = 0;

@@ -34,7 +34,7 @@ class Table::Assembler {
         last_window_ >= first->from && std::max(-first->from, last->from) * units.read <= kMaxReach;
   }
 
-  // The byte that the units [to, to + count) are a straight copy from, if they are one.
+  // If the units [to, to + count) are a contiguous copy, the byte offset of their source.
   std::optional<std::int32_t> straight(Index to, Index count) const {
     const std::vector<Link> found = wanted(to, count);
     if (Index(found.size()) != count) return {};
@@ -44,7 +44,8 @@ class Table::Assembler {
     return std::int32_t(found[0].from * units_.read);
   }
 
-  // Each window starts at the lowest unit still wanted, and gives a lane at most one unit.
+  // The operands that gather the vector at `to`. Each window starts at the lowest unit still
+  // wanted, and gives each lane at most one unit.
   Operands gathered(Index to, size_t min_windows = 0) {
     Operands operands{std::int32_t(to * units_.held)};
     for (auto left = wanted(to, lanes); !left.empty() || operands.size() / 2 < min_windows;) {
@@ -94,7 +95,7 @@ std::optional<Table> Table::for_row(std::vector<Link> links, Index written, Unit
   Assembler assembler(std::move(links), written, units);
   const Index lanes = assembler.lanes, tail = written - lanes;
   if (!assembler.is_possible || tail <= lanes) return {};
-  // The middle must close the gap between the two ends, and may reach under either.
+  // The straight middle must cover the gap between the two end vectors, and may overlap either.
   for (Index last = tail - lanes; last < tail; ++last) {
     const Index first = std::min(lanes, last);
     const auto from = assembler.straight(first, last + lanes - first);
@@ -120,7 +121,7 @@ std::optional<Table> Table::for_block(std::vector<Link> links, Index written, Un
   if (!assembler.is_possible) return {};
   const Index lanes = assembler.lanes;
   Table table;
-  std::map<int, std::vector<Operands>> by_windows;  // Vectors that await their step.
+  std::map<int, std::vector<Operands>> by_windows;  // Vectors not yet put in a step.
   for (Index next = 0; next < written; next += lanes) {
     const Index to = std::min(next, written - lanes);  // The last vector overlaps its neighbour.
     if (const auto from = assembler.straight(to, lanes)) {
@@ -131,7 +132,8 @@ std::optional<Table> Table::for_block(std::vector<Link> links, Index written, Un
     }
     if (assembler.pick_bytes() > kMaxBlockBytes) return {};  // The reads are too scattered.
 
-    // Like vectors go together, but only those nearby: memory is quickest when written in order.
+    // Group vectors by their number of windows, but only within kGroupBytes, since memory is
+    // fastest when written in order.
     if ((next + lanes) * units.held % kGroupBytes != 0 && next + lanes < written) continue;
     for (const auto& [windows, vectors] : std::exchange(by_windows, {})) {
       table.steps_.push_back({windows, std::int32_t(vectors.size())});

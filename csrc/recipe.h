@@ -17,14 +17,15 @@ struct Units {
   int vector_bytes;
 };
 
-// One unit of the block that is written, and one of those that it is made from.
+// Says that the unit `to` of the written block is made from the source unit `from`.
 struct Link {
   Index to, from;
 };
 
+// Compiles a recipe, and owns its data.
 class Table {
  public:
-  // Each is empty if it cannot write the `written` units of the block.
+  // Each returns nothing if no such recipe can write the `written` units of the block.
   static std::optional<Table> for_row(std::vector<Link>, Index written, Units);
   static std::optional<Table> for_block(std::vector<Link>, Index written, Units);
 
@@ -32,7 +33,7 @@ class Table {
     return {steps_.data(), steps_.data() + steps_.size(), operands_.data(), picks_[0].bytes, row_};
   }
 
-  Index group = 1;  // How many of the job's blocks make up this table's.
+  Index group = 1;  // How many of the job's blocks the recipe writes at once.
 
  private:
   class Assembler;

@@ -14,7 +14,8 @@ struct Item {
   Index start;  // Within its slot, in bytes.
 };
 
-// One pass for the whole batch. It wins where a job per item would cost more than the copying.
+// Writes the whole batch in one pass. It suits items so small that a job for each would cost more
+// than the copying.
 void stack(const std::vector<Item>& items, char* batch, Index slot, std::string_view fill,
            Team team);
 

@@ -9,8 +9,9 @@ namespace {
 
 constexpr Index kLongLoop = 16;
 constexpr Index kTileBytes = 24 << 10;
-constexpr Index kBlockBytes = 4 << 10;  // Of a tile, on average, to repay starting each block.
-constexpr Index kRowBytes = 32;         // The least that a row costs, however short it is.
+// The least that a block averages in a tile, to repay its setup.
+constexpr Index kBlockBytes = 4 << 10;
+constexpr Index kRowBytes = 32;  // The least that a row costs, however short it is.
 
 // The run that covers a position of a view, from that position on.
 Run run_at(const ViewAxis& axis, Index position, Index length) {
@@ -23,11 +24,11 @@ Run run_at(const ViewAxis& axis, Index position, Index length) {
     }
     skipped -= run.length;
   }
-  return {};  // The runs add up to the period.
+  return {};  // Unreachable, since the runs add up to the period.
 }
 
-// The outermost axis that gives enough tasks, or else the longest. A task must own all that adds to
-// its cells, and find them at the same place in each view.
+// The axis to cut tasks along, or -1: the outermost that gives enough tasks, or else the longest. A
+// task must own all that adds to its cells, and find them at the same position in each view.
 int task_axis_of(const Job& job) {
   int found = -1;
   for (Index longest = 1, axis = 0; axis < Index(job.lengths.size()) && longest < kLongLoop;
@@ -80,6 +81,7 @@ void Sweep::add(const Job& job, Needs& needs) {
   cut(job, 0, block, needs);
 }
 
+// Cuts a job into blocks, from `axis` inwards, wherever a run of one of its views ends.
 void Sweep::cut(const Job& job, size_t axis, const Block& outer, Needs& needs) {
   const size_t rank = job.lengths.size();
   if (axis == rank) {
@@ -200,8 +202,8 @@ void Sweep::run(char* const* buffers, Team team) const {
     return;
   }
   const Index length = lengths_[task_axis_], slice = bytes / length + 1;
-  // All blocks of a tile run while it is in cache. Lines stay long, even if tiles are cut along
-  // them.
+  // All blocks of a tile run while it is in cache. If tiles are cut along one of the two innermost
+  // axes, keep them long enough for those loops.
   const bool cuts_lines = task_axis_ >= int(lengths_.size()) - 2;
   const Index tile_bytes = std::max(kTileBytes, Index(blocks_.size()) * kBlockBytes);
   const Index tile =

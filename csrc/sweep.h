@@ -17,7 +17,7 @@ class Sweep {
   Sweep(Index item, int format, const Kernels& kernels)
       : item_(item), format_(format), kernels_(&kernels) {}
 
-  bool can_add(const Job& job) const;  // True if it leaves the tasks as they are.
+  bool can_add(const Job& job) const;  // True if the job is cut into the same tasks as this sweep.
   void add(const Job& job, Needs& needs);
   void run(char* const* buffers, Team team) const;
 
@@ -38,7 +38,8 @@ class Sweep {
     int axis;
     Index parameter, lengths[kMaxAxes];
     std::vector<Operand> operands;
-    Nest nest;  // With its loops, if there is no task axis, so that every run has the same.
+    // Made once, with `loops`, if there is no task axis, since every run then has the same.
+    Nest nest;
     std::vector<Loop> loops;
   };
 
@@ -51,7 +52,7 @@ class Sweep {
   int format_;
   const Kernels* kernels_;
   std::vector<Block> blocks_;
-  std::vector<Index> lengths_;  // Those of the first job.
+  std::vector<Index> lengths_;  // The lengths of the first job.
   int task_axis_ = -1;
 };
 

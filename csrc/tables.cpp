@@ -55,7 +55,7 @@ Tables::Tables(const Geometry& geometry, Direction direction, int outermost, Uni
     return true;
   };
 
-  // Take in axes from the inside, while the block stays small and is used often.
+  // Grow the block by one axis at a time, from the inside, while it stays small and is used often.
   while (outer > outermost) {
     const Axis& axis = geometry.axes[outer];
     const bool is_row = outer == geometry.rank() - 1;

@@ -10,11 +10,13 @@ enum class Direction { kToPadded, kToSource };
 
 // The recipes of a job. A block is one position of the axis at `level`, with all axes inside it.
 struct Tables {
-  // The written array must be dense below `outermost`. No table is made that would not repay it.
+  // The written array must be dense below `outermost`. A table is made only if it will be used
+  // enough to repay compiling it.
   Tables(const Geometry&, Direction, int outermost, Units);
   Tables() = default;
 
-  // Calls follow(table, groups) for as many of the blocks as tables can take; leaves the rest.
+  // Calls follow(table, groups) for as many blocks as the tables can take, and leaves the rest in
+  // `blocks`.
   template <class Follow>
   void take(int at_level, Stream& blocks, bool consecutive, Follow&& follow) const {
     if (at_level != level) return;
@@ -30,7 +32,7 @@ struct Tables {
     }
   }
 
-  // What a task should take a multiple of, at some level.
+  // A task's length along this level should be a multiple of this.
   Index group(int at_level) const { return at_level == level ? by_falling_group[0].group : 1; }
 
   int level = kMaxRank;

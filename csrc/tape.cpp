@@ -26,7 +26,7 @@ enum Operation {
   kUnequal,
 };
 
-// Arithmetic on smaller operands cannot overflow.
+// True if a number is small enough that adding or dividing it cannot overflow.
 bool is_safe(Index number) { return -(Index{1} << 61) < number && number < Index{1} << 61; }
 
 }  // namespace

@@ -11,7 +11,8 @@ namespace anypad {
 
 class Tape {
  public:
-  // An operation and two operands. Those are earlier instructions, but for inputs and constants.
+  // An operation and two operands. The operands index earlier instructions, except in an input or a
+  // constant.
   using Instruction = std::array<Index, 3>;
 
   Tape(std::vector<Instruction> instructions, std::size_t inputs);

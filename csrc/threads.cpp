@@ -19,8 +19,8 @@ namespace anypad {
 namespace {
 
 #ifdef __linux__
-// With OMP_PROC_BIND, OpenMP binds the main thread to one place, and new threads inherit that.
-// Its places still list the cores that the process was given.
+// The cores that the process may use. With OMP_PROC_BIND, OpenMP binds the main thread to one
+// place, and new threads inherit that. So add OpenMP's places, which still list all the cores.
 cpu_set_t usable_cores() {
   cpu_set_t cores;
   if (sched_getaffinity(0, sizeof cores, &cores)) CPU_ZERO(&cores);
@@ -37,8 +37,8 @@ cpu_set_t usable_cores() {
 }
 #endif
 
-// Each thread works through a lane of neighbouring tasks, then helps with the other lanes.
-// So a thread keeps to its own pages, and one that starts late or never delays nobody.
+// Work stealing: each thread works through a lane of neighbouring tasks, then helps with the other
+// lanes. So a thread keeps to its own pages, and one that starts late or never delays nobody.
 class Batch {
  public:
   Batch(Index tasks, int threads, const std::function<void(Index)>& run)
@@ -69,18 +69,19 @@ class Batch {
   std::atomic<size_t> helpers_{0};
 };
 
+// Our own helper threads, which serve one caller at a time.
 class Pool {
  public:
   void run(Batch& batch, int helpers) {
     const std::unique_lock turn(turn_, std::try_to_lock);
-    if (!turn) return batch.work();  // Another caller has the helpers, and so the cores.
+    if (!turn) return batch.work();  // Another caller has the helpers, so work alone.
     try {
       while (int(threads_.size()) < helpers) {
         threads_.emplace_back([this] { serve(); });
         avoided_core_ = -1;
       }
     } catch (const std::system_error&) {
-      // Out of threads: those that there are share the work.
+      // No more threads can be started. The existing ones share the work.
     }
     keep_helpers_off_this_core();
     offer(&batch, helpers);
@@ -91,7 +92,7 @@ class Pool {
   }
 
  private:
-  // Linux likes to wake a thread on the core of its waker, where it would only take turns.
+  // Linux tends to wake a thread on its waker's core, where the two could not run in parallel.
   void keep_helpers_off_this_core() {
 #ifdef __linux__
     const int core = sched_getcpu();
@@ -115,7 +116,7 @@ class Pool {
   [[noreturn]] void serve() {
     using Clock = std::chrono::steady_clock;
     for (;;) {
-      // Waking a sleeping thread takes as long as a small job, so linger for the next one.
+      // Waking a sleeping thread takes as long as a small job, so spin briefly for the next one.
       const auto bedtime = Clock::now() + std::chrono::microseconds(200);
       const unsigned seen = offers_;
       while (seats_ == 0 && offers_ == seen && Clock::now() < bedtime) {
@@ -141,7 +142,8 @@ class Pool {
   int avoided_core_ = -1;
 };
 
-// A lent thread may start after the batch is done, so it holds only a loan, which is then empty.
+// Runs a batch with another library's threads. One may start after the batch is done, so it reaches
+// the batch through a shared Loan, which is null by then.
 void run_on_lent_threads(Batch& batch, int helpers, const Lender& lend) {
   struct Loan {
     std::atomic<Batch*> batch{nullptr};
@@ -174,8 +176,9 @@ bool run_on_openmp(Batch&, int) { return false; }
 std::atomic<int (*)(int)> pause_openmp{nullptr};
 bool forked = false;
 
-// A forked child inherits a pool's state without its threads. Ours starts anew. OpenMP would hang,
-// in PyTorch's operations too, so a team that we may have started is ended before the fork.
+// A forked child inherits a pool's state without its threads. So the child gets a new pool of ours.
+// OpenMP would hang, in PyTorch's operations too, so any OpenMP team that we may have started is
+// ended before the fork.
 [[maybe_unused]] const int fork_handlers = pthread_atfork(
     [] {
       constexpr int kSoftPause = 1;

@@ -5,7 +5,8 @@
 
 #include "kernels.h"
 
-// A user's own flags, such as -mavx2 alone, may give the baseline only part of what a set needs.
+// Test for every feature: a user's own flags, such as -mavx2 alone, may give the baseline build
+// only part of what an instruction set needs.
 #if defined(__AVX2__) && defined(__F16C__)
 #include <immintrin.h>
 #define ANYPAD_AVX2
@@ -46,7 +47,7 @@ inline Vector widen_bfloat16(const char* from) {
 }
 #elif defined(ANYPAD_AVX2)
 using Vector = __m256i;
-// AVX2 shuffles bytes only within each half, so both halves of the window take a turn.
+// AVX2 shuffles bytes only within each 128-bit half, so shuffle from each half and blend the two.
 inline Vector merge(Vector kept, Vector window, Vector picks) {
   const Vector low = _mm256_shuffle_epi8(_mm256_permute2x128_si256(window, window, 0x00), picks);
   const Vector high = _mm256_shuffle_epi8(_mm256_permute2x128_si256(window, window, 0x11), picks);

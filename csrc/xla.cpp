@@ -89,7 +89,8 @@ constexpr int kAsksMetadata = 1, kTextAttribute = 4, kInvalidArgument = 3;
 
 constexpr size_t kMaxPrograms = 1024;
 
-// Programs are kept, because they compile shuffle tables once they have run for a while.
+// State shared by all calls. Programs are cached, because they compile shuffle tables only after
+// they have run for a while.
 struct Shared {
   std::mutex mutex;
   std::map<std::string, std::shared_ptr<Program>, std::less<>> programs;
@@ -126,7 +127,7 @@ void run(const Frame& frame) {
           "it needs one result and one attribute");
   const std::string_view text(frame.attributes.values[0]->data, frame.attributes.values[0]->size);
 
-  // Threads of our own would fight XLA's for the cores, in the operation that follows.
+  // Borrow XLA's threads. Our own would compete with them for the cores in the next operation.
   const Lender lender = [&](void (*function)(void*), void* argument) {
     Task task{{sizeof task, nullptr}, frame.context, function, argument};
     Thrown thrown{{sizeof thrown, nullptr}, frame.api->schedule(&task)};

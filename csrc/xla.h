@@ -13,7 +13,8 @@ namespace anypad {
 // All arrays are dense and in C order.
 void* xla_handler();
 
-// These hold for all later runs, so that a compiled program depends on neither.
+// Sets the kernels and the thread count for all later runs, so that a compiled program depends on
+// neither.
 void configure_xla(const Kernels& kernels, int threads);
 
 }  // namespace anypad
