@@ -3,6 +3,9 @@
 from anypad import _signals  # noqa: F401  # First, so that Ctrl-C is clean while the rest loads.
 
 # isort: split
+import importlib as _importlib
+import typing as _typing
+
 from anypad import _pickles
 from anypad._api import pytrees as _pytrees
 from anypad._api.convolution_sizes import conv_output_size, conv_padding
@@ -29,6 +32,7 @@ from anypad._spec.modes.pole import NorthFold, Pole
 from anypad._spec.modes.reductions import LinearRamp, Statistic
 from anypad._spec.modes.scaled import Circular, Reflect, Symmetric
 from anypad._spec.modes.walls import Dirichlet, Neumann, Robin
+from anypad._version import __version__ as __version__
 
 __all__ = [
     "Circular",
@@ -63,6 +67,30 @@ __all__ = [
     "unpad",
     "window",
 ]
+
+# These load on first use, since two of them import PyTorch.
+_SUBMODULES = "audit", "compat", "nn"
+
+if _typing.TYPE_CHECKING:
+    from anypad import audit as audit
+    from anypad import compat as compat
+    from anypad import nn as nn
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _SUBMODULES:
+            raise AttributeError(f"module 'anypad' has no attribute {name!r}")
+        try:
+            return _importlib.import_module(f"anypad.{name}")
+        except ModuleNotFoundError as error:  # `help` and `hasattr` expect only AttributeError.
+            extra = "audit" if name == "audit" else "torch"
+            raise AttributeError(
+                f'anypad.{name} needs {error.name}: pip install "anypad[{extra}]"'
+            ) from error
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_SUBMODULES})
+
 
 _pickles.publish(__name__)
 _pickles.keep_old_modules()

@@ -33,7 +33,7 @@ def check_flag(flag: Any, what: str) -> None:
 
 
 def type_name(x: Any) -> str:
-    """With its library, since several call theirs Array."""
+    """The name of a type for a message. It includes the library, since several have an `Array`."""
     return f"{type(x).__module__.partition('.')[0]}.{type(x).__name__}".removeprefix("builtins.")
 
 

@@ -55,7 +55,7 @@ def _arithmetic(name: str) -> tuple[Any, Any]:
 
 
 class Recorded:
-    """No subclass of int, because C code would read its value and leave no guard."""
+    """An integer on a tape. It does not subclass int, whose value C code reads with no guard."""
 
     __slots__ = ("position", "tape", "value")
 

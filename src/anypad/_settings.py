@@ -28,6 +28,10 @@ def get_num_threads() -> int:
 
     >>> get_num_threads() >= 1
     True
+
+    Returns:
+        The limit. By default it is the number of cores that the process may use, within its
+            container's CPU quota and `OMP_NUM_THREADS`.
     """
     return _threads
 
@@ -40,6 +44,12 @@ def set_num_threads(n: int) -> None:
     >>> get_num_threads()
     1
     >>> set_num_threads(before)
+
+    Args:
+        n: The most threads that one call may use, from 1 to 1024.
+
+    Raises:
+        ValueError: If `n` is outside that range.
     """
     global _threads
     count = as_positive(n, "the number of threads")

@@ -30,14 +30,14 @@ def _handle(handler: Callable[..., None]) -> None:
 
 
 def _leave(*_: Any) -> None:
-    """Nothing is written yet."""
+    """Exits at once. It serves while the package loads, when there is nothing to clean up."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     print(MESSAGE, file=sys.stderr, flush=True)
     os._exit(STATUS)
 
 
 def _unwind(*_: Any) -> None:
-    """A second signal must not cut short the cleaning up after the first."""
+    """Raises KeyboardInterrupt, unless the clean-up after an earlier signal is under way."""
     global was_interrupted
     was_interrupted, error = True, sys.exception()
     while error is not None and not isinstance(error, KeyboardInterrupt):
@@ -61,14 +61,14 @@ def unwinding() -> Iterator[None]:
 
 
 def check() -> None:
-    """A library may have swallowed the interruption, or turned it into another error."""
+    """Raises if a signal has come. A library may have swallowed the first KeyboardInterrupt."""
     if was_interrupted:
         raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """For a short step that must not stop halfway. Call `check` after it."""
+    """Defers signals during a short step that must not stop halfway. Call `check` after it."""
     global _holds
     _holds += 1
     try:

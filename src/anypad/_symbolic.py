@@ -14,7 +14,7 @@ from anypad._recording import Recorded
 
 
 def is_symbolic(size: Any) -> bool:
-    """False under Dynamo, which shows a symbolic size as an int: ask the toolkit there."""
+    """True for a symbolic size. Dynamo shows one as an int, so there use `Toolkit.is_static`."""
     if isinstance(size, int):
         return False
     return _is_sym_int(size) or _is_traced_tensor(size) or _is_jax_dimension(size)
@@ -63,7 +63,7 @@ def holds_now(condition: Any) -> bool:
 
 
 def fixed(size: Any) -> int:
-    """A size that `torch.jit.trace` follows, but that cannot change, such as a kernel's."""
+    """A traced size as a plain int. Use it only for one that cannot change, such as a kernel's."""
     with warnings.catch_warnings(action="ignore"):
         return int(size)
 

@@ -126,7 +126,7 @@ class Toolkit:
         return other
 
     def sum(self, array: Array, axis: int) -> Array:
-        """One cell along `axis`. NumPy adds one cell after another, so it needs float64."""
+        """Sums along `axis` and keeps it. It uses float64, since NumPy may add sequentially."""
         dtype = self.widest() if self.info.is_inexact and self.info.bits < 64 else None
         return self.cast(self.xp.sum(array, axis=axis, keepdims=True, dtype=dtype), array.dtype)
 

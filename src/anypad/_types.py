@@ -1,9 +1,41 @@
 """Type aliases that several modules share."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex, TypeAlias
 
-Array: TypeAlias = Any
+from numpy.typing import NDArray
+
+
+class _Squeezable(Protocol):
+    def squeeze(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class _Standard(Protocol):
+    def __array_namespace__(self) -> Any: ...
+
+
+class StoredArray(Protocol):
+    """An array that is read by slices, such as one of Zarr or HDF5."""
+
+    @property
+    def shape(self) -> Any: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+# The public functions return the type that they are given. Its bound names no library, since a type
+# checker takes one that is not installed for Any. Lists and stored arrays have neither method.
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar  # For its default, which is what a list becomes.
+
+    ArrayT = TypeVar("ArrayT", bound=_Squeezable | _Standard, default=NDArray[Any])
+else:
+    from typing import TypeVar
+
+    ArrayT = TypeVar("ArrayT")
+
+PlainData: TypeAlias = Sequence[Any] | complex  # What NumPy converts: lists, ranges and numbers.
+Array: TypeAlias = Any  # Inside the package, where one function serves every library.
 Shape: TypeAlias = tuple[int, ...]
 Pair: TypeAlias = tuple[int, int]
 Span: TypeAlias = tuple[int, int]  # The positions [start, stop) of one axis. The data starts at 0.

@@ -10,6 +10,7 @@ SOURCE = Path(__file__).parents[2] / "src"
 LAYERS = [
     *(
         "_native",
+        "_version",
         "_signals",
         "_pickles",
         "_recording",

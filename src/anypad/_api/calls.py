@@ -80,9 +80,9 @@ def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) ->
 
 
 def _is_kept(replay: Replay) -> bool:
-    """Keeping a small program costs more than making it, and most are never needed again.
+    """Whether to cache a replay. Caching a small one costs more than making it again.
 
-    So only a share of those is kept, and a call that is repeated soon gets its turn.
+    Most are never needed twice, so a random share is cached. A call that repeats soon is too.
     """
     program = replay[1]
     return _random() < _KEPT_SHARE or (program is not None and program.traffic >= _LARGE_BYTES)

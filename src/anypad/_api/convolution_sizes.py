@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from anypad._checks import as_integer, as_plain, as_positive
 from anypad._spec.arguments import read_pair
 from anypad._symbolic import holds_now, maximum, minimum
-from anypad._types import Pair
+from anypad._types import Pair, Shape
 
 RULES = ("valid", "same", "same_lower", "centered", "causal", "full")
 
@@ -114,6 +114,28 @@ def _read(
     return list(zip(sizes, windows, strict=True)), bool(lengths) or is_sequence(padding)
 
 
+@overload
+def conv_padding(
+    size: int, kernel_size: int, padding: int | str, *, stride: int = 1, dilation: int = 1
+) -> Pair: ...
+@overload
+def conv_padding(
+    size: Sequence[int],
+    kernel_size: Integers,
+    padding: Padding,
+    *,
+    stride: Integers = 1,
+    dilation: Integers = 1,
+) -> tuple[Pair, ...]: ...
+@overload
+def conv_padding(
+    size: int,
+    kernel_size: Integers,
+    padding: Padding,
+    *,
+    stride: Integers = 1,
+    dilation: Integers = 1,
+) -> Pair | tuple[Pair, ...]: ...
 def conv_padding(
     size: Integers,
     kernel_size: Integers,
@@ -122,21 +144,55 @@ def conv_padding(
     stride: Integers = 1,
     dilation: Integers = 1,
 ) -> Any:
-    """The (before, after) that a rule gives; for sequences, a tuple with one pair per axis.
+    """The padding that a rule such as "same" gives a convolution or a pool.
 
     >>> conv_padding(6, 3, "same", stride=2)
     (0, 1)
     >>> conv_padding((6, 7), 3, "same", stride=2)
     ((0, 1), (1, 1))
 
-    `padding` is an integer, an integer or pair per axis, or one of "valid", "same",
-    "same_lower", "centered", "causal" and "full".
+    Args:
+        size: The length of the input, or one length per spatial axis.
+        kernel_size: The length of the kernel, for all axes or for each.
+        padding: An integer, one integer or (before, after) pair per axis, or a rule: "valid",
+            "same", "same_lower", "centered", "causal" or "full".
+        stride: The step between two windows, for all axes or for each.
+        dilation: The step between two taps of the kernel, for all axes or for each.
+
+    Returns:
+        A (before, after) pair. If any argument is a sequence, a tuple with one pair per axis.
+
+    Raises:
+        ValueError: If the rule is unknown, a number is out of range, or the sequences differ in
+            length.
     """
     axes, is_many = _read(size, kernel_size, padding, stride, dilation)
     pairs = tuple(window.pair(length) for length, window in axes)
     return pairs if is_many else pairs[0]
 
 
+@overload
+def conv_output_size(
+    size: int, kernel_size: int, padding: int | str, *, stride: int = 1, dilation: int = 1
+) -> int: ...
+@overload
+def conv_output_size(
+    size: Sequence[int],
+    kernel_size: Integers,
+    padding: Padding,
+    *,
+    stride: Integers = 1,
+    dilation: Integers = 1,
+) -> Shape: ...
+@overload
+def conv_output_size(
+    size: int,
+    kernel_size: Integers,
+    padding: Padding,
+    *,
+    stride: Integers = 1,
+    dilation: Integers = 1,
+) -> int | Shape: ...
 def conv_output_size(
     size: Integers,
     kernel_size: Integers,
@@ -145,12 +201,24 @@ def conv_output_size(
     stride: Integers = 1,
     dilation: Integers = 1,
 ) -> Any:
-    """The length of a convolution's output; for sequences, a tuple with one per axis.
+    """The length of the output of a convolution or a pool.
 
     >>> conv_output_size(28, 5, "valid")
     24
 
-    An output that would be empty is an error.
+    Args:
+        size: The length of the input, or one length per spatial axis.
+        kernel_size: The length of the kernel, for all axes or for each.
+        padding: An integer, one integer or (before, after) pair per axis, or a rule: "valid",
+            "same", "same_lower", "centered", "causal" or "full".
+        stride: The step between two windows, for all axes or for each.
+        dilation: The step between two taps of the kernel, for all axes or for each.
+
+    Returns:
+        An integer. If any argument is a sequence, a tuple with one integer per axis.
+
+    Raises:
+        ValueError: If the output would be empty, the rule is unknown, or a number is out of range.
     """
     axes, is_many = _read(size, kernel_size, padding, stride, dilation)
     sizes = tuple(window.output_size(length, axis) for axis, (length, window) in enumerate(axes))

@@ -50,7 +50,7 @@ def read_by_name(read: Reader, x: xr.Dataset, arguments: Arguments) -> tuple[Req
 
 
 def _meaning(paddings: Paddings) -> dict[Hashable, Any]:
-    """What can be compared. Operands may be arrays, so they count by identity."""
+    """The paddings in a form that `==` compares. Operands may be arrays, so `id` stands in."""
     return {
         name: (widths, [(m.without_operands(), [*map(id, m.operands.values())]) for m in modes])
         for name, (_, widths, modes) in paddings.items()

@@ -3,7 +3,7 @@
 A *family* is the calls that differ only in their sizes and fills. Its second call is prepared as
 any other is, but on recorded integers. That leaves a *template*: a tape that computes the native
 engine's program from the sizes. Later calls replay the tape, and one that fails the guards of all
-tapes records another. Errors, and jobs that are not wholly native, are left to the ordinary way.
+tapes records another. Errors, and jobs that are not wholly native, take the full, uncached path.
 """
 
 import operator
@@ -30,7 +30,7 @@ _MAX_TEMPLATES = 128
 def family_of(
     read: Reader, run: Run, backend: Backend, x: Array, factors: dict[int, Mode]
 ) -> "Family | None":
-    """None if the native engine does not take such arrays."""
+    """A new family for calls on arrays such as `x`, or None if the native engine refuses them."""
     memory = backend.in_memory()
     if not isinstance(memory, MutableBackend):
         return None
@@ -51,7 +51,7 @@ class Family:
     def adopt(
         self, x: Array, fills: Sequence[Any], is_in_place: bool
     ) -> tuple[list[Any], tuple[Shape, ...]] | None:
-        """Each fill's buffer, and its shape and strides. None if the ordinary way must see one."""
+        """Each fill's buffer, shape and strides. None if a fill needs the full, uncached path."""
         cells: list[Any] = []
         layouts: tuple[Shape, ...] = ()
         kit, backend, engine = self.kit, self.context.backend, self.context.engine
@@ -84,7 +84,7 @@ class Family:
     def replay(
         self, arguments: Arguments, sizes: bytes, layouts: tuple[Shape, ...], fills: Sequence[Any]
     ) -> Replay | None:
-        """`layouts` has the shape and the strides of x, of any `out`, and of each fill."""
+        """Replays a tape, or records one. `layouts` has shapes and strides: x, `out`, fills."""
         found = self.tapes.find(sizes, layouts)
         if found is None and self.count < _MAX_TEMPLATES:
             self._record(arguments, layouts, fills)

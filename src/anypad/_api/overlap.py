@@ -1,4 +1,7 @@
-"""A function of each block of an array, with the block's halo."""
+"""`map_overlap`, which calls a function on each block of an array together with its halo."""
+
+# Calls pass through one cache for all libraries, which is not typed.
+# mypy: warn-return-any=False
 
 from collections.abc import Callable
 from typing import Any
@@ -10,19 +13,19 @@ from anypad._backends.stencil import Stencil
 from anypad._checks import check_flag, type_name
 from anypad._spec.arguments import read_widths
 from anypad._spec.modes.names import Modes
-from anypad._types import Array, Axes, Widths
+from anypad._types import Array, ArrayT, Axes, PlainData, Widths
 
 
 def map_overlap(
-    function: Callable[[Array], Array],
-    x: Array,
+    function: Callable[[Any], Any],
+    x: ArrayT | PlainData,
     widths: Widths,
     mode: Modes = "constant",
     *,
     value: Any = None,
     axes: Axes = None,
     trim: bool = True,
-) -> Array:
+) -> ArrayT:
     """Apply a function to each block of an array, with a halo of its neighbours' cells.
 
     >>> map_overlap(lambda u: u[2:] - u[:-2], [1, 4, 9, 16], 1, "circular", trim=False)
@@ -36,7 +39,7 @@ def map_overlap(
         function: Takes a block with its halo, as a plain local array. It may change the dtype,
             and the length of any axis that is neither padded nor split.
         x: Anything that `pad` takes. Of a `DataArray`, the function gets the data.
-        widths: The halo's, as for `pad`. They may exceed a block or the axis.
+        widths: The widths of the halo, as for `pad`. They may exceed a block or the axis.
         mode: What lies beyond the ends of the whole array, as for `pad`.
         value: The fill of sides whose mode is "constant". Zero by default.
         axes: The axes that `widths` and `mode` refer to. All of them by default.
@@ -52,12 +55,12 @@ def map_overlap(
     if not callable(function):
         raise TypeError(f"map_overlap takes the function first, but got a {type_name(function)}")
     check_flag(trim, "trim")
-    (backend, x), arguments = recognise(x), (widths, mode, value, axes)
-    pairs = read_widths(backend.dimensions(x), widths, axes)
-    stencil = Stencil(function, tuple(pairs.get(a, (0, 0)) for a in range(x.ndim)), bool(trim))
-    if backend.is_one_block(x):
-        return stencil(calls.run(read_overlap, x, arguments))
-    return backend.eagerly(_map_blocks)(stencil, x, arguments)
+    (backend, array), arguments = recognise(x), (widths, mode, value, axes)
+    pairs = read_widths(backend.dimensions(array), widths, axes)
+    stencil = Stencil(function, tuple(pairs.get(a, (0, 0)) for a in range(array.ndim)), bool(trim))
+    if backend.is_one_block(array):
+        return stencil(calls.run(read_overlap, array, arguments))
+    return backend.eagerly(_map_blocks)(stencil, array, arguments)
 
 
 def _map_blocks(stencil: Stencil, x: Array, arguments: Arguments) -> Array:

@@ -20,11 +20,11 @@ from anypad._spec.modes.names import Modes, Sides
 from anypad._spec.planning import check_size, make_plan
 from anypad._symbolic import holds_now, maximum
 from anypad._toolkit import is_number
-from anypad._types import Array, Axes
+from anypad._types import Array, ArrayT, Axes, PlainData
 
 
 def pad_batch(
-    arrays: Iterable[Array],
+    arrays: Iterable[ArrayT | PlainData],
     size: Sizes = None,
     *,
     multiple_of: Sizes = None,
@@ -33,8 +33,8 @@ def pad_batch(
     side: Side = "after",
     axes: Axes = None,
     crop: bool = False,
-) -> tuple[Array, Array]:
-    """Pad arrays to their largest shape and stack them. Returns the batch and a mask of its data.
+) -> tuple[ArrayT, Any]:
+    """Pad arrays to their largest shape, and stack them into a batch with a mask.
 
     >>> batch, mask = pad_batch([[4], [6, 7, 8]], side="before")
     >>> batch
@@ -44,8 +44,28 @@ def pad_batch(
     array([[False, False,  True],
            [ True,  True,  True]])
 
-    The options are those of `pad_to`. `axes` counts within an item; the items must agree on the
-    other axes, where the mask has length 1.
+    Args:
+        arrays: Arrays of one library, rank, dtype and device, or lists.
+        size: The lengths to reach: one integer per named axis, or one for all of `axes`. By
+            default, those of the longest items.
+        multiple_of: Rounds each length up to a multiple of this, after `size`. One integer per
+            named axis, or one for all of `axes`.
+        mode: The boundary, as for `pad`.
+        value: The fill of sides whose mode is "constant". Zero by default.
+        side: Where the cells are added: "after", "before" or "both". With "both", the odd cell goes
+            after.
+        axes: The axes to pad, counted within an item. All of them by default. The items must agree
+            on the others.
+        crop: If true, an item that is longer than `size` loses cells on `side`.
+
+    Returns:
+        The batch, which has a new first axis, and a boolean mask that is true on the data. The mask
+            has length 1 on the axes that are not named.
+
+    Raises:
+        ValueError: If there are no items, they differ in rank, in device or on an axis that is not
+            named, or one is longer than `size` and `crop` is false.
+        TypeError: If the items differ in library or dtype.
     """
     backend, items = _read_items(arrays)
     shapes = [backend.shape(x) for x in items]
@@ -104,7 +124,7 @@ def _pad_into_slots(
     named: list[int],
     modes: dict[int, SideModes],
 ) -> Array | None:
-    """Each item is an ordinary call, so a new size costs little. None if it needs gradients."""
+    """Pads each item into the batch with a cached call. None if gradients are needed."""
     memory, every = backend.in_memory(), [side for pair in modes.values() for side in pair]
     is_plain = all(is_number(operand) for side in every for operand in side.operands.values())
     if not (isinstance(memory, MutableBackend) and is_plain) or any(map(backend.is_tracked, items)):

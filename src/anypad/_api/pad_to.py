@@ -10,14 +10,14 @@ from anypad._spec.arguments import as_list, named_axes, per_named_axis, read_mod
 from anypad._spec.modes.names import Modes
 from anypad._symbolic import holds_now, maximum
 from anypad._toolkit import Toolkit
-from anypad._types import Array, Axes, AxisName, Pair, Shape
+from anypad._types import Array, ArrayT, Axes, AxisName, Pair, PlainData, Shape
 
 Side: TypeAlias = Literal["after", "before", "both"]
 Sizes: TypeAlias = int | Sequence[int] | None
 
 
 def pad_to(
-    x: Array,
+    x: ArrayT | PlainData,
     size: Sizes = None,
     *,
     multiple_of: Sizes = None,
@@ -26,23 +26,37 @@ def pad_to(
     side: Side = "after",
     axes: Axes = None,
     crop: bool = False,
-) -> tuple[Array, dict[AxisName, Pair]]:
-    """Pad up to `size`, then up to a multiple of `multiple_of`. Returns the array and its widths.
+) -> tuple[ArrayT, dict[AxisName, Pair]]:
+    """Pad an array up to a size, or up to a multiple of some length.
 
     >>> y, widths = pad_to([3, 5, 9], multiple_of=4)
     >>> y, widths
     (array([3, 5, 9, 0]), {-1: (0, 1)})
     >>> unpad(y, widths)
     array([3, 5, 9])
-
-    Each of `size` and `multiple_of` has one entry per named axis, or one integer for all of
-    `axes`. With `side="both"`, the odd cell goes after.
-
-    An axis that is too long is an error. With `crop=True` it loses cells on `side` instead, and
-    its widths are negative:
-
     >>> pad_to([1, 2, 3, 4, 5], 2, side="both", crop=True)
     (array([2, 3]), {-1: (-1, -2)})
+
+    Args:
+        x: Any array that `pad` takes.
+        size: The lengths to reach: one integer per named axis, or one for all of `axes`.
+        multiple_of: Rounds each length up to a multiple of this, after `size`. One integer per
+            named axis, or one for all of `axes`.
+        mode: The boundary, as for `pad`.
+        value: The fill of sides whose mode is "constant". Zero by default.
+        side: Where the cells are added: "after", "before" or "both". With "both", the odd cell goes
+            after.
+        axes: The axes to pad. All of them by default.
+        crop: If true, an axis that is longer than `size` loses cells on `side`, and its widths are
+            negative.
+
+    Returns:
+        The padded array, and a dict with the (before, after) widths of each named axis, which
+            `unpad` takes.
+
+    Raises:
+        ValueError: If neither `size` nor `multiple_of` is given, or an axis is longer than `size`
+            and `crop` is false.
     """
     if size is None and multiple_of is None:
         raise ValueError("pad_to needs size, multiple_of or both")
@@ -85,7 +99,7 @@ def widths_up_to(
 
 
 def unchecked_room(kit: Toolkit, shape: Shape, named: list[int], size: Sizes) -> list[int]:
-    """The cells to spare that a traced program must check itself, lest it crop a longer input."""
+    """`size` minus each symbolic length. A traced program must check that none is negative."""
     return [
         as_integer(wanted, "size") - shape[axis]
         for axis, wanted in zip(named, per_named_axis(size, named, "size"), strict=True)

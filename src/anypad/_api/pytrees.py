@@ -1,7 +1,7 @@
 """Makes the modes JAX pytrees, so that they pass through `jit`, `grad` and `vmap` as arguments.
 
-A mode's leaves are its operands. The integers 1 and -1 as a factor are none, and nor is the integer
-0 as an offset: those choose what the mode does.
+A mode's leaves are its operands. The integers 1 and -1 as a factor are not leaves, and nor is the
+integer 0 as an offset: those select what the mode does, so they must be static.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from anypad._spec.modes.names import is_bare_number
 
 
 def _children(record: Any) -> dict[str, Any]:
-    """By field. A list is one array, and a bare number that stands for a side is its constant."""
+    """A pytree's children, by field. A list becomes an array, and a bare number a `Constant`."""
     if not isinstance(record, Mode):
         sides = {field: side for field, side in vars(record).items() if not isinstance(side, str)}
         return {field: Constant(s) if is_bare_number(s) else s for field, s in sides.items()}
@@ -51,7 +51,7 @@ def _register(jax: ModuleType, kind: type) -> None:
 
 
 class _AfterJax:
-    """An import hook. Importing JAX ourselves would take a second, for users who have no need."""
+    """An import hook that registers the modes once JAX loads. Importing it here takes a second."""
 
     def __init__(self, kinds: Sequence[type]) -> None:
         self.kinds, self.is_searching = kinds, False
@@ -78,7 +78,7 @@ class _AfterJax:
 
 
 def register(kinds: Sequence[type]) -> None:
-    """At once if JAX is imported, and else as soon as it is."""
+    """Registers the classes as pytrees: at once if JAX is imported, and else as soon as it is."""
     if sys.modules.get("jax") is None:
         sys.meta_path.insert(0, _AfterJax(kinds))
         return

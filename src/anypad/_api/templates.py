@@ -108,7 +108,7 @@ def make_template(
 
 
 def _read_fill(fill: Any, kit: Toolkit) -> Any:
-    """A reader may have made a fill of its own from the options, which a family shares."""
+    """Passes a slot on, and checks a literal fill, which a reader may make from the options."""
 
     def refuse(_: Any) -> Array:
         raise TypeError("a template holds no array")
@@ -150,7 +150,7 @@ def _in_place_call(context: Context, fixed: list[bytes], has_out: bool) -> Repla
 def _allocating_call(
     context: Context, fixed: list[bytes], order: Shape, is_adjoint: bool, has_factors: bool
 ) -> ReplayedCall:
-    """The first two outputs are the result's shape and strides."""
+    """A call that allocates its result. The tape's first outputs are its shape and strides."""
     allocate, (export, team) = context.memory.allocator(order), context.engine.exporter
 
     def pad(replay: Replay, x: Array, _: None, *fills: object) -> Array:
@@ -169,7 +169,10 @@ def _allocating_call(
 def _by_library(
     pad: Callable[..., Array], places: list[int], fixed: list[bytes], otherwise: ReplayedCall
 ) -> ReplayedCall:
-    """The last output has the library's widths. `places` has the fill's, unless that is zero."""
+    """A call of the library's own constant pad, whose widths are the tape's last output.
+
+    `places` holds the operand index of the fill, and is empty if the fill is zero.
+    """
 
     def call(replay: Replay, x: Array, _: None, *fills: object) -> Array:
         fill = (*fills, *fixed)[places[0]] if places else b""

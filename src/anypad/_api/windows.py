@@ -1,9 +1,10 @@
-"""Any box of an array's extension."""
+"""`window`, which reads any box of an array that a mode extends without end."""
 
 from collections.abc import Sequence
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from anypad._api import calls
 from anypad._api.requests import Arguments, Request, Subject, prepare
@@ -12,11 +13,33 @@ from anypad._checks import as_integer
 from anypad._spec.arguments import named_axes, per_named_axis, read_modes
 from anypad._spec.modes.names import Modes
 from anypad._symbolic import holds_now
-from anypad._types import Array, Axes
+from anypad._types import Array, ArrayT, Axes, PlainData, StoredArray
 
 Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 
+@overload
+def window(
+    x: ArrayT,
+    start: Integers,
+    size: Integers,
+    mode: Modes = "constant",
+    *,
+    value: Any = None,
+    axes: Axes = None,
+    out: ArrayT | None = None,
+) -> ArrayT: ...
+@overload
+def window(
+    x: StoredArray | PlainData,
+    start: Integers,
+    size: Integers,
+    mode: Modes = "constant",
+    *,
+    value: Any = None,
+    axes: Axes = None,
+    out: NDArray[Any] | None = None,
+) -> NDArray[Any]: ...
 def window(
     x: Array,
     start: Integers,
@@ -50,6 +73,10 @@ def window(
 
     Returns:
         A new array of the same library as `x`, or `out`. A stored array gives a NumPy array.
+
+    Raises:
+        ValueError: If a size is negative, or the box lies further out than its mode reaches. A
+            wall, a pole or a face reaches one axis length past the edge.
     """
     arguments = (start, size), mode, value, axes
     if type(x) is np.memmap:

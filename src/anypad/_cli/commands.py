@@ -1,6 +1,5 @@
 """The commands and their flags."""
 
-import importlib.metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +14,7 @@ from anypad._cli.request import Request
 from anypad._spec.modes.names import ALIASES, NAMED
 from anypad._spec.modes.pole import Pole
 from anypad._spec.modes.walls import Dirichlet, Neumann
+from anypad._version import __version__
 
 app = typer.Typer(
     help="Pad arrays, datasets and images.",
@@ -30,7 +30,7 @@ def _flag(metavar: str, help: str) -> typer.models.OptionInfo:
 
 def _show_version(is_asked: bool) -> None:
     if is_asked:
-        print("anypad", importlib.metadata.version("anypad"))
+        print("anypad", __version__)
         raise typer.Exit
 
 
@@ -49,31 +49,41 @@ def pad(
     source: Annotated[Path, typer.Argument(metavar="IN", exists=True)],
     target: Annotated[Path, typer.Argument(metavar="OUT")],
     width: Annotated[
-        list[str] | None, _flag("N|N:N,...", "Cells to add: 2, or 1:2 for before and after.")
+        list[str] | None,
+        _flag("N|N:N,...", "Cells to add: 2, or 1:2 for before and after. -1 crops."),
     ] = None,
     mode: Annotated[
-        list[str] | None, _flag("M|M:M,...", "A name from `anypad modes`, or a number.")
+        list[str] | None,
+        _flag("M|M:M,...", "The boundary: a name that `anypad modes` lists, or a number."),
     ] = None,
     value: Annotated[
-        str | None, _flag("FILL", "The constant: a number, a colour, or t=280,u=0 by variable.")
+        str | None, _flag("FILL", "The fill: a number, a colour, or one per variable: t=280,u=0.")
     ] = None,
     axes: Annotated[
         list[str] | None, _flag("AXIS,...", "The axes to pad, by name or number.")
     ] = None,
-    size: Annotated[list[str] | None, _flag("N,...", "Pad up to this size.")] = None,
-    multiple_of: Annotated[list[str] | None, _flag("N,...", "Pad up to a multiple.")] = None,
-    side: Annotated[
-        str | None, _flag("after|before|both", "Where --size and --multiple-of pad.")
+    size: Annotated[list[str] | None, _flag("N,...", "Pad up to this size, height first.")] = None,
+    multiple_of: Annotated[
+        list[str] | None, _flag("N,...", "Pad each length up to a multiple of this.")
     ] = None,
-    crop: Annotated[bool, typer.Option("--crop", help="Cut what is longer than --size.")] = False,
+    side: Annotated[
+        str | None,
+        _flag(
+            "after|before|both", "Where --size and --multiple-of add cells. The default is after."
+        ),
+    ] = None,
+    crop: Annotated[
+        bool, typer.Option("--crop", help="Crop an axis that is longer than --size.")
+    ] = False,
     scheduler: Annotated[
-        str | None, _flag("ADDRESS", "A Dask cluster, for Zarr and NetCDF.")
+        str | None, _flag("ADDRESS", "The address of a Dask cluster to pad Zarr or NetCDF on.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
 ) -> None:
     """Pad a file, or each file in a folder.
 
-    It reads .npy, Zarr, NetCDF, NIfTI, PNG, JPEG, WebP, BMP and TIFF, with GeoTIFF, ImageJ and OME.
+    It reads .npy, Zarr, NetCDF, NIfTI, PNG, JPEG, WebP, BMP and TIFF, including GeoTIFF and the
+    stacks of ImageJ and OME. The default mode is constant.
 
     Separate axes with commas, first axis first, and before from after with a colon:
     --width 1:2,0:3 --mode replicate:0,circular. One entry serves every axis.

@@ -1,4 +1,4 @@
-"""Puts the audit together."""
+"""`audit`: traces a model, counts its paths, searches for even sizes and words the advice."""
 
 import warnings
 from collections.abc import Mapping, Sequence

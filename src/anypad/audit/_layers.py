@@ -24,7 +24,18 @@ Margins = list[tuple[Margin, Margin]]
 
 @dataclass(frozen=True)
 class Layer:
-    """Sizes and pairs have one entry per spatial axis. So has `mode`, where the axes differ."""
+    """One convolution or pool in a report. Sizes and pairs have one entry per spatial axis.
+
+    Attributes:
+        name: The module's name, or the function's, as in `block.conv2d()`.
+        mode: The name of its boundary, or one per axis where they differ.
+        input_size: The size of its input, before any padding.
+        output_size: The size of its output.
+        padding: Its (before, after) padding, with that of any explicit pad that feeds it.
+        consumed: The part of the padding that its windows read.
+        stride: Its own stride.
+        unread: The last cells of the input that no window reads.
+    """
 
     name: str
     mode: str | tuple[str, ...]
@@ -40,6 +51,7 @@ class Layer:
 
     @property
     def uneven(self) -> bool:
+        """True if it consumes more padding on one side, leaves cells unread, or makes a seam."""
         return any(fault(self, axis) for axis in range(len(self.stride)))
 
 
@@ -53,12 +65,12 @@ def fault(layer: Layer, axis: int) -> str | None:
 
 
 def wrapping_axes(layers: Sequence[Layer]) -> set[int]:
-    """Counted from the end."""
+    """The axes that some layer wraps, counted from the end."""
     return {axis for layer in layers for axis in range(-len(layer._wraps), 0) if layer._wraps[axis]}
 
 
 def in_model(layer: Layer, wrapping: set[int]) -> Layer:
-    """A layer that does not pad has no say in whether an axis wraps."""
+    """The layer, marked as wrapping on each axis that it does not pad and the model wraps."""
     wraps = [
         layer._wraps[axis] or (axis in wrapping and not any(layer.padding[axis]))
         for axis in range(-len(layer._wraps), 0)
@@ -92,7 +104,7 @@ def margins_of(plan: Plan, fills: Any) -> Margins:
 def describe(
     name: str, call: Sliding, shapes: tuple[Shape, Shape], pads: Sequence[Margins]
 ) -> Layer:
-    """`shapes` are the call's input and output; `pads` are the explicit ones that feed it."""
+    """A call as a `Layer`. `shapes` are its input's and output's, and `pads` feed it."""
     given, made = (shape[-call.rank :] for shape in shapes)
     # A transposed convolution pads as the convolution that it is the transpose of.
     is_transposed, blank = call.kind == "transposed", "zeros" if call.count_include_pad else None

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,15 +11,34 @@ from anypad._types import Pair, Shape
 from anypad.audit._advice import on_evenness, on_other_branches, spelled
 from anypad.audit._layers import Layer
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _COLUMNS = ("Layer", "Mode", "Input", "Output", "Padding", "Consumed", "")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
+    """What `audit` found. It prints as a table with advice.
+
+    Attributes:
+        input_size: The spatial size that was audited.
+        layers: Each convolution and pool, in call order.
+        even_sizes: The nearest spatial sizes below and above at which no layer is uneven. Each is
+            None if there is none within a factor of two. Both are `input_size` if that is even.
+        foveation: For each spatial cell of the input, the number of paths to the output of the last
+            convolution or pool, scaled to a maximum of 1. None if the paths cross an operation that
+            cannot be followed.
+        unfollowed: The operations that the audit could not follow.
+        stride: Per spatial axis, the model's total stride.
+        reach: Per spatial axis, the (before, after) input cells that one stride's worth of output
+            reads beyond itself. None where that has no bound, or cannot be followed.
+    """
+
     input_size: Shape
     layers: list[Layer]
     even_sizes: tuple[Shape | None, Shape | None]
-    foveation: np.ndarray | None  # None if an operation could not be followed.
+    foveation: np.ndarray | None
     unfollowed: list[str]
     # A pickle of 0.1.0 has none of these.
     stride: Shape | None = None
@@ -34,11 +53,15 @@ class Report:
             ["\n".join(table), *[textwrap.fill(text, 88) for text in self._advice()]]
         )
 
-    def plot(self) -> Any:
-        """A Matplotlib figure of the foveation map and the uneven layers."""
+    def plot(self) -> "Figure":
+        """Draw the foveation map and the uneven layers.
+
+        Returns:
+            A Matplotlib figure.
+        """
         from anypad.audit._plot import draw
 
-        return draw(self.foveation, self.layers, spelled(self.input_size))
+        return draw(self.foveation, self.layers, spelled(self.input_size))  # type: ignore[no-any-return]
 
     def _advice(self) -> list[str]:
         advice = []

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from anypad._api.padding import pad
 from anypad._spec.modes.base import Interpolation, Mode
@@ -59,7 +60,7 @@ class _Linspace(Interpolation):
         return ramp if kit.info.is_inexact else np.floor(ramp)
 
 
-def numpy_pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Any:
+def numpy_pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> NDArray[Any]:
     """`numpy.pad`, with its results, keywords and exception types.
 
     >>> numpy_pad([1, 2, 3], (2, 1), "reflect", reflect_type="odd")
@@ -67,6 +68,20 @@ def numpy_pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any)
 
     What no engine can speed up goes to NumPy itself: a callable, "empty", odd symmetric, sums of
     things that are not numbers, and arrays of other libraries that override `numpy.pad`.
+
+    Args:
+        array: Anything that `numpy.pad` takes.
+        pad_width: The widths, in any of NumPy's forms.
+        mode: One of NumPy's modes, or a function.
+        **kwargs: NumPy's keywords: `constant_values`, `end_values`, `stat_length` or
+            `reflect_type`.
+
+    Returns:
+        The array that `numpy.pad` would return.
+
+    Raises:
+        ValueError: Where NumPy does, as for an unknown mode or a negative width.
+        TypeError: If the widths are not integers.
     """
     overrides = getattr(type(array), "__array_function__", np.ndarray.__array_function__)
     if overrides is not np.ndarray.__array_function__ or callable(mode) or mode == "empty":

@@ -14,19 +14,30 @@ from anypad._spec.modes.copying import CIRCULAR
 from anypad._spec.modes.names import Modes, is_bare_number
 from anypad._symbolic import holds_now, maximum, minimum
 from anypad._toolkit import DType
-from anypad._types import Array, Pair
+from anypad._types import Array, ArrayT, Pair, PlainData
 
 
 def torch_pad(
-    input: Array, pad: Sequence[int], mode: Modes = "constant", value: Any = None
-) -> Array:
+    input: ArrayT | PlainData, pad: Sequence[int], mode: Modes = "constant", value: Any = None
+) -> ArrayT:
     """`torch.nn.functional.pad`, for every rank, width and mode of `anypad.pad`.
 
     >>> torch_pad(torch.tensor([[1, 2, 3]]), (4, 0), "circular")
     tensor([[3, 1, 2, 3, 1, 2, 3]])
 
-    `pad` is flat, last axis first: (left, right, top, bottom, ...). A sequence of modes follows
-    the same order, one per pair.
+    Args:
+        input: A tensor, or any other array that `anypad.pad` takes.
+        pad: Two widths per axis, last axis first: (left, right, top, bottom, ...). A negative width
+            crops.
+        mode: Any mode, or a sequence with one per pair of widths, in the same order.
+        value: The fill of the "constant" mode, which is cast as PyTorch casts it. Zero by default.
+
+    Returns:
+        A new array with the type, dtype and device of `input`.
+
+    Raises:
+        ValueError: If `pad` has an odd length or covers too many axes, or an axis is too short for
+            its mode.
     """
     if not (value is None or is_bare_number(value)):
         backend, input = recognise(input)
@@ -35,7 +46,7 @@ def torch_pad(
             seen = backend.host_values(value)
             value = value if seen is None else seen.item()
     # The value is an option, and no fill, because it is cast before it becomes one.
-    return calls.run(_read, input, (pad, mode, None, value))
+    return calls.run(_read, input, (pad, mode, None, value))  # type: ignore[no-any-return]
 
 
 def read_flat(pad: Any) -> list[Pair]:

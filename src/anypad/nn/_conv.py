@@ -61,10 +61,28 @@ class _Conv(Windowed):
 
 
 class Conv1d(_Conv, nn.Conv1d):
-    """`torch.nn.Conv1d` with the padding of `Conv2d`.
+    """`torch.nn.Conv1d` with any boundary, and every padding rule at any stride.
 
     >>> Conv1d(3, 8, 3, 2, "same", padding_mode="circular")(torch.ones(3, 9)).shape
     torch.Size([8, 5])
+
+    Args:
+        in_channels: The number of channels of the input.
+        out_channels: The number of channels of the output.
+        kernel_size: The length of the kernel, for all spatial axes or for each.
+        stride: The step between two windows.
+        padding: An integer, one integer or (before, after) pair per axis, or a rule: "valid",
+            "same", "same_lower", "centered", "causal" or "full".
+        dilation: The step between two taps of the kernel.
+        groups: How many groups the channels are split into.
+        bias: Whether to add a learned bias.
+        padding_mode: Any mode of `anypad.pad`, or one per spatial axis. "partial" pads with zeros,
+            and scales each output up for the taps that fell on them.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a rule or a mode is unknown, or a sequence has the wrong length.
     """
 
     _rank = 1
@@ -77,19 +95,51 @@ class Conv2d(_Conv, nn.Conv2d):
     >>> layer(torch.ones(1, 3, 9, 16)).shape
     torch.Size([1, 8, 5, 8])
 
-    `padding` is an integer, an integer or pair per axis, or a rule of `conv_padding`.
-    `padding_mode` is a mode or one per axis. "partial" pads with zeros, and scales each output by
-    its window's cells over its real ones.
+    Args:
+        in_channels: The number of channels of the input.
+        out_channels: The number of channels of the output.
+        kernel_size: The length of the kernel, for all spatial axes or for each.
+        stride: The step between two windows.
+        padding: An integer, one integer or (before, after) pair per axis, or a rule: "valid",
+            "same", "same_lower", "centered", "causal" or "full".
+        dilation: The step between two taps of the kernel.
+        groups: How many groups the channels are split into.
+        bias: Whether to add a learned bias.
+        padding_mode: Any mode of `anypad.pad`, or one per spatial axis. "partial" pads with zeros,
+            and scales each output up for the taps that fell on them.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a rule or a mode is unknown, or a sequence has the wrong length.
     """
 
     _rank = 2
 
 
 class Conv3d(_Conv, nn.Conv3d):
-    """`torch.nn.Conv3d` with the padding of `Conv2d`.
+    """`torch.nn.Conv3d` with any boundary, and every padding rule at any stride.
 
     >>> Conv3d(3, 8, 3, 2, "same", padding_mode="circular")(torch.ones(3, 9, 9, 9)).shape
     torch.Size([8, 5, 5, 5])
+
+    Args:
+        in_channels: The number of channels of the input.
+        out_channels: The number of channels of the output.
+        kernel_size: The length of the kernel, for all spatial axes or for each.
+        stride: The step between two windows.
+        padding: An integer, one integer or (before, after) pair per axis, or a rule: "valid",
+            "same", "same_lower", "centered", "causal" or "full".
+        dilation: The step between two taps of the kernel.
+        groups: How many groups the channels are split into.
+        bias: Whether to add a learned bias.
+        padding_mode: Any mode of `anypad.pad`, or one per spatial axis. "partial" pads with zeros,
+            and scales each output up for the taps that fell on them.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a rule or a mode is unknown, or a sequence has the wrong length.
     """
 
     _rank = 3

@@ -95,33 +95,88 @@ def _warn_of_look_ahead(windows: list[Window]) -> None:
 
 
 class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
-    """The transpose of the `Conv1d` with the same arguments.
+    """`torch.nn.ConvTranspose1d` as the exact transpose of the `Conv1d` with the same arguments.
 
     >>> ConvTranspose1d(3, 8, 4, 2, "same", padding_mode="wrap")(torch.ones(3, 9)).shape
     torch.Size([8, 18])
+
+    Args:
+        in_channels: The number of channels of the input.
+        out_channels: The number of channels of the output.
+        kernel_size: The length of the kernel, for all spatial axes or for each.
+        stride: The factor by which the output is finer.
+        padding: The padding of that convolution. "same", "same_lower", "centered" and "causal" give
+            `size * stride` cells.
+        output_padding: Cells to add at the end of each axis. Those four rules take none.
+        groups: How many groups the channels are split into.
+        bias: Whether to add a learned bias.
+        dilation: The step between two taps of the kernel.
+        padding_mode: A linear mode with no fill, or one per spatial axis. What falls on the padding
+            is added back by `pad_adjoint`.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a rule or a mode is unknown, or the mode has no transpose.
     """
 
     _rank = 1
 
 
 class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
-    """The transpose of the `Conv2d` with the same arguments.
+    """`torch.nn.ConvTranspose2d` as the exact transpose of the `Conv2d` with the same arguments.
 
     >>> layer = ConvTranspose2d(8, 3, 4, stride=2, padding="same", padding_mode="circular")
     >>> layer(torch.ones(1, 8, 5, 8)).shape
     torch.Size([1, 3, 10, 16])
 
-    What falls on the padding is folded back by `pad_adjoint`, so the modes must be linear.
+    Args:
+        in_channels: The number of channels of the input.
+        out_channels: The number of channels of the output.
+        kernel_size: The length of the kernel, for all spatial axes or for each.
+        stride: The factor by which the output is finer.
+        padding: The padding of that convolution. "same", "same_lower", "centered" and "causal" give
+            `size * stride` cells.
+        output_padding: Cells to add at the end of each axis. Those four rules take none.
+        groups: How many groups the channels are split into.
+        bias: Whether to add a learned bias.
+        dilation: The step between two taps of the kernel.
+        padding_mode: A linear mode with no fill, or one per spatial axis. What falls on the padding
+            is added back by `pad_adjoint`.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a rule or a mode is unknown, or the mode has no transpose.
     """
 
     _rank = 2
 
 
 class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
-    """The transpose of the `Conv3d` with the same arguments.
+    """`torch.nn.ConvTranspose3d` as the exact transpose of the `Conv3d` with the same arguments.
 
     >>> ConvTranspose3d(3, 8, 4, 2, "same", padding_mode="wrap")(torch.ones(3, 9, 9, 9)).shape
     torch.Size([8, 18, 18, 18])
+
+    Args:
+        in_channels: The number of channels of the input.
+        out_channels: The number of channels of the output.
+        kernel_size: The length of the kernel, for all spatial axes or for each.
+        stride: The factor by which the output is finer.
+        padding: The padding of that convolution. "same", "same_lower", "centered" and "causal" give
+            `size * stride` cells.
+        output_padding: Cells to add at the end of each axis. Those four rules take none.
+        groups: How many groups the channels are split into.
+        bias: Whether to add a learned bias.
+        dilation: The step between two taps of the kernel.
+        padding_mode: A linear mode with no fill, or one per spatial axis. What falls on the padding
+            is added back by `pad_adjoint`.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a rule or a mode is unknown, or the mode has no transpose.
     """
 
     _rank = 3

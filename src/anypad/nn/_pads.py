@@ -24,7 +24,16 @@ class Pad(Layer):
     >>> layer(torch.ones(8, 3, 4, 4)).shape
     torch.Size([8, 3, 6, 6])
 
-    A fill that is a tensor moves with the layer, and one that is a `Parameter` is learned.
+    Args:
+        widths: The widths, in any form that `anypad.pad` takes.
+        mode: The boundary, as for `anypad.pad`. An axis that a mode names counts from the end, as
+            in `Pole(-1)`.
+        value: The fill of sides whose mode is "constant". A tensor moves with the layer, and a
+            `Parameter` is learned.
+        axes: The axes that `widths` and `mode` refer to. All of them by default, the batch too.
+
+    Raises:
+        ValueError: If a mode is unknown, or names an axis from the start.
     """
 
     def __init__(
@@ -59,7 +68,7 @@ class Pad(Layer):
 
 
 class FlatPad(Layer):
-    """What turns one of PyTorch's pad layers into ours."""
+    """A mixin that makes one of PyTorch's pad layers call anypad."""
 
     _mode: ClassVar[str]
     padding: Any
@@ -86,6 +95,11 @@ class ZeroPad1d(FlatPad, nn.ZeroPad1d):
 
     >>> ZeroPad1d((2, 1))(torch.tensor([[1, 2, 3]]))
     tensor([[0, 0, 1, 2, 3, 0]])
+
+    It is a `torch.nn.ZeroPad1d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right). It is set once.
     """
 
     _mode = "constant"
@@ -96,6 +110,11 @@ class ZeroPad2d(FlatPad, nn.ZeroPad2d):
 
     >>> ZeroPad2d((1, 0, 0, 1))(torch.tensor([[1, 2], [3, 4]])).tolist()
     [[0, 1, 2], [0, 3, 4], [0, 0, 0]]
+
+    It is a `torch.nn.ZeroPad2d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right, top, bottom). It is set once.
     """
 
     _mode = "constant"
@@ -106,6 +125,12 @@ class ZeroPad3d(FlatPad, nn.ZeroPad3d):
 
     >>> ZeroPad3d((1, 1, 2, 2, 0, 9))(torch.ones(8, 4, 4, 4)).shape
     torch.Size([8, 13, 8, 6])
+
+    It is a `torch.nn.ZeroPad3d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right, top, bottom, front, back). It is set
+            once.
     """
 
     _mode = "constant"
@@ -116,6 +141,12 @@ class ConstantPad1d(FlatPad, nn.ConstantPad1d):
 
     >>> ConstantPad1d((2, 1), 9)(torch.tensor([[1, 2, 3]]))
     tensor([[9, 9, 1, 2, 3, 9]])
+
+    It is a `torch.nn.ConstantPad1d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right). It is set once.
+        value: The fill.
     """
 
     _mode = "constant"
@@ -126,6 +157,12 @@ class ConstantPad2d(FlatPad, nn.ConstantPad2d):
 
     >>> ConstantPad2d((1, 0, 0, 1), 9)(torch.tensor([[1, 2], [3, 4]])).tolist()
     [[9, 1, 2], [9, 3, 4], [9, 9, 9]]
+
+    It is a `torch.nn.ConstantPad2d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right, top, bottom). It is set once.
+        value: The fill.
     """
 
     _mode = "constant"
@@ -136,6 +173,13 @@ class ConstantPad3d(FlatPad, nn.ConstantPad3d):
 
     >>> ConstantPad3d((1, 1, 2, 2, 0, 9), 9)(torch.ones(8, 4, 4, 4)).shape
     torch.Size([8, 13, 8, 6])
+
+    It is a `torch.nn.ConstantPad3d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right, top, bottom, front, back). It is set
+            once.
+        value: The fill.
     """
 
     _mode = "constant"
@@ -146,6 +190,11 @@ class ReflectionPad1d(FlatPad, nn.ReflectionPad1d):
 
     >>> ReflectionPad1d((2, 1))(torch.tensor([[1, 2, 3]]))
     tensor([[3, 2, 1, 2, 3, 2]])
+
+    It is a `torch.nn.ReflectionPad1d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right). It is set once.
     """
 
     _mode = "reflect"
@@ -156,6 +205,11 @@ class ReflectionPad2d(FlatPad, nn.ReflectionPad2d):
 
     >>> ReflectionPad2d((1, 0, 0, 1))(torch.tensor([[1, 2], [3, 4]])).tolist()
     [[2, 1, 2], [4, 3, 4], [2, 1, 2]]
+
+    It is a `torch.nn.ReflectionPad2d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right, top, bottom). It is set once.
     """
 
     _mode = "reflect"
@@ -166,6 +220,12 @@ class ReflectionPad3d(FlatPad, nn.ReflectionPad3d):
 
     >>> ReflectionPad3d((1, 1, 2, 2, 0, 9))(torch.ones(8, 4, 4, 4)).shape
     torch.Size([8, 13, 8, 6])
+
+    It is a `torch.nn.ReflectionPad3d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right, top, bottom, front, back). It is set
+            once.
     """
 
     _mode = "reflect"
@@ -176,6 +236,11 @@ class ReplicationPad1d(FlatPad, nn.ReplicationPad1d):
 
     >>> ReplicationPad1d((2, 1))(torch.tensor([[1, 2, 3]]))
     tensor([[1, 1, 1, 2, 3, 3]])
+
+    It is a `torch.nn.ReplicationPad1d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right). It is set once.
     """
 
     _mode = "replicate"
@@ -186,6 +251,11 @@ class ReplicationPad2d(FlatPad, nn.ReplicationPad2d):
 
     >>> ReplicationPad2d((1, 0, 0, 1))(torch.tensor([[1, 2], [3, 4]])).tolist()
     [[1, 1, 2], [3, 3, 4], [3, 3, 4]]
+
+    It is a `torch.nn.ReplicationPad2d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right, top, bottom). It is set once.
     """
 
     _mode = "replicate"
@@ -196,6 +266,12 @@ class ReplicationPad3d(FlatPad, nn.ReplicationPad3d):
 
     >>> ReplicationPad3d((1, 1, 2, 2, 0, 9))(torch.ones(8, 4, 4, 4)).shape
     torch.Size([8, 13, 8, 6])
+
+    It is a `torch.nn.ReplicationPad3d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right, top, bottom, front, back). It is set
+            once.
     """
 
     _mode = "replicate"
@@ -206,6 +282,11 @@ class CircularPad1d(FlatPad, nn.CircularPad1d):
 
     >>> CircularPad1d((2, 1))(torch.tensor([[1, 2, 3]]))
     tensor([[2, 3, 1, 2, 3, 1]])
+
+    It is a `torch.nn.CircularPad1d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right). It is set once.
     """
 
     _mode = "circular"
@@ -216,6 +297,11 @@ class CircularPad2d(FlatPad, nn.CircularPad2d):
 
     >>> CircularPad2d((1, 0, 0, 1))(torch.tensor([[1, 2], [3, 4]])).tolist()
     [[2, 1, 2], [4, 3, 4], [2, 1, 2]]
+
+    It is a `torch.nn.CircularPad2d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right, top, bottom). It is set once.
     """
 
     _mode = "circular"
@@ -226,6 +312,12 @@ class CircularPad3d(FlatPad, nn.CircularPad3d):
 
     >>> CircularPad3d((1, 1, 2, 2, 0, 9))(torch.ones(8, 4, 4, 4)).shape
     torch.Size([8, 13, 8, 6])
+
+    It is a `torch.nn.CircularPad3d` that takes any width, and any number of leading axes.
+
+    Args:
+        padding: One width for all sides, or (left, right, top, bottom, front, back). It is set
+            once.
     """
 
     _mode = "circular"

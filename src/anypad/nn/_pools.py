@@ -103,10 +103,25 @@ class _AvgPool(_Pool):
 
 
 class MaxPool1d(_MaxPool, nn.MaxPool1d):
-    """`torch.nn.MaxPool1d` with the padding of `MaxPool2d`.
+    """`torch.nn.MaxPool1d` with any boundary, and every padding rule.
 
     >>> MaxPool1d(2, 1, "same", padding_mode="circular")(torch.tensor([[9.0, 1.0, 3.0]]))
     tensor([[9., 3., 9.]])
+
+    Args:
+        kernel_size: The length of the kernel, for all spatial axes or for each.
+        stride: The step between two windows. By default, `kernel_size`.
+        padding: An integer, one integer or (before, after) pair per axis, or a rule: "valid",
+            "same", "same_lower", "centered", "causal" or "full".
+        dilation: The step between two taps of the kernel.
+        return_indices: Whether to return the place of each maximum too, in the unpadded input.
+        ceil_mode: Whether a last window may hang over the end.
+        padding_mode: Any mode of `anypad.pad`, or one per spatial axis. With None, padding never
+            wins a maximum.
+
+    Raises:
+        ValueError: If a rule or a mode is unknown, or indices are asked of a mode that does not
+            copy cells.
     """
 
     _rank = 1
@@ -118,27 +133,72 @@ class MaxPool2d(_MaxPool, nn.MaxPool2d):
     >>> MaxPool2d(2, 1, "same", padding_mode="circular")(torch.tensor([[[9.0, 1.0, 2.0]]]))
     tensor([[[9., 2., 9.]]])
 
-    Where the mode is None, padding never wins a maximum. Indices refer to the unpadded input.
+    Args:
+        kernel_size: The length of the kernel, for all spatial axes or for each.
+        stride: The step between two windows. By default, `kernel_size`.
+        padding: An integer, one integer or (before, after) pair per axis, or a rule: "valid",
+            "same", "same_lower", "centered", "causal" or "full".
+        dilation: The step between two taps of the kernel.
+        return_indices: Whether to return the place of each maximum too, in the unpadded input.
+        ceil_mode: Whether a last window may hang over the end.
+        padding_mode: Any mode of `anypad.pad`, or one per spatial axis. With None, padding never
+            wins a maximum.
+
+    Raises:
+        ValueError: If a rule or a mode is unknown, or indices are asked of a mode that does not
+            copy cells.
     """
 
     _rank = 2
 
 
 class MaxPool3d(_MaxPool, nn.MaxPool3d):
-    """`torch.nn.MaxPool3d` with the padding of `MaxPool2d`.
+    """`torch.nn.MaxPool3d` with any boundary, and every padding rule.
 
     >>> MaxPool3d(3, 2, "same", padding_mode="circular")(torch.ones(3, 9, 9, 9)).shape
     torch.Size([3, 5, 5, 5])
+
+    Args:
+        kernel_size: The length of the kernel, for all spatial axes or for each.
+        stride: The step between two windows. By default, `kernel_size`.
+        padding: An integer, one integer or (before, after) pair per axis, or a rule: "valid",
+            "same", "same_lower", "centered", "causal" or "full".
+        dilation: The step between two taps of the kernel.
+        return_indices: Whether to return the place of each maximum too, in the unpadded input.
+        ceil_mode: Whether a last window may hang over the end.
+        padding_mode: Any mode of `anypad.pad`, or one per spatial axis. With None, padding never
+            wins a maximum.
+
+    Raises:
+        ValueError: If a rule or a mode is unknown, or indices are asked of a mode that does not
+            copy cells.
     """
 
     _rank = 3
 
 
 class AvgPool1d(_AvgPool, nn.AvgPool1d):
-    """`torch.nn.AvgPool1d` with the padding of `AvgPool2d`.
+    """`torch.nn.AvgPool1d` with any boundary, and every padding rule.
 
     >>> AvgPool1d(2, 1, "same", padding_mode="circular")(torch.tensor([[9.0, 1.0, 3.0]]))
     tensor([[5., 2., 6.]])
+
+    Args:
+        kernel_size: The length of the kernel, for all spatial axes or for each.
+        stride: The step between two windows. By default, `kernel_size`.
+        padding: An integer, one integer or (before, after) pair per axis, or a rule: "valid",
+            "same", "same_lower", "centered", "causal" or "full".
+        ceil_mode: Whether a last window may hang over the end.
+        count_include_pad: Whether zero padding counts in the divisor. The cells of a mode always
+            do.
+        divisor_override: A fixed divisor, in place of the count of cells. PyTorch takes none in one
+            dimension.
+        padding_mode: Any mode of `anypad.pad`, or one per spatial axis. With None, the padding is
+            zeros.
+
+    Raises:
+        ValueError: If a rule or a mode is unknown, or `count_include_pad` is false and every side
+            has a mode.
     """
 
     _rank = 1
@@ -150,17 +210,47 @@ class AvgPool2d(_AvgPool, nn.AvgPool2d):
     >>> AvgPool2d(2, 1, "same", padding_mode="circular")(torch.tensor([[[9.0, 1.0, 3.0]]]))
     tensor([[[5., 2., 6.]]])
 
-    Where the mode is None, the padding is zeros, which count if `count_include_pad` says so.
+    Args:
+        kernel_size: The length of the kernel, for all spatial axes or for each.
+        stride: The step between two windows. By default, `kernel_size`.
+        padding: An integer, one integer or (before, after) pair per axis, or a rule: "valid",
+            "same", "same_lower", "centered", "causal" or "full".
+        ceil_mode: Whether a last window may hang over the end.
+        count_include_pad: Whether zero padding counts in the divisor. The cells of a mode always
+            do.
+        divisor_override: A fixed divisor, in place of the count of cells.
+        padding_mode: Any mode of `anypad.pad`, or one per spatial axis. With None, the padding is
+            zeros.
+
+    Raises:
+        ValueError: If a rule or a mode is unknown, or `count_include_pad` is false and every side
+            has a mode.
     """
 
     _rank = 2
 
 
 class AvgPool3d(_AvgPool, nn.AvgPool3d):
-    """`torch.nn.AvgPool3d` with the padding of `AvgPool2d`.
+    """`torch.nn.AvgPool3d` with any boundary, and every padding rule.
 
     >>> AvgPool3d(3, 2, "same", padding_mode="circular")(torch.ones(3, 9, 9, 9)).shape
     torch.Size([3, 5, 5, 5])
+
+    Args:
+        kernel_size: The length of the kernel, for all spatial axes or for each.
+        stride: The step between two windows. By default, `kernel_size`.
+        padding: An integer, one integer or (before, after) pair per axis, or a rule: "valid",
+            "same", "same_lower", "centered", "causal" or "full".
+        ceil_mode: Whether a last window may hang over the end.
+        count_include_pad: Whether zero padding counts in the divisor. The cells of a mode always
+            do.
+        divisor_override: A fixed divisor, in place of the count of cells.
+        padding_mode: Any mode of `anypad.pad`, or one per spatial axis. With None, the padding is
+            zeros.
+
+    Raises:
+        ValueError: If a rule or a mode is unknown, or `count_include_pad` is false and every side
+            has a mode.
     """
 
     _rank = 3

@@ -33,7 +33,7 @@ def run_tiled(
     Args:
         model: A module in evaluation mode, which takes one tensor and returns tensors.
         x: Of shape (batch, channels, *spatial). A tensor, or anything that `window` reads, such as
-            a Zarr array. What is no tensor is cast to the model's dtype.
+            a Zarr array. Anything but a tensor is cast to the model's dtype.
         tile_size: A tile's length in `x` before its halo, for all spatial axes or for each. It is
             rounded up to the model's total stride.
         out: Anything of the result's shape that can be assigned by slices.
@@ -46,7 +46,7 @@ def run_tiled(
         ValueError: If tiles would not give the model's result. The message names the layer, and
             nothing has been written.
     """
-    # These bind PyTorch's private names as they load, and only tiling and the audit need them.
+    # Imported late, since these load private parts of PyTorch that the layers do not need.
     from anypad.nn._tiling.run import run_tiles
     from anypad.nn._tracing.subject import check_model
 

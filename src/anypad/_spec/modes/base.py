@@ -71,7 +71,7 @@ class Mode:
 
     @property
     def pole_is_on_grid(self) -> bool | None:
-        """If a pole lies on its side, whether the edge cell lies on it. Else None."""
+        """For a pole, whether the edge cell lies on it. None for any other mode."""
         return None
 
     @property
@@ -89,13 +89,13 @@ class Mode:
 
     @classmethod
     def operand_fields(cls) -> dict[str, tuple[int | str, ...]]:
-        """Each has the values that are no operand, but choose what the mode does."""
+        """The fields that may hold an operand, each with the values that select a variant."""
         fields: dict[str, tuple[int | str, ...]] = {cls.fill_field: ()} if cls.fill_field else {}
         return {**fields, cls.factor_field: SIGNS} if cls.factor_field else fields
 
     @property
     def operands(self) -> dict[str, Any]:
-        """By field."""
+        """Its fills and its factor, by the name of their field."""
         found = {}
         for field, choices in self.operand_fields().items():
             value = getattr(self, field)
@@ -116,11 +116,11 @@ class Mode:
         return dataclasses.replace(self, **operands) if operands else self
 
     def without_fills(self) -> Self:
-        """Its linear part."""
+        """Its linear part: the same mode with every fill set to zero."""
         return self.with_operands(dict.fromkeys(self.fills, 0))
 
     def without_operands(self) -> Self:
-        """As a plan holds it. Dots stand for a factor, since 1 would make it a copy."""
+        """The mode as a plan holds it. `...` replaces a factor, since 1 would make it a copy."""
         blanks = {field: ... if field == self.factor_field else 0 for field in self.operands}
         return self.with_operands(blanks)
 
@@ -131,7 +131,7 @@ class Mode:
     def plain_copy(self, missing: Any) -> "Mode | None":
         """The mode that copies the cells that this one copies, but with no sign or factor.
 
-        Cells that are no copies get `missing`. It is None if none of them is a copy.
+        Cells that are not copies get `missing`. Returns None if the mode copies no cell.
         """
         return self if self.only_copies and self.reads_data else None
 
@@ -163,7 +163,7 @@ class Map(Mode):
     """Each border cell is a sum of terms, plus a share of the fill if the mode has one."""
 
     def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
-        """`width` allows simpler terms for a narrow border. None asks for those of any width."""
+        """The terms of the sum. A narrow `width` allows simpler ones; None means any width."""
         raise NotImplementedError
 
     def share(self, k: Array, outward: int) -> Array | float:
@@ -205,7 +205,7 @@ class Scaled(Map):
         return self.without_fills().with_operands({str(self.factor_field): 1}).simplified()
 
     def cells_per_crossing(self, size: int) -> int | None:
-        """None if no border is wide enough to cross a second edge."""
+        """The distance between two edge crossings, or None if no border crosses twice."""
         return None
 
     def crossings(self, size: int, width: int | None, k: Array) -> Array | int:

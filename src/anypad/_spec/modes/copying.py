@@ -13,6 +13,9 @@ class Constant(Mode):
 
     >>> pad([2, 3, 7, 20], (3, 0), Constant(9))
     array([ 9,  9,  9,  2,  3,  7, 20])
+
+    Args:
+        value: A number, or an array that broadcasts against the border, such as a colour.
     """
 
     value: Any = 0

@@ -45,16 +45,25 @@ _CUBE_SEAMS = {name: _cube_seams(layout) for name, layout in CUBES.items()}
 class CubedSphere(FaceGrid):
     """Continue each of the six faces of a cube into its neighbours.
 
-    It is the mode of the rows and the columns together. The faces lie along `face_axis`, six for
-    each sphere, and `layout` is "fv3", "belt" or "opengl". `corners` is "blend", or a number to
-    fill with. An axis named by `vector_axis` holds the components along the columns and along the
-    rows, which turn with the face.
-
     >>> faces = np.arange(6.0).reshape(6, 1, 1)
     >>> pad(faces, 1, CubedSphere(0), axes=(1, 2))[0]
     array([[4.5, 5. , 3. ],
            [4. , 0. , 1. ],
            [3. , 2. , 1.5]])
+
+    It is the mode of two axes at once, the rows and the columns of the faces.
+
+    Args:
+        face_axis: The axis of the faces, with six for each sphere.
+        layout: The order and orientation of the faces: "fv3", "belt" (E3SM, DLWP-CS) or "opengl"
+            (cube maps).
+        corners: What a corner holds where three faces meet: "blend", which mixes the two neighbours
+            and needs floating-point data, or a number to fill it with.
+        vector_axis: An axis of length 2 that holds the components of a vector, along the columns
+            and along the rows. They are rotated with the face.
+
+    Raises:
+        ValueError: If `layout` or `corners` is unknown.
     """
 
     layout: str = "fv3"
@@ -90,16 +99,27 @@ class CubedSphere(FaceGrid):
 class Faces(FaceGrid):
     """Continue square faces into each other, across the seams that `links` lists.
 
-    `links` maps `(face, side)` to `(face, side, flipped)`, each seam once or both ways. A side is
-    "top" (row 0), "bottom", "left" or "right", and `flipped` says that the indices along the two
-    edges run opposite ways. Past a side with no link lies `outside`. The other arguments are those
-    of `CubedSphere`.
-
     >>> strip = Faces(0, {(0, "right"): (1, "left", False)}, outside=-1)
     >>> pad(np.arange(2).reshape(2, 1, 1), 1, strip, axes=(1, 2))[0]
     array([[-1, -1, -1],
            [-1,  0,  1],
            [-1, -1, -1]])
+
+    It is the mode of two axes at once, the rows and the columns of the faces.
+
+    Args:
+        face_axis: The axis of the faces.
+        links: A dict from `(face, side)` to `(face, side, flipped)`, with each seam once or both
+            ways. A side is "top" (row 0), "bottom", "left" or "right". `flipped` says that the
+            indices along the two edges run opposite ways.
+        corners: What a corner holds where three faces meet: "blend", which mixes the two neighbours
+            and needs floating-point data, or a number to fill it with.
+        vector_axis: An axis of length 2 that holds the components of a vector, along the columns
+            and along the rows. They are rotated with the face.
+        outside: The fill beyond a side that has no link.
+
+    Raises:
+        ValueError: If a link is malformed, or two links contradict each other.
     """
 
     links: Any  # It is kept as sorted pairs, so that the mode can be hashed.

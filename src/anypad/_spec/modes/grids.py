@@ -80,7 +80,7 @@ def both_ways(links: Seams) -> dict[tuple[int, str], tuple[int, str, bool]]:
 
 @dataclass(frozen=True)
 class FaceGrid(Mode):
-    """Each has the field `corners`, and `vector_axis` if it takes vectors."""
+    """A subclass defines the seams, the field `corners`, and `vector_axis` if it takes vectors."""
 
     face_axis: AxisName
     _plane: Pair | None = field(default=None, repr=False, kw_only=True)  # A plan sets it.

@@ -31,15 +31,22 @@ _SEAMS = both_ways(
 class HEALPix(FaceGrid):
     """Continue each of the twelve faces of a HEALPix sphere into its neighbours.
 
-    It is the mode of the rows and the columns together. The faces lie along `face_axis`, twelve
-    for each sphere, in the layout of NVIDIA's earth2grid. Where three faces meet, `corners` is
-    "blend", or a number to fill with.
-
     >>> faces = np.arange(12.0).reshape(12, 1, 1)
     >>> pad(faces, 1, HEALPix(0), axes=(1, 2))[0]
     array([[2., 1., 1.],
            [3., 0., 5.],
            [3., 4., 8.]])
+
+    It is the mode of two axes at once, the rows and the columns of the faces.
+
+    Args:
+        face_axis: The axis of the faces, with twelve for each sphere, in the layout of NVIDIA's
+            earth2grid.
+        corners: What a corner holds where three faces meet: "blend", which mixes the two neighbours
+            and needs floating-point data, or a number to fill it with.
+
+    Raises:
+        ValueError: If `corners` is text other than "blend".
     """
 
     corners: Any = field(default="blend", kw_only=True)
@@ -69,13 +76,23 @@ class HEALPix(FaceGrid):
 
     @staticmethod
     def indices(nside: int, *, nest: bool = False) -> np.ndarray:
-        """The number of each pixel, as an array of (12, nside, nside).
-
-        `sky[..., indices]` turns a map in ring order, or with `nest` in nested order, into faces.
+        """The HEALPix pixel number of each cell of the twelve faces.
 
         >>> HEALPix.indices(2)[0]
         array([[ 0,  5],
                [ 4, 13]])
+
+        `sky[..., indices]` turns a map into faces, and assigning to it turns them back.
+
+        Args:
+            nside: The length of a face's side, at most 16384.
+            nest: True for a map in nested order, and False for one in ring order.
+
+        Returns:
+            An integer array of shape (12, nside, nside).
+
+        Raises:
+            ValueError: If `nside` is out of range, or is not a power of two in nested order.
         """
         n = as_positive(nside, "nside")
         if n > _MAX_NSIDE:

@@ -1,4 +1,4 @@
-"""How users spell modes."""
+"""The names and aliases of modes, and the forms that a `mode` argument may take."""
 
 import difflib
 import numbers
@@ -42,6 +42,10 @@ class Sides:
 
     >>> pad([2, 3, 7, 20], 2, Sides("replicate", 9))
     array([ 2,  2,  2,  3,  7, 20,  9,  9])
+
+    Args:
+        before: The mode at the start of the axis: a name, a number or a mode object.
+        after: The mode at its end.
     """
 
     before: SideMode

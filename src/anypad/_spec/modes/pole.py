@@ -20,12 +20,12 @@ _FOLDS = {
 
 
 class OddLongitudesError(ValueError):
-    """A layer gives other advice than `pad` does, so it must be able to tell this error apart."""
+    """Has a class of its own so that a layer can catch it, and give advice about strides."""
 
 
 @dataclass(frozen=True)
 class _Fold(Signed):
-    """It mirrors the latitudes, and reads them at other longitudes."""
+    """A boundary that mirrors the latitudes, and reads them at other longitudes."""
 
     longitude_axis: AxisName
 
@@ -59,15 +59,23 @@ class _Fold(Signed):
 
 @dataclass(frozen=True)
 class Pole(_Fold):
-    """Mirror the rows next to the pole, read half a turn round `longitude_axis`.
-
-    `on_grid` says that the grid holds the pole itself. `sign` is -1 for wind components, and may
-    be an array with one sign per channel.
+    """Continue a latitude-longitude grid over a pole: the same rows mirrored, half a turn round.
 
     >>> pad([[1, 2, 3, 4], [5, 6, 7, 8]], {0: (1, 0)}, Pole(1))
     array([[3, 4, 1, 2],
            [1, 2, 3, 4],
            [5, 6, 7, 8]])
+
+    It is the mode of the latitudes. The longitudes must be even in number, and circular or
+    unpadded.
+
+    Args:
+        longitude_axis: The axis of the longitudes. In a layer it counts from the end, as in -1.
+        on_grid: True if the grid has a row on the pole itself, which is then not repeated.
+        sign: 1 for scalars and -1 for wind components, or an array with one sign per channel.
+
+    Raises:
+        ValueError: If a sign is neither 1 nor -1.
     """
 
     _: KW_ONLY
@@ -109,14 +117,23 @@ class Pole(_Fold):
 class NorthFold(_Fold):
     """Continue past the last row of a tripolar ocean grid, whose northern edge folds onto itself.
 
-    `pivot` is the kind of point on which the grid folds: "T" for ORCA2 and ORCA025, "F" for eORCA1
-    and MOM. `point` is where the field lies on the C grid: "T", "U", "V" or "F". `sign` is -1 for
-    velocities, and may be an array. The data must have no halo columns.
-
     >>> pad([[1, 2, 3, 4], [5, 6, 7, 8]], {0: (0, 1)}, NorthFold(1, "F"))
     array([[1, 2, 3, 4],
            [5, 6, 7, 8],
            [8, 7, 6, 5]])
+
+    It lies after the data only, so give the south its own mode with `Sides`. The data must have no
+    halo columns.
+
+    Args:
+        longitude_axis: The axis of the longitudes. In a layer it counts from the end, as in -1.
+        pivot: The kind of point on which the grid folds: "T" for ORCA2 and ORCA025, "F" for eORCA1
+            and MOM.
+        point: Where the field lies on the Arakawa C grid: "T", "U", "V" or "F".
+        sign: 1 for scalars and -1 for velocities, or an array with one sign per channel.
+
+    Raises:
+        ValueError: If `pivot` or `point` is unknown, or a sign is neither 1 nor -1.
     """
 
     pivot: str

@@ -18,6 +18,9 @@ class LinearRamp(Interpolation):
 
     >>> pad([6, 3, 7, 20], (3, 0), LinearRamp(0))
     array([ 0,  2,  4,  6,  3,  7, 20])
+
+    Args:
+        end: The value of the outermost cell: a number or an array.
     """
 
     end: Any = 0
@@ -50,6 +53,13 @@ class Statistic(Reduction):
 
     >>> pad([2, 3, 7, 20], 1, Statistic("maximum", 2))
     array([ 3,  2,  3,  7, 20, 20])
+
+    Args:
+        kind: "mean", "median", "minimum" or "maximum".
+        length: How many cells to summarise, counted from the edge. By default, the whole line.
+
+    Raises:
+        ValueError: If `kind` is unknown, or `length` is below 1.
     """
 
     kind: str

@@ -37,7 +37,7 @@ def read_factor(mode: Scaled) -> None:
 
 @dataclass(frozen=True)
 class Signed(Scaled):
-    """Its factor is a field named `sign`, whose values are 1 and -1."""
+    """A scaled mode whose factor is a field named `sign`, with the values 1 and -1."""
 
     factor_field: ClassVar[str] = "sign"
 
@@ -69,6 +69,13 @@ class Symmetric(Signed):
     >>> pad([[1.0, 2.0], [3.0, 4.0]], {1: 1}, Symmetric(np.array([[1], [-1]])))
     array([[ 1.,  1.,  2.,  2.],
            [-3.,  3.,  4., -4.]])
+
+    Args:
+        sign: 1 or -1, or an array of them that broadcasts against the border, such as one per
+            channel. Any but 1 needs floating-point data.
+
+    Raises:
+        ValueError: If a sign is neither 1 nor -1.
     """
 
     sign: Any = 1
@@ -89,6 +96,13 @@ class Reflect(Signed):
 
     >>> pad([0.0, 3.0, 7.0, 20.0], (3, 0), Reflect(-1))
     array([-20.,  -7.,  -3.,   0.,   3.,   7.,  20.])
+
+    Args:
+        sign: 1 or -1, or an array of them that broadcasts against the border, such as one per
+            channel. Any but 1 needs floating-point data.
+
+    Raises:
+        ValueError: If a sign is neither 1 nor -1.
     """
 
     sign: Any = 1
@@ -109,10 +123,17 @@ class Reflect(Signed):
 class Circular(Scaled):
     """Wrap round so that `u[i + n] = factor * u[i] + offset`, on an axis of length n.
 
-    A complex `factor` is a Bloch phase, and an `offset` a drop in pressure over one period.
-
     >>> pad([3.0, 5.0, 9.0], (1, 4), Circular(offset=10))
     array([-1.,  3.,  5.,  9., 13., 15., 19., 23.])
+
+    Args:
+        factor: What each period is multiplied by: a number or an array. -1 is an antiperiodic
+            boundary. A complex factor is a Bloch phase, and needs complex data.
+        offset: What each period adds, such as the drop in pressure along a channel: a number or an
+            array.
+
+    Raises:
+        ValueError: If a factor is zero or not finite.
     """
 
     factor: Any = 1
@@ -135,7 +156,7 @@ class Circular(Scaled):
 
     @property
     def wraps(self) -> bool:
-        """Only then is the adjoint's fold the same as crossing back."""
+        """True for a factor of modulus 1 and no offset, where the adjoint undoes a crossing."""
         are_numbers = all(isinstance(n, numbers.Complex) for n in (self.factor, self.offset))
         return are_numbers and math.isclose(abs(self.factor), 1) and self.offset == 0
 

@@ -26,7 +26,7 @@ _FIELDS = {name: [f.name for f in dataclasses.fields(kind)] for name, kind in _C
 def write_side(
     mode: Mode | None, places: dict[str, int], is_known: Callable[[Any], bool]
 ) -> str | None:
-    """`places` says where each fill that is not zero lies among the operands.
+    """The mode of one side as text. `places` has the operand index of each nonzero fill.
 
     The result is None if text cannot hold the mode, or a number in it is not known yet.
     """

@@ -20,7 +20,7 @@ from anypad._types import Array
 @dataclass(frozen=True)
 class _Wall(Map):
     def __post_init__(self) -> None:
-        """A solver may make a wall at each step, so the usual types are checked first."""
+        """Checks the options, the usual types first, since a solver may make a wall each step."""
         on_grid, spacing = self.on_grid, getattr(self, "spacing", 1)  # type: ignore[attr-defined]
         if type(on_grid) is bool and type(spacing) in (int, float) and 0 < spacing < math.inf:
             return
@@ -49,10 +49,18 @@ class _Wall(Map):
 
 @dataclass(frozen=True)
 class Dirichlet(_Wall):
-    """Hold `value` on a wall half a cell outside the edge cell, or with `on_grid` on that cell.
+    """A wall at which the field has a given value.
 
     >>> pad([2.0, 3.0, 7.0, 20.0], (3, 0), Dirichlet(1))
     array([-5., -1.,  0.,  2.,  3.,  7., 20.])
+
+    Each ghost cell is `2 * value` minus its mirror cell. The width is at most the length of the
+    axis.
+
+    Args:
+        value: The value on the wall: a number, or an array with a profile along it.
+        on_grid: False puts the wall half a cell outside the edge cell, as on a grid of cell
+            centres. True puts it on the edge cell, as on a grid of nodes.
     """
 
     value: Any
@@ -69,10 +77,19 @@ class Dirichlet(_Wall):
 
 @dataclass(frozen=True)
 class Neumann(_Wall):
-    """Hold `slope`, along increasing index, on a wall that lies where `Dirichlet`'s does.
+    """A wall at which the field has a given slope. A slope of 0 insulates.
 
     >>> pad([2.0, 3.0, 7.0, 20.0], (3, 0), Neumann(2))
     array([-3., -3.,  0.,  2.,  3.,  7., 20.])
+
+    Args:
+        slope: The derivative along increasing index, on either side: a number or an array.
+        spacing: The distance between two cells.
+        on_grid: False puts the wall half a cell outside the edge cell, as on a grid of cell
+            centres. True puts it on the edge cell, as on a grid of nodes.
+
+    Raises:
+        ValueError: If `spacing` is not positive.
     """
 
     slope: Any
@@ -90,13 +107,25 @@ class Neumann(_Wall):
 
 @dataclass(frozen=True)
 class Robin(_Wall):
-    """Hold `a * u + b * du/dn = value` on a wall that lies where `Dirichlet`'s does.
-
-    n points outward on both sides. A wall that loses heat to air at temperature T, with transfer
-    coefficient h and conductivity c, is `Robin(h, c, h * T, spacing)`.
+    """A wall at which `a * u + b * du/dn = value`, where n points outward on both sides.
 
     >>> pad([3.0, 5.0, 9.0], 1, Robin(2, 3, 4))
     array([2.5, 3. , 5. , 9. , 5.5])
+
+    A wall that loses heat to air at temperature T, with transfer coefficient h and conductivity c,
+    is `Robin(h, c, h * T, spacing)`.
+
+    Args:
+        a: The coefficient of the field: a real or complex number.
+        b: The coefficient of its outward derivative: a real or complex number.
+        value: The right-hand side: a number or an array.
+        spacing: The distance between two cells.
+        on_grid: False puts the wall half a cell outside the edge cell, as on a grid of cell
+            centres. True puts it on the edge cell, as on a grid of nodes.
+
+    Raises:
+        ValueError: If `spacing` is not positive, or the coefficients give a ghost cell a zero
+            divisor.
     """
 
     a: complex
@@ -165,7 +194,7 @@ class Robin(_Wall):
 
 
 def _read_coefficient(given: Any, name: str) -> complex:
-    """As a Python number, since NumPy's would widen float32 weights."""
+    """One of Robin's coefficients as a Python number. NumPy's would widen float32 weights."""
     if type(given) not in (int, float):
         if not isinstance(given, numbers.Complex):
             raise TypeError(
