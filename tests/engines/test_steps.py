@@ -119,7 +119,7 @@ def test_a_read_with_an_order_of_axes_and_a_flip(engine, order, flipped):
 
     def run(action, x, y, result):
         layouts = NUMPY.layout(x), NUMPY.layout(y)
-        NUMPY.runner(x, NUMPY.engine(x), [action], layouts, NUMPY.layout(result))(x, y)
+        NUMPY.prepare_actions(x, NUMPY.engine(x), [action], layouts, NUMPY.layout(result))(x, y)
 
     y, sums = np.empty(expected.shape), np.ones(x.shape)
     run(step, x, y, y)

@@ -197,7 +197,7 @@ def test_zeros_that_pytorch_can_add_make_no_copy(layer, monkeypatch):
         (lambda: nn.ConvTranspose1d(1, 1, 3, padding_mode="median"), "no transpose"),
         (lambda: nn.ConvTranspose1d(1, 1, 3, padding_mode=Dirichlet(1)), "no transpose"),
         (lambda: nn.ConvTranspose1d(1, 1, 3, padding_mode="partial"), "no transpose"),
-        (lambda: nn.ConvTranspose1d(1, 1, 3, 2, "same")(torch.ones(1, 4), [9]), "does that to 8"),
+        (lambda: nn.ConvTranspose1d(1, 1, 3, 2, "same")(torch.ones(1, 4), [9]), "that works is 8"),
         (lambda: nn.ConvTranspose1d(1, 1, 3, 1, 2)(torch.ones(1, 1)), "would be empty"),
     ],
 )

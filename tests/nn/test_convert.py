@@ -256,7 +256,7 @@ def test_a_convolution_over_the_channels():
         convert(model, "circular")
     convert(model, "circular", functional=True)
     assert [layer.padding_mode for layer in layers] == ["circular", "zeros"]
-    with pytest.warns(UserWarning, match="1 spatial axes, and the model 2"):
+    with pytest.warns(UserWarning, match="spatial rank 1, and the model 2"):
         convert(nn.Sequential(layers[0], nn.Conv1d(4, 4, 3, 1, 1)), "circular", functional=True)
 
 

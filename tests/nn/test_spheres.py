@@ -111,7 +111,7 @@ def test_the_indices_of_a_max_pool_cannot_name_another_face():
 
 def test_a_layer_with_one_axis_is_left_with_a_warning():
     model = torch.nn.ModuleList([torch.nn.Conv1d(1, 1, 3, padding=1), network()])
-    with pytest.warns(UserWarning, match="1 spatial axes"):
+    with pytest.warns(UserWarning, match="spatial rank 1"):
         nn.convert(model, HEALPix(-4))
     assert type(model[0]) is torch.nn.Conv1d and type(model[1][0]) is nn.Conv2d
 

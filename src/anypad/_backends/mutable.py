@@ -74,13 +74,13 @@ class MutableBackend(Backend):
         fill_bytes = functools.partial(self.fill_bytes, dtype=x.dtype)
         return native.Native(exporter, self.toolkit(x).info, x.itemsize, fill_bytes)
 
-    def maker(self, layout: Layout) -> Callable[[Array], Array]:
+    def layout_allocator(self, layout: Layout) -> Callable[[Array], Array]:
         """A function that allocates this dense layout, with its argument's dtype and device."""
         allocate, shape, order = self.allocator(layout.order), layout.shape, layout.order
         strides = Layout.dense(shape, order, 1).strides
         return lambda like: allocate(like, shape, strides)
 
-    def runner(
+    def prepare_actions(
         self,
         like: Array,
         engine: Engine | None,
@@ -104,7 +104,10 @@ class MutableBackend(Backend):
         groups = [(taken, [*group]) for taken, group in itertools.groupby(actions, is_taken)]
         if engine and len(groups) == 1 and groups[0][0]:
             return engine.prepare(actions, memory, fills, is_whole=True)
-        kit, makers = self.toolkit(like), [self.maker(layout) for layout in memory.scratch]
+        kit, allocators = (
+            self.toolkit(like),
+            [self.layout_allocator(layout) for layout in memory.scratch],
+        )
         stages = [
             engine.prepare(group, memory, fills, is_whole=False)
             if engine and taken
@@ -113,7 +116,7 @@ class MutableBackend(Backend):
         ]
 
         def run(x: Array, y: Array) -> None:
-            scratch = [make(y) for make in makers]
+            scratch = [make(y) for make in allocators]
             for stage in stages:
                 stage(x, y, *scratch)
 
@@ -141,10 +144,10 @@ class MutableBackend(Backend):
         return (
             None
             if actions is None
-            else self.runner(like, engine, actions, (x, y), result, operands)
+            else self.prepare_actions(like, engine, actions, (x, y), result, operands)
         )
 
-    def writer(
+    def prepare_write(
         self, like: Array, plan: Plan, fills: Fills, source: Layout | None, padded: Layout
     ) -> Stage:
         """A function of x and y that writes every cell of an output with the layout `padded`."""
@@ -156,7 +159,10 @@ class MutableBackend(Backend):
             return self._prepare_into(x, plan, fills, out)
         source = self.layout(x)
         padded = source.like(plan.padded_shape)
-        make, write = self.maker(padded), self.writer(x, plan, fills, source, padded)
+        make, write = (
+            self.layout_allocator(padded),
+            self.prepare_write(x, plan, fills, source, padded),
+        )
 
         def pad(x: Array, _: None) -> Array:
             y = make(x)
@@ -186,7 +192,7 @@ class MutableBackend(Backend):
     def _prepare_into(self, x: Array, plan: Plan, fills: Fills, out: Array) -> Call:
         self.check_out(x, plan, out)
         self.check_distinct_cells(out, "out")
-        write = self.writer(x, plan, fills, self.layout(x), self.layout(out))
+        write = self.prepare_write(x, plan, fills, self.layout(x), self.layout(out))
 
         def pad_into(x: Array, out: Array) -> Array:
             self.start_writing_out(x, out)
@@ -215,7 +221,7 @@ class MutableBackend(Backend):
             factors = {key: f if is_number(f) else kit.for_sums(f) for key, f in factors.items()}
             wide = self.prepare_adjoint(kit.for_sums(y), plan, factors)
             return lambda y, _: kit.cast(wide(kit.for_sums(y), None), y.dtype)
-        make = self.maker(source)
+        make = self.layout_allocator(source)
 
         def sum_back(y: Array, _: None) -> Array:
             x = make(y)
@@ -226,13 +232,13 @@ class MutableBackend(Backend):
 
     def new_batch(self, items: Sequence[Array], shape: Shape) -> Array:
         first, shape = items[0], (len(items), *shape)
-        return self.maker(Layout.dense(shape, range(len(shape)), first.itemsize))(first)
+        return self.layout_allocator(Layout.dense(shape, range(len(shape)), first.itemsize))(first)
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         batch = self.new_batch(items, plans[0].padded_shape)
         slot = self.layout(batch[0, ...])
         for index, (x, plan, fill) in enumerate(zip(items, plans, fills, strict=True)):
-            self.writer(x, plan, fill, self.layout(x), slot)(x, batch[index, ...])
+            self.prepare_write(x, plan, fill, self.layout(x), slot)(x, batch[index, ...])
         return batch
 
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:

@@ -40,13 +40,13 @@ def pad_folder(
         say(f"warning: left out, since anypad cannot read their formats: {names}{more}")
     for failure in failures:
         say(cause(failure))
-    is_whole = not failures
+    all_succeeded = not failures
     with progress.bar() as show:
         for done, path in enumerate(known):
             show(done, len(known))
             cluster = scheduler if files.takes_scheduler(path) else None
-            is_whole &= _pad(path, target / path.relative_to(source), request, cluster, force)
-    return is_whole
+            all_succeeded &= _pad(path, target / path.relative_to(source), request, cluster, force)
+    return all_succeeded
 
 
 def _contents(source: Path, target: Path) -> tuple[list[Path], list[Path], list[OSError]]:

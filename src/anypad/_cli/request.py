@@ -110,7 +110,7 @@ class Request(NamedTuple):
         )
 
     def fill(self, dtype: Any) -> Any:
-        return None if self.value is None else read_fill(self.value, dtype)
+        return None if self.value is None else parse_fill(self.value, dtype)
 
     def fills_by_name(self) -> dict[str, str] | None:
         """Each variable's fill, from a flag such as `--value t=280,u=0`. None for other forms."""
@@ -120,7 +120,7 @@ class Request(NamedTuple):
         return {name.strip(): text.strip() for name, _, text in entries}
 
 
-def read_fill(text: str, dtype: Any) -> Any:
+def parse_fill(text: str, dtype: Any) -> Any:
     """Parses --value as a number or a list. Text, dates and colours like `rgb(...)` stay text."""
     if dtype.kind in "SUTMO" or "(" in text:
         return text

@@ -56,6 +56,11 @@ def distinct_fills(fills: Fills) -> list[Any]:
     return found
 
 
+def operand_index(fill: Any, operands: Sequence[Any]) -> int:
+    """A fill's place among the operands. It is found by identity, since it may be an array."""
+    return [operand is fill for operand in operands].index(True)
+
+
 def read_fills(
     plan: Plan,
     modes: Mapping[int, SideModes],

@@ -22,7 +22,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from anypad._spec.fills import Fills, Key, distinct_fills, is_zero, shape_of
+from anypad._spec.fills import Fills, Key, distinct_fills, is_zero, operand_index, shape_of
 from anypad._spec.modes.base import Reduction
 from anypad._spec.plan import Plan
 from anypad._steps.boxes import (
@@ -284,7 +284,7 @@ def halos_of(
     """The cached halos of a job. Their steps number the operands in `distinct_fills` order."""
     operands = distinct_fills(fills)
     stand_ins = tuple(
-        (key, _Operand([each is fill for each in operands].index(True), shape_of(fill)))
+        (key, _Operand(operand_index(fill, operands), shape_of(fill)))
         for key, fill in fills.items()
         if not is_zero(fill)
     )

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from anypad._spec.fill_shapes import fill_spans
-from anypad._spec.fills import Fills, is_zero, shape_of
+from anypad._spec.fills import Fills, is_zero, operand_index, shape_of
 from anypad._spec.modes.base import Interpolation, Map, Reduction
 from anypad._spec.modes.copying import CIRCULAR, REPLICATE
 from anypad._spec.modes.cycles import Run, cell_at
@@ -310,7 +310,7 @@ class _Scheduler:
         fill = self.fills.get((*border.key, str(field)), 0)
         if is_zero(fill):
             return self.zero, []
-        number = FIRST_FILL + [operand is fill for operand in self.operands].index(True)
+        number = FIRST_FILL + operand_index(fill, self.operands)
         spans = fill_spans(shape_of(fill), border, self.plan)
         short = [axis for axis, (_, lacks_corners) in enumerate(spans) if lacks_corners]
         return Buffer(number, "fill", tuple(span for span, _ in spans)), short

@@ -73,14 +73,14 @@ def _from_the_end(axis: Any, what: str) -> int:
     return axis
 
 
-def _tensors(side: Any) -> dict[str, torch.Tensor]:
+def tensor_operands(side: Any) -> dict[str, torch.Tensor]:
     operands = side.operands if isinstance(side, Mode) else {}
     return {field: each for field, each in operands.items() if isinstance(each, torch.Tensor)}
 
 
 def tensors_of(mode: Any) -> list[torch.Tensor]:
     """The operands that are tensors, in the order of their names on a layer."""
-    return [tensor for side in all_sides(mode) for tensor in _tensors(side).values()]
+    return [tensor for side in all_sides(mode) for tensor in tensor_operands(side).values()]
 
 
 def own_tensors(layer: nn.Module) -> list[str]:
@@ -109,7 +109,7 @@ def with_registered_fills(layer: nn.Module, mode: Any) -> Any:
 
     def current(side: Any) -> Any:
         found = {}
-        for field in _tensors(side):
+        for field in tensor_operands(side):
             found[field] = getattr(layer, f"{FILL_PREFIX}{len(seen)}")
             seen.append(field)
         return side.with_operands(found) if found else side

@@ -229,12 +229,12 @@ class _Conversion:
         if self._functional and not (is_pad and isinstance(layer, Layer)):
             # Channel attention, such as ECA, runs a one-channel Conv1d along the channels.
             if may_mislead and (rank, getattr(layer, "in_channels", None)) != (1, 1):
-                raise UnchangeableError(f"it has {rank} spatial axes, and the model {self._rank}")
+                raise UnchangeableError(f"it has spatial rank {rank}, and the model {self._rank}")
             return layers.reset(layer)
         changed = layers.converted(layer, self._mode, pads_overhang=False)
         if may_mislead:
             self._messages.append(
-                f"{name} gets {self._mode!r}, but has {rank} spatial axes where the model has "
+                f"{name} gets {self._mode!r}, but has spatial rank {rank} where the model has "
                 f"{self._rank}. If it runs along the channels, skip it or pass functional=True"
             )
         return changed

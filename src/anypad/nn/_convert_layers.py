@@ -94,7 +94,7 @@ def converted(layer: nn.Module, mode: Any, *, pads_overhang: bool) -> nn.Module 
     if (rank < 2 and has_grid(mode)) or (isinstance(mode, (list, tuple)) and len(mode) != rank):
         if not pads_something(layer):
             return None
-        raise UnchangeableError(f"it has {rank} spatial axes")
+        raise UnchangeableError(f"it has spatial rank {rank}")
     current = with_registered_fills(layer, getattr(layer, "padding_mode", None))
     if isinstance(changed, _conv_transpose._ConvTranspose):
         mode = _transposed_mode(changed, mode, current)

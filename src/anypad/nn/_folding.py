@@ -81,7 +81,7 @@ def _margins(
             size = window.span + sum(window.pair(window.stride)) + 1
             n = _length(window, size, extra)
         pairs.append(window.pair(n))
-        extras.append(n + sum(pairs[-1]) - _reach(window, size))
+        extras.append(n + sum(pairs[-1]) - _covered(window, size))
     return pairs, extras
 
 
@@ -97,16 +97,17 @@ def _lengths(call: Sliding, x: torch.Tensor) -> list[int]:
         )
     lengths = [as_integer(n, "output_size") for n in output_size[-call.rank :]]
     for axis, (window, size, n) in enumerate(zip(windows, sizes, lengths, strict=True)):
-        extra = n + sum(window.pair(n)) - _reach(window, size)
+        extra = n + sum(window.pair(n)) - _covered(window, size)
         if holds_now(extra < 0) or holds_now(extra >= window.stride):
             raise ValueError(
                 f"output_size is {n} on spatial axis {axis}, but the convolution does not turn "
-                f"{n} cells into the input's {size}. It does that to {_length(window, size, 0)}"
+                f"{n} cells into the input's {size}. "
+                f"A size that works is {_length(window, size, 0)}"
             )
     return lengths
 
 
-def _reach(window: Window, size: int) -> int:
+def _covered(window: Window, size: int) -> int:
     """The number of cells that `size` consecutive windows cover."""
     return (size - 1) * window.stride + window.span + 1
 
@@ -114,10 +115,10 @@ def _reach(window: Window, size: int) -> int:
 def _length(window: Window, size: int, extra: int) -> int:
     if window.padding in SCALING_RULES:
         return size * window.stride
-    length = _reach(window, size) - sum(window.pair(size)) + extra
+    length = _covered(window, size) - sum(window.pair(size)) + extra
     if holds_now(length < 1):
         raise ValueError(
-            f"the output would be empty: {size} cells spread over {_reach(window, size)}, and the "
-            f"padding {window.pair(size)} takes them all. Use a larger input, or less padding"
+            f"the output would be empty: {size} cells spread over {_covered(window, size)}, and "
+            f"the padding {window.pair(size)} takes them all. Use a larger input, or less padding"
         )
     return length

@@ -13,12 +13,11 @@ from torch import nn
 from anypad._api.padding import pad
 from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch.toolkit import is_static
-from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.names import Sides, map_sides
 from anypad._types import Shape
 from anypad.compat._torch import read_flat
-from anypad.nn._boundary import closing, has_grid, is_partial, is_plain, per_side
+from anypad.nn._boundary import closing, has_grid, is_partial, is_plain, per_side, tensor_operands
 from anypad.nn._calls import READERS, FlatPadding
 from anypad.nn._convolving import convolve
 from anypad.nn._folding import convolve_and_fold
@@ -123,8 +122,7 @@ def kernel_shapes(model: nn.Module) -> frozenset[Shape]:
 
 
 def _moved(side: Any, device: torch.device) -> Any:
-    operands = side.operands if isinstance(side, Mode) else {}
-    moved = {k: each.to(device) for k, each in operands.items() if isinstance(each, torch.Tensor)}
+    moved = {field: each.to(device) for field, each in tensor_operands(side).items()}
     return side.with_operands(moved) if moved else side
 
 

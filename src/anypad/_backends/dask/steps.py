@@ -136,7 +136,7 @@ class OnDask(Functional):
                     )
                     names.append((read.buffer.number, box, places))
                     slabs.append(found)
-            call = tasks.cells, tasks.Piece(piece, names), self.x.dtype, List(*slabs)
+            call = tasks.cells, tasks.ChunkStep(piece, names), self.x.dtype, List(*slabs)
             layer.finish(index, layer.add("cells", index, *call))
         return layer.array(chunks)
 

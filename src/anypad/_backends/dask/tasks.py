@@ -17,7 +17,7 @@ from anypad._types import Array, Box
 
 
 @dataclass(frozen=True)
-class Piece:
+class ChunkStep:
     """The part of a step that lies in one chunk, and what its task is given.
 
     Each source is a buffer's number, a box of it, and where in that box each slab lies. A fill
@@ -57,7 +57,7 @@ def summarise(chunk: Array, mode: Reduction, axis: int) -> Array:
     return mode.summarise(NUMPY.toolkit(chunk), chunk, axis).astype(chunk.dtype)
 
 
-def cells(piece: Piece, dtype: np.dtype, given: Sequence[Any]) -> Array:
+def cells(piece: ChunkStep, dtype: np.dtype, given: Sequence[Any]) -> Array:
     """Computes the part of a step that lies in one chunk, from the slabs of its sources."""
     y = np.empty(piece.step.shape, dtype)
     kit, boxes = NUMPY.toolkit(y), {}

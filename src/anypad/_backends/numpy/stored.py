@@ -73,7 +73,9 @@ class StoredBackend(NumpyBackend):
         NUMPY.check_out(like, plan, out)
         NUMPY.check_distinct_cells(out, "out")
         NUMPY.start_writing(out, "out")
-        write = NUMPY.writer(like, plan, fills, None, Layout(out.shape, out.strides, out.itemsize))
+        write = NUMPY.prepare_write(
+            like, plan, fills, None, Layout(out.shape, out.strides, out.itemsize)
+        )
 
         def read(x: Array, _: Array | None) -> Array:
             write(x, np.asarray(out))

@@ -13,7 +13,7 @@ from anypad._backends.reentry import FUNCTIONS
 from anypad._backends.torch import private
 from anypad._backends.torch.toolkit import is_static, needs_gradient
 from anypad._layout import stride_order
-from anypad._spec.fills import Fills, is_zero
+from anypad._spec.fills import Fills, is_zero, operand_index
 from anypad._spec.modes.text import read_sides, write_side
 from anypad._spec.plan import Plan
 from anypad._types import Array
@@ -28,7 +28,7 @@ def arguments_of(plan: Plan, fills: Fills, operands: Sequence[Any]) -> tuple[lis
     text = ""
     for index, mode in enumerate(plan.sides):
         places = {
-            field: [each is fill for each in operands].index(True)
+            field: operand_index(fill, operands)
             for (axis, is_after, field), fill in fills.items()
             if 2 * axis + is_after == index and not is_zero(fill)
         }

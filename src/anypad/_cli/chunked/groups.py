@@ -19,7 +19,7 @@ from anypad._cli.chunked.scheduling import block_shape
 from anypad._cli.chunked.zarr_arrays import lazily
 from anypad._cli.messages import not_kept
 from anypad._cli.packing import PACKING, pad_by_attributes
-from anypad._cli.request import Request, read_fill
+from anypad._cli.request import Request, parse_fill
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import Constant
 from anypad._spec.named import Padding, Paddings, by_name, for_variable
@@ -115,7 +115,7 @@ def _mode_for_field(mode: Mode, name: Hashable, x: xr.Variable) -> Mode:
     elif is_text:  # A fill that is given for all variables does not apply to text.
         fill = None
     if isinstance(fill, _Typed):
-        return Constant(read_fill(str(fill), x.dtype))
+        return Constant(parse_fill(str(fill), x.dtype))
     if fill is None and x.dtype.kind == "f" and not {*PACKING} & x.attrs.keys():
         return Constant(np.nan)
     return Constant("" if fill is None and is_text else fill)

@@ -86,7 +86,7 @@ def _index(palette: list[list[int]], fill: Any) -> Any:
         return entries.index(min(entries, key=lambda entry: (entry[3], sum(entry))))
     if not isinstance(fill, (str, list)):
         if fill not in range(len(entries)):
-            raise ValueError(f"{fill} is no index in a palette of {len(entries)} colours")
+            raise ValueError(f"{fill} is not an index in a palette of {len(entries)} colours")
         return fill
     colour = [*(ImageColor.getrgb(fill) if isinstance(fill, str) else fill)]
     if len(colour) not in (3, 4) or not all(level in range(256) for level in colour):

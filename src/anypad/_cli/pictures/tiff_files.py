@@ -84,7 +84,7 @@ def _whole_series(file: Any) -> Any:
         map(sum, zip(p.dataoffsets, p.databytecounts, strict=False)) if p else [math.inf]
         for p in series
     )
-    if declared > series.size // page.size or max(map(max, ends)) > size or _next_page(file):
+    if declared > series.size // page.size or max(map(max, ends)) > size or _lacks_a_page(file):
         raise ValueError("it is cut short")
     return series
 
@@ -93,7 +93,7 @@ def _is_extra(page: Any) -> bool:
     return bool(page.is_reduced or page.is_mask)
 
 
-def _next_page(file: Any) -> bool:
+def _lacks_a_page(file: Any) -> bool:
     """True if the last page that can be read points to another."""
     file.filehandle.seek(file.pages.next_page_offset)
     return any(file.filehandle.read(file.tiff.offsetsize))

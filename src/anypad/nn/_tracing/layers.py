@@ -20,21 +20,21 @@ from anypad.nn._sliding import Sliding
 from anypad.nn._tracing.operations import without_axes, wrapped
 from anypad.nn._tracing.statistics import Statistic
 from anypad.nn._tracing.tracks import Taps, Track, joined, window_taps
-from anypad.nn._tracing.wiring import Follow, Steps
+from anypad.nn._tracing.wiring import Follow, Spacings
 
 _MAX_DENOMINATOR = 64  # Of a scale factor.
 
 
-def _with_operands(name: str, shape: Shape, move: Callable[[Track, Steps], Track]) -> Follow:
+def _with_operands(name: str, shape: Shape, move: Callable[[Track, Spacings], Track]) -> Follow:
     """Follows a layer's first input with `move`, and joins the tracks of its other inputs.
 
     Those are weights or fills that the model has computed from its input.
     """
 
-    def follow(tracks: list[Track], steps: Steps) -> Track:
+    def follow(tracks: list[Track], spacings: Spacings) -> Track:
         reason = f"{name} takes its weights from along the axis"
         others = [track if track.dim is None else track.lost(reason) for track in tracks[1:]]
-        return joined([move(tracks[0], steps), *others], shape, name)
+        return joined([move(tracks[0], spacings), *others], shape, name)
 
     return follow
 
@@ -64,8 +64,8 @@ def _crossed(track: Track, name: str, modes: list[Mode], ndim: int) -> Track:
 
 
 def for_padding(name: str, plan: Plan, fills: Fills) -> tuple[Follow, Any]:
-    def move(track: Track, steps: Steps) -> Track:
-        track = _found_again(track, plan.shape, 2, steps)
+    def move(track: Track, spacings: Spacings) -> Track:
+        track = _found_again(track, plan.shape, 2, spacings)
         track = _crossed(track, name, [border.mode for border in plan.borders], len(plan.axes))
         axis = None if track.dim is None else plan.axes[track.dim]
         if axis is None or not (axis.before or axis.after):
@@ -85,17 +85,17 @@ def _along_space(
     rank: int,
     shapes: tuple[Shape, Shape],
     sides: list[tuple[Any, Any]],
-    taps_of: Callable[[int, Track, Steps], Taps | None],
+    taps_of: Callable[[int, Track, Spacings], Taps | None],
     *,
     mixes_channels: bool = False,
-) -> Callable[[Track, Steps], Track]:
+) -> Callable[[Track, Spacings], Track]:
     """How a track passes through an operation that has taps on each of its last `rank` axes."""
     given, made = shapes
     first = len(given) - rank
     modes = [[ZEROS if is_plain(side) else resolve(side) for side in pair] for pair in sides]
 
-    def move(track: Track, steps: Steps) -> Track:
-        track = _found_again(track, given, first, steps)
+    def move(track: Track, spacings: Spacings) -> Track:
+        track = _found_again(track, given, first, spacings)
         track = _crossed(track, name, [mode for pair in modes for mode in pair], len(given))
         if track.dim is None:
             return track
@@ -103,7 +103,7 @@ def _along_space(
             is_mixed = mixes_channels and axis == -1
             return track.lost(f"{name} takes the axis for its channels") if is_mixed else track
         track, length = track.alone(given, f"{name} takes the axis apart"), made[first + axis]
-        if (taps := taps_of(axis, track, steps)) is None:
+        if (taps := taps_of(axis, track, spacings)) is None:
             return track.lost(f"{name} has windows that change with the size")
         widths = -min(taps.reads(0)), max(taps.reads(length - 1)) + 1 - track.length
         for mode, width in zip(modes[axis], widths, strict=True):
@@ -113,12 +113,12 @@ def _along_space(
     return move
 
 
-def _found_again(track: Track, shape: Shape, first: int, steps: Steps) -> Track:
+def _found_again(track: Track, shape: Shape, first: int, spacings: Spacings) -> Track:
     """Guesses that a lost axis lies where it did in the input, so that its strides still count."""
     dim = len(shape) + track.home
-    if track.dim is not None or track.obstacle is None or dim < first or shape[dim] not in steps:
+    if track.dim is not None or track.obstacle is None or dim < first or shape[dim] not in spacings:
         return track
-    step = steps[shape[dim]]
+    step = spacings[shape[dim]]
     stride = math.lcm(track.stride, step.numerator)
     spans = ((0, 0),) * int(stride / step)
     return replace(track, dim=dim, length=shape[dim], inner=1, stride=stride, spans=spans)
@@ -139,7 +139,7 @@ def for_sliding(name: str, call: Sliding, given: Shape, made: Shape) -> tuple[Fo
     wide = (shape if call.kind == "transposed" else given)[-call.rank :]
     pairs = [window.pair(size) for window, size in zip(call.windows, wide, strict=True)]
 
-    def taps_of(axis: int, track: Track, _: Steps) -> Taps | None:
+    def taps_of(axis: int, track: Track, _: Spacings) -> Taps | None:
         window, (before, _after) = call.windows[axis], pairs[axis]
         if call.kind == "transposed":
             return _transposed_taps(window, before)
@@ -150,8 +150,8 @@ def for_sliding(name: str, call: Sliding, given: Shape, made: Shape) -> tuple[Fo
     mixes = call.kind in ("convolution", "transposed", "unfold")
     slide = _along_space(name, call.rank, (given, shape), call.sides, taps_of, mixes_channels=mixes)
 
-    def move(track: Track, steps: Steps) -> Track:
-        track = slide(track, steps)
+    def move(track: Track, spacings: Spacings) -> Track:
+        track = slide(track, spacings)
         if track.dim is None or (axis := track.dim + call.rank - len(shape)) < 0:
             return track
         if call.kind == "unfold":
@@ -201,9 +201,9 @@ def resizing_scale(
 def for_resizing(name: str, call: Resizing, given: Shape, made: Shape) -> tuple[Follow, Any]:
     rank = len(given) - 2
 
-    def taps_of(axis: int, track: Track, steps: Steps) -> Taps | None:
+    def taps_of(axis: int, track: Track, spacings: Spacings) -> Taps | None:
         lengths = track.length, made[2 + axis]
-        known = track.step / steps[lengths[1]] if lengths[1] in steps else None
+        known = track.step / spacings[lengths[1]] if lengths[1] in spacings else None
         ratio = resizing_ratio(call, axis, rank, lengths, known)
         scale, offset = resizing_scale(call, axis, rank, lengths)
         if not ratio or (call.mode == "area" and scale * ratio != 1):
@@ -237,7 +237,7 @@ def for_resizing(name: str, call: Resizing, given: Shape, made: Shape) -> tuple[
 
 
 def for_statistic(name: str, call: Statistic, given: Shape, made: Shape) -> tuple[Follow, Any]:
-    def move(track: Track, _: Steps) -> Track:
+    def move(track: Track, _: Spacings) -> Track:
         if track.dim is None:
             return track
         if call.normalises and track.dim == 1 and 1 not in call.axes:
@@ -257,7 +257,7 @@ def for_channels(name: str) -> tuple[Follow, Any]:
 def for_weights(name: str) -> Follow:
     """Follows a call whose input is a constant, and whose weights depend on the model's input."""
     move = _with_operands(name, (), lambda track, _: replace(track, dim=None))
-    return lambda tracks, steps: move([tracks[0], *tracks], steps)
+    return lambda tracks, spacings: move([tracks[0], *tracks], spacings)
 
 
 def for_indices(name: str) -> Follow:

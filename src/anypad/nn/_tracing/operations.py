@@ -9,7 +9,7 @@ import torch
 from anypad._backends.torch.private import is_mutating, tree_leaves
 from anypad._types import Shape
 from anypad.nn._tracing.tracks import Track, joined, repeating_taps, window_taps
-from anypad.nn._tracing.wiring import Link, Steps, Value, Wiring, tensors_in
+from anypad.nn._tracing.wiring import Link, Spacings, Value, Wiring, tensors_in
 
 COPIES = {"_to_copy", "clone", "alias", "detach", "copy"}
 # Each output cell of these comes from the cell in its place, but PyTorch does not tag them so.
@@ -74,7 +74,7 @@ def record(wiring: Wiring, name: str, operation: Any, args: Any, kwargs: Any, re
     inputs, shape = wiring.values(tensors), tuple(outputs[0].shape)
     move, settings = _rule(name, operation, args, inputs[0].shape, outputs[0])
 
-    def follow(tracks: list[Track], _: Steps) -> Track:
+    def follow(tracks: list[Track], _: Spacings) -> Track:
         moved = [
             track if track.dim is None else move(track, value, place)
             for track, value, place in zip(tracks, inputs, places, strict=True)

@@ -21,9 +21,9 @@ class Value(NamedTuple):
 
 
 # For each length that an axis has had in some tensor, its `Track.step` there.
-Steps: TypeAlias = dict[int, Fraction]
+Spacings: TypeAlias = dict[int, Fraction]
 # From the tracks of a link's inputs to that of its outputs.
-Follow: TypeAlias = Callable[[list[Track], Steps], Track]
+Follow: TypeAlias = Callable[[list[Track], Spacings], Track]
 
 
 class Link(NamedTuple):
@@ -86,8 +86,8 @@ class Wiring:
         inputs, whole = [part, *self.values([base])], self.new(base)
         lay = _seen_as(f"{name} writes to a part of the axis", part, whole)
 
-        def follow(tracks: list[Track], steps: Steps) -> Track:
-            return joined([lay(tracks[:1], steps), *tracks[1:]], whole.shape, name)
+        def follow(tracks: list[Track], spacings: Spacings) -> Track:
+            return joined([lay(tracks[:1], spacings), *tracks[1:]], whole.shape, name)
 
         self.links.append(Link(name, inputs, [whole], follow, origins))
         self.links.append(Link(name, [part], [self.new(view)], lambda tracks, _: tracks[0]))
@@ -110,11 +110,11 @@ class Wiring:
         found = {
             self.start: Track(size, dim - len(self.start.shape), dim, size, for_tiles=for_tiles)
         }
-        steps = {size: Fraction(1)}
+        spacings = {size: Fraction(1)}
         for link in self.links:
-            track = link.follow([found[value] for value in link.inputs], steps)
+            track = link.follow([found[value] for value in link.inputs], spacings)
             if track.dim is not None:
-                steps[track.length] = track.step
+                spacings[track.length] = track.step
             for value in link.outputs:
                 found[value] = track if _fits(track, value.shape) else _misfit(track, link.name)
         return found
