@@ -4,7 +4,6 @@ Each file in stored/ was written by the release that it is named after, and is n
 `python tests/release/test_stored.py` adds those that the installed version lacks.
 """
 
-import importlib.metadata
 import io
 import pickle
 from functools import partial
@@ -19,7 +18,7 @@ from anypad import Constant, Dirichlet, LinearRamp, Neumann, Pole, Sides, Statis
 from anypad.audit import audit
 
 FOLDER = Path(__file__).with_name("stored")
-RELEASES = ["0.1.0"]
+RELEASES = ["0.1.0", "0.2.0"]
 MODULES = [anypad, nn, compat, anypad.audit]
 
 
@@ -27,7 +26,14 @@ def modes():
     return [
         *(Constant(2.5), Dirichlet(1), Neumann(2, 0.5), LinearRamp(3), Statistic("median", 2)),
         *(Pole(-1, on_grid=True, sign=-1), Sides("reflect", Constant(1))),
+        *(anypad.Robin(2, 3, 4, 0.5, on_grid=True), Dirichlet(1, on_grid=True)),
+        *(anypad.Reflect(-1), anypad.Symmetric(-1), anypad.Circular(2.0, torch.ones(()))),
+        Sides(0, anypad.NorthFold(-1, "T", "U", sign=-1)),
     ]
+
+
+def shifted(x):
+    return torch.nn.functional.pad(x, (1, 0, 0, 1))
 
 
 def layers():
@@ -43,6 +49,7 @@ def layers():
         nn.AvgPool2d(3, 1, [(0, 1), 1], padding_mode=(None, "circular")),
         nn.convert(plain, ("reflect", "circular")),
         nn.convert(torch.nn.Upsample(None, 2, "bilinear"), (None, "circular"), functional=True),
+        nn.convert(torch.fx.symbolic_trace(shifted), "circular", functional=True),
     ]
 
 
@@ -53,7 +60,9 @@ def results(x, modes, layers):
 
 def calls():
     """Calls that have all their arguments, as a data loader or a process pool keeps them."""
-    x = np.arange(12.0).reshape(3, 4) ** 2
+    x, faces = np.arange(12.0).reshape(3, 4) ** 2, np.arange(96.0).reshape(12, 2, 2, 2) ** 2
+    strip = anypad.Faces(0, {(0, "right"): (1, "top", True)}, outside=-1)
+    grids = anypad.HEALPix(0), anypad.CubedSphere(0, "belt", corners=0, vector_axis=1), strip
     return [
         partial(pad, x, 1, [Pole(1, sign=-1), "circular"]),
         partial(pad, x, (2, 0), Sides(Dirichlet(1), "edge")),
@@ -63,6 +72,9 @@ def calls():
         partial(anypad.conv_padding, 6, 3, "same", stride=2),
         partial(compat.numpy_pad, x, 2, "linear_ramp", end_values=3),
         partial(compat.torch_pad, x, (1, 2), "reflect"),
+        partial(anypad.window, x, -2, 5, anypad.Circular(offset=1)),
+        partial(anypad.map_overlap, np.negative, x, 1, "edge"),
+        *[partial(pad, faces, 1, grid, axes=(2, 3)) for grid in grids],
     ]
 
 
@@ -100,7 +112,8 @@ def test_a_pickled_report_is_whole(release):
     report = stored["report"]
     np.testing.assert_equal(findings(report), stored["findings"])
     assert "uneven" in repr(report) and "of the input" in repr(report)
-    assert release != "0.1.0" or (report.stride, report.reach) == (None, None)
+    geometry = (None, None) if release == "0.1.0" else ((2, 2), ((3, 0), (3, 0)))
+    assert (report.stride, report.reach) == geometry
     assert report.plot().axes
 
 
@@ -159,7 +172,7 @@ def store_objects(file):
 
 if __name__ == "__main__":
     for suffix, store in [("pt", store_layers), ("pickle", store_objects)]:
-        path = FOLDER / f"{importlib.metadata.version('anypad')}.{suffix}"
+        path = FOLDER / f"{anypad.__version__}.{suffix}"
         if not path.exists():
             with path.open("xb") as file:
                 store(file)
