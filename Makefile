@@ -10,11 +10,11 @@ GPU := build/gpu
 # JAX would otherwise take most of the GPU's memory for itself.
 ON_GPU := PYTHONPATH="$(GPU)/site$${PYTHONPATH:+:$$PYTHONPATH}" \
     XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON)
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+SOURCES := pyproject.toml CMakeLists.txt src/anypad/_version.py $(wildcard csrc/*)
 PYTEST := pytest -n auto --maxprocesses 4 --dist worksteal
 QUICK := -m "not (slow or network or gpu)" --hypothesis-profile=quick
 
-.PHONY: demo quick test test-oldest lint bench sanitize check-arm test-gpu bench-gpu build-gpu docs
+.PHONY: demo quick test test-oldest lint bench sanitize check-arm test-gpu bench-gpu build-gpu docs generate
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo
@@ -49,7 +49,11 @@ build-gpu:
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade \
 	    --target $(GPU)/site -Cbuild-dir=$(GPU)/cmake .
 
+# ruff, from the PATH, formats the signatures.
 docs: $(READY)
+	PATH="$(BIN):$$PATH" mkdocs build --strict
+
+generate: $(READY)
 	$(BIN)/python -m docs.generate
 
 # -S keeps the editable install from shadowing the instrumented one.

@@ -1,4 +1,4 @@
-"""Draws the manual's pictures and writes its table of modes, all from the code."""
+"""Draws the manual's pictures and writes its tables of modes and of names, all from the code."""
 
 import re
 from pathlib import Path
@@ -41,11 +41,25 @@ def table_of_modes() -> str:
     return "\n".join(lines) + "\n"
 
 
+def table_of_names() -> str:
+    lines = ["| Name | What it is |", "|---|---|"]
+    for module in (anypad, anypad.nn, anypad.compat, anypad.audit):
+        for name in sorted(module.__all__, key=lambda n: (n[0].isupper(), n[:3] != "pad")):
+            summary = getattr(module, name).__doc__.splitlines()[0].removesuffix(".")
+            lines.append(f"| `{module.__name__}.{name}` | {summary} |")
+    return "\n".join(lines) + "\n"
+
+
+def write_tables() -> None:
+    for name, table in [("modes.md", table_of_modes()), ("api.md", table_of_names())]:
+        heading, page = re.escape(table.splitlines()[0]), DOCS / name
+        page.write_text(re.sub(rf"{heading}\n(\|.*\n)*", table, page.read_text()))
+
+
 def main() -> None:
     import transformers
 
-    page = DOCS / "modes.md"
-    page.write_text(re.sub(r"\| Mode \| Before.*\n(\|.*\n)*", table_of_modes(), page.read_text()))
+    write_tables()
     save(demo.picture(), "modes.png", DOCS / "images")
     for example in (heat, periodic_filter, advection, bands, sphere, texture, tiles):
         save(example.picture(), f"{example.__name__.rpartition('.')[2]}.png", DOCS / "images")

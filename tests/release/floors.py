@@ -7,7 +7,10 @@ floor, and come in the newest version that fits.
 import tomllib
 from pathlib import Path
 
-NOT_FOR_QUICK_TESTS = ("accelerate", "build", "diffusers", "mypy", "ruff", "transformers")
+NOT_FOR_QUICK_TESTS = (
+    *("accelerate", "build", "diffusers", "mypy", "ruff", "transformers"),
+    *("mkdocs-material", "mkdocstrings-python"),
+)
 
 
 def requirements():

@@ -1,6 +1,7 @@
 """Every example in the manual and in the docstrings runs, and every link leads somewhere."""
 
 import doctest
+import inspect
 import re
 import subprocess
 import tomllib
@@ -18,9 +19,6 @@ from PIL import Image
 from ranks import LOOPBACK
 
 import anypad
-import anypad.audit
-import anypad.compat
-import anypad.nn
 from anypad._api.requests import plan_call, read_pad
 from anypad._steps.boxes import Blocks
 from anypad._steps.halos import halos_of, with_halos
@@ -104,19 +102,20 @@ def test_page(page, cli, request, monkeypatch):
         assert (page.parent / target).exists()
 
 
-def test_the_reference_lists_every_name():
-    listed = set()
-    for line in (ROOT / "docs/api.md").read_text().partition("## Environment")[0].splitlines():
-        # A name counts where it opens a piece of code, in a table's first column.
-        cell = line.split("|")[1] if line.startswith("| `") else ""
-        names = re.findall(r"(?:^|\s)`(?:anypad\.\w+\.)?(\w+)[`(]", cell)
-        ranks = ["1d", "2d", "3d"] if "each `1d`, `2d` and `3d`" in cell else [""]
-        listed |= {name + rank for name in names for rank in ranks}
-    assert set(PUBLIC) - listed == set()
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstring_has_every_argument_and_its_result(name):
+    public = PUBLIC[name]
+    text, signature = inspect.getdoc(public), inspect.signature(public)
+    section = text.partition("\nArgs:\n")[2].partition("\n\n")[0]
+    documented = re.findall(r"^    \**(\w+): ", section, re.M)
+    assert documented == [each for each in signature.parameters if not each.startswith("_")]
+    has_result = inspect.isfunction(public) and signature.return_annotation is not None
+    assert ("\nReturns:\n" in text) == has_result
 
 
-def test_the_table_of_modes_is_current():
+def test_the_generated_tables_are_current():
     assert generate.table_of_modes() in (ROOT / "docs/modes.md").read_text()
+    assert generate.table_of_names() in (ROOT / "docs/api.md").read_text()
 
 
 @pytest.mark.parametrize("mesh", [(1024, 1, 1), (32, 32, 1), (16, 8, 8)])
