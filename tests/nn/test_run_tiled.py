@@ -335,7 +335,7 @@ REFUSED = {
     "attention": (lambda: Net(attention), "attention"),
     "a running sum": (lambda: Net(lambda x: x.cumsum(-1)), "whole axis"),
     "a transform": (lambda: Net(lambda x: torch.fft.fft(x).real), "cannot follow"),
-    "mixed": (lambda: in_mode("zeros", "circular"), "bad wraps it, but 0 does not"),
+    "mixed": (lambda: in_mode("zeros", "circular"), r"Conv2d. wraps it, but 0 \(Conv2d\) does"),
     "one side": (lambda: in_mode("zeros", Sides("circular", "zeros")), "wraps it"),
     "a factor": (lambda: in_mode("zeros", "antiperiodic"), "antiperiodic"),
     "a pole": (lambda: in_mode(Pole(-1), "circular"), "reads across"),
@@ -360,7 +360,6 @@ REFUSED = {
         "the size",
     ),
     "the size by name": (lambda: Net(lambda x: x.add(x, alpha=x.shape[-1])), "the size"),
-    "the size in a pad": (lambda: Net(lambda x: F.pad(x, (1, 1), value=x.shape[-1])), "the size"),
     "the size in a norm": (lambda: Net(lambda x: F.group_norm(x, 1, eps=1 / x.shape[-1])), "size"),
     "ragged areas": (lambda: nn.Upsample(scale_factor=1 / 3, mode="area"), "change with the size"),
     "a fixed size": (lambda: Net(lambda x: x + torch.ones(40, 40)), "fails on a tile"),
@@ -389,8 +388,42 @@ def test_what_tiles_would_get_wrong_is_refused_by_name(name):
 
 def test_a_stride_must_divide_an_axis_that_wraps():
     model = convert(nn.Sequential(conv(3, 2, 1), conv(3, 1, 1)), "circular").eval()
-    with pytest.raises(ValueError, match="1 wraps 21 cells"):
+    with pytest.raises(ValueError, match=r"1 \(Conv2d\) wraps 21 cells"):
         run_tiled(model, torch.ones(1, 2, 41, 41), 16)
+
+
+@pytest.mark.parametrize("size", [(40, 56), (41, 57), (20, 70)])
+@pytest.mark.parametrize("tile_size", [16, 32])
+def test_a_model_that_pads_to_a_multiple_runs_on_inputs_of_few_tiles(size, tile_size):
+    def to_16(x, down, up):
+        h, w = x.shape[2:]
+        return up(down(F.pad(x, (0, -w % 16, 0, -h % 16), "replicate")))[..., :h, :w]
+
+    model = Net(to_16, conv(3, 2, 1), nn.ConvTranspose2d(2, 2, 4, 2, 1))
+    check(model, (1, 2, *size), tile_size)
+
+
+def test_a_pad_that_reads_the_size_is_refused_unless_each_halo_covers_the_axis():
+    model = nn.Sequential(conv(3, 1, 1), Net(lambda x: F.pad(x, (1, 1), value=x.shape[-1])))
+    assert {shape[-1] for shape in check(model, (1, 2, 40, 40), 16)} == {40}
+    with pytest.raises(ValueError, match=r"1\.pad\(\) does depends on the size"):
+        check(model, (1, 2, 40, 90), 16)
+
+
+def test_a_spatial_axis_in_the_place_of_the_channels_gets_a_warning():
+    channels_last = Net(lambda x, layer: layer(x.permute(0, 3, 1, 2)), conv(3, 1, 1))
+    for model, shape, tile_size in [
+        (conv(3, 1, 1), (2, 40, 40), 8),
+        (channels_last, (1, 40, 40, 2), 8),
+    ]:
+        with pytest.warns(UserWarning, match=r"axis 1 .* x\[None\]") as caught:
+            check(model, shape, tile_size)
+        assert caught[0].filename == __file__
+
+
+def test_many_channels_get_no_warning():
+    layers = nn.Conv2d(24, 24, 3, 1, 1), nn.GroupNorm(2, 24), nn.LocalResponseNorm(3)
+    check_cut(nn.Sequential(*layers, nn.PixelShuffle(2)), (1, 24, 30, 30), 8)
 
 
 def test_training_mode_is_refused():

@@ -54,6 +54,9 @@ class PathTrace(Trace):
         with contextlib.suppress(_Enough):
             super().run(args, kwargs)
 
+    def _layer_name(self, name: str, module: nn.Module) -> str:
+        return name or type(module).__name__
+
     def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Run) -> Any:
         y = super()._on_padding(x, plan, fills, run)
         pads = [*self.graph.pads_of(x), margins_of(plan, fills)]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -56,6 +57,13 @@ class TilePlan:
                 self._tracks[axis] = tracks
         if self._tracks:
             self._check_whole_run(ends)
+            if shape[1] > max(tile_size) and self._has_windows_on_channels():
+                warnings.warn(
+                    f"run_tiled takes axis 1 of {shape} for channels and does not cut it, but the "
+                    "model treats it as spatial. Give x as (batch, channels, *spatial), as in "
+                    "x[None] for an image with no batch axis",
+                    stacklevel=4,
+                )
         self.shapes = [tuple(y.shape) for y in self._tensors]
         self.dtypes = [y.dtype for y in self._tensors]
         self.layouts = [*map(self._output_layout, self._ends)]
@@ -108,6 +116,10 @@ class TilePlan:
             if "meta" in str(error).lower():
                 _refuse(f"{place} reads the values of a tensor, which a trace does not have")
             raise
+
+    def _has_windows_on_channels(self) -> bool:
+        tracks = self._trace.wiring.tracks(1).values()
+        return any(track.obstacle is None and any(track.reach) for track in tracks)
 
     def _check_whole_run(self, ends: list[Value]) -> None:
         for leaf in tree_leaves(self._trace.result):
@@ -164,9 +176,6 @@ class TilePlan:
         unlike = None
         for factor in _STRIDE_FACTORS:
             found = {a: self._cuts(a, lengths[a], factor * strides[a]) for a in self._tracks}
-            shape = self._subject.shape
-            if unlike and any(found[a][0].high - found[a][0].low >= shape[a] for a in found):
-                break
             name = next(filter(None, map(self._first_unlike, _of_each_length(found))), None)
             if name is None:
                 return found

@@ -23,6 +23,7 @@ from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
 from anypad.compat._torch import torch_pad
 from anypad.nn._calls import READERS, FlatPadding
+from anypad.nn._layer import label
 from anypad.nn._resizing import Resizing
 from anypad.nn._sliding import CALL_OBSERVER, Call, Sliding
 from anypad.nn._tracing import layers, operations
@@ -115,8 +116,11 @@ class Trace(Watcher):
         module = self._modules[-1]
         name, kind = self._names[id(module)], type(module).__name__
         if hasattr(module, "kernel_size") or "Pool" in kind:
-            return name or kind
+            return self._layer_name(name, module)
         return f"{name}.{function}()".lstrip(".")
+
+    def _layer_name(self, name: str, module: nn.Module) -> str:
+        return label(name, module)
 
     def _on_enter(self, module: nn.Module, args: Any) -> None:
         if id(module) in self._names:
