@@ -43,5 +43,5 @@ Box: TypeAlias = tuple[Span, ...]
 
 AxisName: TypeAlias = Hashable  # An index, or a dimension's name in xarray.
 Axes: TypeAlias = AxisName | Sequence[AxisName] | None
-Width: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
-Widths: TypeAlias = Width | Sequence[Width] | Mapping[Any, Width]
+# Entries are Any, since mypy infers `object` for a list that mixes numbers and pairs.
+Widths: TypeAlias = SupportsIndex | Sequence[Any] | Mapping[Any, Any]

@@ -47,6 +47,14 @@ def on_what_becomes_numpys(stored: zarr.Array[Any], numbers: list[int]) -> None:
     assert_type(anypad.window(stored, 0, 1), NDArray[Any])
 
 
+def on_mixed_arguments(x: torch.Tensor, model: torch.nn.Sequential) -> None:
+    widths, modes = {0: 1, 1: (1, 2)}, {0: anypad.Pole(1), 1: "circular"}
+    listed = [anypad.Pole(1), "circular"]
+    assert_type(anypad.pad(x, widths, modes), torch.Tensor)
+    assert_type(anypad.pad(x, [1, (1, 2)], listed), torch.Tensor)
+    assert_type(anypad.nn.convert(model, (None, "circular")), torch.nn.Sequential)
+
+
 def on_sizes() -> None:
     assert_type(anypad.conv_padding(6, 3, "same"), tuple[int, int])
     assert_type(anypad.conv_output_size((6, 7), 3, "same"), tuple[int, ...])

@@ -1,5 +1,7 @@
 """Padding several arrays to one shape, as a batch."""
 
+from __future__ import annotations  # So that `help` shows the aliases' names.
+
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """Padding, or cropping, to a size."""
 
+from __future__ import annotations  # So that `help` shows the aliases' names.
+
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 

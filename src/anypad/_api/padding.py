@@ -3,6 +3,8 @@
 # Calls pass through one cache for all libraries, which is not typed.
 # mypy: warn-return-any=False
 
+from __future__ import annotations  # So that `help` shows the aliases' names.
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`window`, which reads any box of an array that a mode extends without end."""
 
+from __future__ import annotations  # So that `help` shows the aliases' names.
+
 from collections.abc import Sequence
 from typing import Any, SupportsIndex, TypeAlias, overload
 

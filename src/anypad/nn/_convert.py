@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 
 from anypad._checks import check_flag
-from anypad._spec.modes.names import Modes, all_sides
+from anypad._spec.modes.names import AxisMode, all_sides
 from anypad.nn import _convert_layers as layers
 from anypad.nn import _graphs
 from anypad.nn._boundary import check_modes, closing, is_partial, is_plain, per_side, tensors_of
@@ -29,7 +29,7 @@ _MAX_NAMES = 3
 
 def convert(
     model: Model,
-    padding_mode: Modes | None,
+    padding_mode: AxisMode | Sequence[Any],
     *,
     functional: bool = False,
     skip: str | Iterable[str] = (),
@@ -87,6 +87,8 @@ def convert(
 
 
 def _check_arguments(model: Any, mode: Any, functional: Any) -> None:
+    if isinstance(model, type):
+        raise TypeError(f"model is the class {model.__name__}. Build the model, and convert that")
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be a torch.nn.Module, but got a {type(model).__name__}. Convert each "

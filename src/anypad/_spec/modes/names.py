@@ -53,7 +53,8 @@ class Sides:
 
 
 AxisMode: TypeAlias = SideMode | Sides
-Modes: TypeAlias = AxisMode | Sequence[AxisMode] | Mapping[Any, AxisMode]
+# Entries are Any, since mypy infers `object` for a list that mixes names and classes.
+Modes: TypeAlias = AxisMode | Sequence[Any] | Mapping[Any, Any]
 
 
 def is_bare_number(mode: Any) -> bool:
@@ -87,6 +88,8 @@ def resolve(mode: Any) -> Mode:
         return mode.simplified()
     if is_bare_number(mode):
         return Constant(mode)
+    if isinstance(mode, type) and issubclass(mode, Mode):
+        raise TypeError(f"mode is the class {mode.__name__}. Call it, as in {mode.__name__}(...)")
     if not isinstance(mode, str):
         raise TypeError(
             f"the mode of one side must be a name such as 'reflect', a number or a mode such as "
