@@ -1,4 +1,10 @@
-"""Pad arrays with any boundary on any side of any axis, with exact gradients."""
+"""Pad arrays with any boundary on any side of any axis, with exact gradients.
+
+`pad` adds cells by width, `pad_to` up to a size, and `pad_batch` to a common shape. `fill_halo`
+refreshes a solver's ghost cells in place, `window` reads a box that may cross the edge, and
+`map_overlap` runs a stencil on chunks or shards. `anypad.nn` has PyTorch layers, `convert` and
+`run_tiled`, and `anypad.audit` reports what padding does to a network.
+"""
 
 from anypad import _signals  # noqa: F401  # First, so that Ctrl-C is clean while the rest loads.
 

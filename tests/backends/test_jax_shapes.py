@@ -81,6 +81,15 @@ def test_constant_padding_of_an_explicitly_sharded_axis(widths):
             assert_same(ours, theirs)
 
 
+@pytest.mark.parametrize("mode", ["wrap", "reflect", "edge", "antireflect"])
+def test_other_modes_on_an_explicitly_sharded_axis_point_to_map_overlap(mode):
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), (EXPLICIT,))):
+        x = jax.device_put(distinct((8, 6)), jax.P("i"))
+        for wrap in (lambda function: function, jax.jit, gradient_of):
+            with pytest.raises(ValueError, match=r"explicit sharding\. anypad\.map_overlap"):
+                wrap(lambda x: pad(x, 2, mode))(x)
+
+
 def round_trip(x):
     y, widths = pad_to(x, multiple_of=4, axes=-1, side="both", mode="wrap")
     return unpad(jnp.cumsum(y, -1), widths)

@@ -116,6 +116,7 @@ def test_zarr_on_a_cluster_by_dimension_name(cli, client):
         ("pad in.npy out.npy --size 9 --side left", "'after', 'before' or 'both'"),
         ("pad in.npy out.npy --width 1.5", "whole numbers"),
         ("pad in.npy out.npy --size 640x480", "height first"),
+        ("pad in.npy out.npy --width lat=1", "Name the axes with --axes"),
         ("pad in.npy out.npy --size 5", "more than size 5"),
         ("pad in.npy out.npy --width 1,1,2,2", "4 entries, but there are 2 axes"),
         ("pad in.npy out.npy --width 1:2:3", "two sides"),

@@ -55,9 +55,9 @@ def recognise(x: Any) -> tuple[Backend, Array]:
         return DATASET, x
     if array_api_compat.is_array_api_obj(x):
         return ARRAY_API, x
-    advice = (
-        "anypad.window reads part of one" if is_stored(x) else "numpy.asarray converts most others"
-    )
+    advice = "numpy.asarray converts most others"
+    if is_stored(x):
+        advice += ", and anypad.window reads part of a stored array"
     raise TypeError(
         f"cannot pad a {type_name(x)}. Give a list, or an array of NumPy, PyTorch, JAX, CuPy, "
         f"Dask, xarray or an array-API library; {advice}"
@@ -87,6 +87,11 @@ def from_list(x: Any) -> np.ndarray:
         refuse_own_arithmetic(x, "the list")
         if any(np.ma.is_masked(item) for item in x):
             raise TypeError("the list holds masked arrays. Join them with numpy.ma.stack first")
+    if isinstance(x, tuple) and len(x) == 2 and isinstance(x[1], dict):
+        raise TypeError(
+            "expected an array, but got a pair such as pad_to returns. Unpack it first: "
+            "y, widths = pad_to(...)"
+        )
     return np.asarray(x)
 
 

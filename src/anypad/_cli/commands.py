@@ -50,7 +50,7 @@ def pad(
     target: Annotated[Path, typer.Argument(metavar="OUT")],
     width: Annotated[
         list[str] | None,
-        _flag("N|N:N,...", "Cells to add: 2, or 1:2 for before and after. -1 crops."),
+        _flag("N|N:N,...", "Cells to add: 2, or 1:2 for before and after. Below 0, it crops."),
     ] = None,
     mode: Annotated[
         list[str] | None,
@@ -87,6 +87,8 @@ def pad(
 
     Separate axes with commas, first axis first, and before from after with a colon:
     --width 1:2,0:3 --mode replicate:0,circular. One entry serves every axis.
+
+    Example: anypad pad in.png out.png --width 16 --mode reflect
     """
     request = Request.parse(width, mode, value, axes, size, multiple_of, side, crop)
     if not source.is_dir() or files.is_zarr(source):

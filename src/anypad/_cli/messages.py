@@ -36,7 +36,7 @@ def cause(error: Exception) -> str:
         return f'{what} needs {module}: pip install "anypad[{extra}]"'
     if hasattr(error, "format_message"):
         return f"{error.format_message()} See anypad --help."
-    text = str(error).replace("crop=True", "--crop")
+    text = str(error).replace("crop=True", "--crop").replace("axes=(-2, -1)", "--axes=-2,-1")
     return text or ("there is not enough memory" if isinstance(error, MemoryError) else repr(error))
 
 

@@ -147,4 +147,7 @@ def _integer(text: str, flag: str) -> int:
         return number
     # 640x480 has the width first, and an array has the height first.
     hint = ", height first" if re.fullmatch(r"\d+\s*[xX]\s*\d+", text) else ""
-    raise ValueError(f"{flag} takes whole numbers separated by commas{hint}, but got {text!r}")
+    advice = ". Name the axes with --axes" if "=" in text else ""
+    raise ValueError(
+        f"{flag} takes whole numbers separated by commas{hint}, but got {text!r}{advice}"
+    )

@@ -61,8 +61,8 @@ def per_named_axis(given: Any, named: list[int], what: str) -> list[Any]:
         return [plain] * len(named)
     if len(plain) != len(named):
         raise ValueError(
-            f"{what} has {len(plain)} entries, but {len(named)} axes are named. Give one for "
-            "each, or choose the axes with axes="
+            f"{what} has {len(plain)} entries, but there are {len(named)} axes to pad. Give one "
+            "for each, or choose the axes with axes="
         )
     return list(plain)
 
@@ -177,7 +177,7 @@ def _entries(
         )
     if len(mode) != len(pairs):
         raise ValueError(
-            f"mode has {len(mode)} entries, but {len(pairs)} axes are named. Give one entry per "
-            "axis, and Sides(before, after) for two modes on one axis"
+            f"mode has {len(mode)} entries, but there are {len(pairs)} axes to pad. Give one per "
+            "axis, or choose the axes with axes=. Sides(before, after) gives one axis two modes"
         )
     return dict(zip(pairs, mode, strict=True))

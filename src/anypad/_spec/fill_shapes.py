@@ -11,11 +11,16 @@ def fill_spans(
 ) -> list[tuple[Span | None, bool]]:
     """For each axis, where a fill lies (None if it broadcasts), and whether it lacks corners."""
     rank = len(plan.axes)
-    if len(shape) > rank or (len(shape) == 1 < rank and plan.axes[-1].borders):
+    if len(shape) > rank:
         raise ValueError(
             f"the {what} has shape {shape}, but the array has {rank} axes. A {what} is a number, "
-            "an array that broadcasts from the last axis and has two axes or more, or a 1-D "
-            "array, such as a colour, when the last axis is not padded"
+            "or an array that broadcasts from the last axis"
+        )
+    if len(shape) == 1 < rank and plan.axes[-1].borders:
+        raise ValueError(
+            f"the {what} has shape {shape}, which is ambiguous when the last axis is padded. Give "
+            "it two axes or more: a[None, :] runs along the last axis, and a[:, None] along the "
+            "one before. For a colour, leave the channels out of axes="
         )
     spans: list[tuple[Span | None, bool]] = [(None, False)] * (rank - len(shape))
     for axis, length in zip(plan.axes[len(spans) :], shape, strict=True):

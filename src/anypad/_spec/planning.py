@@ -188,7 +188,8 @@ def _check_length(border: Border) -> None:
         instead = "'replicate' or 'constant'" if border.size else "'constant'"
         raise ValueError(
             f"mode {mode.name!r} needs an axis of length {mode.shortest_axis} or more, but axis "
-            f"{border.axis} has length {border.size}. Use {instead} there, or a width of 0"
+            f"{border.axis} has length {border.size}. Use {instead} there, or leave that axis "
+            "out, as with axes=(-2, -1)"
         )
     widest = mode.widest_border(border.size)
     if widest is not None and holds_now(border.width > widest):

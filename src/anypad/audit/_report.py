@@ -84,7 +84,7 @@ class Report:
         if self.stride is None or self.reach is None:
             return []
         axes = ["unbounded" if pair is None else _pairs([pair]) for pair in self.reach]
-        reach = " by ".join(axes if any(self.reach) else axes[:1])
+        reach = f"{' by '.join(axes)} (cells before,after)" if any(self.reach) else axes[0]
         return [f"The total stride is {spelled(self.stride)}, and the reach is {reach}."]
 
 

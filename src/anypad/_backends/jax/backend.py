@@ -11,7 +11,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from anypad._backends.base import Backend, Call
-from anypad._backends.jax import composed, overlap, primitives
+from anypad._backends.jax import composed, overlap, primitives, private
 from anypad._backends.jax.composed import Job
 from anypad._backends.jax.toolkit import toolkit_of
 from anypad._backends.slots import Slots
@@ -80,7 +80,7 @@ class JaxBackend(Backend):
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
         job, operands = _job(plan, _as_arrays(factors, y))
-        return lambda y, _: _compiled_adjoint(job, y, *operands)
+        return lambda y, _: _run(_compiled_adjoint, job, y, *operands)
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         kit = toolkit_of(y)
@@ -125,7 +125,19 @@ def _job(plan: Plan, fills: Fills) -> tuple[Job, tuple[Array, ...]]:
 def _prepare(plan: Plan, fills: Fills) -> Callable[[Array], Array]:
     job, operands = _job(plan, fills)
     pad = _compiled_affine if plan.is_linear and plan.has_real_weights else _compiled_composed
-    return lambda x: pad(job, x, operands)
+    return lambda x: _run(pad, job, x, operands)
+
+
+def _run(program: Callable[..., Array], job: Job, x: Array, *operands: Any) -> Array:
+    try:
+        return program(job, x, *operands)
+    except Exception as error:
+        if not private.is_sharding_error(error):
+            raise
+        raise ValueError(
+            f"JAX cannot pad {jax.typeof(x)} like this along an axis with explicit sharding. "
+            "anypad.map_overlap exchanges halos there in any mode. Or reshard the array first"
+        ) from error
 
 
 def _axes_to_cut_first(plan: Plan, fills: Fills) -> list[Axis]:

@@ -22,6 +22,11 @@ def runs_whole_on_cpu(context: Any) -> bool:
         return False
 
 
+def is_sharding_error(error: Exception) -> bool:
+    """True if JAX has no rule for how an operation's result is split over explicit mesh axes."""
+    return type(error).__name__ == "ShardingTypeError"
+
+
 def varying_axes(kind: Any) -> frozenset[Any]:
     """The mesh axes along which an array of this type differs, within `shard_map`."""
     manual = getattr(kind, "manual_axis_type", None)

@@ -45,8 +45,8 @@ class _Fold(Signed):
         name = type(self).__name__
         if other == own:
             raise ValueError(
-                f"{name} pads axis {own}, the latitudes, so that cannot be its longitude_axis "
-                f"too. Give {name} to the latitude axis alone, and 'circular' to the longitudes"
+                f"{name} was given to axis {own}, which is its longitude_axis. It is the mode of "
+                f"the latitudes alone: give one mode per axis, as in [{name}({own}), 'circular']"
             )
         for mode in modes:
             if mode != CIRCULAR:

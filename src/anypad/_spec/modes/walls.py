@@ -60,7 +60,8 @@ class Dirichlet(_Wall):
     Args:
         value: The value on the wall: a number, or an array with a profile along it.
         on_grid: False puts the wall half a cell outside the edge cell, as on a grid of cell
-            centres. True puts it on the edge cell, as on a grid of nodes.
+            centres. True puts it on the edge cell, as on a grid of nodes. Padding never changes the
+            data, so set that cell to `value` yourself.
     """
 
     value: Any
