@@ -40,10 +40,17 @@ def _unwind(*_: Any) -> None:
     """Raises KeyboardInterrupt, unless the clean-up after an earlier signal is under way."""
     global was_interrupted
     was_interrupted, error = True, sys.exception()
+    # Silences what abandoned work raises. A builtin, because a signal could break into Python code.
+    sys.unraisablehook = id
     while error is not None and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
     if error is None and not _holds:
         raise KeyboardInterrupt
+
+
+def ignore() -> None:
+    """Ignores signals from now on. A handler would not do: Python resets those as it exits."""
+    _handle(signal.SIG_IGN)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager
@@ -51,12 +58,11 @@ def unwinding() -> Iterator[None]:
     """Within it, a signal raises KeyboardInterrupt. After it the work is over, and none does."""
     global was_interrupted
     was_interrupted, hook = False, sys.unraisablehook
-    sys.unraisablehook = lambda event: None if was_interrupted else hook(event)
     try:
         _handle(_unwind)
         yield
     finally:
-        _handle(signal.SIG_IGN)  # type: ignore[arg-type]
+        ignore()
         sys.unraisablehook = hook
 
 

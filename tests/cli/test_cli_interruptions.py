@@ -56,6 +56,51 @@ def test_a_signal_while_it_writes(number, times):
         assert_clean_end(process, 130, "anypad: interrupted")
 
 
+# Typer swallows the first KeyboardInterrupt, and here a second signal comes at the n-th call after
+# that. Signals must end up ignored: at exit Python resets any handler, so a third would kill it.
+SECOND_SIGNAL = """
+import signal, sys
+from anypad._cli import commands, main
+
+def count(frame, event, argument):
+    global left
+    if event in ("call", "c_return"):
+        left -= 1
+        if left == 0:
+            signal.raise_signal(signal.SIGTERM)
+
+def app(*_, **__):
+    try:
+        signal.raise_signal(signal.SIGTERM)
+    except KeyboardInterrupt:
+        sys.setprofile(count)
+    Doomed()
+    return 130
+
+class Doomed:
+    def __del__(self):
+        raise ValueError
+
+commands.app = app
+for n in range(1, 1000):
+    left = n
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    status = main([])
+    sys.setprofile(None)
+    assert (status, signal.getsignal(signal.SIGTERM)) == (130, signal.SIG_IGN), n
+    if left > 0:
+        sys.exit(0 if n > 10 else "Too few calls were tried.")
+sys.exit("The last call was not reached.")
+"""
+
+
+def test_a_second_signal_at_each_step_of_the_end():
+    with start("-c", SECOND_SIGNAL) as process:
+        lines = set(process.communicate(timeout=120)[1].splitlines())
+    assert (process.returncode, lines) == (0, {"anypad: interrupted"})
+
+
 @pytest.mark.parametrize("module", ["array_api_compat", "typer", "zarr"])
 @pytest.mark.parametrize("is_script", [False, True])
 def test_ctrl_c_while_it_starts(tmp_path_factory, module, is_script):

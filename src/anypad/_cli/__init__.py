@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
             status = int(app(arguments, prog_name="anypad", standalone_mode=False) or 0)
     except KeyboardInterrupt:
+        _signals.ignore()  # The signal may have come while `unwinding` was about to do so.
         status = _signals.STATUS
     except Exception as error:
         is_usage = hasattr(error, "format_message")  # A usage error from Typer.
