@@ -26,7 +26,8 @@ void append(std::string& text, T value) {
 // True if a field's value is an operand. `choices` is null for a field that never holds one, and
 // otherwise lists the values that select an option instead.
 bool is_operand(PyObject* value, PyObject* choices) {
-  const bool may_choose = PyLong_CheckExact(value) || PyUnicode_CheckExact(value);
+  const bool may_choose =
+      PyLong_CheckExact(value) || PyUnicode_CheckExact(value) || value == Py_None;
   return choices && !(may_choose && PySequence_Contains(choices, value) == 1);
 }
 

@@ -1,6 +1,7 @@
 """Checks and conversions of the plainest arguments: integers, flags and sequences."""
 
 import operator
+import warnings
 from typing import Any
 
 from anypad._recording import Recorded
@@ -44,3 +45,14 @@ def as_plain(argument: Any) -> Any:
     if isinstance(argument, (int, list, tuple)) or not hasattr(argument, "tolist"):
         return argument
     return argument if is_symbolic(argument) else argument.tolist()
+
+
+class NotKept(UserWarning):
+    """Names a piece of metadata that the result lacks."""
+
+    PREFIX = "not kept: "
+
+
+def not_kept(*things: str) -> None:
+    for thing in things:
+        warnings.warn(NotKept.PREFIX + thing, NotKept, stacklevel=1)

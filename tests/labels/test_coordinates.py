@@ -86,7 +86,7 @@ def test_a_series_continues_in_its_own_type(whole):
 
 def test_times_with_a_zone_can_be_resampled():
     x = along(pd.date_range("2024-01-01 01:00", periods=22, freq="h", tz="Asia/Tokyo"))
-    assert pad(x, 1).resample(t="D").count().values.tolist() == [24]
+    assert pad(x, 1, "edge").resample(t="D").count().values.tolist() == [24]
 
 
 @pytest.mark.parametrize(
@@ -260,25 +260,6 @@ def test_bounds_past_a_pole_are_still_in_order():
     assert pad(clipped, 1).b.values[[0, -1]].tolist() == [[-225, -135], [135, 225]]
 
 
-@pytest.mark.parametrize(
-    ("lat", "lon", "mode", "message"),
-    [
-        ([-90, 0, 90], [0, 180], Pole("lon"), "holds the pole itself"),
-        ([-60, 0, 60], [0, 180], Pole("lon", on_grid=True), "does not hold the pole"),
-        ([-60, 0, 60], [0, 10, 20, 30], Pole("lon"), "from 0 to 30, and do not circle"),
-        ([-60, 0, 60], [0, 120, 240, 360], Pole("lon"), "360, is the same place"),
-        ([-60, 0, 60], [-180, 0, 180], "circular", "180, is the same place"),
-        ([-60, 0, 60], [0, 120, 240, 0], "circular", "0, is the same place"),
-    ],
-)
-@pytest.mark.parametrize("is_dataset", [False, True])
-def test_labels_that_contradict_the_mode(lat, lon, mode, message, is_dataset):
-    x = xr.DataArray(np.ones((3, len(lon))), {"lat": lat, "lon": lon})
-    with pytest.warns(UserWarning, match=message) as caught:
-        pad(xr.Dataset({"a": x, "b": x}) if is_dataset else x, 1, {"lat": mode, "lon": "wrap"})
-    assert len(caught) == 1
-
-
 def test_longitudes_that_cross_the_date_line_circle_the_globe():
     x = xr.DataArray(np.ones((96, 4)), {"lat": gaussian(96), "lon": [90, 180, -90, 0]})
     assert pad(x, 1, [Pole("lon"), "circular"]).lat[-1] == 180 - gaussian(96)[-1]
@@ -294,8 +275,6 @@ def test_encoding_stays_but_for_the_shape():
         y.encoding == unpad(y, 1).encoding == pad(x.to_dataset(name="a"), 1, 281).a.encoding == kept
     )
     assert unpad(y, 1).t.encoding == {"zlib": True}
-    with pytest.warns(UserWarning, match="cannot hold the fill 0"):
-        pad(x, 1)
 
 
 @pytest.mark.parametrize("mode", ["constant", "circular"])

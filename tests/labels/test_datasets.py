@@ -70,7 +70,7 @@ def test_fills_and_signs_by_variable(ds):
     assert_same(y.t, pad(ds.t, {"lat": 1}, Pole("lon")))
     assert_same(y.zonal, pad(ds.zonal, {"lat": 1}, "antisymmetric"))
     edge = pad(ds, {"lat": 1}, value={"t": 280}).isel(lat=0)
-    assert (edge.t == 280).all() and (edge.u == 0).all()
+    assert (edge.t == 280).all() and edge.u.isnull().all()
     wall = pad(ds, {"lat": 1}, Dirichlet(ds[["t"]].isel(lat=0)))
     assert_same(wall.t[:, :, 0], ds.t[:, :, 0])
     assert_same(wall.zonal, pad(ds.zonal, {"lat": 1}, Dirichlet(0)))

@@ -76,4 +76,4 @@ def test_a_batch_keeps_the_labels_of_each_item():
     assert_same(batch.lat, np.array([[1, 2, 4], [7, 9, 11]]))
     assert (batch.run.values.tolist(), batch.model.dims) == ([1, 2], ())
     assert_same(batch.extra, np.array([np.nan, 5]))
-    assert pad_batch([a[:1], a])[0].sel(lat=4).values.tolist() == [0, 4]
+    assert pad_batch([a[:1], a], value=0)[0].sel(lat=4).values.tolist() == [0, 4]

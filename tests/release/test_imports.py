@@ -20,7 +20,17 @@ LAYERS = [
         "_checks",
         "_settings",
     ),
-    *("_toolkit", "_layout", "_spec", "_steps", "_engines", "_backends", "_api"),
+    *(
+        "_packing",
+        "_georeferences",
+        "_toolkit",
+        "_layout",
+        "_spec",
+        "_steps",
+        "_engines",
+        "_backends",
+        "_api",
+    ),
     *("compat", "nn", "audit", "_cli", "__main__"),
 ]
 PATHS = {

@@ -22,7 +22,7 @@ CLASSES = {
     "dirichlet": lambda *given: anypad.Dirichlet(*given[:-1], on_grid=given[-1]),
     "neumann": lambda *given: anypad.Neumann(*given[:-1], on_grid=given[-1]),
     "robin": lambda *given: anypad.Robin(*given[:-1], on_grid=given[-1]),
-    "bloch": anypad.Circular,
+    "bloch": lambda factor, offset, on_grid=False: anypad.Circular(factor, offset, on_grid=on_grid),
     "signed_reflect": anypad.Reflect,
     "signed_symmetric": anypad.Symmetric,
     "linear_ramp": anypad.LinearRamp,
@@ -101,7 +101,8 @@ def sides(draw, names, size, width):
             width < size and draw(st.booleans()),
         )
     if name == "bloch":
-        return name, draw(st.sampled_from([1, -1, 0.875, -1.25])), draw(st.integers(0, 3))
+        factor, offset = draw(st.sampled_from([1, -1, 0.875, -1.25])), draw(st.integers(0, 3))
+        return name, factor, offset, size > 1 and draw(st.booleans())
     if name.startswith("signed"):
         return name, draw(st.sampled_from([-1, 1]))
     return (name, draw(st.integers(0, 3))) if name in CLASSES else (name,)

@@ -32,7 +32,8 @@ def cell(line, p, side, width):
         mirror = about_edge if arguments[-1] else about_wall
         return wall_cell(side, line[mirror], line[edge], abs(mirror - p), inward)
     if name == "bloch":
-        (factor, offset), other = arguments, at(p + inward * n)
+        factor, offset, *on_grid = arguments
+        other = at(p + inward * (n - sum(on_grid)))
         return (other - offset) / factor if p < 0 else factor * other + offset
     return {
         "constant": lambda: arguments[0],

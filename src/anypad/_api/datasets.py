@@ -1,43 +1,82 @@
 """A call on an xarray Dataset: its arguments are read once, and each variable takes its part."""
 
-import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from anypad._api.requests import Arguments, Reader, Request, Subject, prepare
+from anypad._api import calls
+from anypad._api.requests import Arguments, Reader, Request, Subject, prepare, read_pad
 from anypad._backends import recognise
 from anypad._backends.numpy.backend import numpy_toolkit
 from anypad._backends.xarray.backend import UnreadBackend, XarrayBackend
-from anypad._backends.xarray.dataset import DATASET, assembled, dimensions_of, fields_of
+from anypad._backends.xarray.dataset import (
+    DATASET,
+    DatasetPadding,
+    check_names,
+    dimensions_of,
+    fields_of,
+    naming,
+)
+from anypad._backends.xarray.encoding import padded_variable
+from anypad._backends.xarray.fields import declared_packing, with_fill
 from anypad._backends.xarray.private import is_unread
-from anypad._spec.arguments import Dimensions
-from anypad._spec.modes.base import Mode
-from anypad._spec.named import Names, Paddings, by_name, for_variable, undone
+from anypad._spec.arguments import Dimensions, mode_of_variable, takes_value
+from anypad._spec.modes.names import Sides
+from anypad._spec.named import Names, Paddings, by_name, for_variable, used_modes, with_modes
+from anypad._toolkit import is_number
 from anypad._types import Array
 
 _ANY_DTYPE = numpy_toolkit(np.dtype(float), 1)  # Readers ask it only about sizes.
 
 
 def run(read: Reader, x: xr.Dataset, arguments: Arguments, out: Array | None) -> Any:
-    request, paddings = read_by_name(read, x, arguments)
+    names, fields = dimensions_of(x), fields_of(x)
+    sizes, mode, value, options = arguments
+    shared_mode, own_modes = _split(mode, x, fields)
+
+    def read_mode(own: Any) -> tuple[Request, Paddings]:
+        is_for_others = takes_value(mode) and not takes_value(own) if own_modes else False
+        found = _read(read, x, names, (sizes, own, None if is_for_others else value, options))
+        check_names(found[1], fields)
+        return found
+
+    request, shared = read_mode(shared_mode)
     if out is not None or request.action == "fill_halo":
         DATASET.refuse()
-    fields = {name: padded_field(x, name, request.action, paddings) for name in fields_of(x)}
-    y = assembled(x, fields, paddings if request.action == "pad" else undone(paddings))
-    return y if request.reported is None else (y, {n: p.widths for n, p in paddings.items()})
+    own = {name: read_mode(each)[1] for name, each in own_modes.items()}
+    padding = DatasetPadding(x, shared, own, is_reversed=request.action != "pad")
+    y = padding.assembled({name: _field(x, name, request.action, padding) for name in fields})
+    return y if request.reported is None else (y, {n: p.widths for n, p in shared.items()})
 
 
-def read_by_name(read: Reader, x: xr.Dataset, arguments: Arguments) -> tuple[Request, Paddings]:
+def _split(mode: Any, x: xr.Dataset, fields: list[Hashable]) -> tuple[Any, dict[Hashable, Any]]:
+    """The mode that the variables share, and those that a dict gives to single ones."""
+    given = (
+        {name: mode[name] for name in fields if name in mode} if isinstance(mode, Mapping) else {}
+    )
+    if not given:
+        return mode, {}
+    shared = {key: entry for key, entry in mode.items() if key not in given}
+    # If all the variables along a dimension have their own mode, its labels follow the first.
+    needed = {dim for name in fields if name not in given for dim in x.variables[name].dims}
+    for name, own in given.items():
+        for dim in {*x.variables[name].dims} - needed - shared.keys():
+            if not isinstance(own, Mapping) or dim in own:
+                shared[dim] = own[dim] if isinstance(own, Mapping) else own
+    return shared, {n: mode_of_variable({**shared, n: own}, n) for n, own in given.items()}
+
+
+def _read(
+    read: Reader, x: xr.Dataset, names: Names, arguments: Arguments
+) -> tuple[Request, Paddings]:
     def in_order(names: Names) -> tuple[Request, Paddings]:
         shape = tuple(x.sizes[name] for name in names)
         request = read(Subject(shape, Dimensions(len(names), names), _ANY_DTYPE), arguments)
         return request, by_name(names, request.shape, request.pairs, request.modes)
 
     # Its dimensions have no order, so the arguments must mean the same in another.
-    names = dimensions_of(x)
     request, paddings = in_order(names)
     for other in names[::-1], names[1:] + names[:1]:
         if _meaning(in_order(other)[1]) != _meaning(paddings):
@@ -45,7 +84,6 @@ def read_by_name(read: Reader, x: xr.Dataset, arguments: Arguments) -> tuple[Req
                 f"a Dataset's dimensions have no order, so name them, as in {{{names[0]!r}: 1}} "
                 f"or axes={names[:2]}"
             )
-    check_names(paddings, fields_of(x))
     return request, paddings
 
 
@@ -57,50 +95,41 @@ def _meaning(paddings: Paddings) -> dict[Hashable, Any]:
     }
 
 
-def check_names(paddings: Paddings, fields: list[Hashable]) -> None:
-    for mode in [mode for padding in paddings.values() for mode in padding.modes]:
-        for field, operand in mode.operands.items():
-            unknown = [n for n in operand if n not in fields] if isinstance(operand, dict) else []
-            if unknown:
-                raise ValueError(f"{field} names {unknown[0]!r}, but the variables are {fields}")
+def _field(x: xr.Dataset, name: Hashable, action: Any, padding: DatasetPadding) -> xr.Variable:
+    field = x.variables[name]
+    if not padding.changes(field.dims):
+        return field.copy(deep=False)
+    with naming(name, field.dims, f"mode={{..., {name!r}: 'replicate'}}"):
+        paddings = with_modes(padding.of_field(name), lambda mode: with_fill(mode, field))
+        added, pairs, modes = for_variable(paddings, field.dims)
+        reads_part = action == "pad" and any(min(pair) < 0 for pair in pairs.values())
+        reads_part = reads_part and is_unread(field)
+        if action == "pad" and not (added or reads_part) and _is_plain(field, paddings):
+            sides = {axis: Sides(*pair) for axis, pair in modes.items()}
+            data = calls.run(read_pad, field.data, (pairs, sides, None, None))
+            return padded_variable(field, data, paddings)
+
+        # Taking a DataArray from a Dataset costs time in proportion to all its variables.
+        labels = {dim: x.variables[dim] for dim in field.dims if dim in x.variables}
+        array = xr.DataArray(field, labels if _has_labels(paddings) else None)
+        array = array.expand_dims(dict.fromkeys(added, 2)) if added else array
+        array.encoding = field.encoding
+        sizes = [paddings[d].size if d in paddings else n for d, n in field.sizes.items()]
+        request = Request(action, (*[2] * len(added), *sizes), pairs, modes)
+        backend: XarrayBackend = UnreadBackend(recognise, keeps_labels=False)
+        if not reads_part:
+            backend, array = XarrayBackend(recognise, keeps_labels=False), recognise(array)[1]
+        y = prepare(lambda *_: request, backend, array, (None,) * 4, None)(array, None)
+        return y.variable[(0,) * len(added)]  # type: ignore[no-any-return]
 
 
-def own_mode(mode: Mode, name: Hashable) -> Mode:
-    """With this variable's entry in place of each operand that is given by variable name."""
-    defaults = {field.name: field.default for field in dataclasses.fields(mode)}
-    chosen = {
-        field: operand.get(name, 0 if defaults[field] is dataclasses.MISSING else defaults[field])
-        for field, operand in mode.operands.items()
-        if isinstance(operand, Mapping)
-    }
-    return mode.with_operands(chosen).simplified()
+def _is_plain(field: xr.Variable, paddings: Paddings) -> bool:
+    """True if its data can be padded as any array is, and so by a cached call."""
+    operands = [o for p in paddings.values() for mode in p.modes for o in mode.operands.values()]
+    only_copies = all(mode.only_copies for mode in used_modes(paddings))
+    return all(map(is_number, operands)) and (only_copies or declared_packing(field).is_plain)
 
 
-def padded_field(x: xr.Dataset, name: Hashable, action: Any, paddings: Paddings) -> xr.Variable:
-    field = x[name]
-    if not any(any(paddings[dim].widths) for dim in field.dims if dim in paddings):
-        return field.variable.copy(deep=False)
-    try:
-        return _padded(field, action, paddings)
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"variable {name!r}, with dimensions {field.dims}: {error}") from None
-
-
-def _padded(field: xr.DataArray, action: Any, paddings: Paddings) -> xr.Variable:
-    added, pairs, shared = for_variable(paddings, field.dims)
-    modes = {
-        axis: (own_mode(before, field.name), own_mode(after, field.name))
-        for axis, (before, after) in shared.items()
-    }
-    sizes = [paddings[dim].size if dim in paddings else n for dim, n in field.sizes.items()]
-    request = Request(action, (*[2] * len(added), *sizes), pairs, modes)
-    if added:
-        encoding, field = field.encoding, field.expand_dims(dict.fromkeys(added, 2))
-        field.encoding = encoding
-    crops = any(min(pair) < 0 for pair in pairs.values())
-    backend: XarrayBackend = UnreadBackend(recognise, keeps_labels=False)
-    if not (action == "pad" and crops and is_unread(field.variable)):
-        backend, field = XarrayBackend(recognise, keeps_labels=False), recognise(field)[1]
-    y = prepare(lambda *_: request, backend, field, (None,) * 4, None)(field, None)
-    return y.variable[(0,) * len(added)]  # type: ignore[no-any-return]
+def _has_labels(paddings: Paddings) -> bool:
+    operands = [o for mode in used_modes(paddings) for o in mode.operands.values()]
+    return any(isinstance(operand, xr.DataArray) for operand in operands)

@@ -104,17 +104,19 @@ def pad_batch(
     if dimensions.names and len(largest) > 1:
         are_whole = [a for a in named if axes is None and min(lengths[a]) == targets[a]]
         backend.check_labels(items, [a for a in range(len(largest)) if a not in named] + are_whole)
-    fill = _only_constant(modes)
+    fill = None if dimensions.names else _only_constant(modes)
     batch = None
     if fill is not None and kit.info.kind != "other":
         batch = backend.place(items, slots, read_number(fill, kit.info))
     elif backend.in_memory() and all(map(backend.signature, items)):
         batch = _pad_into_slots(backend, items, slots, named, modes)
     if batch is None:
-        plans = [make_plan(s, slots.widths(i, named), modes, kit) for i, s in enumerate(shapes)]
-        fills = [
-            fills_of(backend, x, plan, modes, kit) for x, plan in zip(items, plans, strict=True)
-        ]
+        plans, fills = [], []
+        for index, (x, shape) in enumerate(zip(items, shapes, strict=True)):
+            pairs = slots.widths(index, named)
+            own = backend.decided(x, shape, pairs, modes)
+            plans.append(make_plan(shape, pairs, own, kit))
+            fills.append(fills_of(backend, x, plans[-1], own, kit))
         batch = backend.stack(items, plans, fills)
     return batch, backend.mask(items, slots, named)
 

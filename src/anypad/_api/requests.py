@@ -7,7 +7,7 @@ made from it serves other sizes and other fills.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -133,11 +133,21 @@ def check_factor(mode: Mode, factor: Any) -> None:
         mode.check_factor(values)
 
 
+def _request(
+    read: Reader, backend: Backend, x: Array, kit: Toolkit, arguments: Arguments
+) -> Request:
+    dimensions = backend.dimensions(x)
+    request = read(Subject(backend.shape(x), dimensions, kit), arguments)
+    if not dimensions.names or request.action == "unpad":
+        return request
+    return replace(request, modes=backend.decided(x, request.shape, request.pairs, request.modes))
+
+
 def plan_call(x: Array, read: Reader, arguments: Arguments) -> tuple[str, Plan, Fills] | None:
     """The action, plan and fills of a call that is one pad or one adjoint, and else None."""
     backend, x = recognise(x)
     kit = backend.toolkit(x)
-    request = read(Subject(backend.shape(x), backend.dimensions(x), kit), arguments)
+    request = _request(read, backend, x, kit, arguments)
     if request.prelude or request.reported is not None or request.action in ("unpad", "fill_halo"):
         return None
     plan = plan_of(request, kit)
@@ -147,9 +157,8 @@ def plan_call(x: Array, read: Reader, arguments: Arguments) -> tuple[str, Plan, 
 
 def prepare(read: Reader, backend: Backend, x: Array, arguments: Arguments, out: Array) -> Call:
     """Checks everything, and returns a call for arrays with the signatures of `x` and `out`."""
-    shape = backend.shape(x)
     kit = backend.toolkit(x)
-    request = read(Subject(shape, backend.dimensions(x), kit), arguments)
+    request = _request(read, backend, x, kit, arguments)
     plan, prelude = plan_of(request, kit), request.prelude
     if request.action == "unpad":
         return lambda y, _: backend.unpad(y, plan)

@@ -15,7 +15,7 @@ from anypad._spec.arguments import Dimensions, SideModes
 from anypad._spec.fills import Fills, check_kind, read_values
 from anypad._spec.plan import Plan
 from anypad._toolkit import DType, Toolkit, describe
-from anypad._types import Array, Shape
+from anypad._types import Array, Pair, Shape
 
 # A prepared call. It serves every array with the signature that it was prepared for, and keeps no
 # reference to any of them. Its second argument is `out`, or None.
@@ -82,6 +82,12 @@ class Backend:
     def toolkit(self, x: Array) -> Toolkit:
         xp = array_api_compat.array_namespace(x)
         return Toolkit(xp, x.dtype, describe(xp, x.dtype), self.device(x), x.ndim)
+
+    def decided(
+        self, x: Array, shape: Shape, pairs: Mapping[int, Pair], modes: Mapping[int, SideModes]
+    ) -> Mapping[int, SideModes]:
+        """The modes, with what the array's labels decide. `shape` is the one before padding."""
+        return modes
 
     def aligned(
         self, x: Array, plan: Plan, modes: Mapping[int, SideModes]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from anypad._checks import as_integer, as_plain
 from anypad._spec.modes.base import Mode
-from anypad._spec.modes.copying import ZEROS, Constant
-from anypad._spec.modes.names import is_bare_number, resolve, sides_of
+from anypad._spec.modes.copying import MISSING, ZEROS, Constant
+from anypad._spec.modes.names import all_sides, is_bare_number, resolve, sides_of
 from anypad._symbolic import holds_now
 from anypad._types import Axes, Pair, Widths
 
@@ -18,6 +18,7 @@ class Dimensions(NamedTuple):
 
     rank: int
     names: tuple[Hashable, ...] = ()
+    variable: Hashable = None  # The array's own name, which may be a key in a dict of modes.
 
     def find(self, axis: Any, what: str) -> int:
         if self.names and axis in self.names:
@@ -123,6 +124,8 @@ def read_modes(
     dimensions: Dimensions, pairs: Mapping[int, Pair], mode: Any, value: Any, *, by_dict: bool
 ) -> dict[int, SideModes]:
     """The two modes of each named axis. `by_dict` says that the widths were a dict."""
+    if dimensions.variable is not None and dimensions.variable not in dimensions.names:
+        mode = mode_of_variable(mode, dimensions.variable)
     entries = _entries(dimensions, pairs, mode, by_dict=by_dict)
     given = list(entries.values()) if isinstance(mode, (Mapping, list, tuple)) else [mode]
     sides = [side for entry in given for side in sides_of(entry)]
@@ -137,6 +140,8 @@ def read_modes(
     def read_side(side: Any) -> Mode:
         if value is not None and _is_open_constant(side):
             return Constant(value)
+        if dimensions.names and _is_open_constant(side):
+            return MISSING
         return resolve(side).with_axis_numbers(dimensions.find)
 
     modes = {}
@@ -144,6 +149,18 @@ def read_modes(
         before, after = sides_of(entries.get(axis, ZEROS))
         modes[axis] = read_side(before), read_side(after)
     return modes
+
+
+def mode_of_variable(mode: Any, name: Hashable) -> Any:
+    """The mode for one variable, from a dict that may give it a mode or a dict of its own."""
+    if not (isinstance(mode, Mapping) and name in mode):
+        return mode
+    shared = {key: entry for key, entry in mode.items() if key != name}
+    return {**shared, **mode[name]} if isinstance(mode[name], Mapping) else mode[name]
+
+
+def takes_value(mode: Any) -> bool:
+    return any(_is_open_constant(side) for side in all_sides(mode))
 
 
 def _is_open_constant(side: Any) -> bool:

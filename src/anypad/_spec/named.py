@@ -1,9 +1,11 @@
 """A job by the names of its dimensions, for variables that each have only some of them."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import copy
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from anypad._spec.arguments import SideModes
+from anypad._spec.fills import Fills
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import ZEROS, Constant
 from anypad._spec.modes.grids import FaceGrid
@@ -12,6 +14,7 @@ from anypad._spec.plan import Plan
 from anypad._types import Pair, Shape, Span
 
 Names: TypeAlias = tuple[Hashable, ...]
+Key = TypeVar("Key")
 
 
 class Padding(NamedTuple):
@@ -37,6 +40,13 @@ class Padding(NamedTuple):
         start, stop = self.span
         spans = (start, min(stop, 0)), (max(start, self.size), stop)
         return [(s, mode) for s, mode in zip(spans, self.modes, strict=True) if s[0] < s[1]]
+
+    def with_used_modes(self, change: Callable[[Mode, bool], Mode]) -> "Padding":
+        """Changes the mode of each side that has a border. `change` is told if it lies after."""
+        modes = [*self.modes]
+        for (start, _), mode in self.borders:
+            modes[start >= 0] = change(mode, start >= 0)
+        return self._replace(modes=(modes[0], modes[1]))
 
     def over(self, span: Span) -> "Padding":
         """The padding that covers another span, in the same modes."""
@@ -66,11 +76,38 @@ def by_name(
     }
 
 
-def paddings_of(names: Names, plan: Plan) -> Paddings:
+def by_number(names: Names, paddings: Paddings) -> dict[int, SideModes]:
+    """The modes of paddings, keyed by axis number again."""
+    numbered = with_modes(
+        paddings, lambda mode: mode.with_axis_numbers(lambda a, _: names.index(a))
+    )
+    return {names.index(name): padding.modes for name, padding in numbered.items()}
+
+
+def paddings_of(names: Names, plan: Plan, fills: Fills | None = None) -> Paddings:
+    """A plan leaves out the operands of its modes. `fills` puts them back."""
     sides = [side or ZEROS for side in plan.sides]
+    for (axis, is_after, field), fill in (fills or {}).items():
+        place = 2 * axis + is_after
+        sides[place] = copy.copy(sides[place])
+        vars(sides[place])[field] = fill  # It has been checked, and may now be traced or lazy.
     pairs = {axis.number: (axis.before, axis.after) for axis in plan.axes}
     modes = {axis: (sides[2 * axis], sides[2 * axis + 1]) for axis in pairs}
     return by_name(names, plan.shape, pairs, modes)
+
+
+def with_modes(
+    paddings: Mapping[Key, Padding], change: Callable[[Mode], Mode]
+) -> dict[Key, Padding]:
+    return {
+        key: Padding(size, widths, (change(before), change(after)))
+        for key, (size, widths, (before, after)) in paddings.items()
+    }
+
+
+def used_modes(paddings: Mapping[Any, Padding]) -> list[Mode]:
+    """The mode of each side that has a border."""
+    return [mode for padding in paddings.values() for _, mode in padding.borders]
 
 
 def undone(paddings: Paddings) -> Paddings:
@@ -139,7 +176,7 @@ def for_labels(paddings: Paddings, names: Names, missing: Any) -> Paddings:
 
 
 def has_fills(paddings: Paddings) -> bool:
-    return any(mode.operands for padding in paddings.values() for _, mode in padding.borders)
+    return any(mode.operands for mode in used_modes(paddings))
 
 
 def as_window(

@@ -87,8 +87,10 @@ def make_plan(
                 f"widths ({before}, {after}) would give axis {number}, of length {size}, the "
                 f"length {before + size + after}. Crop at most what the axis has"
             )
-        sides = modes.get(number, (ZEROS, ZEROS))
-        axes.append(_axis(number, size, (before, after), sides, kit, keeps_empty))
+        first, last = modes.get(number, (ZEROS, ZEROS))
+        for crossed in first.other_axes + last.other_axes:
+            first, last = first.beside(modes.get(crossed, ())), last.beside(modes.get(crossed, ()))
+        axes.append(_axis(number, size, (before, after), (first, last), kit, keeps_empty))
     plan = Plan(tuple(axes))
     for border in plan.borders:
         _check_dtype(border.mode, kit.info)

@@ -17,7 +17,7 @@ from typing import Any, Literal
 from anypad._spec.fill_shapes import fill_spans
 from anypad._spec.fills import Fills, is_zero, operand_index, shape_of
 from anypad._spec.modes.base import Interpolation, Map, Reduction
-from anypad._spec.modes.copying import CIRCULAR, REPLICATE
+from anypad._spec.modes.copying import REPLICATE
 from anypad._spec.modes.cycles import Run, cell_at
 from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.plan import Border, Plan
@@ -326,7 +326,8 @@ class _Scheduler:
             reaches = []
             for number, (reach, span) in enumerate(zip(across, fill.box, strict=True)):
                 if number in short:
-                    modes = [CIRCULAR if b.mode.is_periodic else REPLICATE for b in reach.borders]
+                    copies = [b.mode.is_periodic and b.mode.plain_copy(0) for b in reach.borders]
+                    modes = [copy or REPLICATE for copy in copies]
                     sides = [replace(b, mode=m) for b, m in zip(reach.borders, modes, strict=True)]
                     reaches.append(replace(reach, borders=tuple(sides)))
                 elif span is None or number == border.axis:

@@ -69,6 +69,8 @@ def _read(subject: Subject, arguments: Arguments) -> Request:
     if is_bare_number(value):
         # PyTorch lets a zero pass with any mode.
         value = None if mode != "constant" and value == 0 else _cast(value, kit.info)
+    elif value is None and subject.dimensions.names and mode == "constant":
+        value = 0  # PyTorch's default, where anypad's for labelled data is missing.
     modes = read_modes(subject.dimensions, pairs, mode, value, by_dict=False)
 
     # PyTorch's circular crops first, and wraps what is left.

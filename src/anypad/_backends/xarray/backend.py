@@ -1,8 +1,10 @@
 """xarray's DataArray: its data goes to that library's backend, and its labels follow."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from anypad._backends.base import Backend, Call
@@ -10,19 +12,20 @@ from anypad._backends.numpy.stored import STORED, Stored
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._backends.xarray.batches import BATCH, check_same_labels, stacked
-from anypad._backends.xarray.encoding import for_any_shape, for_computed, warn_if_unpackable
-from anypad._backends.xarray.globe import warn_of_contradictions
+from anypad._backends.xarray.encoding import padded_variable, unpack_unless_held
+from anypad._backends.xarray.fields import declared_packing, for_field, with_fill
+from anypad._backends.xarray.globe import Globe
 from anypad._backends.xarray.labels import padded_labels
 from anypad._backends.xarray.operands import aligned
+from anypad._backends.xarray.positions import Positions
 from anypad._checks import type_name
+from anypad._packing import Packing
 from anypad._spec.arguments import Dimensions, SideModes
 from anypad._spec.fills import Fills
-from anypad._spec.modes.base import Reduction
-from anypad._spec.named import paddings_of
+from anypad._spec.named import Paddings, by_name, by_number, paddings_of, undone, with_modes
 from anypad._spec.plan import Plan
-from anypad._spec.planning import reversed_plan
 from anypad._toolkit import Toolkit, is_number
-from anypad._types import Array, Shape
+from anypad._types import Array, Pair, Shape
 
 
 class XarrayBackend(Backend):
@@ -42,13 +45,23 @@ class XarrayBackend(Backend):
         return self._inner(x).shape(self._data(x))
 
     def dimensions(self, x: Array) -> Dimensions:
-        return Dimensions(x.ndim, x.dims)
+        return Dimensions(x.ndim, x.dims, x.name)
 
     def device(self, x: Array) -> Any:
         return self._inner(x).device(x.data)
 
     def toolkit(self, x: Array) -> Toolkit:
         return self._inner(x).toolkit(self._data(x))
+
+    def decided(
+        self, x: Array, shape: Shape, pairs: Mapping[int, Pair], modes: Mapping[int, SideModes]
+    ) -> Mapping[int, SideModes]:
+        paddings = by_name(x.dims, shape, pairs, modes)
+        if self._keeps_labels:
+            unpadded = x if shape == x.shape else padded_labels(x, undone(paddings))
+            paddings = Globe(unpadded.coords.variables).decided(paddings)
+        own = with_modes(paddings, lambda m: with_fill(for_field(m, x.name, x.attrs), x.variable))
+        return by_number(x.dims, own)
 
     def aligned(
         self, x: Array, plan: Plan, modes: Mapping[int, SideModes]
@@ -66,36 +79,42 @@ class XarrayBackend(Backend):
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         if out is not None:
             raise self.immutable("out=", x)
-        pad = self._inner(x).prepare_pad(self._data(x), plan, fills, None)
-        constants = [fills[*b.key, "value"] for b in plan.borders if not b.mode.reads_data]
-        warn_if_unpackable(x.name, [*filter(is_number, constants)], x.encoding)
-        return lambda x, _: self._labelled(x, pad(self._data(x), None), plan)
+        paddings, packing = paddings_of(x.dims, plan, fills), _packing_to_undo(x, plan)
+        if packing is None:
+            pad = self._inner(x).prepare_pad(self._data(x), plan, fills, None)
+            return lambda x, _: self._labelled(x, pad(self._data(x), None), paddings)
+
+        def pad_values(x: Array, _: None) -> Array:
+            values = packing.unpack(x.data)
+            inner = self._recognise(values)[0]
+            y = inner.prepare_pad(values, plan, _as_values(fills, packing), None)(values, None)
+            return self._labelled(x, packing.pack(y), paddings)
+
+        return pad_values
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
         adjoint = self._inner(y).prepare_adjoint(y.data, plan, factors)
 
         def pad_adjoint(y: Array, _: None) -> Array:
-            x = self._labelled(y, adjoint(y.data, None), reversed_plan(plan, self.toolkit(y)))
-            x.encoding = for_computed(x.data, x.encoding)
+            x = self._labelled(y, adjoint(y.data, None), undone(paddings_of(y.dims, plan)))
+            unpack_unless_held(x.variable, [x.data])
             return x
 
         return pad_adjoint
 
     def unpad(self, y: Array, plan: Plan) -> Array:
-        return self._labelled(
-            y, y.variable[plan.interior].data, reversed_plan(plan, self.toolkit(y))
-        )
+        return self._labelled(y, y.variable[plan.interior].data, undone(paddings_of(y.dims, plan)))
 
-    def _labelled(self, x: Array, data: Array, plan: Plan) -> Array:
-        coordinates = None
-        if self._keeps_labels and x.coords:
-            paddings = paddings_of(x.dims, plan)
-            warn_of_contradictions(x.coords.variables, paddings)
-            coordinates = padded_labels(x, paddings).coords
-        y = xr.DataArray(data, coordinates, x.dims, attrs=dict(x.attrs))
-        y.name, y.encoding = x.name, for_any_shape(x.encoding)
-        if not all(b.mode.only_copies or isinstance(b.mode, Reduction) for b in plan.borders):
-            y.encoding = for_computed(data, y.encoding)
+    def _labelled(self, x: Array, data: Array, paddings: Paddings) -> Array:
+        variable = padded_variable(x.variable, data, paddings)
+        coordinates = padded_labels(x, paddings).coords if self._keeps_labels and x.coords else None
+        y = xr.DataArray(data, coordinates, x.dims, attrs=variable.attrs)
+        y.name, y.encoding = x.name, variable.encoding
+        if self._keeps_labels:
+            positions = Positions(x.sizes, paddings, x.coords.variables, y.coords.variables)
+            y.attrs = positions.moved(y.attrs, None)
+            for name, labels in y.coords.variables.items():
+                labels.attrs = positions.moved(labels.attrs, name)
         return y
 
     def is_one_block(self, x: Array) -> bool:
@@ -103,7 +122,11 @@ class XarrayBackend(Backend):
 
     def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
         """Runs `map_overlap` on the data. A dimension that changes length loses its coordinates."""
-        data = self._inner(x).map_blocks(stencil, x.data, plan, fills)
+        data, function, packing = x.data, stencil.function, _packing_to_undo(x, plan)
+        if packing is not None:
+            data, fills = packing.unpack(data), _as_values(fills, packing)
+            stencil = replace(stencil, function=lambda block: function(packing.pack(block)))
+        data = self._inner(x).map_blocks(stencil, data, plan, fills)
         sizes = zip(x.dims, x.shape, data.shape, strict=True)
         changed = {name for name, old, new in sizes if old != new}
         stale = [name for name, labels in x.coords.items() if changed & set(labels.dims)]
@@ -122,6 +145,26 @@ class XarrayBackend(Backend):
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
         mask = self._inner(items[0]).mask([x.data for x in items], slots, named)
         return xr.DataArray(mask, dims=(BATCH, *items[0].dims))
+
+
+def _packing_to_undo(x: xr.DataArray, plan: Plan) -> Packing | None:
+    """The variable's markers of missing cells, if a mode would compute with them as numbers."""
+    if all(border.mode.only_copies for border in plan.borders):
+        return None
+    packing = declared_packing(x.variable)
+    is_usable = not packing.is_plain and (x.chunks or isinstance(x.data, np.ndarray))
+    return packing if is_usable else None
+
+
+def _as_values(fills: Fills, packing: Packing) -> Fills:
+    """The operands for the unpacked array, where a constant that is a marker is NaN."""
+
+    def unpacked(field: str, fill: Any) -> Any:
+        if not is_number(fill):
+            return fill.astype(packing.unpacked)
+        return np.nan if field == "value" and fill and fill in packing.markers else fill
+
+    return {key: unpacked(key[2], fill) for key, fill in fills.items()}
 
 
 class UnreadBackend(XarrayBackend):

@@ -40,7 +40,11 @@ def stacked(items: Sequence[xr.DataArray]) -> xr.DataArray:
             fullest.ndim and all(labels.no_conflicts(fullest) for labels in given)
         )
         if is_shared and (fullest.ndim or len(given) == len(items)):
-            coordinates[key] = fullest
+            # Equal labels may differ in their attributes, as a grid mapping's origin does.
+            coordinates[key] = fullest.copy(deep=False)
+            blanks = [xr.Variable((), 0, labels.attrs) for labels in given]
+            merged = xr.Variable.concat(blanks, BATCH, combine_attrs="drop_conflicts")
+            coordinates[key].attrs = merged.attrs
         else:
             blank = fullest.to_base_variable().where(False)
             each = [x[key].variable.to_base_variable() if key in x.coords else blank for x in items]

@@ -1,15 +1,22 @@
-"""A variable's `encoding`, which says how xarray stores it in a file."""
+"""A variable's `encoding`, which says how xarray stores it in a file.
 
-import warnings
-from collections.abc import Hashable, Mapping
+What is written must be what was computed, so a packing that cannot hold a border is dropped.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from anypad._packing import MARKERS, PACKING, VALID, Packing
+from anypad._spec.modes.base import Reduction
+from anypad._spec.named import Paddings
+from anypad._types import Array
+
 _OF_SHAPE = "chunks", "preferred_chunks", "chunksizes", "shards", "original_shape", "contiguous"
-_PACKING = "dtype", "scale_factor", "add_offset", "_Unsigned"
+_OF_TYPE = "dtype", "rasterio_dtype"
 # The key that records the labels' original dtype, when missing values have widened it. xarray does
 # not write it to a file.
 FIRST_DTYPE = "anypad_dtype"
@@ -20,32 +27,82 @@ def for_any_shape(encoding: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
     return {key: value for key, value in encoding.items() if key not in _OF_SHAPE}
 
 
-def can_pack(values: Any, encoding: Mapping[Hashable, Any]) -> bool:
-    """False if xarray would write these into integers that cannot hold them."""
-    stored, values = np.dtype(encoding.get("dtype", float)), np.asarray(values)
-    if stored.kind not in "iu" or values.dtype.kind not in "iufM":
-        return True
-    is_missing = pd.isna(values)
-    if is_missing.any() and all(encoding.get(k) is None for k in ("_FillValue", "missing_value")):
-        return False
-    if values.dtype.kind == "M":
-        return True  # xarray checks the range of times itself.
-    kind = {"true": "u", "false": "i"}.get(str(encoding.get("_Unsigned")).lower(), stored.kind)
-    limits = np.iinfo(np.dtype(f"{kind}{stored.itemsize}"))
-    offset, scale = encoding.get("add_offset", 0), encoding.get("scale_factor", 1)
-    packed = np.round((values[~is_missing].astype(float) - offset) / scale)
-    return bool(((limits.min <= packed) & (packed <= limits.max)).all())
+def _packing_of(x: xr.Variable) -> Packing | None:
+    """How xarray would store the variable, or None if any value would come back."""
+    stored = x.encoding.get("dtype", x.dtype)
+    if getattr(x.dtype, "kind", "V") not in "iuf" or np.dtype(stored).kind not in "iuf":
+        return None
+    notes = {key: x.attrs[key] for key in VALID if key in x.attrs}
+    notes |= {key: x.encoding[key] for key in PACKING if x.encoding.get(key) is not None}
+    if x.dtype.kind != "f" and not {"scale_factor", "add_offset"} & notes.keys():
+        notes = {key: item for key, item in notes.items() if key not in MARKERS}  # Meant as such.
+    return Packing.from_attributes(np.dtype(stored), notes) if notes or stored != x.dtype else None
 
 
-def warn_if_unpackable(name: Hashable, fills: list[Any], encoding: Mapping[Hashable, Any]) -> None:
-    misfits = [fill for fill in fills if not can_pack(fill, encoding)]
-    if misfits:
-        packing = {key: encoding[key] for key in _PACKING if key in encoding}
-        warnings.warn(
-            f"the encoding of {name!r}, {packing}, cannot hold the fill {misfits[0]!r}, so a file "
-            "would get another value. Use value=numpy.nan with a _FillValue, or drop_encoding()",
-            stacklevel=1,
-        )
+def unpack_unless_held(y: xr.Variable, parts: Iterable[Array]) -> None:
+    """Drops the packing of `y` unless it holds these values. Lazy ones are taken not to fit."""
+    if getattr(y.dtype, "kind", "V") in "mM":  # xarray checks the range of times itself.
+        is_marked = any(y.encoding.get(key) is not None for key in MARKERS)
+        is_integer = np.dtype(y.encoding.get("dtype", float)).kind in "iu"
+        if is_integer and not is_marked and any(map(_may_be_missing, parts)):
+            y.encoding = {key: item for key, item in y.encoding.items() if key != "dtype"}
+        return
+    packing = _packing_of(y)
+    if packing is None:
+        return
+    is_bounded = packing.dtype.kind != "f" or packing.valid_range is not None
+    markers = [y.attrs[key] for key in MARKERS if key in y.attrs]
+
+    def is_held(part: Array) -> bool:
+        if not isinstance(part, np.ndarray):
+            return not is_bounded
+        if part.dtype.kind not in "biuf":
+            return True
+        if not part.ndim and np.isnan(part):
+            return packing.has_missing
+        return packing.holds(part[~np.isin(part, np.hstack(markers))] if markers else part)
+
+    if all(map(is_held, parts)):
+        return
+    is_marked = y.dtype.kind == "f" and any(y.encoding.get(key) is not None for key in MARKERS)
+    y.attrs = {key: item for key, item in y.attrs.items() if key not in VALID}
+    y.encoding = {key: item for key, item in y.encoding.items() if key not in PACKING + _OF_TYPE}
+    if is_marked:
+        y.encoding["_FillValue"] = np.nan
+
+
+def _may_be_missing(times: Array) -> bool:
+    return not isinstance(times, np.ndarray) or bool(pd.isna(times).any())
+
+
+def padded_variable(x: xr.Variable, data: Array, paddings: Paddings) -> xr.Variable:
+    """The padded data of `x`, with as much of its attributes and encoding as still holds."""
+    y = xr.Variable(x.dims, data, x.attrs, for_any_shape(x.encoding), fastpath=True)
+    if not (x.encoding or x.attrs):
+        return y
+    fills, parts, is_widened = {}, [], False
+    for axis, name in enumerate(x.dims):
+        for (start, stop), mode in paddings[name].borders if name in paddings else ():
+            if not mode.reads_data and isinstance(mode.fill, (int, float, np.generic, np.ndarray)):
+                fills[id(mode.fill)] = mode.fill
+            elif not (mode.only_copies and mode.reads_data and not mode.operands):
+                first = paddings[name].span[0]
+                border = data[(*[slice(None)] * axis, slice(start - first, stop - first))]
+                # A statistic lies within the range of the data, which a scale holds.
+                is_within = isinstance(mode, Reduction) and "scale_factor" in x.encoding
+                parts += [border] if isinstance(border, np.ndarray) or not is_within else []
+                is_widened |= not isinstance(mode, Reduction)
+    parts += map(np.asarray, fills.values())
+    if parts:
+        unpack_unless_held(y, parts)
+    if "actual_range" in y.attrs and (is_widened or not all(_is_gap(f, x) for f in fills.values())):
+        del y.attrs["actual_range"]
+    return y
+
+
+def _is_gap(fill: Any, x: xr.Variable) -> bool:
+    is_marker = any(np.array_equal(fill, x.attrs[key]) for key in MARKERS if key in x.attrs)
+    return is_marker or bool(np.all(pd.isna(fill)))
 
 
 def relabelled(old: xr.Variable, labels: Any, *, notes_dtype: bool) -> xr.Variable:
@@ -53,23 +110,9 @@ def relabelled(old: xr.Variable, labels: Any, *, notes_dtype: bool) -> xr.Variab
     new = xr.Variable(old.dims, labels, dict(old.attrs), for_any_shape(old.encoding))
     if notes_dtype:
         new.encoding.setdefault(FIRST_DTYPE, old.dtype)
-    is_packed = "dtype" in new.encoding
-    if is_packed and (notes_dtype if new.chunks else not can_pack(labels, new.encoding)):
-        new.encoding = _unpacked(new.encoding)
+    if notes_dtype or not new.chunks:  # Lazy labels are copies, or else missing.
+        unpack_unless_held(new, [np.asarray(np.nan if new.chunks else labels)])
     return new
-
-
-def for_computed(values: Any, encoding: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-    """The encoding for computed values: without its packing, if they do not fit that.
-
-    Lazy values are assumed not to fit.
-    """
-    fits = can_pack(values if isinstance(values, np.ndarray) else np.inf, encoding)
-    return dict(encoding) if fits else _unpacked(encoding)
-
-
-def _unpacked(encoding: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
-    return {key: value for key, value in encoding.items() if key not in _PACKING}
 
 
 def restored(labels: xr.Variable) -> xr.Variable:

@@ -1,41 +1,32 @@
-"""Recognises longitudes and latitudes, and warns where they contradict a mode."""
+"""What longitudes and latitudes say of a mode: they settle its options, or they refuse it."""
 
 import math
-import re
-import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from anypad._backends.xarray import series
+from anypad._backends.xarray.axes import Variables, kind_of
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.copying import CIRCULAR, CIRCULAR_ON_GRID
+from anypad._spec.modes.pole import Fold, Pole
+from anypad._spec.modes.scaled import Circular
 from anypad._spec.named import Paddings
 
-_UNITS = {"longitude": r"degrees?_?e(ast)?", "latitude": r"degrees?_?n(orth)?"}  # As in CF.
-_ON_POLE = 0.1  # In cells. An edge that is nearer to the pole than this is taken to lie on it.
-
-
-def kind_of(name: Hashable, labels: xr.Variable) -> str | None:
-    """Returns "longitude", "latitude" or None, by the CF attributes or by the name."""
-    if labels.ndim != 1 or labels.dtype.kind not in "iuf" or not labels.size:
-        return None
-    standard, units = (str(labels.attrs.get(key, "")).lower() for key in ("standard_name", "units"))
-    for kind, pattern in _UNITS.items():
-        is_named = str(name).lower() in (kind, kind[:3]) or standard in (kind, f"grid_{kind}")
-        if is_named or re.fullmatch(pattern, units):
-            return kind
-    return None
+_NEAR = 0.1  # In cells. Two places that are nearer than this are the same.
+_WIDEST_HALO = 8  # The most columns that are compared, on a curvilinear grid.
 
 
 def full_turn(labels: xr.Variable) -> float:
     """One full circle in the labels' units. It is negative if they descend."""
     turn = 2 * math.pi if str(labels.attrs.get("units", "")).lower().startswith("rad") else 360
-    return -turn if _step(labels) < 0 else turn
-
-
-def _step(labels: xr.Variable) -> float:
-    """The step between labels. It is the median, since longitudes may jump at the date line."""
-    return float(np.median(np.diff(labels.values.astype(float)))) if labels.size > 1 else 0
+    # The median, since longitudes may jump at the date line.
+    descends = labels.ndim == 1 < labels.size and np.median(np.diff(labels.values * 1.0)) < 0
+    return -turn if descends else turn
 
 
 def across_date_line(longitudes: xr.Variable, positions: np.ndarray) -> np.ndarray | None:
@@ -50,69 +41,176 @@ def across_date_line(longitudes: xr.Variable, positions: np.ndarray) -> np.ndarr
     return None if even is None else even + (values[edge] - unwrapped[edge])
 
 
-def cells_short_of_turn(longitudes: xr.Variable) -> float:
-    """The gap from the last longitude round to the first, in cells.
+class Circle(NamedTuple):
+    """Longitudes that run one way round, as fractions of a turn from the first."""
 
-    It is 1 on a whole globe, and 0 if they are the same place.
-    """
-    steps, turn = np.diff(longitudes.values.astype(float)), full_turn(longitudes)
-    steps = np.abs(np.where(steps * turn < 0, steps + turn, steps))
-    return float((abs(turn) - steps.sum()) / steps.max()) if steps.any() else 1
+    turns: np.ndarray
 
+    @classmethod
+    def of(cls, longitudes: xr.Variable) -> "Circle | None":
+        turns = longitudes.values.astype(float) / full_turn(longitudes)
+        for candidate in turns, np.unwrap(turns, period=1):
+            if len(candidate) > 1 and (np.diff(candidate) > 0).all():
+                return cls(candidate - candidate[0])
+        return None
 
-def cells_short_of_pole(latitudes: xr.Variable, is_after: bool) -> float:
-    """The gap from the edge to the pole beyond it, in cells.
+    @property
+    def _near(self) -> float:
+        return float(_NEAR * np.diff(self.turns).min())
 
-    On a whole globe it is 0 if the grid holds the pole, and otherwise about 0.5.
-    """
-    edge, step = abs(float(latitudes.values[-1 if is_after else 0])), abs(_step(latitudes))
-    return (abs(full_turn(latitudes)) / 4 - edge) / step if step else 0.5
+    @property
+    def repeats(self) -> int:
+        """How many of the last longitudes lie where the first ones do, or beyond."""
+        count = int((self.turns > 1 - self._near).sum())
+        return 2 if count == 1 and self.turns[-1] > 1 + self._near else count
 
+    @property
+    def is_closed(self) -> bool:
+        """True if the gap from the last round to the first is no more than about a cell."""
+        return bool(1 - self.turns[-1] < 1.5 * np.diff(self.turns).max())
 
-def fits_pole(latitudes: xr.Variable, is_after: bool, on_grid: bool) -> bool:
-    gap = cells_short_of_pole(latitudes, is_after)
-    return abs(gap) < _ON_POLE if on_grid else _ON_POLE <= gap < 1 - _ON_POLE
-
-
-def warn_of_contradictions(coordinates: Mapping[Hashable, xr.Variable], paddings: Paddings) -> None:
-    sides = [
-        (name, start >= 0, mode)
-        for name, padding in paddings.items()
-        for (start, _), mode in padding.borders
-        if mode.is_periodic or mode.pole_is_on_grid is not None
-    ]
-    found = []
-    for name, labels in coordinates.items() if sides else ():
-        kind = kind_of(name, labels)
-        for dimension, is_after, mode in sides if kind else ():
-            is_own, on_grid = labels.dims == (dimension,), mode.pole_is_on_grid
-            if kind == "latitude" and is_own and on_grid is not None:
-                found.append(_about_pole(name, labels, is_after, on_grid))
-            elif kind == "longitude" and (labels.dims == mode.other_axes or is_own):
-                found.append(_about_turn(name, labels, needs_globe=not is_own))
-    for message in filter(None, dict.fromkeys(found)):
-        warnings.warn(message, stacklevel=1)
+    @property
+    def has_opposites(self) -> bool:
+        """True if the longitude that is half the columns away lies half a turn away."""
+        half = len(self.turns) // 2
+        return bool((abs(self.turns[half : 2 * half] - self.turns[:half] - 0.5) < self._near).all())
 
 
-def _about_pole(name: Hashable, latitudes: xr.Variable, is_after: bool, on_grid: bool) -> str:
-    holds_pole = abs(cells_short_of_pole(latitudes, is_after)) < _ON_POLE
-    if holds_pole and not on_grid:
-        return f"{name!r} holds the pole itself, so its row is repeated. Use Pole's on_grid=True"
-    if on_grid and not holds_pole:
-        return f"Pole has on_grid=True, but {name!r} does not hold the pole, so a row is skipped"
-    return ""
+def pole_on_grid(latitudes: xr.Variable, is_after: bool) -> bool | None:
+    """Whether the edge row lies on the pole beyond it. None if the grid does not end there."""
+    inwards = latitudes.values.astype(float)[:: -1 if is_after else 1][:3]
+    quarter, steps = abs(full_turn(latitudes)) / 4, np.diff(inwards)
+    if not steps.size or not steps[0]:
+        return math.isclose(abs(inwards[0]), quarter)
+    gap = (quarter + inwards[0] * np.sign(steps[0])) / abs(steps[0])
+    # Rows of equal area widen towards the pole. An even grid with a gap of a cell lacks a row.
+    widest = 1.5 if abs(steps[0]) > 1.2 * abs(steps[-1]) else 1 - _NEAR
+    return bool(gap < _NEAR) if -_NEAR < gap < widest else None
 
 
-def _about_turn(name: Hashable, longitudes: xr.Variable, *, needs_globe: bool) -> str:
-    gap, (first, last) = cells_short_of_turn(longitudes), longitudes.values[[0, -1]]
-    if abs(gap) < 0.01:
-        return (
-            f"the last of {name!r}, {last:g}, is the same place as its first, {first:g}, so that "
-            "column is repeated. Drop the last one before padding"
-        )
-    if needs_globe and not 0 < gap < 1.5:
-        return (
-            f"Pole reads half a turn round {name!r}, but those longitudes run from {first:g} to "
-            f"{last:g}, and do not circle the globe"
-        )
-    return ""
+class Globe:
+    """The longitudes and latitudes among some coordinates."""
+
+    def __init__(self, coordinates: Variables) -> None:
+        self._coordinates = coordinates
+        self._repeats: dict[Hashable, int] = {}
+        self._circles: dict[Hashable, Circle | None] = {}
+
+    def _along(self, kind: str, dimension: Hashable) -> list[xr.Variable]:
+        """The coordinates of a kind that have the dimension, the plainest first."""
+        found = {n: v for n, v in self._coordinates.items() if dimension in v.dims}
+        order = sorted(found, key=lambda name: (name != dimension, found[name].ndim))
+        return [found[name] for name in order if kind_of(name, found[name]) == kind]
+
+    def line(self, kind: str, dimension: Hashable) -> xr.Variable | None:
+        """The longitudes or latitudes along a dimension, if they depend on no other."""
+        for labels in self._along(kind, dimension)[:1]:
+            others = [name for name in labels.dims if name != dimension]
+            if not others:
+                return labels.compute() if labels.chunks else labels
+            first, last = (labels[dict.fromkeys(others, end)].compute() for end in (0, -1))
+            if first.equals(last) and np.ptp(first.values):
+                return first
+        return None
+
+    def decided(self, paddings: Paddings) -> Paddings:
+        """The paddings, with the options that the labels settle.
+
+        Raises a ValueError if the labels contradict a mode that is used.
+        """
+        return {n: p.with_used_modes(partial(self._decided, n)) for n, p in paddings.items()}
+
+    def _decided(self, dimension: Hashable, mode: Mode, is_after: bool) -> Mode:
+        if isinstance(mode, Fold) and mode.longitude_axis != dimension:
+            mode = self._round_the_globe(mode)
+        if isinstance(mode, Pole):
+            return self._at_pole(mode, dimension, is_after)
+        return self._periodic(mode, dimension) if mode.is_periodic else mode
+
+    def _circle(self, dimension: Hashable) -> Circle | None:
+        if dimension not in self._circles:
+            longitudes = self.line("longitude", dimension)
+            self._circles[dimension] = None if longitudes is None else Circle.of(longitudes)
+        return self._circles[dimension]
+
+    def _has_repeat(self, dimension: Hashable, *, allowed: int = 1) -> bool:
+        """True if the last column is the first again. More than `allowed` of those are refused."""
+        if dimension not in self._repeats:
+            circle = self._circle(dimension)
+            self._repeats[dimension] = circle.repeats if circle else self._equal_columns(dimension)
+        count = self._repeats[dimension]
+        if count > allowed:
+            before, after = count // 2, count - count // 2
+            raise ValueError(
+                f"the longitudes along {dimension!r} overlap by {count}, as a model's halo columns "
+                f"do. Drop {before} before and {after} after first, by padding {dimension!r} with "
+                f"the widths ({-before}, {-after})"
+            )
+        return count == 1
+
+    def _equal_columns(self, dimension: Hashable) -> int:
+        """How many last columns of a curvilinear grid lie where the first ones do."""
+        longitudes = [v for v in self._along("longitude", dimension)[:1] if v.ndim > 1]
+        most = min(_WIDEST_HALO, longitudes[0].sizes[dimension] // 2) if longitudes else 0
+        if most < 2:
+            return 0
+        dims, turn = longitudes[0].dims, abs(full_turn(longitudes[0]))
+        latitudes = [v for v in self._along("latitude", dimension) if v.dims == dims][:1]
+        ends = {dimension: np.r_[:most, -most:0]}
+        places = np.stack([v[ends].transpose(dimension, ...) for v in longitudes + latitudes], -1)
+
+        def distance(a: np.ndarray, b: np.ndarray) -> float:
+            """The median, since the cells over land often have no labels."""
+            apart = abs((a - b.astype(float) + turn / 2) % turn - turn / 2).max(-1)
+            return float(np.median(apart[~np.isnan(apart)])) if np.isfinite(apart).any() else np.nan
+
+        near = _NEAR * distance(places[0], places[1])
+        for count in range(most, 0, -1):
+            if all(distance(places[i], places[i - count]) < near for i in range(count)):
+                return count
+        return 0
+
+    def _periodic(self, mode: Mode, dimension: Hashable) -> Mode:
+        if self._has_repeat(dimension):
+            return replace(mode, on_grid=True) if isinstance(mode, Circular) else CIRCULAR_ON_GRID
+        circle = self._circle(dimension)
+        if mode.plain_copy(0) != CIRCULAR and circle and circle.is_closed:
+            raise ValueError(
+                f"Circular has on_grid=True, but the last longitude along {dimension!r} is not the "
+                "first again, so a column would be skipped. Leave out on_grid"
+            )
+        return mode
+
+    def _round_the_globe(self, mode: Fold) -> Fold:
+        dimension, is_pole = mode.longitude_axis, isinstance(mode, Pole)
+        has_repeat = self._has_repeat(dimension, allowed=int(is_pole))
+        circle, longitudes = self._circle(dimension), self.line("longitude", dimension)
+        if circle and longitudes is not None:
+            is_odd = (len(circle.turns) - has_repeat) % 2  # Pole itself refuses those.
+            if not circle.is_closed or (is_pole and not is_odd and not circle.has_opposites):
+                raise ValueError(
+                    f"{type(mode).__name__} reads from the far side of the globe, but the "
+                    f"longitudes along {dimension!r}, from {longitudes.values[0]:g} to "
+                    f"{longitudes.values[-1]:g}, do not circle it evenly. Use another mode"
+                )
+        return mode.beside([CIRCULAR_ON_GRID]) if has_repeat else mode
+
+    def _at_pole(self, mode: Pole, dimension: Hashable, is_after: bool) -> Pole:
+        latitudes = self.line("latitude", dimension)
+        if latitudes is None and self._circle(dimension) and mode.longitude_axis != dimension:
+            raise ValueError(f"Pole is the mode of the latitudes, but {dimension!r} has longitudes")
+        if latitudes is None or np.isnan(latitudes.values[:: -1 if is_after else 1][:2]).any():
+            return mode
+        on_grid, edge = pole_on_grid(latitudes, is_after), latitudes.values[-is_after]
+        if on_grid is None:
+            raise ValueError(
+                f"Pole continues over a pole, but the latitudes along {dimension!r} end at "
+                f"{edge:g}, which is neither on one nor half a cell short of it. Give that side "
+                "another mode, or drop any rows past the pole"
+            )
+        if mode.on_grid is not None and mode.on_grid != on_grid:
+            raise ValueError(
+                f"Pole has on_grid={mode.on_grid}, but the latitudes along {dimension!r} end at "
+                f"{edge:g}, which is {'' if on_grid else 'not '}on the pole. Leave out on_grid"
+            )
+        return replace(mode, on_grid=on_grid)

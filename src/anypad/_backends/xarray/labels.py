@@ -2,11 +2,11 @@
 
 No label is lost. Outside the data, a 1-D coordinate follows the first rule that fits: round the
 globe, over the pole, or its own even spacing. A coordinate of more dimensions is padded as the data
-is. Cell bounds follow their coordinate. A label that no rule gives is a missing value.
+is, and so is an auxiliary one where its axis wraps. Cell bounds follow their coordinate. A label that no rule gives is a missing value.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +15,24 @@ import xarray as xr
 
 from anypad._backends import reentry
 from anypad._backends.xarray import globe, series
+from anypad._backends.xarray.axes import Variables, kind_of
 from anypad._backends.xarray.encoding import FIRST_DTYPE, for_any_shape, relabelled, restored
 from anypad._backends.xarray.private import is_unread
 from anypad._spec.modes.base import Mode
-from anypad._spec.named import Padding, Paddings, as_window, for_labels, for_variable, has_fills
+from anypad._spec.modes.copying import CIRCULAR
+from anypad._spec.modes.pole import Fold, Pole
+from anypad._spec.named import (
+    Names,
+    Padding,
+    Paddings,
+    as_window,
+    for_labels,
+    for_variable,
+    has_fills,
+)
 from anypad._types import Array, Span
 
 Labelled = xr.DataArray | xr.Dataset
-Variables = Mapping[Hashable, xr.Variable]
 
 
 def bounds_of(x: Labelled) -> dict[Hashable, Hashable]:
@@ -30,6 +40,8 @@ def bounds_of(x: Labelled) -> dict[Hashable, Hashable]:
     variables: Variables = x.variables if isinstance(x, xr.Dataset) else {}
     found = {}
     for name, labels in variables.items():
+        if name not in x.coords and not (labels.attrs or labels.encoding):
+            continue
         notes = labels.encoding | labels.attrs
         given = [notes[key] for key in ("bounds", "climatology") if isinstance(notes.get(key), str)]
         usual = [f"{name}_bnds", f"{name}_bounds"] if name in x.coords else []
@@ -40,8 +52,13 @@ def bounds_of(x: Labelled) -> dict[Hashable, Hashable]:
     return found
 
 
-def padded_labels(x: Labelled, paddings: Paddings) -> xr.Dataset:
-    """The coordinates of `x`, and any cell bounds among its data variables, after the padding."""
+def padded_labels(
+    x: Labelled, paddings: Paddings, of_grid: Callable[[Names], Paddings] | None = None
+) -> xr.Dataset:
+    """The coordinates of `x`, and any cell bounds among its data variables, after the padding.
+
+    `of_grid` gives the paddings for labels on certain dimensions, which may be staggered.
+    """
     bounds = bounds_of(x)
     old = x.coords.to_dataset()
     if isinstance(x, xr.Dataset):
@@ -65,7 +82,8 @@ def padded_labels(x: Labelled, paddings: Paddings) -> xr.Dataset:
             padding = paddings[old.variables[centres].dims[0]]
             changed[name] = continued(centres, old.variables[centres], padding, labels)
         else:
-            changed[name] = carried(labels, paddings)
+            own = paddings if of_grid is None else of_grid(old.variables[centres].dims)
+            changed[name] = carried(labels, {dim: own[dim] for dim in paddings})
     coordinates = {name: labels for name, labels in changed.items() if name in old.coords}
     new = _with_indexes(new.assign_coords(xr.Coordinates(coordinates, indexes={})), old)
     others = {name: labels for name, labels in changed.items() if name not in old.coords}
@@ -159,28 +177,35 @@ def _values(labels: xr.Variable) -> Array:
 def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mode: Mode) -> _Rule:
     """Chooses how to continue a coordinate over the span of one border."""
     positions, values = np.arange(*span), _values(centres)
-    even, kind = series.continued(values, positions), globe.kind_of(name, centres)
-
+    even, kind = series.continued(values, positions), kind_of(name, centres)
     if kind == "longitude" and even is None:
         even = globe.across_date_line(centres, positions)
 
-    def sources(column: np.ndarray) -> np.ndarray:
-        wide = column.astype(np.int64) if column.dtype.kind in "iu" else column
-        return carried(
-            xr.Variable(centres.dims, wide), {centres.dims[0]: padding.over(span)}
-        ).values
+    def sources(column: Array) -> Array:
+        places = xr.Variable(centres.dims, np.arange(padding.size))
+        return column[carried(places, {centres.dims[0]: padding.over(span)}).values]
+
+    def wide(column: np.ndarray) -> np.ndarray:
+        return column.astype(np.int64) if column.dtype.kind in "iu" else column
 
     # Evenly spaced longitudes that cover only part of the globe keep their spacing, since a channel
     # may be periodic too.
     if kind == "longitude" and mode.is_periodic:
-        turns = globe.full_turn(centres) * (positions // padding.size)
-        if even is None or abs(globe.cells_short_of_turn(centres) - 1) < 0.5:
-            return _Rule(lambda column: sources(column) + turns)
-    if kind == "latitude" and mode.pole_is_on_grid is not None:
-        is_after, turn = span[0] >= 0, globe.full_turn(centres)
-        twice_pole = (turn // 2 if isinstance(turn, int) else turn / 2) * (1 if is_after else -1)
-        if even is None or globe.fits_pole(centres, is_after, mode.pole_is_on_grid):
-            return _Rule(lambda column: twice_pole - sources(column), mirrors=True)
+        period, circle = padding.size - (mode.plain_copy(0) != CIRCULAR), globe.Circle.of(centres)
+        crossings = (positions - sources(np.arange(padding.size))) // period
+        if even is None or (circle and circle.is_closed):
+            return _Rule(
+                lambda column: sources(wide(column)) + globe.full_turn(centres) * crossings
+            )
+    if kind == "latitude" and isinstance(mode, Pole):
+        turn = globe.full_turn(centres)
+        twice_pole = (turn // 2 if isinstance(turn, int) else turn / 2) * (
+            1 if span[0] >= 0 else -1
+        )
+        return _Rule(lambda column: twice_pole - sources(wide(column)), mirrors=True)
+    is_auxiliary = name != centres.dims[0]
+    if is_auxiliary and (mode.is_periodic or isinstance(mode, Fold)) and (not kind or even is None):
+        return _Rule(sources, mirrors=isinstance(mode, Fold))
 
     def evenly(column: Array) -> Array | None:
         found = None if even is None else series.continued(column, positions)

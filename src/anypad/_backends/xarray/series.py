@@ -14,6 +14,7 @@ from anypad._types import Array
 
 _SINGLE_PRECISION = float(np.finfo(np.float32).eps)
 _DECIMALS = range(3, 7)  # Text formats and GRIB round coordinates to this many.
+_EVEN = 1e-3  # Labels are even if none is further than this many steps from a straight line.
 _DAY = datetime.timedelta(days=1)
 
 
@@ -45,7 +46,7 @@ def rounding(labels: np.ndarray, step: float) -> float:
     It allows for grids that were accumulated in single precision, as many are.
     """
     precision = float(np.finfo(labels.dtype).eps)
-    largest, noise = float(np.abs(labels).max()), 1e-4 * abs(step)
+    largest, noise = float(np.abs(labels).max()), _EVEN * abs(step)
     if largest < 1e38 and (labels.astype(np.float32) == labels).all() and (labels % 0.5).any():
         precision = max(precision, _SINGLE_PRECISION)
     error = 4 * precision * largest
@@ -68,14 +69,32 @@ def _of_floats(labels: np.ndarray, positions: np.ndarray) -> np.ndarray | None:
 def _by_step(labels: np.ndarray, positions: np.ndarray) -> np.ndarray | None:
     exact = labels.astype(np.int64) if labels.dtype.kind in "iu" else labels
     step = exact[1] - exact[0]
-    if not ((np.diff(exact) == step).all() and (exact == labels).all()):
+    if not (exact == labels).all():
         return None
+    if not (np.diff(exact) == step).all():
+        return _by_rounded_step(exact, positions)
     if exact.dtype.kind == "O":
         return np.array([exact[0] + step * position for position in positions.tolist()], object)
     origin, second = exact[:2].astype(np.int64).tolist()
     if max(abs(origin + (second - origin) * int(p)) for p in positions[[0, -1]]) >= 2**63:
         return None  # NumPy would wrap round silently.
     return exact[0] + step * positions  # type: ignore[no-any-return]
+
+
+def _by_rounded_step(labels: np.ndarray, positions: np.ndarray) -> np.ndarray | None:
+    """Continues integers or times whose step is not a whole number of their units."""
+    offsets = labels - labels[0]
+    offsets = offsets.astype("m8[us]") if offsets.dtype.kind == "O" else offsets
+    counts, last = offsets.astype(np.int64), len(labels) - 1
+    step, edge = counts[-1] / last, 0 if positions[0] < 0 else last
+    if np.abs(step * np.arange(len(labels)) - counts).max() > _EVEN * abs(step):
+        return None
+    beyond = np.round(step * (positions - edge))
+    origin = 0 if labels.dtype.kind == "O" else int(labels[edge].astype(np.int64))
+    if np.abs(origin + beyond).max() >= 2**63:
+        return None
+    moves = beyond.astype(np.int64).astype(offsets.dtype)
+    return labels[edge] + (moves.astype(object) if labels.dtype.kind == "O" else moves)  # type: ignore[no-any-return]
 
 
 def _of_index(labels: Any, positions: np.ndarray) -> Array | None:

@@ -8,7 +8,7 @@ the whole border at once, in any library.
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from anypad._toolkit import DType, Toolkit
 from anypad._types import Array, AxisName
 
 SIGNS = 1, -1
+_Choices: TypeAlias = tuple[int | str | None, ...]
 
 
 class Term(NamedTuple):
@@ -70,11 +71,6 @@ class Mode:
         return False
 
     @property
-    def pole_is_on_grid(self) -> bool | None:
-        """For a pole, whether the edge cell lies on it. None for any other mode."""
-        return None
-
-    @property
     def has_complex_weights(self) -> bool:
         return False
 
@@ -88,10 +84,10 @@ class Mode:
         return getattr(self, self.fill_field) if self.fill_field else None
 
     @classmethod
-    def operand_fields(cls) -> dict[str, tuple[int | str, ...]]:
+    def operand_fields(cls) -> dict[str, _Choices]:
         """The fields that may hold an operand, each with the values that select a variant."""
-        fields: dict[str, tuple[int | str, ...]] = {cls.fill_field: ()} if cls.fill_field else {}
-        return {**fields, cls.factor_field: SIGNS} if cls.factor_field else fields
+        fields: dict[str, _Choices] = {cls.fill_field: ()} if cls.fill_field else {}
+        return {**fields, cls.factor_field: (*SIGNS, None)} if cls.factor_field else fields
 
     @property
     def operands(self) -> dict[str, Any]:
@@ -99,7 +95,8 @@ class Mode:
         found = {}
         for field, choices in self.operand_fields().items():
             value = getattr(self, field)
-            if not (choices and isinstance(value, (int, str)) and value in choices):
+            may_choose = value is None or isinstance(value, (int, str))
+            if not (choices and may_choose and value in choices):
                 found[field] = value
         return found
 
@@ -152,6 +149,10 @@ class Mode:
 
     def with_axis_numbers(self, find: Callable[[AxisName, str], int]) -> Self:
         """The same mode, with its other axes as numbers. `find` takes one and what to call it."""
+        return self
+
+    def beside(self, modes: Sequence["Mode"]) -> Self:
+        """The same mode, told which modes one of its other axes has."""
         return self
 
     def check_other_axis(self, own: int, other: int, size: int, modes: Sequence["Mode"]) -> None:
@@ -221,7 +222,7 @@ class Scaled(Map):
 
     def has_sign(self, sign: int) -> bool:
         factor = getattr(self, self.factor_field or "")
-        return isinstance(factor, int) and factor == sign
+        return sign == 1 if factor is None else isinstance(factor, int) and factor == sign
 
     def check_factor(self, values: np.ndarray) -> None:
         """Raises if the mode refuses one of the values of its factor."""

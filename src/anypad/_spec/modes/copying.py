@@ -1,4 +1,4 @@
-"""The boundaries that copy bits: a constant, and four ways to repeat the data."""
+"""The boundaries that copy bits: a constant, and the ways to repeat the data."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -74,8 +74,30 @@ class PlainCircular(Copying):
         return (Run(size - 1, -1, size),)
 
 
+@dataclass(frozen=True)
+class PlainCircularOnGrid(Copying):
+    """The last cell repeats the first, so the period is one cell less than the axis."""
+
+    shortest_axis: ClassVar[int] = 2
+    is_periodic: ClassVar[bool] = True
+
+    @property
+    def name(self) -> str:
+        return "circular"
+
+    def cycle(self, size: int) -> Cycle:
+        return (Run(size - 2, -1, size - 1),)
+
+
 ZEROS = Constant(0)
+# The default border of labelled data and of files. Each variable replaces it with its own fill.
+MISSING = Constant(None)
 REPLICATE = Replicate()
 REFLECT = PlainReflect()
 SYMMETRIC = PlainSymmetric()
 CIRCULAR = PlainCircular()
+CIRCULAR_ON_GRID = PlainCircularOnGrid()
+
+
+def is_missing(mode: Mode) -> bool:
+    return isinstance(mode, Constant) and mode.value is None

@@ -31,6 +31,8 @@ ALIASES = {
     "mirror": "reflect",
     "wrap": "circular",
     "periodic": "circular",
+    "min": "minimum",
+    "max": "maximum",
 }
 
 SideMode: TypeAlias = str | complex | Mode

@@ -1,12 +1,12 @@
 """The boundaries that fold a globe onto itself: the pole, and the tripolar ocean's seam."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
 
 from anypad._checks import check_flag
 from anypad._spec.modes.base import Across, Mode
-from anypad._spec.modes.copying import CIRCULAR, REFLECT, SYMMETRIC
+from anypad._spec.modes.copying import CIRCULAR, CIRCULAR_ON_GRID, REFLECT, SYMMETRIC
 from anypad._spec.modes.cycles import Cycle, Run
 from anypad._spec.modes.scaled import Signed
 from anypad._symbolic import holds_now
@@ -24,10 +24,18 @@ class OddLongitudesError(ValueError):
 
 
 @dataclass(frozen=True)
-class _Fold(Signed):
+class Fold(Signed):
     """A boundary that mirrors the latitudes, and reads them at other longitudes."""
 
     longitude_axis: AxisName
+
+    def __post_init__(self) -> None:
+        if getattr(self, self.factor_field) is not None:
+            super().__post_init__()
+
+    @property
+    def _longitude_mode(self) -> Mode:
+        return CIRCULAR
 
     @property
     def wraps(self) -> bool:
@@ -49,8 +57,9 @@ class _Fold(Signed):
                 f"the latitudes alone: give one mode per axis, as in [{name}({own}), 'circular']"
             )
         for mode in modes:
-            if mode != CIRCULAR:
-                found = "has a factor or an offset" if mode.is_periodic else f"is {mode.name!r}"
+            if mode != self._longitude_mode:
+                options = "has a factor, an offset or on_grid"
+                found = options if mode.is_periodic else f"is {mode.name!r}"
                 raise ValueError(
                     f"{name} needs its longitudes, axis {other}, to be 'circular' or unpadded, "
                     f"but their mode {found}"
@@ -58,7 +67,7 @@ class _Fold(Signed):
 
 
 @dataclass(frozen=True)
-class Pole(_Fold):
+class Pole(Fold):
     """Continue a latitude-longitude grid over a pole: the same rows mirrored, half a turn round.
 
     >>> pad([[1, 2, 3, 4], [5, 6, 7, 8]], {0: (1, 0)}, Pole(1))
@@ -66,25 +75,29 @@ class Pole(_Fold):
            [1, 2, 3, 4],
            [5, 6, 7, 8]])
 
-    It is the mode of the latitudes. The longitudes must be even in number, and circular or
-    unpadded.
+    It is the mode of the latitudes. The longitudes must be circular or unpadded, and even in
+    number, not counting a last one that repeats the first.
 
     Args:
         longitude_axis: The axis of the longitudes. In a layer it counts from the end, as in -1.
-        on_grid: True if the grid has a row on the pole itself, which is then not repeated.
-        sign: 1 for scalars and -1 for wind components, or an array with one sign per channel.
+        on_grid: True if the grid has a row on the pole itself, which is then not repeated. By
+            default the latitudes say so, and it is False for an array with no labels.
+        sign: 1 for scalars and -1 for wind components, or an array with one sign per channel. By
+            default CF's `standard_name` says so, and it is 1 for an array with none.
 
     Raises:
         ValueError: If a sign is neither 1 nor -1.
     """
 
     _: KW_ONLY
-    on_grid: bool = False
-    sign: Any = 1
+    on_grid: bool | None = None
+    sign: Any = None
+    _repeats_longitude: bool = field(default=False, repr=False)  # `beside` sets it.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_flag(self.on_grid, "Pole's on_grid")
+        if self.on_grid is not None:
+            check_flag(self.on_grid, "Pole's on_grid")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of 0.1.0 may hold its sign as a float."""
@@ -92,8 +105,18 @@ class Pole(_Fold):
         self.__post_init__()
 
     @property
-    def pole_is_on_grid(self) -> bool:
-        return bool(self.on_grid)
+    def _longitude_mode(self) -> Mode:
+        return CIRCULAR_ON_GRID if self._repeats_longitude else CIRCULAR
+
+    def _period(self, size: int) -> int:
+        return size - 1 if self._repeats_longitude else size
+
+    def within(self, axes: Sequence[AxisName]) -> Self:
+        return self if self.longitude_axis in axes else replace(self, _repeats_longitude=False)
+
+    def beside(self, modes: Sequence[Mode]) -> Self:
+        repeats = any(mode == CIRCULAR_ON_GRID for mode in modes)
+        return replace(self, _repeats_longitude=True) if repeats else self
 
     def widest_border(self, size: int) -> int:
         return size - 1 if self.on_grid else size
@@ -102,19 +125,21 @@ class Pole(_Fold):
         return (REFLECT if self.on_grid else SYMMETRIC).cycle(size)
 
     def across(self, axis: int, size: int) -> Across:
-        return Across((Run(0, 1, size),), -(size // 2), -(size % 2))
+        period = self._period(size)
+        return Across((Run(0, 1, period),), -(period // 2), -(period % 2))
 
     def check_other_axis(self, own: int, other: int, size: int, modes: Sequence[Mode]) -> None:
-        if other != own and holds_now(size % 2 != 0):
+        if other != own and holds_now(self._period(size) % 2 != 0):
             raise OddLongitudesError(
-                f"Pole needs an even number of longitudes, but axis {other} has {size}. "
-                "If the last column repeats the first, drop it"
+                f"Pole needs an even number of longitudes, but axis {other} has "
+                f"{self._period(size)}. If the last column repeats the first, give that axis "
+                "Circular(on_grid=True)"
             )
         super().check_other_axis(own, other, size, modes)
 
 
 @dataclass(frozen=True)
-class NorthFold(_Fold):
+class NorthFold(Fold):
     """Continue past the last row of a tripolar ocean grid, whose northern edge folds onto itself.
 
     >>> pad([[1, 2, 3, 4], [5, 6, 7, 8]], {0: (0, 1)}, NorthFold(1, "F"))
@@ -130,7 +155,8 @@ class NorthFold(_Fold):
         pivot: The kind of point on which the grid folds: "T" for ORCA2 and ORCA025, "F" for eORCA1
             and MOM.
         point: Where the field lies on the Arakawa C grid: "T", "U", "V" or "F".
-        sign: 1 for scalars and -1 for velocities, or an array with one sign per channel.
+        sign: 1 for scalars and -1 for velocities along the grid, or an array with one sign per
+            channel. By default CF's `standard_name` says so, and it is 1 for an array with none.
 
     Raises:
         ValueError: If `pivot` or `point` is unknown, or a sign is neither 1 nor -1.
@@ -139,14 +165,14 @@ class NorthFold(_Fold):
     pivot: str
     point: str = "T"
     _: KW_ONLY
-    sign: Any = 1
+    sign: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for field, names in [("pivot", [*_FOLDS]), ("point", [*_FOLDS["T"]])]:
-            given = getattr(self, field)
+        for option, names in [("pivot", [*_FOLDS]), ("point", [*_FOLDS["T"]])]:
+            given = getattr(self, option)
             if not isinstance(given, str) or given.upper() not in names:
-                raise ValueError(f"NorthFold's {field} must be one of {names}, but got {given!r}")
+                raise ValueError(f"NorthFold's {option} must be one of {names}, but got {given!r}")
 
     @property
     def name(self) -> str:

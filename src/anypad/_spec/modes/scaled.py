@@ -2,13 +2,14 @@
 
 import math
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
-from anypad._spec.modes.base import SIGNS, Mode, Scaled
-from anypad._spec.modes.copying import CIRCULAR, REFLECT, SYMMETRIC
+from anypad._checks import check_flag
+from anypad._spec.modes.base import SIGNS, Copying, Mode, Scaled
+from anypad._spec.modes.copying import CIRCULAR, CIRCULAR_ON_GRID, REFLECT, SYMMETRIC
 from anypad._spec.modes.cycles import Cycle
 from anypad._symbolic import is_compiling
 
@@ -17,18 +18,18 @@ _PYTHON_NUMBERS = bool, int, float, complex
 
 def read_factor(mode: Scaled) -> None:
     """Checks the factor of a new mode, if it lies in host memory. A sign becomes an int."""
-    field = str(mode.factor_field)
-    factor = getattr(mode, field)
+    name = str(mode.factor_field)
+    factor = getattr(mode, name)
     if isinstance(factor, np.generic) or (type(factor) is np.ndarray and factor.ndim == 0):
         factor = factor.item()
     if factor is None or isinstance(factor, str):
         raise ValueError(
-            f"{type(mode).__name__}'s {field} must be a number or an array, but got {factor!r}"
+            f"{type(mode).__name__}'s {name} must be a number or an array, but got {factor!r}"
         )
     if isinstance(factor, numbers.Rational) or type(factor) in _PYTHON_NUMBERS:
         # Circular's 1.0 stays an operand, since it may be where a search or a descent starts.
         if (isinstance(mode, Signed) or isinstance(factor, int)) and factor in SIGNS:
-            object.__setattr__(mode, field, 1 if factor == 1 else -1)
+            object.__setattr__(mode, name, 1 if factor == 1 else -1)
         elif not is_compiling():
             mode.check_factor(np.asarray(factor + 0.0))
     elif isinstance(factor, (list, tuple, np.ndarray)) and not is_compiling():
@@ -125,12 +126,16 @@ class Circular(Scaled):
 
     >>> pad([3.0, 5.0, 9.0], (1, 4), Circular(offset=10))
     array([-1.,  3.,  5.,  9., 13., 15., 19., 23.])
+    >>> pad([0, 1, 2, 3, 0], 1, Circular(on_grid=True))
+    array([3, 0, 1, 2, 3, 0, 1])
 
     Args:
         factor: What each period is multiplied by: a number or an array. -1 is an antiperiodic
             boundary. A complex factor is a Bloch phase, and needs complex data.
         offset: What each period adds, such as the drop in pressure along a channel: a number or an
             array.
+        on_grid: True if the last cell lies one period after the first, as 360 degrees does after 0.
+            The period is then n - 1.
 
     Raises:
         ValueError: If a factor is zero or not finite.
@@ -138,6 +143,7 @@ class Circular(Scaled):
 
     factor: Any = 1
     offset: Any = 0
+    on_grid: bool = field(default=False, kw_only=True)
 
     fill_field: ClassVar[str] = "offset"
     factor_field: ClassVar[str] = "factor"
@@ -145,6 +151,15 @@ class Circular(Scaled):
 
     def __post_init__(self) -> None:
         read_factor(self)
+        check_flag(self.on_grid, "Circular's on_grid")
+
+    @property
+    def _plain(self) -> Copying:
+        return CIRCULAR_ON_GRID if self.on_grid else CIRCULAR
+
+    @property
+    def shortest_axis(self) -> int:  # type: ignore[override]
+        return self._plain.shortest_axis
 
     @property
     def name(self) -> str:
@@ -158,17 +173,18 @@ class Circular(Scaled):
     def wraps(self) -> bool:
         """True for a factor of modulus 1 and no offset, where the adjoint undoes a crossing."""
         are_numbers = all(isinstance(n, numbers.Complex) for n in (self.factor, self.offset))
-        return are_numbers and math.isclose(abs(self.factor), 1) and self.offset == 0
+        is_phase = are_numbers and math.isclose(abs(self.factor), 1) and self.offset == 0
+        return is_phase and self._plain.wraps
 
     def simplified(self) -> Mode:
         has_offset = type(self.offset) is not int or self.offset != 0
-        return CIRCULAR if self.has_sign(1) and not has_offset else self
+        return self._plain if self.has_sign(1) and not has_offset else self
 
     def cycle(self, size: int) -> Cycle:
-        return CIRCULAR.cycle(size)
+        return self._plain.cycle(size)
 
     def cells_per_crossing(self, size: int) -> int:
-        return size
+        return size - 1 if self.on_grid else size
 
     def check_factor(self, values: np.ndarray) -> None:
         is_wrong = (values == 0) | ~np.isfinite(values)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anypad._spec.modes.base import Mode
-from anypad._spec.modes.copying import ZEROS
+from anypad._spec.modes.copying import PlainCircularOnGrid, ZEROS
 from anypad._spec.modes.faces import CubedSphere, Faces
 from anypad._spec.modes.healpix import HEALPix
 from anypad._spec.modes.names import NAMED, AxisMode, Sides
@@ -16,7 +16,7 @@ from anypad._spec.modes.scaled import Reflect, Symmetric
 from anypad._spec.modes.walls import Dirichlet, Neumann, Robin
 
 _UNNAMED = (
-    *(Dirichlet, Neumann, Robin, Reflect, Symmetric),
+    *(Dirichlet, Neumann, Robin, Reflect, Symmetric, PlainCircularOnGrid),
     *(Pole, NorthFold, HEALPix, CubedSphere, Faces),
 )
 _CLASSES = {kind.__name__: kind for kind in (*map(type, NAMED.values()), *_UNNAMED)}

@@ -1,0 +1,87 @@
+"""What a mode means for one variable: its own operands, its sign, and its missing value."""
+
+import dataclasses
+import re
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from anypad._packing import MARKERS, Packing, markers_in
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.copying import Constant, is_missing
+from anypad._spec.modes.pole import Fold, Pole
+
+# The words with which CF's standard names point along the grid, and along the compass.
+_ALONG_GRID = r"(?<![a-z])(?:[xy]|grid_(?:east|north)ward)(?![a-z])"
+_ALONG_COMPASS = r"(?<!grid_)(?:east|west|north|south)ward"
+_HAS_NO_SIGN = r"(square|magnitude|angle)_of_|_(coordinate|index|length)|\s\w"  # Or has a modifier.
+_SPREADS = r":\s*(variance|standard_deviation|range|\w*square\w*|\w*absolute\w*)"
+
+
+def for_field(mode: Mode, name: Hashable, attributes: Mapping[Hashable, Any]) -> Mode:
+    """With this variable's entry of each operand that is given by name, and with its sign."""
+    chosen = {}
+    for field, operand in mode.operands.items():
+        if isinstance(operand, Mapping):
+            if name is None:
+                raise ValueError(f"{field} is given by variable name, but the array has no name")
+            chosen[field] = operand.get(name, _default(mode, field))
+    mode = mode.with_operands(chosen).simplified() if chosen else mode
+    if isinstance(mode, Fold) and getattr(mode, mode.factor_field) is None:
+        return mode.with_operands({mode.factor_field: _sign(mode, attributes)})
+    return mode
+
+
+def _default(mode: Mode, name: str) -> Any:
+    if isinstance(mode, Constant):
+        return None
+    default = next(field.default for field in dataclasses.fields(mode) if field.name == name)
+    return 0 if default is dataclasses.MISSING else default
+
+
+def _sign(mode: Fold, attributes: Mapping[Hashable, Any]) -> int:
+    """-1 for a component of a horizontal vector. A product of two, such as a flux, has 1.
+
+    Past a pole, east and north are reversed, as the grid's axes are. A tripolar grid's fold is an
+    ordinary place in the ocean: it reverses the grid's axes, and not the compass.
+    """
+    given = str(attributes.get("standard_name", "")).strip()
+    name, methods = given.partition("_due_to_")[0], str(attributes.get("cell_methods", ""))
+    if re.search(_HAS_NO_SIGN, name) or " " in given or re.search(_SPREADS, methods):
+        return 1
+    is_pole = isinstance(mode, Pole)
+    count = len(re.findall(_ALONG_GRID, name)) + is_pole * len(re.findall(_ALONG_COMPASS, name))
+    is_bearing = is_pole and name.endswith(("_to_direction", "_from_direction"))
+    if is_bearing or (count % 2 and re.search(r":\s*m(ax|in)imum", methods)):
+        raise ValueError(
+            f"no sign continues {'a bearing' if is_bearing else 'an extreme'} such as {given!r} "
+            f"past {type(mode).__name__}. Give it sign=1 to copy its cells as they are"
+        )
+    return -1 if count % 2 else 1
+
+
+def with_fill(mode: Mode, x: xr.Variable) -> Mode:
+    """Replaces the default border with a constant: the variable's own missing value."""
+    if not is_missing(mode):
+        return mode
+    kind = getattr(x.dtype, "kind", "V")
+    if kind in "mM":
+        return Constant(x.dtype.type("NaT"))
+    markers = declared_packing(x).markers
+    if not markers and kind in "iu" and not {"scale_factor", "add_offset"} & x.encoding.keys():
+        markers = markers_in(x.encoding, x.dtype, MARKERS)
+    if kind == "c":
+        return Constant(complex(np.nan, np.nan))
+    return Constant(markers[0] if markers else np.nan if kind in "fO" else 0)
+
+
+def declared_packing(x: xr.Variable) -> Packing:
+    """The markers that still stand among a variable's cells, since it was not decoded.
+
+    rioxarray opens a raster so. Integers may also have the `nodata` of Open Data Cube.
+    """
+    kind = getattr(x.dtype, "kind", "V")
+    keys = {"f": MARKERS, "i": (*MARKERS, "nodata"), "u": (*MARKERS, "nodata")}.get(kind, ())
+    return Packing(x.dtype, markers=markers_in(x.attrs, x.dtype, keys))
