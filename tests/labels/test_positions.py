@@ -85,9 +85,13 @@ def test_extents():
     coords = {"lat": lat, "lon": [170, 175, -180, -175], "depth": [0, 5]}
     x = raster(("lat", "lon", "depth"), coords).expand_dims(time=pd.date_range("2020", periods=2))
     x.attrs = {
-        **{"geospatial_lat_min": 5.0, "geospatial_lat_max": "35.0"},
-        **{"geospatial_lon_min": 170, "geospatial_lon_max": -175, "geospatial_vertical_max": 5},
-        **{"time_coverage_start": "2020-01-01", "time_coverage_end": "2020-01-02T23:59:59Z"},
+        "geospatial_lat_min": 5.0,
+        "geospatial_lat_max": "35.0",
+        "geospatial_lon_min": 170,
+        "geospatial_lon_max": -175,
+        "geospatial_vertical_max": 5,
+        "time_coverage_start": "2020-01-01",
+        "time_coverage_end": "2020-01-02T23:59:59Z",
     }
     y = pad(x, (1, 2))
     assert [*y.attrs.values()] == [-15, "45.0", 165, -165, 15, "2019-12-31", "2020-01-04T23:59:59Z"]

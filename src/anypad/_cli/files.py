@@ -6,6 +6,7 @@ from pathlib import Path
 
 from anypad._cli import staging
 from anypad._cli.messages import one_warning, reading
+from anypad._cli.npy_files import pad_npy
 from anypad._cli.request import Request
 
 NPY, IMAGE, NETCDF, NIFTI = "a .npy file", "an image", "a NetCDF file", "a NIfTI volume"
@@ -54,37 +55,40 @@ def pad_file(
     if scheduler is not None and kind not in _LAZY:
         raise ValueError(f"--scheduler is for Zarr and NetCDF, but {source} is {kind}")
     check_free = functools.partial(_check_free, source, target, kind, force)
-    with one_warning(source), staging.staged(target, check_free) as path:
-        if kind in _LAZY:
-            _pad_lazily(kind, source, target, path, request, scheduler)
-        elif kind == IMAGE:
-            from anypad._cli.pictures.images import pad_image, warn_of_sidecars
+    is_new = not target.exists()
+    with one_warning(source) as lost:
+        if kind == IMAGE:
+            from anypad._cli.pictures.images import check_sidecars, pad_image
+        with staging.staged(target, check_free) as path:
+            if kind in _LAZY:
+                _pad_lazily(kind, source, target, path, request, scheduler)
+            elif kind == IMAGE:
+                check_sidecars(target)
+                pad_image(source, path, request)
+            elif kind == NIFTI:
+                from anypad._cli.nifti_files import pad_nifti
 
-            pad_image(source, path, request)
-            warn_of_sidecars(target)
-        elif kind == NIFTI:
-            from anypad._cli.nifti_files import pad_nifti
-
-            pad_nifti(source, path, request)
-        else:
-            from anypad._cli.npy_files import pad_npy
-
-            pad_npy(source, path, request)
+                pad_nifti(source, path, request)
+            else:
+                pad_npy(source, path, request)
+            if lost() and not is_new and target.samefile(source):
+                raise ValueError(f"replacing {source} would lose {lost()}. Write elsewhere")
+        if kind == IMAGE and is_new:  # Only now can GDAL say which files it reads with it.
+            check_sidecars(target, remove=True)
 
 
 def _pad_lazily(
     kind: str, source: Path, target: Path, path: Path, request: Request, scheduler: str | None
 ) -> None:
     from anypad._cli.chunked.scheduling import runner
-    from anypad._cli.chunked.zarr_arrays import check_place
-    from anypad._cli.chunked.zarr_arrays import pad_zarr_array as pad
 
     if kind == NETCDF:
         from anypad._cli.chunked.netcdf_files import pad_netcdf as pad
     else:
+        from anypad._cli.chunked.zarr_stores import check_place
+        from anypad._cli.chunked.zarr_stores import pad_zarr as pad
+
         check_place(target)
-    if kind == ZARR_GROUP:
-        from anypad._cli.chunked.zarr_groups import pad_zarr_group as pad
     with runner(scheduler, source, path) as run:
         pad(source, path, request, run)
 

@@ -3,18 +3,16 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from anypad._checks import NotKept
 
 _EXTRAS = {
     "netCDF4": ("NetCDF", "netcdf"),
-    "rasterio": ("GeoTIFF", "geotiff"),
+    "rasterio": ("an image", "geotiff"),
     "nibabel": ("NIfTI", "nifti"),
 }
-
-
-class _NotKept(UserWarning):
-    pass  # Its message names a piece of metadata that the output lacks.
 
 
 def say(message: str) -> None:
@@ -51,26 +49,19 @@ def reading(source: Path) -> Iterator[None]:
         raise ValueError(f"cannot read {source}: {cause(error)}") from None
 
 
-def not_kept(*things: str) -> None:
-    """Warns that these pieces of metadata are missing from the output."""
-    for thing in things:
-        warnings.warn(thing, _NotKept, stacklevel=1)
-
-
 @contextlib.contextmanager
-def one_warning(source: Path) -> Iterator[None]:
-    """Collects the warnings about one file, and prints them as one line if the block succeeds."""
+def one_warning(source: Path) -> Iterator[Callable[[], str]]:
+    """Yields a function that lists what was not kept, and prints that if the block succeeds.
+
+    The libraries' own warnings are meant for programmers, and are not shown.
+    """
+
+    def lost() -> str:
+        messages = [str(each.message) for each in caught if each.category is NotKept]
+        return ", ".join(dict.fromkeys(text.removeprefix(NotKept.PREFIX) for text in messages))
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        warnings.filterwarnings(
-            "ignore", "Consolidated metadata|The codec"
-        )  # Zarr's warnings about its own format.
-        yield
-    # Match categories exactly: the libraries' subclasses of UserWarning are meant for programmers.
-    lost, others = (
-        [*dict.fromkeys(str(w.message) for w in caught if w.category is kind)]
-        for kind in (_NotKept, UserWarning)
-    )
-    parts = [f"not kept: {', '.join(lost)}"] * bool(lost) + others
-    if parts:
-        say(f"warning: {source}: {'; '.join(parts)}")
+        yield lost
+    if lost():
+        say(f"warning: {source}: {NotKept.PREFIX}{lost()}")

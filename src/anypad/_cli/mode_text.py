@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anypad._spec.modes.base import Mode
-from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.copying import MISSING, Constant
 from anypad._spec.modes.faces import CubedSphere, Faces
 from anypad._spec.modes.healpix import HEALPix
 from anypad._spec.modes.names import ALIASES, NAMED, resolve
@@ -58,7 +58,7 @@ def split(text: str, separator: str) -> list[str]:
 
 
 def usage(name: str) -> str:
-    """A mode's signature, such as `pole(longitude_axis, on_grid=false, sign=1)`."""
+    """A mode's signature, such as `pole(longitude_axis, on_grid=none, sign=none)`."""
     options = [
         p.name if p.default is p.empty else f"{p.name}={str(p.default).lower()}"
         for p in inspect.signature(WITH_OPTIONS[name]).parameters.values()
@@ -67,10 +67,20 @@ def usage(name: str) -> str:
     return f"{name}({', '.join(options)})"
 
 
-def read_mode(text: str) -> Mode | None:
-    """Parses one mode. Returns None for the bare word "constant", whose fill comes from --value."""
+def _name(word: str) -> str:
+    return _SPELLINGS.get(re.sub("[_-]", "", word.lower()), word.lower())
+
+
+def name_and_mode(text: str) -> tuple[str, str]:
+    """Splits `mask=edge` into the name of an axis or a variable, and its mode. Else there is none."""
+    word, opener, rest = re.split(r"\s*([=(:]|$)\s*", text, maxsplit=1)
+    return (word, rest) if opener == "=" and _name(word) not in WITH_OPTIONS else ("", text)
+
+
+def read_mode(text: str) -> Mode:
+    """Parses one mode. The bare word "constant" gives `MISSING`, whose fill comes from --value."""
     word, opener, rest = re.split(r"\s*([=(]|$)", text, maxsplit=1)
-    name = _SPELLINGS.get(re.sub("[_-]", "", word.lower()), word.lower())
+    name = _name(word)
     if opener and name in WITH_OPTIONS:
         try:
             arguments, options = (
@@ -83,7 +93,7 @@ def read_mode(text: str) -> Mode | None:
     if name in WITH_OPTIONS and name not in NAMED:
         raise ValueError(f"--mode {name} needs an argument. Its form is '{usage(name)}'")
     try:
-        return None if text.lower() == "constant" else resolve(number_or_text(text.lower()))
+        return MISSING if text.lower() == "constant" else resolve(number_or_text(text.lower()))
     except ValueError as error:
         raise ValueError(f"{str(error).partition(' The names')[0]} See anypad modes") from None
 

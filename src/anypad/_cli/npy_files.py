@@ -1,12 +1,13 @@
 """NumPy's .npy files. They are memory-mapped, so they may be larger than memory."""
 
-import os
+import math
 from pathlib import Path
 
 import numpy as np
 
 from anypad._backends.numpy.backend import NUMPY
-from anypad._cli import jobs
+from anypad._cli import jobs, readback, staging
+from anypad._cli.readback import Cells
 from anypad._cli.request import Request
 from anypad._spec.planning import make_plan
 
@@ -19,9 +20,11 @@ def pad_npy(source: Path, target: Path, request: Request) -> None:
     job = request.job(x.shape, request.fill(x.dtype))
     widths = {axis: padding.widths for axis, padding in job.items()}
     shape = make_plan(x.shape, widths, {}, NUMPY.toolkit(x)).padded_shape
+    staging.check_room(target, math.prod(shape) * x.itemsize)
     out = np.lib.format.open_memmap(target, "w+", x.dtype, shape, np.isfortran(x))
-    if hasattr(os, "posix_fallocate"):  # On a full disk, a write to a mapping kills the process.
-        with target.open("r+b") as file:
-            os.posix_fallocate(file.fileno(), 0, target.stat().st_size)
+    staging.take_room(target, target.stat().st_size)  # A write to a mapping would be killed.
     jobs.run(x, job, out)
     out.flush()
+    with readback.reading_back():
+        y = np.load(target, mmap_mode="r")
+        readback.check("the array", Cells.of(x), Cells.of(y), job)

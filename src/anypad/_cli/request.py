@@ -1,15 +1,18 @@
 """What the flags ask for, and how that applies to one array."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from anypad._api.pad_to import widths_up_to
 from anypad._cli.jobs import Job
-from anypad._cli.mode_text import number_or_text, read_mode, split
-from anypad._spec.arguments import Dimensions
+from anypad._cli.mode_text import name_and_mode, number_or_text, read_mode, split
+from anypad._spec.arguments import Dimensions, SideModes
 from anypad._spec.modes.base import Mode
-from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.copying import MISSING, Constant, is_missing
 from anypad._spec.named import Padding
 from anypad._types import Pair, Shape
 
@@ -22,13 +25,15 @@ class Request(NamedTuple):
     """The parsed flags. Each list has one entry, or one per axis, or none if its flag is absent."""
 
     widths: list[Pair]
-    modes: list[list[Mode | None]]
+    modes: list[SideModes]
+    named_modes: dict[str, SideModes]  # By axis, by variable, or by "variable.axis".
     value: str | None
     axes: list[Any]
     size: list[int]
     multiple_of: list[int]
     side: Any
     crop: bool
+    is_width_first: bool  # A size was typed as 640x480.
 
     @classmethod
     def parse(
@@ -48,62 +53,106 @@ class Request(NamedTuple):
             raise ValueError("--side goes with --size and --multiple-of. Write --width 0:2 instead")
         if crop and not size:
             raise ValueError("--crop goes with --size. A negative --width crops too")
-        modes = [[*map(read_mode, _sides(entry, "--mode"))] for entry in _entries(mode)]
-        if value is not None and modes and not any(None in sides for sides in modes):
+        modes = [(name, _modes(text)) for name, text in map(name_and_mode, _entries(mode))]
+        shared = [sides for name, sides in modes if not name]
+        if value is not None and shared and not any(is_missing(s) for _, m in modes for s in m):
             raise ValueError("--value is the fill of --mode constant, but no side has that mode")
-        widths = [_sides(entry, "--width") for entry in _entries(width)]
+        named, lengths, is_width_first = _entries(axes), [], False
+        for entries in map(_entries, (width, size, multiple_of)):
+            if entries and all("=" in entry for entry in entries):
+                keys, entries = map(list, zip(*[split(e, "=")[:2] for e in entries], strict=True))
+                if named not in ([], keys):
+                    raise ValueError(f"the flags name the axes {named}, and also {keys}")
+                named = keys
+            elif len(entries) == 1 and len(parts := re.split(r"\s*[xX\u00d7]\s*", entries[0])) > 1:
+                is_width_first |= len({*parts}) > 1
+                entries = parts[::-1]
+            lengths.append(entries)
+        widths = [_sides(entry, "--width") for entry in lengths[0]]
         return cls(
             [(_integer(before, "--width"), _integer(after, "--width")) for before, after in widths],
-            modes or [[None, None]],
+            shared or [(MISSING, MISSING)],
+            {name: sides for name, sides in modes if name},
             value,
-            [int(entry) if re.fullmatch(r"[-+]?\d+", entry) else entry for entry in _entries(axes)],
-            [_integer(entry, "--size") for entry in _entries(size)],
-            [_integer(entry, "--multiple-of") for entry in _entries(multiple_of)],
-            (side or "after").lower(),
+            [int(entry) if re.fullmatch(r"[-+]?\d+", entry) else entry for entry in named],
+            [_integer(entry, "--size") for entry in lengths[1]],
+            [_integer(entry, "--multiple-of") for entry in lengths[2]],
+            re.sub("^cent(er|re)$", "both", (side or "after").lower()),
             crop,
+            is_width_first,
         )
 
     def job(
-        self, shape: Shape, fill: Any, names: tuple[Any, ...] = (), usual: Sequence[int] = ()
+        self,
+        shape: Shape,
+        fill: Any,
+        names: tuple[Any, ...] = (),
+        usual: Sequence[list[int]] = (),
+        *,
+        is_plane: bool = False,
+        variable: Hashable = None,
     ) -> Job:
         """Applies the flags to an array of this shape, whose axes may have `names`.
 
-        `usual` has the axes to pad if --axes names none. By default, that is all of them.
+        `usual` has the axes to pad if --axes names none, in lists that share an entry of each flag.
+        By default that is all of them. `is_plane` says that they are y and x.
         """
         dimensions = Dimensions(len(shape), names)
 
-        def spelled(axis: Any) -> Any:
-            lower = str(axis).lower()
-            return next((n for n in (axis, lower, _SYNONYMS.get(lower, "")) if n in names), axis)
+        def find(axis: Any, what: str = "--axes") -> int:
+            spellings = axis, str(axis).lower(), _SYNONYMS.get(str(axis).lower(), "")
+            if isinstance(axis, str) and not names:
+                raise ValueError(f"{what} names {axis!r}, but this file's axes have only numbers")
+            return dimensions.find(next((n for n in spellings if n in names), axis), what)
 
-        named = dimensions.find_all(
-            [*map(spelled, self.axes or usual or range(len(shape)))], "--axes"
-        )
+        if self.is_width_first and (self.axes or not is_plane):
+            raise ValueError("WxH is for a picture's sides. Give lengths with commas, height first")
+        groups = [[find(axis)] for axis in self.axes] or usual or [[a] for a in range(len(shape))]
+        named = dimensions.find_all([axis for group in groups for axis in group], "--axes")
 
         def per_axis(entries: list[Any], flag: str) -> Any:
-            if len(entries) not in (0, 1, len(named)):
+            if len(entries) not in (0, 1, len(groups)):
                 hint = ". For before and after, write a colon" * (flag in ("--width", "--mode"))
                 raise ValueError(
-                    f"{flag} has {len(entries)} entries, but there are {len(named)} axes to pad. "
+                    f"{flag} has {len(entries)} entries, but there are {len(groups)} axes to pad. "
                     f"Give one, or one per axis, or choose the axes with --axes{hint}"
                 )
-            return (entries * len(named) if len(entries) == 1 else entries) if entries else None
+            pairs = zip(groups, itertools.cycle(entries))
+            return [entry for group, entry in pairs for _ in group] or None
 
-        def located(side: Mode | None) -> Mode:
-            mode = Constant(fill) if side is None else side.simplified()
-            return mode.with_axis_numbers(lambda axis, what: dimensions.find(spelled(axis), what))
+        def located(side: Mode) -> Mode:
+            return (Constant(fill) if is_missing(side) else side.simplified()).with_axis_numbers(
+                find
+            )
 
         widths = per_axis(self.widths, "--width")
         if widths is None:
             sizes = per_axis(self.size, "--size"), per_axis(self.multiple_of, "--multiple-of")
             widths = widths_up_to(shape, named, *sizes, self.side, has_axes=True, crop=self.crop)
-        sides = zip(named, widths, per_axis(self.modes, "--mode"), strict=True)
-        return {a: Padding(shape[a], pair, (located(m[0]), located(m[1]))) for a, pair, m in sides}
+        modes = dict(zip(named, per_axis(self.modes, "--mode"), strict=True))
+        for key, sides in sorted(self.named_modes.items(), key=lambda item: "." in item[0]):
+            if key == variable:
+                modes = dict.fromkeys(modes, sides)
+            else:
+                modes[find(key.removeprefix(f"{variable}."), "--mode")] = sides
+        return {
+            axis: Padding(shape[axis], pair, (located(modes[axis][0]), located(modes[axis][1])))
+            for axis, pair in zip(named, widths, strict=True)
+        }
 
-    @property
-    def needs_order(self) -> bool:
+    def by_variable(self, variables: Collection[Hashable]) -> dict[Hashable, Self]:
+        """The request for each variable that has a mode of its own, and under None for the rest."""
+        owned: dict[Hashable, dict[str, SideModes]] = {None: {}}
+        for key, sides in self.named_modes.items():
+            owner = next(
+                (name for name in (key, key.rpartition(".")[0]) if name in variables), None
+            )
+            owned.setdefault(owner, {})[key] = sides
+        return {name: self._replace(named_modes=owned[None] | own) for name, own in owned.items()}
+
+    def needs_order(self, *, has_plane: bool) -> bool:
         """True if the flags refer to axes by position, so that the axes must have an order."""
-        if self.axes:
+        if self.axes or has_plane:
             return any(isinstance(axis, int) for axis in self.axes)
         return any(
             entries[1:] for entries in (self.widths, self.modes, self.size, self.multiple_of)
@@ -122,9 +171,11 @@ class Request(NamedTuple):
 
 def parse_fill(text: str, dtype: Any) -> Any:
     """Parses --value as a number or a list. Text, dates and colours like `rgb(...)` stay text."""
-    if dtype.kind in "SUTMO" or "(" in text:
+    if text.lower() == "nodata":
+        return np.nan
+    if dtype.kind in "SUTMO" or re.match(r"\w+\(", text):
         return text
-    items = [number_or_text(entry) for entry in split(text, ",")]
+    items = [number_or_text(entry) for entry in split(text.strip("()[] "), ",")]
     return items[0] if len(items) == 1 else items
 
 
@@ -141,13 +192,13 @@ def _sides(entry: str, flag: str) -> tuple[str, str]:
     return sides[0], sides[-1]
 
 
+def _modes(entry: str) -> SideModes:
+    before, after = map(read_mode, _sides(entry, "--mode"))
+    return before, after
+
+
 def _integer(text: str, flag: str) -> int:
     number = number_or_text(text)
     if type(number) is int:
         return number
-    # 640x480 has the width first, and an array has the height first.
-    hint = ", height first" if re.fullmatch(r"\d+\s*[xX]\s*\d+", text) else ""
-    advice = ". Name the axes with --axes" if "=" in text else ""
-    raise ValueError(
-        f"{flag} takes whole numbers separated by commas{hint}, but got {text!r}{advice}"
-    )
+    raise ValueError(f"{flag} takes whole numbers separated by commas, but got {text!r}")

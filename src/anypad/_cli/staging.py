@@ -1,6 +1,7 @@
 """Atomic output: it is written to a temporary folder beside the target, then renamed."""
 
 import contextlib
+import errno
 import os
 import shutil
 import tempfile
@@ -9,13 +10,16 @@ from pathlib import Path
 
 from anypad import _signals
 
+_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
 
 @contextlib.contextmanager
 def staged(target: Path, check_free: Callable[[], None]) -> Iterator[Path]:
     """Yields a temporary path to write to, which replaces `target` if the block succeeds."""
     place, folder = target.resolve(), None
     if not place.parent.is_dir():
-        raise ValueError(f"cannot write {target}: there is no folder {target.parent}")
+        link = f"it is a link to {place}, and " * target.is_symlink()
+        raise ValueError(f"cannot write {target}: {link}there is no folder {place.parent}")
     check_free()
     try:
         with _signals.held():
@@ -31,10 +35,37 @@ def staged(target: Path, check_free: Callable[[], None]) -> Iterator[Path]:
         _signals.check()
         with _signals.held():
             _replace(place, new, folder / "old")
+    except Exception as error:
+        if folder is not None and (reason := _lack_of_room(error, folder)):
+            raise ValueError(f"cannot write {target}: {reason}") from None
+        raise
     finally:
         with _signals.held():
             if folder is not None:
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def check_room(path: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(path.parent).free):
+        raise OSError(errno.ENOSPC, f"it needs {size:,} bytes, and the disk has {free:,} free")
+
+
+def take_room(path: Path, size: int) -> None:
+    with path.open("ab") as file:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+
+
+def _lack_of_room(error: BaseException, folder: Path) -> str | None:
+    """Libraries hide a full disk behind their own errors, so this tries to write some more."""
+    if not isinstance(error, ValueError) and getattr(error, "errno", None) not in _FULL:
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        try:
+            with max(files, key=os.path.getsize, default=folder / "more").open("ab") as file:
+                file.write(bytes(1 << 20))
+        except OSError as found:
+            error = found
+    return error.strerror if isinstance(error, OSError) and error.errno in _FULL else None
 
 
 def _replace(place: Path, new: Path, old: Path) -> None:

@@ -1,8 +1,7 @@
 """Decodes a file's coordinates so that they can be continued, and encodes them again."""
 
 import contextlib
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import cftime
 import numpy as np
@@ -11,85 +10,82 @@ import xarray as xr
 
 from anypad._backends.xarray.labels import bounds_of
 from anypad._backends.xarray.series import monthly_rule
-from anypad._cli.messages import not_kept
-from anypad._cli.packing import PACKING, VALID, Packing, is_time
-
-_NUMPY_CALENDARS = "standard", "gregorian", "proleptic_gregorian"
+from anypad._checks import not_kept
+from anypad._packing import PACKING, VALID, Packing, is_time
 
 
-def _calendar(x: xr.Dataset, name: Hashable) -> tuple[str, str] | None:
-    """The units and calendar of times that step by months or years, or else None.
+class Labels:
+    """Some variables of a group that are continued as labels. `decoded` has them as values."""
 
-    Other regular times are evenly spaced as stored numbers, so they need no decoding.
-    """
-    centres = x.variables[bounds_of(x).get(name, name)]
-    if centres.ndim == 1 and centres.size > 1 and is_time(centres.attrs):
-        with contextlib.suppress(ValueError, OverflowError, AttributeError):  # "months since".
-            given = centres.attrs["units"], centres.attrs.get("calendar", "standard")
-            if monthly_rule(cftime.num2date(centres.values, *given)):
-                return x.variables[name].attrs.get("units", given[0]), given[1]
-    return None
+    def __init__(self, x: xr.Dataset, names: Iterable[Hashable]) -> None:
+        self._stored, bounds = {name: x.variables[name] for name in names}, bounds_of(x)
+        self._centres = {name: x.variables[bounds.get(name, name)] for name in self._stored}
+        self._calendars = {name: self._calendar(name) for name in self._stored}
+        self.decoded = _with(x, {name: self._decode(name) for name in self._stored})
 
+    def encoded(self, y: xr.Dataset) -> xr.Dataset:
+        return _with(y, {name: self._encode(name, y.variables[name]) for name in self._stored})
 
-def unpacked(x: xr.Dataset, name: Hashable) -> xr.Variable:
-    """A coordinate decoded for padding: as dates, as unpacked values, or else as it is stored."""
-    labels, calendar = x.variables[name], _calendar(x, name)
-    packing = Packing.from_attributes(labels.dtype, labels.attrs, repr(name))
-    if calendar:
-        return xr.Variable(labels.dims, cftime.num2date(labels.values, *calendar), labels.attrs)
-    if packing.is_plain or not (packing.is_scaled or np.isin(labels.values, packing.markers).any()):
-        return labels
-    return xr.Variable(labels.dims, packing.unpack(labels.data), labels.attrs)
+    def _calendar(self, name: Hashable) -> tuple[str, str] | None:
+        """The units and calendar of times that step by months or years, or else None.
 
+        Other regular times are evenly spaced as stored numbers, so they need no decoding.
+        """
+        centres = self._centres[name]
+        if centres.ndim == 1 and centres.size > 1 and is_time(centres.attrs):
+            with contextlib.suppress(ValueError, OverflowError, AttributeError):  # "months since".
+                given = centres.attrs["units"], centres.attrs.get("calendar", "standard")
+                if monthly_rule(cftime.num2date(centres.values, *given)):
+                    return self._stored[name].attrs.get("units", given[0]), given[1]
+        return None
 
-def packed(x: xr.Dataset, name: Hashable, labels: xr.Variable) -> xr.Variable:
-    """Encodes padded labels as the originals were stored, or as plain floats if they do not fit."""
-    old, calendar, values = x.variables[name], _calendar(x, name), labels.data
-    if calendar:
-        dates, values = values, np.full(labels.shape, np.nan)
-        values[pd.notna(dates)] = cftime.date2num(dates[pd.notna(dates)], *calendar)
-    elif old.dtype.kind in "OSUT":
-        values = np.where(pd.isna(values), b"" if old.dtype.kind == "S" else "", values)
-        values = values.astype(old.dtype)
-    packing = Packing.from_attributes(old.dtype, old.attrs, repr(name))
-    if values.dtype != old.dtype or not packing.is_plain:
-        holds_fractions = old.dtype.kind == "f" or packing.is_scaled
-        with contextlib.suppress(ValueError):  # A label is out of the stored type's range.
-            known = np.asarray(values)
-            if known.dtype.kind == "f" and (holds_fractions or _whole(known)):
-                return xr.Variable(old.dims, packing.pack(known), old.attrs)
-    is_same = values.dtype == old.dtype and not packing.is_scaled
-    attributes = {key: item for key, item in old.attrs.items() if is_same or key not in PACKING}
-    return xr.Variable(old.dims, values if is_same else values.astype(float), attributes)
+    def _decode(self, name: Hashable) -> xr.Variable:
+        labels, calendar = self._stored[name], self._calendars[name]
+        packing, values = Packing.from_attributes(labels.dtype, labels.attrs), labels.data
+        if calendar:
+            values = cftime.num2date(labels.values, *calendar)
+        elif packing.is_scaled or packing.is_unsigned or np.isin(values, packing.markers).any():
+            values = Packing.from_attributes(labels.dtype, _without(labels, VALID)).unpack(values)
+        return xr.Variable(labels.dims, values, _without(labels, PACKING))
 
-
-def check_readable(name: Hashable, new: xr.Variable, old: xr.Variable) -> None:
-    """Checks that a reader will decode the new labels as they were written.
-
-    Missing times in a calendar that NumPy lacks are an error. A valid range that excludes a label
-    is dropped, with a warning.
-    """
-    if new.dtype.kind not in "iuf":
-        return
-    calendar = str(new.attrs.get("calendar", "standard")).lower()
-    ends = Packing.from_attributes(new.dtype, new.attrs, "").valid_range
-    if ends is None and calendar in _NUMPY_CALENDARS:
-        return
-
-    def known(labels: xr.Variable) -> Any:
-        markers = Packing.from_attributes(labels.dtype, labels.attrs, "").markers
-        return labels.values[~(np.isin(labels.values, markers) | np.isnan(labels.values))]
-
-    values = known(new)
-    if calendar not in _NUMPY_CALENDARS and values.size < new.size and known(old).size == old.size:
-        raise ValueError(
-            f"{name!r} has no regular step to continue, and xarray cannot open missing times in "
-            f"the {calendar} calendar. Name the other dimensions with --axes"
-        )
-    if ends is not None and ((values < ends[0]) | (values > ends[1])).any():
-        new.attrs = {key: item for key, item in new.attrs.items() if key not in VALID}
-        not_kept(f"the valid range of {name}")
+    def _encode(self, name: Hashable, labels: xr.Variable) -> xr.Variable:
+        """Encodes padded labels as the originals were, or as plain floats if they do not fit."""
+        old, calendar, values = self._stored[name], self._calendars[name], labels.data
+        is_needed = old.dims == (name,) or (is_time(old.attrs) and "calendar" in old.attrs)
+        if is_needed and pd.isna(labels.values).any() and not self.decoded[name].isnull().any():
+            raise ValueError(
+                f"{name!r} has no regular step to continue, and readers need all its labels. "
+                "Name the other dimensions with --axes"
+            )
+        if calendar:
+            dates, values = values, np.full(labels.shape, np.nan)
+            values[pd.notna(dates)] = cftime.date2num(dates[pd.notna(dates)], *calendar)
+        attributes = {
+            k: labels.attrs.get(k, item)
+            for k, item in old.attrs.items()
+            if k in (*labels.attrs, *PACKING)
+        }
+        if old.dtype.kind not in "iuf":
+            blank = "" if old.dtype.kind in "OSUT" else np.zeros((), old.dtype)
+            values = np.where(pd.isna(np.asarray(values)), blank, values).astype(old.dtype)
+            return xr.Variable(old.dims, values, attributes, fastpath=True)
+        values = values.astype(float) if values.dtype == object else values
+        for lost, what in [((), ""), (VALID, "valid range"), (PACKING, "stored type")]:
+            kept = {key: item for key, item in attributes.items() if key not in lost}
+            packing = Packing.from_attributes(
+                np.dtype(float) if lost is PACKING else old.dtype, kept
+            )
+            if lost is PACKING or packing.holds(values):
+                not_kept(*[f"the {what} of {name}"] * bool(lost))
+                break
+        return xr.Variable(old.dims, packing.pack(values), kept)
 
 
-def _whole(values: np.ndarray) -> bool:
-    return not np.nan_to_num(values % 1).any()
+def _without(labels: xr.Variable, keys: tuple[str, ...]) -> dict[Hashable, object]:
+    return {key: item for key, item in labels.attrs.items() if key not in keys}
+
+
+def _with(x: xr.Dataset, changed: dict[Hashable, xr.Variable]) -> xr.Dataset:
+    """The Dataset with some variables replaced, and no index that would change their dtypes."""
+    labels = xr.Coordinates({n: changed.get(n, x.variables[n]) for n in x.coords}, indexes={})
+    return xr.Dataset({n: changed.get(n, x.variables[n]) for n in x.data_vars}, labels, x.attrs)

@@ -1,24 +1,33 @@
 """Runs a lazy write: on this machine's threads, or on a Dask cluster."""
 
 import contextlib
-import functools
 import math
 import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import dask
+import dask.array as da
 from dask.delayed import delayed
 from dask.utils import parse_timedelta
 
+from anypad import _signals
 from anypad._cli import progress
 from anypad._settings import get_num_threads
-from anypad._types import Shape
+from anypad._types import Array, Shape
 
-Runner: TypeAlias = Callable[[Any], None]
+
+class Write(NamedTuple):
+    data: Array
+    target: Any  # It is written by slices, and can be sent to a worker.
+    chunk: Shape | None
+    takes_turns: bool = False  # If so, only one worker at a time may write.
+
+
+Runner: TypeAlias = Callable[[list[Write]], None]
 
 _BLOCK_CELLS = 1 << 22
 _MAX_CHUNKS_PER_BLOCK = 256  # A block is not interrupted, so it must not take long.
@@ -39,13 +48,10 @@ def block_shape(shape: Shape, chunk: Shape | None) -> Shape:
 
 @contextlib.contextmanager
 def runner(address: str | None, source: Path, target: Path) -> Iterator[Runner]:
-    """Yields a function that computes a lazy write, on threads or on the cluster at `address`.
-
-    Build the write inside this context, so that xarray takes the locks that suit the scheduler.
-    """
+    """Yields a function that carries out writes, on threads or on the cluster at `address`."""
     if address is None:
-        with dask.config.set(scheduler="threads"):
-            yield _run_on_threads
+        with dask.config.set(scheduler="threads", num_workers=get_num_threads()):
+            yield lambda writes: _run_on_threads(_stored(writes, False))
         return
     import distributed
 
@@ -54,10 +60,24 @@ def runner(address: str | None, source: Path, target: Path) -> Iterator[Runner]:
         for path in source.resolve(), target.parent:  # Zarr reads an absent chunk as its fill.
             if not all(client.run(os.path.exists, path).values()):
                 raise ValueError(f"a worker cannot see {path}. Use a file system that all share")
-        yield functools.partial(_run_on_cluster, client, address, target)
+        lock = distributed.Lock()  # type: ignore[no-untyped-call]
+        yield lambda writes: _run_on_cluster(client, address, target, _stored(writes, lock))
     finally:
         with contextlib.suppress(OSError):
             client.close(timeout=2)
+
+
+def _stored(writes: list[Write], lock: Any) -> list[Any]:
+    """Writes the arrays that are in memory, and returns the lazy writes of the others."""
+    lazy = []
+    for data, target, chunk, takes_turns in [write for write in writes if write.data.size]:
+        if isinstance(data, da.Array):
+            blocks = data.rechunk(block_shape(data.shape, chunk))
+            lazy.append(da.store(blocks, target, lock=takes_turns and lock, compute=False))
+        else:
+            with _signals.held():  # Zarr writes from a thread of its own.
+                target[tuple(map(slice, data.shape))] = data
+    return lazy
 
 
 def _run_on_threads(write: Any) -> None:

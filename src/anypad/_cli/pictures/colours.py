@@ -8,27 +8,33 @@ import numpy as np
 from PIL import Image, ImageColor
 
 from anypad._cli import jobs, limits
-from anypad._cli.packing import Packing
 from anypad._cli.pictures.picture import Picture
 from anypad._cli.request import Request
+from anypad._packing import Packing
 from anypad._spec.modes.base import Mode
-from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.copying import MISSING, Constant
+from anypad._spec.named import with_modes
 
 
 def padded(
-    picture: Picture, request: Request, source: Path, packing: Packing | None = None
-) -> tuple[Picture, jobs.Job]:
-    """Returns the padded picture, and the job with its fills not yet converted to samples."""
+    picture: Picture, request: Request, source: Path, packing: Packing
+) -> tuple[Picture, Packing, jobs.Job]:
+    """Returns the padded picture, its packing, and the job with its fills as they were typed."""
     pixels, names = picture.pixels, (*picture.stack, "y", "x")
-    packing = packing or Packing(pixels.dtype, name=str(source))
-    value = request.fill(pixels.dtype)
+    value, word = request.fill(pixels.dtype), (request.value or "").lower()
+    has_alpha = picture.mode.endswith("A") or picture.palette is not None
+    if word == "transparent" and has_alpha and not packing.markers:
+        value = "#00000000"
+    elif word in ("transparent", "nodata"):
+        if not packing.has_missing:
+            raise ValueError(f"{source} has no nodata value to make a border {word} with")
+        value = np.nan
     # The shell takes "#" for a comment, so people leave it out.
     is_colour = picture.bits <= 16 and packing.is_plain
     if is_colour and re.fullmatch(r"[0-9a-fA-F]{6}", request.value or ""):
         value = f"#{request.value}"
-    job = request.job(
-        pixels.shape[: len(names)], value, names, range(len(picture.stack), len(names))
-    )
+    plane = [[len(names) - 2], [len(names) - 1]]
+    job = request.job(pixels.shape[: len(names)], value, names, plane, is_plane=True)
     limits.check_result(pixels, job, source)
     palette = None if picture.palette is None else picture.palette.tolist()
 
@@ -37,16 +43,19 @@ def padded(
             raise ValueError(
                 f"{source} has a palette, so mode {mode.name!r} cannot compute with its pixels"
             )
-        if not isinstance(mode, Constant) or (mode.value is None and packing.markers):
+        if not isinstance(mode, Constant):
             return mode
+        if packing.markers and (mode.value is None or mode.value != mode.value):
+            return MISSING
         return Constant(_index(palette, mode.value) if palette else _colour(picture, mode.value))
 
+    pixels, packing = jobs.run_packed(pixels, packing, with_modes(job, in_samples))
     result = picture._replace(
-        pixels=packing.pad(pixels, jobs.with_modes(job, in_samples)),
+        pixels=pixels,
         palette=None if palette is None else np.array(palette, np.uint16),
         paddings={names[axis]: padding for axis, padding in job.items()},
     )
-    return result, job
+    return result, packing, job
 
 
 def _colour(picture: Picture, fill: Any) -> Any:

@@ -1,21 +1,21 @@
 """The metadata of an ImageJ stack: its sizes, origin, plane labels and display settings."""
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
 
 from anypad._api.padding import pad
-from anypad._cli.messages import not_kept
-from anypad._cli.packing import Packing
+from anypad._checks import not_kept
 from anypad._cli.pictures.picture import Picture
+from anypad._cli.request import Request
+from anypad._packing import Packing
 
 _COUNTS = {"t": "frames", "z": "slices", "c": "channels"}
 _STRAIGHT_LINE = 0  # ImageJ's number for that calibration function.
 
 
-def calibration(picture: Picture, name: str) -> Packing | None:
+def calibration(picture: Picture, request: Request) -> Packing | None:
     """The packing that an ImageJ image's linear calibration describes, or None.
 
     ImageJ stores signed integers, such as a CT scan's, as unsigned ones with an offset.
@@ -24,11 +24,15 @@ def calibration(picture: Picture, name: str) -> Packing | None:
     if "cf" not in metadata or picture.pixels.dtype.kind != "u":
         return None
     if metadata["cf"] != _STRAIGHT_LINE:
-        warnings.warn(
-            "its calibration is not linear, so fills are taken as stored numbers", stacklevel=1
-        )
+        if request.value is not None or not all(
+            m.only_copies for pair in request.modes for m in pair
+        ):
+            raise ValueError(
+                "its calibration is not linear, so values cannot be converted. Use a mode that "
+                "copies, or give a stored number as the mode, as in --mode 100"
+            )
         return None
-    return Packing(picture.pixels.dtype, metadata.get("c1", 1), metadata.get("c0", 0), name=name)
+    return Packing(picture.pixels.dtype, metadata.get("c1", 1), metadata.get("c0", 0))
 
 
 def moved(
@@ -42,11 +46,9 @@ def moved(
     for axis, size in sizes.items():
         if _COUNTS[axis] in entries:
             entries[_COUNTS[axis]] = str(size)
-    for axis in "xyz":  # The origin is in pixels.
-        if f"{axis}origin" in entries:
-            entries[f"{axis}origin"] = str(
-                float(entries[f"{axis}origin"]) + picture.widths(axis)[0]
-            )
+    for axis in "xyz":  # The origin is in pixels, and is 0 if none is given.
+        if before := picture.widths(axis)[0]:
+            entries[f"{axis}origin"] = str(float(entries.get(f"{axis}origin", 0)) + before)
 
     kept, widths = dict(metadata), [picture.widths(axis) for axis in picture.stack]
     is_restacked = any(map(any, widths))

@@ -1,13 +1,61 @@
 """Pads an image in its displayed orientation, and keeps the type of its samples."""
 
-import warnings
+import contextlib
 from pathlib import Path
 from types import ModuleType
+from typing import Any, NamedTuple
 
-from anypad._cli.messages import not_kept, reading
-from anypad._cli.pictures import imagej, pillow_files, tiff_files
+import numpy as np
+import rasterio
+
+from anypad._checks import not_kept
+from anypad._cli import jobs, readback
+from anypad._cli.messages import reading
+from anypad._cli.pictures import geotiff_files, imagej, pillow_files, tiff_files
 from anypad._cli.pictures.colours import padded
+from anypad._cli.pictures.picture import Picture
+from anypad._cli.readback import Cells
 from anypad._cli.request import Request
+from anypad._packing import Packing
+
+_LUMA = 0.299, 0.587, 0.114
+
+
+class _View(NamedTuple):
+    """What GDAL finds of an image, apart from its cells."""
+
+    sidecars: tuple[str, ...] = ()  # The other files that it reads with it.
+    place: Any = None
+    meaning: Any = None  # Of its numbers.
+    summaries: Any = None
+
+
+def _view(path: Path, *, is_alone: bool = False) -> _View:
+    # GDAL does not read every image, and then it reads no file beside it either.
+    with (
+        contextlib.suppress(rasterio.RasterioIOError, UnicodeError),
+        geotiff_files.opened(path, is_alone=is_alone) as file,
+    ):
+        is_placed = not file.transform.is_identity or file.gcps[0] or file.rpcs
+        return _View(
+            tuple(Path(name).name for name in file.files[1:]),
+            repr((file.transform[:], file.crs, len(file.gcps[0]), file.rpcs))
+            if is_placed
+            else None,
+            repr((file.nodatavals, file.mask_flag_enums, file.scales, file.offsets)),
+            (file.overviews(1), file.tags(1)),
+        )
+    return _View()
+
+
+def check_sidecars(target: Path, *, remove: bool = False) -> None:
+    """Refuses a target beside files that describe an older one. Readers would trust those."""
+    view = _view(target) if target.exists() else _View()
+    if view.sidecars and view[1:] != _view(target, is_alone=True)[1:]:
+        if remove:
+            target.unlink()
+        names = ", ".join(view.sidecars)
+        raise ValueError(f"{names} would not fit a new {target}. Write elsewhere, or delete that")
 
 
 def _codec(path: Path) -> ModuleType:
@@ -17,29 +65,62 @@ def _codec(path: Path) -> ModuleType:
 def pad_image(source: Path, target: Path, request: Request) -> None:
     reader, writer = _codec(source), _codec(target)
     with reading(source):
-        is_map = reader is writer is tiff_files and (_sidecars(source) or reader.is_map(source))
+        view = _view(source)
+        is_map = view.place or (
+            view.sidecars and view.meaning != _view(source, is_alone=True).meaning
+        )
+        is_map = writer is tiff_files and (is_map or (reader is writer and reader.is_map(source)))
+        if is_map and reader is tiff_files:
+            reader.check_one_page(source)
     if is_map:
-        from anypad._cli.pictures.geotiff_files import pad_geotiff
-
-        pad_geotiff(source, target, request)
+        geotiff_files.pad_geotiff(source, target, request)
         return
+    if view.place:
+        raise ValueError(f"{source} has a georeference, which only a TIFF can hold. Write a .tif")
     with reading(source):
         picture = reader.read(source)
-    result = padded(picture, request, source, imagej.calibration(picture, str(source)))[0]
-    if reader is not writer:
-        not_kept(*picture.specific)
-    not_kept(*[f"the georeference in {path.name}" for path in _sidecars(source)])
+    if (request.value or "").lower() == "transparent":
+        picture = picture.with_alpha()
+    packing = imagej.calibration(picture, request) or Packing(picture.pixels.dtype)
+    result, kept, job = padded(picture, request, source, packing)
+    if kept is not packing:
+        raise ValueError(f"the calibration of {source} cannot hold that border. Give a --value")
+    not_kept(*view.sidecars, *picture.specific * (reader is not writer))
     writer.write(target, result)
+    with readback.reading_back():
+        _check(picture, result, target, job)
 
 
-def _sidecars(path: Path) -> list[Path]:
-    """The files beside an image that GDAL reads with it: a world file, or more metadata."""
-    suffix = path.suffix
-    worlds = [path.with_suffix(end) for end in (f"{suffix[:2]}{suffix[-1]}w", f"{suffix}w", ".wld")]
-    others = [path.with_name(path.name + end) for end in (".aux.xml", ".ovr", ".msk")]
-    return [sidecar for sidecar in worlds + others if sidecar.is_file()]
+def _check(picture: Picture, result: Picture, target: Path, job: jobs.Job) -> None:
+    rank = len(picture.stack) + 2
+    if _codec(target) is tiff_files:
+        old = Cells(picture.pixels.shape[:rank], picture.pixels.__getitem__)
+        new = tiff_files.cells_of(target, result.pixels.shape[: rank - 2])
+        readback.check("the image", old, new, job)
+        return
+    found = pillow_files.read(target)
+
+    def agree(a: np.ndarray, b: np.ndarray) -> bool:
+        if not found.info.get("is_lossy"):
+            return bool(np.allclose(a, b, 0, 1e-6))
+        step = np.mean(found.info.get("qtables", [0])[0])  # Chroma is coarser, and is left out.
+        return bool(np.abs((a - b)[..., :3] @ _LUMA).mean() * 255 <= 8 + step / 2)
+
+    readback.check("the image", _colours(picture), _colours(found), job, agree)
 
 
-def warn_of_sidecars(target: Path) -> None:
-    for path in _sidecars(target):
-        warnings.warn(f"{path} does not fit the new {target.name}. Delete it", stacklevel=1)
+def _colours(picture: Picture) -> Cells:
+    """The pixels as they look, from 0 to 1, since formats store the same colours in other ways."""
+
+    def read(at: tuple[slice, ...]) -> np.ndarray:
+        levels = np.atleast_3d(picture.pixels[at]) / (2**picture.bits - 1)
+        if picture.palette is not None:
+            levels = (picture.palette[picture.pixels[at].astype(int)] >> 8) / 255
+        elif not picture.mode.endswith("A"):
+            levels = np.dstack(
+                [1 - levels if picture.is_negative else levels, np.ones(levels.shape[:2])]
+            )
+        colours, alpha = levels[..., :-1], levels[..., -1:]
+        return np.dstack([np.repeat(colours, 3 if colours.shape[2] == 1 else 1, 2) * alpha, alpha])
+
+    return Cells(picture.pixels.shape[:2], read)

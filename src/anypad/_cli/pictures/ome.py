@@ -5,7 +5,7 @@ import uuid
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from anypad._cli.messages import not_kept
+from anypad._checks import not_kept
 from anypad._cli.pictures.picture import Picture
 
 _METRES = {"pm": 1e-12, "Å": 1e-10, "nm": 1e-9, "µm": 1e-6, "mm": 1e-3, "cm": 1e-2, "m": 1}
@@ -38,8 +38,17 @@ def moved(xml: str, picture: Picture) -> str:
         _move_shape(shape, space, picture)
     if "UUID" in root.attrib:
         root.set("UUID", uuid.uuid4().urn)
-    ElementTree.register_namespace("", space.strip("{}"))
+    _declare_namespaces(root, "")
     return '<?xml version="1.0" encoding="UTF-8"?>' + ElementTree.tostring(root, "unicode")
+
+
+def _declare_namespaces(element: Element, inherited: str) -> None:
+    """Writes each change of namespace as `xmlns`, since readers of OME expect no prefixes."""
+    space, _, element.tag = element.tag.removeprefix("{").rpartition("}")
+    if space != inherited:
+        element.attrib = {"xmlns": space} | element.attrib
+    for child in element:
+        _declare_namespaces(child, space)
 
 
 def _renumbered(element: Element, picture: Picture) -> bool:
@@ -61,7 +70,7 @@ def _move_position(plane: Element, pixels: Element, picture: Picture) -> None:
         if key not in plane.attrib or not before:
             continue
         step, unit = pixels.get(f"PhysicalSize{axis}"), pixels.get(f"PhysicalSize{axis}Unit", "µm")
-        own = plane.get(f"{key}Unit", unit)
+        own = plane.get(f"{key}Unit", "reference frame")  # The schema's default is no length.
         if step is not None and (own == unit or {own, unit} <= _METRES.keys()):
             scale = 1 if own == unit else _METRES[unit] / _METRES[own]
             plane.set(key, str(float(plane.attrib[key]) - before * float(step) * scale))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anypad._cli.messages import not_kept
+from anypad._checks import not_kept
 from anypad._spec.named import Padding
 
 # The keys of `info` that describe the image, with their names in warnings. Others tune an encoder.
@@ -56,6 +56,21 @@ class Picture(NamedTuple):
             for notes in (self.info, self.tags)
         )
         return self._replace(pixels=pixels, info=info, tags=tags)
+
+    def with_alpha(self) -> "Picture":
+        """A plain grey or RGB picture with an opaque alpha channel. Any other is as it was."""
+        if (
+            self.mode not in ("L", "RGB")
+            or self.stack
+            or self.bits not in (8, 16)
+            or {"ome", "imagej"} & {*self.info}
+        ):
+            return self
+        alpha = np.full(self.pixels.shape[:2], np.iinfo(self.pixels.dtype).max, self.pixels.dtype)
+        tags = self.tags and self.tags | {"extrasamples": ("unassalpha",)}
+        return self._replace(
+            pixels=np.dstack([self.pixels, alpha]), mode=f"{self.mode}A", tags=tags
+        )
 
     def warn_of_all_but(self, held: Collection[str]) -> None:
         """Warns that the metadata is lost, except for the keys of `info` in `held`."""

@@ -13,8 +13,8 @@ import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
+from anypad._checks import not_kept
 from anypad._cli import limits
-from anypad._cli.messages import not_kept
 from anypad._cli.pictures import png_chunks
 from anypad._cli.pictures.picture import Picture
 
@@ -45,7 +45,8 @@ _PLACES = 0x9214, 0xA214  # EXIF's subject area and subject location, in pixels.
 def read(path: Path) -> Picture:
     data = path.read_bytes()
     try:
-        image: Any = Image.open(io.BytesIO(data), formats=list(_MODES))
+        plain = png_chunks.without_text(data) if data.startswith(b"\x89PNG") else data
+        image: Any = Image.open(io.BytesIO(plain), formats=list(_MODES))
     except UnidentifiedImageError:
         raise ValueError("it is not a PNG, JPEG, WebP or BMP image") from None
     # A camera's JPEG may carry previews, which do not count as pages.
@@ -55,14 +56,17 @@ def read(path: Path) -> Picture:
     capacity = len(data) * _PIXELS_PER_BYTE.get(image.format, np.inf) * bands
     limits.check_declared(image.size[::-1], image.width * image.height * bands, capacity)
     picture = _read_png(data, image) if image.format == "PNG" else _samples(image, 8)
+    if isinstance(xmp := image.info.get("XML:com.adobe.xmp"), str):  # Pillow read it as Latin-1.
+        image.info.setdefault("xmp", xmp.encode("latin-1", "ignore"))
     exif = image.getexif()
     orientation = exif.pop(ExifTags.Base.Orientation, 1)
     info = {key: image.info[key] for key in _METADATA["JPEG"] if image.info.get(key)}
     info = picture.info | {k: item for k, item in info.items() if k != "exif"} | {"exif": exif}
     if not exif:
         del info["exif"]
-    if not all(info.get("dpi", ())):
-        del info["dpi"]
+    has_unit = image.info.get("jfif_unit") in (1, 2) or ExifTags.Base.XResolution in exif
+    if not all(info.get("dpi", ())) or (image.format in ("JPEG", "MPO") and not has_unit):
+        info.pop("dpi", None)  # Pillow makes up 72 for a JPEG.
     if orientation != 1:
         _drop_from_exif(exif, _PLACES, "EXIF's subject area")
     if image.format in ("JPEG", "MPO"):

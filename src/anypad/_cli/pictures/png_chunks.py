@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Iterator
 from typing import TypeAlias
 
+from anypad._checks import not_kept
 from anypad._cli import limits
-from anypad._cli.messages import not_kept
 from anypad._cli.pictures.picture import Picture
 
 Chunk: TypeAlias = tuple[bytes, bytes]  # Its name and its data.
@@ -17,6 +17,8 @@ _READ_BY_PILLOW = b"IHDR", b"PLTE", b"IDAT", b"IEND", b"tRNS", b"iCCP", b"eXIf",
 _OF_COLOUR = b"gAMA", b"cHRM", b"sRGB", b"cICP", b"mDCV", b"cLLI", b"pCAL", b"sCAL", b"tIME"
 _OF_SAMPLES = b"sBIT", b"bKGD"  # These hold only for one bit depth and colour type.
 _XMP = b"XML:com.adobe.xmp\0"
+_TEXT = b"tEXt", b"zTXt", b"iTXt"
+_CODED = _XMP, b"Raw profile type exif\0"  # Texts that hold metadata, and are read as that.
 _INFLATE_BYTES = 1 << 14
 
 
@@ -47,10 +49,20 @@ def describing(chunks: list[Chunk]) -> list[Chunk]:
 
     By PNG's rule, a chunk is safe to copy if its name ends in a lower-case letter.
     """
-    others = [c for c in chunks if c[0] not in _READ_BY_PILLOW and not c[1].startswith(_XMP)]
+    others = [c for c in chunks if c[0] not in _READ_BY_PILLOW and not c[1].startswith(_CODED)]
     kept = [c for c in others if c[0] in _OF_COLOUR + _OF_SAMPLES or c[0][3:].islower()]
     not_kept(*[title(chunk) for chunk in others if chunk not in kept])
     return kept
+
+
+def without_text(data: bytes) -> bytes:
+    """Pillow takes a text whose key is "dpi", say, for the image's resolution."""
+    parts, start = [data[:_SIGNATURE_BYTES]], _SIGNATURE_BYTES
+    for name, content in chunks_of(data):
+        if name not in _TEXT or content.startswith(_CODED):
+            parts.append(data[start : start + len(content) + 12])
+        start += len(content) + 12
+    return b"".join(parts)
 
 
 def title(chunk: Chunk) -> str:

@@ -10,11 +10,13 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC, RESUNIT
 
+from anypad._checks import not_kept
 from anypad._cli import limits
-from anypad._cli.messages import not_kept
 from anypad._cli.pictures import imagej, ome
 from anypad._cli.pictures.picture import Picture
 from anypad._cli.pictures.pillow_files import warn_of_chunks
+from anypad._cli.readback import Cells
+from anypad._types import Shape
 
 _ALPHA = (tifffile.EXTRASAMPLE.UNASSALPHA,)
 _COREL_ALPHA = (999,)  # libtiff reads it as the usual alpha, and tifffile will not write it.
@@ -54,12 +56,36 @@ _HANDLED = {*range(254, 260), 262, 266, 270, 273, 274, 277, 278, 279, 282, 283, 
 
 
 def is_map(path: Path) -> bool:
-    """True if the file has GeoTIFF or GDAL tags. Such a file is also checked to be complete."""
+    """True if the file has GeoTIFF or GDAL tags."""
     with tifffile.TiffFile(path) as file:
-        is_found = any(tag.name in _OF_MAPS for tag in file.pages.first.tags)
-        if is_found:
-            _whole_series(file)
-        return is_found
+        return any(tag.name in _OF_MAPS for tag in file.pages.first.tags)
+
+
+def check_one_page(path: Path) -> None:
+    """Refuses a file that is incomplete, or has more pages than the one that GDAL would read."""
+    with tifffile.TiffFile(path) as file:
+        series = _whole_series(file)
+        if (count := series.size // series.keyframe.size) > 1:
+            raise ValueError(f"it is a map of {count} pages. Save them as bands, or one alone")
+
+
+def cells_of(path: Path, stack: Shape) -> Cells:
+    """The samples of a file that `write` made. Each read decodes one page."""
+    with tifffile.TiffFile(path) as file:
+        count, page = len(file.pages), file.pages.first
+
+    def read(at: tuple[slice, ...]) -> np.ndarray:
+        with tifffile.TiffFile(path) as file:
+            own = file.pages[
+                int(np.ravel_multi_index([s.start for s in at[:-2]], stack) if stack else 0)
+            ]
+            pixels = own.asarray(out="memmap" if page.is_memmappable else None)
+        return (np.moveaxis(pixels, 0, -1) if page.axes[0] == "S" else pixels)[at[-2:]][
+            (None,) * len(stack)
+        ]
+
+    pages = stack if count == math.prod(stack) else (count,)
+    return Cells((*pages, page.imagelength, page.imagewidth), read)
 
 
 def _whole_series(file: Any) -> Any:

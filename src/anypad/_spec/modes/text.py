@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anypad._spec.modes.base import Mode
-from anypad._spec.modes.copying import PlainCircularOnGrid, ZEROS
+from anypad._spec.modes.copying import ZEROS, PlainCircularOnGrid
 from anypad._spec.modes.faces import CubedSphere, Faces
 from anypad._spec.modes.healpix import HEALPix
 from anypad._spec.modes.names import NAMED, AxisMode, Sides

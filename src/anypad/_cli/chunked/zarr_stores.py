@@ -1,0 +1,180 @@
+"""Zarr arrays, and groups whose arrays name their dimensions. The output starts as a copy."""
+
+import base64
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+import zarr
+
+from anypad import _signals
+from anypad._backends.xarray.fields import for_field
+from anypad._backends.xarray.positions import Positions
+from anypad._cli import readback
+from anypad._cli.chunked import groups
+from anypad._cli.chunked.groups import Group, Stored
+from anypad._cli.chunked.scheduling import Runner, Write
+from anypad._cli.messages import reading
+from anypad._cli.request import Request
+from anypad._spec.named import with_modes
+
+_DIMENSIONS = "_ARRAY_DIMENSIONS"  # Where xarray names them in Zarr 2.
+_METADATA = "zarr.json", ".zarray", ".zgroup", ".zattrs"
+
+
+def pad_zarr(source: Path, target: Path, request: Request, run: Runner) -> None:
+    for folder, _, names in os.walk(source):
+        for path in [Path(folder, name) for name in names if name[0].isdigit() or name == "c"]:
+            if path.stat().st_size == 0:  # Zarr would read it as a shard that holds no chunk.
+                raise ValueError(f"cannot read {source}: {path} is empty, so its cells are lost")
+    with reading(source):
+        root = zarr.open(source.resolve(), mode="r")
+    (_pad_array if isinstance(root, zarr.Array) else _pad_group)(source, target, request, run)
+
+
+def _pad_array(source: Path, target: Path, request: Request, run: Runner) -> None:
+    old = _stored(source, source)
+    job = request.job(old.cells.shape, request.fill(old.cells.dtype), old.dims)
+    job = with_modes(job, lambda mode: for_field(mode, source.name, old.attrs))
+    cells, attributes = groups.pad_by_attributes(str(source), old.lazily(), old, job)
+    sizes: dict[Any, int] = dict(zip(old.dims, old.cells.shape, strict=True))
+    positions = Positions(sizes, {old.dims[axis]: padding for axis, padding in job.items()}, {}, {})
+    y = xr.Variable(old.dims, cells, positions.moved(attributes, None), fastpath=True)
+    run(_prepared(source, target, old, y))
+    with readback.reading_back():
+        groups.check_variable(source.name, old, _stored(target, target), job)
+
+
+def _pad_group(source: Path, target: Path, request: Request, run: Runner) -> None:
+    old = _groups(source)
+    arrays = {
+        f"{source}{p.rstrip('/')}/{n}": v for p, g in old.items() for n, v in g.variables.items()
+    }
+    is_pyramid = any({"multiscales", "ome"} & {*group.attrs} for group in old.values())
+    if is_pyramid or any(f"axis {a}" == d for v in arrays.values() for a, d in enumerate(v.dims)):
+        what = "a pyramid of images" if is_pyramid else "a group whose dimensions have no names"
+        raise ValueError(f"{source} is {what}. Pad one of its arrays: {', '.join(sorted(arrays))}")
+    padded, writes = groups.pad_groups(old, request), []
+    for path, (y, paddings) in padded.items():
+        here, there = source / path[1:], target / path[1:]
+        _copy(here, there, {*old[path].variables, *[Path(p).name for p in old]})
+        _set_attributes(zarr.open_group(there, mode="r+", use_consolidated=False), y.attrs)
+        for name, stored in old[path].variables.items():
+            is_changed = any(any(paddings[d].widths) for d in stored.dims if d in paddings)
+            writes += _prepared(here / name, there / name, stored, y.variables[name], is_changed)
+    run(writes)
+    for path in sorted(old, reverse=True):
+        if zarr.open_group(source / path[1:], mode="r").metadata.consolidated_metadata is not None:
+            with _signals.held():
+                zarr.consolidate_metadata(target / path[1:])
+    with readback.reading_back():
+        groups.check_groups(old, _groups(target), padded)
+
+
+class _Cells:
+    """Wraps an array in a store, so that an error in reading it names the store."""
+
+    def __init__(self, array: Any, store: Path) -> None:
+        self.array, self.store = array, store
+        self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        with reading(self.store):
+            return np.asarray(self.array[index], self.dtype)
+
+
+def _groups(store: Path, path: str = "/") -> dict[str, Group]:
+    with reading(store):
+        group = zarr.open_group(store.resolve() / path[1:], mode="r", use_consolidated=False)
+        arrays = {n: _stored(store / path[1:] / n, store) for n in sorted(group.array_keys())}
+        found, names = {path: Group(arrays, group.attrs.asdict())}, sorted(group.group_keys())
+    for name in names:
+        found |= _groups(store, f"{path.rstrip('/')}/{name}")
+    return found
+
+
+def _stored(path: Path, store: Path) -> Stored:
+    """An array, with `_FillValue` decoded from where xarray stores it.
+
+    In Zarr 2 that is the array's fill value. In Zarr 3 it is an attribute, in base64 for floats.
+    """
+    array = zarr.open_array(path.resolve(), mode="r")
+    attributes: dict[str, Any] = array.attrs.asdict()
+    marker = attributes.get("_FillValue")
+    if isinstance(marker, str) and array.dtype.kind == "f":
+        coded = np.frombuffer(base64.b64decode(marker))[0] if marker.endswith("=") else marker
+        attributes["_FillValue"] = float(coded)
+    has_fill = array.metadata.zarr_format == 2 and array.fill_value is not None
+    if marker is None and has_fill and {_DIMENSIONS, "scale_factor", "add_offset"} & {*attributes}:
+        attributes["_FillValue"] = array.fill_value
+    names = getattr(array.metadata, "dimension_names", None) or attributes.get(_DIMENSIONS)
+    dims = tuple(name or f"axis {axis}" for axis, name in enumerate(names or [None] * array.ndim))
+    return Stored(_Cells(array, store), dims, attributes, array.shards or array.chunks)
+
+
+def _prepared(
+    source: Path, target: Path, old: Stored, y: xr.Variable, is_changed: bool = True
+) -> list[Write]:
+    """Makes the array for `y`, with the metadata of `old`. An unchanged one is copied whole."""
+    array, attributes = old.cells.array, dict(y.attrs)
+    marker, options = attributes.pop("_FillValue", None), {}
+    if repr(marker) == repr(old.attrs.get("_FillValue")) and y.dtype == array.dtype:
+        attributes |= {key: array.attrs[key] for key in ["_FillValue"] if key in array.attrs}
+    elif array.metadata.zarr_format == 2 or y.dtype.kind == "f":  # In Zarr 3, NaN needs no marker.
+        options["fill_value"] = np.nan if y.dtype.kind == "f" else marker
+    elif marker is not None:
+        attributes["_FillValue"] = marker
+    with _signals.held():  # Zarr writes from a thread of its own.
+        if options or y.dtype != array.dtype:
+            kept = "chunks", "shards", "compressors", *["filters"] * (y.dtype == array.dtype)
+            options |= {key: getattr(array, key) for key in kept}
+            options["zarr_format"] = array.metadata.zarr_format
+            options["dimension_names"] = getattr(array.metadata, "dimension_names", None)
+            zarr.create_array(target, shape=y.shape, dtype=y.dtype, **options)
+        else:
+            _copy(source, target, {*os.listdir(source)} - {*_METADATA} if is_changed else set())
+        # With no fill value, a reader may find anything in a chunk that is not there.
+        with zarr.config.set({"array.write_empty_chunks": array.fill_value is None}):
+            new = zarr.open_array(target, mode="r+")
+        new.resize(y.shape)
+        _set_attributes(new, attributes)
+    _signals.check()
+    return [Write(y.data, new, old.chunk)] * is_changed
+
+
+def _copy(source: Path, target: Path, left_out: set[str]) -> None:
+    """Copies a folder, but not its permissions, since an archive may be read-only."""
+    target.mkdir()
+    for path in [path for path in source.iterdir() if path.name not in left_out]:
+        _copy(path, target / path.name, set()) if path.is_dir() else shutil.copyfile(
+            path, target / path.name
+        )
+
+
+def _set_attributes(node: Any, attributes: dict[Any, Any]) -> None:
+    plain = {
+        k: v.tolist() if isinstance(v, (np.ndarray, np.generic)) else v
+        for k, v in attributes.items()
+    }
+    with _signals.held():
+        node.attrs.put(plain)
+
+
+def check_place(target: Path) -> None:
+    """Refuses a target inside a group that has consolidated metadata.
+
+    Readers trust that metadata over the arrays' own, and it would be out of date.
+    """
+    for folder in target.resolve().parents:
+        try:
+            group = zarr.open_group(folder, mode="r")
+        except (ValueError, OSError):
+            return
+        if group.metadata.consolidated_metadata is not None:
+            raise ValueError(
+                f"{target} lies in a group whose consolidated metadata would go stale. "
+                f"Write it outside {folder}"
+            )
