@@ -143,6 +143,7 @@ def markers_in(
     """
     given = [np.ravel(attributes[key]) for key in keys if key in attributes]
     found = []
+    given = given if dtype.kind in "iuf" else []
     for marker in [marker for each in given if each.dtype.kind in "iuf" for marker in each]:
         with np.errstate(invalid="ignore", over="ignore"):
             stored = marker.astype(dtype)

@@ -36,6 +36,8 @@ FLAGS = [
     ("--width 1 --mode dirichlet=1,mean=2", (1, [Dirichlet(1), Statistic("mean", 2)])),
     ("--width 1 --mode pole=1,circular", (1, [Pole(1), "circular"])),
     ("--size 7 --side both", ([(1, 2), (0, 1)],)),
+    ("--size 7x7 --side center --mode min", ([(1, 2), (0, 1)], "minimum")),
+    ("--width 1 --value nodata", (1, np.nan)),
     ("--size 5,6 --multiple-of 4 --side before", ([(4, 0), (2, 0)],)),
     ("--multiple-of 4 --axes 1 --value nan", ({1: (0, 2)}, np.nan)),
     ("--size 5,3 --crop --side both", ([(0, 1), (-1, -2)],)),
@@ -116,8 +118,11 @@ def test_zarr_on_a_cluster_by_dimension_name(cli, client):
         ("pad in.npy out.npy --size 9 --side left", "'after', 'before' or 'both'"),
         ("pad in.npy out.npy --width 1.5", "whole numbers"),
         ("pad in.npy out.npy --size 640x480", "height first"),
-        ("pad in.npy out.npy --width lat=1", "Name the axes with --axes"),
+        ("pad in.npy out.npy --width lat=1", "axes have only numbers"),
         ("pad in.npy out.npy --size 5", "more than size 5"),
+        ("pad in.npy out.npy --width 10000000", "bytes, and the disk has"),
+        ("pad in.npy link.npy --width 1", "it is a link to"),
+        ("pad in.zarr out.zarr --width x=1 --axes y", "name the axes ['y'], and also ['x']"),
         ("pad in.npy out.npy --width 1,1,2,2", "4 entries, but there are 2 axes"),
         ("pad in.npy out.npy --width 1:2:3", "two sides"),
         ("pad in.npy out.npy --width -9", "Crop at most"),
@@ -158,6 +163,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(cli, tmp_path, command, mes
     (tmp_path / "short.npy").write_bytes((tmp_path / "in.npy").read_bytes()[:-8])
     (tmp_path / "empty.npy").touch()
     (tmp_path / "notes.txt").touch()
+    (tmp_path / "link.npy").symlink_to("gone/out.npy")
     zarr.open_group("group", zarr_format=2).create_array("t", data=X)
     zarr.consolidate_metadata("group")
     assert message in cli.fails(command)

@@ -19,6 +19,7 @@ from anypad import Dirichlet, Pole, pad, unpad
 
 NAN = np.nan
 FORMATS = ["2.zarr", "3.zarr", "NETCDF4.nc", "NETCDF4_CLASSIC.nc", "NETCDF3_64BIT.nc"]
+GLOBE = {"lat": Pole("lon"), "lon": "circular"}
 PACKED = {"dtype": "int16", "scale_factor": 0.01, "add_offset": 273.15, "_FillValue": -32767}
 
 pytestmark = pytest.mark.filterwarnings(
@@ -54,15 +55,21 @@ def temperatures(**encoding):
             {"lat": 2, "lon": (9, 1)},
             {"lat": Pole("lon", sign={"u": -1}), "lon": "circular"},
         ),
-        ("--width 1:2 --mode edge", (1, 2), "edge"),
-        ("--axes time,lat --width 1", {"time": 1, "lat": 1}, NAN),
-        ("--axes level --width 1 --mode dirichlet=3", {"level": 1}, Dirichlet(3)),
+        ("--width 1:2 --mode pole=lon,wrap", {"lat": (1, 2), "lon": (1, 2)}, GLOBE),
+        ("--width time=1,lon=2", {"time": 1, "lon": 2}, NAN),
+        ("--axes time --width 1 --mode dirichlet=3", {"time": 1}, Dirichlet(3)),
+        (
+            "--axes time,lon --width 1 --mode lon=wrap,zonal=edge,u.time=max",
+            {"time": 1, "lon": 1},
+            {"time": "constant", "lon": "wrap", "zonal": "edge", "u": {"time": "max"}},
+        ),
         ("--axes lat --size 3 --crop --side both", {"lat": (-1, -2)}, 0),
     ],
 )
 def test_a_group_is_padded_as_its_dataset(cli, name, flags, widths, modes):
     paths = save(climate(), name)
-    assert "warning" not in cli.ok("pad", paths, flags).err
+    lost = cli.ok("pad", paths, flags).err.partition("not kept: ")[2].strip()
+    assert lost == "the type of basin" * (modes is NAN)
     expected = pad(xr.load_dataset(name), widths, modes)
     found = result(name)
     xr.testing.assert_identical(found.drop_vars("zone"), expected.drop_vars("zone"))
@@ -111,7 +118,8 @@ def test_a_bare_array_with_no_marker(cli, zarr_format):
     padded = zarr.open_array("b.zarr")
     assert padded[0] == padded.attrs.get("_FillValue", padded.fill_value) == -32768
     zarr.open_array("a.zarr")[0] = -32768
-    assert "has no _FillValue" in cli.fails("pad a.zarr c.zarr --width 1")
+    assert "not kept: the packing" in cli.ok("pad a.zarr c.zarr --width 1").err
+    assert_same(zarr.open_array("c.zarr")[:], np.array([NAN, -16384, 2, NAN]))
 
 
 @pytest.mark.parametrize("name", ["2.zarr", "3.zarr"])
@@ -125,19 +133,27 @@ def test_a_bare_array_of_floats_with_a_marker(cli, name):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--width 1 --value 700", "700, which 't' cannot store: its int16 holds -54.53 to 600.82"),
-        ("--width 1 --value -54.52", "its marker of a missing value"),
-        ("--width 1 --mode antisymmetric", "which 't' cannot store"),
+        ("--width 1 --mode dirichelt=1", "--mode names 'dirichelt', but the dimensions"),
         ("--width 1 --value T=1", "names 'T', but the variables are ['t']"),
         ("--width 1 --value red", "variable 't'"),
-        ("--width 1,2", "name them with --axes. They are y, x"),
-        ("--width 1 --axes 0", "no order"),
+        ("--width 1 --axes 0", "name them with --axes. They are y, x"),
         ("--width 1 --axes z", "'z', but the dimensions are"),
         ("--size 1", "or --crop"),
     ],
 )
 def test_refusals(cli, name, flags, message):
     assert message in cli.fails(f"pad {save(temperatures(**PACKED), name)} {flags}")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    ("flags", "border"),
+    [("--value 700", 700), ("--value -54.52", -54.52), ("--mode antisymmetric", -290)],
+)
+def test_a_packing_that_cannot_hold_the_border_is_dropped(cli, name, flags, border):
+    said = cli.ok("pad", save(temperatures(**PACKED), name), "--width 0,1:0", flags).err
+    assert "not kept: the packing of t" in said
+    np.testing.assert_allclose(result(name).t[0], [border, 290, 290, NAN])
 
 
 def test_other_readers_find_a_netcdf_file_stored_as_it_was(cli):
@@ -149,10 +165,8 @@ def test_other_readers_find_a_netcdf_file_stored_as_it_was(cli):
         assert (t.chunks, t.compression_opts, t.maxshape[0]) == ((1, 2, 4, 4), 3, None)
         assert_same(t[1:-1], ds.t.values[:, :, 1:-1])
         for name in old:
-            assert (set(new[name].attrs), new[name].dtype) == (
-                set(old[name].attrs),
-                old[name].dtype,
-            )
+            keys = [{*file[name].attrs} - {"_Netcdf4Dimid"} for file in (old, new)]
+            assert (keys[0], old[name].dtype) == (keys[1], new[name].dtype)
         assert np.diff(new["time"]).tolist() == [732, 744, 732, 732]
         assert new["time"].attrs["units"] == old["time"].attrs["units"]
     cli.ok("pad", save(ds, "NETCDF3_CLASSIC.nc"), "--axes lon --width 1 --mode wrap --force")
@@ -241,10 +255,9 @@ def test_what_padding_moves_and_what_it_outdates(cli):
     ds = temperatures().assign(crs=((), 0, {"GeoTransform": "500 10 0 4000 0 -10"}))
     ds.t.attrs = {"grid_mapping": "crs", "actual_range": [289, 293]}
     ds.attrs["geospatial_lat_min"] = 3
-    ds.coords["x"] = "x", [0, 180, 360], {"units": "degrees_east"}
-    lines = cli.ok("pad", save(ds, "NETCDF4.nc"), "--axes y,x --width 1,2 --mode wrap").err
+    lines = cli.ok("pad", save(ds, "NETCDF4.nc"), "--axes y,x --width 1,2 --value 0").err
     (warning,) = [line for line in lines.splitlines() if "%" not in line]
-    assert "not kept: the actual_range of t, geospatial_lat_min; the last of 'x'" in warning
+    assert "not kept: the actual_range of t, geospatial_lat_min" in warning
     assert result("a.nc").crs.GeoTransform == "480.0 10.0 0.0 4010.0 0.0 -10.0"
 
 
@@ -253,9 +266,9 @@ def test_what_padding_moves_and_what_it_outdates(cli):
 def test_on_a_cluster(cli, client, name):
     ds = climate()
     ds.t.encoding = dict(PACKED)
-    flags = f"--axes lat --width 2 --mode mean --scheduler {client.scheduler.address}"
+    flags = f"--axes lon --width 2 --mode mean --scheduler {client.scheduler.address}"
     assert "100%" in cli.ok("pad", save(ds, name), flags).err
-    xr.testing.assert_allclose(result(name).t, pad(ds.t, {"lat": 2}, "mean"), atol=0.01)
+    np.testing.assert_allclose(result(name).t, pad(ds.t, {"lon": 2}, "mean"), atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "i2"])
@@ -283,13 +296,15 @@ def test_new_cells_are_not_masked_by_a_valid_range_unnoticed(cli):
     with netCDF4.Dataset("out.nc") as file:
         assert file["lon"][:].tolist() == [-90, 0, 90, 180, 270, 360]
     assert "warning" not in cli.ok("pad in.nc a.nc --width 0:1 --value 50").err
-    assert "outside the valid range of 'v'" in cli.ok("pad in.nc b.nc --width 0:1 --value 200").err
-    assert "valid range" in cli.fails("pad in.nc c.nc --width 0:1 --mode extrapolate")
+    for flags, last in ("--value 200", 200), ("--mode extrapolate", 120):
+        assert "the packing of v" in cli.ok("pad in.nc b.nc --force --width 0:1", flags).err
+        with netCDF4.Dataset("b.nc") as file:
+            assert file["v"][:].tolist() == [10, 40, 60, 90, last]
 
 
 def test_times_that_xarray_could_not_open_are_refused(cli):
     time = "time", [0.0, 1, 5], {"units": "days since 1960-01-01", "calendar": "noleap"}
     xr.Dataset({"v": (("time", "x"), np.ones((3, 2)))}, {"time": time}).to_netcdf("in.nc")
-    assert "'time' has no regular step" in cli.fails("pad in.nc out.nc --width 1")
+    assert "'time' has no regular step" in cli.fails("pad in.nc out.nc --width time=1")
     cli.ok("pad in.nc out.nc --axes time,x --width -1:0,1")
     assert xr.load_dataset("out.nc").v.shape == (2, 4)

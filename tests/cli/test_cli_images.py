@@ -84,7 +84,7 @@ def test_a_tiff_keeps_any_samples(cli, dtype, shape, options):
     def described(name):
         with tifffile.TiffFile(name) as file:
             page = file.pages[0]
-            scale = page.resolution, page.resolutionunit, file.imagej_metadata
+            scale = page.resolution, page.resolutionunit, (file.imagej_metadata or {}).get("unit")
             return page.photometric, page.extrasamples, page.bitspersample, scale
 
     tifffile.imwrite("in.tif", distinct(shape, dtype=dtype), **options)

@@ -8,9 +8,11 @@ import nibabel
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 import tifffile
 from jobs import distinct
 from libraries import assert_same
+from PIL import Image
 from rasterio.control import GroundControlPoint
 from rasterio.enums import ColorInterp
 
@@ -131,21 +133,120 @@ def test_a_cloud_optimised_file_stays_one(cli):
         assert_same(new.read(1), pad(HEIGHTS[0].astype("f4"), 1, np.nan))
 
 
-def test_a_world_file(cli):
-    tifffile.imwrite("in.tif", HEIGHTS[0].astype("uint8"))
-    Path("in.tfw").write_text("10\n0\n0\n-10\n505\n995\n")
-    assert "not kept: the georeference in in.tfw" in cli.ok("pad in.tif out.png --width 1").err
-    assert "in.tfw does not fit" in cli.ok("pad in.tif in.tif --width 1 --force").err
-    with tifffile.TiffFile("in.tif") as file:
+@pytest.mark.parametrize(
+    ("image", "world"),
+    [("u.tif", "u.tfw"), ("U.TIF", "U.TFW"), ("V.JPG", "V.JGW"), ("w.png", "w.wld")],
+)
+def test_a_world_file(cli, image, world):
+    Image.fromarray(HEIGHTS[0].astype("uint8")).save(image)
+    Path(world).write_text("10\n0\n0\n-10\n505\n995\n")
+    assert cli.ok(f"pad {image} out.tif --width 1").err == ""
+    with tifffile.TiffFile("out.tif") as file:
         assert file.pages[0].tags["ModelTiepointTag"].value[3:5] == (490, 1010)
+    assert "only a TIFF can hold" in cli.fails(f"pad {image} out.jpg --width 1")
+    assert f"{world} would not fit" in cli.fails(f"pad {image} {image} --width 1 --force")
+
+
+def test_a_mapinfo_table_and_a_camera_model_beside_a_tiff(cli):
+    for name in "a.tif", "b.tif":
+        tifffile.imwrite(name, HEIGHTS[0])
+    points = [f'({500 + 10 * c},{900 - 10 * r}) ({c},{r}) Label "P",' for r, c in np.ndindex(2, 2)]
+    head = ["!table", "Definition Table", 'File "a.tif"', 'Type "RASTER"']
+    Path("a.tab").write_text("\n".join([*head, *points, 'CoordSys NonEarth Units "m"', ""]))
+    names = [
+        f"{a}{b}" for a in ("line", "samp", "lat", "long", "height") for b in ("Offset", "Scale")
+    ]
+    lines = [f"{name} = 2;" for name in names]
+    lines += [
+        f"{a}{b}Coef = ({','.join('1' * 20)});" for a in ("line", "samp") for b in ("Num", "Den")
+    ]
+    Path("b.RPB").write_text(
+        "\n".join(["BEGIN_GROUP = IMAGE", *lines, "END_GROUP = IMAGE", "END;"])
+    )
+    cli.ok("pad a.tif c.tif --width 1,3")
+    cli.ok("pad b.tif d.tif --width 1,3")
+    with rasterio.open("c.tif") as c, rasterio.open("d.tif") as d:
+        assert (c.transform[2:6:3], d.rpcs.line_off, d.rpcs.samp_off) == ((470, 910), 3, 5)
+
+
+def test_a_file_that_readers_would_take_for_the_outputs_is_refused(cli):
+    tifffile.imwrite("in.tif", HEIGHTS[0])
+    Path("out.tfw").write_text("10\n0\n0\n-10\n505\n995\n")
+    assert "out.tfw would not fit" in cli.fails("pad in.tif out.tif --width 1")
+
+
+def test_a_stack_beside_gdals_statistics_keeps_its_planes(cli):
+    stack = distinct((5, 6, 8), dtype="uint16")
+    tifffile.imwrite("in.tif", stack, imagej=True, metadata={"axes": "ZYX"})
+    with rasterio.open("in.tif") as file:
+        file.stats()
+    assert "not kept: in.tif.aux.xml" in cli.ok("pad in.tif out.tif --width 1").err
+    assert_same(tifffile.imread("out.tif"), pad(stack, 1, axes=(1, 2)))
+
+
+def test_a_map_of_several_pages_is_refused(cli):
+    tags = [(33550, "d", 3, (10, 10, 0), False), (33922, "d", 6, (0, 0, 0, 5, 9, 0), False)]
+    tifffile.imwrite("in.tif", distinct((3, 4, 6)), photometric="minisblack", extratags=tags)
+    assert "a map of 3 pages" in cli.fails("pad in.tif out.tif --width 1")
+
+
+def test_averaged_overviews_stay_averaged(cli):
+    geotiff((np.indices((1, 256, 256)).sum(0) % 2 * 200).astype("uint8"))
+    rasterio.shutil.copy("in.tif", "cog.tif", "COG", blocksize=128, resampling="average")
+    cli.ok("pad cog.tif out.tif --width 2")
+    with rasterio.open("out.tif", overview_level=0) as new:
+        assert (new.read(1)[1:-1, 1:-1] == 100).all()
+
+
+@pytest.mark.parametrize("kernel", ["average", "nearest", "cubic", "mode"])
+@pytest.mark.parametrize("shape", [(1, 64, 64), (1, 67, 91)])
+def test_overviews_are_made_as_they_were(cli, kernel, shape):
+    def save(cells):
+        geotiff(cells, lambda file: file.build_overviews([2], rasterio.enums.Resampling[kernel]))
+
+    cells = distinct(shape, dtype="uint8") // 30 * 50
+    save(cells)
+    cli.ok("pad in.tif out.tif --width 2")
+    save(pad(cells, 2, axes=(1, 2)))
+    with rasterio.open("out.tif", overview_level=0) as new:
+        assert_same(new.read(), rasterio.open("in.tif", overview_level=0).read())
+
+
+def test_a_tag_named_as_an_argument_of_rasterio_stays(cli):
+    metadata = '<GDALMetadata><Item name="ns">a</Item><Item name="bidx" sample="0">b</Item>'
+    tifffile.imwrite(
+        "in.tif", HEIGHTS[0], extratags=[(42112, "s", 0, f"{metadata}</GDALMetadata>")]
+    )
+    assert cli.ok("pad in.tif out.tif --width 1").err == ""
+    with rasterio.open("out.tif") as new:
+        assert (new.tags()["ns"], new.tags(1)) == ("a", {"bidx": "b"})
+
+
+@pytest.mark.parametrize("value", ["nodata", "transparent"])
+@pytest.mark.parametrize("nodata", [None, -9999])
+def test_a_border_of_nodata(cli, value, nodata):
+    geotiff(nodata=nodata)
+    cli.ok(f"pad in.tif out.tif --width 1 --value {value}")
+    with rasterio.open("out.tif") as new:
+        assert_same(new.read_masks(1) > 0, pad(np.ones((4, 6), bool), 1))
+
+
+def test_a_scale_that_cannot_hold_the_border_is_dropped(cli):
+    geotiff(then=lambda file: setattr(file, "scales", [0.5]), nodata=HEIGHTS[0, 0, 0])
+    assert "not kept: the packing" in cli.ok("pad in.tif out.tif --width 1 --value 1e6").err
+    with rasterio.open("in.tif") as old, rasterio.open("out.tif") as new:
+        expected = (old.read(1, masked=True) / 2).filled(np.nan)
+        assert_same(new.read(1) * new.scales[0], pad(expected, 1, 1e6))
 
 
 def test_another_format_names_what_it_loses(cli):
-    geotiff(HEIGHTS.astype("uint8"), nodata=0)
-    assert (
-        "not kept: the georeference, TIFF's GDAL_NODATA"
-        in cli.ok("pad in.tif out.png --width 1").err
-    )
+    geotiff(HEIGHTS.astype("uint8"), nodata=0, crs=None, transform=None)
+    assert "not kept: TIFF's GDAL_NODATA" in cli.ok("pad in.tif out.png --width 1").err
+
+
+def test_the_input_is_not_replaced_by_less(cli):
+    geotiff(then=lambda file: file.update_tags(1, STATISTICS_MEAN="4"))
+    assert "would lose the statistics" in cli.fails("pad in.tif in.tif --width 1 --force")
 
 
 VOLUME = distinct((3, 4, 5, 2), dtype="int16")
@@ -164,7 +265,8 @@ def test_anatomy_stays_where_it_was(cli, kind, codes, source, target):
     assert cli.ok("pad", source, target, "--width 1:0,2:3,-1:1").err == ""
     old, new = nibabel.load(source), nibabel.load(target)
     assert_same(np.asarray(new.dataobj), pad(VOLUME, [(1, 0), (2, 3), (-1, 1), (0, 0)]))
-    for get in [lambda x: x.affine] + [lambda x: x.header.get_qform()] * bool(codes[0]):
+    assert (new.header["qform_code"], new.header["sform_code"]) == codes
+    for get in [lambda x: x.affine] * any(codes) + [lambda x: x.header.get_qform()] * codes[0]:
         np.testing.assert_allclose(get(new) @ [2, 3, 0, 1], get(old) @ [1, 1, 1, 1], atol=1e-4)
     assert (type(new), new.header.extensions, new.header.get_zooms()) == (
         kind,
@@ -195,8 +297,18 @@ def test_a_scale_that_cannot_hold_zero(cli):
     image = nibabel.Nifti1Image(VOLUME.astype("uint8"), OBLIQUE)
     image.header.set_slope_inter(1, 100)
     image.to_filename("a.nii")
-    assert "the border is 100, since" in cli.ok("pad a.nii b.nii --width 1").err
-    assert "holds 100 to 355" in cli.fails("pad a.nii c.nii --width 1 --value 0")
+    assert "not kept: the scale" in cli.ok("pad a.nii b.nii --width 1").err
+    assert_same(nibabel.load("b.nii").get_fdata(), pad(VOLUME + 100.0, 1, axes=(0, 1, 2)))
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_the_header_stays_as_it_is_stored(cli, order):
+    image = nibabel.Nifti1Image(VOLUME[..., 0], None, nibabel.Nifti1Header(endianness=order))
+    image.header["pixdim"][4], image.header["descrip"] = 2.5, b"scan"
+    image.to_filename("a.nii")
+    cli.ok("pad a.nii b.nii --width 1:2")
+    old, new = (Path(name).read_bytes()[:352] for name in ("a.nii", "b.nii"))
+    assert old[:40] + old[56:] == new[:40] + new[56:]  # All but the shape.
 
 
 @pytest.mark.parametrize("name", ["in.tif", "in.nii", "in.nii.gz"])
@@ -211,7 +323,7 @@ def test_a_file_that_is_cut_short(cli, name):
 @pytest.mark.parametrize(
     ("name", "module", "ours", "extra"),
     [
-        ("in.tif", "rasterio", "pictures.geotiff_files", "geotiff"),
+        ("in.tif", "rasterio", "pictures.images", "geotiff"),
         ("in.nii", "nibabel", "nifti_files", "nifti"),
         ("in.nc", "netCDF4", "chunked.netcdf_files", "netcdf"),
     ],
@@ -220,7 +332,8 @@ def test_a_missing_reader_gets_a_hint(cli, monkeypatch, name, module, ours, extr
     geotiff()
     Path(name).touch()
     monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.delitem(sys.modules, f"anypad._cli.{ours}", raising=False)
+    for own in [own for own in sys.modules if own.startswith(f"anypad._cli.{ours}")]:
+        monkeypatch.delitem(sys.modules, own)
     assert f'pip install "anypad[{extra}]"' in cli.fails(f"pad {name} o{name} --width 1")
 
 
@@ -233,4 +346,4 @@ def test_the_names_of_classes_are_not_lost_silently(cli):
         "</GDALRasterAttributeTable></PAMRasterBand></PAMDataset>"
     )
     warning = cli.ok("pad in.tif out.tif --width 1").err
-    assert "not kept: the attribute table, category names" in warning
+    assert "not kept: category names, the attribute table" in warning

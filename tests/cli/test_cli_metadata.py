@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jobs import distinct
 from libraries import assert_same
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 
 from anypad import pad
 
@@ -147,3 +147,53 @@ def test_other_sizes_that_cannot_be(cli):
     data = Path("in.jpg").read_bytes()
     Path("in.jpg").write_bytes(data.replace(b"\x08\0\x08\0\x08\x03", b"\x08\x40\0\x40\0\x03"))
     assert "too few bytes" in cli.fails("pad in.jpg out.png --width 1")
+
+
+def png_with(**texts):
+    info = PngImagePlugin.PngInfo()
+    for key, text in texts.items():
+        info.add(b"tEXt", f"{key}\0{text}".encode())
+    pixels = np.arange(6, dtype="uint8").reshape(2, 3)
+    Image.fromarray(pixels).save("in.png", pnginfo=info)
+    return pixels
+
+
+@pytest.mark.parametrize("key", ["dpi", "xmp", "icc_profile", "comment", "exif", "transparency"])
+def test_a_text_stays_text_whatever_its_key(cli, key):
+    png_with(**{key: "a word"})
+    assert cli.ok("pad in.png out.png --width 1").err == ""
+    written = Path("out.png").read_bytes()
+    assert f"tEXt{key}\0a word".encode() in written
+    assert not any(name in written for name in (b"pHYs", b"iCCP", b"iTXt", b"eXIf", b"tRNS"))
+
+
+def test_exif_and_xmp_in_the_texts_of_a_png(cli):
+    exif = Image.Exif()
+    exif[274], exif[315] = 6, "someone"
+    profile = f"\nexif\n{len(exif.tobytes())}\n{exif.tobytes().hex()}\n"
+    pixels = png_with(**{"Raw profile type exif": profile, "XML:com.adobe.xmp": "<x>é</x>"})
+    assert cli.ok("pad in.png out.png --width 1:0").err == ""
+    with Image.open("out.png") as image:
+        assert_same(np.asarray(ImageOps.exif_transpose(image)), pad(np.rot90(pixels, -1), (1, 0)))
+        assert (image.getexif()[315], image.info["xmp"]) == ("someone", "<x>é</x>".encode())
+
+
+def test_a_jpeg_with_no_resolution_gets_none(cli):
+    exif = Image.Exif()
+    exif[315] = "someone"
+    Image.new("L", (8, 8)).save("in.jpg", exif=exif)
+    cli.ok("pad in.jpg out.jpg --width 1")
+    with Image.open("out.jpg") as image:
+        assert image.info["jfif_unit"] == 0
+
+
+@pytest.mark.parametrize("target", ["out.png", "out.tif"])
+@pytest.mark.parametrize(
+    ("value", "border"), [("transparent", (0, 0, 0, 0)), ("'(255,0,0)'", (255, 0, 0))]
+)
+def test_sizes_and_colours_as_people_type_them(cli, target, value, border):
+    Image.new("RGB", (3, 2), "blue").save("in.png")
+    cli.ok(f"pad in.png {target} --size 9x4 --side center --value {value}")
+    with Image.open(target) as image:
+        assert (image.size, image.getpixel((0, 0))) == ((9, 4), border)
+        assert image.getpixel((3, 1)) == (0, 0, 255, 255)[: len(border)]

@@ -274,4 +274,27 @@ def test_flags_mean_imagejs_calibrated_values(cli):
     assert_same(tifffile.imread("a.tif"), pad(scan, 1, 31768, axes=(1, 2)))
     assert_same(tifffile.imread("b.tif"), pad(scan, 1, 32768, axes=(1, 2)))
     tifffile.imwrite("in.tif", scan, imagej=True, metadata=metadata | {"cf": 4})
-    assert "not linear" in cli.ok("pad in.tif c.tif --width 1").err
+    assert "not linear" in cli.fails("pad in.tif c.tif --width 1 --value 5")
+    cli.ok("pad in.tif c.tif --width 1 --mode 5")
+
+
+def test_an_imagej_origin_that_was_not_given_was_zero(cli):
+    tifffile.imwrite("in.tif", STACK[0, 0, 0], imagej=True, metadata={"xorigin": 2})
+    cli.ok("pad in.tif out.tif --width 1,3")
+    with tifffile.TiffFile("out.tif") as file:
+        assert [file.imagej_metadata[key] for key in ("yorigin", "xorigin")] == [1, 5]
+
+
+def test_ome_positions_with_no_unit_and_annotations_with_no_namespace(cli):
+    notes = {"axes": "YX", "PhysicalSizeX": 0.5, "Plane": {"PositionX": [3.0]}}
+    tifffile.imwrite("in.ome.tif", STACK[0, 0, 0], metadata=notes)
+    value = '<Value><own xmlns=""><a/><b xmlns="urn:b"/></own></Value>'
+    more = f'<StructuredAnnotations><XMLAnnotation ID="A:0">{value}</XMLAnnotation>'
+    xml = tifffile.tiffcomment("in.ome.tif").replace(
+        "</OME>", f"{more}</StructuredAnnotations></OME>"
+    )
+    tifffile.tiffcomment("in.ome.tif", xml.encode())
+    assert "not kept: the positions" in cli.ok("pad in.ome.tif out.ome.tif --width 1").err
+    old, new = map(ElementTree.fromstring, (xml, tifffile.tiffcomment("out.ome.tif")))
+    assert sorted(each.tag for each in new.iter()) == sorted(each.tag for each in old.iter())
+    assert new.find(".//{*}Plane").get("PositionX") is None

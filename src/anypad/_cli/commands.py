@@ -54,7 +54,9 @@ def pad(
     ] = None,
     mode: Annotated[
         list[str] | None,
-        _flag("M|M:M,...", "The boundary: a name that `anypad modes` lists, or a number."),
+        _flag(
+            "M|M:M,...", "A name from `anypad modes` or a number. mask=edge is for one variable."
+        ),
     ] = None,
     value: Annotated[
         str | None, _flag("FILL", "The fill: a number, a colour, or one per variable: t=280,u=0.")
@@ -83,14 +85,16 @@ def pad(
     """Pad a file, or each file in a folder.
 
     It reads .npy, Zarr, NetCDF, NIfTI, PNG, JPEG, WebP, BMP and TIFF, including GeoTIFF and the
-    stacks of ImageJ and OME. The default mode is constant.
+    stacks of ImageJ and OME. The default border is missing where a file can say so, and else 0.
 
     Separate axes with commas, first axis first, and before from after with a colon:
     --width 1:2,0:3 --mode replicate:0,circular. One entry serves every axis.
 
     Example: anypad pad in.png out.png --width 16 --mode reflect
     """
-    request = Request.parse(width, mode, value, axes, size, multiple_of, side, crop)
+    request = Request.parse(
+        width, size, multiple_of, mode=mode, value=value, axes=axes, side=side, crop=crop
+    )
     if not source.is_dir() or files.is_zarr(source):
         files.pad_file(source, target, request, scheduler, force)
     elif not folders.pad_folder(source, target, request, scheduler, force):

@@ -1,12 +1,13 @@
 """The kinds of file, and which code pads each. A kind's libraries are imported only if needed."""
 
+import contextlib
 import functools
+import importlib
 import json
 from pathlib import Path
 
 from anypad._cli import staging
 from anypad._cli.messages import one_warning, reading
-from anypad._cli.npy_files import pad_npy
 from anypad._cli.request import Request
 
 NPY, IMAGE, NETCDF, NIFTI = "a .npy file", "an image", "a NetCDF file", "a NIfTI volume"
@@ -17,6 +18,11 @@ SUFFIXES = {
     NETCDF: (".nc", ".nc4", ".cdf"),
     NIFTI: (".nii", ".nii.gz"),
 }
+# Each has `pad`, and may have `check_place`, which refuses a target for what lies around it.
+_MODULES = {NPY: "npy_files", NIFTI: "nifti_files", IMAGE: "pictures.images"}
+_MODULES |= {NETCDF: "chunked.netcdf_files"} | dict.fromkeys(
+    [ZARR_ARRAY, ZARR_GROUP], "chunked.zarr_stores"
+)
 _LAZY = ZARR_ARRAY, ZARR_GROUP, NETCDF
 
 
@@ -57,40 +63,21 @@ def pad_file(
     check_free = functools.partial(_check_free, source, target, kind, force)
     is_new = not target.exists()
     with one_warning(source) as lost:
-        if kind == IMAGE:
-            from anypad._cli.pictures.images import check_sidecars, pad_image
-        with staging.staged(target, check_free) as path:
+        module = importlib.import_module(f"anypad._cli.{_MODULES[kind]}")
+        pad, check_place = module.pad, getattr(module, "check_place", lambda _: None)
+        check_place(target)
+        with staging.staged(target, check_free) as path, contextlib.ExitStack() as stack:
             if kind in _LAZY:
-                _pad_lazily(kind, source, target, path, request, scheduler)
-            elif kind == IMAGE:
-                check_sidecars(target)
-                pad_image(source, path, request)
-            elif kind == NIFTI:
-                from anypad._cli.nifti_files import pad_nifti
+                from anypad._cli.chunked.scheduling import runner
 
-                pad_nifti(source, path, request)
-            else:
-                pad_npy(source, path, request)
+                pad = functools.partial(
+                    pad, run=stack.enter_context(runner(scheduler, source, path))
+                )
+            pad(source, path, request)
             if lost() and not is_new and target.samefile(source):
                 raise ValueError(f"replacing {source} would lose {lost()}. Write elsewhere")
         if kind == IMAGE and is_new:  # Only now can GDAL say which files it reads with it.
-            check_sidecars(target, remove=True)
-
-
-def _pad_lazily(
-    kind: str, source: Path, target: Path, path: Path, request: Request, scheduler: str | None
-) -> None:
-    from anypad._cli.chunked.scheduling import runner
-
-    if kind == NETCDF:
-        from anypad._cli.chunked.netcdf_files import pad_netcdf as pad
-    else:
-        from anypad._cli.chunked.zarr_stores import check_place
-        from anypad._cli.chunked.zarr_stores import pad_zarr as pad
-
-        check_place(target)
-    with runner(scheduler, source, path) as run:
-        pad(source, path, request, run)
+            module.check_place(target, remove=True)
 
 
 def _check_free(source: Path, target: Path, kind: str, force: bool) -> None:

@@ -72,7 +72,7 @@ def _name(word: str) -> str:
 
 
 def name_and_mode(text: str) -> tuple[str, str]:
-    """Splits `mask=edge` into the name of an axis or a variable, and its mode. Else there is none."""
+    """Splits `mask=edge` into the name of an axis or a variable, if there is one, and its mode."""
     word, opener, rest = re.split(r"\s*([=(:]|$)\s*", text, maxsplit=1)
     return (word, rest) if opener == "=" and _name(word) not in WITH_OPTIONS else ("", text)
 

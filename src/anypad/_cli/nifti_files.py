@@ -9,8 +9,9 @@ import numpy as np
 from nibabel.openers import ImageOpener
 from nibabel.volumeutils import array_to_file
 
+from anypad._backends.packed import Job, pad_packed, widths_of
 from anypad._checks import not_kept
-from anypad._cli import jobs, limits, readback
+from anypad._cli import limits, readback
 from anypad._cli.messages import reading
 from anypad._cli.readback import Cells
 from anypad._cli.request import Request
@@ -19,7 +20,7 @@ from anypad._packing import Packing
 _AXES = "x", "y", "z", "t", "u", "v", "w"
 
 
-def pad_nifti(source: Path, target: Path, request: Request) -> None:
+def pad(source: Path, target: Path, request: Request) -> None:
     with reading(source):
         image: Any = nibabel.loadsave.load(source)
         if not hasattr(image, "get_sform"):  # CIFTI has the same suffix.
@@ -29,13 +30,13 @@ def pad_nifti(source: Path, target: Path, request: Request) -> None:
         limits.check_declared(stored.shape, size, source.stat().st_size * ratio)
         x = np.asarray(stored.get_unscaled())
         # Loading mends some fields of the header, and clears others. This one is as it is stored.
-        with ImageOpener(source) as file:
+        with ImageOpener(str(source)) as file:
             header = image.header_class.from_fileobj(file, check=False)
     usual = [[axis] for axis in range(min(3, x.ndim))]
     job = request.job(x.shape, request.fill(x.dtype), _AXES[: x.ndim], usual)
     limits.check_result(x, job, source)
     packing = Packing(x.dtype, float(stored.slope), float(stored.inter))
-    y, kept = jobs.run_packed(x, packing, job)
+    y, kept = pad_packed(x, packing, job)
     if kept is not packing:
         not_kept("the scale, which cannot hold the border")
         header.set_data_dtype(y.dtype)
@@ -43,16 +44,16 @@ def pad_nifti(source: Path, target: Path, request: Request) -> None:
     spacings = header["pixdim"].copy()
     header.set_data_shape(y.shape)
     header["pixdim"] = spacings
-    _move(header, image.header, [jobs.widths_of(job, axis)[0] for axis in range(4)])
+    _move(header, image.header, [widths_of(job, axis)[0] for axis in range(4)])
     _move_slices(header, job)
-    with ImageOpener(target, "wb") as file:
+    with ImageOpener(str(target), "wb") as file:
         header.write_to(file)
-        array_to_file(y, file, header.get_data_dtype(), header.get_data_offset())
+        array_to_file(y, file.fobj, header.get_data_dtype(), header.get_data_offset())
     with readback.reading_back():
         new: Any = nibabel.loadsave.load(target, keep_file_open=True)
         old = Cells(x.shape, lambda at: packing.unpack(x[at]) if packing.is_scaled else x[at])
         agree = readback.is_close if packing.is_scaled else readback.is_same
-        readback.check("the volume", old, Cells.of(new.dataobj), job, agree)
+        readback.check("the volume", old, new.dataobj, job, agree)
 
 
 def _move(header: Any, old: Any, before: list[int]) -> None:
@@ -70,7 +71,7 @@ def _move(header: Any, old: Any, before: list[int]) -> None:
         header["toffset"] -= before[3] * header["pixdim"][4]
 
 
-def _move_slices(header: Any, job: jobs.Job) -> None:
+def _move_slices(header: Any, job: Job) -> None:
     """Shifts the range of slices that the slice timing applies to, so that it excludes the border.
 
     If part of that range is cropped, the timing is dropped.

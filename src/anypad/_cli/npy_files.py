@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from anypad._backends.numpy.backend import NUMPY
-from anypad._cli import jobs, readback, staging
-from anypad._cli.readback import Cells
+from anypad._backends.packed import pad_plain
+from anypad._cli import readback, staging
 from anypad._cli.request import Request
 from anypad._spec.planning import make_plan
 
 
-def pad_npy(source: Path, target: Path, request: Request) -> None:
+def pad(source: Path, target: Path, request: Request) -> None:
     try:
         x = np.asarray(np.lib.format.open_memmap(source, "r"))  # It never unpickles.
     except ValueError as error:
@@ -23,8 +23,8 @@ def pad_npy(source: Path, target: Path, request: Request) -> None:
     staging.check_room(target, math.prod(shape) * x.itemsize)
     out = np.lib.format.open_memmap(target, "w+", x.dtype, shape, np.isfortran(x))
     staging.take_room(target, target.stat().st_size)  # A write to a mapping would be killed.
-    jobs.run(x, job, out)
+    pad_plain(x, job, out)
     out.flush()
     with readback.reading_back():
         y = np.load(target, mmap_mode="r")
-        readback.check("the array", Cells.of(x), Cells.of(y), job)
+        readback.check("the array", x, y, job)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
+Show = Callable[[int, int], None]
 _is_shown = False
 
 
 @contextlib.contextmanager
-def bar() -> Iterator[Callable[[int, int], None]]:
+def bar() -> Iterator[Show]:
     """Yields a function `show(done, total)`. Where bars are nested, only the outermost is drawn."""
     global _is_shown
     console, is_inner = Console(stderr=True), _is_shown

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anypad._cli import jobs
+from anypad._backends.packed import Job, padded_shape, widths_of
 from anypad._cli.messages import cause
 from anypad._types import Shape
 
@@ -14,14 +14,10 @@ _SIDE = 64  # Of a sample, on each of the last two axes.
 
 
 class Cells(NamedTuple):
-    """An array in a file. `read` takes a slice for each axis."""
+    """An array in a file, of which `read` gives the part at some slices."""
 
     shape: Shape
     read: Callable[[tuple[slice, ...]], Any]
-
-    @classmethod
-    def of(cls, array: Any) -> "Cells":
-        return cls(array.shape, array.__getitem__)
 
 
 def is_same(old: np.ndarray, new: np.ndarray) -> bool:
@@ -45,10 +41,11 @@ def reading_back() -> Iterator[None]:
 
 
 def check(
-    what: str, old: Cells, new: Cells, job: jobs.Job, agree: Callable[[Any, Any], bool] = is_same
+    what: str, old: Any, new: Any, job: Job, agree: Callable[[Any, Any], bool] = is_same
 ) -> None:
     """Raises unless `new` has the planned shape, and agrees with `old` at its ends and middle."""
-    if tuple(new.shape) != (planned := jobs.padded_shape(old.shape, job)):
+    old, new = (x if isinstance(x, Cells) else Cells(x.shape, x.__getitem__) for x in (old, new))
+    if tuple(new.shape) != (planned := padded_shape(old.shape, job)):
         raise ValueError(f"{what} has the shape {new.shape}, and should have {planned}")
     inner = [job[axis].inner if axis in job else (0, n) for axis, n in enumerate(old.shape)]
     if any(start >= stop for start, stop in inner):
@@ -58,7 +55,7 @@ def check(
         tuple(a + (b - a - side) * half // 2 for (a, b), side in zip(inner, sides, strict=True))
         for half in range(3)
     }:
-        moved = [start + jobs.widths_of(job, axis)[0] for axis, start in enumerate(corner)]
+        moved = [start + widths_of(job, axis)[0] for axis, start in enumerate(corner)]
         here, there = (tuple(map(slice, at, np.add(at, sides).tolist())) for at in (corner, moved))
         if not agree(np.asarray(old.read(here)), np.asarray(new.read(there))):
             raise ValueError(f"{what} has other values than the input, near {corner}")

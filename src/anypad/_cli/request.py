@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from anypad._api.pad_to import widths_up_to
-from anypad._cli.jobs import Job
+from anypad._backends.packed import Job
 from anypad._cli.mode_text import name_and_mode, number_or_text, read_mode, split
 from anypad._spec.arguments import Dimensions, SideModes
 from anypad._spec.modes.base import Mode
@@ -18,7 +18,25 @@ from anypad._types import Pair, Shape
 
 Flag = Sequence[str] | None  # A flag may be repeated, in place of commas.
 
-_SYNONYMS = {"height": "y", "width": "x", "y": "height", "x": "width"}
+_PAIRS = {"height": "y", "width": "x", "lat": "latitude", "lon": "longitude"}
+_SYNONYMS = _PAIRS | {long: short for short, long in _PAIRS.items()}
+
+
+class Typed(NamedTuple):
+    """The text of --value, which each array reads in its own dtype."""
+
+    text: str
+    is_for_all: bool  # If so it names no variable, and is not meant for those of text.
+
+    def read(self, dtype: np.dtype) -> Any:
+        """A number or a list. Text, dates and colours like `rgb(...)` stay text."""
+        if dtype.kind in "SUTMO" or re.match(r"\w+\(", self.text):
+            return self.text
+        entries = split(self.text.strip("()[] "), ",")
+        items = [
+            np.nan if entry.lower() == "nodata" else number_or_text(entry) for entry in entries
+        ]
+        return items[0] if len(items) == 1 else items
 
 
 class Request(NamedTuple):
@@ -26,7 +44,7 @@ class Request(NamedTuple):
 
     widths: list[Pair]
     modes: list[SideModes]
-    named_modes: dict[str, SideModes]  # By axis, by variable, or by "variable.axis".
+    named_modes: dict[str, SideModes]  # By axis, variable or "variable.axis". "" is every axis.
     value: str | None
     axes: list[Any]
     size: list[int]
@@ -37,16 +55,10 @@ class Request(NamedTuple):
 
     @classmethod
     def parse(
-        cls,
-        width: Flag,
-        mode: Flag,
-        value: str | None,
-        axes: Flag,
-        size: Flag,
-        multiple_of: Flag,
-        side: str | None,
-        crop: bool,
+        cls, *lengths: Flag, mode: Flag, value: str | None, axes: Flag, side: Any, crop: bool
     ) -> Self:
+        """`lengths` has --width, --size and --multiple-of."""
+        width, size, multiple_of = lengths
         if bool(width) == bool(size or multiple_of):
             raise ValueError("give either --width, or --size, --multiple-of or both")
         if width and side:
@@ -57,8 +69,8 @@ class Request(NamedTuple):
         shared = [sides for name, sides in modes if not name]
         if value is not None and shared and not any(is_missing(s) for _, m in modes for s in m):
             raise ValueError("--value is the fill of --mode constant, but no side has that mode")
-        named, lengths, is_width_first = _entries(axes), [], False
-        for entries in map(_entries, (width, size, multiple_of)):
+        named, given, is_width_first = _entries(axes), [], False
+        for entries in map(_entries, lengths):
             if entries and all("=" in entry for entry in entries):
                 keys, entries = map(list, zip(*[split(e, "=")[:2] for e in entries], strict=True))
                 if named not in ([], keys):
@@ -67,16 +79,16 @@ class Request(NamedTuple):
             elif len(entries) == 1 and len(parts := re.split(r"\s*[xX\u00d7]\s*", entries[0])) > 1:
                 is_width_first |= len({*parts}) > 1
                 entries = parts[::-1]
-            lengths.append(entries)
-        widths = [_sides(entry, "--width") for entry in lengths[0]]
+            given.append(entries)
+        widths = [_sides(entry, "--width") for entry in given[0]]
         return cls(
             [(_integer(before, "--width"), _integer(after, "--width")) for before, after in widths],
             shared or [(MISSING, MISSING)],
             {name: sides for name, sides in modes if name},
             value,
             [int(entry) if re.fullmatch(r"[-+]?\d+", entry) else entry for entry in named],
-            [_integer(entry, "--size") for entry in lengths[1]],
-            [_integer(entry, "--multiple-of") for entry in lengths[2]],
+            [_integer(entry, "--size") for entry in given[1]],
+            [_integer(entry, "--multiple-of") for entry in given[2]],
             re.sub("^cent(er|re)$", "both", (side or "after").lower()),
             crop,
             is_width_first,
@@ -88,9 +100,7 @@ class Request(NamedTuple):
         fill: Any,
         names: tuple[Any, ...] = (),
         usual: Sequence[list[int]] = (),
-        *,
         is_plane: bool = False,
-        variable: Hashable = None,
     ) -> Job:
         """Applies the flags to an array of this shape, whose axes may have `names`.
 
@@ -130,11 +140,8 @@ class Request(NamedTuple):
             sizes = per_axis(self.size, "--size"), per_axis(self.multiple_of, "--multiple-of")
             widths = widths_up_to(shape, named, *sizes, self.side, has_axes=True, crop=self.crop)
         modes = dict(zip(named, per_axis(self.modes, "--mode"), strict=True))
-        for key, sides in sorted(self.named_modes.items(), key=lambda item: "." in item[0]):
-            if key == variable:
-                modes = dict.fromkeys(modes, sides)
-            else:
-                modes[find(key.removeprefix(f"{variable}."), "--mode")] = sides
+        for key, sides in self.named_modes.items():
+            modes |= {find(key, "--mode"): sides} if key else dict.fromkeys(modes, sides)
         return {
             axis: Padding(shape[axis], pair, (located(modes[axis][0]), located(modes[axis][1])))
             for axis, pair in zip(named, widths, strict=True)
@@ -143,11 +150,10 @@ class Request(NamedTuple):
     def by_variable(self, variables: Collection[Hashable]) -> dict[Hashable, Self]:
         """The request for each variable that has a mode of its own, and under None for the rest."""
         owned: dict[Hashable, dict[str, SideModes]] = {None: {}}
-        for key, sides in self.named_modes.items():
-            owner = next(
-                (name for name in (key, key.rpartition(".")[0]) if name in variables), None
-            )
-            owned.setdefault(owner, {})[key] = sides
+        for key, sides in sorted(self.named_modes.items()):
+            name, _, axis = (key, "", "") if key in variables else key.rpartition(".")
+            owner, entry = (name, axis) if name in variables else (None, key)
+            owned.setdefault(owner, {})[entry] = sides
         return {name: self._replace(named_modes=owned[None] | own) for name, own in owned.items()}
 
     def needs_order(self, *, has_plane: bool) -> bool:
@@ -159,24 +165,14 @@ class Request(NamedTuple):
         )
 
     def fill(self, dtype: Any) -> Any:
-        return None if self.value is None else parse_fill(self.value, dtype)
+        return None if self.value is None else Typed(self.value, True).read(dtype)
 
-    def fills_by_name(self) -> dict[str, str] | None:
-        """Each variable's fill, from a flag such as `--value t=280,u=0`. None for other forms."""
+    def typed_fill(self) -> Typed | dict[str, Typed] | None:
+        """The fill of a group's variables. A flag such as `--value t=280,u=0` gives one by name."""
         entries = [entry.partition("=") for entry in split(self.value or "", ",")]
-        if not all(equals for _, equals, _ in entries):
-            return None
-        return {name.strip(): text.strip() for name, _, text in entries}
-
-
-def parse_fill(text: str, dtype: Any) -> Any:
-    """Parses --value as a number or a list. Text, dates and colours like `rgb(...)` stay text."""
-    if text.lower() == "nodata":
-        return np.nan
-    if dtype.kind in "SUTMO" or re.match(r"\w+\(", text):
-        return text
-    items = [number_or_text(entry) for entry in split(text.strip("()[] "), ",")]
-    return items[0] if len(items) == 1 else items
+        if all(equals for _, equals, _ in entries):
+            return {name.strip(): Typed(text.strip(), False) for name, _, text in entries}
+        return None if self.value is None else Typed(self.value, True)
 
 
 def _entries(flag: Flag) -> list[str]:

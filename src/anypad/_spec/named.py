@@ -60,28 +60,24 @@ def by_name(
     names: Names, shape: Shape, pairs: Mapping[int, Pair], modes: Mapping[int, SideModes]
 ) -> Paddings:
     """Restates widths and modes that are keyed by axis number as paddings keyed by name."""
-
-    def named(mode: Mode) -> Mode:
-        find: Any = lambda axis, _: names[axis]  # noqa: E731
-        return mode.with_axis_numbers(find)
-
-    for axis, pair in pairs.items():
-        if shape[axis] + sum(pair) < 0:
-            raise ValueError(
-                f"widths {pair} crop more than the {shape[axis]} cells of {names[axis]!r}"
-            )
-    return {
-        names[axis]: Padding(shape[axis], pair, (named(modes[axis][0]), named(modes[axis][1])))
-        for axis, pair in pairs.items()
-    }
+    return by_job(names, {axis: Padding(shape[axis], pairs[axis], modes[axis]) for axis in pairs})
 
 
-def by_number(names: Names, paddings: Paddings) -> dict[int, SideModes]:
-    """The modes of paddings, keyed by axis number again."""
+def by_job(names: Names, job: Mapping[int, Padding]) -> Paddings:
+    """Restates paddings that are keyed by axis number."""
+    for axis, (size, pair, _) in job.items():
+        if size + sum(pair) < 0:
+            raise ValueError(f"widths {pair} crop more than the {size} cells of {names[axis]!r}")
+    find: Any = lambda axis, _: names[axis]  # noqa: E731
+    return {names[a]: p for a, p in with_modes(job, lambda m: m.with_axis_numbers(find)).items()}
+
+
+def by_number(names: Names, paddings: Paddings) -> dict[int, Padding]:
+    """Paddings, keyed by axis number again."""
     numbered = with_modes(
         paddings, lambda mode: mode.with_axis_numbers(lambda a, _: names.index(a))
     )
-    return {names.index(name): padding.modes for name, padding in numbered.items()}
+    return {names.index(name): padding for name, padding in numbered.items()}
 
 
 def paddings_of(names: Names, plan: Plan, fills: Fills | None = None) -> Paddings:

@@ -1,7 +1,7 @@
 """Which way a dimension runs, by CF's attributes or by the names that are usual."""
 
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 import xarray as xr
@@ -74,3 +74,25 @@ def horizontal(
     """Those of the dimensions that run along y, and those that run along x."""
     roles = {name: role_of(name, variables) for name in dimensions}
     return [d for d in roles if roles[d] == "y"], [d for d in roles if roles[d] == "x"]
+
+
+def usual_axes(
+    datasets: Sequence[xr.Dataset], names: Sequence[Hashable]
+) -> tuple[list[list[int]], list[list[int]]]:
+    """The places in `names` of the horizontal dimensions, if any are known, and of all.
+
+    The first list has those along y, and then those along x. The second leaves out the dimensions
+    that only count the characters of a text.
+    """
+    ys: set[Hashable] = set()
+    xs: set[Hashable] = set()
+    counted: set[Hashable] = set()
+    for x in datasets:
+        rows, columns = horizontal([name for name in names if name in x.sizes], x.variables)
+        for name, labels in x.coords.variables.items() if not (rows and columns) else ():
+            if labels.ndim == 2 and kind_of(name, labels):  # A swath, or a curvilinear grid.
+                rows, columns = [*rows, labels.dims[0]], [*columns, labels.dims[1]]
+        ys, xs = ys | {*rows}, xs | {*columns}
+        counted |= {d for v in x.variables.values() for d in v.dims[: v.ndim - (v.dtype == "S1")]}
+    plane = [[axis for axis, name in enumerate(names) if name in each] for each in (ys, xs - ys)]
+    return [*filter(None, plane)], [[axis] for axis, name in enumerate(names) if name in counted]

@@ -9,6 +9,7 @@ import xarray as xr
 
 from anypad._backends.base import Backend, Call
 from anypad._backends.numpy.stored import STORED, Stored
+from anypad._backends.packed import pad_packed
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._backends.xarray.batches import BATCH, check_same_labels, stacked
@@ -61,7 +62,7 @@ class XarrayBackend(Backend):
             unpadded = x if shape == x.shape else padded_labels(x, undone(paddings))
             paddings = Globe(unpadded.coords.variables).decided(paddings)
         own = with_modes(paddings, lambda m: with_fill(for_field(m, x.name, x.attrs), x.variable))
-        return by_number(x.dims, own)
+        return {axis: padding.modes for axis, padding in by_number(x.dims, own).items()}
 
     def aligned(
         self, x: Array, plan: Plan, modes: Mapping[int, SideModes]
@@ -84,11 +85,16 @@ class XarrayBackend(Backend):
             pad = self._inner(x).prepare_pad(self._data(x), plan, fills, None)
             return lambda x, _: self._labelled(x, pad(self._data(x), None), paddings)
 
+        job = by_number(x.dims, paddings)
+
         def pad_values(x: Array, _: None) -> Array:
-            values = packing.unpack(x.data)
-            inner = self._recognise(values)[0]
-            y = inner.prepare_pad(values, plan, _as_values(fills, packing), None)(values, None)
-            return self._labelled(x, packing.pack(y), paddings)
+            y, kept = pad_packed(x.data, packing, job)
+            if kept is not packing:
+                raise ValueError(
+                    f"a cell of the border is {packing.markers[0]}, which marks missing ones. "
+                    "Decode the array first, so that those are NaN"
+                )
+            return self._labelled(x, y, paddings)
 
         return pad_values
 

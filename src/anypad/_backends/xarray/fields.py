@@ -20,7 +20,7 @@ _HAS_NO_SIGN = r"(square|magnitude|angle)_of_|_(coordinate|index|length)|\s\w"  
 _SPREADS = r":\s*(variance|standard_deviation|range|\w*square\w*|\w*absolute\w*)"
 
 
-def for_field(mode: Mode, name: Hashable, attributes: Mapping[Hashable, Any]) -> Mode:
+def for_field(mode: Mode, name: Hashable, attributes: Mapping[Any, Any]) -> Mode:
     """With this variable's entry of each operand that is given by name, and with its sign."""
     chosen = {}
     for field, operand in mode.operands.items():

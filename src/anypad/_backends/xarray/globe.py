@@ -11,6 +11,7 @@ import xarray as xr
 
 from anypad._backends.xarray import series
 from anypad._backends.xarray.axes import Variables, kind_of
+from anypad._backends.xarray.stored_labels import decoded
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import CIRCULAR, CIRCULAR_ON_GRID
 from anypad._spec.modes.pole import Fold, Pole
@@ -100,7 +101,7 @@ class Globe:
         """The coordinates of a kind that have the dimension, the plainest first."""
         found = {n: v for n, v in self._coordinates.items() if dimension in v.dims}
         order = sorted(found, key=lambda name: (name != dimension, found[name].ndim))
-        return [found[name] for name in order if kind_of(name, found[name]) == kind]
+        return [decoded(found[name]) for name in order if kind_of(name, found[name]) == kind]
 
     def line(self, kind: str, dimension: Hashable) -> xr.Variable | None:
         """The longitudes or latitudes along a dimension, if they depend on no other."""

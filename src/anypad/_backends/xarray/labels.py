@@ -2,7 +2,8 @@
 
 No label is lost. Outside the data, a 1-D coordinate follows the first rule that fits: round the
 globe, over the pole, or its own even spacing. A coordinate of more dimensions is padded as the data
-is, and so is an auxiliary one where its axis wraps. Cell bounds follow their coordinate. A label that no rule gives is a missing value.
+is, and so is an auxiliary one where its axis wraps. Cell bounds follow their coordinate. A label
+that no rule gives is a missing value.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ import pandas as pd
 import xarray as xr
 
 from anypad._backends import reentry
-from anypad._backends.xarray import globe, series
+from anypad._backends.xarray import globe, series, stored_labels
 from anypad._backends.xarray.axes import Variables, kind_of
 from anypad._backends.xarray.encoding import FIRST_DTYPE, for_any_shape, relabelled, restored
 from anypad._backends.xarray.private import is_unread
@@ -77,13 +78,19 @@ def padded_labels(
     for name, labels in old.variables.items():
         if name in new.variables or isinstance(_index_of(old, name), pd.MultiIndex):
             continue
-        centres = bounds.get(name, name)
-        if old.variables[centres].ndim == 1 and old.variables[centres].dims[0] in paddings:
-            padding = paddings[old.variables[centres].dims[0]]
-            changed[name] = continued(centres, old.variables[centres], padding, labels)
+        owner = bounds.get(name, name)
+        calendar = stored_labels.calendar_of(labels, old.variables[owner])
+        own = stored_labels.calendar_of(old.variables[owner], old.variables[owner])
+        values = stored_labels.decoded(labels, calendar)
+        centres = values if owner == name else stored_labels.decoded(old.variables[owner], own)
+        if centres.ndim == 1 and centres.dims[0] in paddings:
+            moved = continued(owner, centres, paddings[centres.dims[0]], values)
         else:
-            own = paddings if of_grid is None else of_grid(old.variables[centres].dims)
-            changed[name] = carried(labels, {dim: own[dim] for dim in paddings})
+            grid = paddings if of_grid is None else of_grid(centres.dims)
+            moved = carried(values, {dim: grid[dim] for dim in paddings})
+        changed[name] = (
+            moved if values is labels else stored_labels.encoded(moved, labels, calendar)
+        )
     coordinates = {name: labels for name, labels in changed.items() if name in old.coords}
     new = _with_indexes(new.assign_coords(xr.Coordinates(coordinates, indexes={})), old)
     others = {name: labels for name, labels in changed.items() if name not in old.coords}

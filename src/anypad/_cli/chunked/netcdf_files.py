@@ -1,6 +1,7 @@
 """NetCDF files. The output has the input's own groups, dimensions, types and attributes."""
 
 import contextlib
+import math
 import threading
 import uuid
 from collections.abc import Iterator, Mapping
@@ -14,8 +15,9 @@ from xarray.backends import CachingFileManager
 
 from anypad._checks import not_kept
 from anypad._cli import readback, staging
-from anypad._cli.chunked.groups import Group, Padded, Stored, check_groups, pad_groups
+from anypad._cli.chunked.groups import Group, Padded, check_groups, pad_groups
 from anypad._cli.chunked.scheduling import Runner, Write
+from anypad._cli.chunked.variables import Stored
 from anypad._cli.messages import reading
 from anypad._cli.request import Request
 from anypad._packing import markers_in
@@ -23,18 +25,17 @@ from anypad._packing import markers_in
 _LIBRARY = threading.RLock()  # The netCDF library serves one thread of a process at a time.
 _PROCESS = uuid.uuid4()
 _ROOM = "anypad_room"
-_BYTES = "latin-1"  # An encoding that gives back the bytes of any text.
+_ROUNDING = "least_significant_digit", "_Quantize"  # Attributes that change what is written.
 
 
-def pad_netcdf(source: Path, target: Path, request: Request, run: Runner) -> None:
-    with _opened(source, "r") as (manager, old):
+def pad(source: Path, target: Path, request: Request, run: Runner) -> None:
+    with contextlib.ExitStack() as stack:
         with reading(source):
-            # Past the end of a classic file, the library reads zeros and says nothing.
-            if old.data_model.startswith("NETCDF3") and source.stat().st_size < _header_bytes(
-                old
-            ) + sum(v.size * v.dtype.itemsize for v in old.variables.values()):
-                raise ValueError("it is cut short")
+            manager, old = stack.enter_context(_opened(source, "r"))
             groups = _groups(old, manager, source)
+            # Past the end of a classic file, the library reads zeros and says nothing.
+            if old.disk_format == "NETCDF3" and source.stat().st_size < _least_bytes(old):
+                raise ValueError("it is cut short")
         padded = pad_groups(groups, request)
         _write(old, padded, target, run)
         with readback.reading_back(), _opened(target, "r") as (manager, new):
@@ -42,12 +43,10 @@ def pad_netcdf(source: Path, target: Path, request: Request, run: Runner) -> Non
 
 
 @contextlib.contextmanager
-def _opened(path: Path, mode: str, **options: Any) -> Iterator[tuple[CachingFileManager, Any]]:
-    manager = CachingFileManager(netCDF4.Dataset, path.resolve(), mode=mode, kwargs=options)
-    with reading(path) if mode == "r" else contextlib.nullcontext():
-        file = manager.acquire()
+def _opened(path: Path, mode: str, **options: Any) -> Iterator[tuple[Any, Any]]:
+    manager = CachingFileManager(netCDF4.Dataset, path.resolve(), mode=mode, kwargs=options)  # type: ignore[type-var]
     try:
-        yield manager, file
+        yield manager, manager.acquire()
     finally:
         with _LIBRARY:
             manager.close()
@@ -56,7 +55,7 @@ def _opened(path: Path, mode: str, **options: Any) -> Iterator[tuple[CachingFile
 class _Cells:
     """The stored numbers of a variable. A worker that gets this opens the file for itself."""
 
-    def __init__(self, manager: CachingFileManager, variable: Any, path: Path) -> None:
+    def __init__(self, manager: Any, variable: Any, path: Path) -> None:
         self._manager, self._path, self._name = manager, path, _path_of(variable)
         self.shape, self.ndim = variable.shape, variable.ndim
         is_ragged = isinstance(variable.datatype, netCDF4.VLType)
@@ -76,7 +75,9 @@ class _Cells:
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         with reading(self._path), self._variable() as variable:
-            return np.asarray(variable[index or ...], self.dtype)
+            cells = variable[index or ...]
+        is_one_array = self.dtype == object and not self.ndim
+        return _cell(cells).reshape(()) if is_one_array else np.asarray(cells, self.dtype)
 
     def __setitem__(self, index: tuple[slice, ...], cells: np.ndarray) -> None:
         with self._variable() as variable:
@@ -85,7 +86,12 @@ class _Cells:
                 # The library takes a cell that is no member, such as a fill, only under a mask.
                 member = min(variable.datatype.enum_dict.values())
                 cells = np.ma.array(cells, mask=True, fill_value=member)
-            variable[index or ...] = cells
+            variable[index or ...] = cells if index else cells[()]
+
+
+def _cell(item: Any) -> np.ndarray:
+    """An array of one cell, which holds an array or a text of any length."""
+    return np.array([item, None], object)[:1]
 
 
 def _path_of(item: Any) -> str:
@@ -100,13 +106,13 @@ def _attributes(owner: Any) -> dict[str, Any]:
     return {key: owner.getncattr(key) for key in owner.ncattrs()}
 
 
-def _groups(file: Any, manager: CachingFileManager, path: Path) -> dict[str, Group]:
+def _groups(file: Any, manager: Any, path: Path) -> dict[str, Group]:
     def stored(variable: Any) -> Stored:
         cells, fill = _Cells(manager, variable, path), None
         if cells.dtype.kind in "iuf" and cells.dtype.itemsize > 1:  # Bytes have no default fill.
             fill = cells.dtype.type(netCDF4.default_fillvals[cells.dtype.str[1:]])
         elif cells.dtype == object and variable.dtype is not str:
-            fill = np.array([np.empty(0, variable.dtype), None], object)[:1]
+            fill = _cell(np.empty(0, variable.dtype))
         return Stored(cells, variable.dimensions, _attributes(variable), cells.chunk, fill)
 
     return {
@@ -116,95 +122,78 @@ def _groups(file: Any, manager: CachingFileManager, path: Path) -> dict[str, Gro
 
 
 def _write(old: Any, padded: Mapping[str, Padded], path: Path, run: Runner) -> None:
-    results = {
-        variable: padded[group.path].dataset.variables[name]
-        for group in _tree(old)
-        for name, variable in group.variables.items()
-    }
-    sizes = {
-        _path_of(dimension): size
-        for variable, y in results.items()
-        for dimension, size in zip(variable.get_dims(), y.shape, strict=True)
-    }
-    is_classic = old.data_model.startswith("NETCDF3")
-    if is_classic:  # The library may crash if it runs out of room.
-        staging.take_room(path, 2 * _header_bytes(old) + sum(y.nbytes for y in results.values()))
+    results = {v: padded[g.path].variables[n] for g in _tree(old) for n, v in g.variables.items()}
+    sizes = {_path_of(d): y.sizes[d.name] for v, y in results.items() for d in v.get_dims()}
+    types: dict[str, Any] = {}
+    if room := old.disk_format == "NETCDF3" and _least_bytes(old, has_cells=False) + 1024:
+        # The library may crash if the disk fills.
+        staging.take_room(path, 2 * room + sum(y.nbytes for y in results.values()))
     with _opened(path, "w", format=old.data_model) as (manager, new):
-        if is_classic:  # A header that outgrows its room moves all the data, for each definition.
+        if room:  # A header that outgrows its room moves all the data, for each definition.
             new.set_fill_off()
-            new.setncattr(_ROOM, " " * (_header_bytes(old) + 1024))
-        types: dict[str, Any] = {}
+            new.setncattr(_ROOM, " " * room)
         for group in _tree(old):
             copy = new if group is old else new.createGroup(group.path)
-            _copy_attributes(group, copy, padded[group.path].dataset.attrs)
+            _copy_attributes(group, copy, padded[group.path].attrs)
             for name, dimension in group.dimensions.items():
                 size = sizes.get(_path_of(dimension), dimension.size)
                 copy.createDimension(name, None if dimension.isunlimited() else size)
-            types |= {
-                n: copy.createEnumType(t.dtype, n, t.enum_dict) for n, t in group.enumtypes.items()
-            }
+            for name, kind in group.enumtypes.items():
+                types[name] = copy.createEnumType(kind.dtype, name, kind.enum_dict)
             types |= {n: copy.createVLType(t.dtype, n) for n, t in group.vltypes.items()}
             types |= {n: copy.createCompoundType(t.dtype, n) for n, t in group.cmptypes.items()}
             for variable in group.variables.values():
                 _copy_variable(variable, copy, results[variable], types)
-                if _ROOM in new.ncattrs():  # The first variable has fixed where the data starts.
+                if room and _ROOM in new.ncattrs():  # The first has fixed where the data starts.
                     new.delncattr(_ROOM)
-        writes = []
+        targets = {v: _Cells(manager, new[_path_of(v)], path) for v in results}
+        writes = [Write(y.data, targets[v], targets[v].chunk, True) for v, y in results.items()]
+        run([write for write in writes if isinstance(write.data, np.ndarray)])
+        manager.close()  # So that workers can open it.
+        run([write for write in writes if not isinstance(write.data, np.ndarray)])
         for variable, y in results.items():
-            cells = _Cells(manager, new[_path_of(variable)], path)
-            writes.append(Write(y.data, cells, cells.chunk, takes_turns=True))
-        manager.close()
-        run(writes)
+            if late := {key: item for key, item in y.attrs.items() if key.startswith(_ROUNDING)}:
+                manager.acquire()[_path_of(variable)].setncatts(late)
 
 
 def _copy_variable(old: Any, group: Any, y: xr.Variable, types: Mapping[str, Any]) -> None:
     """Defines a variable like `old`, with the dtype, the shape and the attributes of `y`."""
-    is_typed = not isinstance(old.datatype, np.dtype) and y.dtype.kind != "f"
-    datatype = (
-        types.get(old.datatype.name, str) if is_typed else y.dtype.newbyteorder(old.dtype.byteorder)
-    )
-    options: dict[str, Any] = {"endian": old.endian()}
-    if filters := old.filters():
-        options |= {key: filters[key] for key in ("shuffle", "complevel", "fletcher32")}
-        options["compression"] = next(
-            (k for k in ("zlib", "zstd", "bzip2") if filters.get(k)), None
-        )
-        if szip := filters.get("szip"):
-            options |= {f"szip_{key}": item for key, item in szip.items()}
-            options |= {"compression": "szip", "complevel": 1}
-        if blosc := filters.get("blosc"):
-            options |= {"compression": blosc["compressor"], "blosc_shuffle": blosc["shuffle"]}
+    if isinstance(old.datatype, np.dtype) or y.dtype.kind == "f":
+        datatype = y.dtype.newbyteorder(old.dtype.byteorder)
+    else:
+        datatype = types.get(old.datatype.name, str)
+    filters, fill = old.filters() or {}, y.attrs.get("_FillValue")
+    options = {key: filters[key] for key in ("shuffle", "complevel", "fletcher32") if filters}
+    options["compression"] = next(filter(filters.get, ("zlib", "zstd", "bzip2")), None)
+    if szip := filters.get("szip"):
+        options |= {"compression": "szip", "complevel": 1} | {f"szip_{k}": szip[k] for k in szip}
+    if blosc := filters.get("blosc"):
+        options |= {"compression": blosc["compressor"], "blosc_shuffle": blosc["shuffle"]}
     if isinstance(chunk := old.chunking(), list):
-        limits = [
-            c if d.isunlimited() else n
-            for c, d, n in zip(chunk, old.get_dims(), y.shape, strict=True)
-        ]
-        options["chunksizes"] = np.clip(limits, 1, chunk).tolist()
-    attributes = dict(y.attrs)
-    fill = attributes.pop("_FillValue", None)
+        is_unlimited = [dimension.isunlimited() for dimension in old.get_dims()]
+        options["chunksizes"] = np.where(is_unlimited, chunk, np.clip(y.shape, 1, chunk)).tolist()
     if fill is not None and y.dtype.kind in "iuf":
         # The library refuses one of another type, and one that no cell can equal marks nothing.
         fill = next(iter(markers_in(y.attrs, y.dtype, ("_FillValue",))), None)
         not_kept(*[f"the _FillValue of {old.name}, which its type cannot hold"] * (fill is None))
-    new = group.createVariable(old.name, datatype, old.dimensions, fill_value=fill, **options)
-    _copy_attributes(old, new, attributes)
+    options |= {"fill_value": fill, "endian": old.endian()}
+    new = group.createVariable(old.name, datatype, old.dimensions, **options)
+    early = [key for key in y.attrs if key != "_FillValue" and not key.startswith(_ROUNDING)]
+    _copy_attributes(old, new, {key: y.attrs[key] for key in early})
 
 
 def _copy_attributes(old: Any, new: Any, attributes: Mapping[Any, Any]) -> None:
     """Sets the attributes. Text that has not changed keeps its bytes, whatever their encoding."""
-    given = _attributes(old)
+    same = [
+        k for k, text in _attributes(old).items() if type(text) is str and attributes.get(k) == text
+    ]
     new.setncatts(
-        {
-            key: old.getncattr(key, _BYTES).encode(_BYTES)
-            if isinstance(item, str) and item == given.get(key)
-            else item
-            for key, item in attributes.items()
-        }
+        {**attributes, **{k: old.getncattr(k, "latin-1").encode("latin-1") for k in same}}
     )
 
 
-def _header_bytes(file: Any) -> int:
-    """The smallest size that the header of this classic NetCDF file can have."""
+def _least_bytes(file: Any, *, has_cells: bool = True) -> int:
+    """The smallest size that a classic NetCDF file with this header can have."""
     count = 8 if file.data_model.endswith("DATA") else 4  # The bytes of a length.
     offset = 4 if file.data_model.endswith("CLASSIC") else 8
 
@@ -219,4 +208,5 @@ def _header_bytes(file: Any) -> int:
     total = 12 + 3 * count + attributes(file) + sum(counted(n) + count for n in file.dimensions)
     for name, variable in file.variables.items():
         total += counted(name) + count * (variable.ndim + 2) + attributes(variable) + 4 + offset
+        total += math.prod(variable.shape) * variable.dtype.itemsize * has_cells
     return total

@@ -50,8 +50,9 @@ def block_shape(shape: Shape, chunk: Shape | None) -> Shape:
 def runner(address: str | None, source: Path, target: Path) -> Iterator[Runner]:
     """Yields a function that carries out writes, on threads or on the cluster at `address`."""
     if address is None:
-        with dask.config.set(scheduler="threads", num_workers=get_num_threads()):
-            yield lambda writes: _run_on_threads(_stored(writes, False))
+        threads = dask.config.set(scheduler="threads", num_workers=get_num_threads())
+        with threads, progress.bar() as show:
+            yield lambda writes: _run_on_threads(_stored(writes, False), show)
         return
     import distributed
 
@@ -61,7 +62,8 @@ def runner(address: str | None, source: Path, target: Path) -> Iterator[Runner]:
             if not all(client.run(os.path.exists, path).values()):
                 raise ValueError(f"a worker cannot see {path}. Use a file system that all share")
         lock = distributed.Lock()  # type: ignore[no-untyped-call]
-        yield lambda writes: _run_on_cluster(client, address, target, _stored(writes, lock))
+        with progress.bar() as show:
+            yield lambda writes: _run_on_cluster(client, target, _stored(writes, lock), show)
     finally:
         with contextlib.suppress(OSError):
             client.close(timeout=2)
@@ -80,9 +82,9 @@ def _stored(writes: list[Write], lock: Any) -> list[Any]:
     return lazy
 
 
-def _run_on_threads(write: Any) -> None:
+def _run_on_threads(write: Any, show: progress.Show) -> None:
     # Leaving the pool waits for its tasks, so that none writes after an interruption.
-    with progress.bar() as show, ThreadPoolExecutor(get_num_threads()) as pool:
+    with ThreadPoolExecutor(get_num_threads()) as pool:
 
         def after_task(_key: Any, _result: Any, _graph: Any, state: Any, _worker: Any) -> None:
             counts = [len(state[key]) for key in ("finished", "ready", "waiting", "running")]
@@ -91,24 +93,24 @@ def _run_on_threads(write: Any) -> None:
         dask.compute(write, scheduler=pool, callbacks=[(None, None, None, after_task, None)])  # type: ignore[attr-defined, no-untyped-call]
 
 
-def _run_on_cluster(client: Any, address: str, target: Path, write: Any) -> None:
+def _run_on_cluster(client: Any, target: Path, write: Any, show: progress.Show) -> None:
     """Computes a write on a cluster, and fails if the cluster is left without workers.
 
     Dask itself would wait for a worker for ever.
     """
+    address = client.scheduler.address
     patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
     future, last_seen, most = client.compute(delayed(len)([write])), time.monotonic(), 1
     try:
-        with progress.bar() as show:
-            while not _is_done(future):
-                workers, waiting = _census(client, address)
-                last_seen, most = time.monotonic() if workers else last_seen, max(most, waiting)
-                if time.monotonic() - last_seen > patience:
-                    raise ValueError(f"the cluster at {address} has had no worker for {patience} s")
-                show(most - waiting, most)
-            if future.status == "cancelled":
-                raise ValueError(f"the scheduler at {address} has gone, or cancelled the work")
-            future.result()
+        while not _is_done(future):
+            workers, waiting = _census(client, address)
+            last_seen, most = time.monotonic() if workers else last_seen, max(most, waiting)
+            if time.monotonic() - last_seen > patience:
+                raise ValueError(f"the cluster at {address} has had no worker for {patience} s")
+            show(most - waiting, most)
+        if future.status == "cancelled":
+            raise ValueError(f"the scheduler at {address} has gone, or cancelled the work")
+        future.result()
     except BaseException:
         with contextlib.suppress(OSError):
             client.close(timeout=2)  # It cancels the tasks that have not started.

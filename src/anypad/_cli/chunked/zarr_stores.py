@@ -15,17 +15,18 @@ from anypad._backends.xarray.fields import for_field
 from anypad._backends.xarray.positions import Positions
 from anypad._cli import readback
 from anypad._cli.chunked import groups
-from anypad._cli.chunked.groups import Group, Stored
+from anypad._cli.chunked.groups import Group
 from anypad._cli.chunked.scheduling import Runner, Write
+from anypad._cli.chunked.variables import Stored, check_variable, pad_variable
 from anypad._cli.messages import reading
 from anypad._cli.request import Request
-from anypad._spec.named import with_modes
+from anypad._spec.named import by_job, with_modes
 
 _DIMENSIONS = "_ARRAY_DIMENSIONS"  # Where xarray names them in Zarr 2.
 _METADATA = "zarr.json", ".zarray", ".zgroup", ".zattrs"
 
 
-def pad_zarr(source: Path, target: Path, request: Request, run: Runner) -> None:
+def pad(source: Path, target: Path, request: Request, run: Runner) -> None:
     for folder, _, names in os.walk(source):
         for path in [Path(folder, name) for name in names if name[0].isdigit() or name == "c"]:
             if path.stat().st_size == 0:  # Zarr would read it as a shard that holds no chunk.
@@ -38,14 +39,12 @@ def pad_zarr(source: Path, target: Path, request: Request, run: Runner) -> None:
 def _pad_array(source: Path, target: Path, request: Request, run: Runner) -> None:
     old = _stored(source, source)
     job = request.job(old.cells.shape, request.fill(old.cells.dtype), old.dims)
-    job = with_modes(job, lambda mode: for_field(mode, source.name, old.attrs))
-    cells, attributes = groups.pad_by_attributes(str(source), old.lazily(), old, job)
-    sizes: dict[Any, int] = dict(zip(old.dims, old.cells.shape, strict=True))
-    positions = Positions(sizes, {old.dims[axis]: padding for axis, padding in job.items()}, {}, {})
-    y = xr.Variable(old.dims, cells, positions.moved(attributes, None), fastpath=True)
+    paddings = with_modes(by_job(old.dims, job), lambda m: for_field(m, source.name, old.attrs))
+    y = pad_variable(source, old, paddings, blank=0)
+    y.attrs = Positions(old.variable().sizes, paddings, {}, {}).moved(y.attrs, None)
     run(_prepared(source, target, old, y))
     with readback.reading_back():
-        groups.check_variable(source.name, old, _stored(target, target), job)
+        check_variable(source.name, old, _stored(target, target), paddings)
 
 
 def _pad_group(source: Path, target: Path, request: Request, run: Runner) -> None:
@@ -58,12 +57,12 @@ def _pad_group(source: Path, target: Path, request: Request, run: Runner) -> Non
         what = "a pyramid of images" if is_pyramid else "a group whose dimensions have no names"
         raise ValueError(f"{source} is {what}. Pad one of its arrays: {', '.join(sorted(arrays))}")
     padded, writes = groups.pad_groups(old, request), []
-    for path, (y, paddings) in padded.items():
+    for path, y in padded.items():
         here, there = source / path[1:], target / path[1:]
         _copy(here, there, {*old[path].variables, *[Path(p).name for p in old]})
         _set_attributes(zarr.open_group(there, mode="r+", use_consolidated=False), y.attrs)
         for name, stored in old[path].variables.items():
-            is_changed = any(any(paddings[d].widths) for d in stored.dims if d in paddings)
+            is_changed = any(any(p.widths) for dim, p in y.paddings.items() if dim in stored.dims)
             writes += _prepared(here / name, there / name, stored, y.variables[name], is_changed)
     run(writes)
     for path in sorted(old, reverse=True):
@@ -120,7 +119,8 @@ def _prepared(
 ) -> list[Write]:
     """Makes the array for `y`, with the metadata of `old`. An unchanged one is copied whole."""
     array, attributes = old.cells.array, dict(y.attrs)
-    marker, options = attributes.pop("_FillValue", None), {}
+    marker = attributes.pop("_FillValue", None)
+    options: dict[str, Any] = {}
     if repr(marker) == repr(old.attrs.get("_FillValue")) and y.dtype == array.dtype:
         attributes |= {key: array.attrs[key] for key in ["_FillValue"] if key in array.attrs}
     elif array.metadata.zarr_format == 2 or y.dtype.kind == "f":  # In Zarr 3, NaN needs no marker.

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageColor
 
-from anypad._cli import jobs, limits
+from anypad._backends.packed import Job, pad_packed
+from anypad._cli import limits
 from anypad._cli.pictures.picture import Picture
 from anypad._cli.request import Request
 from anypad._packing import Packing
@@ -15,17 +16,19 @@ from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import MISSING, Constant
 from anypad._spec.named import with_modes
 
+BLANKS = "nodata", "transparent"
+
 
 def padded(
     picture: Picture, request: Request, source: Path, packing: Packing
-) -> tuple[Picture, Packing, jobs.Job]:
+) -> tuple[Picture, Packing, Job]:
     """Returns the padded picture, its packing, and the job with its fills as they were typed."""
     pixels, names = picture.pixels, (*picture.stack, "y", "x")
     value, word = request.fill(pixels.dtype), (request.value or "").lower()
     has_alpha = picture.mode.endswith("A") or picture.palette is not None
     if word == "transparent" and has_alpha and not packing.markers:
         value = "#00000000"
-    elif word in ("transparent", "nodata"):
+    elif word in BLANKS:
         if not packing.has_missing:
             raise ValueError(f"{source} has no nodata value to make a border {word} with")
         value = np.nan
@@ -49,7 +52,7 @@ def padded(
             return MISSING
         return Constant(_index(palette, mode.value) if palette else _colour(picture, mode.value))
 
-    pixels, packing = jobs.run_packed(pixels, packing, with_modes(job, in_samples))
+    pixels, packing = pad_packed(pixels, packing, with_modes(job, in_samples))
     result = picture._replace(
         pixels=pixels,
         palette=None if palette is None else np.array(palette, np.uint16),

@@ -1,6 +1,7 @@
 """GeoTIFF maps, through rasterio. The origin moves, so that each cell keeps its place."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,13 +13,15 @@ import rasterio
 import rasterio.shutil
 from rasterio.control import GroundControlPoint
 from rasterio.enums import MaskFlags, Resampling
+from rasterio.io import DatasetReader
 from rasterio.rpc import RPC
 from rasterio.windows import Window
 
+from anypad._backends.packed import Job, pad_plain, with_default
 from anypad._checks import not_kept
-from anypad._cli import jobs, limits, readback
+from anypad._cli import limits, readback
 from anypad._cli.messages import reading
-from anypad._cli.pictures.colours import padded
+from anypad._cli.pictures.colours import BLANKS, padded
 from anypad._cli.pictures.picture import Picture
 from anypad._cli.readback import Cells
 from anypad._cli.request import Request
@@ -37,8 +40,15 @@ _MODES = {
 }
 _LOSSLESS = None, "deflate", "lzw", "packbits", "zstd", "lzma"
 _MADE_BY_GDAL = "", "IMAGE_STRUCTURE", "DERIVED_SUBDATASETS", "SUBDATASETS", "RPC"
-_TABLES = {"GDALRasterAttributeTable": "the attribute table", "CategoryNames": "category names"}
-_OF_OLD_CELLS = "SimpleSource", "ComplexSource", "MaskBand", "OverviewList", "Histograms", "GCPList"
+# What describes the old cells, by its element or key in a virtual copy, and its name in a warning.
+_LOST = {
+    "GDALRasterAttributeTable=": "the attribute table",
+    "CategoryNames=": "category names",
+    "STATISTICS_": "the statistics of the bands",
+    r"TIFFTAG_IMAGEDESCRIPTION=(ImageJ=|<\?xml)": "the description",
+    r'TIFFTAG_IMAGEDESCRIPTION=\{"shape"|(\w+Source|MaskBand|OverviewList|Histograms|GCPList)=': "",
+}
+_ALONE = {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": False}
 _KERNELS = "nearest", "average", "cubic", "bilinear", "lanczos", "cubic_spline", "mode", "rms"
 _SAMPLE = 512  # The side of the part of an overview by which its resampling is told.
 
@@ -46,61 +56,39 @@ _SAMPLE = 512  # The side of the part of an overview by which its resampling is 
 @contextlib.contextmanager
 def opened(path: Path, *, is_alone: bool = False, **options: Any) -> Iterator[Any]:
     """Opens an image with GDAL. If `is_alone`, GDAL sees none of the files beside it."""
-    hidden = (
-        {"GDAL_DISABLE_READDIR_ON_OPEN": "EMPTY_DIR", "GDAL_PAM_ENABLED": False} if is_alone else {}
-    )
-    with (
-        rasterio.Env(**hidden),
-        rasterio.io.DatasetReader(path.absolute(), _DRIVERS, **options) as file,
-    ):
+    settings = (_ALONE if is_alone else {}) | {"GDAL_TIFF_INTERNAL_MASK": True}
+    with rasterio.Env(**settings), DatasetReader(path.absolute(), _DRIVERS, **options) as file:
         yield file
 
 
 def pad_geotiff(source: Path, target: Path, request: Request) -> None:
     # GDAL raises no error when a disk is full, and only logs it. So the file is built in memory.
-    with (
-        opened(source) as old,
-        rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True),
-        rasterio.MemoryFile() as memory,
-    ):
+    with opened(source) as old, rasterio.MemoryFile() as memory:
         with reading(source):
             picture = _read(old)
             mask = old.read_masks(1) if old.mask_flag_enums[0] == [MaskFlags.per_dataset] else None
         if old.tags(ns="GEOLOCATION"):
             raise ValueError(f"other files hold the place of each cell of {source}. Warp it first")
-        dtype, word = picture.pixels.dtype, (request.value or "").lower()
-        markers = (
-            markers_in({"nodata": old.nodata}, dtype, ("nodata",)) if dtype.kind != "c" else ()
-        )
-        is_hidden = (
-            word in ("nodata", "transparent") and not markers and not picture.mode.endswith("A")
-        )
-        if is_hidden:  # Only a mask can mark the border.
+        dtype, is_blank = picture.pixels.dtype, (request.value or "").lower() in BLANKS
+        markers = markers_in({"nodata": old.nodata}, dtype, ("nodata",))
+        if is_blank and not markers and not picture.mode.endswith("A"):  # Only a mask can say so.
             request, mask = request._replace(value=None), old.dataset_mask()
         markers = markers or (np.nan,) * (dtype.kind == "f")
         packing = Packing(dtype, np.squeeze(old.scales), np.squeeze(old.offsets), markers)
         result, kept, job = padded(picture, request, source, packing)
         growth = Growth(result.widths("y"), result.widths("x"), old.shape)
         options = _options(old, result)
-        with rasterio.MemoryFile(
-            _blank(old, growth, is_unpacked=kept is not packing), ext=".vrt"
-        ) as blank:
-            rasterio.shutil.copy(
-                blank.name, memory.name, "GTiff", sparse_ok=True, **options
-            )
+        with rasterio.MemoryFile(_blank(old, growth, kept is not packing), ext=".vrt") as blank:
+            rasterio.shutil.copy(blank.name, memory.name, "GTiff", sparse_ok=True, **options)
         with rasterio.open(memory.name, "r+") as new:
-            _place(new, old, growth)
-            for band, domain in _domains(old):  # The copy has only the default one.
-                if domain and not domain.startswith("xml:"):
-                    tags = old.tags(band, ns=domain).items()
-                    new.update_tags(band, domain, **{k: v for k, v in tags if k not in ("bidx", "ns")})
+            _describe(new, old, growth)
             if result.palette is not None:
                 new.write_colormap(1, dict(enumerate(map(tuple, (result.palette >> 8).tolist()))))
             new.write(np.moveaxis(np.atleast_3d(result.pixels), -1, 0))
             if mask is not None:
                 new.write_mask(_padded_mask(mask, job))
             if old.overviews(1):
-                new.build_overviews(old.overviews(1), Resampling[_resampling(old, source)])
+                new.build_overviews(old.overviews(1), Resampling[_resampling(source)])
         target.write_bytes(_laid_out(memory, old, options))
         with readback.reading_back(), opened(target) as new:
             _check(old, new, job, growth)
@@ -123,16 +111,9 @@ def _read(old: Any) -> Picture:
 def _options(old: Any, result: Picture) -> dict[str, Any]:
     """GDAL's options to store the result as the input is stored."""
     structure, pixels = old.tags(ns="IMAGE_STRUCTURE"), result.pixels
-    keys = (
-        "compress",
-        "interleave",
-        "tiled",
-        "blockysize",
-        *["blockxsize"] * old.profile.get("tiled", False),
-    )
-    options = {key: old.profile[key] for key in keys if key in old.profile} | {
-        "bigtiff": "if_safer"
-    }
+    keys = "compress", "interleave", "tiled", "blockysize", "blockxsize"
+    options = {key: old.profile.get(key) for key in keys[: 4 + bool(old.profile.get("tiled"))]}
+    options = {key: item for key, item in options.items() if item} | {"bigtiff": "if_safer"}
     if old.driver != "GTiff" or options.get("compress") not in _LOSSLESS:
         options["compress"] = "deflate"  # A lossy codec would change every cell again.
     if "PREDICTOR" in structure:
@@ -144,117 +125,99 @@ def _options(old: Any, result: Picture) -> dict[str, Any]:
     return options
 
 
-def _blank(old: Any, growth: Growth, *, is_unpacked: bool) -> bytes:
+def _blank(old: Any, growth: Growth, is_unpacked: bool) -> bytes:
     """A virtual copy with all the metadata of the input, the new size and origin, and no cells."""
     with rasterio.MemoryFile(ext=".vrt") as copy:
         rasterio.shutil.copy(old, copy.name, driver="VRT", copy_src_mdd=True)
         root = ElementTree.fromstring(copy.read().decode(errors="replace"))
     root.set("rasterYSize", str(old.height + sum(growth.rows)))
     root.set("rasterXSize", str(old.width + sum(growth.columns)))
-    for origin in root.findall("GeoTransform"):
-        origin.text = moved("GeoTransform", {"GeoTransform": origin.text}, growth)
     not_kept(*["the packing, which cannot hold the border"] * is_unpacked)
-    for parent, item in [(parent, item) for parent in root.iter() for item in parent]:
-        key, is_packing = (
-            item.get("key", ""),
-            item.tag in ("Scale", "Offset") or item.get("key") == "NBITS",
-        )
-        is_layout = key == "TIFFTAG_IMAGEDESCRIPTION" and (item.text or "").startswith(
-            ('{"shape"', "ImageJ=", "<?xml")
-        )
-        lost = _TABLES.get(item.tag) or "the statistics of the bands" * key.startswith(
-            "STATISTICS_"
-        )
-        not_kept(
-            *filter(
-                None, [lost, "the description" * (is_layout and '"shape"' not in str(item.text))]
-            )
-        )
-        if lost or is_layout or item.tag in _OF_OLD_CELLS or (is_unpacked and is_packing):
+    for parent, item in [(each, child) for each in root.iter() for child in each]:
+        name = f"{item.get('key', item.tag)}={item.text}"
+        lost = [what for pattern, what in _LOST.items() if re.match(pattern, name)]
+        not_kept(*filter(None, lost))
+        if lost or (is_unpacked and re.match("(Scale|Offset|NBITS)=", name)):
             parent.remove(item)
+        elif item.tag == "GeoTransform":
+            item.text = moved(item.tag, {item.tag: item.text}, growth)
         elif is_unpacked and item.tag == "NoDataValue":
             item.text = "nan"
-        elif is_unpacked and item.tag == "VRTRasterBand" and "Float" not in item.attrib["dataType"]:
+        elif is_unpacked and item.tag == "VRTRasterBand":
             item.set("dataType", "Float64")
     return ElementTree.tostring(root, "utf-8")  # type: ignore[no-any-return]
 
 
-def _place(new: Any, old: Any, growth: Growth) -> None:
-    """Moves control points and a camera model, whose numbers a virtual copy would round."""
+def _describe(new: Any, old: Any, growth: Growth) -> None:
+    """Adds what a copy of the virtual one rounds or leaves out."""
+    if old.crs and old.transform.is_identity:
+        new.crs = old.crs
     if old.gcps[0]:
         points = growth.moved_cells([point.asdict() for point in old.gcps[0]])
         new.gcps = [GroundControlPoint(**point) for point in points], old.gcps[1] or rasterio.CRS()
     if old.rpcs:
         new.rpcs = RPC(**growth.moved_cells(old.rpcs.to_dict()))
+    for band, domain in _domains(old):
+        if domain and not domain.startswith("xml:"):
+            tags = old.tags(band, ns=domain)
+            new.update_tags(
+                band, domain, **{key: tags[key] for key in tags.keys() - {"bidx", "ns"}}
+            )
 
 
-def _resampling(old: Any, path: Path) -> str:
+def _resampling(path: Path) -> str:
     """How the overviews were made. Few files say, so this finds the way that gives the first."""
     with opened(path, OVERVIEW_LEVEL="0") as small, opened(path, OVERVIEW_LEVEL="NONE") as full:
-        shape = np.minimum(small.shape, _SAMPLE)
+        shape = np.clip(np.subtract(small.shape, 2), 1, _SAMPLE)
         start, ratio = (small.shape - shape) // 2, np.divide(full.shape, small.shape)
         stored = small.read(1, window=Window(*start[::-1], *shape[::-1]))
-        window = Window(*(start * ratio)[::-1], *(shape * ratio)[::-1])
 
         def error(kernel: str) -> float:
-            if (
-                kernel == "nearest"
-            ):  # An overview takes each block's first cell, and a read its middle.
-                rows, columns = (
-                    (np.arange(a, a + n) * r + 0.5).astype(int)
-                    for a, n, r in zip(start, shape, ratio, strict=True)
-                )
-                box = (rows[0], rows[-1] + 1), (columns[0], columns[-1] + 1)
-                made = full.read(1, window=box)[np.ix_(rows - rows[0], columns - columns[0])]
-            else:
-                made = full.read(
-                    1, window=window, out_shape=stored.shape, resampling=Resampling[kernel]
-                )
+            # For "nearest", an overview takes the first cell of each block, and a read its middle.
+            corner = np.maximum(start * ratio - (kernel == "nearest") * (ratio - 1) / 2, 0)
+            box = Window(*corner[::-1], *(shape * ratio)[::-1])
+            made = full.read(1, window=box, out_shape=stored.shape, resampling=Resampling[kernel])
             return float(np.nansum(abs(made * 1.0 - stored)))
 
         return min(_KERNELS, key=error)
 
 
-def _check(old: Any, new: Any, job: jobs.Job, growth: Growth) -> None:
+def _check(old: Any, new: Any, job: Job, growth: Growth) -> None:
     """Compares the values that rasterio's users get, and names any metadata that is gone."""
 
-    def cells(file: Any) -> Cells:
-        def read(at: tuple[slice, ...]) -> np.ndarray:
-            bands = file.read(window=Window.from_slices(*at), masked=True).T
-            return (bands * 1.0 * file.scales + file.offsets).filled(np.nan)  # type: ignore[no-any-return]
+    def values(file: Any, at: tuple[slice, ...]) -> Any:
+        bands = file.read(window=Window.from_slices(*at), masked=True).T
+        return (bands * 1.0 * file.scales + file.offsets).filled(np.nan)
 
-        return Cells(file.shape, read)
-
-    readback.check("the map", cells(old), cells(new), job, readback.is_close)
+    cells = [Cells(file.shape, functools.partial(values, file)) for file in (old, new)]
+    readback.check("the map", cells[0], cells[1], job, readback.is_close)
     origin = (0, 0) if old.transform.is_identity else growth.origin(old.transform)
-    cell = max(map(abs, old.res))
-    has_all = (bool(old.crs), len(old.gcps[0]), bool(old.rpcs)) <= (
-        bool(new.crs),
-        len(new.gcps[0]),
-        bool(new.rpcs),
-    )
-    if not (has_all and np.allclose(origin, (new.transform.c, new.transform.f), 0, cell / 1000)):
+    has = {(bool(file.crs), len(file.gcps[0]), bool(file.rpcs)) for file in (old, new)}
+    if len(has) > 1 or not np.allclose(origin, new.transform[2:6:3], 0, max(old.res) / 1000):
         raise ValueError("a GeoTIFF did not keep its georeference")
     for band, domain in _domains(old):
-        lost = old.tags(band, ns=domain).keys() - new.tags(band, ns=domain).keys()
-        named = [key for key in sorted(lost) if not re.match("STATISTICS_|TIFFTAG_IMAGEDESC", key)]
-        not_kept(*[f"the metadata of {domain}" if domain else f"the tag {key}" for key in named])
+        tags, kept = old.tags(band, ns=domain), new.tags(band, ns=domain)
+        for key in [key for key in tags if key not in kept]:
+            if not any(re.match(pattern, f"{key}={tags[key]}") for pattern in _LOST):
+                not_kept(f"the metadata of {domain}" if domain else f"the tag {key}")
 
 
 def _domains(file: Any) -> list[tuple[int, str | None]]:
     """Each band's domains of metadata, apart from those that GDAL makes. 0 is the file itself."""
     bands = range(file.count + 1)
-    return [(b, d) for b in bands for d in (None, *file.tag_namespaces(b)) if d not in _MADE_BY_GDAL]
+    return [
+        (b, d) for b in bands for d in (None, *file.tag_namespaces(b)) if d not in _MADE_BY_GDAL
+    ]
 
 
-def _padded_mask(mask: np.ndarray, job: jobs.Job) -> np.ndarray:
+def _padded_mask(mask: np.ndarray, job: Job) -> np.ndarray:
     """Pads the validity mask.
 
     A new cell is valid if it is a constant that the user gave, or is made from valid cells alone.
     """
     job = with_modes(job, lambda mode: mode if is_missing(mode) else mode.without_fills())
     validity = np.where(mask, np.float32(0), np.float32(np.nan))
-    return ~np.isnan(jobs.run(validity, jobs.with_default(job, np.nan)))  # type: ignore[no-any-return]
+    return ~np.isnan(pad_plain(validity, with_default(job, np.nan)))  # type: ignore[no-any-return]
 
 
 def _laid_out(memory: Any, old: Any, stored: dict[str, Any]) -> bytes:
@@ -263,7 +226,7 @@ def _laid_out(memory: Any, old: Any, stored: dict[str, Any]) -> bytes:
         return bytes(memory.getbuffer())
     options = {"compress": stored.get("compress", "none"), "blocksize": old.block_shapes[0][1]}
     options |= {"predictor": "yes" if stored.get("predictor", 1) > 1 else "no"}
-    options |= {"overviews": "force_use_existing"}
+    options |= {"overviews": "force_use_existing", "bigtiff": "if_safer"}
     with rasterio.MemoryFile() as copy:
-        rasterio.shutil.copy(memory.name, copy.name, driver="COG", bigtiff="if_safer", **options)
+        rasterio.shutil.copy(memory.name, copy.name, driver="COG", **options)
         return bytes(copy.getbuffer())

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import rasterio
 
+from anypad._backends.packed import Job
 from anypad._checks import not_kept
-from anypad._cli import jobs, readback
+from anypad._cli import readback
 from anypad._cli.messages import reading
 from anypad._cli.pictures import geotiff_files, imagej, pillow_files, tiff_files
 from anypad._cli.pictures.colours import padded
@@ -48,7 +49,7 @@ def _view(path: Path, *, is_alone: bool = False) -> _View:
     return _View()
 
 
-def check_sidecars(target: Path, *, remove: bool = False) -> None:
+def check_place(target: Path, *, remove: bool = False) -> None:
     """Refuses a target beside files that describe an older one. Readers would trust those."""
     view = _view(target) if target.exists() else _View()
     if view.sidecars and view[1:] != _view(target, is_alone=True)[1:]:
@@ -62,7 +63,7 @@ def _codec(path: Path) -> ModuleType:
     return tiff_files if path.suffix.lower() in (".tif", ".tiff") else pillow_files
 
 
-def pad_image(source: Path, target: Path, request: Request) -> None:
+def pad(source: Path, target: Path, request: Request) -> None:
     reader, writer = _codec(source), _codec(target)
     with reading(source):
         view = _view(source)
@@ -91,7 +92,7 @@ def pad_image(source: Path, target: Path, request: Request) -> None:
         _check(picture, result, target, job)
 
 
-def _check(picture: Picture, result: Picture, target: Path, job: jobs.Job) -> None:
+def _check(picture: Picture, result: Picture, target: Path, job: Job) -> None:
     rank = len(picture.stack) + 2
     if _codec(target) is tiff_files:
         old = Cells(picture.pixels.shape[:rank], picture.pixels.__getitem__)

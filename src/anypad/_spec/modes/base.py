@@ -17,7 +17,7 @@ from anypad._toolkit import DType, Toolkit
 from anypad._types import Array, AxisName
 
 SIGNS = 1, -1
-_Choices: TypeAlias = tuple[int | str | None, ...]
+Choices: TypeAlias = tuple[int | str | None, ...]
 
 
 class Term(NamedTuple):
@@ -84,9 +84,9 @@ class Mode:
         return getattr(self, self.fill_field) if self.fill_field else None
 
     @classmethod
-    def operand_fields(cls) -> dict[str, _Choices]:
+    def operand_fields(cls) -> dict[str, Choices]:
         """The fields that may hold an operand, each with the values that select a variant."""
-        fields: dict[str, _Choices] = {cls.fill_field: ()} if cls.fill_field else {}
+        fields: dict[str, Choices] = {cls.fill_field: ()} if cls.fill_field else {}
         return {**fields, cls.factor_field: (*SIGNS, None)} if cls.factor_field else fields
 
     @property

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from anypad._spec.modes.base import Mode
+from anypad._spec.modes.base import Choices, Mode
 from anypad._symbolic import holds_now
 from anypad._types import AxisName, Pair, Shape
 
@@ -127,7 +127,7 @@ class FaceGrid(Mode):
         return Wedge(first, second)
 
     @classmethod
-    def operand_fields(cls) -> dict[str, tuple[int | str, ...]]:
+    def operand_fields(cls) -> dict[str, Choices]:
         return {**super().operand_fields(), "corners": ("blend",)}
 
     @property

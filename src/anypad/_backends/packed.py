@@ -1,0 +1,104 @@
+"""Pads the numbers that a file stores, so that the values which they stand for are padded.
+
+Fills are values, never stored numbers. A mode that copies moves the stored numbers as they are, and
+only its fills are packed. Any other mode works on unpacked values.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from anypad._backends import reentry
+from anypad._packing import Packing
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.copying import Constant, is_missing
+from anypad._spec.modes.names import Sides
+from anypad._spec.named import Padding, used_modes, with_modes
+from anypad._types import Array, Pair, Shape
+
+# The padding of each axis, by number. `MISSING` stands for the default fill.
+Job: TypeAlias = dict[int, Padding]
+
+
+def with_default(job: Job, fill: object) -> Job:
+    return with_modes(job, lambda mode: Constant(fill) if is_missing(mode) else mode)
+
+
+def widths_of(job: Job, axis: int) -> Pair:
+    return job[axis].widths if axis in job else (0, 0)
+
+
+def padded_shape(shape: Shape, job: Job) -> Shape:
+    return tuple(size + sum(widths_of(job, axis)) for axis, size in enumerate(shape))
+
+
+def pad_plain(x: Array, job: Job, out: Array | None = None) -> Array:
+    modes = {axis: Sides(*padding.modes) for axis, padding in with_default(job, 0).items()}
+    return reentry.FUNCTIONS["pad"](x, {axis: p.widths for axis, p in job.items()}, modes, out=out)
+
+
+def pad_packed(stored: Array, packing: Packing, job: Job) -> tuple[Array, Packing]:
+    """Pads stored numbers. The default fill is missing if there is a marker, and else zero.
+
+    Returns the result and its packing. That is plain floats if `packing` cannot hold the border.
+    """
+    keeps_integers = all(mode.only_copies or mode.takes_integers for mode in used_modes(job))
+    has_limits = packing.valid_range is not None or packing.default_fill is not None
+    # `pad` refuses to compute with plain integers, since they may be labels or counts.
+    if packing.is_plain and not (has_limits and (keeps_integers or packing.dtype.kind == "f")):
+        return pad_plain(stored, with_default(job, np.nan if packing.markers else 0)), packing
+    job = with_modes(job, lambda mode: _as_value(packing, mode))
+    used = used_modes(job)
+    if all(mode.only_copies for mode in used):
+        if all(_holds(packing, mode.fill) for mode in used):
+            return pad_plain(stored, with_modes(job, lambda m: _packed(packing, m))), packing
+        return pad_plain(packing.unpack(stored), job), Packing(packing.unpacked)
+
+    values, own = pad_plain(packing.unpack(stored), job), packing
+    if keeps_integers and packing.dtype.kind != "f" and not packing.is_scaled:
+        values = values.round()  # As these modes round any integers.
+    if not packing.has_missing and packing.default_fill is not None:
+        own = replace(packing, markers=(packing.default_fill,))
+    if not all(map(own.holds, _borders(values, job))):
+        return values, Packing(packing.unpacked)
+    # Unpacking made all kinds of missing value alike, so the interior is copied instead.
+    constant = with_modes(job, lambda _: Constant(1))
+    is_border = pad_plain(np.zeros_like(stored, bool), constant)
+    return np.where(is_border, own.pack(values), pad_plain(stored, constant)), packing
+
+
+def _borders(y: Array, job: Job) -> Iterator[Array]:
+    for axis, padding in job.items():
+        for span, _ in padding.borders:
+            yield y[(*[slice(None)] * axis, slice(*np.add(span, padding.widths[0])))]
+
+
+def _is_numeric(fill: object) -> bool:
+    """If it is not, `pad` says what is wrong with it."""
+    return np.asarray(fill).dtype.kind in "biuf"
+
+
+def _as_value(packing: Packing, mode: Mode) -> Mode:
+    """With no scale, a constant that is a marker is meant as one."""
+    if is_missing(mode):
+        return Constant(np.nan) if packing.markers else Constant(0) if packing.is_scaled else mode
+    if isinstance(mode, Constant) and _is_numeric(mode.value) and not packing.is_scaled:
+        is_marker = np.isin(mode.value, packing.markers)
+        return Constant(np.where(is_marker, np.nan, mode.value)) if is_marker.any() else mode
+    return mode
+
+
+def _holds(packing: Packing, fill: object) -> bool:
+    """With no scale and no valid range, it is for `pad` to refuse what the dtype cannot hold."""
+    is_checked = _is_numeric(fill) and (packing.is_scaled or packing.valid_range is not None)
+    return not is_checked or packing.holds(np.asarray(fill, float))
+
+
+def _packed(packing: Packing, mode: Mode) -> Mode:
+    if not _is_numeric(mode.fill):
+        return mode
+    values = np.asarray(mode.fill, float)
+    differs = packing.is_scaled or packing.is_unsigned or np.isnan(values).any()
+    return Constant(packing.pack(values).tolist()) if differs and packing.holds(values) else mode
