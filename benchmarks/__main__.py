@@ -15,6 +15,7 @@ DEFAULT = {
     "beyond": "beyond",
     "constant": "beyond",
     "training": "beyond",
+    "datasets": "beyond",
     "sweep": "sweep",
     "scaling": "sweep",
     "modes": "boundaries",

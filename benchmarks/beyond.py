@@ -1,9 +1,12 @@
 """Jobs beside the main table: tiny calls, images, other layouts, halos and a training step."""
 
+from functools import partial
+
 import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
+import xarray as xr
 
 import anypad
 from anypad import nn
@@ -75,6 +78,22 @@ def beyond() -> None:
     columns = [compare(mode) for mode in MODES]
     for job in columns[0]:
         row(job, *[column[job] for column in columns])
+
+
+def datasets() -> None:
+    header("A Dataset, against `Dataset.pad`", "Variables", "Constant", "Circular")
+    grid = {"lat": np.arange(-75.0, 90, 30), "lon": np.arange(0.0, 360, 45)}
+    field = tuple(grid), np.ones((6, 8)), {"units": "K"}, {"dtype": "int16", "_FillValue": -1}
+    for count in (3, 30, 300, 3000):
+        x = xr.Dataset({f"v{number}": field for number in range(count)}, grid)
+        cells = []
+        for mode in ("constant", "wrap"):
+            calls = {
+                "ours": partial(anypad.pad, x, 1, mode),
+                "peer": partial(x.pad, lat=1, lon=1, mode=mode),
+            }
+            cells.append(versus("ours", ["peer"], calls))
+        row(count, *cells)
 
 
 def both_passes(case: Case) -> str:

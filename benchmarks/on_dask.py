@@ -63,10 +63,27 @@ def peak_bytes() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+# The command line, which also prints the seconds that it spends reading the output back.
+TIMED = """
+import contextlib, sys, time
+from anypad._cli import main, readback
+
+@contextlib.contextmanager
+def timed(reading_back=readback.reading_back):
+    start = time.perf_counter()
+    with reading_back():
+        yield
+    print(time.perf_counter() - start)
+
+readback.reading_back = timed
+sys.exit(main())
+"""
+
+
 def files() -> None:
     header(
         "4.3 GB through the command line, on two workers of 1 GB",
-        *("File", "Mode", "Time", "A worker's peak memory", "Workers restarted"),
+        *("File", "Mode", "Time", "Reading back", "A worker's peak memory", "Workers restarted"),
     )
     packed = {"dtype": "int16", "scale_factor": 1e-4, "_FillValue": -1}
     jobs = [
@@ -90,9 +107,10 @@ def files() -> None:
                 Client(cluster) as client,
             ):
                 flags = f"--axes lat,lon --width {WIDTH} --mode {mode} --scheduler"
-                command = ["-m", "anypad", "pad", source, target, *flags.split()]
+                command = [sys.executable, "-c", TIMED, "pad", source, target, *flags.split()]
                 workers, start = set(client.nthreads()), time.perf_counter()
-                subprocess.run([sys.executable, *command, client.scheduler.address], check=True)
+                checking = float(subprocess.check_output([*command, client.scheduler.address]))
                 seconds, peak = time.perf_counter() - start, max(client.run(peak_bytes).values())
                 restarts = len(workers - set(client.nthreads()))
-        row(kind, f"`{mode}`", duration(seconds), f"{peak / 1e6:.0f} MB", str(restarts))
+        share = f"{100 * checking / seconds:.1f}%"
+        row(kind, f"`{mode}`", duration(seconds), share, f"{peak / 1e6:.0f} MB", str(restarts))

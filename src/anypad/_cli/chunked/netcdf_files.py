@@ -77,7 +77,7 @@ class _Cells:
         with reading(self._path), self._variable() as variable:
             cells = variable[index or ...]
         is_one_array = self.dtype == object and not self.ndim
-        return _cell(cells).reshape(()) if is_one_array else np.asarray(cells, self.dtype)
+        return _cell(cells) if is_one_array else np.asarray(cells, self.dtype)
 
     def __setitem__(self, index: tuple[slice, ...], cells: np.ndarray) -> None:
         with self._variable() as variable:
@@ -91,7 +91,7 @@ class _Cells:
 
 def _cell(item: Any) -> np.ndarray:
     """An array of one cell, which holds an array or a text of any length."""
-    return np.array([item, None], object)[:1]
+    return np.array([item, None], object)[:1].reshape(())
 
 
 def _path_of(item: Any) -> str:

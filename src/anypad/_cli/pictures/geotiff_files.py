@@ -137,7 +137,8 @@ def _blank(old: Any, growth: Growth, is_unpacked: bool) -> bytes:
         name = f"{item.get('key', item.tag)}={item.text}"
         lost = [what for pattern, what in _LOST.items() if re.match(pattern, name)]
         not_kept(*filter(None, lost))
-        if lost or (is_unpacked and re.match("(Scale|Offset|NBITS)=", name)):
+        is_unplaced = item.tag == "GeoTransform" and old.transform.is_identity
+        if lost or is_unplaced or (is_unpacked and re.match("(Scale|Offset|NBITS)=", name)):
             parent.remove(item)
         elif item.tag == "GeoTransform":
             item.text = moved(item.tag, {item.tag: item.text}, growth)
