@@ -6,6 +6,7 @@ both, so this is the one account of what they mean, and of which values they can
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -89,9 +90,10 @@ class Packing:
         """The stored numbers of values that it `holds`."""
         return _each_block(self._pack, values, self.dtype)
 
-    def holds(self, values: Array) -> bool:
+    def holds(self, *parts: Array) -> bool:
         """True if a reader gets each of these values back, to within half a step of the scale."""
-        return bool(_each_block(self._is_held, values, np.dtype(bool)).all())
+        flags = [_each_block(self._is_held, part, np.dtype(bool)).all() for part in parts]
+        return bool(functools.reduce(operator.and_, flags, True))  # Lazy parts take one pass.
 
     def _unpack(self, stored: np.ndarray) -> np.ndarray:
         values = stored.astype(self.numbers, copy=False).astype(self.unpacked)

@@ -4,6 +4,7 @@ Fills are values, never stored numbers. A mode that copies moves the stored numb
 only its fills are packed. Any other mode works on unpacked values.
 """
 
+import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeAlias
@@ -61,18 +62,25 @@ def pad_packed(stored: Array, packing: Packing, job: Job) -> tuple[Array, Packin
         values = values.round()  # As these modes round any integers.
     if not packing.has_missing and packing.default_fill is not None:
         own = replace(packing, markers=(packing.default_fill,))
-    if not all(map(own.holds, _borders(values, job))):
+    if not own.holds(*_borders(stored, packing, job)):
         return values, Packing(packing.unpacked)
+    if packing.dtype.kind != "f" and len(packing.markers) < 2 and not has_limits:
+        return packing.pack(values), packing
     # Unpacking made all kinds of missing value alike, so the interior is copied instead.
     constant = with_modes(job, lambda _: Constant(1))
     is_border = pad_plain(np.zeros_like(stored, bool), constant)
     return np.where(is_border, own.pack(values), pad_plain(stored, constant)), packing
 
 
-def _borders(y: Array, job: Job) -> Iterator[Array]:
+def _borders(stored: Array, packing: Packing, job: Job) -> Iterator[Array]:
+    """The values of each border, with its corners."""
+    if not isinstance(stored, np.ndarray):
+        # Under new names, since a cluster may fail if it gets a task that it is just forgetting.
+        stored = stored.map_blocks(np.asarray, dtype=stored.dtype, name=f"check-{uuid.uuid4()}")
+    values = packing.unpack(stored)
     for axis, padding in job.items():
         for span, _ in padding.borders:
-            yield y[(*[slice(None)] * axis, slice(*np.add(span, padding.widths[0])))]
+            yield pad_plain(values, job | {axis: padding.over(span)})
 
 
 def _is_numeric(fill: object) -> bool:

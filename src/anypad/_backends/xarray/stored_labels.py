@@ -50,7 +50,7 @@ def decoded(labels: xr.Variable, calendar: Calendar | None = None) -> xr.Variabl
 
 def encoded(labels: xr.Variable, old: xr.Variable, calendar: Calendar | None = None) -> xr.Variable:
     """Values stored as `old` is. A valid range or a packing that cannot hold them is dropped."""
-    values = labels.data
+    values = labels.values
     if calendar:
         dates, values = values, np.full(labels.shape, np.nan)
         values[pd.notna(dates)] = cftime.date2num(dates[pd.notna(dates)], *calendar)
