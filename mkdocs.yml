@@ -4,7 +4,7 @@ site_dir: build/site
 use_directory_urls: false
 extra_css: [site.css]
 hooks: [docs/hooks.py]
-watch: [README.md, CONTRIBUTING.md, examples, src]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, examples, src]
 exclude_docs: |
   *.py
   __pycache__/
@@ -47,6 +47,7 @@ nav:
       - performance.md
       - scope.md
       - architecture.md
+      - changelog.md
       - contributing.md
 
 theme:

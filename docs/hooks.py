@@ -21,6 +21,7 @@ RESULTS = {"anypad.audit": ["Report", "Layer"]}  # Users get these, but never ma
 OUTSIDE = {
     ROOT / "README.md": "index.md",
     ROOT / "CONTRIBUTING.md": "contributing.md",
+    ROOT / "CHANGELOG.md": "changelog.md",
     ROOT / "LICENSE": "licence.md",
     **{path: f"examples/{path.stem}.md" for path in ROOT.glob("examples/[a-z]*.py")},
 }

@@ -100,7 +100,10 @@ class Packing:
         values[self._is_missing(stored)] = np.nan
         if self.dtype.kind in "iu" and self.dtype.itemsize == 8 and (abs(values) > 2**53).any():
             raise ValueError("its integers are too large to compute with. Use a mode that copies")
-        return values * self.scale + self.offset if self.is_scaled else values
+        if self.is_scaled:
+            values *= self.scale
+            values += self.offset
+        return values
 
     def _is_missing(self, stored: np.ndarray) -> np.ndarray:
         is_missing = np.zeros(stored.shape, bool)
@@ -112,8 +115,11 @@ class Packing:
         return np.asarray(is_missing)
 
     def _scaled(self, values: np.ndarray) -> np.ndarray:
-        numbers = (values - self.offset) / self.scale if self.is_scaled else values
-        return np.round(numbers) if self.dtype.kind in "iu" else numbers
+        if not self.is_scaled:
+            return np.round(values) if self.dtype.kind in "iu" else values
+        numbers = np.asarray(values - np.float64(self.offset))
+        numbers /= self.scale
+        return np.round(numbers, out=numbers) if self.dtype.kind in "iu" else numbers
 
     def _pack(self, values: np.ndarray) -> np.ndarray:
         numbers = self._scaled(values)

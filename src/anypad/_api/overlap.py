@@ -43,7 +43,7 @@ def map_overlap(
         x: Anything that `pad` takes. Of a `DataArray`, the function gets the data.
         widths: The widths of the halo, as for `pad`. They may exceed a block or the axis.
         mode: What lies beyond the ends of the whole array, as for `pad`.
-        value: The fill of sides whose mode is "constant". Zero by default.
+        value: The fill of sides whose mode is "constant", as for `pad`.
         axes: The axes that `widths` and `mode` refer to. All of them by default.
         trim: True if the function keeps the halo, which is then cut off. False if it drops the
             halo itself, as a convolution without padding does.

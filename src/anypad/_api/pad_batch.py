@@ -53,7 +53,7 @@ def pad_batch(
         multiple_of: Rounds each length up to a multiple of this, after `size`. One integer per
             named axis, or one for all of `axes`.
         mode: The boundary, as for `pad`.
-        value: The fill of sides whose mode is "constant". Zero by default.
+        value: The fill of sides whose mode is "constant", as for `pad`.
         side: Where the cells are added: "after", "before" or "both". With "both", the odd cell goes
             after.
         axes: The axes to pad, counted within an item. All of them by default. The items must agree

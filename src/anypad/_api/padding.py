@@ -42,8 +42,8 @@ def pad(
         mode: What lies beyond the data: a name such as "constant", "replicate", "reflect",
             "symmetric" or "circular", a number, or an object such as `Dirichlet(0)`. Give one mode,
             one per named axis, or a dict `{axis: mode}`. `Sides(before, after)` gives an axis two.
-        value: The fill of sides whose mode is "constant": a number or an array. Zero by default.
-            For a `Dataset` it may be a dict by variable name.
+        value: The fill of sides whose mode is "constant": a number or an array. By default it
+            is zero, and missing for xarray's data, which also takes a dict by variable name.
         axes: The axes that `widths` and `mode` refer to. All of them by default.
         out: An array of NumPy, PyTorch or CuPy to write the result into.
 

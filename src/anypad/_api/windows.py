@@ -69,7 +69,7 @@ def window(
             The data starts at 0, and a negative position lies before it.
         size: The box's length: one integer per named axis, or one for all.
         mode: What lies beyond the data, as for `pad`.
-        value: The fill of sides whose mode is "constant". Zero by default.
+        value: The fill of sides whose mode is "constant", as for `pad`.
         axes: The axes that `start`, `size` and `mode` refer to. The others are kept whole.
         out: A NumPy array or a tensor to write the result into.
 

@@ -13,14 +13,16 @@ import numpy as np
 
 from anypad._backends import reentry
 from anypad._packing import Packing
-from anypad._spec.modes.base import Mode
+from anypad._spec.modes.base import Mode, Reduction
 from anypad._spec.modes.copying import Constant, is_missing
+from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.modes.names import Sides
 from anypad._spec.named import Padding, used_modes, with_modes
 from anypad._types import Array, Pair, Shape
 
 # The padding of each axis, by number. `MISSING` stands for the default fill.
 Job: TypeAlias = dict[int, Padding]
+_SPARE_ROWS = 3  # A mirror reads as deep as its border is wide, and may skip a few rows first.
 
 
 def with_default(job: Job, fill: object) -> Job:
@@ -77,10 +79,24 @@ def _borders(stored: Array, packing: Packing, job: Job) -> Iterator[Array]:
     if not isinstance(stored, np.ndarray):
         # Under new names, since a cluster may fail if it gets a task that it is just forgetting.
         stored = stored.map_blocks(np.asarray, dtype=stored.dtype, name=f"check-{uuid.uuid4()}")
-    values = packing.unpack(stored)
     for axis, padding in job.items():
-        for span, _ in padding.borders:
-            yield pad_plain(values, job | {axis: padding.over(span)})
+        for span, mode in padding.borders:
+            near, own = stored, padding.over(span)
+            depth = max(own.widths) + _SPARE_ROWS
+            if _reads_near_edge(job, axis, mode) and depth < padding.size:  # Unpack only that.
+                rows = slice(-depth, None) if span[0] >= 0 else slice(depth)
+                near = stored[(*[slice(None)] * axis, rows)]
+                widths = (-depth, own.widths[1]) if span[0] >= 0 else (own.widths[0], -depth)
+                own = Padding(depth, widths, own.modes)
+            yield pad_plain(packing.unpack(near), job | {axis: own})
+
+
+def _reads_near_edge(job: Job, axis: int, mode: Mode) -> bool:
+    """True if a border is the same without the far cells of its axis."""
+    modes = [each for padding in job.values() for each in padding.modes]
+    is_free = not any(axis in each.other_axes or isinstance(each, FaceGrid) for each in modes)
+    are_numbers = all(np.ndim(operand) == 0 for each in modes for operand in each.operands.values())
+    return is_free and are_numbers and not (mode.is_periodic or isinstance(mode, Reduction))
 
 
 def _is_numeric(fill: object) -> bool:
