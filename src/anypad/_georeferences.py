@@ -1,5 +1,6 @@
 """The records that tie a raster's rows and columns to the map, and how padding moves them."""
 
+import contextlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -60,6 +61,17 @@ def moved(key: str, attributes: Attributes, growth: Growth) -> Any:
         return _RULES[key](attributes[key], growth, attributes)
     except (KeyError, OverflowError, TypeError, ValueError):
         return None
+
+
+def cell_sizes(attributes: Attributes) -> tuple[float, float] | None:
+    """The steps along y and x, if a record gives them and the grid is not rotated."""
+    for key in records_in(attributes):
+        with contextlib.suppress(TypeError, ValueError):
+            numbers = _numbers(attributes[key], 6, 9)
+            order = _GDAL_ORDER if key == "GeoTransform" else range(6)
+            a, b, _, d, e, _ = (numbers[place] for place in order)
+            return None if b or d else (e, a)
+    return None
 
 
 def _has_digits(record: Any) -> bool:

@@ -139,7 +139,9 @@ class Packing:
 
 
 def is_time(attributes: Mapping[Any, Any]) -> bool:
-    return " since " in str(attributes.get("units", ""))
+    """True for counts since a date, and for the durations that xarray writes."""
+    is_duration = str(attributes.get("dtype")).startswith("timedelta64")
+    return is_duration or " since " in str(attributes.get("units", ""))
 
 
 def markers_in(
@@ -151,13 +153,13 @@ def markers_in(
     """
     given = [np.ravel(attributes[key]) for key in keys if key in attributes]
     found = []
-    given = given if dtype.kind in "iuf" else []
+    given = given if dtype.kind in "iufc" else []
     for marker in [marker for each in given if each.dtype.kind in "iuf" for marker in each]:
         with np.errstate(invalid="ignore", over="ignore"):
             stored = marker.astype(dtype)
         is_unsigned = dtype.kind == "i" and "_Unsigned" in attributes
         unsigned = int(stored) % 256**dtype.itemsize if is_unsigned else stored
-        if dtype.kind == "f" or marker in (stored, unsigned):
+        if dtype.kind in "fc" or marker in (stored, unsigned):
             found.append(stored.item())
     return tuple(found)
 

@@ -169,6 +169,12 @@ def test_a_mistake_gets_one_line_and_changes_nothing(cli, tmp_path, command, mes
     assert message in cli.fails(command)
 
 
+def test_an_array_with_no_axis_is_copied(cli):
+    np.save("in.npy", 1.5)
+    cli.ok("pad in.npy out.npy --width 1")
+    assert_same(np.load("out.npy"), np.array(1.5))
+
+
 def test_force_keeps_permissions(cli):
     os.chmod("in.npy", 0o600)
     cli.ok("pad in.npy in.npy --width 1 --force")

@@ -14,6 +14,7 @@ import zarr
 from climate import climate
 from jobs import distinct
 from libraries import assert_same
+from numcodecs import Delta, FixedScaleOffset
 
 from anypad import Dirichlet, Pole, pad, unpad
 
@@ -308,3 +309,32 @@ def test_times_that_xarray_could_not_open_are_refused(cli):
     assert "'time' has no regular step" in cli.fails("pad in.nc out.nc --width time=1")
     cli.ok("pad in.nc out.nc --axes time,x --width -1:0,1")
     assert xr.load_dataset("out.nc").v.shape == (2, 4)
+
+
+@pytest.mark.parametrize("name", ["2.zarr", "3.zarr"])
+def test_durations_and_complex_numbers_get_a_missing_border(cli, name):
+    ds = xr.Dataset({"age": ("x", np.array([1, 2], "m8[s]")), "wave": ("x", [1j, 2])})
+    cli.ok("pad", save(ds, name), "--width 1:0")
+    assert [bool(x[0].isnull()) for x in result(name).values()] == [True, True]
+
+
+@pytest.mark.parametrize("codec", [FixedScaleOffset(273, 100, "f4", "i2"), Delta("f4")])
+def test_a_filter_that_would_falsify_the_border_is_dropped(cli, codec):
+    ds = xr.Dataset({"t": ("x", np.array([280, 281], "f4"), {}, {"filters": [codec]})})
+    said = cli.ok("pad", save(ds, "2.zarr"), "--width 1 --mode constant:1000").err
+    assert "not kept: the filters of t" in said
+    assert_same(result("2.zarr").t, np.array([NAN, 280, 281, 1000], "f4"))
+
+
+def test_an_array_that_zarr_cannot_read_is_not_passed_over(cli):
+    paths = save(temperatures().assign(u=lambda ds: ds.t), "3.zarr", consolidated=False)
+    metadata = json.loads(Path("3.zarr/u/zarr.json").read_text())
+    del metadata["codecs"]
+    Path("3.zarr/u/zarr.json").write_text(json.dumps(metadata))
+    assert "cannot read 3.zarr" in cli.fails(f"pad {paths} --width 1")
+
+
+def test_a_mean_of_integers_with_a_marker_is_rounded(cli):
+    ds = xr.Dataset({"n": ("x", np.array([1, 2], "i2"), {"_FillValue": -9})})
+    assert "warning" not in cli.ok("pad", save(ds, "NETCDF4.nc"), "--width 1 --mode mean").err
+    assert_same(result("a.nc", decode_cf=False).n, np.array([2, 1, 2, 2], "i2"))

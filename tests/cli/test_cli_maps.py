@@ -347,3 +347,34 @@ def test_the_names_of_classes_are_not_lost_silently(cli):
     )
     warning = cli.ok("pad in.tif out.tif --width 1").err
     assert "not kept: category names, the attribute table" in warning
+
+
+def test_control_points_at_the_centres_of_cells(cli):
+    points = [GroundControlPoint(r, c, 15 + c, 45 - r) for r, c in [(0, 0), (0, 5), (3, 0)]]
+    geotiff(gcps=points, transform=None, then=lambda file: file.update_tags(AREA_OR_POINT="Point"))
+    cli.ok("pad in.tif out.tif --width 1,3")
+    with rasterio.open("in.tif") as old, rasterio.open("out.tif") as new:
+        assert [(p.row - 1, p.col - 3) for p in new.gcps[0]] == [
+            (p.row, p.col) for p in old.gcps[0]
+        ]
+
+
+def test_nodata_of_each_band_and_of_complex_numbers(cli):
+    colours = distinct((3, 4, 6), dtype="uint8")
+    for bands, options in [
+        (colours, {"then": lambda file: file.update_tags(NODATA_VALUES="255 254 253")}),
+        (HEIGHTS.astype("complex64"), {"nodata": -7}),
+    ]:
+        geotiff(bands, **options)
+        cli.ok("pad in.tif out.tif --width 1 --force")
+        with rasterio.open("out.tif") as new:
+            assert_same(new.read_masks(1) > 0, pad(np.ones((4, 6), bool), 1))
+
+
+def test_a_map_in_cmyk_is_refused_and_a_crop_loses_only_overviews_that_cannot_be(cli):
+    geotiff(distinct((4, 4, 6), dtype="uint8"), photometric="cmyk")
+    assert "would turn the CMYK" in cli.fails("pad in.tif out.tif --width 1")
+    geotiff(distinct((1, 64, 64)), lambda file: file.build_overviews([2, 4, 8, 16]))
+    cli.ok("pad in.tif out.tif --size 4 --crop")
+    with rasterio.open("out.tif") as new:
+        assert new.overviews(1) == [2, 4]

@@ -197,3 +197,10 @@ def test_sizes_and_colours_as_people_type_them(cli, target, value, border):
     with Image.open(target) as image:
         assert (image.size, image.getpixel((0, 0))) == ((9, 4), border)
         assert image.getpixel((3, 1)) == (0, 0, 255, 255)[: len(border)]
+
+
+def test_a_jpeg_of_one_pixel_with_a_video_after_it(cli):
+    Image.new("RGB", (1, 1), "red").save("in.jpg")
+    assert cli.ok("pad in.jpg a.jpg --width 3").err == ""
+    Path("in.jpg").write_bytes(Path("in.jpg").read_bytes() + b"ftypmp42")
+    assert "not kept: what follows the image" in cli.ok("pad in.jpg b.jpg --width 3").err

@@ -208,3 +208,13 @@ def test_dimensions_types_and_attributes_stay_as_stored(cli):
         assert new["pairs"][:].tolist() == [(0, 0), (1, 2), (3, 4)]
         assert (new["inner/v"].shape, new.dimensions["unused"].size) == ((1, 3), 7)
     assert b"\xb0C" in Path("out.nc").read_bytes()
+
+
+def test_an_enum_holds_only_its_members(cli):
+    with new_file(x=2) as file:
+        file.createVariable("sky", file.createEnumType("u1", "e", {"a": 1, "b": 2}), "x")[:] = [
+            1,
+            2,
+        ]
+    assert "can hold only [1, 2]" in cli.fails("pad in.nc out.nc --width 1")
+    cli.ok("pad in.nc out.nc --width 1 --value 2")

@@ -298,3 +298,22 @@ def test_ome_positions_with_no_unit_and_annotations_with_no_namespace(cli):
     old, new = map(ElementTree.fromstring, (xml, tifffile.tiffcomment("out.ome.tif")))
     assert sorted(each.tag for each in new.iter()) == sorted(each.tag for each in old.iter())
     assert new.find(".//{*}Plane").get("PositionX") is None
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((5, 1, 6, 7), "TCYX"), ((1, 6, 7), "ZYX"), ((6, 7, 1), "YXS")]
+)
+def test_axes_of_length_one_stay(cli, shape, axes):
+    x = distinct(shape, dtype="uint16")
+    tifffile.imwrite("in.tif", x, photometric="minisblack", metadata={"axes": axes})
+    cli.ok("pad in.tif out.tif --width 2")
+    with tifffile.TiffFile("out.tif") as file:
+        assert file.series[0].axes == axes
+        assert_same(file.asarray(), pad(x, 2, axes=[*map(axes.index, "YX")]))
+
+
+def test_the_tags_of_later_pages_are_not_lost_in_place(cli):
+    with tifffile.TiffWriter("in.tif") as file:
+        for name in "ab":
+            file.write(np.ones((8, 9), "u2"), extratags=[(285, "s", 0, name)], metadata=None)
+    assert "would lose the descriptions" in cli.fails("pad in.tif in.tif --width 1 --force")

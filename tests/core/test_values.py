@@ -2,10 +2,20 @@
 
 import numpy as np
 import pytest
-from libraries import assert_close, assert_same
+from libraries import assert_same, to_numpy
 
 import anypad
-from anypad import Dirichlet, LinearRamp, Neumann, Pole, Sides, Statistic, pad, pad_adjoint
+from anypad import (
+    Circular,
+    Dirichlet,
+    LinearRamp,
+    Neumann,
+    Pole,
+    Sides,
+    Statistic,
+    pad,
+    pad_adjoint,
+)
 
 A = [3.0, 5.0, 9.0]
 M = [[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]
@@ -93,7 +103,21 @@ def test_case(asarray, function, x, arguments, expected):
 def test_three_cells_before(asarray, spellings, expected):
     for mode in spellings:
         padded = pad(asarray([2.0, 3.0, 7.0, 20.0]), (3, 0), mode)
-        assert_close(padded, np.array([*expected, 2.0, 3.0, 7.0, 20.0]))
+        is_missing = hasattr(padded, "dims") and str(mode).lower() == "constant"
+        border = [np.nan] * 3 if is_missing else expected
+        np.testing.assert_allclose(to_numpy(padded), [*border, 2, 3, 7, 20], rtol=0, atol=1e-9)
+
+
+def test_a_last_cell_that_repeats_the_first(asarray):
+    on_grid = Circular(on_grid=True)
+    assert_same(pad(asarray([0, 1, 2, 3, 0]), 1, on_grid), np.array([3, 0, 1, 2, 3, 0, 1]))
+    globe = np.array(GLOBE, float)
+    closed, modes = pad(globe, {1: (0, 1)}, "circular"), [Pole(1, sign=-1), on_grid]
+    for before, after in (0, 0), (6, 3):
+        expected = pad(globe, [(2, 1), (before, after + 1)], [modes[0], "circular"])
+        assert_same(pad(asarray(closed), [(2, 1), (before, after)], modes), expected)
+    with pytest.raises(ValueError, match="length 2 or more"):
+        pad(asarray([1.0]), 1, on_grid)
 
 
 def test_poles(asarray):

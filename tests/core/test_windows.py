@@ -209,7 +209,7 @@ def test_pad_to_crops_on_every_library(asarray, side, cells, widths):
     assert found == {-1: widths}
 
 
-@pytest.mark.parametrize("mode", ["constant", "reflect"])
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
 @pytest.mark.parametrize("side", ["after", "before", "both"])
 def test_pad_batch_crops_as_pad_to_does_on_every_library(asarray, mode, side):
     items = [distinct(shape, seed) for seed, shape in enumerate([(7, 2), (2, 6), (4, 3)])]

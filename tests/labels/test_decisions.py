@@ -104,6 +104,7 @@ def test_a_last_longitude_that_repeats_the_first(mode):
         (LAT, [0, 10, 20, 30], Pole("lon"), "from 0 to 30, do not circle"),
         (LAT, [0, 60, 240, 300], Pole("lon"), "do not circle it evenly"),
         (LAT, [*LON, 360], Sides(0, NorthFold("lon", "F")), r"widths \(0, -1\)"),
+        (LAT, [*LON, 360], Sides(0, NorthFold("lon", "F", "U")), r"widths \(-1, 0\)"),
         (LAT, [-90, *LON, 360], "edge", r"Drop 1 before and 1 after"),
     ],
 )
@@ -128,6 +129,8 @@ def test_the_halo_columns_of_a_curvilinear_grid(bend):
     x = xr.DataArray(distinct((3, 10)), {"nav_lon": (("y", "x"), lon)}, ("y", "x"))
     with pytest.raises(ValueError, match=r"'x' with the widths \(-1, -1\)"):
         pad(x, {"x": 1}, "circular")
+    with pytest.raises(ValueError, match="halo columns"):
+        pad(x.rename("t").reset_coords(), {"x": 1}, "wrap")
     assert_same(pad(x[:, 1:-1], {"x": 1}, "circular").nav_lon, lon)
     assert_same(pad(x[:, 1:], {"x": (1, 0)}, "circular").nav_lon, lon)
     assert_same(pad(x, {"y": 1}, "circular"), x[[2, 0, 1, 2, 0]])
@@ -144,7 +147,7 @@ def test_the_halo_columns_of_a_curvilinear_grid(bend):
         ("product_of_eastward_wind_and_northward_wind", 1, 1),
         *[(name, 1, 1) for name in ("square_of_eastward_wind", "eastward_wind standard_error")],
         *[(name, 1, 1) for name in ("upward_air_velocity", "wind_speed", "toa_net_flux")],
-        ("projection_x_coordinate", 1, 1),
+        *[(name, 1, 1) for name in ("projection_x_coordinate", "wave_mean_square_x_slope")],
     ],
 )
 def test_the_sign_follows_the_standard_name(name, past_pole, past_fold):
@@ -160,6 +163,7 @@ def test_what_no_sign_continues():
     for x in (
         spread.assign_attrs(cell_methods="time: maximum"),
         on(LAT, LON, standard_name="wind_from_direction"),
+        on(LAT, LON, standard_name="solar_azimuth_angle"),
     ):
         with pytest.raises(ValueError, match="Give it sign=1"):
             pad(x, 1, GLOBE)
@@ -194,6 +198,20 @@ def test_a_staggered_variable_needs_its_own_fold():
         pad(ds[["h"]].assign_coords(dx=ds.dx), widths, NorthFold("xh", "F")).dx[-1].isnull().all()
     )
     assert pad(ds, {"yh": (1, 0)}, Sides(0, fold)).uo.shape == (4, 4)
+
+
+def test_rows_that_are_staggered_need_their_own_fold():
+    ds, fold = xr.Dataset({"h": (("yh", "xh"), A), "v": (("yq", "xh"), A)}), NorthFold("xh", "F")
+    widths, own = {"yh": (0, 1), "yq": (0, 1)}, NorthFold("xh", "F", "V")
+    with pytest.raises(ValueError, match="the same NorthFold"):
+        pad(ds, widths, fold)
+    for modes in {"yh": fold, "yq": own}, {"yh": fold, "yq": fold, "v": own}:
+        assert pad(ds, widths, modes).v[-1].values.tolist() == [7, 6, 5, 4]
+
+
+def test_longitudes_with_a_jump_continue_from_the_nearer_edge():
+    y = pad(on(LAT, [0, 90, -180, -90]), {"lon": 1}, "circular")
+    assert y.lon.values.tolist() == [-90, 0, 90, -180, -90, 0]
 
 
 def test_an_integer_mask_takes_its_own_mode():

@@ -119,3 +119,11 @@ def test_a_record_that_cannot_be_moved_is_dropped_and_named(x, key):
 def test_a_batch_has_no_origin_that_its_items_do_not_share():
     a, b = (mapped(raster(), GeoTransform=f"{x} 1 0 0 0 -1", crs_wkt="w") for x in (0, 9))
     assert pad_batch([a, b])[0].spatial_ref.attrs == {"crs_wkt": "w"}
+    a, b = (mapped(raster(), grid_mapping_name="utm", meridian=m) for m in (15, 21))
+    with pytest.warns(UserWarning, match="not kept: the projection"):
+        assert not pad_batch([a, b])[0].spatial_ref.attrs
+
+
+def test_a_single_row_continues_by_the_cell_size():
+    x = mapped(raster(coords={"y": [495.0, 485, 475]}), GeoTransform="100 10 0 500 0 -10")
+    assert pad(x[:1], {"y": 1}).y.values.tolist() == [505, 495, 485]

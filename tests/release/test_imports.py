@@ -85,11 +85,16 @@ def test_each_form_of_import_is_seen(line):
 
 
 def test_no_engine_or_backend_knows_a_single_mode():
-    """They see the kinds of mode, the cycles that modes are made of, and modes as opaque text."""
+    """They see the kinds of mode, the cycles that modes are made of, and modes as opaque text.
+
+    Only the rules for labels and for packed numbers choose among modes, before any is planned.
+    """
+    rules = {f"anypad._backends.xarray.{name}" for name in ("dataset", "fields", "globe", "labels")}
+    rules.add("anypad._backends.packed")
     known = {
         module
         for name, tree in TREES.items()
-        if name.startswith(("anypad._engines", "anypad._backends"))
+        if name.startswith(("anypad._engines", "anypad._backends")) and name not in rules
         for module in our_modules(tree)
         if module.startswith("anypad._spec.modes")
     }

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from anypad._api import calls
-from anypad._api.requests import Arguments, Reader, Request, Subject, prepare, read_pad
+from anypad._api.requests import Arguments, Reader, Request, Subject, prepare
 from anypad._backends import recognise
 from anypad._backends.numpy.backend import numpy_toolkit
+from anypad._backends.packed import pad_plain
 from anypad._backends.xarray.backend import UnreadBackend, XarrayBackend
 from anypad._backends.xarray.dataset import (
     DATASET,
@@ -23,8 +23,15 @@ from anypad._backends.xarray.encoding import padded_variable
 from anypad._backends.xarray.fields import declared_packing, with_fill
 from anypad._backends.xarray.private import is_unread
 from anypad._spec.arguments import Dimensions, mode_of_variable, takes_value
-from anypad._spec.modes.names import Sides
-from anypad._spec.named import Names, Paddings, by_name, for_variable, used_modes, with_modes
+from anypad._spec.named import (
+    Names,
+    Padding,
+    Paddings,
+    by_name,
+    for_variable,
+    used_modes,
+    with_modes,
+)
 from anypad._toolkit import is_number
 from anypad._types import Array
 
@@ -105,9 +112,8 @@ def _field(x: xr.Dataset, name: Hashable, action: Any, padding: DatasetPadding) 
         reads_part = action == "pad" and any(min(pair) < 0 for pair in pairs.values())
         reads_part = reads_part and is_unread(field)
         if action == "pad" and not (added or reads_part) and _is_plain(field, paddings):
-            sides = {axis: Sides(*pair) for axis, pair in modes.items()}
-            data = calls.run(read_pad, field.data, (pairs, sides, None, None))
-            return padded_variable(field, data, paddings)
+            job = {axis: Padding(field.shape[axis], pairs[axis], modes[axis]) for axis in pairs}
+            return padded_variable(field, pad_plain(field.data, job), paddings)
 
         # Taking a DataArray from a Dataset costs time in proportion to all its variables.
         labels = {dim: x.variables[dim] for dim in field.dims if dim in x.variables}

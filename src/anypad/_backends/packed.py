@@ -60,11 +60,12 @@ def pad_packed(stored: Array, packing: Packing, job: Job) -> tuple[Array, Packin
         return pad_plain(packing.unpack(stored), job), Packing(packing.unpacked)
 
     values, own = pad_plain(packing.unpack(stored), job), packing
+    borders = [*_borders(stored, packing, job)]
     if keeps_integers and packing.dtype.kind != "f" and not packing.is_scaled:
-        values = values.round()  # As these modes round any integers.
+        borders = [border.round() for border in borders]  # As these modes round any integers.
     if not packing.has_missing and packing.default_fill is not None:
         own = replace(packing, markers=(packing.default_fill,))
-    if not own.holds(*_borders(stored, packing, job)):
+    if not own.holds(*borders):
         return values, Packing(packing.unpacked)
     if packing.dtype.kind != "f" and len(packing.markers) < 2 and not has_limits:
         return packing.pack(values), packing

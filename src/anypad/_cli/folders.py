@@ -37,7 +37,7 @@ def pad_folder(
     if others:
         names = ", ".join(str(path) for path in others[:_NAMES_SHOWN])
         more = f" and {len(others) - _NAMES_SHOWN} more" * (len(others) > _NAMES_SHOWN)
-        say(f"warning: left out, since anypad cannot read their formats: {names}{more}")
+        say(f"warning: left out, since they are of no kind that anypad pads: {names}{more}")
     for failure in failures:
         say(cause(failure))
     all_succeeded = not failures

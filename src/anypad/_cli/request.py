@@ -128,7 +128,7 @@ class Request(NamedTuple):
                     f"Give one, or one per axis, or choose the axes with --axes{hint}"
                 )
             pairs = zip(groups, itertools.cycle(entries))
-            return [entry for group, entry in pairs for _ in group] or None
+            return [entry for group, entry in pairs for _ in group] if entries else None
 
         def located(side: Mode) -> Mode:
             return (Constant(fill) if is_missing(side) else side.simplified()).with_axis_numbers(

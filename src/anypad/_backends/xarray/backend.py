@@ -13,7 +13,7 @@ from anypad._backends.packed import pad_packed
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._backends.xarray.batches import BATCH, check_same_labels, stacked
-from anypad._backends.xarray.encoding import padded_variable, unpack_unless_held
+from anypad._backends.xarray.encoding import padded_variable, unpack_unless_held, without_ranges
 from anypad._backends.xarray.fields import declared_packing, for_field, with_fill
 from anypad._backends.xarray.globe import Globe
 from anypad._backends.xarray.labels import padded_labels
@@ -57,6 +57,8 @@ class XarrayBackend(Backend):
     def decided(
         self, x: Array, shape: Shape, pairs: Mapping[int, Pair], modes: Mapping[int, SideModes]
     ) -> Mapping[int, SideModes]:
+        if any(shape[axis] + sum(pair) < 0 for axis, pair in pairs.items()):
+            return modes  # The plan refuses it.
         paddings = by_name(x.dims, shape, pairs, modes)
         if self._keeps_labels:
             unpadded = x if shape == x.shape else padded_labels(x, undone(paddings))
@@ -104,6 +106,7 @@ class XarrayBackend(Backend):
         def pad_adjoint(y: Array, _: None) -> Array:
             x = self._labelled(y, adjoint(y.data, None), undone(paddings_of(y.dims, plan)))
             unpack_unless_held(x.variable, [x.data])
+            x.attrs = without_ranges(x.attrs)
             return x
 
         return pad_adjoint
@@ -137,7 +140,7 @@ class XarrayBackend(Backend):
         changed = {name for name, old, new in sizes if old != new}
         stale = [name for name, labels in x.coords.items() if changed & set(labels.dims)]
         coordinates = x.drop_vars(stale).coords
-        return xr.DataArray(data, coordinates, x.dims, attrs=x.attrs).rename(x.name)
+        return xr.DataArray(data, coordinates, x.dims, attrs=without_ranges(x.attrs)).rename(x.name)
 
     def check_labels(self, items: Sequence[Array], axes: Sequence[int]) -> None:
         check_same_labels(items, [items[0].dims[axis] for axis in axes])

@@ -1,8 +1,15 @@
 """The labels of a batch, from those of its items."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import xarray as xr
+
+from anypad._backends.xarray.encoding import RANGES
+from anypad._checks import not_kept
+from anypad._georeferences import records_in
+from anypad._packing import MARKERS
 
 BATCH = "batch"
 
@@ -19,6 +26,11 @@ def check_same_labels(items: Sequence[xr.DataArray], dimensions: Sequence[Hashab
                 )
 
 
+def _is_shared(key: Hashable, attributes: Sequence[Mapping[Hashable, Any]]) -> bool:
+    first, *others = [np.asarray(each.get(key)) for each in attributes]
+    return all(np.array_equal(first, o, first.dtype.kind == o.dtype.kind == "f") for o in others)
+
+
 def stacked(items: Sequence[xr.DataArray]) -> xr.DataArray:
     """Stacks items along a new dimension.
 
@@ -29,7 +41,16 @@ def stacked(items: Sequence[xr.DataArray]) -> xr.DataArray:
         raise ValueError(
             f"the new dimension is named {BATCH!r}, but an item has one too. Rename it"
         )
+    key: Hashable
+    for key in "scale_factor", "add_offset", "_Unsigned", "nodata", *MARKERS:
+        if not _is_shared(key, [x.attrs for x in items]):
+            raise ValueError(
+                f"the items differ in their {key}, so the same number would mean different things. "
+                "Decode them first, as with xarray.decode_cf"
+            )
     batch = xr.Variable.concat([x.variable for x in items], BATCH, combine_attrs="drop_conflicts")
+    for key in [key for key in RANGES if not _is_shared(key, [x.attrs for x in items])]:
+        batch.attrs.pop(key, None)
     name = first.name if all(x.name == first.name for x in items) else None
     coordinates = {}
     for key in dict.fromkeys(key for x in items for key in x.coords):
@@ -42,9 +63,15 @@ def stacked(items: Sequence[xr.DataArray]) -> xr.DataArray:
         if is_shared and (fullest.ndim or len(given) == len(items)):
             # Equal labels may differ in their attributes, as a grid mapping's origin does.
             coordinates[key] = fullest.copy(deep=False)
-            blanks = [xr.Variable((), 0, labels.attrs) for labels in given]
-            merged = xr.Variable.concat(blanks, BATCH, combine_attrs="drop_conflicts")
-            coordinates[key].attrs = merged.attrs
+            notes = [labels.attrs for labels in given]
+            shared = {k: item for k, item in fullest.attrs.items() if _is_shared(k, notes)}
+            if "grid_mapping_name" in shared and {*fullest.attrs} - {
+                *shared,
+                *records_in(notes[0]),
+            }:
+                not_kept(f"the projection in {key}, which the items do not share")
+                shared = {}
+            coordinates[key].attrs = shared
         else:
             blank = fullest.to_base_variable().where(False)
             each = [x[key].variable.to_base_variable() if key in x.coords else blank for x in items]

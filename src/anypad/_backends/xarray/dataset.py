@@ -15,8 +15,8 @@ from anypad._backends.xarray.labels import bounds_of, padded_labels
 from anypad._backends.xarray.positions import Positions
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import MISSING
-from anypad._spec.modes.pole import Fold, Pole
-from anypad._spec.named import Names, Paddings, undone, with_modes
+from anypad._spec.modes.pole import Fold, NorthFold, Pole
+from anypad._spec.named import Names, Padding, Paddings, undone, with_modes
 from anypad._types import Array
 
 
@@ -88,7 +88,10 @@ class DatasetPadding:
         self._labels = padded_labels(x, undone(shared)) if is_reversed else None
         self._bounds = bounds = bounds_of(x)
         coordinates = (x if self._labels is None else self._labels).coords.variables
-        self._globe = Globe({name: v for name, v in coordinates.items() if name not in bounds})
+        grids = {} if is_reversed else {n: v for n, v in x.variables.items() if v.ndim == 2}
+        known = {**grids, **coordinates}  # Some models write their longitudes as data.
+        self._globe = Globe({name: v for name, v in known.items() if name not in bounds})
+        self._sharing = {dim for n in fields_of(x) if n not in own for dim in x.variables[n].dims}
         self._grids = {v.dims for name, v in x.variables.items() if name not in bounds}
         self._shared = self._globe.decided(shared)
 
@@ -110,7 +113,20 @@ class DatasetPadding:
             for name, padding in paddings.items()
             if name in dimensions
         }
+        for name, padding in turned.items() if paddings is self._given else ():
+            self._check_one_row(name, padding)
         return {**paddings, **self._globe.decided(turned)}
+
+    def _check_one_row(self, dimension: Hashable, padding: Padding) -> None:
+        """One fold cannot serve two grids that are staggered along y, since their points differ."""
+        folds = [m.without_operands() for _, m in padding.borders if isinstance(m, NorthFold)]
+        for name, other in self._given.items() if folds else ():
+            is_same = folds[0] in [mode.without_operands() for _, mode in other.borders]
+            if is_same and name != dimension and name in self._sharing:
+                raise ValueError(
+                    f"{dimension!r} and {name!r} have the same NorthFold, but the rows of a "
+                    "staggered grid fold at different points. Give each its point"
+                )
 
     def _staggered(self, latitude: Hashable, dimensions: Names, mode: Mode, _: bool) -> Mode:
         """The fold for a variable that may lack the longitude that it names."""

@@ -16,6 +16,7 @@ from anypad._spec.named import Paddings
 from anypad._types import Array
 
 _OF_SHAPE = "chunks", "preferred_chunks", "chunksizes", "shards", "original_shape", "contiguous"
+RANGES = "actual_range", *VALID
 _OF_TYPE = "dtype", "rasterio_dtype"
 # The key that records the labels' original dtype, when missing values have widened it. xarray does
 # not write it to a file.
@@ -41,11 +42,9 @@ def _packing_of(x: xr.Variable) -> Packing | None:
 
 def unpack_unless_held(y: xr.Variable, parts: Iterable[Array]) -> None:
     """Drops the packing of `y` unless it holds these values. Lazy ones are taken not to fit."""
-    if getattr(y.dtype, "kind", "V") in "mM":  # xarray checks the range of times itself.
-        is_marked = any(y.encoding.get(key) is not None for key in MARKERS)
-        is_integer = np.dtype(y.encoding.get("dtype", float)).kind in "iu"
-        if is_integer and not is_marked and any(map(_may_be_missing, parts)):
-            y.encoding = {key: item for key, item in y.encoding.items() if key != "dtype"}
+    if getattr(y.dtype, "kind", "V") in "mMO":
+        if not all(_holds_times(y, part) for part in parts):
+            y.encoding = y.encoding | {"dtype": np.dtype(float)}
         return
     packing = _packing_of(y)
     if packing is None:
@@ -71,8 +70,29 @@ def unpack_unless_held(y: xr.Variable, parts: Iterable[Array]) -> None:
         y.encoding["_FillValue"] = np.nan
 
 
-def _may_be_missing(times: Array) -> bool:
-    return not isinstance(times, np.ndarray) or bool(pd.isna(times).any())
+def _holds_times(y: xr.Variable, times: Array) -> bool:
+    """False if xarray would count these times in integers that cannot hold them."""
+    stored = np.dtype(y.encoding.get("dtype", float))
+    if stored.kind not in "iu" or "units" not in y.encoding:
+        return True
+    if not isinstance(times, np.ndarray):
+        return False
+    is_missing = pd.isna(times)
+    is_marked = any(y.encoding.get(key) is not None for key in MARKERS)
+    if is_missing.any() and not (is_marked or (stored == np.int64 and times.dtype != object)):
+        return False
+    known = times[~is_missing]
+    if not known.size or stored == np.int64 or times.dtype.kind not in "mMO":
+        return True
+    notes = {key: y.encoding[key] for key in ("units", "calendar") if key in y.encoding}
+    ends = xr.Variable("end", np.array([known.min(), known.max()]), {}, notes | {"dtype": "f8"})
+    coder = xr.coders.CFTimedeltaCoder if times.dtype.kind == "m" else xr.coders.CFDatetimeCoder
+    return Packing(stored).holds(coder().encode(ends).values)
+
+
+def without_ranges(attributes: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+    """The attributes for values that were computed, and may lie anywhere."""
+    return {key: item for key, item in attributes.items() if key not in RANGES}
 
 
 def padded_variable(x: xr.Variable, data: Array, paddings: Paddings) -> xr.Variable:

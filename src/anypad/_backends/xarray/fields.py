@@ -9,14 +9,15 @@ import numpy as np
 import xarray as xr
 
 from anypad._packing import MARKERS, Packing, markers_in
-from anypad._spec.modes.base import Mode
+from anypad._spec.modes.base import Mode, Scaled
 from anypad._spec.modes.copying import Constant, is_missing
 from anypad._spec.modes.pole import Fold, Pole
 
 # The words with which CF's standard names point along the grid, and along the compass.
 _ALONG_GRID = r"(?<![a-z])(?:[xy]|grid_(?:east|north)ward)(?![a-z])"
 _ALONG_COMPASS = r"(?<!grid_)(?:east|west|north|south)ward"
-_HAS_NO_SIGN = r"(square|magnitude|angle)_of_|_(coordinate|index|length)|\s\w"  # Or has a modifier.
+_HAS_NO_SIGN = r"square_|(magnitude|angle)_of_|_(coordinate|index|length)"
+_BEARING = r"(?<![a-z])(direction|azimuth|orientation)(?![a-z])"
 _SPREADS = r":\s*(variance|standard_deviation|range|\w*square\w*|\w*absolute\w*)"
 
 
@@ -53,7 +54,7 @@ def _sign(mode: Fold, attributes: Mapping[Hashable, Any]) -> int:
         return 1
     is_pole = isinstance(mode, Pole)
     count = len(re.findall(_ALONG_GRID, name)) + is_pole * len(re.findall(_ALONG_COMPASS, name))
-    is_bearing = is_pole and name.endswith(("_to_direction", "_from_direction"))
+    is_bearing = is_pole and re.search(_BEARING, name)
     if is_bearing or (count % 2 and re.search(r":\s*m(ax|in)imum", methods)):
         raise ValueError(
             f"no sign continues {'a bearing' if is_bearing else 'an extreme'} such as {given!r} "
@@ -64,24 +65,29 @@ def _sign(mode: Fold, attributes: Mapping[Hashable, Any]) -> int:
 
 def with_fill(mode: Mode, x: xr.Variable) -> Mode:
     """Replaces the default border with a constant: the variable's own missing value."""
+    if isinstance(mode, Scaled) and not mode.only_copies and np.any(x.attrs.get("add_offset", 0)):
+        raise ValueError(
+            f"mode {mode.name!r} would change the sign of stored numbers that have an add_offset, "
+            "and not that of their values. Decode the array first, as with xarray.decode_cf"
+        )
     if not is_missing(mode):
         return mode
     kind = getattr(x.dtype, "kind", "V")
     if kind in "mM":
         return Constant(x.dtype.type("NaT"))
+    if kind in "fcO":
+        return Constant(complex(np.nan, np.nan) if kind == "c" else np.nan)
     markers = declared_packing(x).markers
     if not markers and kind in "iu" and not {"scale_factor", "add_offset"} & x.encoding.keys():
         markers = markers_in(x.encoding, x.dtype, MARKERS)
-    if kind == "c":
-        return Constant(complex(np.nan, np.nan))
-    return Constant(markers[0] if markers else np.nan if kind in "fO" else 0)
+    return Constant(markers[0] if markers else 0)
 
 
 def declared_packing(x: xr.Variable) -> Packing:
     """The markers that still stand among a variable's cells, since it was not decoded.
 
-    rioxarray opens a raster so. Integers may also have the `nodata` of Open Data Cube.
+    rioxarray opens a raster so. Open Data Cube calls its marker `nodata`.
     """
-    kind = getattr(x.dtype, "kind", "V")
-    keys = {"f": MARKERS, "i": (*MARKERS, "nodata"), "u": (*MARKERS, "nodata")}.get(kind, ())
-    return Packing(x.dtype, markers=markers_in(x.attrs, x.dtype, keys))
+    is_numeric = isinstance(x.dtype, np.dtype) and x.attrs
+    markers = markers_in(x.attrs, x.dtype, (*MARKERS, "nodata")) if is_numeric else ()
+    return Packing(x.dtype, markers=markers)

@@ -14,7 +14,7 @@ from anypad._backends.xarray.axes import Variables, kind_of
 from anypad._backends.xarray.stored_labels import decoded
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import CIRCULAR, CIRCULAR_ON_GRID
-from anypad._spec.modes.pole import Fold, Pole
+from anypad._spec.modes.pole import Fold, NorthFold, Pole
 from anypad._spec.modes.scaled import Circular
 from anypad._spec.named import Paddings
 
@@ -93,7 +93,7 @@ class Globe:
     """The longitudes and latitudes among some coordinates."""
 
     def __init__(self, coordinates: Variables) -> None:
-        self._coordinates = coordinates
+        self._coordinates, self._kinds = coordinates, dict[Hashable, str | None]()
         self._repeats: dict[Hashable, int] = {}
         self._circles: dict[Hashable, Circle | None] = {}
 
@@ -101,7 +101,8 @@ class Globe:
         """The coordinates of a kind that have the dimension, the plainest first."""
         found = {n: v for n, v in self._coordinates.items() if dimension in v.dims}
         order = sorted(found, key=lambda name: (name != dimension, found[name].ndim))
-        return [decoded(found[name]) for name in order if kind_of(name, found[name]) == kind]
+        self._kinds |= {name: kind_of(name, found[name]) for name in found.keys() - self._kinds}
+        return [decoded(found[name]) for name in order if self._kinds[name] == kind]
 
     def line(self, kind: str, dimension: Hashable) -> xr.Variable | None:
         """The longitudes or latitudes along a dimension, if they depend on no other."""
@@ -134,14 +135,16 @@ class Globe:
             self._circles[dimension] = None if longitudes is None else Circle.of(longitudes)
         return self._circles[dimension]
 
-    def _has_repeat(self, dimension: Hashable, *, allowed: int = 1) -> bool:
-        """True if the last column is the first again. More than `allowed` of those are refused."""
+    def _has_repeat(self, dimension: Hashable, fold: NorthFold | None = None) -> bool:
+        """True if the last column is the first again. Refuses more of those, or any at a fold."""
         if dimension not in self._repeats:
             circle = self._circle(dimension)
             self._repeats[dimension] = circle.repeats if circle else self._equal_columns(dimension)
         count = self._repeats[dimension]
-        if count > allowed:
-            before, after = count // 2, count - count // 2
+        if count > (fold is None):
+            # U and F points lie on the east face of a cell, so their spare column is the western.
+            before = (count + (fold is not None and fold.point.upper() in "UF")) // 2
+            after = count - before
             raise ValueError(
                 f"the longitudes along {dimension!r} overlap by {count}, as a model's halo columns "
                 f"do. Drop {before} before and {after} after first, by padding {dimension!r} with "
@@ -184,7 +187,7 @@ class Globe:
 
     def _round_the_globe(self, mode: Fold) -> Fold:
         dimension, is_pole = mode.longitude_axis, isinstance(mode, Pole)
-        has_repeat = self._has_repeat(dimension, allowed=int(is_pole))
+        has_repeat = self._has_repeat(dimension, mode if isinstance(mode, NorthFold) else None)
         circle, longitudes = self._circle(dimension), self.line("longitude", dimension)
         if circle and longitudes is not None:
             is_odd = (len(circle.turns) - has_repeat) % 2  # Pole itself refuses those.

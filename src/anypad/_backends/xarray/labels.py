@@ -16,9 +16,10 @@ import xarray as xr
 
 from anypad._backends import reentry
 from anypad._backends.xarray import globe, series, stored_labels
-from anypad._backends.xarray.axes import Variables, kind_of
+from anypad._backends.xarray.axes import Variables, kind_of, role_of
 from anypad._backends.xarray.encoding import FIRST_DTYPE, for_any_shape, relabelled, restored
 from anypad._backends.xarray.private import is_unread
+from anypad._georeferences import cell_sizes
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import CIRCULAR
 from anypad._spec.modes.pole import Fold, Pole
@@ -84,7 +85,8 @@ def padded_labels(
         values = stored_labels.decoded(labels, calendar)
         centres = values if owner == name else stored_labels.decoded(old.variables[owner], own)
         if centres.ndim == 1 and centres.dims[0] in paddings:
-            moved = continued(owner, centres, paddings[centres.dims[0]], values)
+            step = _cell_size(x, owner) if centres.size == 1 else None
+            moved = continued(owner, centres, paddings[centres.dims[0]], values, step)
         else:
             grid = paddings if of_grid is None else of_grid(centres.dims)
             moved = carried(values, {dim: grid[dim] for dim in paddings})
@@ -95,6 +97,16 @@ def padded_labels(
     new = _with_indexes(new.assign_coords(xr.Coordinates(coordinates, indexes={})), old)
     others = {name: labels for name, labels in changed.items() if name not in old.coords}
     return new.assign(others) if others else new
+
+
+def _cell_size(x: Labelled, name: Hashable) -> float | None:
+    """The step of y or x that a georeference gives. A single label has none of its own."""
+    variables = x.variables if isinstance(x, xr.Dataset) else x.coords.variables
+    role = role_of(name, variables) if name in x.dims else None
+    for attributes in [x.attrs, *[v.attrs for v in variables.values()]]:
+        if role in ("y", "x") and (sizes := cell_sizes(attributes)):
+            return sizes[role == "x"]
+    return None
 
 
 def _index_of(labels: xr.Dataset, name: Hashable) -> Any:
@@ -153,13 +165,21 @@ class _Rule(NamedTuple):
 
 
 def continued(
-    name: Hashable, centres: xr.Variable, padding: Padding, labels: xr.Variable
+    name: Hashable,
+    centres: xr.Variable,
+    padding: Padding,
+    labels: xr.Variable,
+    step: float | None = None,
 ) -> xr.Variable:
     """Extends a 1-D coordinate, or its cell bounds, through the padding.
 
-    `centres` is the coordinate, and `labels` is either that or its bounds.
+    `centres` is the coordinate, and `labels` is either that or its bounds. `step` is for a
+    coordinate of one label.
     """
-    rules = [_rule(name, centres, padding, span, mode) for span, mode in padding.borders]
+    rules = [
+        _rule(name, centres, padding, span, mode) if step is None else _by_step(step, span)
+        for span, mode in padding.borders
+    ]
     if labels.ndim == 1:
         new = _joined(_values(labels), [rule.apply(_values(labels)) for rule in rules], padding)
     else:
@@ -170,6 +190,10 @@ def continued(
         new = np.stack(joined, axis=int(not is_turned))
     is_widened = new.dtype != labels.dtype or (new.dtype == object and pd.isna(new).any())
     return restored(relabelled(labels, new, notes_dtype=is_widened))
+
+
+def _by_step(step: float, span: Span) -> _Rule:
+    return _Rule(lambda column: column[0] + step * np.arange(*span))
 
 
 def _values(labels: xr.Variable) -> Array:
@@ -200,7 +224,8 @@ def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mo
     if kind == "longitude" and mode.is_periodic:
         period, circle = padding.size - (mode.plain_copy(0) != CIRCULAR), globe.Circle.of(centres)
         crossings = (positions - sources(np.arange(padding.size))) // period
-        if even is None or (circle and circle.is_closed):
+        has_jump = len(np.unique(np.sign(np.diff(wide(values))))) > 1
+        if even is None or (circle and circle.is_closed and not has_jump):
             return _Rule(
                 lambda column: sources(wide(column)) + globe.full_turn(centres) * crossings
             )

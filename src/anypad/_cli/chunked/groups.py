@@ -85,6 +85,8 @@ def _pad_group(
     padding = dataset.DatasetPadding(x, shared, own)
     fields = {name: x.variables[name] for name in dataset.fields_of(x)}
     for name in [name for name in fields if padding.changes(fields[name].dims)]:
+        if len({*fields[name].dims}) < fields[name].ndim:
+            raise ValueError(f"{name!r} has a dimension twice. Name the others with --axes")
         with dataset.naming(name, fields[name].dims, f"--mode {name}=replicate"):
             fields[name] = pad_variable(name, group.variables[str(name)], padding.of_field(name))
     y = padding.assembled(fields)

@@ -83,9 +83,11 @@ class _Cells:
         with self._variable() as variable:
             variable.group().set_fill_off()  # Every cell is written.
             if isinstance(variable.datatype, netCDF4.EnumType):
-                # The library takes a cell that is no member, such as a fill, only under a mask.
-                member = min(variable.datatype.enum_dict.values())
-                cells = np.ma.array(cells, mask=True, fill_value=member)
+                members, fill = [*variable.datatype.enum_dict.values()], variable.get_fill_value()
+                if not np.isin(cells, [*members, fill]).all():
+                    raise ValueError(f"{self._name} can hold only {members}. Give it a --value")
+                # The library takes a cell that is no member, as a fill is, only under a mask.
+                cells = np.ma.array(cells, mask=True, fill_value=members[0])
             variable[index or ...] = cells if index else cells[()]
 
 

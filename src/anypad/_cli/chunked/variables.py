@@ -52,8 +52,6 @@ def pad_variable(
             return Constant("" if old.default_fill is None else old.default_fill)
         return Constant(mode.fill.read(dtype)) if is_typed else mode
 
-    if len({*x.dims}) < x.ndim:
-        raise ValueError("it has a dimension twice")
     added, pairs, modes = for_variable(with_modes(paddings, with_fill), x.dims)
     cells = x.set_dims(dict.fromkeys(added, 2) | dict(x.sizes)).data if added else x.data
     job = {axis: Padding(cells.shape[axis], pairs[axis], modes[axis]) for axis in pairs}
@@ -61,7 +59,7 @@ def pad_variable(
     if not packing.markers and any(map(is_missing, used)):
         if packing.is_scaled or is_time(old.attrs):  # A stored 0 would pass for a value or a date.
             old, job = _with_marker(old, cells), packed.with_default(job, np.nan)
-        job, packing = packed.with_default(job, blank) if dtype.kind == "f" else job, old.packing()
+        job, packing = packed.with_default(job, blank) if dtype.kind in "fc" else job, old.packing()
     y, kept = packed.pad_packed(cells, packing, job)
     attributes = dict(old.attrs)
     if kept is not packing:

@@ -1,7 +1,9 @@
 """Zarr arrays, and groups whose arrays name their dimensions. The output starts as a copy."""
 
 import base64
+import json
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,13 @@ import zarr
 from anypad import _signals
 from anypad._backends.xarray.fields import for_field
 from anypad._backends.xarray.positions import Positions
+from anypad._checks import not_kept
 from anypad._cli import readback
 from anypad._cli.chunked import groups
 from anypad._cli.chunked.groups import Group
 from anypad._cli.chunked.scheduling import Runner, Write
 from anypad._cli.chunked.variables import Stored, check_variable, pad_variable
+from anypad._cli.files import is_zarr
 from anypad._cli.messages import reading
 from anypad._cli.request import Request
 from anypad._spec.named import by_job, with_modes
@@ -88,8 +92,11 @@ class _Cells:
 def _groups(store: Path, path: str = "/") -> dict[str, Group]:
     with reading(store):
         group = zarr.open_group(store.resolve() / path[1:], mode="r", use_consolidated=False)
-        arrays = {n: _stored(store / path[1:] / n, store) for n in sorted(group.array_keys())}
-        found, names = {path: Group(arrays, group.attrs.asdict())}, sorted(group.group_keys())
+        # Zarr's own list leaves out the arrays that it cannot read.
+        names = sorted(group.group_keys())
+        folders = [p for p in sorted((store / path[1:]).iterdir()) if is_zarr(p)]
+        arrays = {p.name: _stored(p, store) for p in folders if p.name not in names}
+        found = {path: Group(arrays, group.attrs.asdict())}
     for name in names:
         found |= _groups(store, f"{path.rstrip('/')}/{name}")
     return found
@@ -127,10 +134,15 @@ def _prepared(
         options["fill_value"] = np.nan if y.dtype.kind == "f" else marker
     elif marker is not None:
         attributes["_FillValue"] = marker
+    # These would wrap a border round without a word, and Delta would spread a NaN.
+    narrowing = "FixedScaleOffset|AsType|astype" + "|Delta" * (y.dtype.kind == "f")
+    if is_narrow := is_changed and re.search(narrowing, repr(array.filters)):
+        not_kept(f"the filters of {source.name}, which may not hold its border")
     with _signals.held():  # Zarr writes from a thread of its own.
-        if options or y.dtype != array.dtype:
-            kept = "chunks", "shards", "compressors", *["filters"] * (y.dtype == array.dtype)
-            options |= {key: getattr(array, key) for key in kept}
+        if options or is_narrow or y.dtype != array.dtype:
+            kept = "chunks", "shards", "compressors", "fill_value"
+            options["filters"] = array.filters if y.dtype == array.dtype and not is_narrow else None
+            options = {key: getattr(array, key) for key in kept} | options
             options["zarr_format"] = array.metadata.zarr_format
             options["dimension_names"] = getattr(array.metadata, "dimension_names", None)
             zarr.create_array(target, shape=y.shape, dtype=y.dtype, **options)
@@ -149,18 +161,15 @@ def _copy(source: Path, target: Path, left_out: set[str]) -> None:
     """Copies a folder, but not its permissions, since an archive may be read-only."""
     target.mkdir()
     for path in [path for path in source.iterdir() if path.name not in left_out]:
-        _copy(path, target / path.name, set()) if path.is_dir() else shutil.copyfile(
-            path, target / path.name
-        )
+        if path.is_dir():
+            _copy(path, target / path.name, set())
+        else:
+            shutil.copyfile(path, target / path.name)
 
 
 def _set_attributes(node: Any, attributes: dict[Any, Any]) -> None:
-    plain = {
-        k: v.tolist() if isinstance(v, (np.ndarray, np.generic)) else v
-        for k, v in attributes.items()
-    }
     with _signals.held():
-        node.attrs.put(plain)
+        node.attrs.put(json.loads(json.dumps(attributes, default=lambda array: array.tolist())))
 
 
 def check_place(target: Path) -> None:

@@ -56,19 +56,30 @@ _SAMPLE = 512  # The side of the part of an overview by which its resampling is 
 @contextlib.contextmanager
 def opened(path: Path, *, is_alone: bool = False, **options: Any) -> Iterator[Any]:
     """Opens an image with GDAL. If `is_alone`, GDAL sees none of the files beside it."""
-    settings = (_ALONE if is_alone else {}) | {"GDAL_TIFF_INTERNAL_MASK": True}
+    settings = _ALONE if is_alone else {}
     with rasterio.Env(**settings), DatasetReader(path.absolute(), _DRIVERS, **options) as file:
         yield file
 
 
 def pad_geotiff(source: Path, target: Path, request: Request) -> None:
+    with reading(source), opened(source) as old:
+        # GDAL reads the control points of a PixelIsPoint file half a cell off, and writes them so.
+        gdal = rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True, GTIFF_POINT_GEO_IGNORE=bool(old.gcps[0]))
     # GDAL raises no error when a disk is full, and only logs it. So the file is built in memory.
-    with opened(source) as old, rasterio.MemoryFile() as memory:
+    with gdal, opened(source) as old, rasterio.MemoryFile() as memory:
         with reading(source):
             picture = _read(old)
             mask = old.read_masks(1) if old.mask_flag_enums[0] == [MaskFlags.per_dataset] else None
         if old.tags(ns="GEOLOCATION"):
             raise ValueError(f"other files hold the place of each cell of {source}. Warp it first")
+        if (
+            inks := old.tags(ns="IMAGE_STRUCTURE")
+            .get("SOURCE_COLOR_SPACE", "")
+            .replace("YCbCr", "")
+        ):
+            raise ValueError(f"GDAL would turn the {inks} of {source} into RGB. Convert it first")
+        if request.value is None and "NODATA_VALUES" in old.tags():  # One for each band.
+            request = request._replace(value=",".join(old.tags()["NODATA_VALUES"].split()))
         dtype, is_blank = picture.pixels.dtype, (request.value or "").lower() in BLANKS
         markers = markers_in({"nodata": old.nodata}, dtype, ("nodata",))
         if is_blank and not markers and not picture.mode.endswith("A"):  # Only a mask can say so.
@@ -87,8 +98,8 @@ def pad_geotiff(source: Path, target: Path, request: Request) -> None:
             new.write(np.moveaxis(np.atleast_3d(result.pixels), -1, 0))
             if mask is not None:
                 new.write_mask(_padded_mask(mask, job))
-            if old.overviews(1):
-                new.build_overviews(old.overviews(1), Resampling[_resampling(source)])
+            if factors := [factor for factor in old.overviews(1) if factor < 2 * max(new.shape)]:
+                new.build_overviews(factors, Resampling[_resampling(source)])
         target.write_bytes(_laid_out(memory, old, options))
         with readback.reading_back(), opened(target) as new:
             _check(old, new, job, growth)
@@ -195,7 +206,7 @@ def _check(old: Any, new: Any, job: Job, growth: Growth) -> None:
     origin = (0, 0) if old.transform.is_identity else growth.origin(old.transform)
     has = {(bool(file.crs), len(file.gcps[0]), bool(file.rpcs)) for file in (old, new)}
     if len(has) > 1 or not np.allclose(origin, new.transform[2:6:3], 0, max(old.res) / 1000):
-        raise ValueError("a GeoTIFF did not keep its georeference")
+        raise ValueError("a GeoTIFF's own tags did not hold its projection or its origin")
     for band, domain in _domains(old):
         tags, kept = old.tags(band, ns=domain), new.tags(band, ns=domain)
         for key in [key for key in tags if key not in kept]:

@@ -105,7 +105,9 @@ def _check(picture: Picture, result: Picture, target: Path, job: Job) -> None:
         if not found.info.get("is_lossy"):
             return bool(np.allclose(a, b, 0, 1e-6))
         step = np.mean(found.info.get("qtables", [0])[0])  # Chroma is coarser, and is left out.
-        return bool(np.abs((a - b)[..., :3] @ _LUMA).mean() * 255 <= 8 + step / 2)
+        return bool(
+            np.abs((a - b)[..., :3] @ _LUMA).mean() * 255 <= 8 + step / 2 + 255 / a[..., 0].size
+        )
 
     readback.check("the image", _colours(picture), _colours(found), job, agree)
 

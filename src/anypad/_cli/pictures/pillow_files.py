@@ -71,6 +71,8 @@ def read(path: Path) -> Picture:
         _drop_from_exif(exif, _PLACES, "EXIF's subject area")
     if image.format in ("JPEG", "MPO"):
         info |= _jpeg_info(image)
+        has_more = image.format == "JPEG" and not data.rstrip(b"\0").endswith(b"\xff\xd9")
+        not_kept(*["what follows the image, such as a motion photo's video"] * has_more)
     elif image.format == "WEBP":
         info["is_lossy"] = _is_lossy_webp(data)
     return picture._replace(info=info).upright(orientation)

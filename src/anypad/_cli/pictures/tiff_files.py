@@ -143,8 +143,12 @@ def read(path: Path) -> Picture:
         info, tags, specific = _metadata(file, page)
         if series.is_pyramidal or any(each.keyframe.is_reduced for each in file.series):
             not_kept("the reduced copies")
-        if len(series) > 1 and series[1].aspage().description not in ("", page.description):
-            not_kept("the descriptions of the pages after the first")
+        for tag in series[1].aspage().tags if len(series) > 1 else ():
+            is_own = tag.name in (*_COPIED, "ImageDescription") and tag.value != page.tags.valueof(
+                tag.code
+            )
+            not_kept(*["the descriptions of the pages after the first"] * is_own)
+        info["stored_shape"] = (*series.shape[:rank], *page.shape)
         colours = page.colormap
 
     extras = _ALPHA if page.extrasamples == _COREL_ALPHA else page.extrasamples
@@ -233,9 +237,8 @@ def _metadata(file: Any, page: Any) -> tuple[dict[str, Any], dict[str, Any], lis
         info["imagej"] = page.description, file.imagej_metadata
         specific.append("ImageJ's metadata")
     elif file.is_shaped:
-        notes = {key: item for key, item in file.shaped_metadata[0].items() if key != "shape"}
-        info["shaped"] = notes
-        specific += ["the description"] * bool(notes.keys() - {"axes"})
+        info["shaped"] = file.shaped_metadata[0]
+        specific += ["the description"] * bool(info["shaped"].keys() - {"axes", "shape"})
     for text in (page.description, page.description1)[file.is_ome or file.is_imagej :]:
         if text and text != page.shaped_description:
             info["text"] = text
@@ -297,8 +300,13 @@ def _description(picture: Picture, pixels: np.ndarray, byteorder: Any) -> tuple[
         text, metadata = imagej.moved(info["imagej"][0], info["imagej"][1], picture)
         return text, [*tifffile.imagej_metadata_tag(metadata, byteorder), *second]
     if "shaped" in info:
-        notes = {"shape": pixels.shape} | info["shaped"]
-        if len(notes.get("axes", pixels.shape)) != pixels.ndim:  # It had axes of length 1 too.
-            del notes["axes"]
+        old, new, shape = [*info["stored_shape"]], [*pixels.shape], []
+        for size in info["shaped"]["shape"][::-1]:  # It may have more axes, of length 1.
+            shape.append((old.pop(), new.pop())[1] if old and size == old[-1] else size)
+        notes = info["shaped"] | {"shape": shape[::-1]}
+        if old or new:  # It has gained a channel.
+            notes = {key: item for key, item in notes.items() if key != "axes"} | {
+                "shape": pixels.shape
+            }
         return json.dumps(notes), second
     return text, []
