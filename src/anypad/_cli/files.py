@@ -19,10 +19,9 @@ SUFFIXES = {
     NIFTI: (".nii", ".nii.gz"),
 }
 # Each has `pad`, and may have `check_place`, which refuses a target for what lies around it.
-_MODULES = {NPY: "npy_files", NIFTI: "nifti_files", IMAGE: "pictures.images"}
-_MODULES |= {NETCDF: "chunked.netcdf_files"} | dict.fromkeys(
-    [ZARR_ARRAY, ZARR_GROUP], "chunked.zarr_stores"
-)
+_MODULES = {NPY: "npy_files", NIFTI: "nifti_files", NETCDF: "chunked.netcdf_files"}
+_MODULES |= {IMAGE: "pictures.images", ZARR_ARRAY: "chunked.zarr_stores"}
+_MODULES[ZARR_GROUP] = _MODULES[ZARR_ARRAY]
 _LAZY = ZARR_ARRAY, ZARR_GROUP, NETCDF
 
 
@@ -64,16 +63,16 @@ def pad_file(
     is_new = not target.exists()
     with one_warning(source) as lost:
         module = importlib.import_module(f"anypad._cli.{_MODULES[kind]}")
-        pad, check_place = module.pad, getattr(module, "check_place", lambda _: None)
-        check_place(target)
+        if hasattr(module, "check_place"):
+            module.check_place(target)
         with staging.staged(target, check_free) as path, contextlib.ExitStack() as stack:
             if kind in _LAZY:
                 from anypad._cli.chunked.scheduling import runner
 
-                pad = functools.partial(
-                    pad, run=stack.enter_context(runner(scheduler, source, path))
-                )
-            pad(source, path, request)
+                run = stack.enter_context(runner(scheduler, source, path))
+                module.pad(source, path, request, run)
+            else:
+                module.pad(source, path, request)
             if lost() and not is_new and target.samefile(source):
                 raise ValueError(f"replacing {source} would lose {lost()}. Write elsewhere")
         if kind == IMAGE and is_new:  # Only now can GDAL say which files it reads with it.

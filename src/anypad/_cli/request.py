@@ -32,10 +32,8 @@ class Typed(NamedTuple):
         """A number or a list. Text, dates and colours like `rgb(...)` stay text."""
         if dtype.kind in "SUTMO" or re.match(r"\w+\(", self.text):
             return self.text
-        entries = split(self.text.strip("()[] "), ",")
-        items = [
-            np.nan if entry.lower() == "nodata" else number_or_text(entry) for entry in entries
-        ]
+        text = re.sub("(?i)nodata", "nan", self.text.strip("()[] "))
+        items = [number_or_text(entry) for entry in split(text, ",")]
         return items[0] if len(items) == 1 else items
 
 
@@ -131,9 +129,8 @@ class Request(NamedTuple):
             return [entry for group, entry in pairs for _ in group] if entries else None
 
         def located(side: Mode) -> Mode:
-            return (Constant(fill) if is_missing(side) else side.simplified()).with_axis_numbers(
-                find
-            )
+            mode = Constant(fill) if is_missing(side) else side.simplified()
+            return mode.with_axis_numbers(find)
 
         widths = per_axis(self.widths, "--width")
         if widths is None:
@@ -160,9 +157,7 @@ class Request(NamedTuple):
         """True if the flags refer to axes by position, so that the axes must have an order."""
         if self.axes or has_plane:
             return any(isinstance(axis, int) for axis in self.axes)
-        return any(
-            entries[1:] for entries in (self.widths, self.modes, self.size, self.multiple_of)
-        )
+        return max(map(len, (self.widths, self.modes, self.size, self.multiple_of))) > 1
 
     def fill(self, dtype: Any) -> Any:
         return None if self.value is None else Typed(self.value, True).read(dtype)

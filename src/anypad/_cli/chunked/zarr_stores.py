@@ -53,13 +53,13 @@ def _pad_array(source: Path, target: Path, request: Request, run: Runner) -> Non
 
 def _pad_group(source: Path, target: Path, request: Request, run: Runner) -> None:
     old = _groups(source)
-    arrays = {
-        f"{source}{p.rstrip('/')}/{n}": v for p, g in old.items() for n, v in g.variables.items()
-    }
+    arrays = {source / p[1:] / n: v for p, group in old.items() for n, v in group.variables.items()}
     is_pyramid = any({"multiscales", "ome"} & {*group.attrs} for group in old.values())
     if is_pyramid or any(f"axis {a}" == d for v in arrays.values() for a, d in enumerate(v.dims)):
         what = "a pyramid of images" if is_pyramid else "a group whose dimensions have no names"
-        raise ValueError(f"{source} is {what}. Pad one of its arrays: {', '.join(sorted(arrays))}")
+        raise ValueError(
+            f"{source} is {what}. Pad one of its arrays: {', '.join(map(str, arrays))}"
+        )
     padded, writes = groups.pad_groups(old, request), []
     for path, y in padded.items():
         here, there = source / path[1:], target / path[1:]

@@ -38,11 +38,10 @@ def _view(path: Path, *, is_alone: bool = False) -> _View:
         geotiff_files.opened(path, is_alone=is_alone) as file,
     ):
         is_placed = not file.transform.is_identity or file.gcps[0] or file.rpcs
+        place = repr((file.transform[:], file.crs, len(file.gcps[0]), file.rpcs))
         return _View(
             tuple(Path(name).name for name in file.files[1:]),
-            repr((file.transform[:], file.crs, len(file.gcps[0]), file.rpcs))
-            if is_placed
-            else None,
+            place if is_placed else None,
             repr((file.nodatavals, file.mask_flag_enums, file.scales, file.offsets)),
             (file.overviews(1), file.tags(1)),
         )
@@ -67,9 +66,8 @@ def pad(source: Path, target: Path, request: Request) -> None:
     reader, writer = _codec(source), _codec(target)
     with reading(source):
         view = _view(source)
-        is_map = view.place or (
-            view.sidecars and view.meaning != _view(source, is_alone=True).meaning
-        )
+        alone = _view(source, is_alone=True) if view.sidecars else view
+        is_map = view.place or view.meaning != alone.meaning
         is_map = writer is tiff_files and (is_map or (reader is writer and reader.is_map(source)))
         if is_map and reader is tiff_files:
             reader.check_one_page(source)

@@ -75,14 +75,11 @@ def cells_of(path: Path, stack: Shape) -> Cells:
         count, page = len(file.pages), file.pages.first
 
     def read(at: tuple[slice, ...]) -> np.ndarray:
+        index = np.arange(count).reshape(stack)[at[:-2]].item()
         with tifffile.TiffFile(path) as file:
-            own = file.pages[
-                int(np.ravel_multi_index([s.start for s in at[:-2]], stack) if stack else 0)
-            ]
-            pixels = own.asarray(out="memmap" if page.is_memmappable else None)
-        return (np.moveaxis(pixels, 0, -1) if page.axes[0] == "S" else pixels)[at[-2:]][
-            (None,) * len(stack)
-        ]
+            pixels = file.pages[index].asarray(out="memmap" if page.is_memmappable else None)
+        pixels = np.moveaxis(pixels, 0, -1) if page.axes[0] == "S" else pixels
+        return pixels[(*[None] * len(stack), *at[-2:])]
 
     pages = stack if count == math.prod(stack) else (count,)
     return Cells((*pages, page.imagelength, page.imagewidth), read)
