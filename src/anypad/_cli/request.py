@@ -157,7 +157,8 @@ class Request(NamedTuple):
         """True if the flags refer to axes by position, so that the axes must have an order."""
         if self.axes or has_plane:
             return any(isinstance(axis, int) for axis in self.axes)
-        return max(map(len, (self.widths, self.modes, self.size, self.multiple_of))) > 1
+        flags = self.widths, self.modes, self.size, self.multiple_of
+        return any(entries[1:] for entries in flags)
 
     def fill(self, dtype: Any) -> Any:
         return None if self.value is None else Typed(self.value, True).read(dtype)
