@@ -218,3 +218,22 @@ def test_an_enum_holds_only_its_members(cli):
         ]
     assert "can hold only [1, 2]" in cli.fails("pad in.nc out.nc --width 1")
     cli.ok("pad in.nc out.nc --width 1 --value 2")
+
+
+@pytest.mark.parametrize("unlimited", ["x", "y", "tx", "ty", "tyx"])
+@pytest.mark.parametrize(("dtype", "fill"), [("f4", None), ("f8", np.nan), ("i2", -1), (str, None)])
+def test_a_variable_with_fewer_records_than_its_dimensions(cli, unlimited, dtype, fill):
+    sizes = {"t": 3, "y": 4, "x": 5}
+    given = tuple(slice(2 if name in unlimited else None) for name in sizes)
+    cells = np.arange(60).reshape(3, 4, 5).astype(dtype)
+    with new_file(**sizes | dict.fromkeys(unlimited)) as file:
+        file.createVariable("whole", "f4", tuple(sizes))[:] = np.ones((3, 4, 5))
+        file.createVariable("short", dtype, tuple(sizes), fill_value=fill)[given] = cells[given]
+        blank = "" if dtype is str else file["short"].get_fill_value()
+    expected = np.full(cells.shape, blank, cells.dtype)
+    expected[given] = cells[given]
+    cli.ok("pad in.nc out.nc --width 1 --mode wrap")
+    with netCDF4.Dataset("out.nc") as file:
+        file.set_auto_mask(False)
+        found = file["short"][:].astype(cells.dtype)
+    np.testing.assert_array_equal(found, np.pad(expected, [(0, 0), (1, 1), (1, 1)], "wrap"))

@@ -75,7 +75,7 @@ class _Cells:
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         with reading(self._path), self._variable() as variable:
-            cells = variable[index or ...]
+            cells = _read(variable, index)
         is_one_array = self.dtype == object and not self.ndim
         return _cell(cells) if is_one_array else np.asarray(cells, self.dtype)
 
@@ -89,6 +89,36 @@ class _Cells:
                 # The library takes a cell that is no member, as a fill is, only under a mask.
                 cells = np.ma.array(cells, mask=True, fill_value=members[0])
             variable[index or ...] = cells if index else cells[()]
+
+
+def _read(variable: Any, index: tuple[Any, ...]) -> Any:
+    """`variable[index]`, in parts that lie within the records that it was given, or past them.
+
+    Unless only the first dimension is unlimited, the library misplaces the cells of a read that
+    crosses that end, and leaves others as it found them in memory.
+    """
+    unlimited = [axis for axis, dim in enumerate(variable.get_dims()) if dim.isunlimited()]
+    spans = {a: range(variable.shape[a])[index[a]] for a in unlimited if type(index[a]) is slice}
+    spans = {axis: span for axis, span in spans.items() if len(span) > 1}
+    if unlimited == [0] or not spans:
+        return variable[index or ...]
+    last = tuple(spans[axis][-1] if axis in spans else at for axis, at in enumerate(index))
+    if _was_written(variable, last):
+        return variable[index]
+    axis, span = max(spans.items(), key=lambda item: len(item[1]))
+    middle = span[len(span) // 2]
+    halves = slice(span.start, middle, span.step), slice(middle, span.stop, span.step)
+    parts = [_read(variable, (*index[:axis], half, *index[axis + 1 :])) for half in halves]
+    return np.concatenate(parts, sum(type(at) is slice for at in index[:axis]))
+
+
+def _was_written(variable: Any, index: tuple[Any, ...]) -> bool:
+    """True if some of these cells are known not to be the fill."""
+    if not isinstance(variable.datatype, np.dtype):
+        return False
+    cells = np.asarray(variable[index], variable.dtype)
+    fill = getattr(variable, "_FillValue", netCDF4.default_fillvals[variable.dtype.str[1:]])
+    return not readback.is_same(cells, np.full_like(cells, fill))
 
 
 def _cell(item: Any) -> np.ndarray:
