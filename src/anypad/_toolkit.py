@@ -184,8 +184,10 @@ class Toolkit:
     def add_at(self, array: Array, axis: int, start: int, addend: Array) -> Array:
         """`array` with `addend` added from position `start` of `axis`."""
         stop, size = start + addend.shape[axis], array.shape[axis]
-        head = [self.part(array, axis, 0, start)] if start > 0 else []
-        tail = [self.part(array, axis, stop, size)] if stop < size else []
+        head, tail = [
+            [] if self.can_branch(a, b) and a >= b else [self.part(array, axis, a, b)]
+            for a, b in ((0, start), (stop, size))
+        ]
         return self.join([*head, self.part(array, axis, start, stop) + addend, *tail], axis)
 
 

@@ -124,6 +124,7 @@ GROUPS = {
         lambda x: pad_adjoint(pad(x, {-1: (7, 2)}, 1), {-1: (7, 2)}, Sides("reflect", "edge")),
         lambda x: pad_adjoint(x, {-1: (-2, 1)}, Statistic("mean", 3)),
     ],
+    "sums at a fixed place": [lambda x: pad_adjoint(pad(x, {-1: 1}, 1), {-1: 1}, "edge")],
     "sizes": [
         lambda x: pad_to(x, 16, axes=-1, mode="reflect")[0],
         lambda x: pad_to(x, multiple_of=4, axes=-1, side="both", mode="circular")[0],
@@ -142,7 +143,8 @@ GROUPS = {
 def test_functions_follow_the_size(tracer, group):
     lengths = (3, 16) if tracer is dynamo else (2, 3, 4, 5, 7, 8, 15, 16)
     # The view is then the whole, or a length on the way is 1.
-    refusable = {"views": (4, 8, 16), "signs": (2,), "factors": (2,)}.get(group, ())
+    short = dict.fromkeys(["signs", "factors", "sums at a fixed place"], (2,))
+    refusable = {"views": (4, 8, 16), **short}.get(group, ())
     check(tracer, GROUPS[group], (3, 2, 13), [(2, 2, n) for n in lengths], refusable)
 
 
