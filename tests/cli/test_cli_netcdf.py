@@ -172,10 +172,9 @@ def test_dimensions_types_and_attributes_stay_as_stored(cli):
     def described(group):
         return {
             name: (
-                repr(v.datatype),
+                v.dtype.name if isinstance(v.datatype, np.dtype) else repr(v.datatype),
                 v.dimensions,
                 repr(sorted(vars(v).items())),
-                v.endian(),
                 v.filters(),
             )
             for name, v in group.variables.items()

@@ -191,7 +191,8 @@ def _write(old: Any, padded: Mapping[str, Padded], path: Path, run: Runner) -> N
 def _copy_variable(old: Any, group: Any, y: xr.Variable, types: Mapping[str, Any]) -> None:
     """Defines a variable like `old`, with the dtype, the shape and the attributes of `y`."""
     if isinstance(old.datatype, np.dtype) or y.dtype.kind == "f":
-        datatype = y.dtype.newbyteorder(old.dtype.byteorder)
+        # In any other order, netCDF 4.9 writes swapped bytes to a file that was reopened.
+        datatype = y.dtype.newbyteorder("=")
     else:
         datatype = types.get(old.datatype.name, str)
     filters, fill = old.filters() or {}, y.attrs.get("_FillValue")
@@ -208,8 +209,7 @@ def _copy_variable(old: Any, group: Any, y: xr.Variable, types: Mapping[str, Any
         # The library refuses one of another type, and one that no cell can equal marks nothing.
         fill = next(iter(markers_in(y.attrs, y.dtype, ("_FillValue",))), None)
         not_kept(*[f"the _FillValue of {old.name}, which its type cannot hold"] * (fill is None))
-    options |= {"fill_value": fill, "endian": old.endian()}
-    new = group.createVariable(old.name, datatype, old.dimensions, **options)
+    new = group.createVariable(old.name, datatype, old.dimensions, fill_value=fill, **options)
     early = [key for key in y.attrs if key != "_FillValue" and not key.startswith(_ROUNDING)]
     _copy_attributes(old, new, {key: y.attrs[key] for key in early})
 
