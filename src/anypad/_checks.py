@@ -7,6 +7,9 @@ from typing import Any
 from anypad._recording import Recorded
 from anypad._symbolic import holds_now, is_symbolic
 
+_MAX_DEPTH = 64  # The most axes that NumPy takes.
+_MAX_LISTED_CELLS = 2**34
+
 
 def as_integer(number: Any, what: str) -> int:
     """A Python integer; a tracer's symbolic size passes through, so that it stays symbolic."""
@@ -17,6 +20,7 @@ def as_integer(number: Any, what: str) -> int:
             return operator.index(number)
         except TypeError:
             pass
+    check_nesting(number, what)
     kind = "a static integer" if "Tracer" in type(number).__name__ else "an integer"
     raise TypeError(f"{what} must be {kind}, but got {number!r}")
 
@@ -38,10 +42,40 @@ def type_name(x: Any) -> str:
     return f"{type(x).__module__.partition('.')[0]}.{type(x).__name__}".removeprefix("builtins.")
 
 
+def check_depth(cells: Any, what: str) -> None:
+    """Raises for a list of cells that no array could hold, on which NumPy would use up the memory.
+
+    The first item of each level tells the shape.
+    """
+    count = 1
+    for _ in range(_MAX_DEPTH + 1):
+        if not (isinstance(cells, (list, tuple)) and cells):
+            if count <= _MAX_LISTED_CELLS:
+                return
+            raise ValueError(f"{what} has {count} cells, and the limit is {_MAX_LISTED_CELLS}")
+        count, cells = count * len(cells), cells[0]
+    raise _too_deep(what)
+
+
+def check_nesting(argument: Any, what: str, depth: int = 0) -> None:
+    """Raises for an argument that is nested too deeply even to be quoted in a message."""
+    if depth > _MAX_DEPTH:
+        raise _too_deep(what)
+    if isinstance(argument, (list, tuple, dict)):
+        for item in argument.values() if isinstance(argument, dict) else argument:
+            if isinstance(item, (list, tuple, dict)):
+                check_nesting(item, what, depth + 1)
+
+
+def _too_deep(what: str) -> ValueError:
+    return ValueError(f"{what} is nested more than {_MAX_DEPTH} deep, or holds itself")
+
+
 def as_plain(argument: Any) -> Any:
     """Integer arrays and ranges become lists; all else is left as it is."""
     if isinstance(argument, range):
         return list(argument)
+    check_nesting(argument, "an argument")
     if isinstance(argument, (int, list, tuple)) or not hasattr(argument, "tolist"):
         return argument
     return argument if is_symbolic(argument) else argument.tolist()

@@ -1,16 +1,18 @@
 """Array-API operations bound to one array's library, device and dtype."""
 
 import copy
-import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Literal
 
-import array_api_compat.numpy
+import numpy as np
 
 from anypad._types import Array, Shape
 
 # Added one by one in float32, this many cells are off by up to 3e-5. Longer sums use float64.
 LONG_SUM = 1024
+
+_BFLOAT16 = SimpleNamespace(bits=16, eps=2.0**-7, max=(2 - 2.0**-7) * 2.0**127)
 
 Kind = Literal["bool", "integer", "float", "complex", "other"]
 
@@ -42,6 +44,8 @@ def describe_float(name: str, kind: Kind, limits: Any) -> DType:
 
 def describe(xp: Any, dtype: Any) -> DType:
     name = str(dtype).rpartition(".")[2]
+    if name == "bfloat16":  # By its name, since CuPy's `isdtype` and `finfo` raise on it.
+        return describe_float(name, "float", _BFLOAT16)
     if xp.isdtype(dtype, "bool"):
         return DType(name, "bool")
     if xp.isdtype(dtype, "integral"):
@@ -173,13 +177,13 @@ class Toolkit:
         return self.xp.reshape(line, resized((1,) * self.rank, axis, line.shape[0]))
 
     def count(self, axis: int, start: int, stop: int) -> Array:
-        """start, ..., stop - 1, as floats that lie along `axis`."""
-        is_single = self.info.is_inexact and self.info.bits <= 32
-        is_exact = not (self.is_static(start) and self.is_static(stop)) or max(
-            -start, stop
-        ) < math.ldexp(1, 23)
-        dtype = self.xp.float32 if is_single and is_exact else self.widest(real=True)
-        return self.laid_along(self.cast(self.arange(start, stop), dtype), axis)
+        """start, ..., stop - 1, along `axis`: as floats, unless those would round them."""
+        line = self.laid_along(self.arange(start, stop), axis)
+        largest = max(-start, stop) if self.is_static(start) and self.is_static(stop) else 0
+        if self.info.is_inexact and self.info.bits <= 32 and largest < 2**23:
+            return self.cast(line, self.xp.float32)
+        is_exact = largest < (2**52 if self.has_float64() else 2**23)
+        return self.cast(line, self.widest(real=True)) if is_exact else line
 
     def add_at(self, array: Array, axis: int, start: int, addend: Array) -> Array:
         """`array` with `addend` added from position `start` of `axis`."""
@@ -194,10 +198,12 @@ class Toolkit:
 class HostToolkit(Toolkit):
     """For NumPy arrays, which always have float64."""
 
-    def __init__(
-        self, dtype: Any, info: DType, rank: int, xp: Any = array_api_compat.numpy
-    ) -> None:
+    def __init__(self, dtype: Any, info: DType, rank: int, xp: Any = np) -> None:
         super().__init__(xp, dtype, info, None, rank)
 
     def has_float64(self) -> bool:
         return True
+
+    def cast(self, array: Array, dtype: Any) -> Array:
+        """By the method, since NumPy 2.0's function refuses a scalar."""
+        return array if array.dtype == dtype else array.astype(dtype)

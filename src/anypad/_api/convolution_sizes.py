@@ -10,6 +10,8 @@ from anypad._symbolic import holds_now, maximum, minimum
 from anypad._types import Pair, Shape
 
 RULES = ("valid", "same", "same_lower", "centered", "causal", "full")
+# What "causal" means in a transposed convolution: as much as "same", but all of it after.
+SAME_AFTER = "same_after"
 
 Integers: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -34,17 +36,17 @@ class Window:
         if not isinstance(self.padding, str):
             return self.padding
         span = self.span
-        if self.padding in ("same", "same_lower"):
+        if self.padding in ("same", "same_lower", SAME_AFTER):
             total = span - (size - 1) % self.stride if self.stride > 1 else span
             if span < self.stride - 1:
                 total = maximum(total, 0)
-            less, more = total // 2, total - total // 2
-            return (less, more) if self.padding == "same" else (more, less)
+            less = 0 if self.padding == SAME_AFTER else total // 2
+            return (total - less, less) if self.padding == "same_lower" else (less, total - less)
         fixed = {"valid": (0, 0), "causal": (span, 0), "full": (span, span)}
         return fixed.get(self.padding, (span // 2, span - span // 2))
 
     def output_size(self, size: int, axis: int = 0, *, ceil: bool = False) -> int:
-        """With `ceil`, a last window may hang over the end, if it starts before the data ends."""
+        """With `ceil`, one more window may hang over the end, if it starts before the data ends."""
         before, after = self.pair(size)
         room = before + size + after - self.span - 1 + (self.stride - 1 if ceil else 0)
         if holds_now(room < 0):
@@ -56,7 +58,10 @@ class Window:
         steps = room // self.stride
         if not ceil:
             return steps + 1
-        return steps + minimum(maximum(before + size - steps * self.stride, 0), 1)  # type: ignore[no-any-return]
+        starts_on_data = minimum(maximum(before + size - steps * self.stride, 0), 1)
+        if holds_now(after <= self.span):  # No whole window then starts past the data.
+            return steps + starts_on_data  # type: ignore[no-any-return]
+        return maximum(steps + starts_on_data, (room - self.stride + 1) // self.stride + 1)  # type: ignore[no-any-return]
 
 
 def is_sequence(argument: Any) -> bool:

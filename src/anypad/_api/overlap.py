@@ -41,7 +41,8 @@ def map_overlap(
         function: Takes a block with its halo, as a plain local array. It may change the dtype,
             and the length of any axis that is neither padded nor split.
         x: Anything that `pad` takes. Of a `DataArray`, the function gets the data.
-        widths: The widths of the halo, as for `pad`. They may exceed a block or the axis.
+        widths: The widths of the halo, as for `pad`. They may exceed a block or the axis. On two
+            axes an unequal flat pair is refused, since Dask would read it as one width per axis.
         mode: What lies beyond the ends of the whole array, as for `pad`.
         value: The fill of sides whose mode is "constant", as for `pad`.
         axes: The axes that `widths` and `mode` refer to. All of them by default.
@@ -58,7 +59,7 @@ def map_overlap(
         raise TypeError(f"map_overlap takes the function first, but got a {type_name(function)}")
     check_flag(trim, "trim")
     (backend, array), arguments = recognise(x), (widths, mode, value, axes)
-    pairs = read_widths(backend.dimensions(array), widths, axes)
+    pairs = read_widths(backend.dimensions(array), widths, axes, may_be_per_axis=True)
     stencil = Stencil(function, tuple(pairs.get(a, (0, 0)) for a in range(array.ndim)), bool(trim))
     if backend.is_one_block(array):
         return stencil(calls.run(read_overlap, array, arguments))

@@ -60,6 +60,13 @@ def pad(
     return calls.run(requests.read_pad, x, (widths, mode, value, axes), out)
 
 
+def pad_in_layer(
+    x: ArrayT, widths: Widths, mode: Modes = "constant", *, value: Any = None, axes: Axes = None
+) -> ArrayT:
+    """`pad`, which leaves a MetaTensor's affine alone, as the rest of a model's layers do."""
+    return calls.run(requests.read_layer_pad, x, (widths, mode, value, axes))
+
+
 def pad_adjoint(
     y: ArrayT | PlainData, widths: Widths, mode: Modes = "constant", *, axes: Axes = None
 ) -> ArrayT:
@@ -91,6 +98,11 @@ def pad_adjoint(
 
 
 reentry.FUNCTIONS.update(pad=pad, pad_adjoint=pad_adjoint, run=calls.run)
+
+
+def adjoint_in_layer(y: ArrayT, widths: Widths, mode: Modes, *, axes: Axes) -> ArrayT:
+    """The transpose of `pad_in_layer`."""
+    return calls.run(requests.read_layer_adjoint, y, (widths, mode, None, axes))
 
 
 def unpad(y: ArrayT | PlainData, widths: Widths, *, axes: Axes = None) -> ArrayT:

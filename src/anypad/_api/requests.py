@@ -43,6 +43,7 @@ class Request:
     modes: Mapping[int, SideModes]
     reported: Mapping[AxisName, int] | None = None  # The axes whose widths are returned too.
     prelude: Callable[[Array], Array] | None = None  # It is applied to the array first.
+    moves_affine: bool = True  # False where PyTorch's own operation would leave a MetaTensor's.
 
 
 Reader: TypeAlias = Callable[[Subject, Arguments], Request]
@@ -68,10 +69,18 @@ def read_pad(subject: Subject, arguments: Arguments) -> Request:
     return Request("pad", subject.shape, *_read(subject, arguments))
 
 
+def read_layer_pad(subject: Subject, arguments: Arguments) -> Request:
+    return Request("pad", subject.shape, *_read(subject, arguments), moves_affine=False)
+
+
 def read_adjoint(subject: Subject, arguments: Arguments) -> Request:
     pairs, modes = _read(subject, arguments)
     linear = {axis: (_linear(before), _linear(after)) for axis, (before, after) in modes.items()}
     return Request("pad_adjoint", unpadded_shape(subject.shape, pairs), pairs, linear)
+
+
+def read_layer_adjoint(subject: Subject, arguments: Arguments) -> Request:
+    return replace(read_adjoint(subject, arguments), moves_affine=False)
 
 
 def _linear(mode: Mode) -> Mode:
@@ -87,7 +96,7 @@ def read_halo(subject: Subject, arguments: Arguments) -> Request:
 def read_overlap(subject: Subject, arguments: Arguments) -> Request:
     pairs, modes = _read(subject, arguments)
     _refuse_crops(pairs, "map_overlap")
-    return Request("pad", subject.shape, pairs, modes)
+    return Request("pad", subject.shape, pairs, modes, moves_affine=False)
 
 
 def read_unpad(subject: Subject, arguments: Arguments) -> Request:
@@ -160,6 +169,7 @@ def prepare(read: Reader, backend: Backend, x: Array, arguments: Arguments, out:
     kit = backend.toolkit(x)
     request = _request(read, backend, x, kit, arguments)
     plan, prelude = plan_of(request, kit), request.prelude
+    backend = backend if request.moves_affine else backend.without_affine()
     if request.action == "unpad":
         return lambda y, _: backend.unpad(y, plan)
     fills = fills_of(backend, x, plan, request.modes, kit)

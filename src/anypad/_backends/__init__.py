@@ -7,13 +7,14 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
+from anypad._backends import pint
 from anypad._backends.base import ARRAY_API, Backend
 from anypad._backends.numpy.backend import NUMPY
 from anypad._backends.numpy.masked import MASKED
 from anypad._backends.numpy.stored import STORED, Stored, is_stored
 from anypad._backends.numpy.subclasses import SUBCLASS
-from anypad._checks import type_name
-from anypad._spec.fills import refuse_own_arithmetic
+from anypad._checks import check_depth, type_name
+from anypad._spec.fills import as_plain_array, is_pint
 from anypad._types import Array
 
 
@@ -29,6 +30,10 @@ def recognise(x: Any) -> tuple[Backend, Array]:
             import anypad._backends.dtensor.backend as dtensor_backend
 
             return dtensor_backend.backend_of_dtensors(), x
+        if hasattr(x, "applied_operations") and _is_instance(x, "monai.data", "MetaTensor"):
+            import anypad._backends.torch.monai as monai_backend
+
+            return monai_backend.META_TENSOR, x
         return torch_backend.TORCH, x
     if isinstance(x, np.ndarray):
         return (MASKED if isinstance(x, np.ma.MaskedArray) else SUBCLASS), x
@@ -53,6 +58,8 @@ def recognise(x: Any) -> tuple[Backend, Array]:
         from anypad._backends.xarray.dataset import DATASET
 
         return DATASET, x
+    if is_pint(x):
+        return _PINT, pint.as_array(x)
     if array_api_compat.is_array_api_obj(x):
         return ARRAY_API, x
     advice = "numpy.asarray converts most others"
@@ -68,7 +75,7 @@ def recognise_stored(x: Any) -> tuple[Backend, Array] | None:
     """Like `recognise`, for an array in a store, which is read only in part. None for any other."""
     if hasattr(x, "__torch_function__") or isinstance(x, (np.ndarray, np.generic)):
         return None
-    if _is_instance(x, "xarray", "Dataset"):
+    if _is_instance(x, "xarray", "Dataset") or is_pint(x):
         return None
     if _is_instance(x, "xarray", "DataArray"):
         from anypad._backends.xarray.backend import UnreadBackend
@@ -83,16 +90,13 @@ def recognise_stored(x: Any) -> tuple[Backend, Array] | None:
 
 def from_list(x: Any) -> np.ndarray:
     """Converts a list or a number to an array, unless NumPy would drop its units or masks."""
-    if isinstance(x, (list, tuple)) and x and isinstance(x[0], np.ndarray):
-        refuse_own_arithmetic(x, "the list")
-        if any(np.ma.is_masked(item) for item in x):
-            raise TypeError("the list holds masked arrays. Join them with numpy.ma.stack first")
     if isinstance(x, tuple) and len(x) == 2 and isinstance(x[1], dict):
         raise TypeError(
             "expected an array, but got a pair such as pad_to returns. Unpack it first: "
             "y, widths = pad_to(...)"
         )
-    return np.asarray(x)
+    check_depth(x, "the list")
+    return as_plain_array(x, "the list")
 
 
 def _is_instance(x: Any, module: str, name: str) -> bool:
@@ -104,3 +108,6 @@ def _xarray_backend() -> Backend:
     from anypad._backends.xarray.backend import XarrayBackend
 
     return XarrayBackend(recognise)
+
+
+_PINT = pint.PintBackend(recognise)

@@ -46,6 +46,10 @@ class Backend:
         """Wraps a function so that a compiler that cannot trace this backend runs it eagerly."""
         return function
 
+    def without_affine(self) -> "Backend":
+        """The backend for a call that leaves an array's place in the world as it is."""
+        return self
+
     def in_memory(self) -> "Backend | None":
         """The backend that writes the memory of an array with a signature, if any can."""
         return None

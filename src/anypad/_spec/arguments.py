@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from anypad._checks import as_integer, as_plain
+from anypad._checks import as_integer, as_plain, check_nesting
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import MISSING, ZEROS, Constant
 from anypad._spec.modes.names import all_sides, is_bare_number, resolve, sides_of
@@ -75,8 +75,13 @@ def read_pair(width: Any, what: str = "a width") -> Pair:
     return as_integer(items[0], what), as_integer(items[-1], what)
 
 
-def read_widths(dimensions: Dimensions, widths: Widths, axes: Axes) -> dict[int, Pair]:
-    """The (before, after) of each named axis, in the order that they were named."""
+def read_widths(
+    dimensions: Dimensions, widths: Widths, axes: Axes, *, may_be_per_axis: bool = False
+) -> dict[int, Pair]:
+    """The (before, after) of each named axis, in the order that they were named.
+
+    A flat pair may be meant as one width per axis if `axes` names two, or with `may_be_per_axis`.
+    """
     if isinstance(widths, Mapping):
         if axes is not None:
             raise ValueError("widths is a dict, which names its own axes: leave out axes=")
@@ -86,7 +91,7 @@ def read_widths(dimensions: Dimensions, widths: Widths, axes: Axes) -> dict[int,
     named = named_axes(dimensions, axes)
     items = [as_plain(item) for item in as_list(widths)]
     if items and not any(isinstance(item, (list, tuple)) for item in items):
-        pair = _read_flat(items, named, is_axes_given=axes is not None)
+        pair = _read_flat(items, named, may_be_per_axis=may_be_per_axis or axes is not None)
         return dict.fromkeys(named, pair)
     if len(items) != len(named):
         owner = "the array has" if axes is None else "axes names"
@@ -97,7 +102,7 @@ def read_widths(dimensions: Dimensions, widths: Widths, axes: Axes) -> dict[int,
     return dict(zip(named, [read_pair(item) for item in items], strict=True))
 
 
-def _read_flat(items: list[Any], named: list[int], *, is_axes_given: bool) -> Pair:
+def _read_flat(items: list[Any], named: list[int], *, may_be_per_axis: bool) -> Pair:
     """Reads a flat sequence of widths as one (before, after) pair, unless it is ambiguous."""
     flat = [as_integer(item, "a width") for item in items]
     if len(flat) > 2:
@@ -111,7 +116,7 @@ def _read_flat(items: list[Any], named: list[int], *, is_axes_given: bool) -> Pa
             f"Write it in (before, after) pairs: {', or '.join(readings)}"
         )
     before, after = flat[0], flat[-1]
-    if is_axes_given and len(named) == len(flat) == 2 and holds_now(before != after):
+    if may_be_per_axis and len(named) == len(flat) == 2 and holds_now(before != after):
         raise ValueError(
             f"widths ({before}, {after}) with two axes is ambiguous. Write it in pairs: "
             f"{[(before, before), (after, after)]} for one width per axis, or "
@@ -124,6 +129,7 @@ def read_modes(
     dimensions: Dimensions, pairs: Mapping[int, Pair], mode: Any, value: Any, *, by_dict: bool
 ) -> dict[int, SideModes]:
     """The two modes of each named axis. `by_dict` says that the widths were a dict."""
+    check_nesting(mode, "mode")
     if dimensions.variable is not None and dimensions.variable not in dimensions.names:
         mode = mode_of_variable(mode, dimensions.variable)
     entries = _entries(dimensions, pairs, mode, by_dict=by_dict)

@@ -1,13 +1,15 @@
 """Checks that a fill fits the array, by one rule for every library."""
 
+import itertools
 import math
 import numbers
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from anypad._checks import type_name
+from anypad._checks import check_depth, type_name
 from anypad._spec.arguments import SideModes
 from anypad._spec.fill_shapes import fill_spans
 from anypad._spec.modes.base import Mode
@@ -21,6 +23,7 @@ Key: TypeAlias = tuple[int, bool, str]
 Fills: TypeAlias = dict[Key, Any]
 
 _KINDS = ("bool", "integer", "float", "complex")  # Each can hold the kinds before it.
+MASKED_FILL = "the fill is masked, but the array has no mask. Make it one with numpy.ma.asarray"
 
 
 def zero_fills(plan: Plan) -> Fills:
@@ -93,8 +96,8 @@ def read_fills(
 
 def _read_factor(mode: Mode, factor: Any, read: Callable[[Any], Any]) -> Any:
     what = f"{type(mode).__name__}'s {mode.factor_field}"
-    if has_own_arithmetic(factor):
-        raise TypeError(f"{what} must be plain numbers, with no unit, but got {factor!r}")
+    if has_own_arithmetic(factor) or is_masked(factor):
+        raise TypeError(f"{what} must be plain numbers, with no unit or mask, but got {factor!r}")
     try:
         return read([*factor] if isinstance(factor, tuple) else factor)
     except ValueError as error:
@@ -109,6 +112,7 @@ def read_fill(fill: Any, kit: Toolkit, adopt: Callable[[Any], Array]) -> Any:
 
     `adopt` checks an array's values and converts it to the data's library, device and dtype.
     """
+    check_depth(fill, "the fill")
     if isinstance(fill, tuple) and len(fill) == 2:
         raise ValueError(
             f"the fill {fill!r} is a two-item tuple, which is ambiguous. For one value before and "
@@ -166,19 +170,29 @@ def _misfit(number: Any, dtype: DType, holds: str) -> ValueError:
     )
 
 
+def is_pint(array: Any) -> bool:
+    return isinstance(array, getattr(sys.modules.get("pint"), "Quantity", ()))
+
+
+def is_masked(array: Any) -> bool:
+    """True if a cell is masked. Plain arrays are told first, since `numpy.ma` is slow to import."""
+    return (
+        isinstance(array, np.ndarray) and type(array) is not np.ndarray and np.ma.is_masked(array)
+    )
+
+
 def has_own_arithmetic(array: Any) -> bool:
-    """True for a subclass of ndarray that gives its numbers a meaning, as a unit does."""
+    """True for an array that gives its numbers a meaning, as a unit does."""
     if not isinstance(array, np.ndarray):
-        return False
+        return is_pint(array)
     return type(array).__array_ufunc__ is not np.ndarray.__array_ufunc__
 
 
 def read_values(fill: Any, dtype: DType) -> np.ndarray:
     """Checks that the dtype holds every value of a fill in host memory, and returns the values."""
-    if np.ma.is_masked(fill):
-        raise ValueError("a fill cannot be masked: constant cells are always unmasked")
-    refuse_own_arithmetic(fill if isinstance(fill, (list, tuple)) else [fill], "the fill")
-    values = np.asarray(fill)
+    if is_masked(fill):
+        raise ValueError(MASKED_FILL)
+    values = as_plain_array(fill, "the fill")
     if values.dtype.kind in "fc" and values.dtype.name == dtype.name:
         return values  # It holds them already.
     if values.dtype.kind == "V" and np.can_cast(values.dtype, np.float64):
@@ -199,13 +213,24 @@ def read_values(fill: Any, dtype: DType) -> np.ndarray:
     return values
 
 
-def refuse_own_arithmetic(arrays: Sequence[Any], what: str) -> None:
-    for array in arrays:
-        if type(array) not in (int, float) and has_own_arithmetic(array):
-            raise TypeError(
-                f"{what} holds a {type_name(array)}, whose meaning, such as a unit, would be lost. "
-                "Give plain numbers, or make both the array and its fill single arrays of that type"
-            )
+def as_plain_array(given: Any, what: str) -> np.ndarray:
+    """Converts host data to an array, unless NumPy would drop a unit or a mask."""
+    level = [given]
+    while level:
+        kinds = {*map(type, level)} - {bool, int, float, complex, str, list, tuple}
+        for item in [item for item in level if type(item) in kinds] if kinds else []:
+            if has_own_arithmetic(item):
+                raise TypeError(
+                    f"{what} holds a {type_name(item)}, whose meaning, such as a unit, would be "
+                    "lost. Give plain numbers, or make both the array and its fill single arrays "
+                    "of that type"
+                )
+            if is_masked(item):
+                raise TypeError(f"{what} holds masked arrays. Join them with numpy.ma.stack first")
+        is_nested = isinstance(level[0], (list, tuple))
+        rows = [row for row in level if isinstance(row, (list, tuple))] if is_nested else []
+        level = [*itertools.chain.from_iterable(rows)]
+    return np.asarray(given)
 
 
 def check_kind(fill: DType, dtype: DType) -> None:

@@ -28,8 +28,9 @@ from anypad._steps.kinds import (
     X,
     Y,
     grouped,
+    zero_of,
 )
-from anypad._steps.schedule import input_of, output_of, schedule, zero_of
+from anypad._steps.schedule import input_of, output_of, schedule
 from anypad._toolkit import Toolkit
 from anypad._types import Shape
 

@@ -7,6 +7,7 @@ from typing import Protocol
 from anypad._spec.modes.cycles import Run
 from anypad._spec.plan import Border, Plan
 from anypad._steps.kinds import Buffer, Copy, Read, Segment, Step, Track
+from anypad._steps.operands import Operands
 from anypad._steps.reaches import Reaches
 from anypad._toolkit import resized
 from anypad._types import Box, Shape, Span
@@ -17,6 +18,7 @@ class Scheduler(Protocol):
 
     plan: Plan
     steps: list[Step]
+    operands: Operands
     strips: dict[Hashable, Buffer]  # The edge strips made so far, which all borders share.
     is_halo: bool
     concatenates: bool
@@ -26,8 +28,6 @@ class Scheduler(Protocol):
     def read(
         self, x: Buffer, across: Reaches, box: Box, read: Read, held: Buffer | None
     ) -> Read: ...
-
-    def read_fill(self, across: Reaches, border: Border, field: str | None) -> Read: ...
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class FaceSources:
         return strip
 
     def fill(self, field: str) -> Read:
-        return self.scheduler.read_fill(self.across, self.border, field)
+        return self.scheduler.operands.read(self.across, self.border, field)
 
     def joined(self, steps: Sequence[Step], axis: int) -> Read:
         """Redirects the steps into one scratch buffer, side by side along `axis`, and reads it."""

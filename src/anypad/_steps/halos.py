@@ -279,7 +279,14 @@ _remembered = functools.lru_cache(maxsize=256)(Halos)
 
 
 def halos_of(
-    plan: Plan, fills: Fills, blocks: Blocks, wanted: Wanted, dtype: DType, *, is_tracked: bool
+    plan: Plan,
+    fills: Fills,
+    blocks: Blocks,
+    wanted: Wanted,
+    dtype: DType,
+    *,
+    is_tracked: bool,
+    is_masked: bool = False,
 ) -> Halos:
     """The cached halos of a job. Their steps number the operands in `distinct_fills` order."""
     operands = distinct_fills(fills)
@@ -289,6 +296,7 @@ def halos_of(
         if not is_zero(fill)
     )
     modes = [border.mode for border in plan.borders if isinstance(border.mode, Reduction)]
+    modes = [] if is_masked else modes  # An owner's share would depend on its mask.
     shared = frozenset(mode for mode in modes if _is_made_of_shares(mode, dtype, is_tracked))
     return _remembered(plan, stand_ins, blocks, wanted, shared)
 

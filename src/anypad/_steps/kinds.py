@@ -37,6 +37,10 @@ class Buffer:
         return tuple(1 if span is None else span[1] - span[0] for span in self.box)
 
 
+def zero_of(rank: int) -> Buffer:
+    return Buffer(ZERO, "fill", (None,) * rank)
+
+
 @dataclass(frozen=True)
 class Segment:
     """A span of one axis, in which position p reads cell `p - anchor` of a cycle, or a fill."""
@@ -139,6 +143,16 @@ class Copy(Step):
 @dataclass(frozen=True)
 class WeightedSum(Step):
     """Adds its reads in order, each times its weight. A zero drops a read."""
+
+
+@dataclass(frozen=True)
+class Scaling(WeightedSum):
+    """Multiplies its one read by a number."""
+
+    weight: complex = 1
+
+    def weights(self, count: Count) -> list[Any]:
+        return [self.weight]
 
 
 @dataclass(frozen=True)

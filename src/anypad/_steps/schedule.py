@@ -14,18 +14,15 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from anypad._spec.fill_shapes import fill_spans
-from anypad._spec.fills import Fills, is_zero, operand_index, shape_of
+from anypad._spec.fills import Fills, is_zero
 from anypad._spec.modes.base import Interpolation, Map, Reduction
-from anypad._spec.modes.copying import REPLICATE
-from anypad._spec.modes.cycles import Run, cell_at
+from anypad._spec.modes.cycles import Cycle, Run, cell_at
 from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.plan import Border, Plan
 from anypad._steps.face_sources import FaceSources
 from anypad._steps.faces import FaceBorder
 from anypad._steps.kinds import (
     FIRST_FILL,
-    ZERO,
     Affine,
     Buffer,
     Copy,
@@ -38,11 +35,16 @@ from anypad._steps.kinds import (
     WeightedSum,
     X,
     Y,
+    zero_of,
 )
-from anypad._steps.reaches import Reaches, box_of, padded_before, reaches_of
+from anypad._steps.operands import Operands
+from anypad._steps.reaches import Reach, Reaches, box_of, padded_before, reaches_of
 from anypad._steps.tracks import hull, segment_of
 from anypad._toolkit import resized
 from anypad._types import Box, Span
+
+_AXES_THAT_MAY_DOUBLE = 3
+_SPARE_SOURCES = 2  # How much longer than its box an axis may be made, to save those steps.
 
 
 def schedule(
@@ -94,10 +96,6 @@ def output_of(plan: Plan) -> Buffer:
     return Buffer(Y, "y", plan.box)
 
 
-def zero_of(rank: int) -> Buffer:
-    return Buffer(ZERO, "fill", (None,) * rank)
-
-
 class _Scheduler:
     """Collects the steps of one job, and numbers their scratch buffers."""
 
@@ -110,7 +108,8 @@ class _Scheduler:
         is_halo: bool,
         concatenates: bool,
     ) -> None:
-        self.plan, self.fills, self.operands, self.fuses = plan, fills, operands, fuses
+        self.plan, self.fills, self.fuses = plan, fills, fuses
+        self.operands = Operands(self, fills, operands)
         self.is_halo, self.concatenates = is_halo, concatenates
         self.zero = zero_of(len(plan.axes))
         self.steps: list[Step] = []
@@ -124,19 +123,34 @@ class _Scheduler:
 
     def write(self, x: Buffer, target: Buffer, reaches: Reaches, has_data: bool = False) -> None:
         """Adds the steps that write a box of the extension of `x`."""
+        may_double = target.role == "scratch" and _may_double(reaches)
+        if may_double and (last := _last_with_sources(reaches)):
+            axis = last.axis.number
+            across = resized(padded_before(reaches, axis), axis, last)
+            held = self.scratch(box_of(across))
+            self.write(x, held, across)
+            self.steps.append(Copy(target, box_of(padded_before(reaches, axis)), (Read(held),)))
+            self.write_borders(x, target, across, reaches[axis].borders, held)
+            return
         done = 0 if has_data else self.start(x, target, reaches)
         for reach in reaches[done:]:
-            across = padded_before(reaches, reach.axis.number) if reach.borders else ()
-            sides: list[Step] = []
-            for border in reach.borders:
-                if sides and _share_a_summary(reach.borders) and sides[0].border:
-                    box = resized(sides[0].box, border.axis, border.span)
-                    sides.append(replace(sides[0], box=box, is_after=True, spare=border.spare))
-                else:
-                    sides += self.border_steps(x, target, across, border, target)
-            # Added after the steps that make both sides' sources, so that the sides stay
-            # consecutive.
-            self.steps += sides
+            if reach.borders:
+                across = padded_before(reaches, reach.axis.number)
+                self.write_borders(x, target, across, reach.borders, target)
+
+    def write_borders(
+        self, x: Buffer, target: Buffer, across: Reaches, borders: Sequence[Border], held: Buffer
+    ) -> None:
+        """Adds the steps that write the borders of one axis."""
+        sides: list[Step] = []
+        for border in borders:
+            if sides and _share_a_summary(borders) and sides[0].border:
+                box = resized(sides[0].box, border.axis, border.span)
+                sides.append(replace(sides[0], box=box, is_after=True, spare=border.spare))
+            else:
+                sides += self.border_steps(x, target, across, border, held)
+        # Added after the steps that make both sides' sources, so that the sides stay consecutive.
+        self.steps += sides
 
     def start(self, x: Buffer, target: Buffer, reaches: Reaches) -> int:
         """Adds the first step, and returns how many of the leading axes it finishes."""
@@ -157,7 +171,7 @@ class _Scheduler:
                     segment = segment_of(border, border.terms(1)[0].cycle)
                 else:
                     segment = Segment(
-                        border.span, fill=self.fill(border, border.mode.fill_field)[0]
+                        border.span, fill=self.operands.buffer(border, border.mode.fill_field)[0]
                     )
                 segments = [*segments, segment] if border.is_after else [segment, *segments]
             tracks.append((number, tuple(segments)))
@@ -173,7 +187,7 @@ class _Scheduler:
                 if not border.mode.only_copies or border.mode.other_axes:
                     return count, fills
                 if not border.mode.reads_data:
-                    fill = self.fill(border, border.mode.fill_field)[0]
+                    fill = self.operands.buffer(border, border.mode.fill_field)[0]
                     found[fill.number] = fill
                     if len(found) > self.fuses or any(span is not None for span in fill.box):
                         return count, fills
@@ -204,26 +218,24 @@ class _Scheduler:
                 return [step for band in bands for step in band]
             return [Copy(target, box, (sources.whole(bands),), *where, border)]
 
-        cycles = [cell_at(0)] if isinstance(mode, Interpolation) else []
         others: list[Track] = []
         if isinstance(mode, Map):
-            cycles = [term.cycle for term in border.terms(1)]
-            for other in mode.other_axes:
+            for other in [other for other in mode.other_axes if x.box[other] is not None]:
                 cycle, anchor, slack = mode.across(other, across[other].axis.size)
                 others.append((other, (Segment(box[other], cycle, anchor, None, (slack, 1)),)))
         reads = [
             self.read(
                 x, across, box, Read(x, ((axis, (segment_of(border, cycle),)), *others)), held
             )
-            for cycle in cycles
+            for cycle in _cycles(border)
         ]
         if mode.has_factor:
-            operands = [self.read_fill(across, border, mode.factor_field)]
+            operands = [self.operands.read(across, border, mode.factor_field)]
             if not is_zero(self.fills.get((*border.key, str(mode.fill_field)), 0)):
-                operands.append(self.read_fill(across, border, mode.fill_field))
+                operands.append(self.operands.read(across, border, mode.fill_field))
             return [Affine(target, box, (*reads, *operands), *where, border)]
         if mode.fill_field or isinstance(mode, Interpolation):
-            reads.append(self.read_fill(across, border, mode.fill_field))
+            reads.append(self.operands.read(across, border, mode.fill_field))
         kind = (
             Ramp if isinstance(mode, Interpolation) else Copy if mode.only_copies else WeightedSum
         )
@@ -292,6 +304,11 @@ class _Scheduler:
         # The lines are long, so avoid copying them. Reduce those in the data directly from x, and
         # those in each earlier border from the buffer that the border is copied from.
         lines = across if reach.axis.is_symbolic else resized(across, axis, reach.narrowed(cells))
+        if _may_double(lines) and _is_near(cells, border.span):
+            whole = self.scratch(box_of(lines))
+            self.write(x, whole, lines)
+            self.steps.append(step(box_of(lines), Read(whole)))
+            return target
         self.steps.append(step(tuple(line.inner for line in lines), Read(x)))
         for earlier in lines[:axis]:
             sides = []
@@ -305,44 +322,50 @@ class _Scheduler:
             self.steps += sides
         return target
 
-    def fill(self, border: Border, field: str | None) -> tuple[Buffer, list[int]]:
-        """The buffer of one of a border's operands, and the axes on which it lacks corners."""
-        fill = self.fills.get((*border.key, str(field)), 0)
-        if is_zero(fill):
-            return self.zero, []
-        number = FIRST_FILL + operand_index(fill, self.operands)
-        spans = fill_spans(shape_of(fill), border, self.plan)
-        short = [axis for axis, (_, lacks_corners) in enumerate(spans) if lacks_corners]
-        return Buffer(number, "fill", tuple(span for span, _ in spans)), short
 
-    def read_fill(self, across: Reaches, border: Border, field: str | None) -> Read:
-        """A read of a border's operand, extended into any corners that it lacks.
+def _may_double(reaches: Reaches) -> bool:
+    """True if so many axes are both padded and cropped that the number of steps is a concern.
 
-        It wraps along circular axes, and repeats its edge along others.
-        """
-        fill, short = self.fill(border, field)
-        layers = fill.box[border.axis]
-        if any(across[axis].borders for axis in short):
-            reaches = []
-            for number, (reach, span) in enumerate(zip(across, fill.box, strict=True)):
-                if number in short:
-                    copies = [b.mode.is_periodic and b.mode.plain_copy(0) for b in reach.borders]
-                    modes = [copy or REPLICATE for copy in copies]
-                    sides = [replace(b, mode=m) for b, m in zip(reach.borders, modes, strict=True)]
-                    reaches.append(replace(reach, borders=tuple(sides)))
-                elif span is None or number == border.axis:
-                    reaches.append(reach.narrowed(span or (0, 1)))
-                else:
-                    reaches.append(reach.narrowed(reach.span))
-            spans = zip(reaches, fill.box, strict=True)
-            self.role = "fill"
-            scratch = self.scratch(tuple(None if s is None else reach.span for reach, s in spans))
-            self.write(fill, scratch, tuple(reaches))
-            fill, self.role = scratch, "scratch"
-        if layers is None or not border.spare:
-            return Read(fill)
-        segment = Segment(border.span, (Run(layers[0], 1, border.width),), layers[0])
-        return Read(fill, ((border.axis, (segment,)),))  # Spare cells may hold any of the layers.
+    A border whose sources were cropped away pads them along all earlier axes again, so the steps
+    double with each such axis. If one buffer holds both the data and the sources, they do not.
+    """
+    padded = [reach for reach in reaches if reach.borders]
+    if sum(not reach.has_all_data for reach in padded) < _AXES_THAT_MAY_DOUBLE:
+        return False
+    return not any(border.mode.other_axes for reach in padded for border in reach.borders)
+
+
+def _is_near(sources: Span, span: Span) -> bool:
+    return sources[1] - sources[0] <= span[1] - span[0] + _SPARE_SOURCES
+
+
+def _last_with_sources(reaches: Reaches) -> Reach | None:
+    """The last padded axis, narrowed to its data and to the cells that its borders read.
+
+    Returns None if those lie far apart.
+    """
+    last = [reach for reach in reaches if reach.borders][-1]
+    if last.has_all_data:
+        return last.unpadded()
+    spans = [last.inner] if last.inner[0] < last.inner[1] else []
+    spans += [span for border in last.borders for span in _sources(border)]
+    spans = spans or [last.inner]
+    both = min(start for start, _ in spans), max(stop for _, stop in spans)
+    return last.narrowed(both) if _is_near(both, last.span) else None
+
+
+def _sources(border: Border) -> list[Span]:
+    """The spans of its own axis that a border reads."""
+    if isinstance(border.mode, Reduction):
+        return [border.nearest(border.mode.depth(border.size))]
+    return [hull(segment_of(border, cycle)) for cycle in _cycles(border)]
+
+
+def _cycles(border: Border) -> list[Cycle]:
+    """The depths that each of a border's reads of the data follows."""
+    if isinstance(border.mode, Map):
+        return [term.cycle for term in border.terms(1)]
+    return [cell_at(0)] if isinstance(border.mode, Interpolation) else []
 
 
 def _share_a_summary(borders: Sequence[Border]) -> bool:

@@ -94,7 +94,8 @@ def _read(subject: Subject, arguments: Arguments) -> Request:
             x = kit.part_or_whole(x, axis, start, stop)
         return x
 
-    return Request("pad", tuple(shape), pairs, modes, prelude=crop if kept else None)
+    prelude = crop if kept else None
+    return Request("pad", tuple(shape), pairs, modes, prelude=prelude, moves_affine=False)
 
 
 def _cast(value: Any, dtype: DType) -> Any:

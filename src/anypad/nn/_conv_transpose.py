@@ -1,13 +1,14 @@
 """Transposed convolutions with any linear boundary."""
 
-import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from anypad._api.convolution_sizes import Integers, Padding, Window, per_axis
+from anypad._api.convolution_sizes import SAME_AFTER, Integers, Padding, Window, per_axis
+from anypad._spec.modes.copying import REPLICATE
 from anypad._spec.modes.names import Modes, resolve
 from anypad.nn._boundary import check_modes, has_zero_fill, is_partial
 from anypad.nn._folding import SCALING_RULES, convolve_and_fold
@@ -48,7 +49,7 @@ class _ConvTranspose(Windowed):
         for window, extra in zip(self._windows(), extras, strict=True):
             if extra and window.padding in SCALING_RULES:
                 raise ValueError(
-                    f"padding {window.padding!r} gives size * stride cells, so it takes no "
+                    f"padding {padding!r} gives size * stride cells, so it takes no "
                     "output_padding. For another length, pass output_size to the call"
                 )
             if not 0 <= extra < max(window.stride, window.dilation):
@@ -56,7 +57,17 @@ class _ConvTranspose(Windowed):
                     f"output_padding must be 0 or more, and below the stride or the dilation, "
                     f"but got {output_padding!r}"
                 )
-        _warn_of_look_ahead(self._windows())
+        self._sides()  # It refuses a mode that is not causal.
+
+    def _windows(self, kernel_size: Any = None) -> list[Window]:
+        windows = super()._windows(kernel_size)
+        return [replace(w, padding=SAME_AFTER) if w.padding == "causal" else w for w in windows]
+
+    def _sides(self) -> list[tuple[Any, Any]]:
+        sides = super()._sides()
+        for window, (_, after) in zip(self._windows(), sides, strict=True):
+            _check_causal(window, after)
+        return sides
 
     def _check_sides(self, sides: list[Any]) -> None:
         for side in sides:
@@ -84,13 +95,17 @@ class _ConvTranspose(Windowed):
         return self._slide(convolve_and_fold, Call(call, input, weight, bias))  # type: ignore[no-any-return]
 
 
-def _warn_of_look_ahead(windows: list[Window]) -> None:
-    if any(window.padding == "causal" and window.span for window in windows):
-        pairs = [(0, max(0, window.span + 1 - window.stride)) for window in windows]
-        warnings.warn(
-            "padding='causal' gives the transpose of a causal convolution, whose outputs read "
-            f"later inputs. For outputs that read only earlier ones, use padding={pairs}",
-            stacklevel=3,
+def _check_causal(window: Window, after: Any) -> None:
+    """Refuses a mode that would fold what the last inputs write past the end onto earlier cells."""
+    mode = resolve(after)
+    if (
+        window.padding == SAME_AFTER
+        and mode.reads_data
+        and not (mode.is_periodic or mode == REPLICATE)
+    ):
+        raise ValueError(
+            f"with padding='causal', mode {mode.name!r} would fold the last inputs onto earlier "
+            "outputs. Use 'zeros' on that axis, or 'circular' for a periodic signal"
         )
 
 
@@ -106,7 +121,7 @@ class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
         kernel_size: The length of the kernel, for all spatial axes or for each.
         stride: The factor by which the output is finer.
         padding: The padding of that convolution. "same", "same_lower", "centered" and "causal" give
-            `size * stride` cells.
+            `size * stride` cells. "causal" alone is no transpose: no output reads a later input.
         output_padding: Cells to add at the end of each axis. Those four rules take none.
         groups: How many groups the channels are split into.
         bias: Whether to add a learned bias.
@@ -136,7 +151,7 @@ class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
         kernel_size: The length of the kernel, for all spatial axes or for each.
         stride: The factor by which the output is finer.
         padding: The padding of that convolution. "same", "same_lower", "centered" and "causal" give
-            `size * stride` cells.
+            `size * stride` cells. "causal" alone is no transpose: no output reads a later input.
         output_padding: Cells to add at the end of each axis. Those four rules take none.
         groups: How many groups the channels are split into.
         bias: Whether to add a learned bias.
@@ -165,7 +180,7 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
         kernel_size: The length of the kernel, for all spatial axes or for each.
         stride: The factor by which the output is finer.
         padding: The padding of that convolution. "same", "same_lower", "centered" and "causal" give
-            `size * stride` cells.
+            `size * stride` cells. "causal" alone is no transpose: no output reads a later input.
         output_padding: Cells to add at the end of each axis. Those four rules take none.
         groups: How many groups the channels are split into.
         bias: Whether to add a learned bias.

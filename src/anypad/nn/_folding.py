@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from anypad._api.convolution_sizes import Window, per_axis
-from anypad._api.padding import pad_adjoint
+from anypad._api.convolution_sizes import SAME_AFTER, Window, per_axis
+from anypad._api.padding import adjoint_in_layer
 from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch.toolkit import is_static
 from anypad._checks import as_integer
@@ -25,7 +25,7 @@ from anypad.nn._sliding import (
 )
 
 _CONVOLVE = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
-SCALING_RULES = ("same", "same_lower", "centered", "causal")  # They give `size * stride` cells.
+SCALING_RULES = ("same", "same_lower", "centered", SAME_AFTER)  # They give `size * stride` cells.
 
 
 def convolve_and_fold(given: Call) -> Any:
@@ -65,7 +65,7 @@ def _convolve_and_fold(given: Call) -> torch.Tensor:
     else:  # A tracer would fix output_padding as a constant.
         padded = convolve(x, weight, None, strides, 0, 0, call.groups, dilations)
         padded = pad_space(padded, [(0, extra) for extra in extras], "zeros")
-    y = pad_adjoint(padded, pairs, call.edges(pairs).modes, axes=spatial_axes(call.rank))
+    y = adjoint_in_layer(padded, pairs, call.edges(pairs).modes, axes=spatial_axes(call.rank))
     return add_bias(y, bias, call.rank)
 
 

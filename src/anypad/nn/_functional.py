@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from anypad._api.padding import pad
+from anypad._api.padding import pad_in_layer
 from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.copying import Constant
@@ -108,7 +108,7 @@ class _Boundary:
         ]
         widths = [*pairs, *[(0, 0)] * (rank - len(pairs))][::-1]
         modes = [*[own] * (len(widths) - rank), *modes]  # type: ignore[list-item]
-        return lambda: pad(x, widths, modes, axes=spatial_axes(len(widths)))
+        return lambda: pad_in_layer(x, widths, modes, axes=spatial_axes(len(widths)))
 
 
 def kernel_shapes(model: nn.Module) -> frozenset[Shape]:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from anypad._api.padding import pad
+from anypad._api.padding import pad_in_layer
 from anypad._spec.modes.names import Modes
 from anypad._spec.modes.pole import OddLongitudesError
 from anypad._types import Axes, Widths
@@ -55,7 +55,9 @@ class Pad(Layer):
         if is_proxy(input):
             return self._record("_pad", input)  # type: ignore[no-any-return]
         mode = with_registered_fills(self, self.mode)
-        padded = partial(pad, widths=self.widths, mode=mode, value=self.value, axes=self.axes)
+        padded = partial(
+            pad_in_layer, widths=self.widths, mode=mode, value=self.value, axes=self.axes
+        )
         try:
             return through_floats(padded, input)
         except OddLongitudesError as error:

@@ -61,11 +61,10 @@ def _job(call: Sliding, x: torch.Tensor) -> _Job:
         windows = shortened(windows, sizes, call.sides)
         axes = list(zip(windows, sizes, strict=True))
     edges = call.edges(call.pairs(windows, sizes))
-    # Pooling in three dimensions needs an input at least as long as the kernel.
     fits_inside = all(
         is_static(before, after)
         and before == after <= window.kernel_size // 2
-        and (call.rank < 3 or not before or (can_branch(size) and size >= window.kernel_size))
+        and (not before or _is_long_enough(size, window, call.rank))
         for (window, size), (before, after) in zip(axes, edges.absent, strict=True)
     )
     inside = [before if fits_inside else 0 for before, _ in edges.absent]
@@ -73,6 +72,16 @@ def _job(call: Sliding, x: torch.Tensor) -> _Job:
     options = [w.kernel_size for w in windows], [w.stride for w in windows], inside
     is_trimmed = call.ceil_mode and not is_unpadded([*edges.present, *outside])
     return _Job(windows, edges, outside, options, lengths if is_trimmed else None)
+
+
+def _is_long_enough(size: int, window: Window, rank: int) -> bool:
+    """True if PyTorch's pool can pad an axis of this length by itself.
+
+    In three dimensions it needs the kernel's length. And a window whose taps straddle the whole
+    axis gets an index outside it, at which the backward pass writes.
+    """
+    least = max(window.dilation, window.kernel_size if rank == 3 else 1)
+    return least == 1 or (can_branch(size) and size >= least)
 
 
 @dataclass(frozen=True)

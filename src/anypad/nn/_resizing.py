@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from anypad._api.convolution_sizes import per_axis
-from anypad._api.padding import pad
+from anypad._api.padding import pad_in_layer
 from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.names import Sides
 from anypad.nn._sliding import Call, spatial_axes
@@ -123,7 +123,7 @@ def resize(given: Call) -> torch.Tensor:
         crops.append(0 if first is None else crop)
         padded.append(crops[-1] + lengths[axis] + crop)
     modes = [Sides(first or "zeros", last or "zeros") for first, last in call.sides]
-    y = pad(x, widths, modes, axes=spatial_axes(rank))
+    y = pad_in_layer(x, widths, modes, axes=spatial_axes(rank))
     y = F.interpolate(y, padded, mode=call.mode, align_corners=False, antialias=call.antialias)
     for axis, crop, length in zip(spatial_axes(rank), crops, lengths, strict=True):
         y = y.narrow(axis, crop, length)

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from anypad._api.convolution_sizes import Window
-from anypad._api.padding import pad
+from anypad._api.padding import pad_in_layer
 from anypad._backends.torch.private import is_jit_tracing
 from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.names import Sides
@@ -143,7 +143,7 @@ def spatial_axes(rank: int) -> tuple[int, ...]:
 def pad_space(x: torch.Tensor, pairs: Sequence[Pair], mode: Any) -> torch.Tensor:
     if is_unpadded(pairs):
         return x
-    return through_floats(lambda x: pad(x, pairs, mode, axes=spatial_axes(len(pairs))), x)
+    return through_floats(lambda x: pad_in_layer(x, pairs, mode, axes=spatial_axes(len(pairs))), x)
 
 
 def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Tensor:

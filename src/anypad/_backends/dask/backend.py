@@ -11,16 +11,16 @@ import numpy as np
 
 from anypad._backends.base import Backend, Call, is_host_data
 from anypad._backends.dask import tasks
-from anypad._backends.dask.graph import chunk_length, tidy, zeros
+from anypad._backends.dask.graph import chunk_length, is_masked, tidy, zeros
 from anypad._backends.dask.overlap import map_chunks
 from anypad._backends.dask.private import meta_of
 from anypad._backends.dask.steps import OnDask
 from anypad._backends.numpy.backend import NUMPY, numpy_toolkit
-from anypad._backends.numpy.masked import MASKED, check_copies
+from anypad._backends.numpy.masked import MASKED
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._checks import type_name
-from anypad._spec.fills import Fills, check_kind, has_own_arithmetic, zero_fills
+from anypad._spec.fills import MASKED_FILL, Fills, check_kind, has_own_arithmetic, zero_fills
 from anypad._spec.plan import Plan
 from anypad._spec.planning import make_plan
 from anypad._toolkit import Toolkit, is_number, resized
@@ -47,18 +47,18 @@ class DaskBackend(Backend):
 
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
         if is_host_data(fill):
-            return NUMPY.adopt_fill(fill, x, kit)
+            return (MASKED if is_masked(x) else NUMPY).adopt_fill(fill, meta_of(x), kit)
         self.check_library(fill, x)
         self.shape(fill)
-        if _is_masked(fill):
-            raise ValueError("a fill cannot be masked: constant cells are always unmasked")
+        if is_masked(fill) and not is_masked(x):
+            raise ValueError(MASKED_FILL)
         if kit.info.kind != "other":
             check_kind(self.toolkit(fill).info, kit.info)
         if fill.dtype == x.dtype:
             return fill
         # Its values are checked as on NumPy, when they are computed.
         convert = functools.partial(tasks.convert_fill, dtype=x.dtype)
-        return fill.map_blocks(convert, dtype=x.dtype, meta=np.empty((0,) * fill.ndim, x.dtype))
+        return fill.map_blocks(convert, dtype=x.dtype, meta=meta_of(fill).astype(x.dtype))
 
     def host_values(self, fill: Array) -> np.ndarray | None:
         return None
@@ -69,14 +69,15 @@ class DaskBackend(Backend):
         return lambda x, _: _pad(x, plan, fills)
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
-        if _is_masked(y):
+        if is_masked(y):
             return MASKED.prepare_adjoint(y, plan, factors)
 
         def adjoint(y: Array, _: None) -> Array:
             kit = self.toolkit(y)
             if 0 in plan.shape or 0 in plan.padded_shape:
-                chunks = da.core.normalize_chunks("auto", plan.shape, dtype=y.dtype)
-                return zeros(y, chunks)
+                # Dask's automatic chunks divide by the number of cells.
+                wanted = -1 if 0 in plan.shape else "auto"
+                return zeros(y, da.core.normalize_chunks(wanted, plan.shape, dtype=y.dtype))
             is_long = kit.info.is_inexact and kit.info.bits < 64 and plan.has_long_sums
             sums = tidy(
                 y.astype(kit.widest()) if is_long else y.astype("f4") if kit.info.is_half else y
@@ -90,8 +91,6 @@ class DaskBackend(Backend):
         return False
 
     def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
-        if _is_masked(x):
-            check_copies(plan)
         return map_chunks(stencil, x, plan, fills)
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
@@ -109,19 +108,7 @@ class DaskBackend(Backend):
         return _stack(masks, plans, [zero_fills(plan) for plan in plans], items[0].dtype.itemsize)
 
 
-def _is_masked(x: Array) -> bool:
-    return isinstance(meta_of(x), np.ma.MaskedArray)
-
-
 def _pad(x: Array, plan: Plan, fills: Fills, usual: Sequence[int] = ()) -> Array:
-    if _is_masked(x):
-        check_copies(plan)
-        meta = meta_of(x)
-        mask = x.map_blocks(np.ma.getmaskarray, meta=np.ma.getmaskarray(meta))
-        data = x.map_blocks(np.ma.getdata, meta=np.ma.getdata(meta))
-        join = functools.partial(np.ma.MaskedArray, fill_value=meta.fill_value)
-        padded = _pad(data, plan, fills, usual), _pad(mask, plan, zero_fills(plan), usual)
-        return da.map_blocks(join, *padded, meta=meta)
     x = tidy(x)
     y = OnDask(x, usual).pad(x, plan, fills)
     return copy.copy(y)  # Assigning to it must not change the input.

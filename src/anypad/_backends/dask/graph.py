@@ -7,6 +7,7 @@ from typing import Any
 
 import dask
 import dask.array as da
+import numpy as np
 from dask.base import tokenize
 from dask.task_spec import Alias, List, Task, TaskRef
 from dask.utils import parse_bytes
@@ -88,8 +89,13 @@ def tidy(x: Array) -> Array:
     return x.rechunk(chunks)
 
 
+def is_masked(x: Array) -> bool:
+    return isinstance(meta_of(x), np.ma.MaskedArray)
+
+
 def zeros(like: Array, chunks: Sequence[Shape]) -> Array:
-    return da.zeros(tuple(map(sum, chunks)), dtype=like.dtype, chunks=tuple(chunks))
+    found = da.zeros(tuple(map(sum, chunks)), dtype=like.dtype, chunks=tuple(chunks))
+    return found.map_blocks(np.ma.asarray, meta=meta_of(like)) if is_masked(like) else found
 
 
 def chunk_length(width: int, usual: int, count: int, bytes_per_cell: int) -> int:

@@ -12,13 +12,14 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import DataNode, List
 
-from anypad._backends.dask.graph import Layer
+from anypad._backends.dask import tasks
+from anypad._backends.dask.graph import Layer, is_masked
 from anypad._backends.dask.private import meta_of
 from anypad._backends.numpy.backend import NUMPY, numpy_toolkit
 from anypad._backends.stencil import Stencil
 from anypad._checks import type_name
 from anypad._engines.portable.blocks import Part, cut, parts_of, pieces_of
-from anypad._spec.fills import Fills, distinct_fills, shape_of
+from anypad._spec.fills import Fills, distinct_fills
 from anypad._spec.plan import Plan
 from anypad._steps.boxes import Blocks, as_index, lengths
 from anypad._steps.halos import Halo, Piece, halos_of, with_halos
@@ -29,7 +30,8 @@ _TRIAL_CELLS = 4  # The size of the trial block along each axis, not counting it
 
 def map_chunks(stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
     blocks, info = Blocks.of(x.chunks), numpy_toolkit(x.dtype, x.ndim).info
-    halos = halos_of(plan, fills, blocks, with_halos(blocks, plan), info, is_tracked=False)
+    wanted = with_halos(blocks, plan)
+    halos = halos_of(plan, fills, blocks, wanted, info, is_tracked=False, is_masked=is_masked(x))
     stencil, operands = stencil.on(blocks), distinct_fills(fills)
     trial = _try_out(stencil, x)
     chunks = [(trial.shape[a],) if stencil.is_free(a) else x.chunks[a] for a in range(x.ndim)]
@@ -122,17 +124,12 @@ class _Block:
         return result
 
     def _padded(self, chunk: Array, pieces: Sequence[Array], operands: Sequence[Any]) -> Array:
-        if any(isinstance(array, np.ma.MaskedArray) for array in (chunk, *pieces)):
-            data = self._padded(np.ma.getdata(chunk), [*map(np.ma.getdata, pieces)], operands)
-            own, *masks = map(np.ma.getmaskarray, [chunk, *pieces])
-            mask = self._padded(own, masks, [np.zeros(shape_of(f), bool) for f in operands])
-            return np.ma.MaskedArray(data, mask, fill_value=getattr(chunk, "fill_value", None))
-
         def assemble(parts: Sequence[Part], shape: Shape) -> Array:
-            whole = np.empty_like(chunk, shape=shape)
+            whole = tasks.empty(shape, chunk, *pieces)
             for box, part in parts:
                 whole[as_index(box)] = part
             return whole
 
-        parts = parts_of(NUMPY.toolkit(chunk), self.halo, pieces, operands, assemble)
+        kit = tasks.toolkit_of(tasks.empty((0,) * chunk.ndim, chunk, *pieces))
+        parts = parts_of(kit, self.halo, pieces, operands, assemble)
         return assemble(parts, lengths(self.halo.box))

@@ -14,7 +14,7 @@ import numpy as np
 from dask.task_spec import List
 
 from anypad._backends.dask import tasks
-from anypad._backends.dask.graph import Layer, new_chunks, tidy, zeros
+from anypad._backends.dask.graph import Layer, is_masked, new_chunks, tidy, zeros
 from anypad._backends.dask.private import meta_of
 from anypad._backends.dask.reshaping import merge_axes, split_axis
 from anypad._backends.numpy.backend import NUMPY
@@ -42,7 +42,6 @@ class _LazyToolkit(HostToolkit):
             **{name: getattr(np, name) for name in ("float32", "float64", "complex128")},
             **{name: getattr(da, name) for name in ("min", "max", "mean", "sum")},
             round=da.rint,
-            astype=lambda array, dtype: array.astype(dtype),
         )
         super().__init__(x.dtype, describe_dtype(x.dtype), x.ndim, xp)
 
@@ -104,7 +103,7 @@ class OnDask(Functional):
             found = find(read.buffer)
             if not is_number(found.array):
                 part = found.part(self.kit, step.box)
-                if part.shape == step.shape:
+                if part.shape == step.shape and is_masked(part) == is_masked(self.x):
                     return part
         chunks = self._chunks(beside.array if beside else self.x, step.shape, step)
         if 0 in step.shape:
@@ -136,16 +135,16 @@ class OnDask(Functional):
                     )
                     names.append((read.buffer.number, box, places))
                     slabs.append(found)
-            call = tasks.cells, tasks.ChunkStep(piece, names), self.x.dtype, List(*slabs)
+            call = tasks.cells, tasks.ChunkStep(piece, names), meta_of(self.x), List(*slabs)
             layer.finish(index, layer.add("cells", index, *call))
         return layer.array(chunks)
 
     def _summary(self, step: Summary, lines: Array) -> Array:
         assert step.border is not None and isinstance(step.border.mode, Reduction)
         mode, axis = step.border.mode, step.border.axis
-        if not mode.sorts(self.kit.info):
+        if not (mode.sorts(self.kit.info) or is_masked(self.x)):
             return self.kit.cast(mode.summarise(self.kit, lines, axis), lines.dtype)
-        whole = lines.rechunk({axis: -1})  # Sorting needs whole lines.
+        whole = lines.rechunk({axis: -1})  # To sort a line, or to skip its masked cells.
         if math.prod(map(max, whole.chunks)) * lines.dtype.itemsize > _MAX_SORTED_BYTES:
             whole = lines.rechunk(resized(("auto",) * lines.ndim, axis, -1))
         task = functools.partial(tasks.summarise, mode=mode, axis=axis)

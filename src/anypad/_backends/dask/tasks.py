@@ -1,5 +1,6 @@
 """What a Dask worker runs on its NumPy chunks."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from anypad._backends.numpy.backend import NUMPY
+from anypad._backends.numpy.masked import MASKED, masked_toolkit
 from anypad._engines.portable import cells as portable
+from anypad._engines.portable import masked
 from anypad._engines.portable.held import Held, Sliced, Spans
 from anypad._spec.modes.base import Reduction
 from anypad._steps.boxes import as_index, intersection
 from anypad._steps.kinds import Buffer, Step, Transposed
-from anypad._toolkit import Toolkit
+from anypad._toolkit import Toolkit, along, resized
 from anypad._types import Array, Box
 
 
@@ -48,24 +51,40 @@ def cut(chunk: Array, box: Box) -> Array:
     return chunk[as_index(box)].copy(order="K")
 
 
+def toolkit_of(chunk: Array) -> Toolkit:
+    is_masked = isinstance(chunk, np.ma.MaskedArray)
+    return masked_toolkit(chunk.dtype, chunk.ndim) if is_masked else NUMPY.toolkit(chunk)
+
+
+def empty(shape: Sequence[int], like: Array, *others: Any) -> Array:
+    """A chunk with the dtype and the order of `like`. It is masked if any of the arrays is."""
+    cells = np.empty_like(like, shape=shape, subok=False)
+    masked = [array for array in (like, *others) if isinstance(array, np.ma.MaskedArray)]
+    fill_value = getattr(like, "fill_value", None)
+    return np.ma.MaskedArray(cells, False, fill_value=fill_value) if masked else cells
+
+
 def convert_fill(chunk: Array, dtype: np.dtype) -> Array:
-    like = np.empty(0, dtype)
-    return NUMPY.adopt_fill(np.asarray(chunk), like, NUMPY.toolkit(like))
+    like, backend = np.empty(0, dtype), MASKED if isinstance(chunk, np.ma.MaskedArray) else NUMPY
+    return backend.adopt_fill(np.asanyarray(chunk), like, NUMPY.toolkit(like))
 
 
 def summarise(chunk: Array, mode: Reduction, axis: int) -> Array:
+    if isinstance(chunk, np.ma.MaskedArray):
+        return masked.summarised(toolkit_of(chunk), mode, chunk, axis)
     return mode.summarise(NUMPY.toolkit(chunk), chunk, axis).astype(chunk.dtype)
 
 
-def cells(piece: ChunkStep, dtype: np.dtype, given: Sequence[Any]) -> Array:
+def cells(piece: ChunkStep, like: Array, given: Sequence[Any]) -> Array:
     """Computes the part of a step that lies in one chunk, from the slabs of its sources."""
-    y = np.empty(piece.step.shape, dtype)
-    kit, boxes = NUMPY.toolkit(y), {}
+    arrays = [slab for slabs in given if isinstance(slabs, list) for slab in slabs]
+    y = empty(piece.step.shape, like, *arrays)
+    kit, boxes = toolkit_of(y), {}
     for (number, box, places), slabs in zip(piece.sources, given, strict=True):
         if places is None or len(places) == 1:
             boxes[number, box] = kit.as_array(slabs) if places is None else slabs[0]
             continue
-        whole = boxes[number, box] = np.empty([stop for _, stop in places[-1]], dtype)
+        whole = boxes[number, box] = empty([stop for _, stop in places[-1]], y)
         for place, slab in zip(places, slabs, strict=True):
             whole[as_index(place)] = slab
     y[...] = portable.cells(kit, piece.step, lambda buffer: _Gathered(buffer, boxes))
@@ -73,7 +92,12 @@ def cells(piece: ChunkStep, dtype: np.dtype, given: Sequence[Any]) -> Array:
 
 
 def join(axis: int, *chunks: Array) -> Array:
-    return np.concatenate(chunks, axis, dtype=chunks[0].dtype)  # It keeps the byte order.
+    lengths = [chunk.shape[axis] for chunk in chunks]
+    largest = chunks[lengths.index(max(lengths))]
+    joined = empty(resized(largest.shape, axis, sum(lengths)), largest, *chunks)
+    for chunk, stop in zip(chunks, itertools.accumulate(lengths), strict=True):
+        joined[along(axis, stop - chunk.shape[axis], stop)] = chunk
+    return joined
 
 
 def add(

@@ -1,4 +1,8 @@
-"""NumPy's masked arrays. The mask is padded with the data, and constant cells are unmasked."""
+"""NumPy's masked arrays.
+
+Where every mode copies, the native engine pads the data and then the mask. Any other job runs on
+the portable engine, which carries the mask through each step.
+"""
 
 import warnings
 from collections.abc import Hashable, Sequence
@@ -8,39 +12,67 @@ import numpy as np
 from numpy.ma import getdata
 
 from anypad._backends.base import Call
+from anypad._backends.mutable import Allocate
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
-from anypad._backends.numpy.subclasses import SUBCLASS
+from anypad._backends.numpy.dtypes import describe_dtype
+from anypad._backends.numpy.subclasses import SUBCLASS, as_batch_of, refuse_values_per_cell, wrapped
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
-from anypad._spec.fills import Fills, zero_fills
+from anypad._engines.portable.masked import MaskedToolkit
+from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
 from anypad._toolkit import Toolkit
-from anypad._types import Array
+from anypad._types import Array, Shape
+
+
+class _MaskedCells(NumpyBackend):
+    """The portable engine on masked arrays of plain numbers, whose masks can be written."""
+
+    def toolkit(self, x: Array) -> Toolkit:
+        return masked_toolkit(x.dtype, x.ndim)
+
+    def is_own(self, fill: Array, x: Array) -> bool:
+        return True
+
+    def exporter(self, x: Array) -> None:
+        return None
+
+    def allocator(self, order: Shape) -> Allocate:
+        allocate = super().allocator(order)
+        return lambda *arguments: np.ma.MaskedArray(allocate(*arguments), False)
+
+
+def masked_toolkit(dtype: np.dtype, rank: int) -> Toolkit:
+    return MaskedToolkit(dtype, describe_dtype(dtype), rank)
 
 
 class MaskedBackend(NumpyBackend):
-    """Pads the data and the mask separately.
-
-    The data goes to the backend for subclasses, since it may carry more, such as a unit.
-    """
+    """The data goes to the backend for subclasses, since it may carry more, such as a unit."""
 
     def signature(self, x: Array) -> Hashable | None:
         return None
 
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
-        return SUBCLASS.adopt_fill(fill, getdata(x), kit)
+        if fill is np.ma.masked:
+            return np.ma.MaskedArray(np.zeros((), x.dtype), True)
+        if not isinstance(fill, np.ma.MaskedArray):
+            return SUBCLASS.adopt_fill(fill, getdata(x), kit)
+        cells = fill.filled(0) if describe_dtype(fill.dtype).kind != "other" else getdata(fill)
+        return np.ma.MaskedArray(SUBCLASS.adopt_fill(cells, getdata(x), kit), fill.mask.copy())
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
-        check_copies(plan)
         if out is not None and not isinstance(out, np.ma.MaskedArray):
             raise TypeError(f"out is a {type_name(out)}, but x is a masked array")
-        pad = SUBCLASS.prepare_pad(getdata(x), plan, fills, None if out is None else getdata(out))
+        if not plan.only_copies:
+            return self._prepare_computed(x, plan, fills, out)
+        target = None if out is None else getdata(out)
+        pad = SUBCLASS.prepare_pad(getdata(x), plan, _data_of(fills), target)
 
         def pad_masked(x: Array, out: Array | None) -> Array:
             # Do not build a full mask for a crop: it may be far larger than the result.
             is_plain = x.mask is np.ma.nomask and plan.crops
             mask = np.broadcast_to(x.mask, x.shape) if is_plain else np.ma.getmaskarray(x)
-            mask = NUMPY.prepare_pad(mask, plan, zero_fills(plan), None)(mask, None)
+            mask = NUMPY.prepare_pad(mask, plan, _masks_of(fills), None)(mask, None)
             if out is None:
                 return _masked_like(x, pad(getdata(x), None), mask)
             self._check_both_writable(out, "out")
@@ -50,15 +82,33 @@ class MaskedBackend(NumpyBackend):
 
         return pad_masked
 
+    def _prepare_computed(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+        if out is not None:
+            SUBCLASS.check_out(getdata(x), plan, getdata(out))
+        pad = _CELLS.prepare_pad(_plain(x), plan, fills, None if out is None else _plain(out))
+
+        def pad_masked(x: Array, out: Array | None) -> Array:
+            if out is None:
+                y = pad(_plain(x), None)
+                return _masked_like(x, wrapped(getdata(x), y.data), y.mask)
+            self._check_both_writable(out, "out")
+            _mask_of(out)
+            pad(_plain(x), _plain(out))
+            return out
+
+        return pad_masked
+
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
-        check_copies(plan)
-        fill_data = SUBCLASS.prepare_halo(getdata(y), plan, fills)
+        fill_cells = _CELLS.prepare_halo(_plain(y), plan, fills)
 
         def fill_halo(y: Array, _: None) -> Array:
             self._check_both_writable(y, "the array")
-            fill_data(getdata(y), None)
-            if y.mask is not np.ma.nomask:
-                NUMPY.prepare_halo(y.mask, plan, zero_fills(plan))(y.mask, None)
+            if any(isinstance(fill, np.ma.MaskedArray) for fill in fills.values()):
+                _mask_of(y)
+            if y.mask is np.ma.nomask:
+                NUMPY.prepare_halo(_plain(y).data, plan, fills)(_plain(y).data, None)
+            else:
+                fill_cells(_plain(y), None)
             return y
 
         return fill_halo
@@ -85,11 +135,27 @@ class MaskedBackend(NumpyBackend):
         return None
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
-        for plan in plans:
-            check_copies(plan)
-        data = SUBCLASS.stack([getdata(x) for x in items], plans, fills)
+        if not all(plan.only_copies for plan in plans):
+            batch = _CELLS.stack([*map(_plain, items)], plans, fills)
+            return _masked_like(items[0], as_batch_of(getdata(items[0]), batch.data), batch.mask)
+        data = SUBCLASS.stack([getdata(x) for x in items], plans, [*map(_data_of, fills)])
         masks = [np.ma.getmaskarray(x) for x in items]
-        return _masked_like(items[0], data, NUMPY.stack(masks, plans, list(map(zero_fills, plans))))
+        return _masked_like(items[0], data, NUMPY.stack(masks, plans, [*map(_masks_of, fills)]))
+
+
+def _plain(x: Array) -> Array:
+    """A view of the numbers and the mask of `x`, with no subclass and no hard mask."""
+    refuse_values_per_cell(getdata(x))
+    return np.ma.MaskedArray(np.asarray(getdata(x)), x.mask)
+
+
+def _data_of(fills: Fills) -> Fills:
+    return {k: f.data if isinstance(f, np.ma.MaskedArray) else f for k, f in fills.items()}
+
+
+def _masks_of(fills: Fills) -> Fills:
+    masked = {key: fill for key, fill in fills.items() if isinstance(fill, np.ma.MaskedArray)}
+    return dict.fromkeys(fills, 0) | {key: np.ma.getmaskarray(f) for key, f in masked.items()}
 
 
 def _masked_like(x: Array, data: Array, mask: Array) -> Array:
@@ -106,15 +172,4 @@ def _mask_of(y: Array) -> Array:
     return y.mask
 
 
-def check_copies(plan: Plan) -> None:
-    """Raises unless every mode only copies, since computed cells have no mask."""
-    for border in plan.borders:
-        if not border.mode.only_copies:
-            work, remedy = border.mode.arithmetic
-            raise TypeError(
-                f"mode {border.mode.name!r} {work}, so it cannot keep a mask. Pad x.filled(), or "
-                f"{remedy}"
-            )
-
-
-MASKED = MaskedBackend()
+_CELLS, MASKED = _MaskedCells(), MaskedBackend()

@@ -30,16 +30,16 @@ class SubclassBackend(NumpyBackend):
         return None
 
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
-        if has_own_arithmetic(fill) and has_own_arithmetic(x) and not np.ma.is_masked(fill):
-            _refuse_values_per_cell(fill)
+        if has_own_arithmetic(fill) and has_own_arithmetic(x) and _may_convert(fill):
+            refuse_values_per_cell(fill)
             fill = _in_terms_of(x, fill, "the fill")
         return super().adopt_fill(fill, x, kit)
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
-        _refuse_values_per_cell(x)
+        refuse_values_per_cell(x)
         if out is None:
             pad = NUMPY.prepare_pad(np.asarray(x), plan, fills, None)
-            return lambda x, _: _wrapped(x, pad(np.asarray(x), None))
+            return lambda x, _: wrapped(x, pad(np.asarray(x), None))
         self.check_out(x, plan, out)
         pad = NUMPY.prepare_pad(np.asarray(x), plan, fills, np.asarray(out))
 
@@ -51,9 +51,9 @@ class SubclassBackend(NumpyBackend):
 
     def check_out(self, x: Array, plan: Plan, out: Array) -> None:
         if self.is_own(out, x):
-            _refuse_values_per_cell(out)
+            refuse_values_per_cell(out)
             if has_own_arithmetic(out):
-                one = _wrapped(x, np.ones((1,) * x.ndim, x.dtype))
+                one = wrapped(x, np.ones((1,) * x.ndim, x.dtype))
                 if not has_own_arithmetic(x) or _in_terms_of(out, one, "x") != 1:
                     raise ValueError(
                         f"out is a {type_name(out)} whose numbers differ in meaning from x's, "
@@ -64,7 +64,7 @@ class SubclassBackend(NumpyBackend):
         NUMPY.check_out(np.asarray(x), plan, np.asarray(out) if self.is_own(out, x) else out)
 
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
-        _refuse_values_per_cell(y)
+        refuse_values_per_cell(y)
         fill_data = NUMPY.prepare_halo(np.asarray(y), plan, fills)
 
         def fill_halo(y: Array, _: None) -> Array:
@@ -74,18 +74,22 @@ class SubclassBackend(NumpyBackend):
         return fill_halo
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
-        _refuse_values_per_cell(y)
+        refuse_values_per_cell(y)
         adjoint = NUMPY.prepare_adjoint(np.asarray(y), plan, factors)
-        return lambda y, _: _wrapped(y, adjoint(np.asarray(y), None))
+        return lambda y, _: wrapped(y, adjoint(np.asarray(y), None))
 
     def unify(self, items: list[Array]) -> list[Array]:
         return [_like_first(items[0], x, index) for index, x in enumerate(items)]
 
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
-        return _as_batch_of(items[0], NUMPY.place([*map(np.asarray, items)], slots, fill))
+        return as_batch_of(items[0], NUMPY.place([*map(np.asarray, items)], slots, fill))
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
-        return _as_batch_of(items[0], NUMPY.stack([*map(np.asarray, items)], plans, fills))
+        return as_batch_of(items[0], NUMPY.stack([*map(np.asarray, items)], plans, fills))
+
+
+def _may_convert(fill: Any) -> bool:
+    return isinstance(fill, np.ndarray) and not np.ma.is_masked(fill)
 
 
 def _carried(x: Array) -> dict[str, Any]:
@@ -93,7 +97,7 @@ def _carried(x: Array) -> dict[str, Any]:
     return {} if type(x) in _CARRY_NOTHING else getattr(x, "__dict__", {})
 
 
-def _refuse_values_per_cell(x: Array) -> None:
+def refuse_values_per_cell(x: Array) -> None:
     for name, value in _carried(x).items():
         if isinstance(value, np.ndarray) and value.shape == x.shape and (x.ndim or "mask" in name):
             raise TypeError(
@@ -109,7 +113,7 @@ def _warn_of_losses(x: Array, result: Array) -> None:
         warnings.warn(f"the result lacks {', '.join(lost)} of the {type_name(x)}", stacklevel=2)
 
 
-def _wrapped(x: Array, cells: np.ndarray) -> Array:
+def wrapped(x: Array, cells: np.ndarray) -> Array:
     result = x.__array_wrap__(cells, None, False)
     _warn_of_losses(x, result)
     return result
@@ -128,11 +132,11 @@ def _in_terms_of(x: Array, other: Array, what: str) -> np.ndarray:
 
 
 def _like_first(first: Array, x: Array, index: int) -> Array:
-    _refuse_values_per_cell(x)
+    refuse_values_per_cell(x)
     if has_own_arithmetic(x) != has_own_arithmetic(first):
         raise TypeError(f"item {index} is a {type_name(x)}, but item 0 is a {type_name(first)}")
     if has_own_arithmetic(x):
-        return _wrapped(first, _in_terms_of(first, x, f"item {index}")) if index else x
+        return wrapped(first, _in_terms_of(first, x, f"item {index}")) if index else x
     ours, theirs = _carried(first), _carried(x)
     if differing := [n for n in ours | theirs if not _is_same(ours.get(n), theirs.get(n))]:
         message = f"the batch has {', '.join(differing)} of item 0, but item {index} differs"
@@ -147,8 +151,8 @@ def _is_same(a: Any, b: Any) -> bool:
         return False
 
 
-def _as_batch_of(first: Array, batch: Array) -> Array:
-    return batch if type(first) in _CARRY_NOTHING else _wrapped(first, batch)
+def as_batch_of(first: Array, batch: Array) -> Array:
+    return batch if type(first) in _CARRY_NOTHING else wrapped(first, batch)
 
 
 SUBCLASS = SubclassBackend()

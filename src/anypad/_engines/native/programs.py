@@ -22,12 +22,13 @@ from anypad._steps.kinds import (
     FaceSum,
     Ramp,
     Read,
+    Scaling,
     Step,
     Summary,
     Transposed,
     step_of,
+    zero_of,
 )
-from anypad._steps.schedule import zero_of
 from anypad._toolkit import DType, resized
 from anypad._types import Box
 
@@ -193,7 +194,7 @@ class _Writer:
         if isinstance(step, Summary):
             share = border.mode.share_of(1, border.size)  # type: ignore[attr-defined]
             return [self.constant(share, step, step.read_box)]
-        if isinstance(step, FaceSum):
+        if isinstance(step, (FaceSum, Scaling)):
             return [self.table(weight, step.box) for weight in step.weights(self.count)]
         with np.errstate(all="ignore"):  # The table goes on past the width.
             weights = border.weights(self.distances(border))

@@ -8,7 +8,7 @@ Only a track that a tracer cannot branch on goes to `indexed`.
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from anypad._engines.portable import affine, indexed
+from anypad._engines.portable import affine, indexed, masked
 from anypad._engines.portable.held import Held, Spans, static_spans
 from anypad._spec.modes.base import Interpolation, Reduction
 from anypad._spec.modes.cycles import Run, period_of
@@ -22,10 +22,17 @@ Addend: TypeAlias = tuple[Spans, Array]  # A box of the buffer that was read, an
 
 def cells(kit: Toolkit, step: Step, find: Find) -> Array:
     """What a step writes, as an array that broadcasts to its box."""
-    box, border = _wanted(kit, step), step.border
+    box = _wanted(kit, step)
     found = [_follow(kit, find, read, box, read.tracks) for read in step.reads]
     if isinstance(step, Copy):
         return found[0]
+    if isinstance(kit, masked.MaskedToolkit):
+        return masked.computed(_computed, kit, step, found)
+    return _computed(kit, step, found)
+
+
+def _computed(kit: Toolkit, step: Step, found: Sequence[Array]) -> Array:
+    border = step.border
     assert border is not None
     mode, axis = border.mode, border.axis
     if isinstance(step, Summary):

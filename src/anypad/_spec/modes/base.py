@@ -6,6 +6,7 @@ the whole border at once, in any library.
 """
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
@@ -35,6 +36,14 @@ class Across(NamedTuple):
     slack: int  # Negative where the mode refuses that axis, so that a traced program fails too.
 
 
+class _PublicSignature:
+    """What `inspect` and `help` show of a mode's arguments: not the fields that a plan sets."""
+
+    def __get__(self, mode: object, kind: type) -> inspect.Signature:
+        _, *arguments = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
+        return inspect.Signature([each for each in arguments if not each.name.startswith("_")])
+
+
 @dataclass(frozen=True)
 class Mode:
     """A boundary.
@@ -42,6 +51,8 @@ class Mode:
     Its *operands* are the fields that a plan leaves out, so that one plan serves any values of
     them: fills, which are added to the border, and a factor, which multiplies it.
     """
+
+    __signature__ = _PublicSignature()
 
     shortest_axis: ClassVar[int] = 1
     reads_data: ClassVar[bool] = True
@@ -82,6 +93,16 @@ class Mode:
     @property
     def fill(self) -> Any:
         return getattr(self, self.fill_field) if self.fill_field else None
+
+    @property
+    def fill_per_level(self) -> complex | None:
+        """For a wall, how much its fill rises when the whole field rises by 1. Else None."""
+        return None
+
+    @property
+    def for_profile(self) -> "Mode | None":
+        """The mode that continues a later wall's profile past this side. None repeats its edge."""
+        return None
 
     @classmethod
     def operand_fields(cls) -> dict[str, Choices]:
@@ -162,6 +183,10 @@ class Mode:
 @dataclass(frozen=True)
 class Map(Mode):
     """Each border cell is a sum of terms, plus a share of the fill if the mode has one."""
+
+    @property
+    def for_profile(self) -> Mode:
+        return self
 
     def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         """The terms of the sum. A narrow `width` allows simpler ones; None means any width."""

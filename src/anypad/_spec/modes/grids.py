@@ -101,6 +101,10 @@ class FaceGrid(Mode):
         raise NotImplementedError
 
     @property
+    def for_profile(self) -> Mode:
+        return self
+
+    @property
     def has_wedges(self) -> bool:
         """True if three faces meet at some corner."""
         seams = self.seams

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from anypad._checks import check_flag
+from anypad._checks import check_depth, check_flag
 from anypad._spec.modes.base import SIGNS, Copying, Mode, Scaled
 from anypad._spec.modes.copying import CIRCULAR, CIRCULAR_ON_GRID, REFLECT, SYMMETRIC
 from anypad._spec.modes.cycles import Cycle
@@ -33,6 +33,7 @@ def read_factor(mode: Scaled) -> None:
         elif not is_compiling():
             mode.check_factor(np.asarray(factor + 0.0))
     elif isinstance(factor, (list, tuple, np.ndarray)) and not is_compiling():
+        check_depth(factor, f"{type(mode).__name__}'s {name}")
         mode.check_factor(np.asarray(factor))
 
 

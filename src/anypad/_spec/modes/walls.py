@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from anypad._checks import check_flag
-from anypad._spec.modes.base import Map, Term
+from anypad._spec.modes.base import Map, Mode, Term
 from anypad._spec.modes.copying import REFLECT, SYMMETRIC
 from anypad._spec.modes.cycles import Cycle, cell_at
+from anypad._spec.modes.weighted import Extrapolate
 from anypad._symbolic import holds_now, minimum
 from anypad._types import Array
 
@@ -36,6 +37,10 @@ class _Wall(Map):
     @property
     def _is_on_grid(self) -> bool:
         return self.on_grid  # type: ignore[attr-defined, no-any-return]
+
+    @property
+    def for_profile(self) -> Mode:
+        return Extrapolate()
 
     def widest_border(self, size: int) -> int:
         return size - 1 if self._is_on_grid else size
@@ -68,6 +73,7 @@ class Dirichlet(_Wall):
     on_grid: bool = field(default=False, kw_only=True)
 
     fill_field: ClassVar[str] = "value"
+    fill_per_level: ClassVar[int] = 1
 
     def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         return (Term(self.mirror(size), -1),)
@@ -98,6 +104,7 @@ class Neumann(_Wall):
     on_grid: bool = field(default=False, kw_only=True)
 
     fill_field: ClassVar[str] = "slope"
+    fill_per_level: ClassVar[int] = 0
 
     def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         return (Term(self.mirror(size)),)
@@ -149,6 +156,10 @@ class Robin(_Wall):
                 "use Dirichlet(value / a, on_grid=True)"
             )
         self.check_border(0, 1, True)
+
+    @property
+    def fill_per_level(self) -> complex:
+        return self.a
 
     @property
     def has_complex_weights(self) -> bool:

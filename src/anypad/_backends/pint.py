@@ -1,0 +1,135 @@
+"""pint's quantities: the magnitude goes to its own library's backend, and the unit follows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from anypad._backends.base import Backend, Call
+from anypad._backends.slots import Slots
+from anypad._backends.stencil import Stencil
+from anypad._checks import type_name
+from anypad._spec.fills import Fills, is_pint, read_fill
+from anypad._spec.plan import Plan
+from anypad._toolkit import Toolkit
+from anypad._types import Array, Shape
+
+
+class PintBackend(Backend):
+    def __init__(self, recognise: Callable[[Any], tuple[Backend, Array]]) -> None:
+        self._recognise = recognise
+
+    def _inner(self, x: Array) -> Backend:
+        return self._recognise(x.magnitude)[0]
+
+    def shape(self, x: Array) -> Shape:
+        return self._inner(x).shape(x.magnitude)
+
+    def device(self, x: Array) -> Any:
+        return self._inner(x).device(x.magnitude)
+
+    def toolkit(self, x: Array) -> Toolkit:
+        return self._inner(x).toolkit(x.magnitude)
+
+    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
+        def adopt(cells: Any) -> Array:
+            return self._inner(x).adopt_fill(cells, x.magnitude, kit)
+
+        if not is_pint(fill):
+            return adopt(fill)
+        return read_fill(_in_unit_of(x, fill, "the fill"), kit, adopt)
+
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+        if out is None:
+            return _with_unit(self._inner(x).prepare_pad(x.magnitude, plan, fills, None))
+        if not is_pint(out):
+            raise TypeError(
+                f"out is a {type_name(out)}, which cannot hold the unit of x, {x.units}"
+            )
+        if out.units != x.units:
+            raise ValueError(
+                f"out has other units, {out.units}, than x, {x.units}. Convert x first"
+            )
+        pad = self._inner(x).prepare_pad(x.magnitude, plan, fills, out.magnitude)
+
+        def pad_into(x: Array, out: Array) -> Array:
+            pad(x.magnitude, out.magnitude)
+            return out
+
+        return pad_into
+
+    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
+        fill_magnitude = self._inner(y).prepare_halo(y.magnitude, plan, fills)
+
+        def fill_halo(y: Array, _: None) -> Array:
+            fill_magnitude(y.magnitude, None)
+            return y
+
+        return fill_halo
+
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+        return _with_unit(self._inner(y).prepare_adjoint(y.magnitude, plan, factors))
+
+    def unpad(self, y: Array, plan: Plan) -> Array:
+        return type(y)(self._inner(y).unpad(y.magnitude, plan), y.units)
+
+    def is_one_block(self, x: Array) -> bool:
+        return self._inner(x).is_one_block(x.magnitude)
+
+    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
+        """Gives the function each block with its unit. The result has the unit that it returns."""
+        kind, unit, function = type(x), x.units, stencil.function
+        units: list[Any] = []  # Dask tries the function at once, so this is known in time.
+
+        def on_magnitudes(block: Array) -> Array:
+            result = function(kind(block, unit))
+            if not units:
+                units.append(result.units if is_pint(result) else None)
+            return result.m_as(units[0]) if is_pint(result) else result
+
+        inner = replace(stencil, function=on_magnitudes)
+        y = self._inner(x).map_blocks(inner, x.magnitude, plan, fills)
+        return y if units[0] is None else kind(y, units[0])
+
+    def unify(self, items: list[Array]) -> list[Array]:
+        first, unified = items[0], []
+        for index, x in enumerate(items):
+            cells = _in_unit_of(first, x, f"item {index}")
+            if self._inner(x) is not self._inner(first) or cells.dtype != first.dtype:
+                raise TypeError(
+                    f"in {first.units}, item {index} is a {type_name(cells)} of {cells.dtype}, but "
+                    f"item 0 is a {type_name(first.magnitude)} of {first.dtype}. Convert them first"
+                )
+            unified.append(type(first)(cells, first.units))
+        return unified
+
+    def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
+        batch = self._inner(items[0]).stack([x.magnitude for x in items], plans, fills)
+        return type(items[0])(batch, items[0].units)
+
+    def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
+        return self._inner(items[0]).mask([x.magnitude for x in items], slots, named)
+
+
+def as_array(x: Array) -> Array:
+    """A quantity whose magnitude is an array, though that of `x` may be a number."""
+    is_number = isinstance(x.magnitude, (int, float, complex, np.generic))
+    return type(x)(np.asarray(x.magnitude), x.units) if is_number else x
+
+
+def _with_unit(call: Call) -> Call:
+    return lambda x, _: type(x)(call(x.magnitude, None), x.units)
+
+
+def _in_unit_of(x: Array, other: Array, what: str) -> Any:
+    """The magnitude of `other` in the unit of `x`."""
+    try:
+        zero, cells = type(other)(0.0, other.units).m_as(x.units), other.m_as(x.units)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{what} cannot be converted to {x.units}: {error}") from error
+    if zero != 0:  # A value would be shifted, but not a slope or an offset.
+        raise ValueError(
+            f"{what} is in {other.units}, whose zero is not that of {x.units}. Convert it first"
+        )
+    return cells

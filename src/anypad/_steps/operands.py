@@ -1,0 +1,194 @@
+"""Reads a border's fills and factors, and extends them into the corners that they lack.
+
+A border lies across the borders of earlier axes, but an operand of the input's length does not. A
+wall's profile is continued there as its field is, by scheduling it as if it were the data: any
+other rule would leave a jump in the corner, which a mixed derivative divides by the spacing. Other
+operands wrap along a circular axis, and repeat their edge along any other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol
+
+from anypad._spec.fill_shapes import fill_spans
+from anypad._spec.fills import Fills, is_zero, operand_index, shape_of
+from anypad._spec.modes.copying import REPLICATE
+from anypad._spec.modes.cycles import Run, cell_at
+from anypad._spec.modes.grids import FaceGrid
+from anypad._spec.plan import Border, Plan
+from anypad._steps.kinds import FIRST_FILL, Buffer, Copy, Read, Scaling, Segment, Step, zero_of
+from anypad._steps.reaches import Reach, Reaches
+from anypad._steps.tracks import segment_of
+from anypad._toolkit import resized
+from anypad._types import Box, Span
+
+
+class Scheduler(Protocol):
+    """What `Operands` needs of the scheduler in `schedule`."""
+
+    plan: Plan
+    steps: list[Step]
+    role: Literal["scratch", "fill"]
+
+    def scratch(self, box: tuple[Span | None, ...]) -> Buffer: ...
+
+    def write(self, x: Buffer, target: Buffer, reaches: Reaches) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Profile:
+    """A wall's profile that is being continued."""
+
+    wall: Border
+    across: Reaches  # Where the wall lies.
+    cornered: list[int]  # The axes on which the profile came with its corners.
+
+
+class Operands:
+    """The operands of one job. `listed` has them in the order of their buffers."""
+
+    def __init__(self, scheduler: Scheduler, fills: Fills, listed: Sequence[Any]) -> None:
+        self.scheduler, self.fills, self.listed = scheduler, fills, listed
+        self.zero = zero_of(len(scheduler.plan.axes))
+        self._profile: _Profile | None = None
+
+    def buffer(self, border: Border, field: str | None) -> tuple[Buffer, list[int]]:
+        """The buffer of one of a border's operands, and the axes on which it lacks corners."""
+        fill = self.fills.get((*border.key, str(field)), 0)
+        if is_zero(fill):
+            return self.zero, []
+        number = FIRST_FILL + operand_index(fill, self.listed)
+        spans = fill_spans(shape_of(fill), border, self.scheduler.plan)
+        short = [axis for axis, (_, lacks_corners) in enumerate(spans) if lacks_corners]
+        return Buffer(number, "fill", tuple(span for span, _ in spans)), short
+
+    def read(self, across: Reaches, border: Border, field: str | None) -> Read:
+        """A read of a border's operand, for a border that lies across these reaches."""
+        fill, short = self.buffer(border, field)
+        if self._profile is not None:
+            return Read(self._for_profile(self._profile, fill, short, across, border, field))
+        if border.mode.fill_per_level is not None:
+            return Read(self._continued(fill, short, across, border))
+        layers, fill = fill.box[border.axis], self._repeated(fill, short, across, border)
+        if layers is None or not border.spare:
+            return Read(fill)
+        segment = Segment(border.span, (Run(layers[0], 1, border.width),), layers[0])
+        return Read(fill, ((border.axis, (segment,)),))  # Spare cells may hold any of the layers.
+
+    def _repeated(self, fill: Buffer, short: list[int], across: Reaches, border: Border) -> Buffer:
+        """An operand whose corners wrap, or repeat its edge."""
+        if not any(across[axis].borders for axis in short):
+            return fill
+        reaches = [_in_place(*pair, border) for pair in zip(across, fill.box, strict=True)]
+        for axis in short:
+            sides = tuple(map(_repeating, across[axis].borders))
+            reaches[axis] = replace(across[axis], borders=sides)
+        return self._extended(fill, tuple(reaches))
+
+    def _continued(self, fill: Buffer, short: list[int], across: Reaches, wall: Border) -> Buffer:
+        """A wall's profile, whose corners follow the modes of the earlier axes."""
+        varied = [axis for axis, span in enumerate(fill.box) if span is not None]
+        cornered = [axis for axis in varied if axis < wall.axis and axis not in short]
+        sides = [side for reach in across for side in reach.borders]
+        followed = {s.key: s for s in sides if _is_followed(s, wall, varied, cornered)}
+        if not followed:
+            return self._repeated(fill, short, across, wall)
+
+        def continuing(side: Border) -> Border:
+            mode = side.mode.for_profile if side.key in followed else None
+            return _repeating(side) if mode is None else replace(side, mode=mode)
+
+        # A sign for each channel, or a seam, makes the corners vary where the profile does not.
+        spread = {axis for side in followed.values() for axis in self._axes_of(side)}
+        spread -= {wall.axis, *varied}
+        if spread:
+            box = tuple((0, r.axis.size) if r.axis.number in spread else None for r in across)
+            whole = self._scratch(tuple(a or b for a, b in zip(fill.box, box, strict=True)))
+            self.scheduler.steps.append(Copy(whole, _cells_of(whole), (Read(fill),)))
+            fill = whole
+        reaches = tuple(
+            _in_place(reach, span, wall)
+            if span is None or reach.axis.number in cornered
+            else replace(reach, borders=tuple(map(continuing, reach.borders)))
+            for reach, span in zip(across, fill.box, strict=True)
+        )
+        self._profile = _Profile(wall, across, cornered)
+        fill, self._profile = self._extended(fill, reaches), None
+        return fill
+
+    def _axes_of(self, side: Border) -> list[int]:
+        """The axes along which a side's cells may vary, even if its source's do not."""
+        boxes = [self.buffer(side, field)[0].box for field in side.mode.operands]
+        axes = [axis for box in boxes for axis, span in enumerate(box) if span is not None]
+        return [side.axis, *axes, *(side.mode.other_axes * isinstance(side.mode, FaceGrid))]
+
+    def _for_profile(
+        self,
+        profile: _Profile,
+        fill: Buffer,
+        short: list[int],
+        across: Reaches,
+        side: Border,
+        field: str | None,
+    ) -> Buffer:
+        """An operand of an earlier side, as it applies to a wall's profile.
+
+        It is taken at the cell next to the wall. A fill raises the field, and so raises the
+        profile by what the wall makes of that.
+        """
+        wall, is_factor = profile.wall, field == side.mode.factor_field
+        weight = 1 if is_factor or fill is self.zero else wall.mode.fill_per_level
+        if weight == 0:
+            return self.zero
+        if weight != 1 or fill.box[wall.axis] is not None:
+            edge = replace(segment_of(wall, cell_at(0)), span=(0, 1), limit=None)
+            read = Read(fill, () if fill.box[wall.axis] is None else ((wall.axis, (edge,)),))
+            fill = self._scratch(resized(fill.box, wall.axis, None))
+            step = Scaling(fill, _cells_of(fill), (read,), border=wall, weight=weight or 1)
+            self.scheduler.steps.append(step)
+        for axis in profile.cornered:  # There the profile has corners that the operand may lack.
+            outer, lacks = profile.across[axis], axis in short or axis > side.axis
+            if fill.box[axis] is not None and lacks and outer.borders:
+                own = outer if outer.axis.is_symbolic else outer.within(across[axis].span)
+                across, short = resized(across, axis, own), [*short, axis]
+        return self._repeated(fill, short, across, side)
+
+    def _scratch(self, box: tuple[Span | None, ...]) -> Buffer:
+        return replace(self.scheduler.scratch(box), role="fill")
+
+    def _extended(self, fill: Buffer, reaches: Reaches) -> Buffer:
+        """Schedules an operand as if it were the data."""
+        spans = zip(reaches, fill.box, strict=True)
+        target = self._scratch(tuple(None if s is None else reach.span for reach, s in spans))
+        role, self.scheduler.role = self.scheduler.role, "fill"
+        self.scheduler.write(fill, target, reaches)
+        self.scheduler.role = role
+        return target
+
+
+def _is_followed(side: Border, wall: Border, varied: list[int], cornered: list[int]) -> bool:
+    """True if a wall's profile follows the mode of an earlier side.
+
+    A length of 1 holds all along its axis, corners included, as a number does.
+    """
+    mode, others = side.mode, side.mode.other_axes
+    if mode.for_profile is None or side.axis in cornered or wall.axis in others:
+        return False
+    if isinstance(mode, FaceGrid) and any(axis in cornered for axis in others):
+        return False
+    return any(axis in varied for axis in (side.axis, *others))
+
+
+def _repeating(side: Border) -> Border:
+    wraps = side.mode.is_periodic and side.mode.plain_copy(0)
+    return replace(side, mode=wraps or REPLICATE)
+
+
+def _in_place(reach: Reach, span: Span | None, border: Border) -> Reach:
+    """The reach of an operand along an axis on which it is not extended."""
+    is_own = span is None or reach.axis.number == border.axis
+    return reach.narrowed(span or (0, 1)) if is_own else reach.narrowed(reach.span)
+
+
+def _cells_of(buffer: Buffer) -> Box:
+    return tuple(span or (0, 1) for span in buffer.box)
