@@ -2,6 +2,8 @@
 // kernels.cpp includes this, once for each instruction set.
 #pragma once
 
+#include <math.h>
+
 #include "vector.h"
 
 namespace anypad {
@@ -194,7 +196,7 @@ void repeat_map(Wide factor, Index times, N& power, N& share) {
   Wide step{1};
   if (times == 1) return narrow(factor, power), narrow(step, share);
   if (times < 0) {
-    const double size = factor.imag == 0 ? factor.real : __builtin_hypot(factor.real, factor.imag);
+    const double size = factor.imag == 0 ? factor.real : hypot(factor.real, factor.imag);
     factor = {factor.real / size / size, -factor.imag / size / size};
     step = Wide{-1} * factor, times = -times;
   }

@@ -199,6 +199,12 @@ void shuffle(const Recipe& recipe, const Stream& blocks, const char* fill) {
       });
 }
 
+void prefetch([[maybe_unused]] const char* address) {
+#ifdef __GNUC__
+  __builtin_prefetch(address);
+#endif
+}
+
 // Writes each row run by run. It needs no recipe, so it suits a job that runs only once.
 void write_rows(const Piece* first, const Piece* end, const Stream& rows, const char* pattern) {
   constexpr Index kLongRun = 4096, kTileBytes = 8192;
@@ -213,9 +219,8 @@ void write_rows(const Piece* first, const Piece* end, const Stream& rows, const 
     for (const Piece* piece = first; piece != end && are_apart; ++piece) {
       for (Index row = done; row < done + count && piece->step == 1; ++row) {
         const char* from = rows.from + row * from_stride + piece->from;
-        for (Index at = 0; at < piece->bytes && at < kLongRun; at += 64)
-          __builtin_prefetch(from + at);
-        __builtin_prefetch(from + piece->bytes - 1);
+        for (Index at = 0; at < piece->bytes && at < kLongRun; at += 64) prefetch(from + at);
+        prefetch(from + piece->bytes - 1);
       }
     }
     for (const Piece* piece = first; piece != end; ++piece) {

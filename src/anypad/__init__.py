@@ -6,14 +6,10 @@ refreshes a solver's ghost cells in place, `window` reads a box that may cross t
 `run_tiled`, and `anypad.audit` reports what padding does to a network.
 """
 
-from anypad import _signals  # noqa: F401  # First, so that Ctrl-C is clean while the rest loads.
-
-# isort: split
 import importlib as _importlib
 import typing as _typing
 
-from anypad import _pickles
-from anypad._api import pytrees as _pytrees
+from anypad import _migrations
 from anypad._api.convolution_sizes import conv_output_size, conv_padding
 from anypad._api.overlap import map_overlap
 from anypad._api.pad_batch import pad_batch
@@ -35,6 +31,7 @@ from anypad._spec.modes.faces import CubedSphere, Faces
 from anypad._spec.modes.healpix import HEALPix
 from anypad._spec.modes.names import Sides
 from anypad._spec.modes.pole import NorthFold, Pole
+from anypad._spec.modes.pytrees import register as _register_pytrees
 from anypad._spec.modes.reductions import LinearRamp, Statistic
 from anypad._spec.modes.scaled import Circular, Reflect, Symmetric
 from anypad._spec.modes.walls import Dirichlet, Neumann, Robin
@@ -98,6 +95,5 @@ else:
         return sorted({*globals(), *_SUBMODULES})
 
 
-_pickles.publish(__name__)
-_pickles.keep_old_modules()
-_pytrees.register([public for public in map(globals().get, __all__) if isinstance(public, type)])
+_migrations.keep_old_names(__name__)
+_register_pytrees()

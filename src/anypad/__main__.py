@@ -2,7 +2,7 @@
 
 import sys
 
-from anypad._cli import main
+from _anypad_launcher import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -81,12 +81,24 @@ def as_plain(argument: Any) -> Any:
     return argument if is_symbolic(argument) else argument.tolist()
 
 
-class NotKept(UserWarning):
-    """Names a piece of metadata that the result lacks."""
+class AdvisedError(ValueError):
+    """An error whose advice a caller may replace, as the command does with that for its flags."""
 
-    PREFIX = "not kept: "
+    def __init__(self, finding: str, advice: str, for_command: str | None = None) -> None:
+        super().__init__(finding, advice, for_command)
+        self.finding, self.advice, self.for_command = finding, advice, for_command or advice
+
+    def __str__(self) -> str:
+        return f"{self.finding} {self.advice}"
+
+
+class NotKept(UserWarning):
+    """Its one argument names a piece of metadata that the result lacks."""
+
+    def __str__(self) -> str:
+        return f"not kept: {self.args[0]}"
 
 
 def not_kept(*things: str) -> None:
     for thing in things:
-        warnings.warn(NotKept.PREFIX + thing, NotKept, stacklevel=1)
+        warnings.warn(NotKept(thing), stacklevel=1)

@@ -16,6 +16,7 @@ from anypad._api.splitting import KINDS, factors_among
 from anypad._api.templates import Replay
 from anypad._backends import recognise
 from anypad._backends.base import Call
+from anypad._symbolic import is_compiling
 from anypad._types import Array
 
 # A full cache is emptied, which costs less than keeping track of what is old.
@@ -34,8 +35,11 @@ def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) ->
     if signature is None and backend.has_variables:
         from anypad._api import datasets
 
-        return datasets.run(read, x, arguments, out)
+        return datasets.run(run, read, x, arguments, out)
     if signature is None and out is None:
+        if backend.breaks_graph():
+            return backend.eagerly(run)(read, x, arguments)
+        define_operators()
         found = backend.shortcut(x, plan_call, read, arguments)
         if found is not None:
             return found
@@ -77,6 +81,12 @@ def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) ->
     if exact is not None:
         _keep(_calls, _MAX_CALLS, (read, signature, exact), call)
     return call(x, out)
+
+
+def define_operators() -> None:
+    """Under `torch.compile`, defines the operators by which its programs call back into `run`."""
+    if is_compiling():
+        import anypad._api.operators  # noqa: F401
 
 
 def _is_kept(replay: Replay) -> bool:

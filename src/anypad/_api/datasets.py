@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from anypad._api.requests import Arguments, Reader, Request, Subject, prepare
+from anypad._api.requests import Arguments, Reader, Request, Subject, prepare, read_pad
+from anypad._api.templates import Run
 from anypad._backends import recognise
 from anypad._backends.numpy.backend import numpy_toolkit
-from anypad._backends.packed import pad_plain
 from anypad._backends.xarray.backend import UnreadBackend, XarrayBackend
 from anypad._backends.xarray.dataset import (
     DATASET,
@@ -23,9 +23,9 @@ from anypad._backends.xarray.encoding import padded_variable
 from anypad._backends.xarray.fields import declared_packing, with_fill
 from anypad._backends.xarray.private import is_unread
 from anypad._spec.arguments import Dimensions, mode_of_variable, takes_value
+from anypad._spec.modes.names import Sides
 from anypad._spec.named import (
     Names,
-    Padding,
     Paddings,
     by_name,
     for_variable,
@@ -38,7 +38,8 @@ from anypad._types import Array
 _ANY_DTYPE = numpy_toolkit(np.dtype(float), 1)  # Readers ask it only about sizes.
 
 
-def run(read: Reader, x: xr.Dataset, arguments: Arguments, out: Array | None) -> Any:
+def run(run_call: Run, read: Reader, x: xr.Dataset, arguments: Arguments, out: Array | None) -> Any:
+    """`run_call` runs a cached call on one variable's data."""
     names, fields = dimensions_of(x), fields_of(x)
     sizes, mode, value, options = arguments
     shared_mode, own_modes = _split(mode, x, fields)
@@ -54,7 +55,9 @@ def run(read: Reader, x: xr.Dataset, arguments: Arguments, out: Array | None) ->
         DATASET.refuse()
     own = {name: read_mode(each)[1] for name, each in own_modes.items()}
     padding = DatasetPadding(x, shared, own, is_reversed=request.action != "pad")
-    y = padding.assembled({name: _field(x, name, request.action, padding) for name in fields})
+    y = padding.assembled(
+        {name: _field(run_call, x, name, request.action, padding) for name in fields}
+    )
     return y if request.reported is None else (y, {n: p.widths for n, p in shared.items()})
 
 
@@ -102,7 +105,9 @@ def _meaning(paddings: Paddings) -> dict[Hashable, Any]:
     }
 
 
-def _field(x: xr.Dataset, name: Hashable, action: Any, padding: DatasetPadding) -> xr.Variable:
+def _field(
+    run_call: Run, x: xr.Dataset, name: Hashable, action: Any, padding: DatasetPadding
+) -> xr.Variable:
     field = x.variables[name]
     if not padding.changes(field.dims):
         return field.copy(deep=False)
@@ -112,8 +117,9 @@ def _field(x: xr.Dataset, name: Hashable, action: Any, padding: DatasetPadding) 
         reads_part = action == "pad" and any(min(pair) < 0 for pair in pairs.values())
         reads_part = reads_part and is_unread(field)
         if action == "pad" and not (added or reads_part) and _is_plain(field, paddings):
-            job = {axis: Padding(field.shape[axis], pairs[axis], modes[axis]) for axis in pairs}
-            return padded_variable(field, pad_plain(field.data, job), paddings)
+            sides = {axis: Sides(*modes[axis]) for axis in pairs}
+            data = run_call(read_pad, field.data, (pairs, sides, None, None))
+            return padded_variable(field, data, paddings)
 
         # Taking a DataArray from a Dataset costs time in proportion to all its variables.
         labels = {dim: x.variables[dim] for dim in field.dims if dim in x.variables}
@@ -122,9 +128,9 @@ def _field(x: xr.Dataset, name: Hashable, action: Any, padding: DatasetPadding) 
         array.encoding = field.encoding
         sizes = [paddings[d].size if d in paddings else n for d, n in field.sizes.items()]
         request = Request(action, (*[2] * len(added), *sizes), pairs, modes)
-        backend: XarrayBackend = UnreadBackend(recognise, keeps_labels=False)
+        backend: XarrayBackend = UnreadBackend(keeps_labels=False)
         if not reads_part:
-            backend, array = XarrayBackend(recognise, keeps_labels=False), recognise(array)[1]
+            backend, array = XarrayBackend(keeps_labels=False), recognise(array)[1]
         y = prepare(lambda *_: request, backend, array, (None,) * 4, None)(array, None)
         return y.variable[(0,) * len(added)]  # type: ignore[no-any-return]
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from anypad._api import requests
 from anypad._backends.numpy.backend import NUMPY
+from anypad._backends.once import fills_of
 from anypad._engines.base import actions_of
 from anypad._spec.fills import distinct_fills
 from anypad._spec.modes.names import Modes
@@ -17,7 +18,7 @@ def steps_of(x: np.ndarray, widths: Widths, mode: Modes, *, adjoint: bool = Fals
     read = requests.read_adjoint if adjoint else requests.read_pad
     request = read(requests.Subject(x.shape, NUMPY.dimensions(x), kit), (widths, mode, None, None))
     plan = requests.plan_of(request, kit)
-    fills = requests.fills_of(NUMPY, x, plan, request.modes, kit)
+    fills = fills_of(NUMPY, x, plan, request.modes, kit)
     operands = distinct_fills(fills)
     actions = actions_of(request.action, plan, fills, operands, kit, engine, x.strides)
     if actions is None:

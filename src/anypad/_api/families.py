@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from anypad import _native, _settings
-from anypad._api.requests import Arguments, Reader, check_factor
+from anypad._api.requests import Arguments, Reader
 from anypad._api.splitting import Slot, rejoined
 from anypad._api.templates import Context, Replay, Run, Template, make_template
 from anypad._backends.base import Backend
 from anypad._backends.mutable import MutableBackend
+from anypad._backends.once import check_factor
 from anypad._engines.native.engine import Native
 from anypad._layout import Layout
 from anypad._recording import Tape

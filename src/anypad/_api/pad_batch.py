@@ -10,10 +10,12 @@ import numpy as np
 
 from anypad._api import calls
 from anypad._api.pad_to import Side, Sizes, split, target_lengths, unchecked_room
-from anypad._api.requests import fills_of, read_pad
-from anypad._backends import from_list, recognise
+from anypad._api.requests import read_pad
+from anypad._backends import recognise
+from anypad._backends.arrays import from_list
 from anypad._backends.base import Backend
 from anypad._backends.mutable import MutableBackend
+from anypad._backends.once import fills_of
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
 from anypad._spec.arguments import SideModes, named_axes, read_modes
@@ -111,6 +113,7 @@ def pad_batch(
     elif backend.in_memory() and all(map(backend.signature, items)):
         batch = _pad_into_slots(backend, items, slots, named, modes)
     if batch is None:
+        calls.define_operators()
         plans, fills = [], []
         for index, (x, shape) in enumerate(zip(items, shapes, strict=True)):
             pairs = slots.widths(index, named)

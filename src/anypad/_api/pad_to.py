@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from anypad._api import calls
 from anypad._api.requests import Arguments, Request, Subject
-from anypad._checks import as_integer, as_plain, as_positive, check_flag
+from anypad._checks import AdvisedError, as_integer, as_plain, as_positive, check_flag
 from anypad._spec.arguments import as_list, named_axes, per_named_axis, read_modes
 from anypad._spec.modes.names import Modes
 from anypad._symbolic import holds_now, maximum
@@ -112,9 +112,10 @@ def unchecked_room(kit: Toolkit, shape: Shape, named: list[int], size: Sizes) ->
 def _per_axis(given: Sizes, named: list[int], what: str, *, has_axes: bool) -> list[Any]:
     is_one = given is not None and not isinstance(as_plain(given), (list, tuple, dict))
     if is_one and not has_axes and len(named) > 1:
-        raise ValueError(
-            f"{what} is one integer, but the array has {len(named)} axes. Say which it is "
-            f"for, as in axes=(-2, -1), or give one per axis"
+        raise AdvisedError(
+            f"{what} is one integer, but the array has {len(named)} axes.",
+            "Say which it is for, as in axes=(-2, -1), or give one per axis",
+            "Say which it is for, as in --axes=-2,-1, or give one per axis",
         )
     return per_named_axis(given, named, what)
 
@@ -131,9 +132,10 @@ def target_lengths(
         if wanted is not None and crop and holds_now(target < 0):
             raise ValueError(f"size cannot be negative, but got {target} for axis {axis}")
         if wanted is not None and not crop and holds_now(target < shape[axis]):
-            raise ValueError(
-                f"axis {axis} has length {shape[axis]}, which is more than size {target}. "
-                "Use a larger size, or crop=True"
+            raise AdvisedError(
+                f"axis {axis} has length {shape[axis]}, which is more than size {target}.",
+                "Use a larger size, or crop=True",
+                "Use a larger size, or --crop",
             )
         if multiple is not None:
             target = target + -target % as_positive(multiple, "multiple_of")

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from anypad._api import calls, requests
-from anypad._backends import reentry
 from anypad._checks import as_plain
 from anypad._spec.arguments import as_list
 from anypad._spec.modes.names import Modes
@@ -95,9 +94,6 @@ def pad_adjoint(
         TypeError: If `y` is masked, or its dtype cannot hold the sums.
     """
     return calls.run(requests.read_adjoint, y, (widths, mode, None, axes))
-
-
-reentry.FUNCTIONS.update(pad=pad, pad_adjoint=pad_adjoint, run=calls.run)
 
 
 def adjoint_in_layer(y: ArrayT, widths: Widths, mode: Modes, *, axes: Axes) -> ArrayT:

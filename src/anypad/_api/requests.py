@@ -10,17 +10,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-import numpy as np
-
 from anypad._backends import recognise
 from anypad._backends.base import Backend, Call
+from anypad._backends.once import fills_of
 from anypad._spec.arguments import Dimensions, SideModes, read_modes, read_widths
-from anypad._spec.fills import Fills, factors_of, read_fill, read_fills
-from anypad._spec.modes.base import Mode, Scaled
+from anypad._spec.fills import Fills, factors_of
+from anypad._spec.modes.base import Mode
 from anypad._spec.plan import Plan
 from anypad._spec.planning import make_plan, unpadded_shape
-from anypad._symbolic import holds_now, is_compiling
-from anypad._toolkit import Toolkit, is_number
+from anypad._symbolic import holds_now
+from anypad._toolkit import Toolkit
 from anypad._types import Array, AxisName, Pair, Shape
 
 Arguments: TypeAlias = tuple[Any, Any, Any, Any]
@@ -121,25 +120,6 @@ def plan_of(request: Request, kit: Toolkit, *, keeps_empty: bool = False) -> Pla
             "Convert the array to a float dtype first"
         )
     return plan
-
-
-def fills_of(
-    backend: Backend, x: Array, plan: Plan, modes: Mapping[int, SideModes], kit: Toolkit
-) -> Fills:
-    def read(fill: Any) -> Any:
-        return read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
-
-    return read_fills(plan, backend.aligned(x, plan, modes), read, check_factor)
-
-
-def check_factor(mode: Mode, factor: Any) -> None:
-    """For one that was read as a fill. A number was checked when its mode was made."""
-    assert isinstance(mode, Scaled)
-    if is_number(factor) or is_compiling():
-        return
-    values = factor if isinstance(factor, np.ndarray) else recognise(factor)[0].host_values(factor)
-    if values is not None:
-        mode.check_factor(values)
 
 
 def _request(

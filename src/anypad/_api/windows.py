@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from anypad._api import calls
 from anypad._api.requests import Arguments, Request, Subject, prepare
-from anypad._backends import recognise_stored, reentry
+from anypad._backends import recognise_stored
 from anypad._checks import as_integer
 from anypad._spec.arguments import named_axes, per_named_axis, read_modes
 from anypad._spec.modes.names import Modes
@@ -87,9 +87,6 @@ def window(
         backend, stored = found
         return prepare(_read_window, backend, stored, arguments, out)(stored, out)
     return calls.run(_read_window, x, arguments, out)
-
-
-reentry.FUNCTIONS.update(window=window)
 
 
 def _read_window(subject: Subject, arguments: Arguments) -> Request:

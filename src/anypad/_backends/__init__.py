@@ -1,113 +1,54 @@
 """One backend per array library. A library's backend is imported when its first array arrives."""
 
 import functools
-import sys
 from typing import Any
 
 import array_api_compat
 import numpy as np
 
-from anypad._backends import pint
-from anypad._backends.base import ARRAY_API, Backend
+from anypad._backends.arrays import is_instance, recognise_array
+from anypad._backends.base import Backend
 from anypad._backends.numpy.backend import NUMPY
-from anypad._backends.numpy.masked import MASKED
 from anypad._backends.numpy.stored import STORED, Stored, is_stored
-from anypad._backends.numpy.subclasses import SUBCLASS
-from anypad._checks import check_depth, type_name
-from anypad._spec.fills import as_plain_array, is_pint
+from anypad._spec.fills import is_pint
 from anypad._types import Array
 
 
 def recognise(x: Any) -> tuple[Backend, Array]:
-    """The backend for `x`, and `x` as its array: lists and numbers become NumPy arrays."""
+    """The backend for `x`, and `x` as its array. It may have labels."""
     if type(x) is np.ndarray:
         return NUMPY, x
-    # Check the type too, since older versions of Dynamo do not always see the attribute.
-    if hasattr(x, "__torch_function__") or _is_instance(x, "torch", "Tensor"):
-        import anypad._backends.torch.backend as torch_backend
-
-        if hasattr(x, "device_mesh"):
-            import anypad._backends.dtensor.backend as dtensor_backend
-
-            return dtensor_backend.backend_of_dtensors(), x
-        if hasattr(x, "applied_operations") and _is_instance(x, "monai.data", "MetaTensor"):
-            import anypad._backends.torch.monai as monai_backend
-
-            return monai_backend.META_TENSOR, x
-        return torch_backend.TORCH, x
-    if isinstance(x, np.ndarray):
-        return (MASKED if isinstance(x, np.ma.MaskedArray) else SUBCLASS), x
-    if isinstance(x, (list, tuple, range, int, float, complex, np.generic)):
-        return NUMPY, from_list(x)
-    if _is_instance(x, "jax", "Array"):
-        from anypad._backends.jax.backend import JAX
-
-        return JAX, x
-    if _is_instance(x, "cupy", "ndarray"):
-        from anypad._backends.cupy.backend import CUPY
-
-        return CUPY, x
-    if _is_instance(x, "dask.array", "Array"):
-        from anypad._backends.dask.backend import DASK
-
-        return DASK, x
-    if _is_instance(x, "xarray", "DataArray"):
+    if hasattr(x, "__torch_function__"):
+        return recognise_array(x)
+    if is_instance(x, "xarray", "DataArray"):
         # A variable that is read lazily from a file may be read again at each use of `data`.
         return _xarray_backend(), x.copy(deep=False, data=x.data)
-    if _is_instance(x, "xarray", "Dataset"):
+    if is_instance(x, "xarray", "Dataset"):
         from anypad._backends.xarray.dataset import DATASET
 
         return DATASET, x
-    if is_pint(x):
-        return _PINT, pint.as_array(x)
-    if array_api_compat.is_array_api_obj(x):
-        return ARRAY_API, x
-    advice = "numpy.asarray converts most others"
-    if is_stored(x):
-        advice += ", and anypad.window reads part of a stored array"
-    raise TypeError(
-        f"cannot pad a {type_name(x)}. Give a list, or an array of NumPy, PyTorch, JAX, CuPy, "
-        f"Dask, xarray or an array-API library; {advice}"
-    )
+    return recognise_array(x)
 
 
 def recognise_stored(x: Any) -> tuple[Backend, Array] | None:
     """Like `recognise`, for an array in a store, which is read only in part. None for any other."""
     if hasattr(x, "__torch_function__") or isinstance(x, (np.ndarray, np.generic)):
         return None
-    if _is_instance(x, "xarray", "Dataset") or is_pint(x):
+    if is_instance(x, "xarray", "Dataset") or is_pint(x):
         return None
-    if _is_instance(x, "xarray", "DataArray"):
+    if is_instance(x, "xarray", "DataArray"):
         from anypad._backends.xarray.backend import UnreadBackend
         from anypad._backends.xarray.private import is_unread
 
-        return (UnreadBackend(recognise), x) if is_unread(x.variable) else None
+        return (UnreadBackend(), x) if is_unread(x.variable) else None
     libraries = [("torch", "Tensor"), ("jax", "Array"), ("dask.array", "Array")]
-    if any(_is_instance(x, *library) for library in libraries) or not is_stored(x):
+    if any(is_instance(x, *library) for library in libraries) or not is_stored(x):
         return None
     return None if array_api_compat.is_array_api_obj(x) else (STORED, Stored(x))
-
-
-def from_list(x: Any) -> np.ndarray:
-    """Converts a list or a number to an array, unless NumPy would drop its units or masks."""
-    if isinstance(x, tuple) and len(x) == 2 and isinstance(x[1], dict):
-        raise TypeError(
-            "expected an array, but got a pair such as pad_to returns. Unpack it first: "
-            "y, widths = pad_to(...)"
-        )
-    check_depth(x, "the list")
-    return as_plain_array(x, "the list")
-
-
-def _is_instance(x: Any, module: str, name: str) -> bool:
-    return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
 @functools.cache
 def _xarray_backend() -> Backend:
     from anypad._backends.xarray.backend import XarrayBackend
 
-    return XarrayBackend(recognise)
-
-
-_PINT = pint.PintBackend(recognise)
+    return XarrayBackend()

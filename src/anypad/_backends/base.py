@@ -42,6 +42,10 @@ class Backend:
         """
         return None
 
+    def breaks_graph(self) -> bool:
+        """True if a compiler is at work that cannot trace this backend, and may run it eagerly."""
+        return False
+
     def eagerly(self, function: Callable[..., Array]) -> Callable[..., Array]:
         """Wraps a function so that a compiler that cannot trace this backend runs it eagerly."""
         return function

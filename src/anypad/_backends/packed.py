@@ -11,12 +11,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from anypad._backends import reentry
+from anypad._backends.arrays import recognise_array
+from anypad._backends.once import pad_once
 from anypad._packing import Packing
 from anypad._spec.modes.base import Mode, Reduction
 from anypad._spec.modes.copying import Constant, is_missing
 from anypad._spec.modes.grids import FaceGrid
-from anypad._spec.modes.names import Sides
 from anypad._spec.named import Padding, used_modes, with_modes
 from anypad._types import Array, Pair, Shape
 
@@ -38,8 +38,8 @@ def padded_shape(shape: Shape, job: Job) -> Shape:
 
 
 def pad_plain(x: Array, job: Job, out: Array | None = None) -> Array:
-    modes = {axis: Sides(*padding.modes) for axis, padding in with_default(job, 0).items()}
-    return reentry.FUNCTIONS["pad"](x, {axis: p.widths for axis, p in job.items()}, modes, out=out)
+    modes = {axis: padding.modes for axis, padding in with_default(job, 0).items()}
+    return pad_once(*recognise_array(x), {axis: p.widths for axis, p in job.items()}, modes, out)
 
 
 def pad_packed(stored: Array, packing: Packing, job: Job) -> tuple[Array, Packing]:

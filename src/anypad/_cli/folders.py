@@ -4,8 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from anypad import _signals
-from anypad._cli import files, progress
+from anypad._cli import files, progress, signals
 from anypad._cli.messages import cause, say
 from anypad._cli.request import Request
 
@@ -72,7 +71,7 @@ def _pad(source: Path, target: Path, request: Request, scheduler: str | None, fo
         target.parent.mkdir(parents=True, exist_ok=True)
         files.pad_file(source, target, request, scheduler, force)
     except Exception as error:
-        _signals.check()
+        signals.check()
         message = cause(error)
         say(message if str(source) in message else f"{source}: {message}")
         return False

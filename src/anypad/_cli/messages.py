@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from anypad._checks import NotKept
+from anypad._checks import AdvisedError, NotKept
 
 _EXTRAS = {
     "netCDF4": ("NetCDF", "netcdf"),
@@ -34,7 +34,9 @@ def cause(error: Exception) -> str:
         return f'{what} needs {module}: pip install "anypad[{extra}]"'
     if hasattr(error, "format_message"):
         return f"{error.format_message()} See anypad --help."
-    text = str(error).replace("crop=True", "--crop").replace("axes=(-2, -1)", "--axes=-2,-1")
+    if isinstance(error, AdvisedError):
+        return f"{error.finding} {error.for_command}"
+    text = str(error)
     return text or ("there is not enough memory" if isinstance(error, MemoryError) else repr(error))
 
 
@@ -57,11 +59,11 @@ def one_warning(source: Path) -> Iterator[Callable[[], str]]:
     """
 
     def lost() -> str:
-        messages = [str(each.message) for each in caught if each.category is NotKept]
-        return ", ".join(dict.fromkeys(text.removeprefix(NotKept.PREFIX) for text in messages))
+        lacks = [each.message for each in caught if isinstance(each.message, NotKept)]
+        return ", ".join(dict.fromkeys(each.args[0] for each in lacks))
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield lost
     if lost():
-        say(f"warning: {source}: {NotKept.PREFIX}{lost()}")
+        say(f"warning: {source}: {NotKept(lost())}")

@@ -62,7 +62,6 @@ def usage(name: str) -> str:
     options = [
         p.name if p.default is p.empty else f"{p.name}={str(p.default).lower()}"
         for p in inspect.signature(WITH_OPTIONS[name]).parameters.values()
-        if not p.name.startswith("_")
     ]
     return f"{name}({', '.join(options)})"
 
@@ -92,10 +91,7 @@ def read_mode(text: str) -> Mode:
         return WITH_OPTIONS[name](*arguments, **options)
     if name in WITH_OPTIONS and name not in NAMED:
         raise ValueError(f"--mode {name} needs an argument. Its form is '{usage(name)}'")
-    try:
-        return MISSING if text.lower() == "constant" else resolve(number_or_text(text.lower()))
-    except ValueError as error:
-        raise ValueError(f"{str(error).partition(' The names')[0]} See anypad modes") from None
+    return MISSING if text.lower() == "constant" else resolve(number_or_text(text.lower()))
 
 
 def _call(rest: str) -> tuple[list[Any], dict[str, Any]]:

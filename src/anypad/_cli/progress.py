@@ -1,12 +1,14 @@
 """A progress bar on standard error. One that does not finish leaves no trace."""
 
 import contextlib
+import sys
+import time
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+from tqdm import tqdm
 
 Show = Callable[[int, int], None]
+_FORMAT, _COLUMNS = "{percentage:3.0f}%|{bar}| {elapsed}", 60
 _is_shown = False
 
 
@@ -14,16 +16,15 @@ _is_shown = False
 def bar() -> Iterator[Show]:
     """Yields a function `show(done, total)`. Where bars are nested, only the outermost is drawn."""
     global _is_shown
-    console, is_inner = Console(stderr=True), _is_shown
-    columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    is_live = console.is_terminal and not is_inner
-    progress = Progress(*columns, console=console, transient=True, disable=not is_live)
-    task, _is_shown = progress.add_task("", total=1), True
+    is_inner, _is_shown, start = _is_shown, True, time.monotonic()
+    is_live = sys.stderr.isatty() and not is_inner
     try:
-        with progress if is_live else contextlib.nullcontext():
-            yield lambda done, total: progress.update(task, completed=done, total=total)
+        with tqdm(
+            total=1, leave=False, disable=not is_live, bar_format=_FORMAT, ncols=_COLUMNS
+        ) as live:
+            yield lambda done, total: live.update(min(done / max(total, 1), 1) - live.n)
     finally:
         _is_shown = is_inner
     if not is_inner:
-        progress.update(task, completed=1, total=1)
-        console.print(progress.get_renderable())
+        line = tqdm.format_meter(1, 1, time.monotonic() - start, _COLUMNS, bar_format=_FORMAT)
+        print(line, file=sys.stderr)

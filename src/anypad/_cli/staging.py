@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from anypad import _signals
+from anypad._cli import signals
 
 _FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
@@ -22,9 +22,9 @@ def staged(target: Path, check_free: Callable[[], None]) -> Iterator[Path]:
         raise ValueError(f"cannot write {target}: {link}there is no folder {place.parent}")
     check_free()
     try:
-        with _signals.held():
+        with signals.held():
             folder = Path(tempfile.mkdtemp(prefix=".anypad-", dir=place.parent))
-        _signals.check()
+        signals.check()
         new = folder / "new" / target.name
         new.parent.mkdir()
         yield new
@@ -32,15 +32,15 @@ def staged(target: Path, check_free: Callable[[], None]) -> Iterator[Path]:
             with new.open("r+b") as file:
                 os.fsync(file.fileno())  # A disk may report only now that it is full.
         check_free()
-        _signals.check()
-        with _signals.held():
+        signals.check()
+        with signals.held():
             _replace(place, new, folder / "old")
     except Exception as error:
         if folder is not None and (reason := _lack_of_room(error, folder)):
             raise ValueError(f"cannot write {target}: {reason}") from None
         raise
     finally:
-        with _signals.held():
+        with signals.held():
             if folder is not None:
                 shutil.rmtree(folder, ignore_errors=True)
 

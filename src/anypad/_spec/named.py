@@ -1,7 +1,7 @@
 """A job by the names of its dimensions, for variables that each have only some of them."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from anypad._spec.arguments import SideModes
@@ -9,7 +9,6 @@ from anypad._spec.fills import Fills
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import ZEROS, Constant
 from anypad._spec.modes.grids import FaceGrid
-from anypad._spec.modes.names import Sides
 from anypad._spec.plan import Plan
 from anypad._types import Pair, Shape, Span
 
@@ -173,15 +172,3 @@ def for_labels(paddings: Paddings, names: Names, missing: Any) -> Paddings:
 
 def has_fills(paddings: Paddings) -> bool:
     return any(mode.operands for mode in used_modes(paddings))
-
-
-def as_window(
-    shape: Sequence[int], pairs: Mapping[int, Pair], modes: Mapping[int, SideModes]
-) -> dict[str, Any]:
-    """The same job as the arguments of `window`."""
-    return {
-        "start": [-before for before, _ in pairs.values()],
-        "size": [shape[axis] + sum(pair) for axis, pair in pairs.items()],
-        "mode": [Sides(*modes[axis]) for axis in pairs],
-        "axes": [*pairs],
-    }

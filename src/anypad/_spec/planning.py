@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Mapping
 
+from anypad._checks import AdvisedError
 from anypad._spec.arguments import SideModes
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import ZEROS
@@ -188,10 +189,11 @@ def _check_length(border: Border) -> None:
     mode = border.mode
     if _is_too_short(border.size, mode):
         instead = "'replicate' or 'constant'" if border.size else "'constant'"
-        raise ValueError(
+        raise AdvisedError(
             f"mode {mode.name!r} needs an axis of length {mode.shortest_axis} or more, but axis "
-            f"{border.axis} has length {border.size}. Use {instead} there, or leave that axis "
-            "out, as with axes=(-2, -1)"
+            f"{border.axis} has length {border.size}.",
+            f"Use {instead} there, or leave that axis out, as with axes=(-2, -1)",
+            f"Use {instead} there, or leave that axis out, as with --axes=-2,-1",
         )
     widest = mode.widest_border(border.size)
     if widest is not None and holds_now(border.width > widest):

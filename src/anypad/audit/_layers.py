@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from anypad import _migrations
 from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.modes.names import resolve
@@ -44,10 +45,12 @@ class Layer:
     padding: tuple[Pair, ...]
     consumed: tuple[Pair, ...]
     stride: Shape
-    # A pickle of 0.1.0 has none of these.
-    unread: Shape = ()
-    _wraps: tuple[bool, ...] = ()  # True where the axis ends where it starts.
-    _remainders: Shape = ()  # Of the length that the windows slide over, by the stride.
+    unread: Shape
+    _wraps: tuple[bool, ...]  # True where the axis ends where it starts.
+    _remainders: Shape  # Of the length that the windows slide over, by the stride.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_migrations.of_audited_layer(state))
 
     @property
     def uneven(self) -> bool:

@@ -3,12 +3,14 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from anypad import _migrations
 from anypad._types import Pair, Shape
-from anypad.audit._advice import on_evenness, on_other_branches, spelled
+from anypad.audit import _advice
+from anypad.audit._advice import spelled
 from anypad.audit._layers import Layer
 
 if TYPE_CHECKING:
@@ -40,10 +42,12 @@ class Report:
     even_sizes: tuple[Shape | None, Shape | None]
     foveation: np.ndarray | None
     unfollowed: list[str]
-    # A pickle of 0.1.0 has none of these.
-    stride: Shape | None = None
-    reach: tuple[Pair | None, ...] | None = None
-    _notes: Sequence[str] = ()
+    stride: Shape | None
+    reach: tuple[Pair | None, ...] | None
+    _notes: Sequence[str]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_migrations.of_report(state, _advice))
 
     def __repr__(self) -> str:
         rows = [_COLUMNS, *map(_row, self.layers)]
@@ -69,16 +73,7 @@ class Report:
             advice.append(f"The audit cannot follow {', '.join(self.unfollowed)}.")
         if not self.layers:
             return [*advice, "No convolution or pool was seen, so there is no padding to judge."]
-        return [*advice, *self._geometry(), *(self._notes or self._notes_of_old_pickle())]
-
-    def _notes_of_old_pickle(self) -> list[str]:
-        notes = [on_evenness(self.input_size, self.layers, self.even_sizes)]
-        if self.foveation is None:
-            return notes
-        if aside := getattr(self, "_aside", None):
-            return [*notes, on_other_branches(self.layers[-1], aside)]
-        faint = (self.foveation < 0.5).mean()
-        return [*notes, f"{faint:.0%} of the input has under half the paths of the best cell."]
+        return [*advice, *self._geometry(), *self._notes]
 
     def _geometry(self) -> list[str]:
         if self.stride is None or self.reach is None:

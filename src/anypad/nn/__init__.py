@@ -1,11 +1,9 @@
 """PyTorch layers with any boundary."""
 
-from anypad import _pickles
+from anypad import _migrations
 from anypad.nn._conv import Conv1d, Conv2d, Conv3d
 from anypad.nn._conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from anypad.nn._convert import convert
-from anypad.nn._functional import _Boundary
-from anypad.nn._graphs import _GraphCall
 from anypad.nn._pads import (
     CircularPad1d,
     CircularPad2d,
@@ -26,7 +24,6 @@ from anypad.nn._pads import (
 )
 from anypad.nn._pools import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 from anypad.nn._run_tiled import run_tiled
-from anypad.nn._subclasses import _blank_module
 
 __all__ = [
     "AvgPool1d",
@@ -61,4 +58,4 @@ __all__ = [
     "run_tiled",
 ]
 
-_pickles.publish(__name__, _blank_module, _Boundary, _GraphCall)  # Converted models name these.
+_migrations.keep_old_names(__name__)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from anypad import _migrations
 from anypad._api.convolution_sizes import SAME_AFTER, Integers, Padding, Window, per_axis
 from anypad._spec.modes.copying import REPLICATE
 from anypad._spec.modes.names import Modes, resolve
@@ -58,6 +59,12 @@ class _ConvTranspose(Windowed):
                     f"but got {output_padding!r}"
                 )
         self._sides()  # It refuses a mode that is not causal.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), _migrations.IS_CAUSAL: True}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_migrations.of_transposed_convolution(state))  # type: ignore[no-untyped-call]
 
     def _windows(self, kernel_size: Any = None) -> list[Window]:
         windows = super()._windows(kernel_size)

@@ -137,7 +137,7 @@ def _has_code(module: nn.Module) -> bool:
     if isinstance(module, (fx.GraphModule, torch.jit.ScriptModule)):
         return False
     base = origin_of(module).base
-    if base.__module__ == "anypad.nn" and issubclass(base, Layer):
+    if base.__module__.startswith("anypad.nn.") and issubclass(base, Layer):
         return False
     if issubclass(base, (*layers.LAYERS, nn.Upsample, nn.Unfold)):
         return not (isinstance(module, Layer) and base in layers.LAYERS)

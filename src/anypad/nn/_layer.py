@@ -38,10 +38,10 @@ def in_network(error: OddLongitudesError, module: nn.Module) -> ValueError:
 
     Deep in a network, the odd number comes from a stride, and not from the data.
     """
-    name, found = getattr(module, "_name_in_model", ""), str(error).partition(". ")[0]
+    name = getattr(module, "_name_in_model", "")
     return ValueError(
-        f"in {label(name, module) if name else module}: {found}. Give the model a number of "
-        "longitudes that stays even after each stride, or fewer strides along them"
+        f"in {label(name, module) if name else module}: {error.finding} Give the model a number "
+        "of longitudes that stays even after each stride, or fewer strides along them"
     )
 
 

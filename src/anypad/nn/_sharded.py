@@ -18,10 +18,11 @@ import torch
 
 from anypad._api.convolution_sizes import Window
 from anypad._api.padding import pad
-from anypad._api.requests import Subject, fills_of, plan_of, read_pad
+from anypad._api.requests import Subject, plan_of, read_pad
 from anypad._api.windows import window
 from anypad._backends.dtensor import backend as dtensors
 from anypad._backends.dtensor.exchange import Exchange
+from anypad._backends.once import fills_of
 from anypad._spec.fills import Fills, factors_of
 from anypad._spec.plan import Plan
 from anypad._steps.boxes import as_index, lengths, relative

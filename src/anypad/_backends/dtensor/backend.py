@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from anypad._backends import reentry
 from anypad._backends.base import Backend, Call
 from anypad._backends.dtensor.exchange import Exchange
 from anypad._backends.dtensor.shards import Shards, is_dtensor
@@ -148,11 +147,11 @@ class TracedDTensorBackend(TorchBackend):
     DTensor's own operations, which gather it.
     """
 
+    def breaks_graph(self) -> bool:
+        return may_break_graph()
+
     def shortcut(self, x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | None:
-        if not may_break_graph():
-            return None
-        read, arguments = call
-        return self.eagerly(reentry.FUNCTIONS["run"])(read, x, arguments)
+        return None
 
     def eagerly(self, function: Callable[..., Array]) -> Callable[..., Array]:
         return torch.compiler.disable(function)  # type: ignore[no-any-return]

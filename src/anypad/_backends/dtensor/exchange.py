@@ -123,12 +123,13 @@ class Exchange:
     ) -> dict[Shape, list[Array]]:
         """Sends the tensors in `sent` and receives the pieces in `awaited`, both keyed by block."""
         tag, operations, received = _tag(self.halos, like.dtype, what), [], {}
+        group = self.shards.group(like.device)
 
         def post(function: Any, index: Shape, shapes: Sequence[torch.Size]) -> list[Array]:
             sizes, rank = [shape.numel() for shape in shapes], self.shards.rank_of(index)
             message = like.new_empty(sum(sizes))
             # As bytes, since no backend sends every dtype.
-            operations.append(dist.P2POp(function, message.view(torch.uint8), rank, tag=tag))
+            operations.append(dist.P2POp(function, message.view(torch.uint8), rank, group, tag))
             return [
                 part.view(shape) for part, shape in zip(message.split(sizes), shapes, strict=True)
             ]

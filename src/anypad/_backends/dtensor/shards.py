@@ -4,12 +4,13 @@ import functools
 import math
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 
-from anypad._backends.dtensor.linear import empty, linear
+from anypad._backends.dtensor.linear import linear
+from anypad._backends.torch.private import timeout_of
 from anypad._backends.torch.toolkit import needs_gradient
 from anypad._layout import dense_strides, stride_order
 from anypad._steps.boxes import Blocks, lengths
@@ -17,6 +18,8 @@ from anypad._types import Array, Shape
 
 # Each mesh's ranks, cached because a mesh is slow to list them.
 _RANKS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+# For each world, the started group of each mesh and of the dimensions that split a tensor on it.
+_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def is_dtensor(x: Any) -> bool:
@@ -71,6 +74,35 @@ class Shards:
             _RANKS[self.mesh] = self.mesh.mesh.numpy()
         return int(_RANKS[self.mesh][tuple(coordinate)])
 
+    def group(self, device: torch.device) -> Any:
+        """A process group of the mesh's own backend that holds all blocks. All ranks must ask.
+
+        A group's first operation needs all its ranks on NCCL, and in an exchange some may have
+        nothing to send. So it is started with a barrier.
+        """
+        splitting = tuple(sorted(each for axis in self._dimensions for each in axis))
+        if not splitting:
+            return None
+        groups, key = (
+            _GROUPS.setdefault(dist.group.WORLD, WeakValueDictionary()),
+            (self.mesh, splitting),
+        )
+        if key not in groups:
+            group = self._spanning_group(splitting, device)
+            dist.barrier(group, device_ids=None if device.type == "cpu" else [device.index])
+            groups[key] = group
+        return groups[key]
+
+    def _spanning_group(self, splitting: Shape, device: torch.device) -> Any:
+        first = self.mesh.get_group(splitting[0])
+        backend = dist.get_backend(first)
+        if self.mesh.size() == dist.get_world_size() and backend == dist.get_backend():
+            return dist.group.WORLD
+        if len(splitting) == 1:
+            return first
+        ranks, timeout = self.mesh.mesh.flatten().tolist(), timeout_of(first, device)
+        return dist.new_group(ranks, timeout, backend, use_local_synchronization=True)
+
     def local(self, x: Array) -> Array:
         if tuple(x.placements) != self.placements:
             x = x.redistribute(placements=self.placements)
@@ -88,8 +120,11 @@ class Shards:
         from torch.distributed.tensor import DTensor
 
         assert not self.is_member or local.shape == lengths(self.blocks(shape).box(self.index))
-        if self.is_member and not local.permute(self.order).is_contiguous():
-            local = empty(local, tuple(local.shape), self.order).copy_(local)
+        if self.is_member and local.stride() != dense_strides(local.shape, self.order, 1):
+            # PyTorch reads a format from the strides of axes of length 1 too. `view` resets them.
+            ordered = local.permute(self.order).contiguous()
+            back = [self.order.index(axis) for axis in range(local.ndim)]
+            local = ordered.view(-1).view(ordered.shape).permute(back)
         strides = dense_strides(shape, self.order, 1)
         return DTensor.from_local(
             local, self.mesh, self.placements, shape=torch.Size(shape), stride=strides

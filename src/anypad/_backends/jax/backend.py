@@ -17,6 +17,7 @@ from anypad._backends.jax.toolkit import toolkit_of
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._spec.fills import Fills
+from anypad._spec.modes import pytrees
 from anypad._spec.plan import Axis, Plan
 from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array
@@ -195,3 +196,4 @@ _compiled_composed = jax.jit(_pad_composed, static_argnums=0)
 _compiled_adjoint = jax.jit(primitives.adjoint, static_argnums=0)
 
 JAX = JaxBackend()
+pytrees.register()

@@ -5,15 +5,16 @@ cannot be fused, and each call of it passes through Python. So it gets the large
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from anypad import _settings
-from anypad._backends.torch import builtin, composed, operators, private
+from anypad._backends.torch import builtin, composed, private
 from anypad._backends.torch.toolkit import TorchToolkit, is_static, needs_gradient
-from anypad._spec.fills import Fills, distinct_fills
+from anypad._spec.fills import Fills, distinct_fills, is_zero, operand_index
+from anypad._spec.modes.text import write_side
 from anypad._spec.plan import Plan
 from anypad._toolkit import is_number
 from anypad._types import Array, Shape
@@ -159,8 +160,26 @@ def _operator(action: str, plan: Plan, fills: Fills) -> Operation:
         return ()
     if not all(private.is_ordinary(fill) and not needs_gradient(fill) for fill in arrays):
         return ()
-    arguments = operators.arguments_of(plan, fills, operands)
+    arguments = _arguments_of(plan, fills, operands)
     return () if arguments is None else (action, *arguments, operands)
+
+
+def _arguments_of(
+    plan: Plan, fills: Fills, operands: Sequence[Any]
+) -> tuple[list[int], str] | None:
+    """A plan as our operators' widths and modes. None if a mode cannot be written as text."""
+    text = ""
+    for index, mode in enumerate(plan.sides):
+        places = {
+            field: operand_index(fill, operands)
+            for (axis, is_after, field), fill in fills.items()
+            if 2 * axis + is_after == index and not is_zero(fill)
+        }
+        side = write_side(mode, places, private.as_constant)
+        if side is None:
+            return None
+        text += side
+    return [width for axis in plan.axes for width in (axis.before, axis.after)], text
 
 
 def _apply(x: Array, kind: str, *arguments: Any) -> Array:

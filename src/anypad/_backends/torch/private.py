@@ -1,7 +1,8 @@
 """Every private name of PyTorch's that anypad uses.
 
-Any release may drop one. So each is looked up with a fallback that is safe, though slower: a tensor
-that cannot be shown to be plain goes to the portable engine.
+Any release may drop one, and a test checks that each resolves. Those that the array functions need
+have a fallback that is safe, though slower: a tensor that cannot be shown to be plain goes to the
+portable engine. Those that serve `convert`, the audit and DTensors have none.
 """
 
 import functools
@@ -109,6 +110,17 @@ def is_constant_under_dynamo(size: float) -> bool:
     return shapes.has_static_value(size) if hasattr(shapes, "has_static_value") else True
 
 
+def as_constant(number: float) -> float | None:
+    """A number that Dynamo holds as a constant, as a Python one. None for any other.
+
+    A symbol whose value a guard has settled counts as a constant, but is still a symbol.
+    """
+    if not is_constant_under_dynamo(number):
+        return None
+    shapes = torch.fx.experimental.symbolic_shapes  # Dynamo has imported it.
+    return shapes.guard_scalar(number) if hasattr(shapes, "guard_scalar") else number
+
+
 def is_decidable(condition: Any) -> bool:
     """False if a condition on sizes depends on data, so that no guard can settle it."""
     shapes = torch.fx.experimental.symbolic_shapes  # Dynamo has imported it.
@@ -167,8 +179,7 @@ def must_be_one_graph() -> bool:
 run_while_compiling(must_be_one_graph)
 
 
-# The rest serves `convert`, the audit and DTensors. These names have no fallback, so each is looked
-# up only when it is called.
+# These names have no fallback, so each is looked up only when it is called.
 
 
 def next_node_number() -> int:
@@ -186,6 +197,10 @@ def is_shard_node(node: Any) -> bool | None:
         return None
     placements = node.grad_placements or node.dtensor_spec.placements
     return not all(placement.is_replicate() for placement in placements)
+
+
+def timeout_of(group: Any, device: torch.device) -> Any:
+    return group._get_backend(device).options._timeout
 
 
 def set_function_modes(modes: list[Any]) -> None:

@@ -1,12 +1,13 @@
 """xarray's DataArray: its data goes to that library's backend, and its labels follow."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from anypad._backends.arrays import recognise_array
 from anypad._backends.base import Backend, Call
 from anypad._backends.numpy.stored import STORED, Stored
 from anypad._backends.packed import pad_packed
@@ -30,14 +31,12 @@ from anypad._types import Array, Pair, Shape
 
 
 class XarrayBackend(Backend):
-    def __init__(
-        self, recognise: Callable[[Any], tuple[Backend, Array]], *, keeps_labels: bool = True
-    ) -> None:
+    def __init__(self, *, keeps_labels: bool = True) -> None:
         """`keeps_labels` is False for a Dataset's variables, whose labels are padded only once."""
-        self._recognise, self._keeps_labels = recognise, keeps_labels
+        self._keeps_labels = keeps_labels
 
     def _inner(self, x: Array) -> Backend:
-        return self._recognise(x.data)[0]
+        return recognise_array(x.data)[0]
 
     def _data(self, x: Array) -> Array:
         return x.data

@@ -13,6 +13,7 @@ from anypad._backends.xarray.fields import for_field
 from anypad._backends.xarray.globe import Globe
 from anypad._backends.xarray.labels import bounds_of, padded_labels
 from anypad._backends.xarray.positions import Positions
+from anypad._checks import AdvisedError
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import MISSING
 from anypad._spec.modes.pole import Fold, NorthFold, Pole
@@ -64,11 +65,13 @@ def naming(name: Hashable, dimensions: Names, remedy: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
+        where = f"variable {name!r}, with dimensions {dimensions}:"
+        own = f"A variable can have a mode of its own, as in {remedy}"
+        if isinstance(error, AdvisedError):
+            advice = f"{error.advice}. {own}", f"{error.for_command}. {own}"
+            raise AdvisedError(f"{where} {error.finding}", *advice) from None
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(
-            f"variable {name!r}, with dimensions {dimensions}: {error}. "
-            f"A variable can have a mode of its own, as in {remedy}"
-        ) from None
+        raise kind(f"{where} {error}. {own}") from None
 
 
 class DatasetPadding:

@@ -14,7 +14,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from anypad._backends import reentry
+from anypad._backends.arrays import recognise_array
+from anypad._backends.numpy.stored import STORED, Stored
+from anypad._backends.once import pad_once
 from anypad._backends.xarray import globe, series, stored_labels
 from anypad._backends.xarray.axes import Variables, kind_of, role_of
 from anypad._backends.xarray.encoding import FIRST_DTYPE, for_any_shape, relabelled, restored
@@ -27,7 +29,6 @@ from anypad._spec.named import (
     Names,
     Padding,
     Paddings,
-    as_window,
     for_labels,
     for_variable,
     has_fills,
@@ -144,8 +145,8 @@ def carried(labels: xr.Variable, paddings: Paddings) -> xr.Variable:
     added, pairs, modes = for_variable(own, labels.dims)
     if added:
         source = source.set_dims(dict.fromkeys(added, 2) | dict(source.sizes))
-    cells = source if is_unread(source) else source.data
-    moved = reentry.FUNCTIONS["window"](cells, **as_window(source.shape, pairs, modes))
+    backend, cells = (STORED, Stored(source)) if is_unread(source) else recognise_array(source.data)
+    moved = pad_once(backend, cells, pairs, modes)
     return restored(relabelled(labels, moved[(0,) * len(added)], notes_dtype=is_widened))
 
 

@@ -14,8 +14,7 @@ import dask.array as da
 from dask.delayed import delayed
 from dask.utils import parse_timedelta
 
-from anypad import _signals
-from anypad._cli import progress
+from anypad._cli import progress, signals
 from anypad._settings import get_num_threads
 from anypad._types import Array, Shape
 
@@ -77,7 +76,7 @@ def _stored(writes: list[Write], lock: Any) -> list[Any]:
             blocks = data.rechunk(block_shape(data.shape, chunk))
             lazy.append(da.store(blocks, target, lock=takes_turns and lock, compute=False))
         else:
-            with _signals.held():  # Zarr writes from a thread of its own.
+            with signals.held():  # Zarr writes from a thread of its own.
                 target[tuple(map(slice, data.shape))] = data
     return lazy
 

@@ -12,11 +12,10 @@ import numpy as np
 import xarray as xr
 import zarr
 
-from anypad import _signals
 from anypad._backends.xarray.fields import for_field
 from anypad._backends.xarray.positions import Positions
 from anypad._checks import not_kept
-from anypad._cli import readback
+from anypad._cli import readback, signals
 from anypad._cli.chunked import groups
 from anypad._cli.chunked.groups import Group
 from anypad._cli.chunked.scheduling import Runner, Write
@@ -71,7 +70,7 @@ def _pad_group(source: Path, target: Path, request: Request, run: Runner) -> Non
     run(writes)
     for path in sorted(old, reverse=True):
         if zarr.open_group(source / path[1:], mode="r").metadata.consolidated_metadata is not None:
-            with _signals.held():
+            with signals.held():
                 zarr.consolidate_metadata(target / path[1:])
     with readback.reading_back():
         groups.check_groups(old, _groups(target), padded)
@@ -138,7 +137,7 @@ def _prepared(
     narrowing = "FixedScaleOffset|AsType|astype" + "|Delta" * (y.dtype.kind == "f")
     if is_narrow := is_changed and re.search(narrowing, repr(array.filters)):
         not_kept(f"the filters of {source.name}, which may not hold its border")
-    with _signals.held():  # Zarr writes from a thread of its own.
+    with signals.held():  # Zarr writes from a thread of its own.
         if options or is_narrow or y.dtype != array.dtype:
             kept = "chunks", "shards", "compressors", "fill_value"
             options["filters"] = array.filters if y.dtype == array.dtype and not is_narrow else None
@@ -153,7 +152,7 @@ def _prepared(
             new = zarr.open_array(target, mode="r+")
         new.resize(y.shape)
         _set_attributes(new, attributes)
-    _signals.check()
+    signals.check()
     return [Write(y.data, new, old.chunk)] * is_changed
 
 
@@ -168,7 +167,7 @@ def _copy(source: Path, target: Path, left_out: set[str]) -> None:
 
 
 def _set_attributes(node: Any, attributes: dict[Any, Any]) -> None:
-    with _signals.held():
+    with signals.held():
         node.attrs.put(json.loads(json.dumps(attributes, default=lambda array: array.tolist())))
 
 

@@ -19,6 +19,8 @@ from anypad._cli.readback import Cells
 from anypad._types import Shape
 
 _ALPHA = (tifffile.EXTRASAMPLE.UNASSALPHA,)
+_LARGE_BYTES = 3 << 30  # Past this, a codec that enlarges noise could overflow 32-bit offsets.
+_MOST_ADDRESSED_BYTES = 2**32 - 2**28  # What those offsets reach, less room for the directories.
 _COREL_ALPHA = (999,)  # libtiff reads it as the usual alpha, and tifffile will not write it.
 # For each mode, the photometric interpretation and the extra samples.
 _LAYOUTS = {
@@ -276,7 +278,12 @@ def write(path: Path, picture: Picture) -> None:
         pixels = np.moveaxis(pixels, -1, len(picture.stack))
     if mode == "YCbCr":
         tags["subsampling"] = 1, 1
-    tags["bigtiff"] = tags.get("bigtiff") or pixels.nbytes > 3 << 30
+    if pixels.nbytes > _LARGE_BYTES and "imagej" in info and not tags["bigtiff"]:
+        # ImageJ reads no BigTIFF. Its own large stacks are raw planes behind one directory.
+        tags |= {"compression": None, "predictor": None, "tile": None}
+        tags["truncate"] = pixels.nbytes > _MOST_ADDRESSED_BYTES
+    elif pixels.nbytes > _LARGE_BYTES:
+        tags["bigtiff"] = True
     description, extra = _description(picture, pixels, tags["byteorder"])
     if "xmp" in info:
         extra.append(("XMP", "B", None, picture.current_xmp(), True))

@@ -145,12 +145,18 @@ def adjoint_sum(
     sums = tl.zeros(
         [ROWS * COLUMNS], tl.float64 if y.dtype.element_ty == tl.float64 else tl.float32
     )
-    for m in range(tl.max(row_count)):
+    # Not `range`, whose bound the interpreter of Triton 3.6 cannot read under NumPy 2.5.
+    most_rows, most_columns = tl.max(row_count), tl.max(count)
+    m = most_rows * 0
+    while m < most_rows:
         _total, row_offset = _row_reader(row, outer, m)
-        for n in range(tl.max(count)):
+        n = most_columns * 0
+        while n < most_columns:
             _count, offset = _reader(column, inner, n)
             is_read = _both(m < row_count, n < count)
             sums += tl.load(y + _offsets(row_offset, offset), is_read, 0).to(sums.dtype)
+            n += 1
+        m += 1
 
     row_target = row * 0
     for a in tl.static_range(len(outer)):

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from anypad._spec.modes.cycles import Cycle
+from anypad._spec.modes.pytrees import Pytree
 from anypad._toolkit import DType, Toolkit
 from anypad._types import Array, AxisName
 
@@ -45,7 +46,7 @@ class _PublicSignature:
 
 
 @dataclass(frozen=True)
-class Mode:
+class Mode(Pytree):
     """A boundary.
 
     Its *operands* are the fields that a plan leaves out, so that one plan serves any values of
@@ -129,6 +130,11 @@ class Mode:
     def has_factor(self) -> bool:
         """True if its factor is an operand."""
         return self.factor_field is not None and self.factor_field in self.operands
+
+    def _children(self) -> dict[str, Any]:
+        """Its operands. A list becomes an array."""
+        operands = {f: value for f, value in self.operands.items() if not isinstance(value, str)}
+        return {f: np.asarray(v) if isinstance(v, list) else v for f, v in operands.items()}
 
     def with_operands(self, operands: dict[str, Any]) -> Self:
         return dataclasses.replace(self, **operands) if operands else self
@@ -226,6 +232,10 @@ class Scaled(Map):
 
     def cycle(self, size: int) -> Cycle:
         raise NotImplementedError
+
+    def _children(self) -> dict[str, Any]:
+        """The integer 0 as an offset is static, since it selects what the mode does."""
+        return {f: v for f, v in super()._children().items() if type(v) is not int or v != 0}
 
     def plain_copy(self, missing: Any) -> Mode:
         return self.without_fills().with_operands({str(self.factor_field): 1}).simplified()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
+from anypad._checks import AdvisedError
 from anypad._spec.modes.base import Choices, Mode
 from anypad._symbolic import holds_now
 from anypad._types import AxisName, Pair, Shape
@@ -86,6 +87,7 @@ class FaceGrid(Mode):
     _plane: Pair | None = field(default=None, repr=False, kw_only=True)  # A plan sets it.
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         corners = self.corners  # type: ignore[attr-defined]
         if corners is None or (isinstance(corners, str) and corners != "blend"):
             raise ValueError(
@@ -195,10 +197,12 @@ class FaceGrid(Mode):
         if len(plane) > 2:  # One mode may serve a list of widths for all axes.
             plane = [axis for axis in plane if holds_now(abs(pairs[axis][0]) + abs(pairs[axis][1]))]
         if len(plane) != 2 or any(axis in self.other_axes for axis in plane):
-            raise ValueError(
+            raise AdvisedError(
                 f"{type(self).__name__} must be the mode of exactly two axes, the rows and the "
                 f"columns of its faces, but it was given to axes {[*axes]}, and its faces lie "
-                f"along axis {self.face_axis}. Name the two, as in axes=(-2, -1)"
+                f"along axis {self.face_axis}.",
+                "Name the two, as in axes=(-2, -1)",
+                "Name the two, as in --axes=-2,-1",
             )
         return replace(self, _plane=(min(plane), max(plane)))
 
@@ -224,7 +228,9 @@ class FaceGrid(Mode):
             )
         for axis in self.other_axes[:-2]:
             if any(holds_now(width > 0) for width in pairs.get(axis, ())):
-                raise ValueError(
+                raise AdvisedError(
                     f"axis {axis} holds {name}'s {'faces' if axis == face_axis else 'vectors'}, "
-                    f"so it cannot be padded. Name the rows and columns, as in axes=(-2, -1)"
+                    "so it cannot be padded.",
+                    "Name the rows and columns, as in axes=(-2, -1)",
+                    "Name the rows and columns, as in --axes=-2,-1",
                 )

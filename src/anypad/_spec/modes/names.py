@@ -1,6 +1,5 @@
 """The names and aliases of modes, and the forms that a `mode` argument may take."""
 
-import difflib
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from anypad._checks import AdvisedError
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import CIRCULAR, REFLECT, REPLICATE, SYMMETRIC, ZEROS, Constant
+from anypad._spec.modes.pytrees import Pytree
 from anypad._spec.modes.reductions import STATISTICS, LinearRamp, Statistic
 from anypad._spec.modes.scaled import Circular
 from anypad._spec.modes.weighted import Antireflect, Antisymmetric, Extrapolate
@@ -39,7 +40,7 @@ SideMode: TypeAlias = str | complex | Mode
 
 
 @dataclass(frozen=True)
-class Sides:
+class Sides(Pytree):
     """One mode before the data and another after it.
 
     >>> pad([2, 3, 7, 20], 2, Sides("replicate", 9))
@@ -52,6 +53,11 @@ class Sides:
 
     before: SideMode
     after: SideMode
+
+    def _children(self) -> dict[str, Any]:
+        """The sides that are not names. A bare number becomes a `Constant`."""
+        sides = {field: side for field, side in vars(self).items() if not isinstance(side, str)}
+        return {field: Constant(s) if is_bare_number(s) else s for field, s in sides.items()}
 
 
 AxisMode: TypeAlias = SideMode | Sides
@@ -100,10 +106,14 @@ def resolve(mode: Any) -> Mode:
         )
     name = mode.lower()
     if name not in NAMED and name not in ALIASES:
+        import difflib  # Here, to keep the import of the package quick.
+
         close = difflib.get_close_matches(name, [*NAMED, *ALIASES], n=1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise ValueError(
-            f"unknown mode {mode!r}.{hint} The names are {', '.join(NAMED)}; "
-            "walls, poles and spheres are classes, such as Dirichlet, Pole and HEALPix"
+        raise AdvisedError(
+            f"unknown mode {mode!r}.{hint}",
+            f"The names are {', '.join(NAMED)}; walls, poles and spheres are classes, such as "
+            "Dirichlet, Pole and HEALPix",
+            "See anypad modes",
         )
     return NAMED[ALIASES.get(name, name)]

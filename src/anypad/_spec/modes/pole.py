@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Self
 
-from anypad._checks import check_flag
+from anypad import _migrations
+from anypad._checks import AdvisedError, check_flag
 from anypad._spec.modes.base import Across, Mode
 from anypad._spec.modes.copying import CIRCULAR, CIRCULAR_ON_GRID, REFLECT, SYMMETRIC
 from anypad._spec.modes.cycles import Cycle, Run
+from anypad._spec.modes.pytrees import Pytree
 from anypad._spec.modes.scaled import Signed
 from anypad._symbolic import holds_now
 from anypad._types import AxisName
@@ -19,7 +21,7 @@ _FOLDS = {
 }
 
 
-class OddLongitudesError(ValueError):
+class OddLongitudesError(AdvisedError):
     """Has a class of its own so that a layer can catch it, and give advice about strides."""
 
 
@@ -30,7 +32,9 @@ class Fold(Signed):
     longitude_axis: AxisName
 
     def __post_init__(self) -> None:
-        if getattr(self, self.factor_field) is not None:
+        if getattr(self, self.factor_field) is None:
+            Pytree.__post_init__(self)
+        else:
             super().__post_init__()
 
     @property
@@ -100,9 +104,7 @@ class Pole(Fold):
             check_flag(self.on_grid, "Pole's on_grid")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of 0.1.0 may hold its sign as a float."""
-        vars(self).update(state)
-        self.__post_init__()
+        super().__setstate__(_migrations.of_pole(state))
 
     @property
     def _longitude_mode(self) -> Mode:
@@ -132,8 +134,8 @@ class Pole(Fold):
         if other != own and holds_now(self._period(size) % 2 != 0):
             raise OddLongitudesError(
                 f"Pole needs an even number of longitudes, but axis {other} has "
-                f"{self._period(size)}. If the last column repeats the first, give that axis "
-                "Circular(on_grid=True)"
+                f"{self._period(size)}.",
+                "If the last column repeats the first, give that axis Circular(on_grid=True)",
             )
         super().check_other_axis(own, other, size, modes)
 

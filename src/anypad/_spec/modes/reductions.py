@@ -66,6 +66,7 @@ class Statistic(Reduction):
     length: int | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not isinstance(self.kind, str) or self.kind.lower() not in STATISTICS:
             raise ValueError(f"Statistic's kind must be one of {STATISTICS}, but got {self.kind!r}")
         if self.length is not None:

@@ -44,6 +44,7 @@ class Signed(Scaled):
     factor_field: ClassVar[str] = "sign"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         read_factor(self)
 
     @property
@@ -151,6 +152,7 @@ class Circular(Scaled):
     is_periodic: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         read_factor(self)
         check_flag(self.on_grid, "Circular's on_grid")
 

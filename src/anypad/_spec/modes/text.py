@@ -24,11 +24,11 @@ _FIELDS = {name: [f.name for f in dataclasses.fields(kind)] for name, kind in _C
 
 
 def write_side(
-    mode: Mode | None, places: dict[str, int], is_known: Callable[[Any], bool]
+    mode: Mode | None, places: dict[str, int], as_constant: Callable[[Any], Any]
 ) -> str | None:
     """The mode of one side as text. `places` has the operand index of each nonzero fill.
 
-    The result is None if text cannot hold the mode, or a number in it is not known yet.
+    The result is None if text cannot hold the mode, or `as_constant` cannot tell a number in it.
     """
     if mode is None:  # The side is not padded.
         return "None, "
@@ -36,7 +36,7 @@ def write_side(
     if _CLASSES.get(name) is not type(mode):
         return None
     for field in _FIELDS[name]:
-        value = _written(getattr(mode, field), is_known)
+        value = _written(getattr(mode, field), as_constant)
         if value is None:
             return None
         fields += f"'{field}': {value}, "
@@ -44,12 +44,14 @@ def write_side(
     return f"('{name}', {{{fields}}}, {{{fills}}}), "
 
 
-def _written(value: Any, is_known: Callable[[Any], bool]) -> str | None:
+def _written(value: Any, as_constant: Callable[[Any], Any]) -> str | None:
     if isinstance(value, tuple):
-        items = [_written(item, is_known) for item in value]
+        items = [_written(item, as_constant) for item in value]
         return None if None in items else f"({''.join([f'{item}, ' for item in items])})"
-    is_number = type(value) in (int, float) and is_known(value)
-    return f"{value!r}" if is_number or value is None or type(value) in (bool, str) else None
+    if type(value) in (int, float):
+        number = as_constant(value)
+        return None if number is None else f"{number!r}"
+    return f"{value!r}" if value is None or type(value) in (bool, str) else None
 
 
 def read_sides(text: str, fills: Sequence[Any]) -> list[AxisMode]:

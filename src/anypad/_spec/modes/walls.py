@@ -22,6 +22,7 @@ from anypad._types import Array
 class _Wall(Map):
     def __post_init__(self) -> None:
         """Checks the options, the usual types first, since a solver may make a wall each step."""
+        super().__post_init__()
         on_grid, spacing = self.on_grid, getattr(self, "spacing", 1)  # type: ignore[attr-defined]
         if type(on_grid) is bool and type(spacing) in (int, float) and 0 < spacing < math.inf:
             return

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from anypad._backends.reentry import FUNCTIONS
+from anypad._api import calls
+from anypad._api.requests import read_adjoint, read_pad
 from anypad._backends.torch import private
-from anypad._backends.torch.toolkit import is_static, needs_gradient
+from anypad._backends.torch.toolkit import needs_gradient
 from anypad._layout import stride_order
-from anypad._spec.fills import Fills, is_zero, operand_index
-from anypad._spec.modes.text import read_sides, write_side
-from anypad._spec.plan import Plan
+from anypad._spec.modes.text import read_sides
 from anypad._types import Array
 
 _LIBRARY = torch.library.Library("anypad", "FRAGMENT")
@@ -23,25 +22,10 @@ _LIBRARY = torch.library.Library("anypad", "FRAGMENT")
 _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
 
 
-def arguments_of(plan: Plan, fills: Fills, operands: Sequence[Any]) -> tuple[list[int], str] | None:
-    """A plan as the operators' widths and modes. None if a mode cannot be written as text."""
-    text = ""
-    for index, mode in enumerate(plan.sides):
-        places = {
-            field: operand_index(fill, operands)
-            for (axis, is_after, field), fill in fills.items()
-            if 2 * axis + is_after == index and not is_zero(fill)
-        }
-        side = write_side(mode, places, is_static)
-        if side is None:
-            return None
-        text += side
-    return [width for axis in plan.axes for width in (axis.before, axis.after)], text
-
-
 def _run(name: str, x: Array, widths: list[int], modes: str, fills: Sequence[Array] = ()) -> Array:
     pairs = [*zip(widths[::2], widths[1::2], strict=True)]
-    return FUNCTIONS[name](x, pairs, read_sides(modes, fills))
+    read = read_pad if name == "pad" else read_adjoint
+    return calls.run(read, x, (pairs, read_sides(modes, fills), None, None))
 
 
 def _describe(name: str, x: Array, widths: list[int], *_: Any) -> Array:

@@ -1,39 +1,15 @@
-"""Ctrl-C and SIGTERM in the `anypad` command: one line, and nothing left behind.
-
-Python imports the whole package before the command's own code runs. So the package imports this
-module first, and it does nothing in any other program.
-"""
+"""Ctrl-C and SIGTERM while the command works: it unwinds, and leaves nothing behind."""
 
 import contextlib
-import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-MESSAGE, STATUS = "anypad: interrupted", 130
+from _anypad_launcher import handle_signals
+
 was_interrupted = False
 _holds = 0
-
-
-def _is_command() -> bool:
-    program = sys.argv[0] if sys.argv else ""
-    if program == "-m":  # While `python -m` looks for its module.
-        return sys.orig_argv[-len(sys.argv)] in ("anypad", "-manypad")
-    return os.path.basename(program) in ("anypad", "anypad.exe")
-
-
-def _handle(handler: Callable[..., None]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As in a job in the background.
-            signal.signal(number, handler)
-
-
-def _leave(*_: Any) -> None:
-    """Exits at once. It serves while the package loads, when there is nothing to clean up."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    print(MESSAGE, file=sys.stderr, flush=True)
-    os._exit(STATUS)
 
 
 def _unwind(*_: Any) -> None:
@@ -50,7 +26,7 @@ def _unwind(*_: Any) -> None:
 
 def ignore() -> None:
     """Ignores signals from now on. A handler would not do: Python resets those as it exits."""
-    _handle(signal.SIG_IGN)  # type: ignore[arg-type]
+    handle_signals(signal.SIG_IGN)
 
 
 @contextlib.contextmanager
@@ -59,7 +35,7 @@ def unwinding() -> Iterator[None]:
     global was_interrupted
     was_interrupted, hook = False, sys.unraisablehook
     try:
-        _handle(_unwind)
+        handle_signals(_unwind)
         yield
     finally:
         ignore()
@@ -81,7 +57,3 @@ def held() -> Iterator[None]:
         yield
     finally:
         _holds -= 1
-
-
-if _is_command():
-    _handle(_leave)

@@ -1,0 +1,51 @@
+"""Pads with no cache, for the backends that pad arrays of their own, such as labels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from anypad._backends.arrays import recognise_array
+from anypad._backends.base import Backend
+from anypad._spec.arguments import Dimensions, SideModes, read_modes
+from anypad._spec.fills import Fills, read_fill, read_fills
+from anypad._spec.modes.base import Mode, Scaled
+from anypad._spec.modes.names import Sides
+from anypad._spec.plan import Plan
+from anypad._spec.planning import make_plan
+from anypad._symbolic import is_compiling
+from anypad._toolkit import Toolkit, is_number
+from anypad._types import Array, Pair
+
+
+def pad_once(
+    backend: Backend,
+    x: Array,
+    pairs: Mapping[int, Pair],
+    modes: Mapping[int, SideModes],
+    out: Array | None = None,
+) -> Array:
+    kit, sides = backend.toolkit(x), {axis: Sides(*pair) for axis, pair in modes.items()}
+    checked = read_modes(Dimensions(x.ndim), pairs, sides, None, by_dict=True)
+    plan = make_plan(backend.shape(x), pairs, checked, kit)
+    return backend.prepare_pad(x, plan, fills_of(backend, x, plan, checked, kit), out)(x, out)
+
+
+def fills_of(
+    backend: Backend, x: Array, plan: Plan, modes: Mapping[int, SideModes], kit: Toolkit
+) -> Fills:
+    def read(fill: Any) -> Any:
+        return read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
+
+    return read_fills(plan, backend.aligned(x, plan, modes), read, check_factor)
+
+
+def check_factor(mode: Mode, factor: Any) -> None:
+    """For one that was read as a fill. A number was checked when its mode was made."""
+    assert isinstance(mode, Scaled)
+    if is_number(factor) or is_compiling():
+        return
+    is_host = isinstance(factor, np.ndarray)
+    values = factor if is_host else recognise_array(factor)[0].host_values(factor)
+    if values is not None:
+        mode.check_factor(values)
