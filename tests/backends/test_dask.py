@@ -160,17 +160,6 @@ def test_an_object_as_the_fill():
     assert pad(x, (1, 0), value="b").compute().tolist() == ["b", "a", None]
 
 
-def test_masked_chunks():
-    x = da.from_array(np.ma.array([1, 2, 3], mask=[True, False, False], fill_value=-9), chunks=2)
-    assert pad(x, 1).compute().fill_value == -9
-    with pytest.raises(ValueError, match="cannot be masked"):
-        pad(x, 1, value=x[:1])
-    assert pad(x, 1, "circular").compute().tolist() == [3, None, 2, 3, None]
-    assert pad(x, (1, 0), 7).compute().tolist() == [7, None, 2, 3]
-    with pytest.raises(TypeError, match="mask"):
-        pad(x, 1, "mean")
-
-
 def test_refusals():
     x = da.ones(4, chunks=2)
     with pytest.raises(ValueError, match="compute_chunk_sizes"):

@@ -159,8 +159,6 @@ def test_calls_go_on_without_pytorchs_private_names():
         for place, name in places:
             loaded = [m for m in sys.modules if m.startswith("anypad._backends.torch")]
             for module in loaded:
-                if module.endswith("operators"):
-                    sys.modules[module]._LIBRARY._destroy()  # They are registered again.
                 del sys.modules[module]
                 vars(anypad._backends).pop(module.rpartition(".")[2], None)
             kept = place and vars(place).pop(name)

@@ -86,7 +86,23 @@ def test_a_batch_of_bloch_phases():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("imports", ["anypad, jax", "jax, anypad", "anypad, jax.numpy"])
-def test_either_may_be_imported_first(imports):
-    code = f"import {imports}; assert jax.tree.leaves(anypad.Dirichlet(2.0)) == [2.0]"
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import anypad, jax; wall = anypad.Dirichlet(2.0)",
+        "from anypad import Constant; wall = Constant(2.0); import jax; Constant(1)",
+        f"import anypad, jax, pickle; wall = pickle.loads({pickle.dumps(Dirichlet(2.0))})",
+        "import anypad; wall = anypad.Dirichlet(2.0); import jax; anypad.pad(jax.numpy.ones(1), 1)",
+    ],
+    ids=["made", "another made", "unpickled", "padded"],
+)
+def test_jax_may_be_imported_after_anypad(start):
+    code = f"{start}; assert jax.tree.leaves(wall) == [2.0]"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+def test_a_mode_that_is_older_than_jax_says_so():
+    code = "import anypad; wall = anypad.Dirichlet(2.0); import jax; jax.jit(lambda m: 0)(wall)"
+    errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "Dirichlet was made before JAX was imported" in errors

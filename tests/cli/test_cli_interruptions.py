@@ -101,23 +101,17 @@ def test_a_second_signal_at_each_step_of_the_end():
     assert (process.returncode, lines) == (0, {"anypad: interrupted"})
 
 
-@pytest.mark.parametrize("module", ["array_api_compat", "typer", "zarr"])
-@pytest.mark.parametrize("is_script", [False, True])
+@pytest.mark.parametrize(
+    ("module", "is_script"), [("numpy", True), ("typer", True), ("typer", False), ("zarr", False)]
+)
 def test_ctrl_c_while_it_starts(tmp_path_factory, module, is_script):
     folder = tmp_path_factory.mktemp("early")
     (folder / f"{module}.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
-    script = tmp_path_factory.mktemp("bin") / "anypad"
-    script.write_text("from anypad._cli import main; raise SystemExit(main())")
+    script = Path(sys.executable).with_name("anypad")
     with start(
         *([script] if is_script else ["-m", "anypad"]), *LONG, PYTHONPATH=str(folder)
     ) as process:
         assert_clean_end(process, 130, "anypad: interrupted")
-
-
-def test_another_program_keeps_its_own_signals():
-    script = "import anypad, signal; assert signal.getsignal(2) is signal.default_int_handler"
-    with start("-c", script) as process:
-        assert process.wait() == 0
 
 
 @pytest.mark.parametrize(

@@ -53,12 +53,8 @@ def fails(cli, name):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_cells_in_the_wrong_place(cli, monkeypatch, name):
-    pad = packed.reentry.FUNCTIONS["pad"]
-
-    def shifted(x, widths, *arguments, **options):
-        return pad(x[:, ::-1], widths, *arguments, **options)
-
-    monkeypatch.setitem(packed.reentry.FUNCTIONS, "pad", shifted)
+    pad = packed.pad_once
+    monkeypatch.setattr(packed, "pad_once", lambda backend, x, *job: pad(backend, x[:, ::-1], *job))
     assert fails(cli, name)
 
 

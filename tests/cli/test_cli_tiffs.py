@@ -11,6 +11,7 @@ from libraries import assert_same
 from PIL import Image, ImageOps, ImageSequence
 
 from anypad import pad
+from anypad._cli.pictures import tiff_files
 
 STACK = distinct((2, 3, 2, 4, 6), dtype="uint16")
 PLANES = {3: (1, 2), 4: 3}
@@ -174,6 +175,21 @@ def test_imagej_keeps_spacing_labels_and_tables(cli):
     )
     cli.ok("pad in.tif fills.tif --width 1 --value 7,9")
     assert tifffile.imread("fills.tif")[0, :, 0, 0].tolist() == [7, 9]
+
+
+@pytest.mark.parametrize("is_past_4_gib", [False, True])
+def test_a_large_imagej_stack_is_stored_as_imagej_stores_it(cli, monkeypatch, is_past_4_gib):
+    tifffile.imwrite("in.tif", STACK, imagej=True, compression="zlib")
+    monkeypatch.setattr(tiff_files, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(tiff_files, "_MOST_ADDRESSED_BYTES", 0 if is_past_4_gib else 2**20)
+    cli.ok("pad in.tif once.tif --width 1 --mode wrap")
+    cli.ok("pad once.tif out.tif --width 1 --mode edge")
+    expected = pad(pad(STACK, 1, "wrap", axes=(3, 4)), 1, "edge", axes=(3, 4))
+    with tifffile.TiffFile("out.tif") as file:
+        assert not file.is_bigtiff and len(file.pages) == (1 if is_past_4_gib else 12)
+        start, dtype = file.pages.first.dataoffsets[0], file.byteorder + "u2"
+        assert file.imagej_metadata["images"] == 12
+    assert_same(np.fromfile("out.tif", dtype, expected.size, offset=start), expected.ravel())
 
 
 def test_imagej_measurements_with_a_lookup_table(cli):

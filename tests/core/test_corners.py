@@ -251,3 +251,29 @@ def test_a_sign_is_exact_at_any_distance(asarray, periods, dtype):
         assert_close(window(asarray(x), 5 * periods, 2, mode), sign * x[:2])
     for mode in (Symmetric(-1), "antisymmetric"):
         assert_close(window(asarray(x), 5 * periods, 2, mode), sign * x[::sign][:2])
+
+
+@pytest.mark.slow
+def test_a_traced_profile_follows_new_sizes():
+    class Padded(torch.nn.Module):
+        def forward(self, x):
+            walls = Robin(2, 3, x[:1, :, :] * 2), Dirichlet(x[:, :, :1].square())
+            return pad(x, 2, [walls[0], Circular(-1, x[:, :1] + 1), walls[1]])
+
+    model, x, other = Padded(), torch.tensor(distinct((4, 5, 6))), torch.tensor(distinct((7, 4, 5)))
+    sizes = {"x": dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)}
+    exported = torch.export.export(model, (x,), dynamic_shapes=sizes).module()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert_close(exported(other), model(other))
+    assert_close(compiled(other), model(other))
+
+
+@pytest.mark.slow
+def test_a_compiled_wall_whose_coefficient_turns_out_zero():
+    def padded(x, a):
+        return pad(x, 1, Robin(a, 2.0, 1.0), axes=(1, 2))
+
+    compiled = torch.compile(padded, fullgraph=True, backend="eager")
+    x = torch.tensor(distinct((2, 130, 130)))
+    for a in (1.0, 2.0, 0.0, 3.0):
+        assert_close(compiled(x, a), padded(x, a))

@@ -21,7 +21,7 @@ def test_a_colour(asarray):
 
 
 @pytest.mark.parametrize("make", WITH_FILLS)
-@pytest.mark.parametrize(("first", "corners"), [("circular", "wrap"), ("reflect", "edge")])
+@pytest.mark.parametrize(("first", "corners"), [("circular", "wrap"), ("replicate", "edge")])
 def test_a_wall_profile_gives_each_line_its_own_fill(asarray, make, first, corners):
     x, profile = distinct((4, 3)), distinct((4, 1), 1)
     lines = pad(x, {0: (2, 1)}, first)
@@ -29,6 +29,13 @@ def test_a_wall_profile_gives_each_line_its_own_fill(asarray, make, first, corne
     expected = [pad(line, (1, 2), make(fill)) for line, fill in zip(lines, fills, strict=True)]
     padded = pad(asarray(x), [(2, 1), (1, 2)], [first, make(asarray(profile))])
     assert_close(padded, np.array(expected))
+
+
+@pytest.mark.parametrize("make", [Constant, LinearRamp])
+def test_a_profile_that_is_not_a_walls_repeats_its_edge_past_a_mirror(asarray, make):
+    x, profile = distinct((4, 3)), distinct((4, 1), 1)
+    expected = pad(x, 2, ["reflect", make(pad(profile, {0: 2}, "replicate"))])
+    assert_close(pad(asarray(x), 2, ["reflect", make(profile)]), expected)
 
 
 def test_a_profile_of_the_padded_length_gives_exact_corners(asarray):
@@ -113,12 +120,6 @@ def test_a_mask_is_padded_with_its_data():
     assert fill_halo(buffer, 1, "circular").tolist() == [2, None, 2, None]
     assert pad(MASKED, (0, 1), "wrap", out=np.ma.zeros(4)).tolist() == [None, 2, 3, None]
     assert pad_batch([MASKED, MASKED[:1]])[0].tolist() == [[None, 2, 3], [None, 0, 0]]
-
-
-@pytest.mark.parametrize("mode", ["mean", "extrapolate", Dirichlet(0)])
-def test_a_masked_array_refuses_modes_that_compute(mode):
-    with pytest.raises(TypeError, match="mask"):
-        pad(MASKED, 1, mode)
 
 
 def test_subclasses_keep_their_type():

@@ -107,6 +107,7 @@ def test_a_convolution_pads_then_convolves(geometry, data):
 @given(geometries(), st.data())
 def test_the_transpose_is_the_gradient(geometry, data):
     sizes, options = geometry
+    assume("causal" not in options["padding"])
     options["padding_mode"] = [data.draw(st.sampled_from(LINEAR)) for _ in sizes]
     forward = layer_of("Conv", len(sizes), 2, 4, groups=2, **options)
     backward = layer_of("ConvTranspose", len(sizes), 4, 2, groups=2, **options)
@@ -118,16 +119,29 @@ def test_the_transpose_is_the_gradient(geometry, data):
     assert_close(backward(upstream, output_size=x.shape), expected)
 
 
-def test_a_causal_transposed_convolution_warns_that_it_looks_ahead():
-    impulse = torch.eye(8)[None, 3]
+@pytest.mark.parametrize("mode", ["zeros", "replicate"])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"), [(4, 2, 1), (3, 1, 2), (2, 3, 1), (5, 3, 2)]
+)
+def test_a_causal_transposed_convolution_reads_no_later_input(kernel, stride, dilation, mode):
+    options = {"stride": stride, "dilation": dilation}
+    layer = layer_of(
+        "ConvTranspose", 1, 1, 1, kernel, padding="causal", padding_mode=mode, **options
+    )
+    x = noise(1, 6)
+    reads = torch.autograd.functional.jacobian(layer, x)[0, :, 0] != 0
+    assert reads.shape == (6 * stride, 6) and reads[::stride].diagonal().all()
+    assert not any(reads[: i * stride, i].any() for i in range(6))
+    if mode == "zeros":
+        whole = F.conv_transpose1d(F.pad(x, (0, 1)), layer.weight, layer.bias, **options)
+        assert_close(layer(x), whole[:, : 6 * stride])
+        length = max(5 * stride + 1, 6 * stride - 1)
+        assert_close(layer(x, output_size=[length]), whole[:, :length])
 
-    def reached(padding):
-        layer = nn.ConvTranspose1d(1, 1, 4, 2, padding=padding, bias=False)
-        return layer(impulse).flatten().nonzero().flatten().tolist()
 
-    with pytest.warns(UserWarning, match=r"padding=\[\(0, 2\)\]"):
-        assert reached("causal") == [3, 4, 5, 6]
-    assert reached([(0, 2)]) == [6, 7, 8, 9]
+def test_a_mode_that_would_make_it_look_ahead_is_refused():
+    with pytest.raises(ValueError, match="onto earlier outputs"):
+        nn.ConvTranspose1d(1, 1, 4, 2, "causal", padding_mode="reflect")
 
 
 @given(geometries(st.sampled_from(RULES[1:5])), st.sampled_from(["Conv", "ConvTranspose"]))

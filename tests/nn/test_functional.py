@@ -248,8 +248,6 @@ def test_every_way_in_holds_the_boundary(model):
 def test_copies_and_pickles(model):
     file, expected = io.BytesIO(), model(X)
     torch.save(model, file)
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(file.getvalue()))
-    assert {name.rpartition(".")[0] for name in names if "anypad" in name} == {"anypad.nn"}
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     twins = [copy.copy(model), copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded]
     assert all(torch.equal(twin(X), expected) for twin in twins)

@@ -1,7 +1,6 @@
 """Pools against PyTorch's, and against a loop over their windows."""
 
 import itertools
-import math
 
 import numpy as np
 import pytest
@@ -46,8 +45,9 @@ def windows_of(x, options, modes, ceil_mode):
     padded = anypad.pad(x, pairs, [anypad.Constant(np.nan) if m is None else m for m in modes])
     slices = []
     for n, k, s, d, pair in zip(x.shape, kernels, strides, dilations, pairs, strict=True):
-        count = (math.ceil if ceil_mode else math.floor)((n + sum(pair) - d * (k - 1) - 1) / s) + 1
-        count -= ceil_mode and (count - 1) * s >= n + pair[0]
+        room = n + sum(pair) - d * (k - 1) - 1
+        count = room // s + 1
+        count += ceil_mode and room % s > 0 and count * s < n + pair[0]
         slices.append([slice(i * s, i * s + d * (k - 1) + 1, d) for i in range(count)])
     return tuple(map(len, slices)), [padded[index] for index in itertools.product(*slices)]
 
@@ -74,6 +74,20 @@ def test_pools_reduce_their_windows(geometry, ceil_mode, kind, data):
 
     shape, windows = windows_of(x.detach().numpy()[0], options, modes, ceil_mode)
     assert_close(y[0], torch.tensor([reduce(cells) for cells in windows]).view(shape))
+
+
+def test_ceil_mode_never_gives_fewer_outputs():
+    pool = nn.MaxPool1d(3, 1, [(0, 3)], ceil_mode=True, padding_mode="circular")
+    assert pool(torch.arange(1.0, 6)[None]).tolist() == [[3, 4, 5, 5, 5, 3]]
+
+
+@pytest.mark.parametrize(("rank", "size"), [(1, 1), (2, 1), (3, 1), (2, 2)])
+@pytest.mark.parametrize("padding", ["same", 1])
+def test_a_window_of_padding_alone_sends_no_gradient(rank, size, padding):
+    x = noise(1, 3, *[size] * rank)
+    y = layer_of("MaxPool", rank, 2, 1, padding, dilation=size + 1)(x)
+    (gradient,) = torch.autograd.grad(y, x, torch.ones_like(y))
+    assert y.isinf().any() and gradient.sum() == y.isfinite().sum()
 
 
 def test_errors():

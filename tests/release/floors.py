@@ -8,7 +8,7 @@ import tomllib
 from pathlib import Path
 
 NOT_FOR_QUICK_TESTS = (
-    *("accelerate", "build", "diffusers", "mypy", "ruff", "transformers"),
+    *("accelerate", "build", "diffusers", "monai", "mypy", "ruff", "transformers"),
     *("mkdocs-material", "mkdocstrings-python"),
 )
 

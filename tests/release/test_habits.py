@@ -25,11 +25,35 @@ def test_the_version_is_the_installed_one():
 @pytest.mark.parametrize(
     "public", [*PUBLIC, anypad.audit.Report, anypad.audit.Layer], ids=lambda each: each.__name__
 )
-def test_inspect_finds_the_source(public):
-    source = inspect.getsource(public)
-    assert f"{'class' if isinstance(public, type) else 'def'} {public.__name__}" in source
-    assert public.__doc__.splitlines()[0] in source
-    assert source.count("\nclass ") + source.count("\ndef ") <= 1
+def test_inspect_gives_the_true_file_and_line(public):
+    lines, first = inspect.getsourcelines(public)
+    on_disk = Path(inspect.getsourcefile(public)).read_text().splitlines(keepends=True)
+    assert on_disk[first - 1 : first - 1 + len(lines)] == lines
+    start = f"{'class' if isinstance(public, type) else 'def'} {public.__name__}"
+    assert start in "".join(lines) and public.__doc__.splitlines()[0] in "".join(lines)
+
+
+@pytest.mark.slow
+def test_the_import_changes_nothing_outside_the_package_and_loads_little():
+    run("""
+        import linecache, os, signal, sys, warnings
+        import numpy
+
+        def state():
+            handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+            hooks = [*sys.meta_path, *sys.path_hooks, sys.excepthook, sys.unraisablehook]
+            return handlers, hooks, {**linecache.cache}, {**os.environ}, [*warnings.filters]
+
+        sys.argv[0] = "anypad"
+        before, loaded = state(), {*sys.modules}
+        import anypad
+        anypad.pad([1.0], 1, anypad.Dirichlet(0))
+        assert state() == before
+        others = {name for name in {*sys.modules} - loaded if name.split(".")[0] != "anypad"}
+        packages = {name.split(".")[0] for name in others} - sys.stdlib_module_names
+        assert packages <= {"array_api_compat", "numpy"}, packages
+        assert not {"numpy.f2py", "numpy.testing", "numpy.ma"} & others
+    """)
 
 
 @pytest.mark.slow

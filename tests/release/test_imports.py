@@ -11,8 +11,7 @@ LAYERS = [
     *(
         "_native",
         "_version",
-        "_signals",
-        "_pickles",
+        "_migrations",
         "_recording",
         "_symbolic",
         "_cores",
@@ -35,7 +34,7 @@ LAYERS = [
 ]
 PATHS = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path
-    for path in SOURCE.rglob("*.py*")
+    for path in (SOURCE / "anypad").rglob("*.py*")
     if path.suffix != ".pyc"
 }
 TREES = {name: ast.parse(path.read_text()) for name, path in PATHS.items()}
@@ -66,6 +65,8 @@ def imports_from_above(name, tree):
 def test_no_module_imports_from_a_higher_layer():
     assert {name: found for name in TREES if (found := imports_from_above(name, TREES[name]))} == {}
     graph = {name: our_modules(tree) for name, tree in TREES.items()}
+    # The one cycle: a traced call defines operators, whose bodies are eager calls.
+    graph["anypad._api.calls"].remove("anypad._api.operators")
     assert (
         "anypad._spec.plan" in graphlib.TopologicalSorter(graph).static_order()
     )  # Raises on a cycle.
@@ -90,7 +91,7 @@ def test_no_engine_or_backend_knows_a_single_mode():
     Only the rules for labels and for packed numbers choose among modes, before any is planned.
     """
     rules = {f"anypad._backends.xarray.{name}" for name in ("dataset", "fields", "globe", "labels")}
-    rules.add("anypad._backends.packed")
+    rules |= {"anypad._backends.packed", "anypad._backends.once"}
     known = {
         module
         for name, tree in TREES.items()
@@ -98,7 +99,7 @@ def test_no_engine_or_backend_knows_a_single_mode():
         for module in our_modules(tree)
         if module.startswith("anypad._spec.modes")
     }
-    assert known == {f"anypad._spec.modes.{name}" for name in ("base", "cycles", "text")}
+    assert known == {f"anypad._spec.modes.{name}" for name in ("base", "cycles", "pytrees", "text")}
 
 
 def is_private(name):
@@ -118,7 +119,7 @@ def defined_names():
 
 def foreign_private_names(tree, defined):
     used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)} - defined
-    imported = [name for name in imported_names(tree) if not name.startswith("anypad")]
+    imported = [name for name in imported_names(tree) if not name.startswith(("anypad", "_anypad"))]
     return set(filter(is_private, used | {part for name in imported for part in name.split(".")}))
 
 

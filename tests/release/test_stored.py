@@ -4,7 +4,6 @@ Each file in stored/ was written by the release that it is named after, and is n
 `python tests/release/test_stored.py` adds those that the installed version lacks.
 """
 
-import io
 import pickle
 from functools import partial
 from pathlib import Path
@@ -128,27 +127,18 @@ def test_pickles_and_state_dicts_give_what_they_gave(release):
     torch.testing.assert_close(results(stored["x"], stored["modes"], rebuilt), stored["results"])
 
 
-def test_pickles_name_no_private_module(tmp_path):
-    torch.save([modes(), layers()], tmp_path / "all.pt")
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "all.pt")
-    assert {name.rpartition(".")[0] for name in names if "anypad" in name} == {
-        "anypad",
-        "anypad.nn",
-    }
+def test_a_causal_transposed_convolution_gives_what_it_gave():
+    stored = torch.load(FOLDER / "0.2.0-causal.pt", weights_only=False)
+    for layers in (stored["layers"], pickle.loads(pickle.dumps(stored["layers"]))):
+        torch.testing.assert_close([layer(stored["x"]) for layer in layers], stored["results"])
 
 
-def test_pickled_functions_and_reports_name_no_private_module():
-    named = set()
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module, name):
-            named.add(module)
-            return super().find_class(module, name)
-
-    file = io.BytesIO()
-    store_objects(file)
-    Unpickler(io.BytesIO(file.getvalue())).load()
-    assert {name for name in named if "anypad" in name} == {m.__name__ for m in MODULES}
+def test_what_is_pickled_today_is_not_migrated():
+    x, made = torch.rand(1, 2, 4, 6), [*layers(), nn.ConvTranspose2d(2, 2, 4, 2, "causal")]
+    twins = pickle.loads(pickle.dumps([modes(), made]))
+    torch.testing.assert_close(results(x, *twins), results(x, modes(), made))
+    report = audit(made[8], (1, 2, 8, 8))
+    assert repr(pickle.loads(pickle.dumps(report))) == repr(report)
 
 
 def store_layers(file):

@@ -67,7 +67,8 @@ def numpy_pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any)
     array([-1,  0,  1,  2,  3,  4])
 
     What no engine can speed up goes to NumPy itself: a callable, "empty", odd symmetric, sums of
-    things that are not numbers, and arrays of other libraries that override `numpy.pad`.
+    things that are not numbers, empty arrays, and arrays of other libraries that override
+    `numpy.pad`.
 
     Args:
         array: Anything that `numpy.pad` takes.
@@ -110,7 +111,7 @@ def _read_modes(x: np.ndarray, mode: str, option: Any, *, is_odd: bool) -> Any:
     if mode == "constant":
         return [Sides(*[_constant(v, x.dtype) for v in pair]) for pair in _pairs(option, x.ndim)]
     if x.size == 0:
-        return "replicate"  # All that is left to do is to refuse to extend an empty axis.
+        return None
     if mode in ("edge", "wrap", "reflect", "symmetric") and not is_odd:
         return [REPLICATE if size == 1 else resolve(mode) for size in x.shape]
     if x.dtype.kind not in "iufc" or mode == "symmetric":

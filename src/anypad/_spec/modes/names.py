@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anypad._checks import AdvisedError
+from anypad._checks import AdvisedError, check_nesting
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import CIRCULAR, REFLECT, REPLICATE, SYMMETRIC, ZEROS, Constant
 from anypad._spec.modes.pytrees import Pytree
@@ -99,6 +99,7 @@ def resolve(mode: Any) -> Mode:
     if isinstance(mode, type) and issubclass(mode, Mode):
         raise TypeError(f"mode is the class {mode.__name__}. Call it, as in {mode.__name__}(...)")
     if not isinstance(mode, str):
+        check_nesting(mode, "mode")
         raise TypeError(
             f"the mode of one side must be a name such as 'reflect', a number or a mode such as "
             f"Dirichlet(0), but got {mode!r}. Use Sides(before, after) for two modes on one axis, "

@@ -1,0 +1,101 @@
+"""A MetaTensor's voxels stay where they are in the patient."""
+
+import nibabel
+import numpy as np
+import pytest
+import torch
+from jobs import distinct
+from libraries import assert_close, assert_same
+
+from anypad import compat, map_overlap, nn, pad, pad_adjoint, pad_batch, pad_to, unpad, window
+
+pytestmark = pytest.mark.slow  # MONAI takes seconds to import.
+AFFINE = np.array([[0, 2, 0, 1], [-3, 0, 0, 5], [0, 1, 4, 7], [0, 0, 0, 1.0]])
+SPACE = 1, 2, 3
+
+
+@pytest.fixture(scope="module")
+def monai():
+    import monai
+
+    return monai
+
+
+@pytest.fixture
+def scan(monai):
+    return monai.data.MetaTensor(distinct((2, 3, 4, 5)), AFFINE, {"name": "scan"})
+
+
+def origin(x):
+    return x.affine[..., :3, 3].tolist()
+
+
+def test_a_known_origin(monai):
+    x = monai.data.MetaTensor(torch.ones(1, 2, 2, 2), np.diag([2.0, 2, 2, 1]))
+    assert (origin(pad(x, 4, axes=SPACE)), origin(x)) == ([-8] * 3, [0] * 3)
+
+
+def test_each_function_moves_the_affine_as_monai_does(monai, scan):
+    theirs = monai.transforms.BorderPad([1, 2, 0, 1, 3, 0])(scan)
+    widths = {1: (1, 2), 2: (0, 1), 3: (3, 0)}
+    out = monai.data.MetaTensor(torch.zeros_like(theirs.as_tensor()))
+    pairs = [
+        (pad(scan, widths), theirs),
+        (pad(scan, widths, out=out), theirs),
+        (window(scan, (-1, 0, -3), (6, 5, 8), axes=SPACE), theirs),
+        (unpad(theirs, widths), scan),
+        (pad_adjoint(theirs, widths), scan),
+        (pad_to(scan, 7, side="both", axes=SPACE)[0], monai.transforms.SpatialPad(7)(scan)),
+        (pad(scan[..., 0], 1, axes=(1, 2)), monai.transforms.BorderPad(1)(scan[..., 0])),
+    ]
+    for found, expected in pairs:
+        assert_same(found.as_tensor(), expected.as_tensor())
+        assert_close(found.affine, expected.affine)
+        assert found.meta["name"] == "scan"
+
+
+def test_each_item_of_a_batch_keeps_its_own(monai, scan):
+    other = monai.data.MetaTensor(distinct((2, 2, 2, 2)), np.eye(4), {"name": "other"})
+    batch, mask = pad_batch([scan, other], side="before", axes=SPACE)
+    assert (origin(batch), type(mask)) == ([[1, 5, 7], [-1, -2, -3]], torch.Tensor)
+    assert [item.meta["name"] for item in monai.data.decollate_batch(batch)] == ["scan", "other"]
+    assert origin(pad(batch, {2: 1})) == [[1, 8, 7], [-2, -2, -3]]
+    with pytest.raises(ValueError, match="affine for each item"):
+        pad(batch, 1)
+
+
+def test_layers_leave_it_as_pytorchs_do(scan):
+    x = scan.float()
+    calls = [
+        nn.CircularPad3d(1),
+        nn.Pad(1, "reflect"),
+        nn.Conv3d(2, 2, 3, padding=1, padding_mode="symmetric"),
+        nn.ConvTranspose3d(2, 2, 3, padding=1, padding_mode="circular"),
+        lambda x: compat.torch_pad(x, (1, 1)),
+        lambda x: map_overlap(torch.neg, x, 1, "wrap"),
+    ]
+    assert [origin(call(x)) for call in calls] == [origin(x)] * len(calls)
+
+
+def test_gradients_flow(monai):
+    x = torch.ones(1, 2, requires_grad=True)
+    pad(monai.data.MetaTensor(x), {1: (3, 0)}, "edge").sum().backward()
+    assert x.grad.tolist() == [[4, 1]]
+
+
+def test_an_image_as_it_was_read(monai, tmp_path):
+    def read(shape, **options):
+        nibabel.save(nibabel.Nifti1Image(np.ones(shape), AFFINE), tmp_path / "scan.nii")
+        return monai.transforms.LoadImage(**options)(tmp_path / "scan.nii")
+
+    moved = (AFFINE @ [-1, -1, -1, 1])[:3].tolist()
+    assert origin(pad(read((3, 4, 5)), 1)) == moved
+    for shape in [(3, 4, 5), (3, 4, 5, 2)]:
+        assert origin(pad(read(shape, ensure_channel_first=True), 1, axes=SPACE)) == moved
+    with pytest.raises(ValueError, match="EnsureChannelFirst"):
+        pad(read((3, 4, 5, 2)), 1, axes=(0, 1, 2))
+
+
+def test_pending_operations_are_refused(monai, scan):
+    with pytest.raises(ValueError, match="apply_pending"):
+        pad(monai.transforms.Flip(0, lazy=True)(scan), 1)
