@@ -72,8 +72,12 @@ def check_strides(mesh):
     x = noise(2, 4, 8, 6).detach().contiguous(memory_format=torch.channels_last)
     expected, shards = model(x), split(x, mesh, [0])
     distribute_module(model, mesh_of(mesh))
-    for y in (model[0](shards).to_local(), pad(shards, {2: 1}, "wrap").to_local()):
-        assert y.stride() == torch.empty(y.shape, memory_format=torch.channels_last).stride()
+    for y in (model[0](shards), pad(shards, {2: 1}, "wrap")):
+        with torch.no_grad():  # Else `to_local` is a view, with strides of its own.
+            shard = y.to_local()
+        assert (
+            shard.stride() == torch.empty(shard.shape, memory_format=torch.channels_last).stride()
+        )
     assert_close(model(shards).full_tensor(), expected)
 
 

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 import torch.distributed as dist
 
-from anypad._backends.dtensor.linear import linear
-from anypad._backends.torch.private import timeout_of
+from anypad._backends.dtensor.linear import empty, linear
+from anypad._backends.torch.private import set_shard_strides, timeout_of
 from anypad._backends.torch.toolkit import needs_gradient
 from anypad._layout import dense_strides, stride_order
 from anypad._steps.boxes import Blocks, lengths
@@ -120,15 +120,16 @@ class Shards:
         from torch.distributed.tensor import DTensor
 
         assert not self.is_member or local.shape == lengths(self.blocks(shape).box(self.index))
-        if self.is_member and local.stride() != dense_strides(local.shape, self.order, 1):
-            # PyTorch reads a format from the strides of axes of length 1 too. `view` resets them.
-            ordered = local.permute(self.order).contiguous()
-            back = [self.order.index(axis) for axis in range(local.ndim)]
-            local = ordered.view(-1).view(ordered.shape).permute(back)
+        if self.is_member and not local.permute(self.order).is_contiguous():
+            local = empty(local, tuple(local.shape), self.order).copy_(local)
         strides = dense_strides(shape, self.order, 1)
-        return DTensor.from_local(
+        y = DTensor.from_local(
             local, self.mesh, self.placements, shape=torch.Size(shape), stride=strides
         )
+        if self.is_member and 1 in local.shape:
+            # `from_local` changes the stride of such an axis, and norms read the format from it.
+            set_shard_strides(y, dense_strides(tuple(local.shape), self.order, 1))
+        return y
 
     def shared(self, *operands: Any) -> list[Any]:
         """Weights or fills that all ranks use, as local tensors with all-reduced gradients."""

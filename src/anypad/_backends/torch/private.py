@@ -199,6 +199,12 @@ def is_shard_node(node: Any) -> bool | None:
     return not all(placement.is_replicate() for placement in placements)
 
 
+def set_shard_strides(x: Any, strides: tuple[int, ...]) -> None:
+    """Gives a DTensor's shard other strides that reach the same cells. Autograd sees no change."""
+    shard = x._local_tensor
+    shard.data = shard.detach().as_strided(shard.shape, strides)
+
+
 def timeout_of(group: Any, device: torch.device) -> Any:
     return group._get_backend(device).options._timeout
 

@@ -75,6 +75,9 @@ def cells_of(path: Path, stack: Shape) -> Cells:
     """The samples of a file that `write` made. Each read decodes one page."""
     with tifffile.TiffFile(path) as file:
         count, page = len(file.pages), file.pages.first
+        if file.is_imagej and count == 1 < math.prod(stack):  # Raw planes behind one directory.
+            planes = tifffile.memmap(path, mode="r").reshape(*stack, *page.shape)
+            return Cells(planes.shape[: len(stack) + 2], planes.__getitem__)
 
     def read(at: tuple[slice, ...]) -> np.ndarray:
         index = np.arange(count).reshape(stack)[at[:-2]].item()
