@@ -34,6 +34,7 @@ def as_positive(number: Any, what: str) -> int:
 
 def check_flag(flag: Any, what: str) -> None:
     if flag not in (True, False):
+        check_nesting(flag, what)
         raise TypeError(f"{what} must be True or False, but got {flag!r}")
 
 
@@ -78,7 +79,8 @@ def as_plain(argument: Any) -> Any:
     check_nesting(argument, "an argument")
     if isinstance(argument, (int, list, tuple)) or not hasattr(argument, "tolist"):
         return argument
-    return argument if is_symbolic(argument) else argument.tolist()
+    has_unit = hasattr(argument, "units")
+    return argument if has_unit or is_symbolic(argument) else argument.tolist()
 
 
 class AdvisedError(ValueError):

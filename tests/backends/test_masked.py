@@ -119,6 +119,17 @@ def test_integers_keep_their_dtype_and_their_fill_value(hold):
     assert (y.tolist(), y.dtype, y.fill_value) == ([4, None, 2, 7, 7], "i1", -9)
 
 
+@pytest.mark.parametrize("options", [{"mode": "edge"}, {"value": np.ma.masked}])
+def test_each_field_of_a_record_has_its_own_mask(options):
+    x = np.ma.array([(1, 1), (2, 2)], "i4,f8", mask=[(0, 0), (1, 0)])
+    grid = pad(x, 1, "wrap")
+    assert fill_halo(grid, 1, **options).tolist() == pad(x, 1, **options).tolist()
+
+
+def test_the_masked_constant_is_an_array_too():
+    assert pad(np.ma.masked, 1).mask
+
+
 def test_the_result_has_the_order_of_the_input():
     assert pad(np.ma.array(distinct((3, 4)).T), 1, "extrapolate").flags.f_contiguous
 

@@ -39,6 +39,7 @@ def test_each_function_moves_the_affine_as_monai_does(monai, scan):
     theirs = monai.transforms.BorderPad([1, 2, 0, 1, 3, 0])(scan)
     widths = {1: (1, 2), 2: (0, 1), 3: (3, 0)}
     out = monai.data.MetaTensor(torch.zeros_like(theirs.as_tensor()))
+    plane = scan[:1, :, :, 0]
     pairs = [
         (pad(scan, widths), theirs),
         (pad(scan, widths, out=out), theirs),
@@ -46,7 +47,7 @@ def test_each_function_moves_the_affine_as_monai_does(monai, scan):
         (unpad(theirs, widths), scan),
         (pad_adjoint(theirs, widths), scan),
         (pad_to(scan, 7, side="both", axes=SPACE)[0], monai.transforms.SpatialPad(7)(scan)),
-        (pad(scan[..., 0], 1, axes=(1, 2)), monai.transforms.BorderPad(1)(scan[..., 0])),
+        (pad(plane, 1, axes=(1, 2)), monai.transforms.BorderPad(1)(plane)),
     ]
     for found, expected in pairs:
         assert_same(found.as_tensor(), expected.as_tensor())
@@ -94,6 +95,33 @@ def test_an_image_as_it_was_read(monai, tmp_path):
         assert origin(pad(read(shape, ensure_channel_first=True), 1, axes=SPACE)) == moved
     with pytest.raises(ValueError, match="EnsureChannelFirst"):
         pad(read((3, 4, 5, 2)), 1, axes=(0, 1, 2))
+
+
+def test_the_spatial_axes_are_the_last(monai, scan):
+    widths = {-3: (1, 0), -2: (2, 0), -1: (3, 0)}
+    expected = (AFFINE @ [-1, -2, -3, 1])[:3].tolist()
+    for x in (scan[None], scan[0], scan.argmax(0), torch.stack([scan, scan])):
+        assert origin(pad(x, widths)) == expected
+    bare = monai.data.MetaTensor(torch.ones(3, 4, 5), AFFINE)
+    unclear = [(scan.permute(1, 2, 3, 0), (0, 1, 2)), (scan[..., 0], (1, 2)), (bare, None)]
+    for x, axes in [*unclear, (scan[..., None], SPACE)]:
+        with pytest.raises(ValueError, match="not clear which axes"):
+            pad(x, 1, axes=axes)
+
+
+def test_a_block_knows_where_its_halo_lies(scan):
+    seen = []
+    map_overlap(lambda block: seen.append(origin(block)) or block, scan, 1, axes=SPACE)
+    assert seen == [origin(pad(scan, 1, axes=SPACE))]
+
+
+@pytest.mark.parametrize("mode", ["zeros", "circular"])
+def test_tiles_keep_the_metadata(monai, scan, mode):
+    batch = monai.data.list_data_collate([pad_to(scan, 9, axes=SPACE)[0].float()] * 2)
+    layer = nn.Conv3d(2, 1, 3, padding=1, padding_mode=mode).eval()
+    y = nn.run_tiled(layer, batch, (5, 9, 9))
+    assert (y.is_batch, y.meta["name"], origin(y)) == (True, ["scan"] * 2, origin(batch))
+    assert_close(y.as_tensor(), layer(batch).as_tensor(), 1e-5)
 
 
 def test_pending_operations_are_refused(monai, scan):

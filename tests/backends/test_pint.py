@@ -65,6 +65,7 @@ def test_units_are_converted_and_kept(call, expected):
         (lambda: pad(np.ones(2), 1, out=Q(np.zeros(4), "m")), "plain array"),
         (lambda: pad_batch([METRES, Q([1.0], "s")]), "item 1"),
         (lambda: pad_batch([METRES, np.ones(1)]), "item 1"),
+        (lambda: pad(METRES, HALF), "must be an integer"),
         (lambda: pad([[1.0, HALF]], 1), "would be lost"),
         (lambda: pad(np.ones((2, 2)), {0: 1}, value=[[1.0, HALF]]), "would be lost"),
     ],
@@ -72,6 +73,18 @@ def test_units_are_converted_and_kept(call, expected):
 def test_what_does_not_fit_is_refused(call, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         call()
+
+
+def test_a_slope_may_be_a_difference_of_temperatures():
+    y = pad(Q([1.0], "degC"), (0, 1), Neumann(Q(5, "delta_degC")))
+    assert y.magnitude.tolist() == [1, 6]
+
+
+@pytest.mark.parametrize(("mode", "border"), [("wrap", 1), ("edge", 3), ("zeros", 3)])
+def test_a_coordinate_keeps_its_unit(mode, border):
+    x = xr.DataArray(np.ones(2), dims="x", coords={"h": ("x", METRES)})
+    labels = pad(x, (0, 1), mode).h.data
+    assert (labels.units, labels.magnitude.tolist()) == (METRES.units, [1, 2, border])
 
 
 def test_a_plain_array_refuses_a_fill_with_units(asarray):

@@ -277,3 +277,13 @@ def test_a_compiled_wall_whose_coefficient_turns_out_zero():
     x = torch.tensor(distinct((2, 130, 130)))
     for a in (1.0, 2.0, 0.0, 3.0):
         assert_close(compiled(x, a), padded(x, a))
+
+
+def test_a_trace_of_a_profile_refuses_one_of_length_one():
+    def padded(x, profile):
+        return pad(x, 1, [Circular(-1), Dirichlet(profile)])
+
+    traced, x = torch.jit.trace(padded, (torch.ones(4, 3), torch.ones(4, 1))), torch.rand(5, 3)
+    assert_close(traced(x, x[:, :1]), padded(x, x[:, :1]))
+    with pytest.raises(RuntimeError, match="index"):
+        traced(x, torch.ones(1, 1))

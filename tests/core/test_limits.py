@@ -39,6 +39,10 @@ CALLS = {
     "axes": lambda bad: pad(X, 1, axes=bad),
     "mode": lambda bad: pad(X, 1, ["edge", bad]),
     "side": lambda bad: pad(X, 1, Sides("edge", bad)),
+    "flag": lambda bad: map_overlap(abs, X, 1, trim=bad),
+    "layer": lambda bad: anypad.nn.Conv2d(1, 1, 3, padding_mode=bad),
+    "pad layer": lambda bad: anypad.nn.Pad(1, bad),
+    "conversion": lambda bad: anypad.nn.convert(anypad.nn.Conv2d(1, 1, 3), bad),
     "start": lambda bad: window(X, bad, 1),
 }
 

@@ -119,29 +119,23 @@ def test_the_transpose_is_the_gradient(geometry, data):
     assert_close(backward(upstream, output_size=x.shape), expected)
 
 
-@pytest.mark.parametrize("mode", ["zeros", "replicate"])
 @pytest.mark.parametrize(
     ("kernel", "stride", "dilation"), [(4, 2, 1), (3, 1, 2), (2, 3, 1), (5, 3, 2)]
 )
-def test_a_causal_transposed_convolution_reads_no_later_input(kernel, stride, dilation, mode):
+def test_a_causal_transposed_convolution_reads_no_later_input(kernel, stride, dilation):
     options = {"stride": stride, "dilation": dilation}
-    layer = layer_of(
-        "ConvTranspose", 1, 1, 1, kernel, padding="causal", padding_mode=mode, **options
-    )
-    x = noise(1, 6)
-    reads = torch.autograd.functional.jacobian(layer, x)[0, :, 0] != 0
-    assert reads.shape == (6 * stride, 6) and reads[::stride].diagonal().all()
-    assert not any(reads[: i * stride, i].any() for i in range(6))
-    if mode == "zeros":
-        whole = F.conv_transpose1d(F.pad(x, (0, 1)), layer.weight, layer.bias, **options)
-        assert_close(layer(x), whole[:, : 6 * stride])
-        length = max(5 * stride + 1, 6 * stride - 1)
-        assert_close(layer(x, output_size=[length]), whole[:, :length])
+    layer, x = layer_of("ConvTranspose", 1, 1, 1, kernel, padding="causal", **options), noise(1, 6)
+    whole = F.conv_transpose1d(F.pad(x, (0, 1)), layer.weight, layer.bias, **options)
+    for count in range(1, 7):
+        assert_close(layer(x[:, :count]), whole[:, : count * stride])
+    length = max(5 * stride + 1, 6 * stride - 1)
+    assert_close(layer(x, output_size=[length]), whole[:, :length])
 
 
-def test_a_mode_that_would_make_it_look_ahead_is_refused():
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_a_mode_that_would_fold_the_future_back_is_refused(mode):
     with pytest.raises(ValueError, match="onto earlier outputs"):
-        nn.ConvTranspose1d(1, 1, 4, 2, "causal", padding_mode="reflect")
+        nn.ConvTranspose1d(1, 1, 4, 2, "causal", padding_mode=mode)
 
 
 @given(geometries(st.sampled_from(RULES[1:5])), st.sampled_from(["Conv", "ConvTranspose"]))

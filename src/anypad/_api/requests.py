@@ -95,7 +95,7 @@ def read_halo(subject: Subject, arguments: Arguments) -> Request:
 def read_overlap(subject: Subject, arguments: Arguments) -> Request:
     pairs, modes = _read(subject, arguments)
     _refuse_crops(pairs, "map_overlap")
-    return Request("pad", subject.shape, pairs, modes, moves_affine=False)
+    return Request("pad", subject.shape, pairs, modes)
 
 
 def read_unpad(subject: Subject, arguments: Arguments) -> Request:

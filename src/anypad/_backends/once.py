@@ -8,12 +8,12 @@ import numpy as np
 from anypad._backends.arrays import recognise_array
 from anypad._backends.base import Backend
 from anypad._spec.arguments import Dimensions, SideModes, read_modes
-from anypad._spec.fills import Fills, read_fill, read_fills
+from anypad._spec.fills import Fills, read_fill, read_fills, shape_of
 from anypad._spec.modes.base import Mode, Scaled
 from anypad._spec.modes.names import Sides
 from anypad._spec.plan import Plan
 from anypad._spec.planning import make_plan
-from anypad._symbolic import is_compiling
+from anypad._symbolic import holds_now, is_compiling
 from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array, Pair
 
@@ -37,7 +37,18 @@ def fills_of(
     def read(fill: Any) -> Any:
         return read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
 
-    return read_fills(plan, backend.aligned(x, plan, modes), read, check_factor)
+    fills = read_fills(plan, backend.aligned(x, plan, modes), read, check_factor)
+    for wall in [border for border in plan.borders if border.mode.fill_per_level is not None]:
+        key = *wall.key, str(wall.mode.fill_field)
+        lengths = zip(plan.axes[::-1], shape_of(fills[key])[::-1], strict=False)
+        for axis, length in lengths:
+            # A length of 1 has other corners, so a program that was traced without it must fail.
+            is_earlier = axis.number < wall.axis and not all(
+                b.mode.only_copies for b in axis.borders
+            )
+            if is_earlier and not kit.can_branch(length) and holds_now(length > 1):
+                fills[key] = kit.require(fills[key], length - 2)
+    return fills
 
 
 def check_factor(mode: Mode, factor: Any) -> None:

@@ -124,6 +124,9 @@ def _with_unit(call: Call) -> Call:
 
 def _in_unit_of(x: Array, other: Array, what: str) -> Any:
     """The magnitude of `other` in the unit of `x`."""
+    own = type(x)(0.0, x.units)
+    if other.units == (own - own).units:  # A slope in delta_degC, on a field in degC.
+        return other.magnitude
     try:
         zero, cells = type(other)(0.0, other.units).m_as(x.units), other.m_as(x.units)
     except (TypeError, ValueError) as error:

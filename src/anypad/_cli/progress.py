@@ -19,9 +19,7 @@ def bar() -> Iterator[Show]:
     is_inner, _is_shown, start = _is_shown, True, time.monotonic()
     is_live = sys.stderr.isatty() and not is_inner
     try:
-        with tqdm(
-            total=1, leave=False, disable=not is_live, bar_format=_FORMAT, ncols=_COLUMNS
-        ) as live:
+        with tqdm(total=1, leave=False, disable=not is_live, bar_format=_FORMAT) as live:
             yield lambda done, total: live.update(min(done / max(total, 1), 1) - live.n)
     finally:
         _is_shown = is_inner

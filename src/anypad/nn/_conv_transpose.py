@@ -9,7 +9,6 @@ from torch import nn
 
 from anypad import _migrations
 from anypad._api.convolution_sizes import SAME_AFTER, Integers, Padding, Window, per_axis
-from anypad._spec.modes.copying import REPLICATE
 from anypad._spec.modes.names import Modes, resolve
 from anypad.nn._boundary import check_modes, has_zero_fill, is_partial
 from anypad.nn._folding import SCALING_RULES, convolve_and_fold
@@ -105,14 +104,10 @@ class _ConvTranspose(Windowed):
 def _check_causal(window: Window, after: Any) -> None:
     """Refuses a mode that would fold what the last inputs write past the end onto earlier cells."""
     mode = resolve(after)
-    if (
-        window.padding == SAME_AFTER
-        and mode.reads_data
-        and not (mode.is_periodic or mode == REPLICATE)
-    ):
+    if window.padding == SAME_AFTER and mode.reads_data and not mode.is_periodic:
         raise ValueError(
-            f"with padding='causal', mode {mode.name!r} would fold the last inputs onto earlier "
-            "outputs. Use 'zeros' on that axis, or 'circular' for a periodic signal"
+            f"with padding='causal', mode {mode.name!r} would fold what lies past the end onto "
+            "earlier outputs. Use 'zeros' on that axis, or 'circular' for a periodic signal"
         )
 
 
@@ -128,7 +123,7 @@ class ConvTranspose1d(_ConvTranspose, nn.ConvTranspose1d):
         kernel_size: The length of the kernel, for all spatial axes or for each.
         stride: The factor by which the output is finer.
         padding: The padding of that convolution. "same", "same_lower", "centered" and "causal" give
-            `size * stride` cells. "causal" alone is no transpose: no output reads a later input.
+            `size * stride` cells. With "causal" no output reads a later input.
         output_padding: Cells to add at the end of each axis. Those four rules take none.
         groups: How many groups the channels are split into.
         bias: Whether to add a learned bias.
@@ -158,7 +153,7 @@ class ConvTranspose2d(_ConvTranspose, nn.ConvTranspose2d):
         kernel_size: The length of the kernel, for all spatial axes or for each.
         stride: The factor by which the output is finer.
         padding: The padding of that convolution. "same", "same_lower", "centered" and "causal" give
-            `size * stride` cells. "causal" alone is no transpose: no output reads a later input.
+            `size * stride` cells. With "causal" no output reads a later input.
         output_padding: Cells to add at the end of each axis. Those four rules take none.
         groups: How many groups the channels are split into.
         bias: Whether to add a learned bias.
@@ -187,7 +182,7 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
         kernel_size: The length of the kernel, for all spatial axes or for each.
         stride: The factor by which the output is finer.
         padding: The padding of that convolution. "same", "same_lower", "centered" and "causal" give
-            `size * stride` cells. "causal" alone is no transpose: no output reads a later input.
+            `size * stride` cells. With "causal" no output reads a later input.
         output_padding: Cells to add at the end of each axis. Those four rules take none.
         groups: How many groups the channels are split into.
         bias: Whether to add a learned bias.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from anypad._api.convolution_sizes import Padding, Window, read_padding, read_windows
+from anypad._checks import check_nesting
 from anypad._spec.modes.names import all_sides, is_bare_number
 from anypad._spec.modes.pole import OddLongitudesError
 from anypad.nn._boundary import per_side, register_fills, with_registered_fills
@@ -68,6 +69,7 @@ def _stored(padding: Padding, rank: int) -> Any:
 
 
 def _check_entries(mode: Any, rank: int) -> None:
+    check_nesting(mode, "padding_mode")
     if isinstance(mode, dict) or (isinstance(mode, (list, tuple)) and len(mode) != rank):
         raise ValueError(
             f"padding_mode must be one mode, or a sequence with one for each of the {rank} spatial "

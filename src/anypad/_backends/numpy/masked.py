@@ -99,16 +99,19 @@ class MaskedBackend(NumpyBackend):
         return pad_masked
 
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
-        fill_cells = _CELLS.prepare_halo(_plain(y), plan, fills)
+        fill_data = SUBCLASS.prepare_halo(getdata(y), plan, _data_of(fills))
 
         def fill_halo(y: Array, _: None) -> Array:
             self._check_both_writable(y, "the array")
             if any(isinstance(fill, np.ma.MaskedArray) for fill in fills.values()):
                 _mask_of(y)
             if y.mask is np.ma.nomask:
-                NUMPY.prepare_halo(_plain(y).data, plan, fills)(_plain(y).data, None)
+                fill_data(getdata(y), None)
+            elif plan.only_copies:
+                fill_data(getdata(y), None)
+                NUMPY.prepare_halo(y.mask, plan, _masks_of(fills))(y.mask, None)
             else:
-                fill_cells(_plain(y), None)
+                _CELLS.prepare_halo(_plain(y), plan, fills)(_plain(y), None)
             return y
 
         return fill_halo
@@ -159,8 +162,10 @@ def _masks_of(fills: Fills) -> Fills:
 
 
 def _masked_like(x: Array, data: Array, mask: Array) -> Array:
+    if x is np.ma.masked:
+        return np.ma.MaskedArray(data, mask)
     result = np.ma.MaskedArray(data, mask, fill_value=x.fill_value, hard_mask=x.hardmask)
-    if type(x) is not np.ma.MaskedArray and x is not np.ma.masked:
+    if type(x) is not np.ma.MaskedArray:
         warnings.warn(f"the result is a MaskedArray, and not a {type_name(x)}", stacklevel=2)
     return result
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from monai.data import MetaTensor, list_data_collate
-from monai.data.utils import is_no_channel
 
 from anypad._backends.base import Backend, Call
 from anypad._backends.slots import Slots
+from anypad._backends.stencil import Stencil
 from anypad._backends.torch.backend import TORCH, TorchBackend
 from anypad._spec.fills import Fills
-from anypad._spec.plan import Plan
+from anypad._spec.plan import Axis, Plan
 from anypad._toolkit import Toolkit
-from anypad._types import Array
+from anypad._types import Array, Shape
 
 
 class MetaTensorBackend(TorchBackend):
@@ -50,6 +50,14 @@ class MetaTensorBackend(TorchBackend):
         x = TORCH.unpad(_plain(y), plan).as_subclass(type(y))
         return _placed(x, y, _moved_affine(y, plan, 1))
 
+    def is_one_block(self, x: Array) -> bool:
+        return False
+
+    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
+        """The function's block has the padded affine, and its result that of `x` again."""
+        y = super().map_blocks(stencil, x, plan, fills)
+        return _placed(y, y, x.affine.clone()) if isinstance(y, MetaTensor) else y
+
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
         return None
 
@@ -82,30 +90,40 @@ def _moved_affine(x: Any, plan: Plan, direction: int) -> torch.Tensor:
             "axis 0 of a batch of MetaTensors has an affine for each item, so it cannot be padded. "
             "Name the other axes with axes=, or pad x.as_tensor()"
         )
-    affine, first = x.affine.clone(), _first_spatial_axis(x)
-    for column, axis in enumerate(plan.axes[first : first + affine.shape[-1] - 1]):
+    affine = x.affine.clone()
+    for column, axis in enumerate(_spatial_axes(x, plan)):
         affine[..., -1] += affine[..., column] * (direction * axis.before)
     return affine  # type: ignore[no-any-return]
 
 
-def _first_spatial_axis(x: Any) -> int:
-    """MONAI puts channels first. Only an image that is still as its reader gave it may differ."""
-    batch = int(x.is_batch)
-    if "spatial_shape" not in x.meta or "original_channel_dim" not in x.meta:
-        return batch + 1
-    on_disk, channel = [x.meta[key] for key in ("spatial_shape", "original_channel_dim")]
-    on_disk, channel = (on_disk[0], channel[0]) if batch else (on_disk, channel)
-    shape, on_disk = tuple(x.shape[batch:]), tuple(map(int, on_disk))
-    if is_no_channel(channel):
-        is_bare = len(shape) == len(on_disk) == getattr(x, "spatial_ndim", len(shape))
-        if not is_bare or shape[0] > 1:
-            return batch + (not is_bare)
-    elif shape[1:] == on_disk or shape[:-1] != on_disk:
-        return batch + 1
-    raise ValueError(
-        f"the MetaTensor has shape {shape} and was read as {on_disk}, which does not show that its "
-        "channels come first. Apply EnsureChannelFirst, or pad x.as_tensor() to ignore its affine"
-    )
+def _spatial_axes(x: Any, plan: Plan) -> Sequence[Axis]:
+    """The last `spatial_ndim` axes. Raises if the tensor or the call casts doubt on that."""
+    axes, columns = plan.axes[x.is_batch :], x.affine.shape[-1] - 1
+    shape = tuple(x.shape[x.is_batch :])
+    count = min(getattr(x, "spatial_ndim", len(axes) - 1), columns, len(axes))
+    if count == len(axes) and shape[:1] == (1,):  # A slice, which kept its channel.
+        count -= 1
+    others, spatial = axes[: len(axes) - count], axes[len(axes) - count :]
+    moves, on_disk = [axis.before != 0 for axis in spatial], _shape_on_disk(x)
+    if others:  # Channels may be padded too, but not where they could as well be an axis of space.
+        is_alike = len(others) == 1 and count == columns and len({*moves}) == 1
+        is_sure = is_alike or not any(axis.before for axis in others)
+    else:  # It is a volume with no channels, or else a slice with several.
+        is_sure = not any(moves) or moves[0] or (shape[:1] == on_disk[:1] and len(on_disk) == count)
+    has_channels_last = bool(on_disk) and shape[:-1] == on_disk != shape[1:]
+    if has_channels_last or not is_sure:
+        raise ValueError(
+            f"it is not clear which axes of a MetaTensor of shape {shape} its affine describes. "
+            "Give it one axis of channels first, as EnsureChannelFirst does, and pad the axes "
+            "after that. Or pad x.as_tensor(), which has no affine"
+        )
+    return spatial
+
+
+def _shape_on_disk(x: Any) -> Shape:
+    """The spatial shape that a reader recorded, or ()."""
+    shape = x.meta.get("spatial_shape", ())
+    return tuple(map(int, shape[0] if x.is_batch and len(shape) else shape))
 
 
 META_TENSOR = MetaTensorBackend()

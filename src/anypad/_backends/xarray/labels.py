@@ -7,6 +7,7 @@ that no rule gives is a missing value.
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from anypad._backends.xarray.axes import Variables, kind_of, role_of
 from anypad._backends.xarray.encoding import FIRST_DTYPE, for_any_shape, relabelled, restored
 from anypad._backends.xarray.private import is_unread
 from anypad._georeferences import cell_sizes
+from anypad._spec.fills import is_pint
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import CIRCULAR
 from anypad._spec.modes.pole import Fold, Pole
@@ -67,6 +69,8 @@ def padded_labels(
     if isinstance(x, xr.Dataset):
         names = [name for name in [*bounds, *bounds.values()] if name not in old.variables]
         old = old.assign({name: x.variables[name] for name in names})
+    quantities = _quantities(old)
+    old = _with_data(old, {name: each.magnitude for name, each in quantities.items()})
     paddings = {name: padding for name, padding in paddings.items() if any(padding.widths)}
     widened = {d for v in old.variables.values() if FIRST_DTYPE in v.encoding for d in v.dims}
     remade = {name for name, padding in paddings.items() if padding.borders or name in widened}
@@ -97,7 +101,21 @@ def padded_labels(
     coordinates = {name: labels for name, labels in changed.items() if name in old.coords}
     new = _with_indexes(new.assign_coords(xr.Coordinates(coordinates, indexes={})), old)
     others = {name: labels for name, labels in changed.items() if name not in old.coords}
-    return new.assign(others) if others else new
+    new = new.assign(others) if others else new
+    units = {name: type(q)(new.variables[name].data, q.units) for name, q in quantities.items()}
+    return _with_data(new, units)
+
+
+def _quantities(labels: xr.Dataset) -> dict[Hashable, Any]:
+    """The labels that are pint's quantities. The rules see their magnitudes."""
+    indexed = {*labels.xindexes} if "pint" in sys.modules else {*labels.variables}
+    plain = [(name, v) for name, v in labels.variables.items() if name not in indexed]
+    return {name: v.data for name, v in plain if not is_unread(v) and is_pint(v.data)}
+
+
+def _with_data(labels: xr.Dataset, data: dict[Hashable, Any]) -> xr.Dataset:
+    changed = {name: labels.variables[name].copy(data=cells) for name, cells in data.items()}
+    return labels.assign(changed) if changed else labels
 
 
 def _cell_size(x: Labelled, name: Hashable) -> float | None:

@@ -85,6 +85,7 @@ def map_sides(mode: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def all_sides(mode: Any) -> list[Any]:
+    check_nesting(mode, "mode")
     sides: list[Any] = []
     map_sides(mode, sides.append)
     return sides

@@ -39,7 +39,7 @@ def run_tiles(model: nn.Module, x: Any, tile_size: Sequence[int], out: Any, prog
         for tile, cells in storage.read_each(x, last_pass, like):
             result = runner.run(cells, tile)
             parts = list(zip(tensors_in(result), plan.shapes, plan.layouts, strict=True))
-            results = results or [y.new_empty(shape, device=device) for y, shape, _ in parts]
+            results = results or [storage.empty_like(y, shape, device) for y, shape, _ in parts]
             for whole, part in zip(results, parts, strict=True):
                 _put(whole, tile, *part)
             bar.update()

@@ -1,5 +1,6 @@
 """Reads tiles from any array, and writes results to any other."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from anypad._api.padding import pad_in_layer
 from anypad._api.windows import window
 from anypad._types import Shape
 from anypad.nn._tiling.tiles import Tile
@@ -37,11 +39,12 @@ def read(x: Any, tile: Tile, like: torch.Tensor | None) -> torch.Tensor:
 
     An input that is not a tensor also gets the dtype that `dtype_of` gives.
     """
+    if isinstance(x, torch.Tensor):
+        widths = {axis: (-cut.low, cut.high - x.shape[axis]) for axis, cut in tile.items()}
+        return pad_in_layer(x, widths, "circular").to(x.device if like is None else like.device)
     starts = [cut.low for cut in tile.values()] or 0
     sizes = [cut.high - cut.low for cut in tile.values()] or x.shape[0]
     cells = window(x, starts, sizes, "circular", axes=list(tile) or 0)
-    if isinstance(cells, torch.Tensor):
-        return cells if like is None else cells.to(like.device)
     if np.ma.is_masked(cells):
         raise ValueError("x has masked cells, which a model cannot take. Fill them first")
     cells = np.asarray(cells)
@@ -56,6 +59,14 @@ def dtype_of(x: Any, like: torch.Tensor | None) -> torch.dtype:
     if like is not None and np.dtype(x.dtype).kind != "c":
         return like.dtype
     return torch.from_numpy(np.empty(0, np.dtype(x.dtype).newbyteorder("="))).dtype
+
+
+def empty_like(y: torch.Tensor, shape: Shape, device: Any) -> torch.Tensor:
+    """A whole result for a tile's `y`, with what a subclass carries, such as MONAI's affine."""
+    whole = y.new_empty(shape, device=device)
+    if type(y) is not torch.Tensor and type(whole) is type(y):
+        vars(whole).update(copy.deepcopy(vars(y)))
+    return whole
 
 
 def write(out: Any, box: tuple[slice, ...], cells: torch.Tensor) -> None:

@@ -124,11 +124,21 @@ def _found_again(track: Track, shape: Shape, first: int, spacings: Spacings) -> 
     return replace(track, dim=dim, length=shape[dim], inner=1, stride=stride, spans=spans)
 
 
-def _transposed_taps(window: Window, before: int) -> Taps:
-    stride, span = window.stride, window.span
-    return Taps(
-        Fraction(stride), lambda j: (-((span - before - j) // stride), (j + before) // stride)
-    )
+def _transposed_taps(window: Window, before: int, margin: int) -> Taps:
+    """The inputs that write to an output cell, or to any within `margin` cells of it."""
+    stride, lead, tail = window.stride, window.span - before + margin, before + margin
+    return Taps(Fraction(stride), lambda j: (-((lead - j) // stride), (j + tail) // stride))
+
+
+def _folded_depth(sides: tuple[Any, Any], pair: Pair, length: int) -> int:
+    """How far from a tile's ends a transposed convolution may add its border back in."""
+    modes = [resolve(side) for side in sides if not is_plain(side)]
+    depths = [
+        mode.depth(length) if isinstance(mode, Reduction) else max(pair) + mode.shortest_axis
+        for mode in modes
+        if not mode.is_periodic
+    ]
+    return max(depths) + max(pair) if depths and any(pair) else 0
 
 
 def for_sliding(name: str, call: Sliding, given: Shape, made: Shape) -> tuple[Follow, Any]:
@@ -142,13 +152,28 @@ def for_sliding(name: str, call: Sliding, given: Shape, made: Shape) -> tuple[Fo
     def taps_of(axis: int, track: Track, _: Spacings) -> Taps | None:
         window, (before, _after) = call.windows[axis], pairs[axis]
         if call.kind == "transposed":
-            return _transposed_taps(window, before)
+            depth = _folded_depth(call.sides[axis], pairs[axis], wide[axis])
+            margin = depth + window.stride if depth and track.for_tiles else 0
+            return _transposed_taps(window, before, margin)
         if call.kind == "adaptive" and shape[axis - call.rank] != track.length:
             return None
         return window_taps(window.stride, -before, window.span)
 
     mixes = call.kind in ("convolution", "transposed", "unfold")
-    slide = _along_space(name, call.rank, (given, shape), call.sides, taps_of, mixes_channels=mixes)
+    # The part of a ceil_mode window that hangs over the padding has no mode, and so never wraps.
+    overhangs = [
+        call.ceil_mode
+        and not call.pads_overhang
+        and (count - 1) * window.stride + window.span >= size + sum(pair)
+        for window, size, count, pair in zip(
+            call.windows, wide, made[-call.rank :], pairs, strict=False
+        )
+    ]
+    sides = [
+        (first, None if hangs and not after else last)
+        for (first, last), (_, after), hangs in zip(call.sides, pairs, overhangs, strict=True)
+    ]
+    slide = _along_space(name, call.rank, (given, shape), sides, taps_of, mixes_channels=mixes)
 
     def move(track: Track, spacings: Spacings) -> Track:
         track = slide(track, spacings)
@@ -156,9 +181,11 @@ def for_sliding(name: str, call: Sliding, given: Shape, made: Shape) -> tuple[Fo
             return track
         if call.kind == "unfold":
             return track.moved(len(made) - 1, 1 if axis else shape[-1])
-        is_folded = call.kind == "transposed" and not all(map(is_plain, call.sides[axis]))
-        if is_folded and any(pairs[axis]) and resolve(call.sides[axis][1]) == CIRCULAR:
-            return wrapped(track, name)
+        if overhangs[axis]:
+            return _bordered(track, f"the last window of {name}", ZEROS, 1)
+        if call.kind == "transposed" and not all(map(is_plain, call.sides[axis])):
+            for side, width in zip(call.sides[axis], pairs[axis], strict=True):
+                track = _bordered(track, name, resolve(side), width) if width else track
         return track
 
     return _with_operands(name, made, move), (call.windows, pairs, call.divisor)
