@@ -8,6 +8,8 @@ import signal
 import types
 
 import pytest
+import torch
+from caches import forget_everything
 from libraries import CONVERTERS, MUTABLE
 from settings import pytest_configure, setting  # noqa: F401
 
@@ -15,6 +17,13 @@ from anypad import _cli, _native
 from anypad._api import calls
 from anypad._engines.native import programs
 from anypad._engines.portable import cells
+
+
+@pytest.fixture(autouse=True)
+def empty_caches(request):
+    forget_everything()
+    if request.node.get_closest_marker("slow"):  # Only these compile.
+        torch.compiler.reset()
 
 
 @pytest.fixture(params=["native", "portable"])
@@ -42,8 +51,7 @@ def engine_runs(monkeypatch):
     for name in ("cells", "spread"):
         monkeypatch.setattr(cells, name, counted("portable", getattr(cells, name)))
     calls.forget()
-    yield runs
-    calls.forget()
+    return runs
 
 
 @pytest.fixture(params=CONVERTERS)
@@ -61,7 +69,6 @@ def inductor():
     """PyTorch 2.13 may load a convolution's backward pass that was built for other sizes."""
     import torch._inductor.config
 
-    torch.compiler.reset()
     with (
         torch._inductor.config.patch(fx_graph_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False),

@@ -23,11 +23,6 @@ pytestmark = pytest.mark.slow
 OURS, ADJOINT = ["anypad.pad"], ["anypad.pad_adjoint"]
 
 
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-
-
 @pytest.fixture
 def any_size(monkeypatch):
     monkeypatch.setattr(compiled, "MIN_CELLS", 1)

@@ -276,7 +276,6 @@ def test_a_compiled_batch(dynamic, mode):
     def stack(items):
         return pad_batch(items, axes=1, mode=mode)
 
-    torch.compiler.reset()
     compiled = torch.compile(stack, fullgraph=True, dynamic=dynamic, backend="eager")
     for lengths in [(5, 3, 7), (8, 2, 4)]:
         items = [values(2, n) for n in lengths]
@@ -299,7 +298,6 @@ def test_a_compiled_batch(dynamic, mode):
 def test_a_compiled_fill_keeps_its_sign(setting, chosen, call, make):
     """The first fill is a constant of its program, and the later ones are symbolic."""
     setting("engine", chosen)
-    torch.compiler.reset()
     compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
     numbers = [0.0, -0.0, 0.0, 0.1, -0.0]
     found = [compiled(torch.ones(2, 2).double(), make(n))[0, 0].item() for n in numbers]

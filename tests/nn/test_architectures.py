@@ -90,7 +90,6 @@ def test_the_librarys_own_checkpointing(reentrant):
 @each_architecture
 def test_it_compiles_and_exports(name):
     model, x, _ = converted(name)
-    torch.compiler.reset()
     with torch.no_grad():
         expected = model(x)
         assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), expected)

@@ -402,7 +402,6 @@ def test_a_graph_module(model, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_each_call_compiles(name):
-    torch.compiler.reset()
     model = wrapped(CALLS[name])
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     for x in (X, noise(1, 2, 12, 16)):
@@ -424,7 +423,6 @@ def test_compiled_in_parts(backend):
         x = checkpoint(model, F.pad(x, (0, 0)), use_reentrant=False)
         return checkpoint(lambda x: F.avg_pool2d(x, 3, 1, 1), x, use_reentrant=False)
 
-    torch.compiler.reset()
     model, expected = skipping()
     model.second.compile(backend=backend, fullgraph=True)
     model.first = torch.compile(model.first, backend=backend, fullgraph=True)
@@ -448,7 +446,6 @@ def test_a_cond_does_not_lose_the_boundary():
 
 @pytest.mark.slow
 def test_many_models_compile_in_one_process():
-    torch.compiler.reset()
     for _ in range(10):
         model = convert(type("Own", (Net,), {})(torch.sin), "circular", functional=True)
         assert_close(torch.compile(model, fullgraph=True, backend="eager")(X), model(X))

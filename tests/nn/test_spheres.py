@@ -184,7 +184,6 @@ def test_a_compiled_network_trains(inductor):
     ids=["cube", "tiles"],
 )
 def test_the_other_grids_compile_and_export(grid):
-    torch.compiler.reset()
     module, x = nn.Pad(2, grid, **PLANE), noise(12, 2, 3, 3)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     for program in (compiled, torch.export.export(module, (x,)).module()):
@@ -197,7 +196,6 @@ def test_the_other_grids_compile_and_export(grid):
 @pytest.mark.slow
 def test_dynamo_traces_the_steps_that_a_gpu_would_run(setting):
     setting("engine", "portable")
-    torch.compiler.reset()
     module, x = nn.Pad(1, HEALPix(-4), **PLANE), values(24, 2, 5, 5)
     assert_close(torch.compile(module, fullgraph=True, dynamic=True, backend="eager")(x), module(x))
 

@@ -62,6 +62,7 @@ def test_errors(asarray, function, options, error, message):
         map_overlap(function, asarray(distinct((4, 4))), **{"widths": 1, **options})
 
 
+@pytest.mark.slow
 def test_one_block_compiles_and_has_gradients():
     x = torch.tensor(distinct((5, 4)), requires_grad=True)
 
