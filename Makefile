@@ -14,16 +14,19 @@ SOURCES := pyproject.toml CMakeLists.txt src/anypad/_version.py $(wildcard csrc/
 PYTEST := pytest -n auto --maxprocesses 4 --dist worksteal
 QUICK := -m "not (slow or network or gpu)" --hypothesis-profile=quick
 
-.PHONY: demo quick test test-oldest lint bench sanitize check-arm test-gpu bench-gpu build-gpu docs generate
+.PHONY: demo quick test test-all test-oldest lint bench sanitize check-arm test-gpu bench-gpu build-gpu docs generate
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo
 
 quick: $(READY)
-	$(BIN)/$(PYTEST) $(QUICK)
+	$(BIN)/$(PYTEST) $(QUICK) --sample
 
 test: lint
 	$(BIN)/$(PYTEST)
+
+test-all: lint
+	$(BIN)/$(PYTEST) --exhaustive
 
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/$(PYTEST) $(QUICK)

@@ -3,20 +3,52 @@ import os
 # Each worker has a core. These are read when the libraries load, and child processes inherit them.
 os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
+import atexit
+import gc
 import shlex
 import signal
 import types
+from importlib.metadata import version
 
 import pytest
 import torch
 from caches import forget_everything
 from libraries import CONVERTERS, MUTABLE
+from selection import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 from settings import pytest_configure, setting  # noqa: F401
 
 from anypad import _cli, _native
 from anypad._api import calls
 from anypad._engines.native import programs
 from anypad._engines.portable import cells
+
+# JAX compiles each operation for each shape, and runs it on a few cells. These flags halve that
+# time, and leave XLA's own passes on. XLA aborts on a flag that it does not know.
+if version("jaxlib").startswith(("0.8.", "0.9.", "0.10.")):
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+    )
+
+# At the default of 700, the collector takes a fifth of the time of imports and of tracing.
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' objects live to the end, so no pass needs to visit them.
+    atexit.register(gc.unfreeze)  # Triton would report its own as leaks.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Gives the test one large block for its frames.
+
+    CPython maps and unmaps memory whenever the stack crosses the end of a block of 16 kB. Tracers
+    recurse deeply, and lose a tenth of their time to that. A huge frame gets a block with room.
+    """
+    run = item.runtest
+    item.runtest = lambda: run()
+    item.runtest.__code__ = item.runtest.__code__.replace(co_stacksize=1 << 17)
+    return (yield)
 
 
 @pytest.fixture(autouse=True)
@@ -84,9 +116,9 @@ def resnet():
     return transformers.AutoModel.from_pretrained("microsoft/resnet-50").eval()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def client():
-    """Two worker processes on loopback."""
+    """Two worker processes on loopback. Left idle, they would take a sixth of a core."""
     import distributed
 
     options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
