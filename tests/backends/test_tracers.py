@@ -1,10 +1,8 @@
 """What PyTorch's tracers make is right at other sizes than the one they saw, or fails there."""
 
-import itertools
-
 import pytest
 import torch
-from effort import examples
+from effort import examples, only, pairs
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import EVERY, LINEAR, distinct, jobs
@@ -68,27 +66,32 @@ def values(*shape):
     return torch.from_numpy(distinct(shape, sum(shape), "float32"))
 
 
-def check(tracer, functions, seen, others, refusable=range(4)):
+def check(tracer, functions, seen, others, refused=()):
+    """An exported program checks what PyTorch's own operations assumed of the sizes, such as that
+    no length on the way is 1. It refuses exactly the last lengths in `refused`, and ONNX none."""
     torch.manual_seed(0)
     module = Calls(*functions).eval()
     traced = tracer(module, values(*seen))
-    for program, shape in itertools.product(programs(traced), [seen, *others]):
-        x = values(*shape)
-        try:
-            found = program(x)
-        except AssertionError as error:
-            # An exported program checks what PyTorch's own operations assumed of the sizes, such
-            # as that no length on the way is 1. It may refuse the lengths named for that.
-            is_guard = tracer in (export, strict_export) and "Guard failed" in str(error)
-            if is_guard and min(shape[2:]) in refusable:
-                continue
-            raise
-        assert_close(found, module(x), 1e-5)
+    for program in programs(traced):
+        has_guards = tracer in (export, strict_export) and isinstance(program, torch.nn.Module)
+        for shape in [seen, *others]:
+            x = values(*shape)
+            if has_guards and shape[-1] in refused:
+                with pytest.raises(AssertionError, match="Guard failed"):
+                    program(x)
+            else:
+                assert_close(program(x), module(x), 1e-5)
 
 
 def quick_first(tracers):
     """The TorchScript tracer takes the same path as the others, in a hundredth of the time."""
     return [pytest.param(t, marks=[] if t is jit_trace else pytest.mark.slow) for t in tracers]
+
+
+def matrix(tracers, cases, costly):
+    """Each tracer takes every case, but a `costly` one takes those that are listed for it."""
+    usual = dict.fromkeys(tracers, cases) | costly
+    return pytest.mark.parametrize(("tracer", "case"), pairs(usual, cases, quick=[jit_trace]))
 
 
 def crop_or_pad(x):
@@ -138,18 +141,26 @@ GROUPS = {
 }
 
 
-@pytest.mark.parametrize("tracer", quick_first(TRACERS))
-@pytest.mark.parametrize("group", GROUPS)
-def test_functions_follow_the_size(tracer, group):
+# A strict export runs Dynamo too, so Dynamo reads each group once.
+@matrix(
+    TRACERS,
+    GROUPS,
+    {
+        export: ["copies", "sums", "factors", "adjoints", "sizes", "views"],
+        strict_export: ["sums", "factors", "adjoints", "sums at a fixed place", "windows", "signs"],
+        dynamo: ["copies", "sizes", "views"],
+    },
+)
+def test_functions_follow_the_size(tracer, case):
     lengths = (3, 16) if tracer is dynamo else (2, 3, 4, 5, 7, 8, 15, 16)
     # The view is then the whole, or a length on the way is 1.
     short = dict.fromkeys(["signs", "factors", "sums at a fixed place"], (2,))
-    refusable = {"views": (4, 8, 16), **short}.get(group, ())
-    check(tracer, GROUPS[group], (3, 2, 13), [(2, 2, n) for n in lengths], refusable)
+    refused = {"views": (4, 8, 16), **short}.get(case, ())
+    check(tracer, GROUPS[case], (3, 2, 13), [(2, 2, n) for n in lengths], refused)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", only(GROUPS.keys() - {"factors", "signs"}, of=GROUPS))
 def test_our_operator_follows_the_size(group):
     check(dynamo, GROUPS[group], (3, 2, 13), [(2, 2, 3), (2, 2, 16)])
 
@@ -160,27 +171,37 @@ def test_a_trace_of_a_short_axis_follows_a_long_one(tracer):
 
 
 # Dynamo's way through the layers is tested where they are compiled.
-@pytest.mark.parametrize(
-    "tracer", quick_first([t for t in (*RECORDERS, fx_trace) if t is not strict_export])
+@matrix(
+    [tracer for tracer in (*RECORDERS, fx_trace) if tracer is not strict_export],
+    [name for name in LAYERS if name != "functions"],
+    {export: ["flat pads", "globe", "strided zeros", "partial", "max", "average"]},
 )
-@pytest.mark.parametrize("name", [name for name in LAYERS if name != "functions"])
-def test_layers_follow_the_size(tracer, name):
-    check(tracer, [LAYERS[name]()], (3, 2, 17, 20), [(2, 2, 3, 2), (4, 2, 4, 4), (5, 2, 8, 6)])
+def test_layers_follow_the_size(tracer, case):
+    shapes = [(2, 2, 3, 2), (4, 2, 4, 4), (5, 2, 8, 6)]
+    refused = (
+        (2,) if case in ("strided same", "strided zeros", "max") else ()
+    )  # One column is left.
+    check(tracer, [LAYERS[case]()], (3, 2, 17, 20), shapes, refused)
 
 
-@pytest.mark.parametrize("tracer", quick_first(TRACERS))
-def test_windows_follow_the_remainder_of_the_size(tracer):
-    class Upsample(nn.ConvTranspose1d):
-        def forward(self, x):
-            return super().forward(x[..., ::2], output_size=x.shape)
+class Upsample(nn.ConvTranspose1d):
+    def forward(self, x):
+        return super().forward(x[..., ::2], output_size=x.shape)
 
-    layers = [
-        nn.Conv1d(2, 1, 4, 2, "same", padding_mode="reflect"),
-        nn.AvgPool1d(2, 3, "same_lower", ceil_mode=True, padding_mode="circular"),
-        Upsample(2, 1, 3, 2, 1, padding_mode="circular"),
-    ]
+
+STRIDED = {
+    "conv": lambda: nn.Conv1d(2, 1, 4, 2, "same", padding_mode="reflect"),
+    "pool": lambda: nn.AvgPool1d(2, 3, "same_lower", ceil_mode=True, padding_mode="circular"),
+    "transposed": lambda: Upsample(2, 1, 3, 2, 1, padding_mode="circular"),
+}
+
+
+@matrix(TRACERS, STRIDED, {strict_export: ["transposed"], dynamo: ["pool"]})
+def test_windows_follow_the_remainder_of_the_size(tracer, case):
     lengths = (4, 3) if tracer is dynamo else (3, 4, 5, 6, 7, 9)
-    check(tracer, layers, (3, 2, 14), [(3, 2, n) for n in lengths], refusable=(3, 4, 6, 7, 9))
+    # With ceil_mode, PyTorch's pool assumes that its last window starts inside the input.
+    refused = (3, 6, 9) if case == "pool" else ()
+    check(tracer, [STRIDED[case]()], (3, 2, 14), [(3, 2, n) for n in lengths], refused)
 
 
 @pytest.mark.slow
@@ -201,8 +222,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("tracer", quick_first(RECORDERS))
-@pytest.mark.parametrize("case", REFUSED)
+@matrix(RECORDERS, REFUSED, {strict_export: ["narrower than its wall"]})
 def test_an_input_that_pad_refuses_fails_in_its_trace(tracer, case):
     function, length = REFUSED[case]
     traced, good = tracer(Calls(function).eval(), values(3, 2, 6)), values(3, 2, 4)
@@ -234,7 +254,7 @@ def test_any_job_follows_the_size(tracer, job, adjoint, seen):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tracer", [symbolic_make_fx, dynamo])
+@pytest.mark.parametrize("tracer", only([symbolic_make_fx], of=[symbolic_make_fx, dynamo]))
 @examples(0.08)
 @given(
     job=jobs(EVERY, ranks=(1, 1), sizes=(2, 5)), adjoint=jobs(LINEAR, ranks=(1, 1), sizes=(2, 5))
@@ -244,10 +264,13 @@ def test_any_job_follows_a_symbolic_size(tracer, job, adjoint):
     check_job(tracer, adjoint, pad_adjoint, adjoint.padded_shape, 12)
 
 
-@pytest.mark.parametrize("tracer", quick_first([jit_trace, dynamo]))
-@pytest.mark.parametrize("mode", ["constant", "reflect", "antireflect", "linear_ramp", "mean"])
-def test_gradients_at_a_width_that_turns_out_zero(tracer, mode):
-    module = Calls(lambda x: pad_to(x, multiple_of=4, mode=mode, side="both")[0])
+@matrix(
+    [jit_trace, dynamo],
+    ["constant", "reflect", "antireflect", "linear_ramp", "mean"],
+    {dynamo: ["constant", "linear_ramp", "mean"]},
+)
+def test_gradients_at_a_width_that_turns_out_zero(tracer, case):
+    module = Calls(lambda x: pad_to(x, multiple_of=4, mode=case, side="both")[0])
     traced = tracer(module, values(9).requires_grad_())
     for length in (8, 7, 2):
         x = values(length).requires_grad_()
@@ -282,22 +305,25 @@ def test_a_compiled_batch(dynamic, mode):
         torch.testing.assert_close(compiled(items), stack(items))
 
 
+# A call, and what makes its fill from a number.
+FILLS = {
+    "value": (lambda x, fill: pad(x, {0: 1}, value=fill), float),
+    "mode": (lambda x, fill: pad(x, {0: 1}, fill), lambda number: Sides(Constant(number), 1)),
+    "list": (lambda x, fill: pad(x, {0: 1}, value=fill), lambda number: [number, 1.0]),
+    "drop-in": (lambda x, fill: torch_pad(x, (1, 0), value=fill), float),
+    "complex": (lambda x, fill: pad(x * 1j, {0: 1}, value=fill).imag, lambda n: complex(1, n)),
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("call", "make"),
-    [
-        (lambda x, fill: pad(x, {0: 1}, value=fill), float),
-        (lambda x, fill: pad(x, {0: 1}, fill), lambda number: Sides(Constant(number), 1)),
-        (lambda x, fill: pad(x, {0: 1}, value=fill), lambda number: [number, 1.0]),
-        (lambda x, fill: torch_pad(x, (1, 0), value=fill), float),
-        (lambda x, fill: pad(x * 1j, {0: 1}, value=fill).imag, lambda number: complex(1, number)),
-    ],
-    ids=["value", "mode", "list", "drop-in", "complex"],
+    ("chosen", "case"),
+    pairs({"native": ["value", "list", "drop-in"], "portable": ["mode", "complex"]}, FILLS),
 )
-@pytest.mark.parametrize("chosen", ["native", "portable"])
-def test_a_compiled_fill_keeps_its_sign(setting, chosen, call, make):
+def test_a_compiled_fill_keeps_its_sign(setting, chosen, case):
     """The first fill is a constant of its program, and the later ones are symbolic."""
     setting("engine", chosen)
+    call, make = FILLS[case]
     compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
     numbers = [0.0, -0.0, 0.0, 0.1, -0.0]
     found = [compiled(torch.ones(2, 2).double(), make(n))[0, 0].item() for n in numbers]
