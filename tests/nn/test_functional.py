@@ -13,6 +13,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from effort import only, pairs
 from hypothesis import given
 from hypothesis import strategies as st
 from networks import Net, noise, seam
@@ -399,17 +400,32 @@ def test_a_graph_module(model, kind):
         assert find_seam(each, X) is None
 
 
+# Each of these has a near relative among the other calls, which get symbolic sizes.
+VARIANTS = {
+    *("conv", "convolution", "max_pool", "with indices"),
+    *("pad by reflection", "pad of the rows", "bilinear", "bicubic"),
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CALLS)
-def test_each_call_compiles(name):
-    model = wrapped(CALLS[name])
+@pytest.mark.parametrize(
+    ("dynamic", "name"), pairs({False: VARIANTS, True: CALLS.keys() - VARIANTS}, CALLS)
+)
+def test_each_call_compiles(name, dynamic):
+    model, inputs = wrapped(CALLS[name]), [X.clone()]
+    if dynamic:
+        torch._dynamo.maybe_mark_dynamic(inputs[0], (2, 3))
+        inputs.append(noise(1, 2, 12, 16))
     compiled = torch.compile(model, fullgraph=True, backend="eager")
-    for x in (X, noise(1, 2, 12, 16)):
+    for x in inputs:
         assert_close(compiled(x), model(x))
 
 
 @pytest.mark.slow
-def test_inductor_trains_it(model, inductor):
+@pytest.mark.parametrize("kind", only([Block], of=[Block, Model]))
+def test_inductor_trains_it(kind, inductor):
+    torch.manual_seed(0)
+    model = convert(kind(), "circular", functional=True)
     compiled, x = torch.compile(model, fullgraph=True), X.clone().requires_grad_()
     assert_close(*[torch.autograd.grad(each(x).square().sum(), x) for each in (model, compiled)])
 
@@ -433,14 +449,23 @@ def test_compiled_in_parts(backend):
     assert is_pytorch_untouched()
 
 
-@pytest.mark.slow
-def test_a_cond_does_not_lose_the_boundary():
+def pool_in_a_cond():
     pool = CALLS["avg_pool"]
-    model = wrapped(lambda x: torch.cond(x.sum() < 1e9, lambda x: pool(x), torch.sin, (x,)))
-    try:
-        assert_close(model(X), in_the_middle(pool, X))
-    except RuntimeError as error:  # Newer releases of PyTorch refuse a function mode there.
-        assert "side effect" in str(error)
+    return wrapped(lambda x: torch.cond(x.sum() < 1e9, lambda x: pool(x), torch.sin, (x,)))
+
+
+@pytest.mark.slow
+def test_a_compiled_cond_keeps_the_boundary():
+    compiled = torch.compile(pool_in_a_cond(), fullgraph=True, backend="eager")
+    assert_close(compiled(X), in_the_middle(CALLS["avg_pool"], X))
+    assert is_pytorch_untouched()
+
+
+@pytest.mark.slow
+def test_an_eager_cond_is_refused_rather_than_losing_the_boundary():
+    """PyTorch compiles the branches by themselves, and lets none of them enter a function mode."""
+    with pytest.raises(RuntimeError, match="(?s)side effect.*TorchFunctionModeStack"):
+        pool_in_a_cond()(X)
     assert is_pytorch_untouched()
 
 
