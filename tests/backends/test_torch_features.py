@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from effort import only
 from layers import LAYERS
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -46,21 +47,32 @@ def test_compiled_for_one_size(inductor):
     check_with_gradients(torch.compile(layers, fullgraph=True, dynamic=False), layers)
 
 
-@pytest.mark.slow
-def test_compiled_once_for_all_sizes(inductor, layer):
-    """One by one, because symbolic sizes make the time grow faster than the program."""
-    # Inductor compiles PyTorch's own convolution again for a new width or a greater height.
-    is_convolution = hasattr(layer, "weight")
-    backend = "eager" if is_convolution else "inductor"
+def check_one_program(layer, backend, shapes):
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for shape in [(3, 2, 17, 20), (4, 2, 18, 24), (5, 2, 23, 26)]:
+        for shape in shapes:
             check_with_gradients(compiled, layer, shape)
-    if is_convolution:
-        torch.compiler.reset()
-        compiled = torch.compile(layer, fullgraph=True, dynamic=True)
-        for shape in [(3, 2, 17, 20), (4, 2, 14, 20)]:
-            check_with_gradients(compiled, layer, shape)
+
+
+SHAPES = [(3, 2, 17, 20), (4, 2, 18, 24), (5, 2, 23, 26)]
+
+
+@pytest.mark.slow
+def test_compiled_once_for_all_sizes(layer):
+    """One by one, because symbolic sizes make the time grow faster than the program."""
+    check_one_program(layer, "eager", SHAPES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", only(["walls", "globe"], of=LAYERS), indirect=True)
+def test_inductor_follows_the_size(inductor, layer):
+    if not hasattr(layer, "weight"):
+        check_one_program(layer, "inductor", SHAPES)
+        return
+    # Inductor compiles PyTorch's own convolution again for a new width or a greater height.
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for shape in [(3, 2, 17, 20), (4, 2, 14, 20)]:
+        check_with_gradients(compiled, layer, shape)
 
 
 @pytest.mark.slow
@@ -72,9 +84,10 @@ def test_dynamic_sizes_on_both_sides_of_a_width():
 
 
 @pytest.mark.slow
-def test_exported_for_one_size():
+@pytest.mark.parametrize("strict", only([False], of=[False, True]))  # Dynamo reads them above.
+def test_exported_for_one_size(strict):
     layers, x = AllLayers().eval(), torch.rand(3, 2, 7, 10)
-    program = torch.export.export(layers, (x,), strict=True)
+    program = torch.export.export(layers, (x,), strict=strict)
     for run in (program.module(), as_onnx(program)):
         assert_close(run(x), layers(x), rtol=1e-4, atol=1e-5)
 
@@ -125,6 +138,7 @@ def test_the_meta_device(layer):
     assert (y.shape, y.device.type, x.grad.shape) == (shape, "meta", x.shape)
 
 
+@pytest.mark.slow
 def test_copies_and_traces(layer):
     x = torch.rand(3, 2, 7, 10)
     with torch.no_grad():

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from effort import examples
+from effort import examples, only
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import COPYING, EVERY, distinct, jobs
@@ -77,6 +77,7 @@ def test_other_modes_fall_back(device, job):
     assert_close(y.cpu(), job.expected(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_autograd_over_many_tiles(device, launches, dtype):
     x = torch.tensor(distinct((3, 4200)), dtype=dtype, device=device, requires_grad=True)
@@ -132,7 +133,7 @@ def test_all_of_a_row_just_short_of_32_bits():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", only([90], of=[80, 90]))
 def test_the_kernels_compile_and_new_sizes_need_no_new_one(capability, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = os.path.join(os.path.dirname(__file__), "compile_kernels.py")

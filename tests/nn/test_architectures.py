@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from architectures import ARCHITECTURES, Part, build, vae
+from effort import only
 from networks import noise, seam
 from torch import nn
 from torch.testing import assert_close
@@ -88,12 +89,23 @@ def test_the_librarys_own_checkpointing(reentrant):
 
 
 @each_architecture
-def test_it_compiles_and_exports(name):
+def test_it_exports(name):
+    model, x, _ = converted(name)
+    with torch.no_grad():
+        expected = model(x)
+        assert_close(torch.export.export(model, (x,)).module()(x), expected)
+
+
+# Dynamo takes up to a second for each layer. These have a convolution of their own, pads that
+# depend on the size, pools, interpolation, attention, and the classes of both libraries.
+@pytest.mark.parametrize(
+    "name", only(["BiT", "SegFormer", "AutoencoderKL encoder"], of=ARCHITECTURES)
+)
+def test_it_compiles(name):
     model, x, _ = converted(name)
     with torch.no_grad():
         expected = model(x)
         assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), expected)
-        assert_close(torch.export.export(model, (x,)).module()(x), expected)
 
 
 def test_a_saved_model_has_its_own_class(tmp_path):

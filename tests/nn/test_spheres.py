@@ -8,11 +8,20 @@ import jax
 import numpy as np
 import pytest
 import torch
+from effort import only, slow
 from jobs import distinct
 from layers import noise
 from libraries import assert_close
 from torch.nn import functional
-from tracers import TRACERS, jit_trace, programs
+from tracers import (
+    dynamo,
+    export,
+    jit_trace,
+    onnx_by_torchscript,
+    programs,
+    strict_export,
+    symbolic_make_fx,
+)
 
 from anypad import CubedSphere, Faces, HEALPix, NorthFold, Pole, Sides, nn, pad, pad_adjoint
 from anypad.audit import audit
@@ -147,8 +156,12 @@ def values(*shape):
     ("tracer", "grid", "width"),
     [
         (jit_trace, HEALPix(-4), 3),
-        (jit_trace, CubedSphere(-4, vector_axis=-3), 2),
-        *[pytest.param(t, HEALPix(-4), 1, marks=pytest.mark.slow) for t in TRACERS[1:]],
+        slow(jit_trace, CubedSphere(-4, vector_axis=-3), 2),
+        *[slow(t, HEALPix(-4), 1) for t in (onnx_by_torchscript, export, symbolic_make_fx, dynamo)],
+        # Dynamo reads the same code in the test of the steps that a GPU would run.
+        pytest.param(
+            strict_export, HEALPix(-4), 1, marks=[pytest.mark.slow, pytest.mark.exhaustive]
+        ),
     ],
 )
 def test_a_trace_follows_the_batch_and_the_faces_size(tracer, grid, width):
@@ -158,18 +171,19 @@ def test_a_trace_follows_the_batch_and_the_faces_size(tracer, grid, width):
         assert_close(program(values(*shape)), module(values(*shape)), 1e-6)
 
 
-@pytest.mark.parametrize("tracer", [jit_trace])
-@pytest.mark.parametrize("shape", [(24, 2, 5, 6), (24, 2, 6, 5), (20, 2, 5, 5), (24, 2, 2, 2)])
-def test_an_input_that_the_grid_refuses_fails_in_its_trace(tracer, shape):
-    traced = tracer(Sphere(HEALPix(-4), 3), values(24, 2, 7, 7))
+@pytest.mark.slow
+def test_an_input_that_the_grid_refuses_fails_in_its_trace():
+    traced = jit_trace(Sphere(HEALPix(-4), 3), values(24, 2, 7, 7))
     assert_close(traced(values(12, 2, 3, 3)), Sphere(HEALPix(-4), 3)(values(12, 2, 3, 3)), 1e-6)
-    with pytest.raises(RuntimeError):
-        traced(values(*shape))
+    for shape in [(24, 2, 5, 6), (24, 2, 6, 5), (20, 2, 5, 5), (24, 2, 2, 2)]:
+        with pytest.raises(RuntimeError):
+            traced(values(*shape))
 
 
 @pytest.mark.slow
-def test_a_compiled_network_trains(inductor):
-    model = nn.convert(network()[:3], HEALPix(-4))
+@pytest.mark.parametrize("depth", only([1], of=[1, 3]))
+def test_a_compiled_network_trains(inductor, depth):
+    model = nn.convert(network()[:depth], HEALPix(-4))
     compiled = torch.compile(model, fullgraph=True)
     for x in (noise(24, 2, 6, 6), noise(36, 2, 8, 8)):
         leaves = [x, *model.parameters()]
