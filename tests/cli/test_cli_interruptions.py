@@ -14,7 +14,7 @@ import zarr
 
 pytestmark = pytest.mark.slow
 
-LONG = "pad in.zarr out.zarr --width 300 --mode wrap".split()
+LONG = "pad in.zarr out.zarr --width 150 --mode wrap".split()
 
 
 @pytest.fixture(autouse=True)

@@ -32,7 +32,8 @@ def check_install(source, target, *options):
 
 
 def test_a_wheel_built_from_the_sdist(tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+    # Optimising would double the time, and the engine that all other tests use is such a build.
+    run(sys.executable, "-m", "build", "-Ccmake.build-type=None", "--outdir", tmp_path, ROOT)
     check_install(next(tmp_path.glob("*.whl")), tmp_path / "site")
 
 

@@ -317,7 +317,7 @@ def with_fault(fault):
 
 @pytest.mark.parametrize("fault", ["dies", "bad argument", "other job"])
 def test_a_fault_on_one_rank_is_an_error_on_the_other(fault):
-    ranks = Ranks(2, timeout=10)
+    ranks = Ranks(2, timeout=5)
     first, _ = ranks.submit(with_fault, fault)
     assert isinstance(first.exception(timeout=120), RuntimeError)
     ranks.close()

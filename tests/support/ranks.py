@@ -39,7 +39,9 @@ class Ranks:
         return [future.result() for future in futures]
 
     def _start(self):
-        self.folder, context = tempfile.TemporaryDirectory(), multiprocessing.get_context("spawn")
+        self.folder = tempfile.TemporaryDirectory()
+        context = multiprocessing.get_context("forkserver")  # It imports these once for all ranks.
+        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "hypothesis"])
         self.pools = [ProcessPoolExecutor(1, context) for _ in range(self.count)]
         group = f"file://{self.folder.name}/store", self.timeout, self.count
         for joined in [pool.submit(_join, *group, rank) for rank, pool in enumerate(self.pools)]:
