@@ -80,6 +80,15 @@ def test_few_calls_of_a_family_are_prepared(mutable, prepared, monkeypatch, call
         assert_as_from_the_start(lambda x=x, n=n: call(x, n))
 
 
+def test_a_full_cache_is_emptied(monkeypatch):
+    monkeypatch.setattr(calls, "_MAX_CALLS", 2)
+    monkeypatch.setattr(calls, "_MAX_FAMILIES", 2)
+    x = distinct((3, 4))
+    for mode in ["constant", "edge", "reflect", "symmetric", "wrap"] * 2:
+        assert_same(pad(x, (2, 1), mode), np.pad(x, (2, 1), mode))
+        assert 0 < len(calls._calls) <= 2 and 0 < len(calls._families) <= 2
+
+
 @st.composite
 def families(draw, names):
     """Calls with one set of modes. Their sizes are drawn freely, so some of them are errors."""
