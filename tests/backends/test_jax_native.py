@@ -106,6 +106,7 @@ def test_vmap_over_fills(any_size, make, in_axes):
     assert_close(jax.vmap(function, in_axes)(*given), np.stack([function(*i) for i in items]))
 
 
+@pytest.mark.slow
 def test_higher_derivatives(any_size):
     def function(x):
         return jnp.sin(pad(x, 2, ["reflect", Dirichlet(3)]))

@@ -1,6 +1,5 @@
 """Random jobs on awkward inputs, in every library, against the same job on plain float64."""
 
-import dask.array as da
 import numpy as np
 import pytest
 import torch
@@ -127,23 +126,17 @@ def test_a_pole_on_an_empty_array(asarray, shape):
     assert pad_adjoint(pad(x, *job), *job).shape == x.shape
 
 
-def as_long(asarray, x):
-    """Long arrays in chunks of 2 would be slow."""
-    is_lazy = isinstance(asarray([0]), da.Array)
-    return da.from_array(x, chunks=(len(x) // 3, *x.shape[1:])) if is_lazy else asarray(x)
-
-
 @pytest.mark.parametrize("mode", ["replicate", "circular", "mean"])
 def test_a_long_sum_keeps_its_digits(asarray, engine, mode):
-    y = as_long(asarray, np.full((1001, 1001), 0.1, "f4"))
+    y = asarray(np.full((1001, 1001), 0.1, "f4"))
     np.testing.assert_allclose(to_numpy(pad_adjoint(y, (1000, 0), mode)), [[100200.1]], rtol=3e-6)
-    column = as_long(asarray, np.full((300_001, 2), 0.1, "f4"))
+    column = asarray(np.full((300_001, 2), 0.1, "f4"))
     sums = pad_adjoint(column, {0: (300_000, 0)}, mode)
     np.testing.assert_allclose(to_numpy(sums), [[30000.1] * 2], rtol=3e-6)
 
 
 def test_a_long_mean_keeps_its_digits(asarray):
-    column = as_long(asarray, np.full((300_001, 2), 0.1, "f4"))
+    column = asarray(np.full((300_001, 2), 0.1, "f4"))
     np.testing.assert_allclose(to_numpy(pad(column, {0: 1}, "mean"))[0], [0.1] * 2, rtol=3e-6)
 
 

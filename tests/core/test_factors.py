@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from effort import slow
 from jobs import distinct
 from libraries import assert_close, assert_same
 from torch.autograd import gradcheck, gradgradcheck
@@ -105,7 +106,7 @@ def test_a_window_many_periods_away(engine, factor):
     assert_close(window(x, 3 * periods, 3, Circular(factor, 2)), expected)
 
 
-@pytest.mark.parametrize("widths", [1, (4, 7), (-1, 2)])
+@pytest.mark.parametrize("widths", [1, slow((4, 7)), (-1, 2)])
 @pytest.mark.parametrize("function", [pad, pad_adjoint])
 def test_gradcheck_with_a_complex_factor(engine, function, widths):
     x = distinct((2, 3), 0, "c16")

@@ -65,6 +65,7 @@ def test_both_passes_of_a_layer(engine_runs, layer):
     assert engine_runs == ["native", "native"]
 
 
+@pytest.mark.slow
 def test_the_demo_times_the_native_engine(engine_runs):
     assert set(demo.race()) == {"anypad", "PyTorch"}
     assert set(engine_runs) == {"native"}

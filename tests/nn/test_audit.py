@@ -148,6 +148,7 @@ def test_adaptive_windows_overlap():
     assert audit(nn.AdaptiveAvgPool1d(2), (1, 1, 5)).foveation.tolist() == [0.5, 0.5, 1, 0.5, 0.5]
 
 
+@pytest.mark.slow
 def test_counts_do_not_overflow():
     layer = nn.Conv1d(512, 512, 3, padding=1, padding_mode="circular")
     assert audit(nn.Sequential(*[layer] * 200), (1, 512, 5)).foveation.tolist() == [1] * 5

@@ -72,8 +72,8 @@ def test_docstring(name):
 
 
 def with_marks(page):
-    """The quick tests run without diffusers."""
-    is_slow = "from diffusers import" in page.read_text()
+    """The quick tests run without diffusers, and form no process group."""
+    is_slow = bool(re.search(r"from diffusers import|init_process_group", page.read_text()))
     return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * is_slow)
 
 

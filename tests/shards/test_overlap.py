@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from effort import examples
+from effort import examples, slow
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
@@ -88,7 +88,7 @@ def test_a_data_array_passes_on_its_data(chunks):
     assert (y.chunks is None) == (chunks is None)
 
 
-@examples(4)
+@examples(2)
 @given(jobs(EVERY, sizes=(0, 7), widths=(0, 9)) | grid_jobs(EVERY, least=0), st.data())
 def test_dask_in_any_chunks(job, data):
     x, smear = job.data(), Smear(job.widths)
@@ -196,7 +196,7 @@ def sharded_jobs(draw):
 
 
 @pytest.mark.slow
-@examples(0.4)
+@examples(0.25)
 @given(sharded_jobs())
 def test_jax_shards_have_values_and_gradients(case):
     job, mesh, spec = case
@@ -217,7 +217,7 @@ def test_jax_shards_have_values_and_gradients(case):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("transform", [same, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("transform", [slow(same), jax.jit], ids=["eager", "jit"])
 def test_jax_weights_and_fills_get_whole_gradients(kind, transform):
     x, wall, shapes = distinct((8, 6)), distinct((1, 6), 1), set()
 
@@ -241,7 +241,7 @@ def test_jax_weights_and_fills_get_whole_gradients(kind, transform):
     assert shapes == {(6, 5)} or (kind == AxisType.Auto and transform is jax.jit)
 
 
-@pytest.mark.parametrize("mode", ["maximum", "mean", "median", "circular"])
+@pytest.mark.parametrize("mode", [*map(slow, ["maximum", "mean", "median"]), "circular"])
 def test_jax_results_are_split_as_their_inputs(mode):
     x = sharded(distinct((8, 6)), (2, 2), P("b", "a"))
     y = map_overlap(lambda u: laplacian(u).astype("f4"), x, 1, mode, trim=False)

@@ -16,7 +16,7 @@ CONVERTERS = {
     "numpy": np.array,
     "torch": lambda x: torch.from_numpy(np.array(x)),
     "jax": lambda x: jax.numpy.asarray(np.array(x)),
-    "dask": lambda x: da.from_array(np.array(x), chunks=2),
+    "dask": lambda x: da.from_array(np.array(x), chunks=[max(2, n // 3) for n in np.shape(x)]),
     "xarray": lambda x: xr.DataArray(np.array(x)),
     "array_api_strict": lambda x: array_api_strict.asarray(np.array(x), device=STRICT_DEVICE),
 }
