@@ -42,9 +42,11 @@ class AllLayers(torch.nn.Module):
 
 
 @pytest.mark.slow
-def test_compiled_for_one_size(inductor):
+@pytest.mark.parametrize("backend", only(["aot_eager"], of=["aot_eager", "inductor"]))
+def test_compiled_for_one_size(inductor, backend):
     layers = AllLayers()
-    check_with_gradients(torch.compile(layers, fullgraph=True, dynamic=False), layers)
+    compiled = torch.compile(layers, fullgraph=True, dynamic=False, backend=backend)
+    check_with_gradients(compiled, layers)
 
 
 def check_one_program(layer, backend, shapes):
