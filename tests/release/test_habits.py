@@ -52,7 +52,7 @@ def test_the_import_changes_nothing_outside_the_package_and_loads_little():
         others = {name for name in {*sys.modules} - loaded if name.split(".")[0] != "anypad"}
         packages = {name.split(".")[0] for name in others} - sys.stdlib_module_names
         assert packages <= {"array_api_compat", "numpy"}, packages
-        assert not {"numpy.f2py", "numpy.testing", "numpy.ma"} & others
+        assert not {"numpy.f2py", "numpy.testing", "numpy.ma", "pathlib"} & others
     """)
 
 

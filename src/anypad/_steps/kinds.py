@@ -135,12 +135,10 @@ class Step:
         return replace(self, box=resized(self.box, axis, span), reads=tuple(reads))
 
 
-@dataclass(frozen=True)
 class Copy(Step):
     """Copies its one read, bit for bit."""
 
 
-@dataclass(frozen=True)
 class WeightedSum(Step):
     """Adds its reads in order, each times its weight. A zero drops a read."""
 
@@ -194,12 +192,10 @@ class Affine(Step):
     conjugates: bool = False  # True if it uses the factor's complex conjugate, as an adjoint does.
 
 
-@dataclass(frozen=True)
 class Ramp(Step):
     """Interpolates from its first read, the edge cell, to its second, the fill."""
 
 
-@dataclass(frozen=True)
 class Summary(Step):
     """Reduces the cells of its one read that are nearest the border to one cell per line."""
 

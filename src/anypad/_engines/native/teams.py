@@ -1,8 +1,8 @@
 """Which threads work on a native job."""
 
+import os
 import sys
 import threading
-from pathlib import Path
 from typing import TypeAlias
 
 from anypad import _settings
@@ -20,10 +20,11 @@ def _can_borrow_openmp() -> bool:
 
     This detects a fork before the import. The engine itself detects later ones.
     """
-    status = Path("/proc/self/stat")
-    if sys.platform != "linux" or not status.exists():
+    status = "/proc/self/stat"
+    if sys.platform != "linux" or not os.path.exists(status):
         return False
-    flags = int(status.read_bytes().rpartition(b")")[2].split()[6])
+    with open(status, "rb") as file:
+        flags = int(file.read().rpartition(b")")[2].split()[6])
     return not flags & _FORKED_WITHOUT_EXEC
 
 

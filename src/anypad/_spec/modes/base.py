@@ -51,6 +51,8 @@ class Mode(Pytree):
 
     Its *operands* are the fields that a plan leaves out, so that one plan serves any values of
     them: fills, which are added to the border, and a factor, which multiplies it.
+
+    Only a subclass that adds fields repeats the decorator, since each use slows the import.
     """
 
     __signature__ = _PublicSignature()
@@ -186,7 +188,6 @@ class Mode(Pytree):
         """Raises if one of the other axes, whose padded sides have `modes`, does not suit it."""
 
 
-@dataclass(frozen=True)
 class Map(Mode):
     """Each border cell is a sum of terms, plus a share of the fill if the mode has one."""
 
@@ -207,7 +208,6 @@ class Map(Mode):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
 class Copying(Map):
     """A map that copies one cell, bit for bit."""
 
@@ -222,7 +222,6 @@ class Copying(Map):
         return (Term(self.cycle(size)),)
 
 
-@dataclass(frozen=True)
 class Scaled(Map):
     """A map that copies one cell, and takes it to `factor * cell + fill` at each edge it crosses.
 
@@ -264,7 +263,6 @@ class Scaled(Map):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
 class Interpolation(Mode):
     """The border leads from the edge cell to the fill, which its outermost cell holds."""
 
@@ -280,7 +278,6 @@ class Interpolation(Mode):
         return (width - k) / width
 
 
-@dataclass(frozen=True)
 class Reduction(Mode):
     """The whole border holds one summary of the cells nearest the edge."""
 

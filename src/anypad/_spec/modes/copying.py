@@ -30,13 +30,11 @@ class Constant(Mode):
         return True
 
 
-@dataclass(frozen=True)
 class Replicate(Copying):
     def cycle(self, size: int) -> Cycle:
         return cell_at(0)
 
 
-@dataclass(frozen=True)
 class PlainReflect(Copying):
     shortest_axis: ClassVar[int] = 2
 
@@ -48,7 +46,6 @@ class PlainReflect(Copying):
         return Run(1, 1, size - 1), Run(size - 2, -1, size - 1)
 
 
-@dataclass(frozen=True)
 class PlainSymmetric(Copying):
     @property
     def name(self) -> str:
@@ -58,7 +55,6 @@ class PlainSymmetric(Copying):
         return Run(0, 1, size), Run(size - 1, -1, size)
 
 
-@dataclass(frozen=True)
 class PlainCircular(Copying):
     is_periodic: ClassVar[bool] = True
 
@@ -74,7 +70,6 @@ class PlainCircular(Copying):
         return (Run(size - 1, -1, size),)
 
 
-@dataclass(frozen=True)
 class PlainCircularOnGrid(Copying):
     """The last cell repeats the first, so the period is one cell less than the axis."""
 

@@ -37,7 +37,6 @@ def read_factor(mode: Scaled) -> None:
         mode.check_factor(np.asarray(factor))
 
 
-@dataclass(frozen=True)
 class Signed(Scaled):
     """A scaled mode whose factor is a field named `sign`, with the values 1 and -1."""
 

@@ -18,7 +18,6 @@ from anypad._symbolic import holds_now, minimum
 from anypad._types import Array
 
 
-@dataclass(frozen=True)
 class _Wall(Map):
     def __post_init__(self) -> None:
         """Checks the options, the usual types first, since a solver may make a wall each step."""

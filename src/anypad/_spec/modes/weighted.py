@@ -1,6 +1,5 @@
 """The boundaries that continue the data by a weighted sum of a few cells."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 from anypad._spec.modes.base import Map, Term
@@ -9,7 +8,6 @@ from anypad._spec.modes.cycles import cell_at
 from anypad._types import Array
 
 
-@dataclass(frozen=True)
 class Antireflect(Map):
     shortest_axis: ClassVar[int] = 2
 
@@ -26,7 +24,6 @@ class Antireflect(Map):
         )
 
 
-@dataclass(frozen=True)
 class Antisymmetric(Map):
     def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         is_narrow = width is not None and width <= size
@@ -34,7 +31,6 @@ class Antisymmetric(Map):
         return (Term(SYMMETRIC.cycle(size), sign),)
 
 
-@dataclass(frozen=True)
 class Extrapolate(Map):
     shortest_axis: ClassVar[int] = 2
 
