@@ -64,6 +64,21 @@ def test_a_window_leaves_the_rest_in_the_file(tmp_path):
         assert not (ds.t.variable._in_memory or ds.area.variable._in_memory)
 
 
+@pytest.mark.parametrize("calendar", ["noleap", "standard"])
+def test_dates_that_are_still_in_the_file(tmp_path, calendar):
+    attributes = {"units": "days since 1600-01-01", "calendar": calendar}  # Too early for pandas.
+    days = ("x", 146_000 + np.array([0, 1, 4, 9]), attributes)
+    xr.Dataset({"seen": days}, {"sent": days}).to_netcdf(tmp_path / "in.nc")
+    whole = xr.load_dataset(tmp_path / "in.nc")
+    for call in (
+        lambda ds: pad(ds, {"x": (2, -1)}, "wrap"),
+        lambda ds: pad(ds.seen, 1, "reflect"),
+        lambda ds: window(ds.seen, -1, 3, "wrap"),
+    ):
+        with xr.open_dataset(tmp_path / "in.nc") as opened:
+            xr.testing.assert_identical(call(opened), call(whole))
+
+
 def test_fills_and_signs_by_variable(ds):
     y = pad(ds, {"lat": 1}, Pole("lon", sign={"u": -1, "zonal": -1}))
     assert_same(y.u, pad(ds.u, {"lat": 1}, Pole("lon", sign=-1)))

@@ -41,6 +41,8 @@ def layers(draw, kind):
         sizes = [size + 4 for size in sizes]
     modes = [draw(st.sampled_from(MODES[kind])) for _ in sizes]
     options["padding_mode"] = draw(st.sampled_from([modes, modes[0]]))
+    if kind == "ConvTranspose" and "causal" in options["padding"]:
+        options["padding_mode"] = draw(st.sampled_from(["zeros", "circular"]))
     if "Conv" in kind:
         outputs, groups = draw(st.sampled_from([(5, 1), (4, 2), (9, 3), (6, 6)]))
         options |= {"in_channels": 6, "out_channels": outputs, "groups": groups}

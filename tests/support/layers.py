@@ -1,7 +1,5 @@
 """Strategies and builders for the tests of convolutions and pools."""
 
-import warnings
-
 import torch
 from hypothesis import strategies as st
 
@@ -56,9 +54,7 @@ def geometries(draw, paddings=PADDINGS):
 
 
 def layer_of(kind, rank, *arguments, library=nn, **options):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "padding='causal' gives the transpose")
-        return getattr(library, f"{kind}{rank}d")(*arguments, **options).double()
+    return getattr(library, f"{kind}{rank}d")(*arguments, **options).double()
 
 
 def noise(*shape):

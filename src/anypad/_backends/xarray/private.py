@@ -11,4 +11,6 @@ def is_unread(x: xr.Variable) -> bool:
     """
     if not hasattr(x, "_in_memory") or x._in_memory or x.chunks or not x.ndim:
         return False
+    if x.dtype.kind in "OM":  # Only NumPy holds dates, and xarray cannot decode an empty slice.
+        return True
     return type(x[(slice(0, 0),) * x.ndim].data) is np.ndarray
