@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from effort import examples, only
+from effort import examples, pairs
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import EVERY, LINEAR, distinct, jobs
@@ -135,9 +135,17 @@ def test_any_job_and_its_gradient(any_size, job, linear, is_dynamic):
     torch.testing.assert_close(found, expected)
 
 
-# Inductor gets a convolution with symbolic sizes in the tests of the layers.
-@pytest.mark.parametrize("dynamic", only([False], of=[False, True]))
-@pytest.mark.parametrize("lay_out", [torch.clone, channels_last, lambda x: x.mT.contiguous().mT])
+def columns_first(x):
+    return x.mT.contiguous().mT
+
+
+LAYOUTS = [torch.clone, channels_last, columns_first]
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "lay_out"),
+    pairs({False: [torch.clone, columns_first], True: [channels_last]}, LAYOUTS),
+)
 def test_inductor_with_its_own_layouts(inductor, any_size, lay_out, dynamic):
     weight = values(16, 16, 3, 3, dtype="float32") / 12
 

@@ -42,11 +42,9 @@ class AllLayers(torch.nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", only(["aot_eager"], of=["aot_eager", "inductor"]))
-def test_compiled_for_one_size(inductor, backend):
+def test_compiled_for_one_size(inductor):
     layers = AllLayers()
-    compiled = torch.compile(layers, fullgraph=True, dynamic=False, backend=backend)
-    check_with_gradients(compiled, layers)
+    check_with_gradients(torch.compile(layers, fullgraph=True, dynamic=False), layers)
 
 
 def check_one_program(layer, backend, shapes):
