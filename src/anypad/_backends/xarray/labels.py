@@ -7,6 +7,7 @@ that no rule gives is a missing value.
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -231,9 +232,13 @@ def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mo
     if kind == "longitude" and even is None:
         even = globe.across_date_line(centres, positions)
 
+    @functools.cache
+    def places() -> np.ndarray:
+        cells, job = np.arange(padding.size), {centres.dims[0]: padding.over(span)}
+        return carried(xr.Variable(centres.dims, cells), job).values
+
     def sources(column: Array) -> Array:
-        places = xr.Variable(centres.dims, np.arange(padding.size))
-        return column[carried(places, {centres.dims[0]: padding.over(span)}).values]
+        return column[places()]
 
     def wide(column: np.ndarray) -> np.ndarray:
         return column.astype(np.int64) if column.dtype.kind in "iu" else column
@@ -242,7 +247,7 @@ def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mo
     # may be periodic too.
     if kind == "longitude" and mode.is_periodic:
         period, circle = padding.size - (mode.plain_copy(0) != CIRCULAR), globe.Circle.of(centres)
-        crossings = (positions - sources(np.arange(padding.size))) // period
+        crossings = (positions - places()) // period
         has_jump = len(np.unique(np.sign(np.diff(wide(values))))) > 1
         if even is None or (circle and circle.is_closed and not has_jump):
             return _Rule(
