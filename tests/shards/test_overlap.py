@@ -189,14 +189,17 @@ def sharded_jobs(draw):
     def axes(job):
         return [axis for axis, size in enumerate(job.shape) if size % count == 0]
 
-    halos = jobs(EVERY, ranks=(1, 3), sizes=(2, 8), widths=(0, 5)) | grid_jobs(EVERY, least=0)
+    # XLA takes many seconds to compile faces that are cut into four.
+    grids = grid_jobs(EVERY, ranks=(3, 4), least=0, edges=(3, 1, 2))
+    others = [name for name in EVERY if name != "grid"]
+    halos = jobs(others, ranks=(1, 3), sizes=(2, 8), widths=(0, 5)) | grids
     job = draw(halos.filter(lambda job: len(axes(job)) >= len(entries)))
     chosen = dict(zip(draw(st.permutations(axes(job))), entries, strict=False))
     return job, mesh, P(*map(chosen.get, range(len(job.shape))))
 
 
 @pytest.mark.slow
-@examples(0.25)
+@examples(0.3)
 @given(sharded_jobs())
 def test_jax_shards_have_values_and_gradients(case):
     job, mesh, spec = case

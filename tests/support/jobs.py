@@ -116,13 +116,13 @@ def width_pairs(draw, size, least, most):
 
 
 @st.composite
-def grid_jobs(draw, names, *, ranks=(3, 5), least=-2):
+def grid_jobs(draw, names, *, ranks=(3, 5), least=-2, edges=(3, 1, 2, 4)):
     """A face grid on any axes. The others have other modes."""
     others = draw(st.integers(max(3, ranks[0]), ranks[1])) - 3
     face_axis, rows, columns, *rest = draw(st.permutations(range(3 + others)))
     layout = draw(st.sampled_from(["healpix", "healpix", "fv3", "belt", "opengl"]))
     vector_axis = rest.pop() if rest and layout != "healpix" and draw(st.booleans()) else None
-    n, faces = draw(st.sampled_from([3, 1, 2, 4])), 12 if layout == "healpix" else 6
+    n, faces = draw(st.sampled_from(edges)), 12 if layout == "healpix" else 6
     grid = "grid", layout, face_axis, draw(st.sampled_from(["blend", "blend", 0, 2])), vector_axis
     sizes = {face_axis: faces * draw(st.sampled_from([1, 1, 2])), vector_axis: 2}
     sizes |= {rows: n, columns: n} | {axis: draw(st.integers(1, 3)) for axis in rest}
