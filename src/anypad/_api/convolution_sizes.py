@@ -1,13 +1,13 @@
 """How much a convolution or a pool pads, apart from what it pads with."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, overload
 
 from anypad._checks import as_integer, as_plain, as_positive
 from anypad._spec.arguments import read_pair
 from anypad._symbolic import holds_now, maximum, minimum
-from anypad._types import Pair, Shape
+from anypad._types import Pair, Shape, Span
 
 RULES = ("valid", "same", "same_lower", "centered", "causal", "full")
 # What "causal" means in a transposed convolution: as much as "same", but all of it after.
@@ -19,8 +19,8 @@ AxisPadding: TypeAlias = str | Pair
 
 
 @dataclass(frozen=True)
-class Window:
-    """A kernel along one axis."""
+class Kernel:
+    """A kernel along one axis, and all the arithmetic of the windows that it slides through."""
 
     kernel_size: int
     stride: int
@@ -44,6 +44,29 @@ class Window:
             return (total - less, less) if self.padding == "same_lower" else (less, total - less)
         fixed = {"valid": (0, 0), "causal": (span, 0), "full": (span, span)}
         return fixed.get(self.padding, (span // 2, span - span // 2))
+
+    def at(self, size: int) -> "Kernel":
+        """The same kernel with its rule worked out, which the three methods below need."""
+        return replace(self, padding=self.pair(size))
+
+    @property
+    def widths(self) -> Pair:
+        assert not isinstance(self.padding, str)
+        return self.padding
+
+    def cells(self, start: Any, stop: Any) -> Span:
+        """The span of positions that the windows from `start` up to `stop` cover."""
+        first = start * self.stride - self.widths[0]
+        return first, first + self.covered(stop - start)
+
+    def windows(self, start: int, stop: int) -> Span:
+        """The span of the windows that cover any position from `start` up to `stop`."""
+        start, stop = start + self.widths[0], stop + self.widths[0]
+        return -((self.span - start) // self.stride), (stop - 1) // self.stride + 1
+
+    def covered(self, count: int) -> int:
+        """The number of cells that `count` consecutive windows cover."""
+        return (count - 1) * self.stride + self.span + 1
 
     def output_size(self, size: int, axis: int = 0, *, ceil: bool = False) -> int:
         """With `ceil`, one more window may hang over the end, if it starts before the data ends."""
@@ -96,19 +119,19 @@ def read_padding(padding: Padding, rank: int) -> list[AxisPadding]:
 
 def read_windows(
     rank: int, kernel_size: Integers, padding: Padding, stride: Integers, dilation: Integers
-) -> list[Window]:
+) -> list[Kernel]:
     given = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
     kernels, strides, dilations = [
         [as_positive(item, what) for item in per_axis(argument, rank, what)]
         for what, argument in given.items()
     ]
     paddings = read_padding(padding, rank)
-    return [Window(*each) for each in zip(kernels, strides, dilations, paddings, strict=True)]
+    return [Kernel(*each) for each in zip(kernels, strides, dilations, paddings, strict=True)]
 
 
 def _read(
     size: Integers, kernel_size: Integers, padding: Padding, stride: Integers, dilation: Integers
-) -> tuple[list[tuple[int, Window]], bool]:
+) -> tuple[list[tuple[int, Kernel]], bool]:
     """Each axis's size and window, and whether the caller gave sequences."""
     lengths = [len(a) for a in (size, kernel_size, stride, dilation) if is_sequence(a)]  # type: ignore[arg-type]
     rank = max(lengths, default=len(padding) if is_sequence(padding) else 1)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from anypad._api.convolution_sizes import Window
+from anypad._api.convolution_sizes import Kernel
 from anypad._backends.torch.toolkit import TorchToolkit
 from anypad._engines.portable.functional import Functional
 from anypad._spec.modes.base import Across, Interpolation, Map, Mode, Reduction, Term
@@ -54,7 +54,7 @@ def _range(count: int) -> torch.Tensor:
     return torch.arange(count, device="cpu")
 
 
-def _taps(window: Window, size: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _taps(window: Kernel, size: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     """For each tap that falls on the data, its cell and its window."""
     starts = _range(count)[:, None] * window.stride - window.pair(size)[0]
     cells = starts + _range(window.kernel_size) * window.dilation

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from anypad import _migrations
-from anypad._api.convolution_sizes import SAME_AFTER, Integers, Padding, Window, per_axis
+from anypad._api.convolution_sizes import SAME_AFTER, Integers, Kernel, Padding, per_axis
 from anypad._spec.modes.names import Modes, resolve
 from anypad.nn._boundary import check_modes, has_zero_fill, is_partial
 from anypad.nn._folding import SCALING_RULES, convolve_and_fold
@@ -65,7 +65,7 @@ class _ConvTranspose(Windowed):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_migrations.of_transposed_convolution(state))  # type: ignore[no-untyped-call]
 
-    def _windows(self, kernel_size: Any = None) -> list[Window]:
+    def _windows(self, kernel_size: Any = None) -> list[Kernel]:
         windows = super()._windows(kernel_size)
         return [replace(w, padding=SAME_AFTER) if w.padding == "causal" else w for w in windows]
 
@@ -101,7 +101,7 @@ class _ConvTranspose(Windowed):
         return self._slide(convolve_and_fold, Call(call, input, weight, bias))  # type: ignore[no-any-return]
 
 
-def _check_causal(window: Window, after: Any) -> None:
+def _check_causal(window: Kernel, after: Any) -> None:
     """Refuses a mode that would fold what the last inputs write past the end onto earlier cells."""
     mode = resolve(after)
     if window.padding == SAME_AFTER and mode.reads_data and not mode.is_periodic:

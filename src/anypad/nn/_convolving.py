@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from anypad._api.convolution_sizes import Window
+from anypad._api.convolution_sizes import Kernel
 from anypad._api.padding import pad_adjoint
 from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch.private import is_untraced
@@ -120,7 +120,7 @@ def _run(
     return _pad_again(x, weight, bias, job)
 
 
-def _fits_inside(window: Window, size: int, zeros: Pair) -> bool:
+def _fits_inside(window: Kernel, size: int, zeros: Pair) -> bool:
     """True if PyTorch's padding, the same on both sides, gives the same windows as these zeros."""
     before, after = zeros
     if not is_static(before, after):
@@ -133,7 +133,7 @@ def _fits_inside(window: Window, size: int, zeros: Pair) -> bool:
 
 def _job(
     call: Sliding,
-    windows: Sequence[Window],
+    windows: Sequence[Kernel],
     sizes: Sequence[int],
     pads: list[tuple[list[Pair], list[Sides]]],
     zeros: list[Pair],

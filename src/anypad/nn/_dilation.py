@@ -7,7 +7,7 @@ together, and still read the same values.
 from collections.abc import Sequence
 from typing import Any
 
-from anypad._api.convolution_sizes import Window
+from anypad._api.convolution_sizes import Kernel
 from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.base import Copying, Mode
 from anypad._spec.modes.copying import REPLICATE, ZEROS
@@ -17,8 +17,8 @@ from anypad.nn._boundary import has_arrays, is_partial
 
 
 def shortened(
-    windows: list[Window], sizes: Sequence[int], sides: Sequence[tuple[Any, Any]]
-) -> list[Window]:
+    windows: list[Kernel], sizes: Sequence[int], sides: Sequence[tuple[Any, Any]]
+) -> list[Kernel]:
     """The windows with shorter dilations where possible. They give the same outputs as before."""
     axes = list(zip(windows, sizes, strict=True))
     if not any(w.dilation > 1 and is_static(size) and w.dilation > size for w, size in axes):
@@ -29,7 +29,7 @@ def shortened(
     return [_shortened(*axis, *pair) for axis, pair in zip(axes, modes, strict=True)]
 
 
-def _shortened(window: Window, size: int, first: Mode, last: Mode) -> Window:
+def _shortened(window: Kernel, size: int, first: Mode, last: Mode) -> Kernel:
     if not is_static(size) or size < max(1, first.shortest_axis):
         return window
     (before, after), gaps = window.pair(size), window.kernel_size - 1
@@ -47,4 +47,4 @@ def _shortened(window: Window, size: int, first: Mode, last: Mode) -> Window:
     tail = before + after - gaps * (window.dilation - dilation) - lead
     if dilation >= window.dilation or lead < 0 or tail < 0:
         return window
-    return Window(window.kernel_size, window.stride, dilation, (lead, tail))
+    return Kernel(window.kernel_size, window.stride, dilation, (lead, tail))

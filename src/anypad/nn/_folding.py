@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from anypad._api.convolution_sizes import SAME_AFTER, Window, per_axis
+from anypad._api.convolution_sizes import SAME_AFTER, Kernel, per_axis
 from anypad._api.padding import adjoint_in_layer
 from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch.toolkit import is_static
@@ -35,14 +35,14 @@ def convolve_and_fold(given: Call) -> Any:
 
 
 def _fold_shards(given: Call) -> Any:
-    call, lengths = given.what, _lengths(given.what, given.input)
+    call, lengths = given.what, spread_lengths(given.what, given.input)
     pairs = [window.pair(n) for window, n in zip(call.windows, lengths, strict=True)]
     return fold(_CONVOLVE[call.rank - 1], given, lengths, pairs)
 
 
 def _convolve_and_fold(given: Call) -> torch.Tensor:
     call, x, weight, bias = given
-    windows, sizes, lengths = call.windows, call.sizes(x), _lengths(call, x)
+    windows, sizes, lengths = call.windows, call.sizes(x), spread_lengths(call, x)
     if is_static(*lengths) and not any(per_axis(call.output_padding, call.rank, "output_padding")):
         windows = shortened(windows, lengths, call.sides)
     pairs, extras = _margins(call, windows, sizes, lengths, is_default=call.output_size is None)
@@ -70,7 +70,7 @@ def _convolve_and_fold(given: Call) -> torch.Tensor:
 
 
 def _margins(
-    call: Sliding, windows: list[Window], sizes: list[int], lengths: list[int], *, is_default: bool
+    call: Sliding, windows: list[Kernel], sizes: list[int], lengths: list[int], *, is_default: bool
 ) -> tuple[list[Pair], list[int]]:
     """For each axis, the output's padding, and how many cells at its end no window reaches."""
     pairs, extras = [], []
@@ -81,11 +81,11 @@ def _margins(
             size = window.span + sum(window.pair(window.stride)) + 1
             n = _length(window, size, extra)
         pairs.append(window.pair(n))
-        extras.append(n + sum(pairs[-1]) - _covered(window, size))
+        extras.append(n + sum(pairs[-1]) - window.covered(size))
     return pairs, extras
 
 
-def _lengths(call: Sliding, x: torch.Tensor) -> list[int]:
+def spread_lengths(call: Sliding, x: torch.Tensor) -> list[int]:
     """The output's length on each spatial axis. A given `output_size` is checked."""
     windows, sizes, output_size = call.windows, call.sizes(x), call.output_size
     if output_size is None:
@@ -97,7 +97,7 @@ def _lengths(call: Sliding, x: torch.Tensor) -> list[int]:
         )
     lengths = [as_integer(n, "output_size") for n in output_size[-call.rank :]]
     for axis, (window, size, n) in enumerate(zip(windows, sizes, lengths, strict=True)):
-        extra = n + sum(window.pair(n)) - _covered(window, size)
+        extra = n + sum(window.pair(n)) - window.covered(size)
         if holds_now(extra < 0) or holds_now(extra >= window.stride):
             raise ValueError(
                 f"output_size is {n} on spatial axis {axis}, but the convolution does not turn "
@@ -107,18 +107,13 @@ def _lengths(call: Sliding, x: torch.Tensor) -> list[int]:
     return lengths
 
 
-def _covered(window: Window, size: int) -> int:
-    """The number of cells that `size` consecutive windows cover."""
-    return (size - 1) * window.stride + window.span + 1
-
-
-def _length(window: Window, size: int, extra: int) -> int:
+def _length(window: Kernel, size: int, extra: int) -> int:
     if window.padding in SCALING_RULES:
         return size * window.stride
-    length = _covered(window, size) - sum(window.pair(size)) + extra
+    length = window.covered(size) - sum(window.pair(size)) + extra
     if holds_now(length < 1):
         raise ValueError(
-            f"the output would be empty: {size} cells spread over {_covered(window, size)}, and "
+            f"the output would be empty: {size} cells spread over {window.covered(size)}, and "
             f"the padding {window.pair(size)} takes them all. Use a larger input, or less padding"
         )
     return length

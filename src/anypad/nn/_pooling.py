@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from anypad._api.convolution_sizes import Window
+from anypad._api.convolution_sizes import Kernel
 from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch.toolkit import can_branch, is_static
 from anypad._spec.modes.base import Copying
@@ -33,7 +33,7 @@ _AVERAGE: Any = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
 
 
 class _Job(NamedTuple):
-    windows: list[Window]
+    windows: list[Kernel]
     edges: Edges
     outside: list[Pair]  # The absent cells that PyTorch's pool cannot add by itself.
     options: tuple[list[int], ...]  # The kernel_size, stride and padding for PyTorch's pool.
@@ -74,7 +74,7 @@ def _job(call: Sliding, x: torch.Tensor) -> _Job:
     return _Job(windows, edges, outside, options, lengths if is_trimmed else None)
 
 
-def _is_long_enough(size: int, window: Window, rank: int) -> bool:
+def _is_long_enough(size: int, window: Kernel, rank: int) -> bool:
     """True if PyTorch's pool can pad an axis of this length by itself.
 
     In three dimensions it needs the kernel's length. And a window whose taps straddle the whole

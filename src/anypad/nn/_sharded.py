@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from anypad._api.convolution_sizes import Window
+from anypad._api.convolution_sizes import Kernel
 from anypad._api.padding import pad
 from anypad._api.requests import Subject, plan_of, read_pad
 from anypad._api.windows import window
@@ -69,14 +69,8 @@ def _some(span: Span, size: int) -> Span:
     return span if span[0] < span[1] or size == 0 else (size - 1, size)
 
 
-def _under(window: Window, outputs: Span, before: int) -> Span:
-    """The span of positions that the windows of some outputs cover."""
-    start, last = [output * window.stride - before for output in (outputs[0], outputs[1] - 1)]
-    return start, last + window.span + 1
-
-
 def _cover(
-    window: Window, outputs: Span, count: int, padded: Span, data: Span, least: int
+    window: Kernel, outputs: Span, count: int, padded: Span, data: Span, least: int
 ) -> _Cover:
     """What a rank fetches and pads along one axis, to compute some of its `count` outputs.
 
@@ -84,7 +78,7 @@ def _cover(
     their windows cover at least `least` cells of it.
     """
     while outputs != (0, count):
-        start, stop = _under(window, outputs, -padded[0])
+        start, stop = window.cells(*outputs)
         cells = max(start, data[0]), min(stop, data[1])
         if cells[1] - cells[0] >= least:
             # All of the tail, or ceil_mode would drop a last window that starts in it.
@@ -171,6 +165,7 @@ def _slide(run: Callable[[Call], Any], given: Call) -> Any:
         count, padded = shape[data.number], (-before, data.size + after)
         least = each.kernel_size if call.ceil_mode else 1  # A pool in 3-D wants a whole kernel.
         outputs = [_some(span, count) for span in blocks.spans[data.number]]
+        each = replace(each, padding=(before, after))
         covers.append([_cover(each, span, count, padded, data.span, least) for span in outputs])
     own = [each[place] for each, place in zip(covers, shards.index, strict=True)]
     wanted = tuple(tuple(cover.cells for cover in each) for each in covers)
@@ -234,11 +229,9 @@ def fold(
     covers = _leading(blocks.spans, shape[:channel])
     counts = x.shape[channel], shape[channel], call.groups
     covers.append([_channels(span, *counts) for span in blocks.spans[channel]])
-    for axis, each, (before, _) in zip(
-        range(channel + 1, x.ndim), call.windows, pairs, strict=True
-    ):
+    for axis, (each, size) in enumerate(zip(call.windows, sizes, strict=True), channel + 1):
         inputs = [_some(span, x.shape[axis]) for span in blocks.spans[axis]]
-        covers.append([_Cover(span, _under(each, span, before)) for span in inputs])
+        covers.append([_Cover(span, each.at(size).cells(*span)) for span in inputs])
     own = [each[place].outputs for each, place in zip(covers, shards.index, strict=True)]
     wanted = tuple(tuple(cover.cells for cover in each) for each in covers)
 

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
-from anypad._api.convolution_sizes import Window
+from anypad._api.convolution_sizes import Kernel
 from anypad._api.padding import pad_in_layer
 from anypad._backends.torch.private import is_jit_tracing
 from anypad._backends.torch.toolkit import is_static
@@ -58,7 +58,7 @@ class Sliding:
     """
 
     kind: Kind
-    windows: list[Window]
+    windows: list[Kernel]
     sides: list[tuple[Any, Any]]
     groups: int = 1
     output_padding: Any = 0
@@ -82,7 +82,7 @@ class Sliding:
     def sizes(self, x: torch.Tensor) -> list[int]:
         return list(x.shape[-self.rank :])
 
-    def pairs(self, windows: Sequence[Window], sizes: Sequence[int]) -> list[Pair]:
+    def pairs(self, windows: Sequence[Kernel], sizes: Sequence[int]) -> list[Pair]:
         """The (before, after) padding of each axis, with any overhang that gets the mode."""
         pairs = [window.pair(size) for window, size in zip(windows, sizes, strict=True)]
         if not (self.ceil_mode and self.pads_overhang):
@@ -123,7 +123,7 @@ def kernel_of(weight: torch.Tensor, rank: int) -> list[int]:
     return [fixed(length) for length in lengths] if is_jit_tracing() else lengths
 
 
-def overhangs(window: Window) -> bool:
+def overhangs(window: Kernel) -> bool:
     """True if ceil_mode's last window may pass the end even at sizes that its stride divides."""
     return window.kernel_size != window.stride
 
@@ -151,7 +151,7 @@ def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Ten
 
 
 def discount_absent(
-    y: torch.Tensor, windows: Sequence[Window], sizes: Sequence[int], absent: Sequence[Pair]
+    y: torch.Tensor, windows: Sequence[Kernel], sizes: Sequence[int], absent: Sequence[Pair]
 ) -> torch.Tensor:
     """Rescales each output to make up for absent cells, as a partial convolution does.
 
@@ -170,7 +170,7 @@ def discount_absent(
     return y * scale.to(y.dtype)
 
 
-def _taps_before(position: int, starts: torch.Tensor, window: Window) -> torch.Tensor:
+def _taps_before(position: int, starts: torch.Tensor, window: Kernel) -> torch.Tensor:
     """For each window, how many of its taps lie before a position."""
     room = (position + window.dilation - 1 - starts).clamp(min=0)
     return (room // window.dilation).clamp(max=window.kernel_size)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from anypad._api.convolution_sizes import Padding, Window, read_padding, read_windows
+from anypad._api.convolution_sizes import Kernel, Padding, read_padding, read_windows
 from anypad._checks import check_nesting
 from anypad._spec.modes.names import all_sides, is_bare_number
 from anypad._spec.modes.pole import OddLongitudesError
@@ -40,7 +40,7 @@ class Windowed(Layer):
     def _check_sides(self, sides: list[Any]) -> None:
         raise NotImplementedError
 
-    def _windows(self, kernel_size: Any = None) -> list[Window]:
+    def _windows(self, kernel_size: Any = None) -> list[Kernel]:
         kernel_size, dilation = kernel_size or self.kernel_size, getattr(self, "dilation", 1)
         return read_windows(self._rank, kernel_size, self.padding, self.stride, dilation)
 

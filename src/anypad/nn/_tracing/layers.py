@@ -6,7 +6,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from anypad._api.convolution_sizes import Window
+from anypad._api.convolution_sizes import Kernel
 from anypad._spec.fills import Fills
 from anypad._spec.modes.base import Mode, Reduction
 from anypad._spec.modes.copying import CIRCULAR, ZEROS
@@ -124,7 +124,7 @@ def _found_again(track: Track, shape: Shape, first: int, spacings: Spacings) -> 
     return replace(track, dim=dim, length=shape[dim], inner=1, stride=stride, spans=spans)
 
 
-def _transposed_taps(window: Window, before: int, margin: int) -> Taps:
+def _transposed_taps(window: Kernel, before: int, margin: int) -> Taps:
     """The inputs that write to an output cell, or to any within `margin` cells of it."""
     stride, lead, tail = window.stride, window.span - before + margin, before + margin
     return Taps(Fraction(stride), lambda j: (-((lead - j) // stride), (j + tail) // stride))
