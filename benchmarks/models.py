@@ -65,9 +65,9 @@ def functional() -> None:
         rounds = 41 if batch == 1 else 15
         x, layers, whole = torch.rand(shape), copy.deepcopy(model.eval()), copy.deepcopy(model)
         with warnings.catch_warnings(action="ignore"):  # That a seam may be left.
-            convert(layers, "circular")
+            convert(layers, "circular", functional=False)
         start = time.perf_counter()
-        convert(whole, "circular", functional=True)
+        convert(whole, "circular")
         converting = time.perf_counter() - start
         forward, training = (
             race({"layers": _step(layers, x, flag), "whole": _step(whole, x, flag)}, rounds)

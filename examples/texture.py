@@ -65,14 +65,14 @@ def samples(steps: int = 500) -> list[tuple[torch.Tensor, str | None]]:
         model = train(steps)
     z = latents(1, 16)
     before = model(z)[0], find_seam(model, z)
-    convert(model, "circular", functional=True)
+    convert(model, "circular")
     return [before, (model(z)[0], find_seam(model, z))]
 
 
 def picture() -> Figure:
     figure = Figure((9, 4.8), layout="constrained")
     panels = figure.subplots(1, 2, subplot_kw={"xticks": [], "yticks": []})
-    titles = ["As trained", 'convert(model, "circular", functional=True)']
+    titles = ["As trained", 'convert(model, "circular")']
     for panel, title, (image, _) in zip(panels, titles, samples(), strict=True):
         panel.imshow(image.tile(2, 2).permute(1, 2, 0))
         panel.set_title(title)

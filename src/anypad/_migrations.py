@@ -17,9 +17,9 @@ _MOVED_MODULES = {"anypad": ("anypad._functional", "anypad._rules", "anypad._siz
 # For each public module, the private names that pickles look for in it, and where those are.
 _MOVED_NAMES = {
     "anypad.nn": {
-        "_blank_module": "anypad.nn._subclasses",
-        "_Boundary": "anypad.nn._functional",
-        "_GraphCall": "anypad.nn._graphs",
+        "_blank_module": "anypad.nn._conversion.subclasses",
+        "_Boundary": "anypad.nn._conversion.stored",
+        "_GraphCall": "anypad.nn._conversion.graphs",
     },
 }
 # Only the pickles of releases after 0.2.0 have this field.

@@ -2,20 +2,19 @@
 
 import copy
 import pickle
-import warnings
 from functools import partial
 
 import pytest
 import torch
-from architectures import ARCHITECTURES, Part, build, vae
+from architectures import ALL, ARCHITECTURES, Part, PatchedByHand, build, vae
 from effort import only
-from networks import noise, seam
+from networks import in_the_middle, noise, seam
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from anypad.audit import audit, find_seam
-from anypad.nn import convert, run_tiled
+from anypad.nn import convert, revert, run_tiled
 
 pytestmark = pytest.mark.slow
 each_architecture = pytest.mark.parametrize("name", ARCHITECTURES)
@@ -24,38 +23,37 @@ ROUNDING = 1e-6  # Some of them compute their attention in float32.
 
 def converted(name):
     model, x, stride = build(name)
-    return convert(model, "circular", functional=True), x, stride
+    return convert(model, "circular"), x, stride
 
 
-@each_architecture
-def test_the_seam_is_rounding(name):
-    model, x, stride = build(name)
-    shape, keys = model(x).shape, list(model.state_dict())
-    assert seam(model, x, stride) > 1e-3
-    assert find_seam(model, x) is not None
-    convert(model, "circular", functional=True)
-    assert (model(x).shape, list(model.state_dict())) == (shape, keys)
-    for axis in (-2, -1):
-        assert seam(model, x, stride, axis) < ROUNDING
-    assert find_seam(model, x) is None
+@pytest.mark.parametrize("name", ALL)
+@torch.no_grad()
+def test_the_law(name):
+    """It gives what the original gives in the middle of a repeated input."""
+    (model, x, stride), (*_, is_local, axes) = build(name), ALL[name]
+    plain, keys = model(x), list(model.state_dict())
+    if is_local:
+        expected = in_the_middle(model, x, axes, repeats=11 if x.shape[-1] > 9 * stride else 9)
+    else:
+        with PatchedByHand(len(axes)):
+            expected = model(x)
+    assert (plain - expected).abs().max() > 1e-3 * expected.abs().max()
+    convert(model, "circular")
+    for _ in range(2):  # The second call runs most modules with no function mode.
+        assert (model(x) - expected).abs().max() < ROUNDING * expected.abs().max()
+    assert max(seam(model, x, stride, axis) for axis in axes) < ROUNDING
+    assert list(model.state_dict()) == keys
     assert torch.equal(copy.deepcopy(model)(x), model(x))
+    assert torch.equal(revert(model)(x), plain)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_an_example_finds_no_seam(name):
+    model, x, _ = build(name)
+    convert(model, "circular", example=x)
     # These two hold local functions, which pickle refuses. Others get some once they have run.
-    if name not in ("BiT", "UperNet"):
+    if name not in ("BiT", "UperNet", "HiFi-GAN"):
         assert torch.equal(pickle.loads(pickle.dumps(converted(name)[0]))(x), model(x))
-
-
-@each_architecture
-def test_without_functional_a_seam_gets_a_warning(name):
-    model, x, stride = build(name)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        convert(model, "circular")
-    if seam(model, x, stride) > ROUNDING:
-        assert any("functional=True" in str(warning.message) for warning in caught)
-    elif name not in (
-        "UNet2DCondition",
-        "AutoencoderKL decoder",
-    ):  # They have a pad that is unused.
-        assert not caught
 
 
 @each_architecture
@@ -109,7 +107,7 @@ def test_it_compiles(name):
 
 
 def test_a_saved_model_has_its_own_class(tmp_path):
-    model = convert(vae(), "circular", functional=True)
+    model = convert(vae(), "circular")
     model.save_pretrained(tmp_path)
     assert type(vae()).from_pretrained(tmp_path).config["_class_name"] == "AutoencoderKL"
 

@@ -28,7 +28,7 @@ def advised_sizes(report):
 
 
 def advised_mode(report):
-    found = re.search(r"convert\(model, (.*), functional=True\)", text(report))
+    found = re.search(r"convert\(model, (.*)\)", text(report))
     return found and ast.literal_eval(found[1])
 
 
@@ -121,7 +121,7 @@ BORDERED = {
 def test_the_advised_mode_strengthens_the_border_as_promised(name):
     model, shape = BORDERED[name](), (1, 1, 48, 48)
     before = audit(model, shape)
-    after = audit(convert(model, advised_mode(before), functional=True), shape)
+    after = audit(convert(model, advised_mode(before)), shape)
     assert faint_share(after) < faint_share(before)
     assert f"brings that to {faint_share(after):g}%" in text(before)
     assert advised_mode(after) is None
@@ -132,7 +132,7 @@ def test_the_advised_mode_strengthens_the_border_as_promised(name):
 @pytest.mark.network
 def test_the_advice_for_a_resnet(resnet):
     before = audit(resnet, (1, 3, 224, 224))
-    model = convert(copy.deepcopy(resnet), advised_mode(before), functional=True)
+    model = convert(copy.deepcopy(resnet), advised_mode(before))
     assert faint_share(audit(model, (1, 3, 224, 224))) < faint_share(before) / 2
     assert (before.stride, before.reach) == ((32, 32), (None, None))
 
@@ -271,7 +271,7 @@ def test_a_seam_in_labels():
     weight = noise(4, 1, 3, 3)
     model = Net(lambda x: F.conv2d(x, weight, padding=1).argmax(1))
     assert find_seam(model, noise(1, 1, 16, 16)) == "Net"
-    assert find_seam(convert(model, "wrap", functional=True), noise(1, 1, 16, 16)) is None
+    assert find_seam(convert(model, "wrap"), noise(1, 1, 16, 16)) is None
 
 
 def test_find_seam_on_each_axis():

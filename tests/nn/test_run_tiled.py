@@ -293,7 +293,7 @@ def test_the_halo_is_no_wider_than_the_stride_needs():
 @pytest.mark.parametrize("up", ["transposed", "linear", "to size", "corners"])
 @pytest.mark.parametrize("mode", ["circular", (None, "circular")], ids=str)
 def test_a_circular_model_stays_seamless(up, mode):
-    model = convert(UNet(2, up, nn.InstanceNorm2d), mode, functional=True)
+    model = convert(UNet(2, up, nn.InstanceNorm2d), mode)
     assert len(check(model, (1, 2, 72, 76), (36, 40))) == (5 + 1) * 4
     assert seam(lambda x: run_tiled(model, x, 40), noise(1, 2, 12, 76), 12) < 1e-10
 

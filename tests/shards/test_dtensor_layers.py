@@ -142,7 +142,7 @@ class Network(nn.Module):
 
 def check_training(mesh, axes, weights):
     torch.manual_seed(0)
-    single = anypad.nn.convert(Network().double(), [Pole(-1), "circular"], functional=True)
+    single = anypad.nn.convert(Network().double(), [Pole(-1), "circular"])
     sharded, x, target = copy.deepcopy(single), noise(3, 2, 8, 20), noise(3, 2, 8, 20).cos()
     if weights == "replicated":
         distribute_module(sharded, mesh_of(mesh))

@@ -1,12 +1,22 @@
-"""Architectures of transformers and diffusers, built small with random weights.
-
-Each entry gives a module from an image to an image, the shape of its input, and its total stride.
-"""
+"""Other people's architectures, built small with random weights, and truths to hold them to."""
 
 import warnings
+from typing import Any, NamedTuple
 
+import styles
 import torch
+import torch.nn.functional as F
+from networks import Net
 from torch import nn
+from torch.overrides import TorchFunctionMode
+
+
+class Architecture(NamedTuple):
+    make: Any  # Gives a module from one tensor to another.
+    shape: tuple
+    stride: int
+    is_local: bool = False  # True if no statistic or attention reaches along its axes.
+    axes: tuple = (-2, -1)  # Those that wrap, in its input and its output.
 
 
 class Part(nn.Module):
@@ -18,7 +28,7 @@ class Part(nn.Module):
 
     def forward(self, x):
         y = (getattr(self.model, self.method) if self.method else self.model)(x, **self.kwargs)
-        for name in self.path.split("."):
+        for name in filter(None, self.path.split(".")):
             y = getattr(y, name)
         return y
 
@@ -66,6 +76,86 @@ def unet(name, **settings):
     return diffuser(name, in_channels=3, out_channels=3, **blocks, **settings)
 
 
+def monai(name, **settings):
+    from monai.networks import nets
+
+    return getattr(nets, name)(**settings)
+
+
+def codec(name, part, **settings):
+    """The convolutions of a codec. An LSTM has a seam of its own."""
+    model = getattr(transformer(name, **settings).model, part)
+    layers = getattr(model, "layers", [])
+    for index in [i for i, layer in enumerate(layers) if "LSTM" in type(layer).__name__]:
+        layers[index] = nn.Identity()
+    return model
+
+
+def hifigan():
+    import transformers
+
+    config = transformers.SpeechT5HifiGanConfig(
+        model_in_dim=4,
+        upsample_initial_channel=8,
+        upsample_rates=[4, 2],
+        upsample_kernel_sizes=[8, 4],
+        resblock_kernel_sizes=[3],
+        resblock_dilation_sizes=[[1, 3]],
+    )
+    return Net(lambda x, model: model(x.mT), transformers.SpeechT5HifiGan(config))
+
+
+def bigvgan():
+    from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as omni
+
+    return nn.Sequential(nn.ConvTranspose1d(2, 2, 4, 2, 1), omni.AMPBlock(2))
+
+
+def sana():
+    blocks = {"block_types": ("ResBlock", "EfficientViTBlock"), "block_out_channels": (8, 8)}
+    blocks |= {"layers_per_block": (1, 1), "qkv_multiscales": ((), (5,))}
+    halves = {f"{half}_{k}": v for half in ("encoder", "decoder") for k, v in blocks.items()}
+    return diffuser("AutoencoderDC", latent_channels=4, attention_head_dim=2, **halves)
+
+
+def wan():
+    settings = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 1], "num_res_blocks": 1}
+    return diffuser("AutoencoderKLWan", temperal_downsample=[True], **settings)
+
+
+def video(name, **settings):
+    return diffuser(name, latent_channels=4, layers_per_block=1, norm_num_groups=2, **settings)
+
+
+def hunyuan():
+    return video(
+        "AutoencoderKLHunyuanVideo",
+        down_block_types=["HunyuanVideoDownBlock3D"] * 3,
+        up_block_types=["HunyuanVideoUpBlock3D"] * 3,
+        block_out_channels=[4] * 3,
+    )
+
+
+def cogvideox():
+    return video(
+        "AutoencoderKLCogVideoX",
+        down_block_types=["CogVideoXDownBlock3D"] * 2,
+        up_block_types=["CogVideoXUpBlock3D"] * 2,
+        block_out_channels=[4] * 2,
+    )
+
+
+def resamplers(*names):
+    """diffusers' layers that filter as they resample, between convolutions."""
+    from diffusers.models import downsampling, upsampling
+
+    layers = [nn.Conv2d(3, 3, 3, padding=1)]
+    for name in names:
+        kind = getattr(downsampling if "Down" in name else upsampling, name)
+        layers += [kind(3), kind(3, use_conv=True)] if "Fir" in name else [kind()]
+    return nn.Sequential(*layers, nn.Conv2d(3, 3, 3, padding=1))
+
+
 SMALL = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
 CONVNEXT = {
     "num_stages": 2,
@@ -84,8 +174,17 @@ ATTENTION = {"sr_ratios": [2, 1], "num_attention_heads": [1, 2], "mlp_ratios": [
 IMAGE = 1, 3, 32, 48
 LARGE = 1, 3, 64, 96
 
+VOLUME = 1, 1, 8, 8, 12
+CODEC = {"num_filters": 2, "hidden_size": 4, "upsampling_ratios": [4, 2], "codebook_dim": 4}
+MIMI = CODEC | {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+MIMI |= {"vector_quantization_hidden_dimension": 4, "upsample_groups": 4, "intermediate_size": 4}
+DAC = {"encoder_hidden_size": 2, "decoder_hidden_size": 8, "downsampling_ratios": [2, 4]}
+ENDS = {"in_channels": 1, "out_channels": 2}
+TIME, SPACE = (-1,), (-3, -2, -1)
+
+# The models of images that also train, compile and export in the tests.
 ARCHITECTURES = {
-    "ResNet": (lambda: transformer("ResNet", **SMALL), IMAGE, 8),
+    "ResNet": (lambda: transformer("ResNet", **SMALL), IMAGE, 8, True),
     "RegNet": (lambda: transformer("RegNet", **SMALL, groups_width=8), IMAGE, 8),
     "BiT": (
         lambda: transformer(
@@ -94,10 +193,10 @@ ARCHITECTURES = {
         IMAGE,
         8,
     ),
-    "ConvNeXt": (lambda: transformer("ConvNext", **CONVNEXT), IMAGE, 8),
+    "ConvNeXt": (lambda: transformer("ConvNext", **CONVNEXT), IMAGE, 8, True),
     "ConvNeXt V2": (lambda: transformer("ConvNextV2", **CONVNEXT), IMAGE, 8),
-    "MobileNet V1": (lambda: transformer("MobileNetV1", depth_multiplier=0.1), LARGE, 32),
-    "MobileNet V2": (lambda: transformer("MobileNetV2", depth_multiplier=0.1), LARGE, 32),
+    "MobileNet V1": (lambda: transformer("MobileNetV1", depth_multiplier=0.1), LARGE, 32, True),
+    "MobileNet V2": (lambda: transformer("MobileNetV2", depth_multiplier=0.1), LARGE, 32, True),
     "EfficientNet": (
         lambda: transformer(
             "EfficientNet", width_coefficient=0.1, depth_coefficient=0.1, hidden_dim=128
@@ -140,6 +239,7 @@ ARCHITECTURES = {
         ),
         (1, 4, 8, 12),
         1,
+        True,
     ),
     "UNet2D": (
         lambda: Part(
@@ -173,16 +273,100 @@ ARCHITECTURES = {
     ),
 }
 
+MORE = {
+    "SANA encoder": (lambda: Part(sana(), "latent", "encode"), (1, 3, 16, 24), 2),
+    "SANA decoder": (lambda: Part(sana(), "sample", "decode"), (1, 4, 8, 12), 1),
+    "K resamplers": (lambda: resamplers("KDownsample2D", "KUpsample2D"), IMAGE, 2, True),
+    "FIR resamplers": (lambda: resamplers("FirDownsample2D", "FirUpsample2D"), IMAGE, 4, True),
+    "Wan encoder": (lambda: Part(wan(), "latent_dist.mean", "encode"), (1, 3, 5, 8, 12), 2),
+    "Wan decoder": (lambda: Part(wan(), "sample", "decode"), (1, 4, 3, 4, 6), 1),
+    "HunyuanVideo decoder": (lambda: Part(hunyuan(), "sample", "decode"), (1, 4, 2, 4, 6), 1),
+    "CogVideoX encoder": (
+        *(lambda: Part(cogvideox(), "latent_dist.mean", "encode"), (1, 3, 5, 8, 12), 2),
+    ),
+    "CogVideoX decoder": (lambda: Part(cogvideox(), "sample", "decode"), (1, 4, 3, 4, 6), 1),
+    "Encodec encoder": (lambda: codec("Encodec", "encoder", **CODEC), (1, 1, 96), 8, True, TIME),
+    "Encodec decoder": (lambda: codec("Encodec", "decoder", **CODEC), (1, 4, 12), 1, True, TIME),
+    "Mimi encoder": (lambda: codec("Mimi", "encoder", **MIMI), (1, 1, 96), 8, True, TIME),
+    "Mimi decoder": (lambda: codec("Mimi", "decoder", **MIMI), (1, 4, 12), 1, True, TIME),
+    "DAC encoder": (lambda: codec("Dac", "encoder", **DAC), (1, 1, 96), 8, True, TIME),
+    "DAC decoder": (lambda: codec("Dac", "decoder", **DAC), (1, 8, 12), 1, True, TIME),
+    "HiFi-GAN": (hifigan, (2, 4, 12), 1, True, TIME),
+    "BigVGAN": (bigvgan, (1, 2, 40), 1, True, TIME),
+    "Vocos": (styles.Vocos, (1, 4, 12), 1, True, TIME),
+    "STFT and inverse": (styles.Denoiser, (2, 96), 4, True, TIME),
+    "MONAI UNet": (
+        lambda: monai("UNet", spatial_dims=3, channels=(2, 2, 2), strides=(2, 2), **ENDS),
+        *(VOLUME, 4, False, SPACE),
+    ),
+    "MONAI SegResNet": (
+        lambda: monai("SegResNet", blocks_down=(1, 1), blocks_up=(1,), **ENDS),
+        *(VOLUME, 2, False, SPACE),
+    ),
+    "MONAI AttentionUnet": (
+        lambda: monai("AttentionUnet", spatial_dims=2, channels=(4, 4), strides=(2,), **ENDS),
+        *((1, 1, 16, 24), 2),
+    ),
+    "MONAI BasicUNet": (
+        lambda: monai("BasicUNet", spatial_dims=2, features=(2,) * 6, norm="batch", **ENDS),
+        *((1, 1, 32, 48), 16, True),
+    ),
+    "RepGhost": (styles.RepGhost, IMAGE, 1, True),
+    "EfficientViT": (styles.EfficientViT, IMAGE, 1),
+    "blurred ResNet with ECA": (styles.blurred_resnet, IMAGE, 4),
+    "MixNet": (styles.MixNet, IMAGE, 2, True),
+}
+ALL = {name: Architecture(*entry) for name, entry in (ARCHITECTURES | MORE).items()}
+
 
 def build(name):
     """In float64, with weights that let the input reach the output."""
-    make, shape, stride = ARCHITECTURES[name]
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
-        model = make()
+        model = ALL[name].make()
     for layer in model.modules():
-        if isinstance(layer, (nn.Conv2d, nn.Linear)):
+        if isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Linear)):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
         elif isinstance(layer, nn.BatchNorm2d):
             layer.reset_parameters()
-    return model.double().eval(), torch.randn(shape, dtype=torch.float64), stride
+    x = torch.randn(ALL[name].shape, dtype=torch.float64)
+    return model.double().eval(), x, ALL[name].stride
+
+
+class PatchedByHand(TorchFunctionMode):
+    """Makes a model circular along its last `rank` axes, with PyTorch alone.
+
+    Each window and resize runs on its input repeated, and keeps the middle. A pad wraps, unless it
+    is linear attention's row of ones. That is right for the models here, and not in general.
+    """
+
+    def __init__(self, rank):
+        self.rank = rank
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name, rank = kwargs or {}, getattr(function, "__name__", ""), self.rank
+        x = args[0] if args else None
+        if function is F.pad and kwargs.get("value") != 1:
+            widths = [*args[1], *[0] * 2 * rank]
+            for axis in range(1, rank + 1):
+                before, after = widths[2 * axis - 2 : 2 * axis]
+                cells = torch.arange(-before, x.shape[-axis] + after) % x.shape[-axis]
+                x = x.index_select(-axis, cells)
+            return function(x, [0] * 2 * rank + [*args[1][2 * rank :]], **kwargs)
+        is_window = name.startswith(("conv", "max_pool", "avg_pool")) and int(name[-2]) >= rank
+        if not (is_window or function is F.interpolate):
+            return function(*args, **kwargs)
+        usual = function(*args, **kwargs)
+        if is_window and not self.pads(name, args, kwargs):
+            return usual
+        if not is_window and kwargs["size"] is not None:
+            kwargs["size"] = [*usual.shape[2:-rank], *[5 * n for n in usual.shape[-rank:]]]
+        y = function(x.tile([5] * rank), *args[1:], **kwargs)
+        for axis in range(-rank, 0):
+            y = y.narrow(axis, 2 * usual.shape[axis], usual.shape[axis])
+        return y.contiguous()
+
+    def pads(self, name, args, kwargs):
+        place = 4 if name.startswith("conv") else 3
+        padding = args[place] if len(args) > place else kwargs.get("padding", 0)
+        return padding not in (0, "valid") and (isinstance(padding, (int, str)) or any(padding))

@@ -68,6 +68,15 @@ def noise(*shape, dtype=torch.float64):
     return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
 
 
+def in_the_middle(function, x, axes=None, repeats=3):
+    """What a function gives far from any border, on an input that repeats."""
+    axes = range(2, x.ndim) if axes is None else axes
+    y = function(x.tile([repeats if a in axes or a - x.ndim in axes else 1 for a in range(x.ndim)]))
+    for axis, length in [(axis, function(x).shape[axis]) for axis in axes]:
+        y = y.narrow(axis, repeats // 2 * (y.shape[axis] - length) // (repeats - 1), length)
+    return y
+
+
 @torch.no_grad()
 def seam(run, x, shift, axis=-1):
     """Between rolling the output and rolling the input, over the largest output."""

@@ -1,7 +1,6 @@
 """What the audit finds, and what to do about it, as text."""
 
 import collections
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +8,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from anypad._types import Shape
+from anypad.audit._geometry import geometry_of
 from anypad.audit._layers import Layer, fault, wrapping_axes
 from anypad.audit._paths import foveation
-from anypad.audit._trace import PathTrace
+from anypad.audit._trace import LayerTrace
 from anypad.nn._convert import convert
-from anypad.nn._tracing.subject import Subject
+from anypad.nn._model.subject import Subject
 
 _FAINT = 0.5  # A cell with less than this share of the usual paths is under-used.
 _SPHERES = ("pole", "north_fold")
@@ -86,7 +86,7 @@ def on_borders(subject: Subject, layers: Sequence[Layer], paths: np.ndarray, str
     mode = _gentler_mode(layers, paths.ndim)
     if mode is not None and (better := _faint_share_after(subject, mode, stride)) < faint:
         return (
-            f"{finding} anypad.nn.convert(model, {mode!r}, functional=True) brings that to "
+            f"{finding} anypad.nn.convert(model, {mode!r}) brings that to "
             f"{_percent(better)}. If the border matters, do so, or use 'circular' on axes that "
             "wrap, and fine-tune."
         )
@@ -148,10 +148,9 @@ def _gentler_mode(layers: Sequence[Layer], rank: int) -> Any:
 
 def _faint_share_after(subject: Subject, mode: Any, stride: Shape) -> float:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            convert(subject.model, mode, functional=True)
-            trace = subject.run(subject.size, PathTrace)
+        convert(subject.model, mode)
+        trace = subject.run(LayerTrace)
     except Exception:  # The model does not take that mode.
         return 1
-    paths, _ = foveation(trace.graph.steps, trace.graph.start, trace.ends[-1], subject.space)
+    paths, _ = foveation(trace.graph, trace.ends[-1], geometry_of(trace.graph, subject.space))
     return 1 if paths is None else _faint_share(paths, stride)

@@ -4,19 +4,27 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from anypad._checks import as_positive
 from anypad._spec.arguments import as_list
 from anypad._types import Shape
 from anypad.audit import _advice
-from anypad.audit._first_run import first_run
 from anypad.audit._geometry import geometry_of
 from anypad.audit._layers import in_model, wrapping_axes
-from anypad.audit._paths import foveation, leading_to
+from anypad.audit._paths import foveation
 from anypad.audit._report import Report
-from anypad.audit._sizes import SizeSearch
-from anypad.nn._tracing.subject import check_further_arguments, check_model
+from anypad.audit._sizes import SizeSearch, smallest_size
+from anypad.audit._trace import LayerTrace
+from anypad.nn._model.subject import (
+    Subject,
+    check_further_arguments,
+    check_model,
+    first_trace,
+    first_weight,
+)
+from anypad.nn._model.trace import EmptyOutputError
 
 
 def audit(
@@ -51,20 +59,26 @@ def audit(
     """
     check_model(model)
     check_further_arguments(args, kwargs)
-    subject, trace = first_run(model, _read_shape(input_shape), (args, kwargs))
+    like = first_weight(model)
+    x = torch.empty(_read_shape(input_shape), dtype=getattr(like, "dtype", None), device="meta")
+    try:
+        subject, trace = first_trace(model, (x, *args), kwargs, LayerTrace)
+    except EmptyOutputError as error:
+        raise _too_small(vars(error)["subject"], error) from None
+    subject.find_space(trace.graph)
     layers = [in_model(layer, wrapping_axes(trace.layers)) for layer in trace.layers]
-    geometry = geometry_of(trace, subject.space)
+    geometry = geometry_of(trace.graph, subject.space)
 
-    paths, unfollowed, aside = None, trace.hidden, []
+    paths, unfollowed, aside = None, list[str](), []
     if layers:
-        steps, end = trace.graph.steps, trace.ends[-1]
-        paths, blocked = foveation(steps, trace.graph.start, end, subject.space)
-        unfollowed = list(dict.fromkeys([*blocked, *unfollowed]))
-        counted = leading_to(steps, end)
+        paths, unfollowed = foveation(trace.graph, trace.ends[-1], geometry)
+        counted = {*trace.graph.leading_to(trace.ends[-1:])}
         aside = [a.name for a, node in zip(layers, trace.ends, strict=True) if node not in counted]
     if unfollowed:
-        lost = ", so there is no foveation map" if paths is None else ""
-        warnings.warn(f"the audit cannot follow {', '.join(unfollowed)}{lost}", stacklevel=2)
+        names = ", ".join(unfollowed)
+        warnings.warn(
+            f"the audit cannot follow {names}, so there is no foveation map", stacklevel=2
+        )
 
     search = SizeSearch(subject, layers, geometry)
     sizes = search.even_sizes(trace)
@@ -75,9 +89,18 @@ def audit(
     elif paths is not None:
         notes.append(_advice.on_borders(subject, layers, paths, geometry.stride))
         notes.append(_advice.on_strides(paths, geometry.stride))
-    return Report(
-        subject.size, layers, sizes, paths, unfollowed, *geometry[:2], [*filter(None, notes)]
+    found = paths, unfollowed, geometry.stride, geometry.reach
+    return Report(subject.size, layers, sizes, *found, [*filter(None, notes)])
+
+
+def _too_small(subject: Subject, error: EmptyOutputError) -> ValueError:
+    subject.find_space(subject.trace.graph)
+    smallest = smallest_size(subject, subject.size)
+    remedy = (
+        f"The smallest input that works is {_advice.spelled(smallest)}" if smallest else "Pad it"
     )
+    size = _advice.spelled(subject.size)
+    return ValueError(f"an input of {size} shrinks to nothing: {error}. {remedy}")
 
 
 def _read_shape(input_shape: Any) -> Shape:

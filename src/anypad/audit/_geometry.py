@@ -4,41 +4,38 @@ import math
 from typing import NamedTuple
 
 from anypad._types import Pair, Shape
-from anypad.nn._tracing.trace import Trace
-from anypad.nn._tracing.tracks import Track
-from anypad.nn._tracing.wiring import Value, tensors_in
+from anypad.nn._model.graph import Graph, Node
+from anypad.nn._model.places import spatial_places
+from anypad.nn._model.tracks import Track, follow
 
 
 class Geometry(NamedTuple):
-    stride: Shape
-    reach: tuple[Pair | None, ...]
-    is_dense: bool  # True if the model gives an image as fine as its input, or finer.
+    """Each field has an entry for each spatial axis."""
+
+    tracks: list[dict[Node, Track]]
+    ends: list[list[Track]]  # Those of the outputs.
+
+    @property
+    def stride(self) -> Shape:
+        return tuple(math.lcm(*[track.stride for track in ends]) for ends in self.ends)
+
+    @property
+    def reach(self) -> tuple[Pair | None, ...]:
+        return tuple(
+            (max(track.reach[0] for track in ends), max(track.reach[1] for track in ends))
+            if all(track.is_bounded for track in ends)
+            else None
+            for ends in self.ends
+        )
+
+    @property
+    def is_dense(self) -> bool:
+        """True if the model gives an image as fine as its input, or finer."""
+        return all(first.dim is not None and first.step <= 1 for first, *_ in self.ends)
 
 
-def output_values(trace: Trace) -> list[Value]:
-    """The traced values of the model's outputs.
-
-    If the model returns an opaque object, the output of its last operation is used instead.
-    """
-    wiring = trace.wiring
-    found = wiring.values(tensors_in(trace.result))
-    return found or (wiring.links[-1].outputs[:1] if wiring.links else [wiring.start])
-
-
-def output_tracks(trace: Trace, dim: int) -> list[Track]:
-    tracks = trace.wiring.tracks(dim)
-    return [tracks[value] for value in output_values(trace)]
-
-
-def geometry_of(trace: Trace, space: slice) -> Geometry:
-    axes = [output_tracks(trace, dim) for dim in range(space.start, space.stop)]
-    strides = tuple(math.lcm(*[track.stride for track in tracks]) for tracks in axes)
-    first = [tracks[0] for tracks in axes]
-    is_dense = all(track.dim is not None and track.step <= 1 for track in first)
-    return Geometry(strides, tuple(map(_reach, axes)), is_dense)
-
-
-def _reach(tracks: list[Track]) -> Pair | None:
-    if not all(track.is_bounded for track in tracks):
-        return None
-    return max(track.reach[0] for track in tracks), max(track.reach[1] for track in tracks)
+def geometry_of(graph: Graph, space: tuple[int, ...]) -> Geometry:
+    places = spatial_places(graph, dims=space)
+    tracks = [follow(graph, places, dim) for dim in space]
+    ends = [[each[node] for node in graph.outputs if node in each] for each in tracks]
+    return Geometry(tracks, [e or [t[graph.inputs[0]]] for e, t in zip(ends, tracks, strict=True)])

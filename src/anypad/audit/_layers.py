@@ -5,22 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from anypad import _migrations
-from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.modes.names import resolve
-from anypad._spec.plan import Plan
 from anypad._types import Pair, Shape
 from anypad.nn._boundary import is_partial, is_plain, is_zeros
-from anypad.nn._sliding import Sliding
+from anypad.nn._model.graph import Node
+from anypad.nn._model.items import Window
 
 
 class Margin(NamedTuple):
     width: int
     mode: Any
-
-
-# For each axis of an array, what lies before and after the data.
-Margins = list[tuple[Margin, Margin]]
 
 
 @dataclass(frozen=True)
@@ -93,22 +88,10 @@ def _is_periodic(side: Any) -> bool:
     return not is_plain(side) and (resolve(side).is_periodic or isinstance(side, FaceGrid))
 
 
-def margins_of(plan: Plan, fills: Any) -> Margins:
-    def mode(key: tuple[int, bool]) -> Any:
-        found = next((border.mode for border in plan.borders if border.key == key), None)
-        return Constant(fills[(*key, "value")]) if isinstance(found, Constant) else found
-
-    return [
-        (Margin(a.before, mode((a.number, False))), Margin(a.after, mode((a.number, True))))
-        for a in plan.axes
-    ]
-
-
-def describe(
-    name: str, call: Sliding, shapes: tuple[Shape, Shape], pads: Sequence[Margins]
-) -> Layer:
-    """A call as a `Layer`. `shapes` are its input's and output's, and `pads` feed it."""
-    given, made = (shape[-call.rank :] for shape in shapes)
+def describe(node: Node) -> Layer:
+    """A convolution or a pool as a `Layer`, with the pads that feed it."""
+    call, pads = node.what, [pad.reads[0].items for pad in node.feeding_pads()]
+    given, made = node.source.shape[-call.rank :], node.shape[-call.rank :]
     # A transposed convolution pads as the convolution that it is the transpose of.
     is_transposed, blank = call.kind == "transposed", "zeros" if call.count_include_pad else None
     wide, narrow = (made, given) if is_transposed else (given, made)
@@ -116,13 +99,15 @@ def describe(
     axes = []
     for axis, window in enumerate(call.windows):
         own = tuple(map(Margin, window.pair(wide[axis]), sides[axis]))
-        feeding = [] if is_transposed else [pad[axis - call.rank] for pad in pads]
+        items = [] if is_transposed else [pad[axis - call.rank] for pad in pads]
+        feeding = [
+            (*map(Margin, i.kernel.widths, i.sides),) for i in items if isinstance(i, Window)
+        ]
         margins = [*feeding, own]
         before, after = (sum(pair[side].width for pair in margins) for side in (0, 1))
         added = sum(margin.width for pair in feeding for margin in pair)
         end = wide[axis] + sum(window.pair(wide[axis]))
-        reach = (narrow[axis] - 1) * window.stride + window.span + 1
-        left = 0 if call.kind == "adaptive" else max(0, end - reach)
+        left = 0 if call.kind == "adaptive" else max(0, end - window.covered(narrow[axis]))
         skipped = max(0, window.stride - window.span - 1)  # As between any two windows.
         axes.append(
             (
@@ -139,7 +124,7 @@ def describe(
     sizes, *fields, names = zip(*axes, strict=True)
     used = {*filter(None, names)} or {_mode_name(sides[0][0])}
     mode = used.pop() if len(used) == 1 else tuple(each or "none" for each in names)
-    return Layer(name, mode, sizes, made, *fields)
+    return Layer(node.name, mode, sizes, made, *fields)
 
 
 def _axis_mode(margins: Sequence[Sequence[Margin]]) -> str:

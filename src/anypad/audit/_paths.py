@@ -1,34 +1,15 @@
-"""Counts paths backwards through a recorded run.
-
-A tensor's counts say how many paths lead from each of its cells to the end. They have length 1 on
-axes along which they do not vary, as is usual for batch and channels.
-"""
+"""Counts paths backwards through a recorded run."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from anypad._types import Shape
-
-# From the counts of a step's outputs to those of its inputs.
-Rule: TypeAlias = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
-
-
-class Node(NamedTuple):
-    """A tensor that depends on the input, between one write to it and the next."""
-
-    number: int
-    shape: Shape
-
-
-class Step(NamedTuple):
-    name: str
-    inputs: list[Node]
-    outputs: list[Node]
-    rule: Rule | None  # None if it cannot be followed.
+from anypad.audit._counting import paths_to, zeros
+from anypad.audit._geometry import Geometry
+from anypad.nn._model.graph import Graph, Node
+from anypad.nn._model.items import Mix, Read
 
 
 class _Counts(NamedTuple):
@@ -53,55 +34,52 @@ def _compact(cells: torch.Tensor) -> torch.Tensor:
     return cells
 
 
-def zeros(shape: Shape) -> torch.Tensor:
-    return torch.zeros(shape, dtype=torch.float64, device="cpu")
+def _is_followed(read: Read, geometry: Geometry) -> bool:
+    """False if an operation is unknown, or picks cells along a spatial axis."""
+    unknown = {
+        a for a, item in enumerate(read.items) if isinstance(item, Mix) and not item.is_known
+    }
+    spatial = {tracks[read.source].dim for tracks in geometry.tracks}
+    return not unknown & spatial and not (unknown and None in spatial)
 
 
-def _filled(node: Node, count: float) -> torch.Tensor:
-    return torch.full([1] * len(node.shape), count, dtype=torch.float64, device="cpu")
+def foveation(graph: Graph, end: Node, geometry: Geometry) -> tuple[np.ndarray | None, list[str]]:
+    """The foveation map: the paths from each spatial cell of the input to `end`, scaled to at most 1.
 
-
-def leading_to(steps: Sequence[Step], end: Node) -> set[Node]:
-    """The nodes that `end` depends on, and `end` itself."""
-    nodes = {end}
-    for step in reversed(steps):
-        if nodes.intersection(step.outputs):
-            nodes.update(step.inputs)
-    return nodes
-
-
-def foveation(
-    steps: Sequence[Step], start: Node, end: Node, space: slice
-) -> tuple[np.ndarray | None, list[str]]:
-    """The foveation map: the paths from each spatial cell of `start` to `end`, scaled to at most 1.
-
-    Returns the map and an empty list, or None and the names of the steps that cannot be followed.
+    Returns the map and an empty list, or None and the operations that cannot be followed.
     """
-    counts, unfollowed = {end: _Counts(_filled(end, 1), 0)}, []
-    for step in reversed(steps):
-        reached = {node: counts.pop(node) for node in step.outputs if node in counts}
-        if not reached:
+    counts, unfollowed = {end: _Counts(zeros((1,) * len(end.shape)) + 1, 0)}, []
+    start, reached = graph.inputs[0], geometry.tracks[0]
+    for node in reversed(graph.nodes):
+        if not node.reads or (own := counts.pop(node, None)) is None:
             continue
-        exponent = max(each.exponent for each in reached.values())
-        if step.rule is None:
-            unfollowed.append(step.name)
-            found: Sequence[torch.Tensor] = [_filled(node, 1) for node in step.inputs]
-        else:
-            found = step.rule(
-                [
-                    reached[node].scaled_to(exponent) if node in reached else _filled(node, 0)
-                    for node in step.outputs
-                ]
-            )
-        for node, cells in zip(step.inputs, found, strict=True):
+        for read in node.reads:  # Masks, indices and weights carry no paths.
+            source = read.source
+            if (
+                read.is_weight
+                or source not in reached
+                or not source.is_floating
+                or 0 in source.shape
+            ):
+                continue
+            if _is_followed(read, geometry):
+                cells = paths_to(read, node, own.cells)
+            else:
+                unfollowed.append(node.name)
+                cells = zeros((1,) * len(source.shape)) + 1
             if cells.any():
                 shift = math.frexp(cells.max().item())[1]
-                new = _Counts(_compact(cells) * math.ldexp(1, -shift), exponent + shift)
-                counts[node] = counts[node].plus(new) if node in counts else new
+                new = _Counts(_compact(cells) * math.ldexp(1, -shift), own.exponent + shift)
+                counts[source] = counts[source].plus(new) if source in counts else new
     if unfollowed:
-        return None, unfollowed[::-1]
+        return None, [*dict.fromkeys(reversed(unfollowed))]
+    space = [tracks[start].dim or 0 for tracks in geometry.tracks]
+    size = [start.shape[dim] for dim in space]
     if start not in counts:
-        return np.zeros(start.shape[space]), []
-    others = [axis for axis in range(len(start.shape)) if not space.start <= axis < space.stop]
-    cells = counts[start].cells.sum(others)
-    return (cells / cells.max()).expand(start.shape[space]).contiguous().numpy(), []
+        return np.zeros(size), []
+    cells = (
+        counts[start]
+        .cells[None]
+        .sum([0, *[a + 1 for a in range(len(start.shape)) if a not in space]])
+    )
+    return (cells / cells.max()).expand(size).contiguous().numpy(), []

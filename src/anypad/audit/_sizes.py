@@ -8,10 +8,11 @@ from fractions import Fraction
 
 from anypad._toolkit import resized
 from anypad._types import Shape
-from anypad.audit._geometry import Geometry, output_tracks
+from anypad.audit._geometry import Geometry, geometry_of
 from anypad.audit._layers import Layer, fault, in_model, wrapping_axes
-from anypad.audit._trace import EmptyOutputError, PathTrace
-from anypad.nn._tracing.subject import Subject
+from anypad.audit._trace import LayerTrace, UnevenError
+from anypad.nn._model.subject import Subject
+from anypad.nn._model.trace import EmptyOutputError
 
 _MAX_CELLS = 2**27
 _MAX_MISFITS = 256  # How many sizes to try, in case the model's head accepts only one.
@@ -35,27 +36,26 @@ class SizeSearch:
         lengths = strided or [n for layer in layers for n in layer.input_size] or size
         self.period = 2 * (max(size) // min(lengths) + 1) * math.lcm(*strides)
 
-    def even_sizes(self, trace: PathTrace) -> tuple[Shape | None, Shape | None]:
+    def even_sizes(self, trace: LayerTrace) -> tuple[Shape | None, Shape | None]:
         """The nearest even size below and above the input's. Each is None if none is found."""
         if self.keeps_size(trace) and not any(layer.uneven for layer in self.layers):
             return self.size, self.size
         return self._nearest(-1), self._nearest(1)
 
-    def keeps_size(self, trace: PathTrace, axis: int | None = None) -> bool:
+    def keeps_size(self, trace: LayerTrace, axis: int | None = None) -> bool:
         if self.usual_excess is None:
             return True
         axes = slice(None) if axis is None else slice(axis, axis + 1 or None)
         return self._excess(trace)[axes] == self.usual_excess[axes]
 
-    def _excess(self, trace: PathTrace) -> list[Fraction]:
+    def _excess(self, trace: LayerTrace) -> list[Fraction]:
         """For each axis, the output's extent in input cells, minus the input's length."""
-        space = self.subject.space
-        tracks = [output_tracks(trace, dim)[0] for dim in range(space.start, space.stop)]
+        tracks = [ends[0] for ends in geometry_of(trace.graph, self.subject.space).ends]
         return [track.length * track.step - track.size for track in tracks]
 
     def _excess_at(self, size: Shape) -> list[Fraction] | None:
         try:
-            return self._excess(self.subject.run(size, PathTrace))
+            return self._excess(self.subject.run(LayerTrace, size))
         except Exception:  # The model refuses this size, in its own way.
             return None
 
@@ -82,7 +82,7 @@ class SizeSearch:
     def _is_even(self, size: Shape, axis: int | None = None) -> bool:
         """True if the model runs at this size with no uneven layer, on one axis or on all.
 
-        The model's head is not run, because it may fit one size only.
+        The model's head may fail, because it may fit one size only.
         """
 
         def is_uneven(layer: Layer) -> bool:
@@ -91,16 +91,13 @@ class SizeSearch:
                 return layer.uneven
             return -axis <= len(layer.stride) and fault(layer, axis) is not None
 
-        def is_enough(layers: list[Layer], is_at_head: bool) -> bool:
-            if is_at_head:
-                return self.usual_excess is None and len(layers) >= len(self.layers)
-            return is_uneven(layers[-1])
-
         try:
-            trace = self.subject.run(size, functools.partial(PathTrace, is_enough=is_enough))
-            return not any(map(is_uneven, trace.layers)) and self.keeps_size(trace, axis)
-        except Exception:  # The model refuses this size, in its own way.
+            trace = self.subject.run(functools.partial(LayerTrace, is_uneven=is_uneven), size)
+        except UnevenError:
             return False
+        except Exception:  # The model refuses this size, in its own way.
+            return self.usual_excess is None and len(self.subject.trace.layers) >= len(self.layers)
+        return self.keeps_size(trace, axis)
 
 
 def smallest_size(subject: Subject, size: Shape) -> Shape | None:
@@ -111,7 +108,7 @@ def smallest_size(subject: Subject, size: Shape) -> Shape | None:
 
     def failure(size: Shape) -> Exception | None:
         try:
-            subject.run(size, PathTrace)
+            subject.run(LayerTrace, size)
         except Exception as error:
             return error
         return None

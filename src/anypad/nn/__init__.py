@@ -3,7 +3,7 @@
 from anypad import _migrations
 from anypad.nn._conv import Conv1d, Conv2d, Conv3d
 from anypad.nn._conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from anypad.nn._convert import convert
+from anypad.nn._convert import convert, revert
 from anypad.nn._pads import (
     CircularPad1d,
     CircularPad2d,
@@ -55,6 +55,7 @@ __all__ = [
     "ZeroPad2d",
     "ZeroPad3d",
     "convert",
+    "revert",
     "run_tiled",
 ]
 

@@ -1,92 +1,118 @@
-"""Changes the boundary of a model that already exists."""
+"""Changes the boundary of a model that already exists, and changes it back."""
 
-import fnmatch
+import contextlib
 import re
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
 
+from anypad._backends.torch.private import copy_buffer_tables
 from anypad._checks import check_flag
+from anypad._spec.arguments import as_list
 from anypad._spec.modes.names import AxisMode, all_sides
-from anypad.nn import _convert_layers as layers
-from anypad.nn import _graphs
-from anypad.nn._boundary import check_modes, closing, is_partial, is_plain, per_side, tensors_of
-from anypad.nn._bytecode import padding_function
-from anypad.nn._convert_layers import UnchangeableError
-from anypad.nn._functional import _Boundary, kernel_shapes
+from anypad.nn._boundary import check_modes, is_partial, register_fills, tensors_of
+from anypad.nn._conversion import graphs, layers
+from anypad.nn._conversion.boundary import Boundary, Model
+from anypad.nn._conversion.checking import checked
+from anypad.nn._conversion.deciding import causal_axes
+from anypad.nn._conversion.subclasses import Origin, become, has_foreign_forward, origin_of
 from anypad.nn._layer import Layer, label
-from anypad.nn._subclasses import become, has_foreign_forward, origin_of, stand_in
+from anypad.nn._model.subject import check_further_arguments, matching
 
-Model = TypeVar("Model", bound=nn.Module)
+Module = TypeVar("Module", bound=nn.Module)
 
-_ADVICE = "Pass functional=True to reach that too"
-_MAX_NAMES = 3
+# The attributes that a conversion may set.
+_CHANGED = (
+    *("padding_mode", "widths", "axes", "mode", "value", "_mode_before_convert", "_pads_overhang"),
+)
+_RECORDS = "_anypad_original", "_anypad_boundary", "_anypad_modes", "_name_in_model"
 
 
 def convert(
-    model: Model,
+    model: Module,
     padding_mode: AxisMode | Sequence[Any],
     *,
-    functional: bool = False,
+    functional: bool = True,
     skip: str | Iterable[str] = (),
-) -> Model:
+    example: torch.Tensor | None = None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Module:
     """Change the boundary of a model in place, and return it.
 
     >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, padding=1))
-    >>> convert(model, (None, "circular"), functional=True)[0].padding_mode
+    >>> convert(model, (None, "circular"))[0].padding_mode
     ('zeros', 'circular')
 
-    Parameters, hooks, `state_dict` keys and output shapes stay. What pads and cannot be changed
-    gets a warning. `anypad.audit.find_seam` checks the result.
+    The spatial axes are those along which the model's convolutions of highest rank slide. Each
+    convolution, pool, pad and resize along one of them gets its mode, and nothing else changes.
+    Parameters, hooks, `state_dict` keys and output shapes stay.
 
     Args:
         model: The module to change.
-        padding_mode: One mode, or one per spatial axis. None leaves an axis as it is.
-        functional: False changes the convolution, pool and pad layers. True also gives the boundary
-            to the functions that the model's own code calls, such as `F.pad` and `F.interpolate`.
+        padding_mode: One mode, or one for each of the last spatial axes. None leaves an axis as it
+            is. One mode leaves a causal axis, such as a video's time.
+        functional: False changes the convolution, pool and pad layers alone, and not the functions
+            that the model's own code calls, such as `F.pad` and `F.interpolate`.
         skip: Names of submodules to leave as they are, with their children. They may be `fnmatch`
             patterns.
+        example: An input of the model, on which the result is checked.
+        args: The model's further positional arguments, to go with `example`.
+        kwargs: Its keyword arguments, to go with `example`.
 
     Returns:
         `model`.
 
     Raises:
-        ValueError: If a mode is unknown, or an entry of `skip` matches no submodule. The model is
-            then as it was.
+        ValueError: If a mode is unknown, a module cannot take it, or the check finds a seam. The
+            message names the module, and the model is as it was.
     """
-    _check_arguments(model, padding_mode, functional)
-    skipped = _skipped(model, skip)
-    modules = dict(model.named_modules())
-    graphs = {name: _graphs.calls_in(each) for name, each in modules.items() if each not in skipped}
-    graphs = {name: calls for name, calls in graphs.items() if calls}
-    calls = {
-        f"{name}.{_graphs.name_of(node)}".lstrip("."): call
-        for name, found in graphs.items()
-        for node, call in found.items()
-    }
-    wanted = {name: each for name, each in (modules | calls).items() if each not in skipped}
-
-    # Each change is made on a stand-in first, so that an error leaves the whole model as it was.
-    boundary = _Boundary(padding_mode, _rank(wanted.values(), padding_mode), kernel_shapes(model))
-    conversion = _Conversion(boundary, functional)
-    changes = {each: conversion.changed(name, each) for name, each in wanted.items()}
-    if functional:
-        changes |= {module: _shielded(module) for module in skipped}
-    for message in conversion.warnings(list(calls)):
-        warnings.warn(message, stacklevel=2)
-    for module, changed in changes.items():
-        if changed is not None:
-            become(module, changed)
-    for name, found in graphs.items() if functional else []:
-        _graphs.move_into_modules(modules[name], found)
+    _check_model(model)
+    _check_mode(padding_mode)
+    check_flag(functional, "functional")
+    check_further_arguments(args, kwargs)
+    if example is None and (args or kwargs):
+        raise ValueError("args and kwargs go with an example, which is the model's first argument")
+    skipped = {each for found in matching(model, skip, "skip").values() for each in found.modules()}
+    with _undone_on_failure(model), checked(model, padding_mode, example, args, kwargs):
+        _convert(model, padding_mode, skipped, functional)
     return model
 
 
-def _check_arguments(model: Any, mode: Any, functional: Any) -> None:
+def revert(model: Module) -> Module:
+    """Give a model back the boundary that it had before any conversion, and return it.
+
+    >>> layer = convert(torch.nn.Conv2d(3, 8, 3, padding=1), "circular")
+    >>> type(revert(layer)) is torch.nn.Conv2d, layer.padding_mode
+    (True, 'zeros')
+
+    Its classes, attributes and results are as they were. Its weights keep their present values.
+
+    Args:
+        model: The module to change in place. One that was never converted stays as it is.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: If a release before 0.3.0 converted it, since that kept no record.
+    """
+    _check_model(model)
+    for name, module in model.named_modules():
+        record = vars(module).get("_anypad_original")
+        if "_name_in_model" in (vars(module) if record is None else record[1]):
+            raise ValueError(
+                f"{label(name, module)} was converted by an earlier release, which kept no record "
+                "of it. Build the model anew, and load its state_dict"
+            )
+    for module in [*model.modules()]:
+        _revert(module)
+    return model
+
+
+def _check_model(model: Any) -> None:
     if isinstance(model, type):
         raise TypeError(f"model is the class {model.__name__}. Build the model, and convert that")
     if not isinstance(model, nn.Module):
@@ -94,7 +120,9 @@ def _check_arguments(model: Any, mode: Any, functional: Any) -> None:
             f"model must be a torch.nn.Module, but got a {type(model).__name__}. Convert each "
             "module of a pipeline by itself"
         )
-    check_flag(functional, "functional")
+
+
+def _check_mode(mode: Any) -> None:
     sides = [side for side in all_sides(mode) if side is not None]
     check_modes([side for side in sides if not is_partial(side)])
     if isinstance(mode, Mapping) or mode is None or not all_sides(mode):
@@ -103,170 +131,139 @@ def _check_arguments(model: Any, mode: Any, functional: Any) -> None:
         raise ValueError("convert keeps the state_dict's keys, so a fill cannot be a Parameter")
 
 
-def _skipped(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Module]:
-    named, found = dict(model.named_modules(remove_duplicate=False)), set()
-    for pattern in [skip] if isinstance(skip, str) else skip:
-        if not isinstance(pattern, str):
-            raise TypeError(f"skip takes names of submodules, but got a {type(pattern).__name__}")
-        names = [name for name in named if name == pattern or fnmatch.fnmatchcase(name, pattern)]
-        if not names:
+@contextlib.contextmanager
+def _undone_on_failure(model: nn.Module) -> Iterator[None]:
+    saved = [(module, type(module), dict(vars(module))) for module in model.modules()]
+    codes = [graphs.snapshot(module) for module, _, _ in saved]
+    for module, _, _ in saved:
+        if isinstance(module, (*layers.LAYERS, Layer)):
+            copy_buffer_tables(module)  # Where fills are kept.
+    try:
+        yield
+    except BaseException:
+        for (module, kind, attributes), restore in zip(saved, codes, strict=True):
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.__class__ = kind
+                vars(module).clear()
+                vars(module).update(attributes)
+                restore()
+        raise
+
+
+def _convert(model: nn.Module, mode: Any, skipped: set[nn.Module], functional: bool) -> None:
+    chains = {each: _with_earlier(mode, each) for each in model.modules()}
+    for module in [each for each in chains if each not in skipped]:
+        _revert(module)
+        if functional:
+            graphs.move_into_modules(module)
+    modules = {name: each for name, each in model.named_modules() if each not in skipped}
+    known = [each for each in modules.values() if layers.is_layer(each, functional=functional)]
+    convolutions = [each for each in model.modules() if isinstance(each, (*layers.CONVOLUTIONS,))]
+    highest = max(map(layers.rank_of, convolutions), default=0)
+    rank = highest or max(map(layers.rank_of, model.modules()))
+    if isinstance(mode, (list, tuple)) and len(mode) > rank:
+        if rank and not (functional and any(map(_has_code, {*modules.values()} - {*known}))):
+            raise ValueError(f"padding_mode has {len(mode)} entries, but the model has {rank} axes")
+        rank = len(mode)
+    for layer in known:
+        _remember(layer)
+        layers.make_ours(layer)
+    facts = Model(highest, causal_axes(each for layer in known for each in layers.widths_of(layer)))
+
+    is_traced = set()  # The modules in which a call may need a trace.
+    for name, module in reversed(modules.items()):
+        chain = chains.get(module) or chains[model.get_submodule(name.rpartition(".")[0])]
+        boundary, is_layer = (
+            Boundary(chain, facts, label(name, module), module is model),
+            module in known,
+        )
+        try:
+            if is_layer:
+                layers.give_boundary(module, boundary, rank, functional=functional)
+            elif functional:
+                _check_reachable(module, is_root=module is model)
+        except ValueError as error:
             raise ValueError(
-                f"skip has {pattern!r}, which matches no submodule. The names are those of "
-                f"model.named_modules(), such as {[*named][-1]!r}"
-            )
-        found |= {module for name in names for module in named[name].modules()}
-    return found
+                f"convert cannot give {boundary.name} the mode {mode!r}: {error}. "
+                f"To leave it as it is, pass skip={name!r}"
+            ) from None
+        has_code = functional and _has_code(module)
+        if has_code or has_foreign_forward(module) or (is_layer and boundary.needs_trace):
+            is_traced.add(module)
+        # A container is where a trace must start, if it is what the user calls.
+        if functional and isinstance(module, nn.Sequential):
+            has_code |= not is_traced.isdisjoint(module.modules())
+        if has_code or is_layer:
+            _remember(module)
+            vars(module).update(_anypad_modes=chain, _name_in_model=name)
+        if has_code or (is_layer and functional):
+            vars(module)["_anypad_boundary"] = boundary
+        if has_code:
+            become(module, origin_of(module)._replace(is_intercepted=True))
+    for module in skipped if functional else ():
+        if _has_code(module) and not origin_of(module).is_intercepted:
+            _remember(module)  # With no boundary of its own, it is shielded from its caller's.
+            become(module, origin_of(module)._replace(is_intercepted=True))
 
 
-def _rank(modules: Iterable[nn.Module], mode: Any) -> int | None:
-    """How many spatial axes the model has, if that can be told."""
-    if isinstance(mode, (list, tuple)):
-        return len(mode)
-    ranks = [
-        _graphs.convolution_rank(each)
-        if isinstance(each, _graphs._GraphCall)
-        else layers.rank_of(each)
-        for each in modules
-        if isinstance(each, (*layers.CONVOLUTIONS, _graphs._GraphCall))
-    ]
-    return max(filter(None, ranks), default=None)
+def _with_earlier(mode: Any, module: nn.Module) -> tuple[Any, ...]:
+    """The mode, and those of earlier conversions, which stay on the axes that it leaves."""
+    attributes = vars(module)
+    earlier = attributes.get(
+        "_anypad_modes", getattr(attributes.get("_anypad_boundary"), "modes", ())
+    )
+    return (
+        (mode, *earlier[:7])
+        if isinstance(mode, (list, tuple)) or None in all_sides(mode)
+        else (mode,)
+    )
 
 
 def _has_code(module: nn.Module) -> bool:
     """False if the module's own methods are known to call no function that has a boundary."""
     if isinstance(module, (fx.GraphModule, torch.jit.ScriptModule)):
         return False
+    if isinstance(module, Layer):
+        return layers.has_own_forward(module)
     base = origin_of(module).base
-    if base.__module__.startswith("anypad.nn.") and issubclass(base, Layer):
-        return False
-    if issubclass(base, (*layers.LAYERS, nn.Upsample, nn.Unfold)):
-        return not (isinstance(module, Layer) and base in layers.LAYERS)
+    if issubclass(base, (*layers.LAYERS, nn.Upsample, nn.Unfold, nn.Fold)):
+        return True
     return not base.__module__.startswith(("torch.nn.", "torch._dynamo."))
 
 
-def _with_boundary(module: nn.Module, boundary: _Boundary | None) -> nn.Module:
-    """A stand-in for the module, whose methods run with `boundary` in force."""
-    changed = stand_in(module, origin_of(module)._replace(is_intercepted=True))
-    vars(changed)["_anypad_boundary"] = boundary
-    return changed  # type: ignore[no-any-return]
+def _check_reachable(module: nn.Module, *, is_root: bool) -> None:
+    """Raises if a module may pad where no function mode sees it."""
+    if isinstance(module, torch.jit.ScriptModule):
+        if re.search("conv|pad|pool|upsample", str(getattr(module, "graph", ""))):
+            raise ValueError("it is TorchScript. Convert the model before scripting it")
+    elif hasattr(module, "_packed_params") and any(as_list(getattr(module, "padding", 0))):
+        raise ValueError("it is quantized. Convert the model before quantizing it")
+    elif is_root and has_foreign_forward(module) and _has_code(module):
+        raise ValueError("its forward has been replaced. Convert the model before that")
 
 
-def _without_boundary(module: nn.Module) -> nn.Module:
-    changed = stand_in(module, origin_of(module)._replace(is_intercepted=False))
-    vars(changed).pop("_anypad_boundary", None)
-    return changed  # type: ignore[no-any-return]
+def _remember(module: nn.Module) -> None:
+    if "_anypad_original" in vars(module):
+        return
+    names = (*_CHANGED, *_RECORDS) if isinstance(module, (*layers.LAYERS, Layer)) else _RECORDS
+    attributes = {name: getattr(module, name) for name in names if _holds(module, name)}
+    vars(module)["_anypad_original"] = tuple(origin_of(module)), attributes
 
 
-def _shielded(module: nn.Module) -> nn.Module | None:
-    """A stand-in for a skipped module that ignores its caller's boundary, or None if not needed."""
-    if origin_of(module).is_intercepted or not _has_code(module):
-        return None
-    return _with_boundary(module, None)
+def _holds(module: nn.Module, name: str) -> bool:
+    return name in vars(module) or name in dict(module.named_buffers(recurse=False))
 
 
-class _Conversion:
-    """Decides how each module changes, and collects the warnings for the user."""
-
-    def __init__(self, boundary: _Boundary, functional: bool) -> None:
-        mode = self._mode = boundary.mode
-        self._functional, self._rank = functional, boundary.rank
-        self._is_plain = all(map(is_plain, all_sides(mode)))
-        self._wraps = any(closing(sides)[1] is not None for sides in per_side(mode, 1))
-        self._boundaries: dict[_Boundary | None, _Boundary] = {None: boundary}
-        self._messages: list[str] = []
-        self._callers: list[str] = []
-        self._has_padding = False
-
-    def changed(self, name: str, module: nn.Module) -> nn.Module | None:
-        """The converted stand-in for a module, or None if the module stays as it is."""
-        try:
-            changed = self._converted(label(name, module), module)
-        except UnchangeableError as reason:
-            self._messages.append(f"{label(name, module)} does not get {self._mode!r}: {reason}")
-            changed = layers.reset(module)
-        else:
-            self._has_padding |= changed is not None and layers.pads_something(module)
-        current = module if changed is None else changed
-        if self._functional and _has_code(current):
-            changed = _with_boundary(current, self._boundary(vars(module).get("_anypad_boundary")))
-        elif "_anypad_boundary" in vars(module):
-            changed = _without_boundary(current)
-        if changed is not None:
-            vars(changed)["_name_in_model"] = name
-        return changed
-
-    def warnings(self, graph_calls: list[str]) -> list[str]:
-        messages = list(self._messages)
-        if self._functional or self._is_plain:
-            return messages
-        callers = [*self._callers, *[f"the graph's {name}" for name in graph_calls]]
-        if callers:
-            rest = len(callers) - _MAX_NAMES
-            named = ", ".join(callers[:_MAX_NAMES]) + f" and {rest} more" * (rest > 0)
-            messages.append(
-                f"the model's own code may keep its boundary, and leave a seam: {named}. {_ADVICE}"
-            )
-        elif not (messages or self._has_padding):
-            messages.append(
-                "convert found no layer that pads, so it changed nothing. The model's own code "
-                f"may pad. {_ADVICE}"
-            )
-        return messages
-
-    def _converted(self, name: str, module: nn.Module) -> nn.Module | None:
-        if not layers.is_known(module):
-            self._check_unknown(name, module)
-            return None
-        if layers.has_overhang(module) and not (self._functional or self._is_plain):
-            self._messages.append(f"{name} has ceil_mode, whose overhang gets no mode. {_ADVICE}")
-        rank = layers.rank_of(module)
-        if self._rank is not None and rank not in (None, self._rank):
-            return self._of_another_rank(name, module, rank)
-        return layers.converted(module, self._mode, pads_overhang=self._functional)
-
-    def _of_another_rank(self, name: str, layer: nn.Module, rank: int | None) -> nn.Module | None:
-        """Handles a layer whose number of spatial axes differs from the model's."""
-        is_pad = not hasattr(layer, "kernel_size")
-        may_mislead = layers.pads_something(layer) and not (is_pad or self._is_plain)
-        if self._functional and not (is_pad and isinstance(layer, Layer)):
-            # Channel attention, such as ECA, runs a one-channel Conv1d along the channels.
-            if may_mislead and (rank, getattr(layer, "in_channels", None)) != (1, 1):
-                raise UnchangeableError(f"it has spatial rank {rank}, and the model {self._rank}")
-            return layers.reset(layer)
-        changed = layers.converted(layer, self._mode, pads_overhang=False)
-        if may_mislead:
-            self._messages.append(
-                f"{name} gets {self._mode!r}, but has spatial rank {rank} where the model has "
-                f"{self._rank}. If it runs along the channels, skip it or pass functional=True"
-            )
-        return changed
-
-    def _check_unknown(self, name: str, module: nn.Module) -> None:
-        """Raises, or notes a warning, if a module that is not a known layer may pad."""
-        is_leaf = next(module.children(), None) is None
-        pads = isinstance(module, layers.LAYERS) or (is_leaf and layers.pads_something(module))
-        is_pytorchs = type(module).__module__.startswith("torch.")
-        if isinstance(module, torch.jit.ScriptModule):
-            if re.search("conv|pad|pool|upsample", str(getattr(module, "graph", ""))):
-                raise UnchangeableError("it is TorchScript. Convert the model before scripting it")
-        elif has_foreign_forward(module) and (pads or (self._functional and not is_pytorchs)):
-            raise UnchangeableError("its forward has been replaced. Convert the model before that")
-        elif pads and not _has_code(module):
-            raise UnchangeableError("anypad does not know what its forward does")
-        elif pads and not self._functional:
-            raise UnchangeableError(f"its own code does the padding. {_ADVICE}")
-        elif not self._functional and (function := padding_function(module, wraps=self._wraps)):
-            self._callers.append(f"{name} calls {function}")
-
-    def _boundary(self, earlier: _Boundary | None) -> _Boundary:
-        """The boundary for a module. Sides given as None are kept from its `earlier` one.
-
-        Modules share one object where they can, so that a call from one to another costs less.
-        """
-        keeps_sides = any(side is None for side in all_sides(self._mode))
-        if not (earlier and keeps_sides and self._rank and earlier.rank in (None, self._rank)):
-            return self._boundaries[None]
-        if earlier not in self._boundaries:
-            mode = layers.with_kept_sides(self._mode, earlier.mode, self._rank)
-            self._boundaries[earlier] = replace(self._boundaries[None], mode=mode)
-        return self._boundaries[earlier]
+def _revert(module: nn.Module) -> None:
+    graphs.move_back(module)
+    if (record := vars(module).get("_anypad_original")) is None:
+        return
+    origin, attributes = record
+    is_layer = isinstance(module, Layer)
+    for name in (*_CHANGED, *_RECORDS) if is_layer else _RECORDS:
+        vars(module).pop(name, None)
+    become(module, Origin(*origin))
+    for name, attribute in attributes.items():
+        nn.Module.__setattr__(module, name, attribute)
+    if is_layer:
+        register_fills(module, attributes.get("padding_mode", attributes.get("mode")))

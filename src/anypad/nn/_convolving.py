@@ -166,8 +166,7 @@ def convolve(given: Call) -> Any:
 def _convolve(given: Call) -> torch.Tensor:
     call, x, weight, bias = given
     sizes = call.sizes(x)
-    for axis, (window, size) in enumerate(zip(call.windows, sizes, strict=True)):
-        window.output_size(size, axis)
+    call.counts(sizes)  # It raises if the output would be empty.
     windows = shortened(call.windows, sizes, call.sides)
     pairs = [window.pair(size) for window, size in zip(windows, sizes, strict=True)]
     present, modes, absent = call.edges(pairs)

@@ -59,6 +59,8 @@ class Pad(Layer):
             pad_in_layer, widths=self.widths, mode=mode, value=self.value, axes=self.axes
         )
         try:
+            if (boundary := getattr(self, "_anypad_boundary", None)) is not None:
+                return boundary.run_pad_layer(self, input, lambda: through_floats(padded, input))
             return through_floats(padded, input)
         except OddLongitudesError as error:
             raise in_network(error, self) from None

@@ -56,7 +56,7 @@ class _Job(NamedTuple):
 def _job(call: Sliding, x: torch.Tensor) -> _Job:
     windows, sizes = call.windows, call.sizes(x)
     axes = list(zip(windows, sizes, strict=True))
-    lengths = [w.output_size(n, axis, ceil=call.ceil_mode) for axis, (w, n) in enumerate(axes)]
+    lengths = call.counts(sizes)
     if not (call.ceil_mode or call.return_indices):
         windows = shortened(windows, sizes, call.sides)
         axes = list(zip(windows, sizes, strict=True))

@@ -5,7 +5,6 @@ PyTorch repeats the edge cell. So the input is padded, resized by the same ratio
 
 import math
 import operator
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +12,11 @@ import torch
 import torch.nn.functional as F
 
 from anypad._api.convolution_sizes import per_axis
-from anypad._api.padding import pad_in_layer
 from anypad._backends.torch.toolkit import is_static
+from anypad._spec.arguments import as_list
 from anypad._spec.modes.names import Sides
-from anypad.nn._sliding import Call, spatial_axes
+from anypad._types import Pair
+from anypad.nn._sliding import Call, pad_once, spatial_axes
 
 # How many cells a kernel reads on each side of a point.
 RADIUS = {"linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2, "lanczos": 3}
@@ -33,6 +33,14 @@ class Resizing:
     recompute_scale_factor: bool
     antialias: bool
     sides: list[tuple[Any, Any]] | None = None
+    margins: list[Pair] | None = None  # The cells at each end that are padding already.
+    function = "interpolate"
+
+    @property
+    def may_move_samples(self) -> bool:
+        """True if wrapping may sample other positions than the call asks for."""
+        factors = [] if self.scale_factor is None else as_list(self.scale_factor)
+        return bool(self.sides) and (self.align_corners or any(f != int(f) for f in factors))
 
     def factors(self, rank: int) -> list[Any]:
         return per_axis(self.scale_factor, rank, "scale_factor")
@@ -79,26 +87,12 @@ def _margin(call: Resizing, size: int, length: int, factor: Any) -> tuple[int, i
     return count * size // common, count * length // common
 
 
-def _warn_of_moved_samples(
-    call: Resizing, sizes: list[int], factors: list[Any], is_open: list[bool]
-) -> None:
-    """Warns if an axis that wraps is sampled at other positions than the call asks for.
-
-    Only samples that are evenly spaced all round an axis leave no seam.
-    """
-    axes = zip(sizes, factors, is_open, strict=True)
-    cells = [n * f for n, f, keeps in axes if not keeps and f is not None and is_static(n)]
-    if call.align_corners:
-        change = "has no corners to align, so there interpolate now takes align_corners=False"
-    elif not call.recompute_scale_factor and any(abs(n - round(n)) > 1e-6 for n in cells):
-        change = "needs a whole number of cells, so there interpolate now rounds its scale_factor"
-    else:
-        return
-    warnings.warn(f"an axis that wraps {change}, which moves its samples a little", stacklevel=1)
-
-
 def resize(given: Call) -> torch.Tensor:
-    """Interpolates across the ends of the axes that wrap, by padding, resizing and cropping."""
+    """Interpolates across the ends of the axes that wrap, by padding, resizing and cropping.
+
+    Only samples that are evenly spaced all round such an axis leave no seam. So it has no corners
+    to align, and its scale is the ratio of its lengths.
+    """
     call: Resizing = given.what
     x = given.input
     assert call.sides is not None
@@ -106,8 +100,6 @@ def resize(given: Call) -> torch.Tensor:
     lengths = call.lengths(sizes)
     factors = [None] * rank if call.size is not None else call.factors(rank)
     is_open = [pair[1] is None for pair in call.sides]
-    if not torch.compiler.is_compiling():
-        _warn_of_moved_samples(call, sizes, factors, is_open)
     # Axes that do not wrap need a second pass if their scale may not be the ratio of their lengths.
     takes_two = any(is_open) and (
         call.align_corners or any(f is not None and f != int(f) for f in factors)
@@ -123,7 +115,7 @@ def resize(given: Call) -> torch.Tensor:
         crops.append(0 if first is None else crop)
         padded.append(crops[-1] + lengths[axis] + crop)
     modes = [Sides(first or "zeros", last or "zeros") for first, last in call.sides]
-    y = pad_in_layer(x, widths, modes, axes=spatial_axes(rank))
+    y = pad_once(x, widths, modes, call.margins or [(0, 0)] * rank)
     y = F.interpolate(y, padded, mode=call.mode, align_corners=False, antialias=call.antialias)
     for axis, crop, length in zip(spatial_axes(rank), crops, lengths, strict=True):
         y = y.narrow(axis, crop, length)

@@ -1,15 +1,16 @@
 """Runs a model on an input that is too large for its activations to fit in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from anypad._api.convolution_sizes import per_axis
 from anypad._checks import as_positive, check_flag
+from anypad._spec.arguments import as_list
 from anypad._types import Array
 from anypad.nn._layer import label
+from anypad.nn._model.subject import check_further_arguments, check_model
 
 
 def run_tiled(
@@ -19,6 +20,9 @@ def run_tiled(
     *,
     out: Array | None = None,
     progress: bool = False,
+    whole: str | Iterable[str] = (),
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
     """Return `model(x)`, to rounding, with one tile's activations in memory at a time.
 
@@ -31,13 +35,17 @@ def run_tiled(
     pass over the tiles. There are no gradients.
 
     Args:
-        model: A module in evaluation mode, which takes one tensor and returns tensors.
-        x: Of shape (batch, channels, *spatial). A tensor, or anything that `window` reads, such as
-            a Zarr array. Anything but a tensor is cast to the model's dtype.
+        model: A module in evaluation mode, which returns tensors.
+        x: Its first argument, which is cut along the axes that the model slides over. A tensor, or
+            anything that `window` reads, such as a Zarr array, which is cast to the model's dtype.
         tile_size: A tile's length in `x` before its halo, for all spatial axes or for each. It is
             rounded up to the model's total stride.
         out: Anything of the result's shape that can be assigned by slices.
         progress: Whether to show a progress bar.
+        whole: Names of submodules, such as attention, that run once on all of their input. They
+            may be `fnmatch` patterns.
+        args: The model's further positional arguments. A mask or a second image is cut with `x`.
+        kwargs: Its keyword arguments, likewise.
 
     Returns:
         `out`, or else what the model returns, on the device of `x`.
@@ -46,24 +54,19 @@ def run_tiled(
         ValueError: If tiles would not give the model's result. The message names the layer, and
             nothing has been written.
     """
-    # Imported late, since these load private parts of PyTorch that the layers do not need.
-    from anypad.nn._tiling.run import run_tiles
-    from anypad.nn._tracing.subject import check_model
+    from anypad.nn._tiling.run import run_tiles  # The layers do not need its progress bar.
 
     check_model(model)
     check_flag(progress, "progress")
-    if len(getattr(x, "shape", ())) < 3 or not hasattr(x, "dtype"):
+    check_further_arguments(args, kwargs)
+    if not (getattr(x, "shape", ()) and hasattr(x, "dtype")):
         found = f"shape {tuple(x.shape)}" if hasattr(x, "shape") else f"a {type(x).__name__}"
-        raise ValueError(
-            f"x must be an array of shape (batch, channels, *spatial), but got {found}"
-        )
-    sizes = [
-        as_positive(n, "tile_size") for n in per_axis(tile_size, len(x.shape) - 2, "tile_size")
-    ]
+        raise ValueError(f"x must be an array with at least one axis, but got {found}")
+    sizes = [as_positive(size, "tile_size") for size in as_list(tile_size) or [0]]
     if training := [each for each in model.named_modules() if each[1].training]:
         layers = [each for each in training if next(each[1].children(), None) is None]
         raise ValueError(
             f"{label(*(layers or training)[0])} is in training mode. Call model.eval()"
         )
     with torch.no_grad():
-        return run_tiles(model, x, sizes, out, progress)
+        return run_tiles(model, x, (tuple(args), dict(kwargs or {})), sizes, whole, out, progress)

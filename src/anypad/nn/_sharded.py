@@ -138,9 +138,7 @@ def slide(run: Callable[[Call], Any], given: Call) -> Any:
 def _slide(run: Callable[[Call], Any], given: Call) -> Any:
     call, x, weight, bias = given
     shards, sizes, channel = dtensors.member_shards(x), call.sizes(x), x.ndim - call.rank - 1
-    windows, shape = call.windows, tuple(x.shape[: channel + 1])
-    for axis, (each, size) in enumerate(zip(windows, sizes, strict=True)):
-        shape += (each.output_size(size, axis, ceil=call.ceil_mode),)
+    windows, shape = call.windows, (*x.shape[: channel + 1], *call.counts(sizes))
     if weight is not None:
         _check_operands(x, weight, weight.shape[1] * call.groups, call.rank)
         shape = resized(shape, channel, weight.shape[0])

@@ -1,6 +1,6 @@
 """One call of a convolution or a pool: a window on each spatial axis, and a mode on each side.
 
-Layers describe their calls in this way, and so do the readers of PyTorch's functions. One set of
+Layers describe their calls in this way, and so do the rules of PyTorch's functions. One set of
 functions then carries out both.
 
 A side either has a mode, whose cells count as data, or is *absent*: "partial" in a convolution,
@@ -18,27 +18,26 @@ from anypad._api.convolution_sizes import Kernel
 from anypad._api.padding import pad_in_layer
 from anypad._backends.torch.private import is_jit_tracing
 from anypad._backends.torch.toolkit import is_static
+from anypad._backends.torch.unconverted import unconverted
 from anypad._spec.modes.names import Sides
 from anypad._symbolic import fixed
 from anypad._types import Pair
 from anypad.nn._boundary import is_partial
-from anypad.nn._interception import call_under, is_in_force
 from anypad.nn._layer import through_floats
 
 # A tracer sets this, to see each call whole. It gets the call and a function to run.
 CALL_OBSERVER: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
 
 Kind: TypeAlias = Literal[
-    "convolution", "transposed", "max", "average", "norm", "adaptive", "unfold"
-]
-
+    "convolution", "transposed", "max", "average", "norm", "adaptive",
+    "unfold", "fold", "stft", "istft",
+]  # fmt: skip
 
 _FUNCTIONS = {
     "convolution": "conv{}d",
     "transposed": "conv_transpose{}d",
     "max": "max_pool{}d",
     "average": "avg_pool{}d",
-    "unfold": "unfold",
 }
 
 
@@ -68,6 +67,7 @@ class Sliding:
     count_include_pad: bool = False
     divisor: int | None = None
     output_size: Any = None
+    options: Any = None  # Further arguments, which padding does not depend on.
     may_change_input: bool = False  # True if the model may go on to change the input in place.
 
     @property
@@ -77,7 +77,23 @@ class Sliding:
     @property
     def function(self) -> str:
         """The name of PyTorch's function for this call, such as "conv2d"."""
-        return _FUNCTIONS[self.kind].format(self.rank)
+        return _FUNCTIONS.get(self.kind, self.kind).format(self.rank)
+
+    @property
+    def spreads(self) -> bool:
+        """True if it is the transpose of sliding a window."""
+        return self.kind in ("transposed", "fold", "istft")
+
+    @property
+    def settings(self) -> Any:
+        return self.divisor
+
+    def counts(self, sizes: Sequence[int]) -> list[int]:
+        """How many windows fit along each axis."""
+        axes = enumerate(zip(self.windows, sizes, strict=True))
+        return [
+            window.output_size(size, axis, ceil=self.ceil_mode) for axis, (window, size) in axes
+        ]
 
     def sizes(self, x: torch.Tensor) -> list[int]:
         return list(x.shape[-self.rank :])
@@ -103,8 +119,25 @@ class Sliding:
         return edges
 
 
+@dataclass(frozen=True)
+class Extending:
+    """One call of a pad, along the last `rank` axes."""
+
+    pairs: list[Pair]
+    sides: list[tuple[Any, Any]]
+    function = "pad"
+
+    @property
+    def rank(self) -> int:
+        return len(self.pairs)
+
+    @property
+    def settings(self) -> Any:
+        return [repr(side) for pair in self.sides for side in pair]
+
+
 class Call(NamedTuple):
-    what: Any  # A Sliding, or the description of a pad or of an interpolation.
+    what: Any  # A Sliding, an Extending or a Resizing.
     input: torch.Tensor
     weight: Any = None
     bias: Any = None
@@ -112,10 +145,10 @@ class Call(NamedTuple):
 
 def run_whole(run: Callable[[Call], Any], call: Call) -> Any:
     """Runs a call as one unit: the functions that `run` calls are neither converted nor listed."""
-    observer = None if torch.compiler.is_compiling() else CALL_OBSERVER.get()
+    observer = None if torch.compiler.is_dynamo_compiling() else CALL_OBSERVER.get()
     if observer is not None:
-        return call_under(None, observer, call, lambda: run(call))
-    return run(call) if is_in_force(None) else call_under(None, run, call)
+        return unconverted(observer, call, lambda: run(call))
+    return unconverted(run, call)
 
 
 def kernel_of(weight: torch.Tensor, rank: int) -> list[int]:
@@ -144,6 +177,20 @@ def pad_space(x: torch.Tensor, pairs: Sequence[Pair], mode: Any) -> torch.Tensor
     if is_unpadded(pairs):
         return x
     return through_floats(lambda x: pad_in_layer(x, pairs, mode, axes=spatial_axes(len(pairs))), x)
+
+
+def without(x: torch.Tensor, margins: Sequence[Pair]) -> torch.Tensor:
+    """A view without these cells at the ends of its last axes."""
+    for axis, (before, after) in enumerate(margins, -len(margins)):
+        x = x.narrow(axis, before, x.shape[axis] - before - after) if before or after else x
+    return x
+
+
+def pad_once(x: torch.Tensor, pairs: Sequence[Pair], mode: Any, margins: Sequence[Pair]) -> Any:
+    """Pads a tensor whose `margins` are padding already, so that the mode applies to its data."""
+    wider = [(a + c, b + d) for (a, b), (c, d) in zip(pairs, margins, strict=True)]
+    axes = spatial_axes(len(pairs))
+    return through_floats(lambda x: pad_in_layer(x, wider, mode, axes=axes), without(x, margins))
 
 
 def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Tensor:

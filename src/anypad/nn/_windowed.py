@@ -55,6 +55,8 @@ class Windowed(Layer):
                 f"{self._rank + 2} with a batch, but got shape {tuple(x.shape)}"
             )
         try:
+            if (boundary := getattr(self, "_anypad_boundary", None)) is not None:
+                return boundary.run_layer(self, call, lambda: run_whole(run, call))
             return run_whole(run, call)
         except OddLongitudesError as error:
             raise in_network(error, self) from None

@@ -34,7 +34,7 @@ from anypad._types import Array, Shape
 
 # Below this, PyTorch's constant pad is quicker, since its gradient does not pass through Python.
 _MAX_OWN_BYTES = 3 << 19
-# The audit sets this, to see each pad as one operation. The observer is called with x, the plan,
+# A trace sets this, to see each pad as one operation. The observer is called with x, the plan,
 # the fills, and a function that does the pad.
 PADDING_OBSERVER: ContextVar[Callable[..., Array] | None] = ContextVar("observer", default=None)
 
@@ -310,7 +310,7 @@ def _check_distinct_cells(y: Array, what: str) -> None:
 
 
 def _composed(x: Array, plan: Plan, fills: Fills) -> Array:
-    observer = None if torch.compiler.is_compiling() else PADDING_OBSERVER.get()
+    observer = None if torch.compiler.is_dynamo_compiling() else PADDING_OBSERVER.get()
     if observer is None:
         return composed.pad(x, plan, fills)
     return observer(x, plan, fills, lambda: composed.pad(x, plan, fills))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from anypad._backends.torch.toolkit import is_static
+from anypad._backends.torch.unconverted import unconverted
 from anypad._layout import dense_strides, stride_order
 from anypad._spec.modes.base import Copying
 from anypad._spec.plan import Axis, Border, Plan
@@ -47,8 +48,8 @@ def keeps_order(shape: Shape, strides: Shape, itemsize: int = 1) -> bool:
 def pad_constant(x: Array, widths: Sequence[int], fill: bytes) -> Array:
     """Pads with PyTorch's constant pad. `fill` is one cell's bytes, or empty for zero."""
     if not fill:
-        return torch.constant_pad_nd(x, widths)
-    return torch.constant_pad_nd(x, widths, _number_in(fill, x.dtype))
+        return unconverted(torch.constant_pad_nd, x, widths)
+    return unconverted(torch.constant_pad_nd, x, widths, _number_in(fill, x.dtype))
 
 
 @functools.lru_cache(64)
@@ -89,7 +90,7 @@ def kernel_of(plan: Plan, dtype: torch.dtype) -> Kernel | None:
 
 def pad_by_kernel(x: Array, name: str, widths: list[int], planes: Shape) -> Array:
     first = x.ndim - len(widths) // 2
-    y = getattr(torch.ops.aten, name)(x.reshape(*planes, *x.shape[first:]), widths)
+    y = unconverted(getattr(torch.ops.aten, name), x.reshape(*planes, *x.shape[first:]), widths)
     return y.reshape(*x.shape[:first], *y.shape[2:])
 
 

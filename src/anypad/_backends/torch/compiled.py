@@ -13,6 +13,7 @@ import torch
 from anypad import _settings
 from anypad._backends.torch import builtin, composed, private
 from anypad._backends.torch.toolkit import TorchToolkit, is_static, needs_gradient
+from anypad._backends.torch.unconverted import unconverted
 from anypad._spec.fills import Fills, distinct_fills, is_zero, operand_index
 from anypad._spec.modes.text import write_side
 from anypad._spec.plan import Plan
@@ -184,7 +185,7 @@ def _arguments_of(
 
 def _apply(x: Array, kind: str, *arguments: Any) -> Array:
     if kind == "constant":
-        return torch.constant_pad_nd(x, *arguments)
+        return unconverted(torch.constant_pad_nd, x, *arguments)
     if kind == "kernel":
         y = builtin.pad_by_kernel(x, *arguments[:3]).to(x.dtype)  # Autocast may have widened it.
         if not arguments[3]:

@@ -8,7 +8,7 @@ portable engine. Those that serve `convert`, the audit and DTensors have none.
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
@@ -17,6 +17,8 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 from torch.autograd import forward_ad
+
+from anypad._symbolic import fixed
 
 
 def _find(path: str, stand_in: Any = None) -> Any:
@@ -209,7 +211,11 @@ def timeout_of(group: Any, device: torch.device) -> Any:
     return group._get_backend(device).options._timeout
 
 
-def set_function_modes(modes: list[Any]) -> None:
+def function_modes() -> list[Any]:
+    return [function_mode_at(depth) for depth in range(count_function_modes())]
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
     """Replaces this thread's stack of `TorchFunctionMode`s. The innermost comes last."""
     for _ in range(count_function_modes()):
         torch._C._pop_torch_function_stack()
@@ -245,12 +251,54 @@ def forward_hooks(layer: nn.Module) -> Any:
     return layer._forward_hooks
 
 
-def base_of(view: torch.Tensor) -> torch.Tensor | None:
-    return view._base
+def children(layer: nn.Module) -> Any:
+    return layer._modules.values()
 
 
-def is_mutating(operation: Any) -> bool:
-    return bool(operation._schema.is_mutable)
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keeps Dynamo from compiling a function that eager code calls, and all that it calls.
+
+    `torch.compiler.disable` would import Dynamo.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def example_size(size: Any) -> int:
+    """A size for the input in hand. If it is symbolic, no guard is added."""
+    if isinstance(size, torch.SymInt):
+        return size.node.hint  # type: ignore[no-any-return]
+    return size if isinstance(size, int) else fixed(size)
+
+
+def at_compile_time(callback: Callable[[Any], None], argument: Any) -> None:
+    """Under Dynamo, calls `callback` once, while it compiles. See `compile_time_argument`."""
+    sys.modules["torch._dynamo.comptime"].comptime(callback)
+
+
+def compile_time_argument(context: Any) -> Any:
+    """In such a callback, the real objects of its argument, with meta tensors for tensors."""
+
+    def real(variable: Any) -> Any:
+        variable = variable.realize()
+        if hasattr(variable, "sym_num"):
+            return variable.sym_num.node.hint
+        if isinstance(variable, torch._dynamo.variables.TensorVariable):
+            x = variable.as_proxy().node.meta["example_value"]
+            return torch.empty([*map(example_size, x.shape)], dtype=x.dtype, device="meta")
+        if isinstance(items := getattr(variable, "items", None), dict):
+            return {real(key.vt): real(item) for key, item in items.items()}
+        if isinstance(items, (list, tuple)) and variable.python_type() in (list, tuple, torch.Size):
+            return variable.python_type()(map(real, items))
+        return variable.value if hasattr(variable, "value") else variable.as_python_constant()
+
+    variable = context.get_local("argument")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    return real(variable)
 
 
 def tree_leaves(tree: Any) -> list[Any]:
@@ -259,6 +307,10 @@ def tree_leaves(tree: Any) -> list[Any]:
 
 def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return importlib.import_module("torch.utils._pytree").tree_map_only(torch.Tensor, change, tree)
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    return importlib.import_module("torch.utils._pytree").tree_map(change, tree)
 
 
 def dispatch_mode_class() -> Any:

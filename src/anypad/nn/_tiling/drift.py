@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 
 from anypad._toolkit import resized
-from anypad._types import Shape
-from anypad.nn._resizing import RADIUS, Resizing
-from anypad.nn._tracing.layers import resizing_scale
+from anypad.nn._model.graph import Node
+from anypad.nn._model.items import Resample
 
 
 class Samples(NamedTuple):
@@ -22,16 +21,21 @@ class Samples(NamedTuple):
     weights: torch.Tensor
 
 
-def samples_of(call: Resizing, shape: Shape, dim: int, dtype: torch.dtype) -> Samples:
+def samples_of(resize: Node, dim: int) -> Samples:
     """Measures the cells and weights that PyTorch's interpolation uses along one axis.
 
     It interpolates combs of impulses, spaced so widely that each output reads one impulse at most.
     """
-    size, rank, axis = shape[dim], len(shape) - 2, dim - 2
-    length = call.lengths(list(shape[2:]))[axis]
-    scale, offset = map(float, resizing_scale(call, axis, rank, (size, length)))
-    radius = RADIUS.get(call.mode, 0) * (max(scale, 1) if call.antialias else 1)
-    taps = max(1, 2 * math.ceil(radius))
+    call, item, dtype = resize.what, resize.reads[0].items[dim], resize.dtype
+    assert isinstance(item, Resample)
+    size, length = resize.source.shape[dim], resize.shape[dim]
+    rank, axis, scale, offset = (
+        len(resize.shape) - 2,
+        dim - 2,
+        float(item.scale),
+        float(item.offset),
+    )
+    taps = max(1, 2 * math.ceil(item.radius))
     gap = taps + 6
 
     teeth = torch.arange(gap, device="cpu")[:, None]

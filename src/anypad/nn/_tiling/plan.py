@@ -2,32 +2,38 @@
 
 import itertools
 import math
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from anypad._api.convolution_sizes import per_axis
 from anypad._backends.torch.private import tree_leaves
 from anypad._types import Shape
-from anypad.nn._resizing import Resizing
+from anypad.nn._model.graph import Node, tensors_in
+from anypad.nn._model.items import Reduce, Resample
+from anypad.nn._model.subject import Subject
+from anypad.nn._model.trace import NeedsValuesError
+from anypad.nn._model.tracks import Track, follow
+from anypad.nn._tiling.likeness import Outline, has_same_items, only_broadcasts
+from anypad.nn._tiling.stored import StoredCall, StoringTrace, with_shapes
 from anypad.nn._tiling.tiles import Cut, Layout, Tile, cuts, shape_in
-from anypad.nn._tracing.layers import resizing_scale
-from anypad.nn._tracing.statistics import Statistic
-from anypad.nn._tracing.subject import Subject
-from anypad.nn._tracing.trace import Trace
-from anypad.nn._tracing.tracks import Track
-from anypad.nn._tracing.wiring import Link, Value, tensors_in
 
 _STRIDE_FACTORS = 1, 2, 4, 8, 16, 32, 64
 
 
-def _refuse(reason: str, axis: int | None = None) -> NoReturn:
+def refuse(reason: str, axis: int | None = None, culprits: Iterable[str] = ()) -> NoReturn:
     where = "" if axis is None else f" along axis {axis}"
+    names = sorted(culprits)
+    names = [a for a in names if not any(a.startswith(f"{b}.") for b in names)]
+    patterns = names[0] if len(names) == 1 else names
+    part = f"Pass whole={patterns!r} to run that part on all of its input"
     raise ValueError(
-        f"the model cannot be tiled exactly{where}: {reason}. Run that part whole and tile the "
-        "rest, or give the axis a tile_size of its whole length"
+        f"the model cannot be tiled exactly{where}: {reason}. "
+        f"{part if names and all(names) else 'Run that part whole and tile the rest'}, or give the "
+        "axis a tile_size of its whole length"
     )
 
 
@@ -38,131 +44,127 @@ class TilePlan:
     """
 
     def __init__(
-        self, model: nn.Module, shape: Shape, dtype: torch.dtype, tile_size: Sequence[int]
+        self, model: nn.Module, args: Any, kwargs: Any, tile_size: Any, whole: list[str]
     ) -> None:
-        self._subject = Subject(model, shape, keeps_hooks=True, dtype=dtype)
-        self._trace = trace = self._traced(self._subject.size)
-        self._tensors = tensors_in(trace.result)
-        self._ends = [trace.wiring.value(y) for y in self._tensors]
-        ends = [value for value in self._ends if value is not None]
-        self._links = trace.wiring.leading_to(ends)
+        self._subject, self.whole = Subject(model, args, kwargs, keeps_hooks=True), whole
+        self._trace = trace = self._traced(partial(StoringTrace, names=whole))
+        graph, shape = trace.graph, self._subject.shape
+        places = self._subject.find_space(graph)
+        space, rest = self._subject.space, tuple(range(2, len(shape)))
+        if 1 < len(tile_size) == len(rest) != len(space) and space[0] > 1:
+            places, space = self._subject.find_space(graph, rest), rest
+        self.calls, self.inputs = trace.calls, graph.inputs
+        self._ends = [*graph.outputs, *[node for call in self.calls for node in call.inputs]]
 
-        self._tracks: dict[int, dict[Value, Track]] = {}
+        self._tracks: dict[int, dict[Node, Track]] = {}
         strides, lengths = {}, {}
-        for axis, wanted in enumerate(tile_size, 2):
-            tracks = trace.wiring.tracks(axis, for_tiles=True)
-            strides[axis] = math.lcm(*[tracks[value].stride for value in ends])
+        for axis, wanted in zip(space, per_axis(tile_size, len(space), "tile_size"), strict=True):
+            tracks = follow(graph, places, axis, for_tiles=True)
+            ends = [node for node in (*self._ends, *graph.inputs) if node in tracks]
+            strides[axis] = math.lcm(*[tracks[node].stride for node in ends])
             lengths[axis] = -(-wanted // strides[axis]) * strides[axis]
             if lengths[axis] < shape[axis]:
                 self._tracks[axis] = tracks
-        if self._tracks:
-            self._check_whole_run(ends)
-            if shape[1] > max(tile_size) and self._has_windows_on_channels():
-                warnings.warn(
-                    f"run_tiled takes axis 1 of {shape} for channels and does not cut it, but the "
-                    "model treats it as spatial. Give x as (batch, channels, *spatial), as in "
-                    "x[None] for an image with no batch axis",
-                    stacklevel=4,
-                )
-        self.shapes = [tuple(y.shape) for y in self._tensors]
-        self.dtypes = [y.dtype for y in self._tensors]
-        self.layouts = [*map(self._output_layout, self._ends)]
-        self.statistics = [link for link in self._links if self._is_statistic(link)]
-        self.resizings = [link for link in self._links if self.drifting(link)]
-
+        self.tiles: list[Tile] = [{}]
+        if not self._tracks:
+            return
+        self._cut = [index for index, node in enumerate(graph.inputs) if self.layout(node)]
+        self._outline = Outline(trace, self._cut)
+        self._check_whole_run()
+        self.outputs = graph.outputs
+        self.layouts = [*map(self._output_layout, graph.outputs)]
+        statistics = {node.key: node for node in self._outline.nodes if self._is_statistic(node)}
+        self.resizings = [node for node in self._outline.nodes if self.drifting(node)]
+        # Each of these takes one pass over the tiles, in the order that the model reaches them.
+        order = {node: number for number, node in enumerate(graph.nodes)}
+        self.stops: list[Node | StoredCall] = sorted(
+            [*statistics.values(), *[call for call in self.calls if call.outputs]],
+            key=lambda stop: order[stop.outputs[0] if isinstance(stop, StoredCall) else stop],
+        )
+        self._gathered = [
+            *[node.source for node in statistics.values()],
+            *self._ends[len(self.outputs) :],
+        ]
         by_axis = self._checked_cuts(lengths, strides)
         self.tiles = [
             dict(zip(by_axis, each, strict=True)) for each in itertools.product(*by_axis.values())
         ]
 
-    def layout(self, value: Value | None) -> Layout:
+    def layout(self, node: Node) -> Layout:
         """The track of each axis that is cut, if this tensor still has the axis."""
-        tracks = {axis: found[value] for axis, found in self._tracks.items() if value is not None}
+        tracks = {axis: found[node] for axis, found in self._tracks.items() if node in found}
         return {axis: track for axis, track in tracks.items() if track.dim is not None}
 
-    def drifting(self, link: Link) -> Layout:
-        """The axes of an interpolation's input along which a tile would sample other places."""
-        if not isinstance(link.what, Resizing):
-            return {}
-        given, made = link.inputs[0], self.layout(link.outputs[0])
-        found = {}
-        for axis, track in self.layout(given).items():
-            if track.dim is not None and track.dim >= 2:
-                track, rank = track.alone(given.shape, ""), len(given.shape) - 2
-                lengths = track.length, made[axis].length
-                scale, _ = resizing_scale(link.what, (track.dim or 0) - 2, rank, lengths)
-                if scale * track.step != made[axis].step:
+    def shape_in(self, tile: Tile, node: Node) -> Shape:
+        return shape_in(tile, node.shape, self.layout(node))
+
+    def drifting(self, node: Node) -> Layout:
+        """The axes of a resize's input along which a tile would sample other places."""
+        found, made = {}, self.layout(node)
+        for axis, track in self.layout(node.source).items() if node.reads else ():
+            if axis in made and isinstance(item := node.reads[0].items[track.dim or 0], Resample):
+                track = track.alone(node.source.shape, "")
+                if item.scale * track.step != made[axis].step:
                     found[axis] = track
         return found
 
-    def _traced(self, size: Shape) -> Trace:
-        """Traces the model at one size.
-
-        An error at the full size is the model's own and is raised as it is, unless it comes from
-        reading values on the meta device. Any other error means that the model cannot be tiled.
-        """
-        traces: list[Trace] = []
-
-        def trace_of(model: nn.Module, x: torch.Tensor) -> Trace:
-            traces.append(Trace(model, x))
-            return traces[0]
-
+    def _traced(
+        self, trace_of: Callable[[nn.Module], StoringTrace], size: Shape = ()
+    ) -> StoringTrace:
+        """Traces the model at one size. An error at the full size is the model's own."""
         try:
-            return self._subject.run(size, trace_of)
+            return self._subject.run(trace_of, size)
         except Exception as error:
-            place = traces[0].place
-            if size != self._subject.size:
-                _refuse(f"{place} fails on a tile of {size} cells ({error})")
-            if "meta" in str(error).lower():
-                _refuse(f"{place} reads the values of a tensor, which a trace does not have")
+            trace = self._subject.trace
+            if size and size != self._subject.size:
+                refuse(
+                    f"{trace.place} fails on a tile of {size} cells ({error})", None, [trace.module]
+                )
+            if isinstance(error, NeedsValuesError):
+                raise NeedsValuesError(trace.place) from error
             raise
 
-    def _has_windows_on_channels(self) -> bool:
-        tracks = self._trace.wiring.tracks(1).values()
-        return any(track.obstacle is None and any(track.reach) for track in tracks)
-
-    def _check_whole_run(self, ends: list[Value]) -> None:
-        for leaf in tree_leaves(self._trace.result):
-            if not (leaf is None or isinstance(leaf, torch.Tensor)):
-                raise TypeError(
-                    f"the model's output holds a {type(leaf).__name__}, which cannot be put "
-                    "together from tiles. Wrap the model in a module that returns tensors"
-                )
+    def _check_whole_run(self) -> None:
+        for result in (self._trace.result, *[call.result for call in self.calls]):
+            for leaf in tree_leaves(result):
+                if not (leaf is None or isinstance(leaf, torch.Tensor)):
+                    raise TypeError(
+                        f"the model's output holds a {type(leaf).__name__}, which cannot be put "
+                        "together from tiles. Wrap the model in a module that returns tensors"
+                    )
         for axis, tracks in self._tracks.items():
-            for obstacle in filter(None, [tracks[value].obstacle for value in ends]):
-                _refuse(obstacle, axis)
-            wraps = next(filter(None, [tracks[value].wrapped_by for value in ends]), None)
-            closes = next(filter(None, [tracks[value].closed_by for value in ends]), None)
+            ends = [tracks[node] for node in self._ends if node in tracks]
+            for obstacle in filter(None, [track.obstacle for track in ends]):
+                refuse(obstacle, axis, {name for track in ends for name in track.culprits})
+            wraps = next(filter(None, [track.wrapped_by for track in ends]), None)
+            closes = next(filter(None, [track.closed_by for track in ends]), None)
             if wraps and closes:
                 raise ValueError(
                     f"the model cannot be tiled exactly along axis {axis}: {wraps} wraps it, but "
-                    f"{closes} does not. convert(model, mode, functional=True) gives them one mode"
+                    f"{closes} does not. convert(model, mode) gives them one mode"
                 )
-            for link in self._links:
-                if wraps and axis in self.drifting(link):
-                    _refuse(f"{link.name} resizes an axis that wraps by no fixed ratio", axis)
+            for node in self._outline.nodes:
+                if (wraps or node.key is None) and axis in self.drifting(node):
+                    refuse(f"{node.name} resizes the axis by no fixed ratio", axis)
         if self._trace.random:
-            _refuse(f"{self._trace.random[0]} draws random numbers")
+            refuse(f"{self._trace.random[0]} draws random numbers")
 
-    def _output_layout(self, value: Value | None) -> Layout:
+    def _output_layout(self, node: Node) -> Layout:
         layout = {}
-        for axis, track in self.layout(value).items():
-            assert value is not None
-            layout[axis] = track.alone(value.shape, "its output flattens the axis with another")
+        for axis, track in self.layout(node).items():
+            layout[axis] = track.alone(node.shape, "its output flattens the axis with another")
             if obstacle := layout[axis].obstacle:
-                _refuse(obstacle, axis)
+                refuse(obstacle, axis)
         return layout
 
-    def _is_statistic(self, link: Link) -> bool:
-        """True if a link reduces over the axes that are cut. Refuses one over only some."""
-        if not isinstance(link.what, Statistic):
-            return False
-        layout = self.layout(link.inputs[0])
-        summarised = [axis for axis, track in layout.items() if track.dim in link.what.axes]
+    def _is_statistic(self, node: Node) -> bool:
+        """True if it reduces over the axes that are cut. Refuses one over only some."""
+        layout = self.layout(node.source) if node.reads and node.key else {}
+        items = {axis: node.reads[0].items[track.dim or 0] for axis, track in layout.items()}
+        summarised = [axis for axis, item in items.items() if isinstance(item, Reduce)]
         if summarised and len(summarised) < len(layout):
-            _refuse(
-                f"{link.name} summarises it, but not the other axes that are cut", summarised[0]
-            )
+            reason = f"{node.name} summarises it, but not the other axes that are cut"
+            refuse(reason, summarised[0], [node.module])
         return bool(summarised)
 
     def _checked_cuts(
@@ -173,55 +175,56 @@ class TilePlan:
         A model may pad its input to a multiple of more than its stride, so larger strides are tried
         too.
         """
-        unlike = None
+        first: list[Node] = []
         for factor in _STRIDE_FACTORS:
             found = {a: self._cuts(a, lengths[a], factor * strides[a]) for a in self._tracks}
-            name = next(filter(None, map(self._first_unlike, _of_each_length(found))), None)
-            if name is None:
+            unlike = next(filter(None, map(self._first_unlike, _of_each_length(found))), None)
+            if unlike is None:
                 return found
-            unlike = unlike or name
-            if not name.endswith("pad()") or any(
+            first = first or unlike
+            if not any(node.is_padding for node in unlike) or any(
                 2 * factor * strides[a] > lengths[a] for a in found
             ):
                 break
-        _refuse(f"what {unlike} does depends on the size or the position")
+        reason = f"what {first[0].name} does depends on the size or the position"
+        refuse(reason, None, [first[0].module])
 
     def _cuts(self, axis: int, length: int, stride: int) -> list[Cut]:
-        layouts = [*self.layouts, *[self.layout(link.inputs[0]) for link in self.statistics]]
+        layouts = [*self.layouts, *map(self.layout, self._gathered)]
         targets = [layout[axis] for layout in layouts if axis in layout]
         return cuts(self._subject.shape[axis], -(-length // stride) * stride, stride, targets)
 
-    def _first_unlike(self, tile: Tile) -> str | None:
-        """The name of the first operation that differs between a tile and the whole, or None.
+    def _first_unlike(self, tile: Tile) -> list[Node]:
+        """The first operation that differs between a tile and the whole, in both. Empty if none."""
 
-        A model may do anything with its input's size, so the two traces must be compared.
-        """
-        size = [*self._subject.shape]
-        for axis, cut in tile.items():
-            size[axis] = cut.high - cut.low
-        trace = self._traced(tuple(size[2:]))
-        tensors = tensors_in(trace.result)
-        links = trace.wiring.leading_to(trace.wiring.values(tensors))
-        for whole, part in itertools.zip_longest(self._links, links):
-            if whole is None or part is None or not self._is_alike(whole, part, tile):
-                return (whole or part).name
-        expected = [shape_in(tile, *each) for each in zip(self.shapes, self.layouts, strict=True)]
-        origins = trace.wiring.origins(tensors), self._trace.wiring.origins(self._tensors)
-        is_alike = expected == [tuple(y.shape) for y in tensors] and origins[0] == origins[1]
-        return None if is_alike else "the model's output"
+        def stored(index: int) -> Any:
+            call = self.calls[index]
+            return with_shapes(call.result, [self.shape_in(tile, node) for node in call.outputs])
 
-    def _is_alike(self, whole: Link, part: Link, tile: Tile) -> bool:
-        def shapes(values: list[Value]) -> list[Any]:
-            return [shape_in(tile, value.shape, self.layout(value)) for value in values]
+        shape = self.shape_in(tile, self.inputs[0])
+        size = tuple(shape[axis] for axis in self._subject.space)
+        trace = self._traced(partial(StoringTrace, names=self.whole, outputs=stored), size)
+        outline = Outline(trace, self._cut)
+        for whole, part in itertools.zip_longest(self._outline.nodes, outline.nodes):
+            if whole is None or part is None or not self._is_alike(whole, part, outline, tile):
+                return [node for node in (whole, part) if node is not None]
+        ends = zip(self.outputs, self.layouts, strict=True)
+        expected = [shape_in(tile, node.shape, layout) for node, layout in ends]
+        found = [tuple(y.shape) for y in tensors_in(trace.result)]
+        is_alike = expected == found and outline.outputs == self._outline.outputs
+        return [] if is_alike else [Node((), torch.bool, name="the model's output")]
 
-        if (whole.name, whole.key, whole.settings) != (part.name, part.key, part.settings):
+    def _is_alike(self, whole: Node, part: Node, outline: Outline, tile: Tile) -> bool:
+        if self._outline.describe(whole) != outline.describe(part):
             return False
-        if whole.spreads and not self.layout(whole.inputs[0]):
-            return True  # A statistic is repeated over space.
-        # An input's size may differ only where the output has an axis that is cut.
-        compared = slice(None) if not self.layout(whole.outputs[0]) else slice(0)
-        found = [value.shape for value in (*part.inputs[compared], *part.outputs)]
-        return shapes([*whole.inputs[compared], *whole.outputs]) == found
+        if whole.is_stored or (only_broadcasts(whole) and not self.layout(whole.source)):
+            return True  # A statistic may be repeated over space.
+        pairs = [(whole, part)]
+        if not self.layout(whole):  # An operand's size may differ only where the result's does.
+            reads = zip(whole.reads, part.reads, strict=True)
+            pairs += [(a.source, b.source) for a, b in reads]
+        is_shaped = all(self.shape_in(tile, a) == b.shape for a, b in pairs)
+        return is_shaped and has_same_items(whole, part)
 
 
 def _of_each_length(by_axis: dict[int, list[Cut]]) -> list[Tile]:

@@ -5,8 +5,9 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from anypad._api.padding import pad_in_layer
 from anypad._types import Shape
-from anypad.nn._tracing.tracks import Track
+from anypad.nn._model.tracks import Track
 
 
 class Cut(NamedTuple):
@@ -56,27 +57,65 @@ def cuts(size: int, tile_size: int, stride: int, targets: Sequence[Track]) -> li
     return found
 
 
-def shape_in(tile: Tile, shape: Shape, layout: Layout) -> Shape:
-    """The shape that a tensor has on one tile, given its shape in the whole run."""
-    lengths = list(shape)
+def _with_lengths(shape: Shape, layout: Layout, lengths: dict[int, int]) -> Shape:
+    found = list(shape)
     for axis, track in layout.items():
         assert track.dim is not None
-        lengths[track.dim] = lengths[track.dim] // track.length * tile[axis].length(track)
-    return tuple(lengths)
+        found[track.dim] = found[track.dim] // track.length * lengths[axis]
+    return tuple(found)
 
 
-def owned_part(x: torch.Tensor, tile: Tile, layout: Layout) -> torch.Tensor:
-    """Crops a tile's tensor to the cells that the tile owns.
+def shape_in(tile: Tile, shape: Shape, layout: Layout) -> Shape:
+    """The shape that a tensor has on one tile, given its shape in the whole run."""
+    return _with_lengths(shape, layout, {axis: tile[axis].length(t) for axis, t in layout.items()})
 
-    Two input axes may be flattened into one axis of the tensor. The outer is then cropped first.
-    """
-    for axis, track in sorted(layout.items(), key=lambda item: -item[1].inner):
-        assert track.dim is not None
-        cut, cells, inner = tile[axis], tile[axis].owned(track), track.inner
-        for other, inside in layout.items():
-            if inside.dim == track.dim and inside.inner < track.inner:
-                inner = inner // inside.length * tile[other].length(inside)
-        x = x.unflatten(track.dim, (-1, cut.length(track), inner))
-        x = x.narrow(track.dim + 1, cells.start - cut.offset(track) if cells else 0, len(cells))
-        x = x.flatten(track.dim, track.dim + 2)
+
+def _unflattened(shape: Shape, layout: Layout) -> tuple[list[int], dict[int, int]]:
+    """A shape in which each axis that is cut stands alone, and where. Tokens flatten two."""
+    lengths, dims = [], {}
+    for dim, length in enumerate(shape):
+        for axis, track in sorted(layout.items(), key=lambda item: -item[1].inner):
+            if track.dim == dim:
+                lengths += [length // (track.length * track.inner), track.length]
+                dims[axis], length = len(lengths) - 1, track.inner
+        lengths.append(length)
+    return lengths, dims
+
+
+def _owned(x: torch.Tensor, shape: Shape, tile: Tile, layout: Layout) -> torch.Tensor:
+    lengths, dims = _unflattened(shape, layout)
+    for axis, track in layout.items():
+        lengths[dims[axis]] = tile[axis].length(track)
+    x = x.reshape(lengths)
+    for axis, track in layout.items():
+        cells = tile[axis].owned(track)
+        x = x.narrow(dims[axis], cells.start - tile[axis].offset(track) if cells else 0, len(cells))
     return x
+
+
+def owned_part(x: torch.Tensor, shape: Shape, tile: Tile, layout: Layout) -> torch.Tensor:
+    """Crops a tile's tensor to the cells that the tile owns. `shape` is that in the whole run."""
+    lengths = {axis: len(tile[axis].owned(track)) for axis, track in layout.items()}
+    return _owned(x, shape, tile, layout).reshape(_with_lengths(shape, layout, lengths))
+
+
+def put_owned(whole: torch.Tensor, x: torch.Tensor, tile: Tile, layout: Layout) -> None:
+    """Writes the cells of `x` that a tile owns into the tensor of the whole run."""
+    lengths, dims = _unflattened(whole.shape, layout)
+    place = whole.view(lengths)
+    for axis, track in layout.items():
+        cells = tile[axis].owned(track)
+        place = place.narrow(dims[axis], cells.start, len(cells))
+    place.copy_(_owned(x, whole.shape, tile, layout))
+
+
+def part_of(whole: torch.Tensor, tile: Tile, layout: Layout) -> torch.Tensor:
+    """A copy of what a tile has of a tensor of the whole run. Its halo may wrap."""
+    if not layout:
+        return whole.clone()
+    (lengths, dims), widths = _unflattened(whole.shape, layout), {}
+    for axis, track in layout.items():
+        start = tile[axis].offset(track)
+        widths[dims[axis]] = -start, start + tile[axis].length(track) - track.length
+    part = pad_in_layer(whole.reshape(lengths), widths, "circular")
+    return part.reshape(shape_in(tile, whole.shape, layout))

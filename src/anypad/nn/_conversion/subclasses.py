@@ -14,15 +14,10 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize
 
-from anypad._backends.torch.private import copy_buffer_tables
-from anypad._spec.modes.pole import OddLongitudesError
-from anypad.nn._interception import call_under, is_in_force
-from anypad.nn._layer import in_network
+from anypad.nn._conversion.interception import intercepted
 
 
 class Origin(NamedTuple):
@@ -38,24 +33,14 @@ def origin_of(module: nn.Module) -> Origin:
     return vars(kind).get("_anypad_origin") or Origin(kind)
 
 
-def stand_in(module: nn.Module, origin: Origin) -> Any:
-    """A module of another class that shares the hooks, parameters and children of this one."""
-    kind = _derived(origin)
+def become(module: nn.Module, origin: Origin) -> None:
+    """Gives a module, in place, the class with this origin."""
+    kind, name = _derived(origin), _bound_forward(module)
     if parametrize.is_parametrized(module):
         # Its class was made for it alone, and holds a property for each parametrized tensor.
         kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
-    changed: Any = object.__new__(kind)
-    vars(changed).update(vars(module))
-    copy_buffer_tables(changed)  # Where fills are kept.
-    return changed
-
-
-def become(module: nn.Module, changed: nn.Module) -> None:
-    """Gives a module, in place, the class and attributes of its stand-in."""
-    module.__class__ = type(changed)
-    vars(module).pop("_anypad_boundary", None)
-    vars(module).update(vars(changed))
-    if name := _bound_forward(module):
+    module.__class__ = kind
+    if name is not None:
         vars(module)[name] = types.MethodType(type(module).forward, module)
 
 
@@ -94,9 +79,7 @@ def _derived(origin: Origin) -> type:
     if final := getattr(base, "cls_to_become", None):  # A lazy module's, after its first call.
         names["cls_to_become"] = _derived(origin._replace(base=final))
     if is_intercepted:
-        # Dynamo would trace into F.pad, and show no function mode the call.
-        torch.compiler.allow_in_graph(F.pad)
-        names |= {name: _intercepted(method) for name, method in _methods(bases[0]).items()}
+        names |= {name: intercepted(method, name) for name, method in _methods(bases[0]).items()}
         names["__prepare_scriptable__"] = _refuse_script
     return types.new_class(base.__name__, bases, exec_body=lambda body: body.update(names))
 
@@ -109,29 +92,12 @@ def _blank_module(base: type, layer: type | None, is_intercepted: bool) -> Any:
 def _methods(kind: type) -> dict[str, Callable[..., Any]]:
     """`forward`, and the methods that a class adds to those of every module."""
     names = [name for name in dir(kind) if not (hasattr(nn.Module, name) or name.startswith("__"))]
-    ours = [each for each in kind.__mro__ if each.__module__.startswith("anypad.nn._")]
-    names = [name for name in names if not any(name in vars(each) for each in ours)]
+    known = [each for each in kind.__mro__ if each.__module__.startswith(("anypad.", "torch.nn."))]
+    names = [name for name in names if not any(name in vars(each) for each in known)]
     if kind.__call__ is not nn.Module.__call__:
         names.append("__call__")
     found = {name: inspect.getattr_static(kind, name) for name in ["forward", *names]}
     return {name: method for name, method in found.items() if inspect.isfunction(method)}
-
-
-def _intercepted(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a method so that it runs with its module's boundary in force."""
-
-    def wrapper(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        boundary = getattr(self, "_anypad_boundary", None)
-        if torch.compiler.is_dynamo_compiling() and is_in_force(boundary):
-            return method(self, *args, **kwargs)  # Dynamo's stack is too short for more frames.
-        try:
-            return call_under(boundary, method, self, *args, **kwargs)
-        except OddLongitudesError as error:
-            raise in_network(error, self) from None
-
-    # Dynamo keeps only a few programs for each code object, so each method needs its own.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=method.__name__)
-    return functools.wraps(method)(wrapper)
 
 
 def _refuse_script(module: nn.Module) -> nn.Module:

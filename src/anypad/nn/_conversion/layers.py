@@ -1,0 +1,176 @@
+"""Gives one convolution, pool or pad layer another boundary, in place."""
+
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from anypad._spec.arguments import as_list
+from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.names import Sides, all_sides, map_sides, resolve, sides_of
+from anypad._types import Pair
+from anypad.compat._torch import read_flat
+from anypad.nn import _conv, _conv_transpose, _pads, _pools
+from anypad.nn._boundary import FILL_PREFIX, has_grid, per_side, register_fills
+from anypad.nn._boundary import with_registered_fills as with_fills
+from anypad.nn._conversion.boundary import Boundary
+from anypad.nn._conversion.rewriting import merged, reads_border
+from anypad.nn._conversion.subclasses import Origin, become, has_foreign_forward, origin_of
+from anypad.nn._sliding import Sliding, overhangs
+from anypad.nn._windowed import Windowed
+
+
+def _by_name(module: ModuleType, *names: str) -> dict[type, type[Any]]:
+    """Maps PyTorch's layers with these names, in each rank, to anypad's of the same name."""
+    ranked = [f"{name}{rank}d" for name in names for rank in (1, 2, 3)]
+    return {getattr(nn, name): getattr(module, name) for name in ranked}
+
+
+CONVOLUTIONS = _by_name(_conv, "Conv") | _by_name(_conv_transpose, "ConvTranspose")
+_WINDOWED = CONVOLUTIONS | _by_name(_pools, "MaxPool", "AvgPool")
+_PADS = _by_name(_pads, "ZeroPad", "ConstantPad", "ReflectionPad", "ReplicationPad", "CircularPad")
+LAYERS = (*_WINDOWED, *_PADS)
+_KINDS = {
+    _conv._Conv: "convolution",
+    _conv_transpose._ConvTranspose: "transposed",
+    _pools._MaxPool: "max",
+    _pools._AvgPool: "average",
+}
+
+
+def _ours(layer: nn.Module, table: dict[type, type[Any]]) -> Any:
+    """anypad's class for a layer, from one of the tables above, or None."""
+    return next((ours for theirs, ours in table.items() if isinstance(layer, theirs)), None)
+
+
+def rank_of(layer: nn.Module) -> int:
+    if _ours(layer, _PADS):
+        return len(read_flat(layer.padding))
+    return ours._rank if (ours := _ours(layer, _WINDOWED)) else 0
+
+
+def widths_of(layer: Any) -> list[tuple[int, Pair]]:
+    """The padding of each axis of one of anypad's layers, as far as that is known without a size."""
+    if isinstance(layer, _pads.Pad):
+        pairs = layer.widths.items() if isinstance(layer.widths, Mapping) else ()
+        return [(axis, pair) for axis, pair in pairs if isinstance(pair, tuple) and axis < 0]
+    windows = [] if isinstance(layer, _conv_transpose._ConvTranspose) else layer._windows()
+    return [(axis, w.pair(w.stride)) for axis, w in enumerate(windows, -len(windows))]
+
+
+def has_own_forward(layer: nn.Module) -> bool:
+    """True if a subclass may pad in a way of its own."""
+    kinds = origin_of(layer).base.__mro__
+    others = [kind for kind in kinds if not kind.__module__.startswith(("torch.nn.", "anypad."))]
+    return any({"forward", "_conv_forward"} & vars(kind).keys() for kind in others)
+
+
+def is_layer(module: nn.Module, *, functional: bool) -> bool:
+    """True if a module can become one of anypad's layers. Any other has its calls intercepted."""
+    base = origin_of(module).base
+    if has_foreign_forward(module) or base.__module__.startswith("torch.ao."):
+        return False  # Quantization finds its layers by their exact class.
+    if issubclass(base, (Windowed, _pads.Pad)) or base in (*_PADS, *_PADS.values()):
+        return True
+    return isinstance(module, tuple(_WINDOWED)) and not (functional and has_own_forward(module))
+
+
+def make_ours(layer: Any) -> None:
+    """Makes a layer one of anypad's, with the boundary that it has."""
+    base = origin_of(layer).base
+    if flat := _ours(layer, _PADS):
+        widths = {-1 - i: pair for i, pair in enumerate(read_flat(layer.padding))}
+        become(layer, Origin(_pads.Pad))
+        value = getattr(layer, "value", None)
+        vars(layer).update(widths=widths, axes=None, mode=flat._mode, value=value)
+    elif not issubclass(base, (Windowed, _pads.Pad)):
+        become(layer, Origin(base, _ours(layer, _WINDOWED)))
+        vars(layer).setdefault("padding_mode", None)
+
+
+def give_boundary(layer: Any, boundary: Boundary, rank: int, *, functional: bool) -> None:
+    """Gives one of anypad's layers the modes of its axes, if it has the model's `rank`."""
+    parameters = [name for name, _ in layer.named_parameters(recurse=False, remove_duplicate=False)]
+    if any(name == "value" or name.startswith(FILL_PREFIX) for name in parameters):
+        raise ValueError("it learns its fill")
+    if isinstance(layer, _pads.Pad):
+        return _give_to_pad(layer, boundary, rank if functional else 0)
+
+    kind = next(kind for ours, kind in _KINDS.items() if isinstance(layer, ours))
+    boundary.own = with_fills(layer, layer.padding_mode)
+    vars(layer).setdefault("_mode_before_convert", boundary.own)
+    windows, ceil_mode = layer._windows(), getattr(layer, "ceil_mode", False)
+    call = Sliding(kind, windows, [], ceil_mode=ceil_mode and functional)  # type: ignore[arg-type]
+    is_read = reads_border(call)
+    if layer._rank != rank and (functional or (layer._rank < 2 and has_grid(boundary.modes[0]))):
+        boundary.needs_trace = boundary.may_change(call)
+        return None
+    new = [boundary.sides_at(a, a in boundary.model.causal) for a in range(-layer._rank, 0)]
+    pairs = zip(per_side(boundary.own, layer._rank), new, strict=True)
+    entries = [_entry(merged(kind, *pair)) for pair in pairs]
+    if kind != "max" or is_read:  # Or else `return_indices` might reject a mode that is not used.
+        is_one = all(entry is entries[0] for entry in entries)
+        layer.padding_mode = entries[0] if is_one else tuple(entries)
+    if call.ceil_mode and any(map(overhangs, windows)):
+        layer._pads_overhang = True
+    # A trace must find the margin that it makes, or say whether an axis is causal.
+    pairs_now = [window.pair(window.stride) for window in windows]
+    if kind == "transposed":
+        axes = zip(windows, pairs_now, layer.output_padding, strict=True)
+        is_longer = any(w.covered(1) - sum(pair) + extra > w.stride for w, pair, extra in axes)
+        boundary.needs_trace = is_longer and boundary.closes
+    else:
+        axes_now = zip(windows, pairs_now, strict=True)
+        is_longer = any(sum(pair) > window.span for window, pair in axes_now)
+        is_causal = rank > 1 and any(before > after == 0 for before, after in pairs_now)
+        boundary.needs_trace = is_longer or is_causal
+    boundary.rank = rank
+    return None
+
+
+def _entry(sides: tuple[Any, Any]) -> Any:
+    return sides[0] if sides[0] is sides[1] else Sides(*sides)
+
+
+def _give_to_pad(layer: Any, boundary: Boundary, rank: int) -> None:
+    """Takes the layer's last axes for the spatial ones, until a trace shows which they are."""
+    mode, value = with_fills(layer, layer.mode), layer.value
+    boundary.own = layer.widths, mode, value, layer.axes
+    named = [*layer.widths] if isinstance(layer.widths, Mapping) else as_list(layer.axes)
+    if None in named:
+        if any(side is None for side in all_sides(boundary.modes[0])) or _is_sequence(boundary):
+            return _leave_to_a_trace(rank, "it does not name its axes")
+        sides = [side for pair in [boundary.sides_at(-1)] for side in merged("pad", (0, 0), pair)]
+        layer.mode = _entry((sides[0], sides[1]))
+    else:
+        if rank and len(named) != rank:
+            return None
+        if len(named) < 2 and has_grid(boundary.modes[0]):
+            return _leave_to_a_trace(rank, "it pads 1 axis")
+        own = dict(zip(named, mode, strict=True)) if isinstance(mode, (list, tuple)) else mode
+
+        def filled(side: Any) -> Any:
+            is_constant = isinstance(side, str) and isinstance(resolve(side), Constant)
+            return Constant(value) if is_constant and value is not None else side
+
+        entries = {}
+        for index, axis in enumerate(sorted(named), -len(named)):
+            old = own.get(axis, "constant") if isinstance(own, Mapping) else own
+            spatial = axis if axis < 0 else index
+            new = boundary.sides_at(spatial, spatial in boundary.model.causal)
+            entries[axis] = _entry(merged("pad", sides_of(map_sides(old, filled)), new))
+        first = entries[named[0]]
+        layer.mode = first if all(each is first for each in entries.values()) else entries
+    layer.value, boundary.rank = None, rank
+    register_fills(layer, layer.mode)
+    return None
+
+
+def _is_sequence(boundary: Boundary) -> bool:
+    return isinstance(boundary.modes[0], (list, tuple))
+
+
+def _leave_to_a_trace(rank: int, reason: str) -> None:
+    if not rank:
+        raise ValueError(reason)

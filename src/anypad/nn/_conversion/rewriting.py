@@ -1,0 +1,168 @@
+"""Carries out a pad, a window, a spread or a resize with another boundary."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.names import Sides, resolve
+from anypad._types import Pair
+from anypad.nn._boundary import closing, is_partial, is_plain
+from anypad.nn._convolving import convolve
+from anypad.nn._folding import convolve_and_fold, spread_lengths
+from anypad.nn._model.items import SidePair
+from anypad.nn._pooling import average_pool, max_pool
+from anypad.nn._resizing import Resizing, resize
+from anypad.nn._sliding import (
+    Call,
+    Extending,
+    Sliding,
+    is_unpadded,
+    overhangs,
+    pad_once,
+    pad_space,
+    run_whole,
+    without,
+)
+
+_ZEROS = "zeros", "zeros"
+
+
+def merged(kind: str, own: SidePair, new: SidePair) -> SidePair:
+    """The modes of one axis of a call or a layer. A new side that is None keeps its own."""
+    if kind in ("transposed", "fold", "istft"):
+        # Only where an axis closes on itself are there inputs beyond its ends.
+        if (closed := closing(new))[1] is not None:
+            return "zeros" if closed[0] is None else closed[0], closed[1]
+        return own if (new[0] is None and new[1] is None) or closing(own)[1] is None else _ZEROS
+    return _merged_side(kind, own[0], new[0]), _merged_side(kind, own[1], new[1])
+
+
+def _merged_side(kind: str, own: Any, new: Any) -> Any:
+    if new is None or not is_plain(new):
+        return own if new is None else new
+    if kind in ("max", "average"):
+        return None
+    # A pad of -inf stands for a max pool's own padding, which zeros leave as it is.
+    if kind == "pad" and isinstance(own, Constant) and own.value.__class__ is float:
+        return own if own.value == -math.inf else "zeros"
+    return new if kind == "convolution" or not is_partial(new) else "zeros"
+
+
+def reads_border(call: Sliding) -> bool:
+    """True if a convolution, a pool or their kin would give other values with another boundary."""
+    is_valid = all(window.padding in ("valid", (0, 0)) for window in call.windows)
+    if call.spreads:
+        return not is_valid or any(window.span >= window.stride for window in call.windows)
+    return not is_valid or (call.ceil_mode and any(overhangs(each) for each in call.windows))
+
+
+def rewritten(call: Call, new: list[SidePair], margins: list[Pair], *, fixes_widths: bool) -> Any:
+    """Runs a call with new modes. They and the margins have an entry for each axis of its input."""
+    what = call.what
+    if isinstance(what, Extending):
+        return _pad(call, new, margins, fixes_widths=fixes_widths)
+    if isinstance(what, Resizing):
+        changed = replace(what, sides=[closing(pair) for pair in new[2:]], margins=margins[2:])
+        return run_whole(resize, Call(changed, call.input))
+    pairs = zip(what.sides, new[-what.rank :], strict=True)
+    what = replace(what, sides=[merged(what.kind, *pair) for pair in pairs], pads_overhang=True)
+    margins = margins[-what.rank :]
+    if what.spreads:
+        return spread(Call(what, *call[1:]), margins)
+    if is_unpadded(margins):
+        return _slide(Call(what, *call[1:]))
+    windows = []
+    for window, size, (lead, tail) in zip(
+        what.windows, what.sizes(call.input), margins, strict=True
+    ):
+        before, after = window.pair(size)
+        windows.append(replace(window, padding=(before + lead, after + tail)))
+    return _slide(Call(replace(what, windows=windows), without(call.input, margins), *call[2:]))
+
+
+def _pad(call: Call, new: list[SidePair], margins: list[Pair], *, fixes_widths: bool) -> Any:
+    own, x = call.what, call.input
+    # A grid of faces needs both of its axes, even if only one is padded.
+    count = max([own.rank, *[len(new) - i for i, pair in enumerate(new) if pair[1] is not None]])
+    pairs = [*[(0, 0)] * (count - own.rank), *own.pairs]
+    if fixes_widths:  # Later margins hold only for these widths, so a compiler must fix them.
+        pairs = [(operator.index(before), operator.index(after)) for before, after in pairs]
+    sides = zip([*[_ZEROS] * (count - own.rank), *own.sides], new[-count:], strict=True)
+    return pad_once(x, pairs, [Sides(*merged("pad", *pair)) for pair in sides], margins[-count:])
+
+
+def _slide(call: Call) -> Any:
+    what = call.what
+    if what.kind in _RUNNERS:
+        return run_whole(_RUNNERS[what.kind], call)
+    edges = what.edges([window.padding for window in what.windows])
+    padded, first = pad_space(call.input, edges.present, edges.modes), what.windows[0]
+    if what.kind == "stft":
+        return torch.stft(padded, first.kernel_size, first.stride, center=False, **what.options)
+    return F.unfold(padded, padding=0, **_blocks(what))
+
+
+def _blocks(call: Sliding) -> dict[str, Any]:
+    names = "kernel_size", "dilation", "stride"
+    return {name: [getattr(window, name) for window in call.windows] for name in names}
+
+
+def spread(call: Call, margins: list[Pair]) -> Any:
+    """Runs a transposed convolution, a `fold` or an inverse STFT.
+
+    On an axis that closes, n inputs are one period of n * stride outputs. A transposed convolution
+    that gives just those folds its border back in. Any other call gets the inputs beyond the ends,
+    so that each output is whole, wherever the model goes on to crop.
+    """
+    what, x = call.what, call.input
+    if what.kind == "fold":
+        x = x.unflatten(-1, what.counts(what.output_size))
+    lengths = spread_lengths(what, x) if what.kind == "transposed" else what.output_size
+    axes = [*zip(what.windows, what.sizes(x), lengths, what.sides, strict=True)]
+    is_period = all(closing(s)[1] is None or n * w.stride == length for w, n, length, s in axes)
+    if what.kind == "transposed" and is_period and is_unpadded(margins):
+        return run_whole(convolve_and_fold, call)
+
+    widths, crops, windows, longer = [], [], [], []
+    for window, _, length, sides in axes:
+        width = window.span // window.stride + 1
+        lead, tail = [0 if side is None else width for side in closing(sides)]
+        widths.append((lead, tail))
+        crops.append((-lead * window.stride, -tail * window.stride))
+        windows.append(window.at(length))
+        longer.append(length + (lead + tail) * window.stride)
+    x = pad_once(x, widths, [Sides(*sides) for sides in what.sides], margins)
+    if what.kind == "transposed":
+        sides = [pair if closing(pair)[1] is None else _ZEROS for pair in what.sides]
+        size = None if what.output_size is None else longer
+        plain = replace(what, sides=sides, output_size=size)
+        y = run_whole(convolve_and_fold, Call(plain, x, call.weight, call.bias))
+    elif what.kind == "fold":
+        y = F.fold(x.flatten(-2), longer, padding=[w.widths[0] for w in windows], **_blocks(what))
+    else:
+        frames = {"center": windows[0].widths[0] > 0, "length": longer[0], **what.options}
+        y = torch.istft(x, windows[0].kernel_size, windows[0].stride, **frames)
+    return pad_space(y, crops, "zeros")
+
+
+def normalised(run: Callable[[Any], Any], x: Any, new: list[SidePair], margins: list[Pair]) -> Any:
+    """Runs a norm with the statistics of one period, where margins repeat some of its cells."""
+    modes = [Sides(*merged("pad", _ZEROS, pair)) for pair in new]
+    return pad_space(run(without(x, margins)), margins, modes)
+
+
+def wraps_plainly(sides: SidePair) -> bool:
+    return not any(map(is_plain, sides)) and all(resolve(s) == resolve("circular") for s in sides)
+
+
+_RUNNERS: dict[str, Callable[[Call], Any]] = {
+    "convolution": convolve,
+    "max": max_pool,
+    "average": average_pool,
+}

@@ -1,0 +1,138 @@
+"""The tensors of one run, and how each reads those before it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from anypad._backends.torch.private import tree_leaves
+from anypad._types import Shape
+from anypad.nn._model.items import Read, Regroup, Same
+from anypad.nn._sliding import Extending
+
+_MAX_NUMBERS = 64  # Up to this many, the values of a constant are looked at.
+
+
+@dataclass(eq=False)
+class Node:
+    """A tensor between one write to it and the next, with the operation that made it."""
+
+    shape: Shape
+    dtype: torch.dtype
+    reads: list[Read] = field(default_factory=list)
+    name: str = "a view"  # For messages.
+    module: str = ""  # The name of the module that was running.
+    settings: Any = None  # The arguments that are no tensors and no sizes.
+    what: Any = None  # The description of a pad, a convolution, a pool or a resize.
+    key: Any = None  # It names the call in a later run, if a client can replace it.
+    is_constant: bool = True  # True if no argument of the model has any part in its values.
+    is_copy: bool = False
+    is_uniform: bool = False
+    is_stored: bool = False  # True if a client keeps it whole, and does not compute it again.
+
+    @property
+    def is_floating(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    @property
+    def is_padding(self) -> bool:
+        return isinstance(self.what, Extending)
+
+    @property
+    def source(self) -> "Node":
+        """Its first operand."""
+        return self.reads[0].source  # type: ignore[no-any-return]
+
+    def feeding_pads(self) -> list["Node"]:
+        """The pads that made its first operand, innermost first."""
+        pads, node = [], self.source
+        while node.reads and (node.is_copy or node.is_padding):
+            pads, node = [node, *pads] if node.is_padding else pads, node.source
+        return pads
+
+
+class _Memory(NamedTuple):
+    """The first tensor that was seen in a storage, which later views and writes refer to."""
+
+    node: Node
+    strides: Shape
+    offset: int
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class Graph:
+    """It holds no tensor, so a run with values needs no more memory than usual."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.inputs: list[Node] = []
+        self.outputs: list[Node] = []
+        self._tensors = WeakIdKeyDictionary()  # Each one's node, and its memory at that time.
+        self._memories = WeakIdKeyDictionary()
+
+    def append(self, node: Node) -> Node:
+        node.is_constant &= all(each.source.is_constant for each in node.reads)
+        self.nodes.append(node)
+        return node
+
+    def add(self, y: torch.Tensor, reads: Iterable[Read] = (), **fields: Any) -> Node:
+        """Records a tensor that an operation has made."""
+        node = self.append(Node(tuple(y.shape), y.dtype, list(reads), **fields))
+        memory = self._memories.setdefault(_storage(y), _Memory(node, *_layout(y)))
+        self._tensors[y] = node, memory
+        return node
+
+    def node(self, x: torch.Tensor) -> Node:
+        """The present node of a tensor. One that the run has not made is a constant."""
+        (node, seen), memory = self._tensors.get(x, (None, None)), self._memories.get(_storage(x))
+        if memory is None:
+            is_readable = x.numel() <= _MAX_NUMBERS and not x.is_meta
+            return self.add(x, name="a constant", settings=repr(x.tolist() if is_readable else 0))
+        if seen is memory:
+            return node  # type: ignore[no-any-return]
+        base, (strides, offset) = memory.node, _layout(x)  # A write has changed it, or it is new.
+        regroup = Regroup(memory.strides, strides, memory.offset - offset)
+        is_same = (base.shape, *memory[1:]) == (x.shape, strides, offset)
+        items = tuple(Same(dim) if is_same else regroup for dim in range(len(base.shape)))
+        return self.add(x, [Read(base, items)], is_copy=is_same)
+
+    def write(self, y: torch.Tensor, part: Node) -> None:
+        """Records that the write which made `part` also changes all other views of its memory."""
+        memory, (strides, offset) = self._memories[_storage(y)], _layout(y)
+        base, whole = memory.node, part
+        if (base.shape, *memory[1:]) != (part.shape, strides, offset):
+            regroup = Regroup(strides, memory.strides, offset - memory.offset)
+            reads = [Read(part, (regroup,) * y.ndim)]
+            if y.numel() < math.prod(base.shape):
+                covered = {*zip(part.shape, strides, strict=True)}
+                axes = enumerate(zip(base.shape, memory.strides, strict=True))
+                items = [Same(dim, is_overwritten=axis not in covered) for dim, axis in axes]
+                reads.append(Read(base, tuple(items)))
+            whole = replace(part, shape=base.shape, reads=reads, is_copy=False, is_uniform=False)
+            whole.what = whole.key = None
+            self.append(whole)
+        self._memories[_storage(y)] = memory = memory._replace(node=whole)
+        self._tensors[y] = part, memory
+
+    def leading_to(self, ends: Iterable[Node]) -> list[Node]:
+        """These nodes and all that they depend on, in the order that they were made."""
+        wanted = set(ends)
+        for node in reversed(self.nodes):
+            if node in wanted:
+                wanted.update(each.source for each in node.reads)
+        return [node for node in self.nodes if node in wanted]
+
+
+def _storage(x: torch.Tensor) -> Any:
+    """Views share it, and so do the results of `detach` and `data`."""
+    return x.untyped_storage() if x.layout == torch.strided else x
+
+
+def _layout(x: torch.Tensor) -> tuple[Shape, Any]:
+    return (x.stride(), x.storage_offset()) if x.layout == torch.strided else ((0,) * x.ndim, 0)

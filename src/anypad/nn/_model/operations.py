@@ -1,0 +1,284 @@
+"""The rules of the operations that have no boundary and are no statistic."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from anypad._api.convolution_sizes import Kernel
+from anypad._toolkit import resized
+from anypad.nn._model.graph import tensors_in
+from anypad.nn._model.items import (
+    Item,
+    Mix,
+    Read,
+    Reduce,
+    Same,
+    Scan,
+    Spread,
+    Window,
+    axes_of,
+    read,
+    removing,
+    reshaping,
+)
+from anypad.nn._model.table import RULES, Rule, operation
+
+Tensor = torch.Tensor
+Reads = list[Read]
+
+_RANDOM = ("rand", "normal", "uniform", "bernoulli", "native_dropout", "multinomial", "exponential")
+_ATTENTION = "mixes cells along the whole axis, as attention does"
+_AS_CHANNELS = "takes the axis for its channels"
+
+
+def rule_of(overload: Any) -> Rule:
+    """The rule of one of ATen's operations, which also serves its form that works in place."""
+    name = overload.overloadpacket.__name__.removesuffix("_")
+    is_factory = name.endswith("_like") or name.startswith("new_")
+    if torch.Tag.pointwise in overload.tags and name not in ("clone", "fill"):
+        return RULES["pointwise"]
+    known = RULES.get(name.removeprefix("new_").removesuffix("_like"))
+    return known or Rule(name, _nothing if is_factory else unknown)
+
+
+def is_random(overload: Any) -> bool:
+    return bool(overload.__name__.startswith(_RANDOM))
+
+
+def unknown(y: Tensor, **arguments: Any) -> Reads:
+    """An operand of the output's shape is taken to keep its axes, with their cells mixed."""
+    reason = "is an operation that anypad cannot follow"
+    return [
+        Read(x, tuple(Mix(a if x.shape == y.shape else None, reason, is_known=False) for a in axes))
+        for x in tensors_in(arguments)
+        for axes in [range(x.ndim)]
+    ]
+
+
+@operation("zeros", "ones", "full", "empty", "scalar_tensor", "zero", is_uniform=True)
+def _nothing(**_: Any) -> Reads:
+    return []
+
+
+@operation("fill", is_uniform=True)
+@operation("copy", "_to_copy", "clone", "alias", "detach", "lift_fresh", is_copy=True)
+def _copy(y: Tensor, input: Tensor, **more: Any) -> Reads:
+    return _pointwise(y, source=more.get("src", more.get("value", input)))
+
+
+# PyTorch tags most of the pointwise operations, but not these.
+@operation(
+    *("pointwise", "expand", "native_dropout", "_prelu_kernel", "rrelu_with_noise", "leaky_relu"),
+    *("hardswish", "hardsigmoid", "hardtanh", "gelu", "elu", "celu", "silu", "mish", "softplus"),
+    *("log_sigmoid_forward", "threshold", "softshrink", "hardshrink", "masked_fill"),
+    *("floor_divide", "complex", "polar", "_conj", "_neg_view"),
+)
+def _pointwise(y: Tensor, out: Any = None, **arguments: Any) -> Reads:
+    return [read(x, shift=y.ndim - x.ndim) for x in tensors_in(arguments)]
+
+
+@operation("view_as_real", "embedding")
+def _with_a_last_axis(input: Any = None, indices: Any = None, **_: Any) -> Reads:
+    return [read(input if indices is None else indices)]
+
+
+@operation("view_as_complex")
+def _without_the_last_axis(input: Tensor, **_: Any) -> Reads:
+    return [read(input, {-1: Mix()})]
+
+
+@operation("view", "_unsafe_view", "_reshape_alias")
+def _view(y: Tensor, input: Tensor, **_: Any) -> Reads | None:
+    return [Read(input, reshaping(input.shape, y.shape))] if y.numel() == input.numel() else None
+
+
+@operation("unsqueeze", "stack")
+def _unsqueeze(y: Tensor, dim: int, input: Any = None, tensors: Any = (), **_: Any) -> Reads:
+    items = tuple(Same(axis) for axis in range(y.ndim) if axis != dim % y.ndim)
+    return [Read(x, items) for x in tensors or [input]]
+
+
+@operation("squeeze")
+def _squeeze(input: Tensor, dim: Any = None, **_: Any) -> Reads:
+    axes = {axis for axis in axes_of(dim, input.ndim) if input.shape[axis : axis + 1] == (1,)}
+    return [removing(input, axes, Mix(None, "takes the axis apart"))]
+
+
+@operation("permute", "transpose", "t")
+def _permute(input: Tensor, dims: Any = None, dim0: int = 0, dim1: int = -1, **_: Any) -> Reads:
+    order = [dim % input.ndim for dim in dims or range(input.ndim)]
+    if dims is None and order:
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+    return [Read(input, tuple(Same(order.index(axis)) for axis in range(input.ndim)))]
+
+
+@operation("select", "unbind")
+def _select(input: Tensor, dim: int, **_: Any) -> Reads:
+    return [removing(input, {dim % input.ndim}, Mix(None, "takes the axis apart", copies=True))]
+
+
+def _part(x: Tensor, y: Tensor, dim: int, start: int, step: int = 1) -> Reads:
+    if x.shape == y.shape:
+        return [read(x)]
+    end = start + (y.shape[dim] - 1) * step + 1
+    return [read(x, {dim: Window(dim % x.ndim, Kernel(1, step, 1, (-start, end - x.shape[dim])))})]
+
+
+@operation("slice")
+def _slice(y: Tensor, input: Tensor, dim: int, start: Any, end: Any, step: int, **_: Any) -> Reads:
+    return _part(input, y, dim, slice(start, end).indices(input.shape[dim])[0], step)
+
+
+@operation("split", "unsafe_split", "split_with_sizes")
+def _split(y: Tensor, nth: int, input: Tensor, dim: int, **more: Any) -> Reads:
+    sizes = more.get("split_sizes") or [more["split_size"]] * nth
+    return _part(input, y, dim, sum(sizes[:nth]))
+
+
+@operation("cat")
+def _cat(y: Tensor, tensors: Sequence[Tensor], dim: int, **_: Any) -> Reads:
+    reads, before = [], 0
+    for x in [x for x in tensors if x.ndim == y.ndim]:  # PyTorch skips an empty vector.
+        widths = before, y.shape[dim] - before - x.shape[dim]
+        joined = Window(dim % y.ndim, Kernel(1, 1, 1, widths), is_joined=True)
+        reads.append(read(x, {dim: joined} if any(widths) else None))
+        before += x.shape[dim]
+    return reads
+
+
+@operation("repeat")
+def _repeat(y: Tensor, input: Tensor, **_: Any) -> Reads:
+    shift, copies = y.ndim - input.ndim, {}
+    for axis, (size, length) in enumerate(zip(input.shape, y.shape[shift:], strict=True)):
+        if 1 < size < length:
+            copies[axis] = Mix(axis + shift, copies=True)
+    return [read(input, {**copies}, shift=shift)]
+
+
+@operation("roll")
+def _roll(input: Tensor, shifts: Any, dims: Any, **_: Any) -> Reads | None:
+    windows: dict[int, Item] = {}
+    for axis in axes_of(dims, input.ndim):
+        shift = sum(n for n, dim in zip(shifts, dims, strict=False) if dim % input.ndim == axis)
+        windows[axis] = Window(axis, Kernel(1, 1, 1, (shift, -shift)), ("circular", "circular"))
+    return [read(input, windows)] if dims else None
+
+
+@operation("flip")
+def _flip(input: Tensor, dims: Any, **_: Any) -> Reads:
+    return [read(input, {dim: Same(dim % input.ndim, is_reversed=True) for dim in dims})]
+
+
+@operation("rot90")
+def _rot90(input: Tensor, k: int, dims: Any, **_: Any) -> Reads:
+    a, b = (dim % input.ndim for dim in dims)
+    turned = Same(b if k % 2 else a, k % 4 in (2, 3)), Same(a if k % 2 else b, k % 4 in (1, 2))
+    return [read(input, {a: turned[0], b: turned[1]})]
+
+
+@operation("unfold")
+def _unfold(input: Tensor, dimension: int, size: int, step: int, **_: Any) -> Reads:
+    window = Window(dimension % input.ndim, Kernel(size, step, 1, (0, 0)), combines=False)
+    return [read(input, {dimension: window})]
+
+
+@operation("glu")
+def _glu(y: Tensor, input: Tensor, dim: int, **_: Any) -> Reads:
+    return [read(input, {dim: Window(dim % y.ndim, Kernel(2, 1, y.shape[dim], (0, 0)))})]
+
+
+@operation("pixel_shuffle", "pixel_unshuffle")
+def _shuffle(y: Tensor, input: Tensor, **more: Any) -> Reads:
+    factor = more.get("upscale_factor") or more["downscale_factor"]
+    kernel, dims = Kernel(factor, factor, 1, (0, 0)), (y.ndim - 2, y.ndim - 1)
+    items: dict[int, Item] = {
+        dim: Spread(dim, kernel)
+        if "upscale_factor" in more
+        else Window(dim, kernel, combines=False)
+        for dim in dims
+    }
+    return [read(input, {-3: Mix(y.ndim - 3, _AS_CHANNELS, is_new=True, copies=True), **items})]
+
+
+@operation("_softmax", "_log_softmax", "_safe_softmax")
+def _softmax(input: Tensor, dim: int, **_: Any) -> Reads:
+    return [read(input, {dim: Mix(dim % max(input.ndim, 1))})]
+
+
+@operation("sort", "topk", "index_select", "gather")
+@operation("channel_shuffle", given={"dim": 1})
+def _pick(y: Tensor, input: Tensor, dim: int, index: Any = None, **_: Any) -> Reads:
+    picked = [read(input, {dim: Mix(dim % max(y.ndim, 1), copies=True, is_known=False)})]
+    return [*picked, read(index)] if index is not None and index.ndim == y.ndim else picked
+
+
+@operation("index")
+def _index(y: Tensor, input: Tensor, indices: Sequence[Any], **_: Any) -> Reads | None:
+    """Knows one tensor of indices, whose axes take the place of the axis that it picks from."""
+    dim, index = len(indices) - 1, indices[-1]
+    if len(tensors_in(indices)) > 1 or index.dtype == torch.bool:
+        return None
+    later = {axis: Same(axis + index.ndim - 1) for axis in range(dim + 1, input.ndim)}
+    picked = Mix(dim if index.ndim == 1 else None, copies=True, is_known=False)
+    return [read(input, {**later, dim: picked}), read(index, shift=dim)]
+
+
+@operation("grid_sampler_2d", "grid_sampler_3d")
+def _sample(input: Tensor, grid: Tensor, **_: Any) -> Reads:
+    anywhere = dict.fromkeys(range(2, input.ndim), Mix(is_known=False))
+    return [read(input, {**anywhere}), read(grid, {0: Same(0), -1: Mix()}, shift=1)]
+
+
+@operation("_fft_r2c", "_fft_c2c", "_fft_c2r")
+def _fourier(input: Tensor, dim: Any, **_: Any) -> Reads:
+    return [read(input, {axis: Mix(axis, is_new=True) for axis in axes_of(dim, input.ndim)})]
+
+
+@operation("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
+def _running(input: Tensor, dim: int, **_: Any) -> Reads:
+    return [read(input, {dim: Scan(dim % max(input.ndim, 1))})]
+
+
+def _in_one_step(function: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    """The meta kernel of a recurrent layer loops over time in Python."""
+    time = int(args[-1] is True)  # That is `batch_first`.
+    y, *states = function(x.narrow(time, 0, 1), *args)
+    return y.new_empty(resized(y.shape, time, x.shape[time])), *states
+
+
+@operation("lstm", "gru", "rnn_tanh", "rnn_relu", level="whole", on_meta=_in_one_step)
+def _recurrent(nth: int, input: Any = None, **more: Any) -> Reads | None:
+    if input is None:  # A packed sequence.
+        return None
+    time, batch = (1, 0) if more["batch_first"] else (0, 1)
+    if nth:
+        return [read(input, {time: Mix(), batch: Same(1), 2: Mix()})]
+    return [read(input, {time: Mix(time) if more["bidirectional"] else Scan(time), 2: Mix()})]
+
+
+@operation("argmax", "argmin", "logsumexp", "prod", "any", "all", "median", "nansum")
+def reduction(input: Tensor, dim: Any = None, keepdim: bool = False, **_: Any) -> Reads:
+    return [removing(input, axes_of(dim, input.ndim), Reduce(), keepdim=keepdim)]
+
+
+@operation("nn.functional.local_response_norm", level="whole")
+def _across_channels(input: Tensor, **_: Any) -> Reads:
+    return [read(input, {1: Reduce(1)})]
+
+
+@operation("mm", "bmm", "addmm", "baddbmm")
+def _product(y: Tensor, **arguments: Any) -> Reads:
+    *terms, left, right = tensors_in({**arguments, "out": None})
+    summed = Mix(None, _ATTENTION)
+    return [*_pointwise(y, terms=terms), read(left, {-1: summed}), read(right, {-2: summed})]
+
+
+@operation(
+    "_scaled_dot_product_flash_attention_for_cpu",
+    *[f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")],
+)
+def _attention(nth: int, query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Reads | None:
+    summed = Mix(None, _ATTENTION)
+    keys = [read(x, {-2: summed, -1: summed}) for x in (key, value)]
+    return None if nth else [read(query, {-1: summed}), *keys]

@@ -1,0 +1,200 @@
+"""Finds a model's spatial axes, and where each lies in each of its tensors.
+
+They are the axes along which its convolutions of highest rank slide. From there they are followed
+forwards and backwards, so it does not matter what comes first, or whether the input has them.
+"""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from anypad._types import Shape
+from anypad.nn._model.graph import Graph, Node
+from anypad.nn._model.items import Item, Mix, Read, Regroup, Same
+from anypad.nn._resizing import Resizing
+from anypad.nn._sliding import Extending, Sliding
+
+UNKNOWN = 0  # In place of a spatial axis: one may lie here, but an unknown operation hides it.
+
+
+class Place(NamedTuple):
+    """An axis lies in a tensor's axis `dim`, which is (outer, length, inner) flattened."""
+
+    dim: int
+    length: int
+    inner: int = 1
+
+
+def regrouped(place: Place, given: Shape, shape: Shape, strides: Shape) -> Place | None:
+    """The place in another view of the same memory. A split axis keeps its outer part."""
+    gap = given[place.dim] * place.inner
+    for dim, (length, stride) in enumerate(zip(shape, strides, strict=True)):
+        if min(length, place.length) < 2 or not (gap and stride):
+            continue
+        if length * stride % (place.length * gap):
+            continue
+        if gap % stride == 0:
+            return Place(dim, place.length, gap // stride)
+        count = stride // gap
+        if stride % gap == 0 and count < place.length and not place.length % count:
+            return Place(dim, place.length // count)
+    return None
+
+
+class Places:
+    """For each node, the spatial axis at each place. Those axes are counted from the end."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._found: dict[Node, dict[Place, int]] = collections.defaultdict(dict)
+        self._readers: dict[Node, list[tuple[Node, Read]]] = collections.defaultdict(list)
+        for node in graph.nodes:
+            for read in node.reads:
+                self._readers[read.source].append((node, read))
+        # What ends up only as a weight is a kernel, however like an image it looks.
+        self.kernels: set[Node] = set()
+        for node in reversed(graph.nodes):
+            uses = [read.is_weight or user in self.kernels for user, read in self._readers[node]]
+            if uses and all(uses) and node not in graph.outputs:
+                self.kernels.add(node)
+        self.rank = 0  # How many spatial axes were found.
+
+    def of(self, node: Node) -> dict[Place, int]:
+        return {place: axis for place, axis in self._found[node].items() if axis != UNKNOWN}
+
+    def axes(self, node: Node) -> dict[int, int]:
+        """For each of a tensor's axes that is one spatial axis and no more, which it is."""
+        found = self.of(node)
+        dims = [place.dim for place in found]
+        return {
+            place.dim: axis
+            for place, axis in found.items()
+            if dims.count(place.dim) == 1 and place.length * place.inner == node.shape[place.dim]
+        }
+
+    def is_hidden(self, node: Node, dim: int) -> bool:
+        """True if an unknown operation hides whether this is a spatial axis."""
+        is_marked = any(p.dim == dim and a == UNKNOWN for p, a in self._found[node].items())
+        return is_marked and len({*self.of(node).values()}) < self.rank
+
+    def spread(self, seeds: Iterable[tuple[Node, int, int]], *, ahead: bool, back: bool) -> None:
+        """Follows each seed, which is a node, one of its axes and the spatial axis that it is."""
+        waiting = collections.deque((n, Place(dim, n.shape[dim]), axis) for n, dim, axis in seeds)
+        while waiting:
+            node, place, axis = waiting.popleft()
+            if node in self.kernels or any(_overlap(place, each) for each in self._found[node]):
+                continue
+            self._found[node][place] = axis
+            neighbours = [
+                *(self._ahead(node, place) if ahead else ()),
+                *(self._back(node, place) if back else ()),
+            ]
+            waiting += [(other, moved, axis) for other, moved in neighbours if moved is not None]
+
+    def _ahead(self, node: Node, place: Place) -> Iterator[tuple[Node, Place | None]]:
+        for user, read in self._readers[node]:
+            if isinstance(item := read.items[place.dim], Regroup):
+                yield user, regrouped(place, item.given, user.shape, item.made)
+            elif item.dim is not None:
+                yield user, self._moved(item, node, place, item.dim, user.shape[item.dim])
+
+    def _back(self, node: Node, place: Place) -> Iterator[tuple[Node, Place | None]]:
+        for source, items, _ in node.reads:
+            dims = [dim for dim, i in enumerate(items) if getattr(i, "dim", None) == place.dim]
+            regroups = [item for item in items if isinstance(item, Regroup)]
+            if dims:
+                dim = dims[0]
+                yield source, self._moved(items[dim], node, place, dim, source.shape[dim])
+            elif regroups:
+                yield source, regrouped(place, regroups[0].made, source.shape, regroups[0].given)
+
+    def _moved(self, item: Item, node: Node, place: Place, dim: int, length: int) -> Place | None:
+        """The place on the other side of an item, where the tensor's axis has this length."""
+        size = node.shape[place.dim]
+        if isinstance(item, Mix) and (item.is_new or size != length):
+            return None
+        if size == length or isinstance(item, Same):
+            return place._replace(dim=dim) if size == length else None
+        if (place.length * place.inner == size and place.inner == 1) or self._is_stuffed(
+            node, place
+        ):
+            return Place(dim, length)
+        # Tokens keep their places while others, such as a class token, are put beside them.
+        return place._replace(dim=dim) if length >= place.length * place.inner else None
+
+    def _is_stuffed(self, node: Node, place: Place) -> bool:
+        """True if the inner cells are finer cells of the same axis, and not another spatial one."""
+        others = [each for each in self._found[node] if each.dim == place.dim and each != place]
+        return not others and place.length * place.inner == node.shape[place.dim]
+
+
+def _overlap(a: Place, b: Place) -> bool:
+    apart = a.inner >= b.inner * b.length or b.inner >= a.inner * a.length
+    return a.dim == b.dim and (a == b or not apart)
+
+
+def seeds_of(nodes: Iterable[Node]) -> list[tuple[Node, int, int]]:
+    """The axes that each of these pads, windows or resizes works along, before and after it."""
+    seeds = []
+    for node in nodes:
+        items = node.reads[0].items
+        for axis in range(-rank_of(node), 0):
+            seeds.append((node.source, len(items) + axis, axis))
+            if (dim := getattr(items[axis], "dim", None)) is not None:
+                seeds.append((node, dim, axis))
+    return seeds
+
+
+def rank_of(node: Node) -> int:
+    return len(node.shape) - 2 if isinstance(node.what, Resizing) else int(node.what.rank)
+
+
+def _is_convolution(node: Node) -> bool:
+    return isinstance(node.what, Sliding) and node.what.kind in ("convolution", "transposed")
+
+
+def _slides(node: Node) -> bool:
+    return any(window.span or window.stride > 1 for window in node.what.windows)
+
+
+def spatial_places(graph: Graph, *, rank: int = 0, dims: Sequence[int] = ()) -> Places:
+    """Where the spatial axes lie.
+
+    Args:
+        graph: One run of a model, or of a part of it.
+        rank: That of the model's convolution layers, which this run may not have called.
+        dims: The spatial axes of the first input, if they are known.
+    """
+    places = Places(graph)
+    calls = [node for node in graph.nodes if node.what is not None and node not in places.kernels]
+    convolutions = [node for node in calls if _is_convolution(node)]
+    places.rank = max([rank, *map(rank_of, convolutions)])
+    # With no convolution, pools and resizes stand in, and with none of those, pads.
+    others = [node for node in calls if not node.is_constant]
+    kinds: list[Callable[[Node], bool]] = [
+        lambda node: not isinstance(node.what, Extending),
+        lambda node: not places.rank,
+    ]
+    chosen = [node for node in convolutions if rank_of(node) == places.rank]
+    for is_wanted in kinds:
+        found = [] if chosen else [*filter(is_wanted, others)]
+        places.rank = places.rank or max(map(rank_of, found), default=0)
+        chosen += [node for node in found if rank_of(node) == places.rank]
+
+    start = [(graph.inputs[0], dim, axis) for axis, dim in enumerate(dims, -len(dims))]
+    places.spread(start, ahead=True, back=True)
+    sliding = [node for node in chosen if not _is_convolution(node) or _slides(node)]
+    places.spread(seeds_of(sliding), ahead=True, back=True)
+    for node in chosen:  # A pointwise convolution may also serve as a linear layer, as on tokens.
+        if not places.of(node.source):
+            places.spread(seeds_of([node]), ahead=True, back=True)
+    places.rank = max(places.rank, len(dims)) if chosen or dims else 0
+
+    for node in graph.nodes:
+        for source, items, _ in node.reads:
+            lost = [items[place.dim] for place in places.of(source)]
+            if any(
+                isinstance(item, Mix) and not item.is_known and item.dim is None for item in lost
+            ):
+                hidden = [(node, dim, UNKNOWN) for dim in range(len(node.shape))]
+                places.spread(hidden, ahead=True, back=False)
+    return places

@@ -1,0 +1,382 @@
+"""Runs a model once, and records each operation in a graph, as its rule describes it."""
+
+import collections
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from anypad._backends.torch.backend import PADDING_OBSERVER
+from anypad._backends.torch.private import (
+    HIGHER_ORDER_OPERATOR,
+    dispatch_mode_class,
+    map_tensors,
+    schema_of,
+    tree_leaves,
+)
+from anypad._spec.fills import Fills
+from anypad._spec.modes.copying import Constant
+from anypad._spec.plan import Plan
+from anypad.nn._layer import label
+from anypad.nn._model import operations
+from anypad.nn._model.borders import items_of
+from anypad.nn._model.graph import Graph, Node, tensors_in
+from anypad.nn._model.items import Mix, Read, reshaping
+from anypad.nn._model.statistics import statistic_of
+from anypad.nn._model.table import SPELLINGS, Rule, bind, read_call, signature_of
+from anypad.nn._sliding import CALL_OBSERVER, Call, Extending, Sliding
+
+Run = Callable[[], Any]
+
+_OWN_LAYER = Rule("layer", print, "call")  # Stands for the rule of a call that anypad carries out.
+_FROM_PYTHON = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+_TO_PYTHON = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# The arguments that may follow the input's size, and that items describe better.
+_SIZES = {
+    *("size", "shape", "output_size", "normalized_shape", "stride", "kernel_size", "repeats"),
+    *("start", "end", "split_size", "split_sizes", "length", "N", "C", "HxW"),
+}
+
+
+class NeedsValuesError(RuntimeError):
+    """The model reads the values of a tensor, which a trace on the meta device does not have."""
+
+
+class EmptyOutputError(ValueError):
+    """Says which layer's window is larger than its input."""
+
+
+class Watcher:
+    """Sees each call that has a rule above ATen's level, and none of the calls inside it."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        self._counts.clear()
+        with contextlib.ExitStack() as stack, eagerly():
+            stack.callback(PADDING_OBSERVER.reset, PADDING_OBSERVER.set(self._on_padding))
+            stack.callback(CALL_OBSERVER.reset, CALL_OBSERVER.set(self._on_own_layer))
+            stack.enter_context(_Functions(self._on_function))
+            yield
+
+    def inside(self, run: Run) -> Any:
+        self._depth += 1
+        try:
+            return run()
+        finally:
+            self._depth -= 1
+
+    def _key(self, rule: Rule) -> Any:
+        """A key that identifies a call in every run."""
+        self._counts[rule.name] += 1
+        return rule.name, self._counts[rule.name]
+
+    def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Run) -> Any:
+        return self.inside(run)
+
+    def _on_own_layer(self, call: Call, run: Run) -> Any:
+        return run() if self._depth else self._on_call(_OWN_LAYER, lambda: call, call[1:], run)
+
+    def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        run, spelling = partial(function, *args, **kwargs), SPELLINGS.get(function)
+        if self._depth or spelling is None or spelling.rule.level != "call":
+            return run()
+        read = partial(read_call, function, args, kwargs)
+        return self._on_call(spelling.rule, read, (args, kwargs), run)
+
+    def _on_call(self, rule: Rule, read: Run, arguments: Any, run: Run) -> Any:
+        raise NotImplementedError
+
+
+class Exit(NamedTuple):
+    """One call of a module, with the nodes of the tensors that it returned."""
+
+    module: str
+    nodes: list[Node]
+
+
+class Trace(Watcher):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.graph = model, Graph()
+        self.result: Any = None
+        self.exits: list[Exit] = []
+        self.random: list[str] = []  # The operations that draw random numbers.
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self._modules = [model]
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        graph = self.graph
+        inputs = {id(x): x for x in tensors_in((args, kwargs))}.values()
+        graph.inputs = [graph.add(x, name="the input", is_constant=False) for x in inputs]
+        hooks = hooked(self.model, self._on_exit, self._on_enter)
+        with hooks, self.watching(), _Operations(self._on_operation):
+            self.result = function(*args, **kwargs)
+        # The last operation stands in for an output that is an opaque object.
+        graph.outputs = [*map(graph.node, tensors_in(self.result))] or graph.nodes[-1:]
+
+    @property
+    def module(self) -> str:
+        """The name of the module that is running."""
+        return self._names[id(self._modules[-1])]
+
+    @property
+    def place(self) -> str:
+        return self.module or "the model's forward"
+
+    def _name(self, function: str) -> str:
+        """Names a call after its layer, or else as `module.function()`."""
+        module = self._modules[-1]
+        if hasattr(module, "kernel_size") or "Pool" in type(module).__name__:
+            return self._layer_name(module)
+        return f"{self.module}.{function}()".lstrip(".")
+
+    def _layer_name(self, module: nn.Module) -> str:
+        return label(self.module, module)
+
+    def _on_enter(self, module: nn.Module, args: Any) -> None:
+        self._modules.append(module)
+
+    def _on_exit(self, module: nn.Module, args: Any, result: Any) -> None:
+        self.exits.append(Exit(self.module, [*map(self.graph.node, tensors_in(result))]))
+        self._modules.pop()
+
+    def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Run) -> Any:
+        if self._depth:
+            return run()
+        call = Call(_extending(plan, fills), x)
+        return self._record_call(self._name("pad"), call, [x, *fills.values()], run)
+
+    def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        spelling = None if self._depth else SPELLINGS.get(function)
+        if function in _TO_PYTHON and args[0].is_meta:
+            raise NeedsValuesError(function.__name__)
+        if function is torch.ops.higher_order.cond:
+            is_true, operands = bool(args[0]), args[3]
+            with _Functions(self._on_function):  # Both branches are traced.
+                return [branch(*operands) for branch in args[1:3]][not is_true]
+        if spelling and spelling.rule.level == "whole":
+            rule, bound = spelling.rule, bind(spelling.signatures, args, kwargs) or {}
+            if rule.on_meta and not kwargs and getattr(bound.get("input"), "is_meta", False):
+                function = partial(rule.on_meta, function)
+            run = partial(self.inside, partial(function, *args, **kwargs))
+            return self._record(self._name(rule.name), rule, bound, run)
+        result = super()._on_function(function, args, kwargs)
+        data = (args[1:] if function is torch.Tensor.new_tensor else args), kwargs
+        if function in _FROM_PYTHON and not (self._depth or tensors_in(data)):
+            # On the meta device, the result no longer shows its values.
+            self.graph.add(result, name="a constant", settings=_numbers(data))
+        return result
+
+    def _on_call(self, rule: Rule, read: Run, arguments: Any, run: Run) -> Any:
+        key, call = self._key(rule), read()
+        if call is None:
+            return run()
+        name = call.what.function if rule is _OWN_LAYER else rule.name
+        return self._record_call(self._name(name), call, arguments, run, key)
+
+    def _record_call(self, name: str, call: Any, arguments: Any, run: Run, key: Any = None) -> Any:
+        """Records a `Call` or a `Statistic`."""
+        graph, statistic, what = self.graph, statistic_of(call), getattr(call, "what", None)
+        _check_room(name, what, call.input)
+        x, others = (
+            graph.node(call.input),
+            [t for t in tensors_in(arguments) if t is not call.input],
+        )
+        # Whole numbers are mostly sizes. A fill is in the description.
+        settings = _numbers(arguments, kinds=(float, complex)), getattr(what, "settings", None)
+        result = self.inside(run)
+        weights = [_as_weight(graph.node(each)) for each in others]
+        fields = {"name": name, "module": self.module}
+        for nth, y in enumerate(tensors_in(result)):
+            source, made = x, tuple(y.shape)
+            if statistic:
+                items = statistic.read(nth).items
+            else:
+                given, items, made = items_of(call, made, nth)
+                if given != x.shape:
+                    reshaped = Read(x, reshaping(x.shape, given))
+                    source = graph.append(Node(given, x.dtype, [reshaped], **fields))
+            reads = [Read(source, items), *weights]
+            own = {"settings": settings, "key": key, "what": None if nth else what, **fields}
+            if made == y.shape:
+                node = graph.add(y, reads, **own)
+            else:
+                node = graph.append(Node(made, y.dtype, reads, **own))
+                graph.add(y, [Read(node, reshaping(made, y.shape))], **fields)
+            self._on_node(node)
+        return result
+
+    def _on_node(self, node: Node) -> None:
+        """Sees the node of each `Call` or `Statistic`, so that a subclass can end the run."""
+
+    def _on_operation(self, overload: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(overload, HIGHER_ORDER_OPERATOR):
+            name, bound = f"{overload.name()} in {self.place}", {"arguments": (args, kwargs)}
+            run = partial(self.inside, partial(overload, *args, **kwargs))
+            return self._record(name, Rule(name, operations.unknown), bound, run)
+        run = partial(_run_operation, overload, args, kwargs)
+        name = f"{overload.overloadpacket} in {self.place}"
+        if operations.is_random(overload):
+            self.random.append(name)
+        if self._depth:
+            return run()
+        rule, bound = operations.rule_of(overload), bind((signature_of(overload),), args, kwargs)
+        assert bound is not None
+        if rule.level == "call":
+            if (call := rule.describe(**bound)) is not None:
+                return self._record_call(name, call, bound, run)
+            rule = rule._replace(describe=operations.unknown)
+        return self._record(name, rule, bound, run, is_write=_is_write(overload))
+
+    def _record(
+        self, name: str, rule: Rule, bound: dict[str, Any], run: Run, *, is_write: bool = False
+    ) -> Any:
+        graph, tensors = self.graph, tensors_in(bound)
+        lazy = [x for x in tensors if nn.parameter.is_lazy(x)]
+        if lazy:
+            return run()
+        # An operation such as `squeeze_` changes its operand's shape, so rules get stand-ins.
+        nodes = {id(x): graph.node(x) for x in tensors}
+        result = run()
+        for nth, y in enumerate(tensors_in(result)):
+            arguments, sources = _as_they_were(bound, nodes)
+            reads = rule.describe(y=y, nth=nth, **arguments)
+            reads = operations.unknown(y, **arguments) if reads is None else reads
+            used = {id(each.source) for each in reads}
+            unused = [] if is_write or not reads else [i for i in sources if i not in used]
+            is_general = rule.is_uniform or (reads and rule.describe is not operations.unknown)
+            node = graph.add(
+                y,
+                [each._replace(source=sources[id(each.source)]) for each in reads]
+                + [_as_weight(sources[i]) for i in unused],
+                name=name,
+                module=self.module,
+                settings=_numbers(
+                    [v for k, v in bound.items() if not is_general or k not in _SIZES]
+                ),
+                is_copy=rule.is_copy,
+                is_uniform=rule.is_uniform,
+            )
+            if is_write and id(y) in nodes:
+                graph.write(y, node)
+        return result
+
+
+def _as_they_were(bound: Any, nodes: dict[int, Node]) -> tuple[Any, dict[int, Node]]:
+    """The arguments, with a stand-in for a tensor that was reshaped in place, and their nodes."""
+    x = bound.get("input")
+    if not isinstance(x, torch.Tensor) or x.shape == nodes[id(x)].shape:
+        return bound, nodes
+    old = torch.empty(nodes[id(x)].shape, device="meta")
+    return bound | {"input": old}, {id(old): nodes[id(x)]}
+
+
+def _as_weight(node: Node) -> Read:
+    return Read(node, (Mix(None, "takes its weights from along the axis"),) * len(node.shape), True)
+
+
+def _numbers(tree: Any, kinds: Any = object) -> list[Any]:
+    leaves = [each for each in tree_leaves(tree) if not isinstance(each, torch.Tensor)]
+    found = [each for each in leaves if isinstance(each, kinds)]
+    return [hash(each.tobytes()) if isinstance(each, np.ndarray) else repr(each) for each in found]
+
+
+def _extending(plan: Plan, fills: Fills) -> Extending:
+    """The description of a call of `anypad.pad`, from its first padded axis on."""
+    modes = {
+        border.key: Constant(fills[(*border.key, "value")])
+        if isinstance(border.mode, Constant)
+        else border.mode
+        for border in plan.borders
+    }
+    axes = plan.axes[next((a.number for a in plan.axes if a.before or a.after), -1) :]
+    sides = [(modes.get((a.number, False)), modes.get((a.number, True))) for a in axes]
+    return Extending([(a.before, a.after) for a in axes], sides)
+
+
+def _check_room(name: str, call: Any, x: torch.Tensor) -> None:
+    if not isinstance(call, Sliding) or call.spreads or x.ndim < call.rank:
+        return
+    sizes = tuple(call.sizes(x))
+    try:
+        call.counts(sizes)
+    except ValueError:
+        spans = tuple(window.span + 1 for window in call.windows)
+        raise EmptyOutputError(
+            f"{name} gets {sizes} cells, but its window covers {spans}"
+        ) from None
+
+
+def _is_write(overload: Any) -> bool:
+    return bool(schema_of(overload).is_mutable) and torch.Tag.inplace_view not in overload.tags
+
+
+def _run_operation(overload: Any, args: Any, kwargs: Any) -> Any:
+    """Runs an operation on the meta device if any operand is there. A constant may not be."""
+    if not any(x.is_meta for x in tensors_in((args, kwargs))):
+        return overload(*args, **kwargs)
+    given, named = map_tensors(lambda x: x.to("meta"), (args, kwargs))
+    if "device" in named and operations.rule_of(overload).is_copy:
+        named["device"] = torch.device("meta")
+    try:
+        result = overload(*given, **named)
+    except Exception as error:
+        if isinstance(error, NotImplementedError) or _NEEDS_VALUES.intersection(overload.tags):
+            raise NeedsValuesError(str(overload)) from error
+        raise
+    if _is_write(overload) and result is named.get("out", given[0]):
+        return kwargs.get("out", args[0])  # And not the meta tensor that stood in for it.
+    return result
+
+
+@contextlib.contextmanager
+def hooked(model: nn.Module, after: Any, before: Any = None) -> Iterator[None]:
+    """Gives each of a model's modules these hooks, around any of its own."""
+    modules = {*model.modules()}
+
+    def for_these(hook: Any) -> Any:  # A copy that is made meanwhile gets the hooks too.
+        return lambda module, *more: hook(module, *more) if module in modules else None
+
+    with contextlib.ExitStack() as stack:
+        for module in modules:  # A TorchScript module's own methods would refuse them.
+            stack.enter_context(nn.Module.register_forward_hook(module, for_these(after)))
+            if before is not None:
+                register = nn.Module.register_forward_pre_hook
+                stack.enter_context(register(module, for_these(before), prepend=True))
+        yield
+
+
+def eagerly() -> Any:
+    """A context in which compiled parts run as plain Python. There are none without Dynamo."""
+    is_loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        self._handle = handle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})
+
+
+class _Operations(dispatch_mode_class()):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})
