@@ -51,8 +51,8 @@ def test_the_law(name):
 def test_an_example_finds_no_seam(name):
     model, x, _ = build(name)
     convert(model, "circular", example=x)
-    # These two hold local functions, which pickle refuses. Others get some once they have run.
-    if name not in ("BiT", "UperNet", "HiFi-GAN"):
+    # Pickle refuses these ones' local functions or parametrizations, as it does others' once run.
+    if name.split()[0] not in ("BiT", "UperNet", "HiFi-GAN", "Encodec"):
         assert torch.equal(pickle.loads(pickle.dumps(converted(name)[0]))(x), model(x))
 
 

@@ -23,6 +23,7 @@ NAMES = [
     "torch.fx.experimental._config:backed_size_oblivious",
     "torch._dynamo.comptime:comptime",
     "torch._dynamo.comptime:ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker",
+    "torch._dynamo.convert_frame:FRAME_COUNTER",
     "torch._dynamo.guards:GuardBuilder.EQUALS_MATCH",
     "torch._dynamo.guards:install_guard",
     "torch._dynamo.source:AttrSource",

@@ -85,6 +85,7 @@ def monai(name, **settings):
 def codec(name, part, **settings):
     """The convolutions of a codec. An LSTM has a seam of its own."""
     model = getattr(transformer(name, **settings).model, part)
+    model = getattr(model, f"{part}_seanet", model)
     layers = getattr(model, "layers", [])
     for index in [i for i, layer in enumerate(layers) if "LSTM" in type(layer).__name__]:
         layers[index] = nn.Identity()

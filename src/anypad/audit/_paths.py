@@ -44,7 +44,7 @@ def _is_followed(read: Read, geometry: Geometry) -> bool:
 
 
 def foveation(graph: Graph, end: Node, geometry: Geometry) -> tuple[np.ndarray | None, list[str]]:
-    """The foveation map: the paths from each spatial cell of the input to `end`, scaled to at most 1.
+    """The foveation map: the paths from each cell of the input to `end`, scaled to at most 1.
 
     Returns the map and an empty list, or None and the operations that cannot be followed.
     """

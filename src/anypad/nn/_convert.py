@@ -14,9 +14,10 @@ from anypad._spec.arguments import as_list
 from anypad._spec.modes.names import AxisMode, all_sides
 from anypad.nn._boundary import check_modes, is_partial, register_fills, tensors_of
 from anypad.nn._conversion import graphs, layers
-from anypad.nn._conversion.boundary import Boundary, Model
-from anypad.nn._conversion.checking import checked
+from anypad.nn._conversion.boundary import Boundary
+from anypad.nn._conversion.checking import check_for
 from anypad.nn._conversion.deciding import causal_axes
+from anypad.nn._conversion.setting import Setting
 from anypad.nn._conversion.subclasses import Origin, become, has_foreign_forward, origin_of
 from anypad.nn._layer import Layer, label
 from anypad.nn._model.subject import check_further_arguments, matching
@@ -27,7 +28,13 @@ Module = TypeVar("Module", bound=nn.Module)
 _CHANGED = (
     *("padding_mode", "widths", "axes", "mode", "value", "_mode_before_convert", "_pads_overhang"),
 )
-_RECORDS = "_anypad_original", "_anypad_boundary", "_anypad_modes", "_name_in_model"
+_RECORDS = (
+    "_anypad_original",
+    "_anypad_boundary",
+    "_anypad_modes",
+    "_anypad_is_enclosed",
+    "_name_in_model",
+)
 
 
 def convert(
@@ -76,8 +83,11 @@ def convert(
     if example is None and (args or kwargs):
         raise ValueError("args and kwargs go with an example, which is the model's first argument")
     skipped = {each for found in matching(model, skip, "skip").values() for each in found.modules()}
-    with _undone_on_failure(model), checked(model, padding_mode, example, args, kwargs):
+    check = None if example is None else check_for(model, padding_mode, example, args, kwargs)
+    with _undone_on_failure(model):
         _convert(model, padding_mode, skipped, functional)
+        if check is not None:
+            check()
     return model
 
 
@@ -107,8 +117,12 @@ def revert(model: Module) -> Module:
                 f"{label(name, module)} was converted by an earlier release, which kept no record "
                 "of it. Build the model anew, and load its state_dict"
             )
+    changed = [vars(module) for module in model.modules() if "_anypad_original" in vars(module)]
+    is_enclosed = bool(changed) and changed[0].get("_anypad_is_enclosed", False)
     for module in [*model.modules()]:
         _revert(module)
+    if is_enclosed:  # It is a part of a converted model, whose boundary must not reach it.
+        _shield(model.modules())
     return model
 
 
@@ -151,72 +165,70 @@ def _undone_on_failure(model: nn.Module) -> Iterator[None]:
 
 
 def _convert(model: nn.Module, mode: Any, skipped: set[nn.Module], functional: bool) -> None:
-    chains = {each: _with_earlier(mode, each) for each in model.modules()}
-    for module in [each for each in chains if each not in skipped]:
+    modes = {module: _with_earlier(mode, module) for module in model.modules()}
+    for module in [module for module in modes if module not in skipped]:
         _revert(module)
         if functional:
             graphs.move_into_modules(module)
     modules = {name: each for name, each in model.named_modules() if each not in skipped}
-    known = [each for each in modules.values() if layers.is_layer(each, functional=functional)]
+    known = {each for each in modules.values() if layers.is_layer(each, functional=functional)}
     convolutions = [each for each in model.modules() if isinstance(each, (*layers.CONVOLUTIONS,))]
     highest = max(map(layers.rank_of, convolutions), default=0)
     rank = highest or max(map(layers.rank_of, model.modules()))
-    if isinstance(mode, (list, tuple)) and len(mode) > rank:
-        if rank and not (functional and any(map(_has_code, {*modules.values()} - {*known}))):
-            raise ValueError(f"padding_mode has {len(mode)} entries, but the model has {rank} axes")
-        rank = len(mode)
     for layer in known:
         _remember(layer)
         layers.make_ours(layer)
-    facts = Model(highest, causal_axes(each for layer in known for each in layers.widths_of(layer)))
+    intercepted = {each for each in modules.values() if functional and _has_code(each)}
+    if isinstance(mode, (list, tuple)) and len(mode) > rank:
+        if rank and not intercepted:
+            raise ValueError(f"padding_mode has {len(mode)} entries, but the model has {rank} axes")
+        rank = len(mode)  # Its own code may have more.
+    causal = causal_axes(each for layer in known for each in layers.widths_of(layer))
 
-    is_traced = set()  # The modules in which a call may need a trace.
-    for name, module in reversed(modules.items()):
-        chain = chains.get(module) or chains[model.get_submodule(name.rpartition(".")[0])]
-        boundary, is_layer = (
-            Boundary(chain, facts, label(name, module), module is model),
-            module in known,
-        )
+    traced = {*intercepted, *filter(has_foreign_forward, modules.values())}
+    for name, module in reversed(modules.items()):  # Each comes after its children.
+        chain = modes.get(module) or modes[model.get_submodule(name.rpartition(".")[0])]
+        boundary = Boundary(Setting(chain, label(name, module), module is model, highest, causal))
         try:
-            if is_layer:
+            if module in known:
                 layers.give_boundary(module, boundary, rank, functional=functional)
             elif functional:
                 _check_reachable(module, is_root=module is model)
         except ValueError as error:
-            raise ValueError(
-                f"convert cannot give {boundary.name} the mode {mode!r}: {error}. "
-                f"To leave it as it is, pass skip={name!r}"
-            ) from None
-        has_code = functional and _has_code(module)
-        if has_code or has_foreign_forward(module) or (is_layer and boundary.needs_trace):
-            is_traced.add(module)
-        # A container is where a trace must start, if it is what the user calls.
-        if functional and isinstance(module, nn.Sequential):
-            has_code |= not is_traced.isdisjoint(module.modules())
-        if has_code or is_layer:
+            advice = f". To leave it as it is, pass skip={name!r}" if name else ""
+            message = f"convert cannot give {boundary.name} the mode {mode!r}: {error}{advice}"
+            raise ValueError(message) from None
+        if functional and module in known and boundary.calls.needs_trace:
+            traced.add(module)
+        # A trace must start at a container, if that is what the user calls.
+        if functional and isinstance(module, nn.Sequential) and traced & {*module.modules()}:
+            intercepted.add(module)
+        if module in intercepted or module in known:
             _remember(module)
             vars(module).update(_anypad_modes=chain, _name_in_model=name)
-        if has_code or (is_layer and functional):
-            vars(module)["_anypad_boundary"] = boundary
-        if has_code:
-            become(module, origin_of(module)._replace(is_intercepted=True))
-    for module in skipped if functional else ():
+            vars(module).update({"_anypad_boundary": boundary} if functional else {})
+    for module in intercepted:
+        become(module, origin_of(module)._replace(is_intercepted=True))
+    inner = {each for module in intercepted for each in module.modules() if each is not module}
+    for module in inner & (intercepted | known):
+        vars(module)["_anypad_is_enclosed"] = True
+    _shield(skipped if functional else ())
+
+
+def _shield(modules: Iterable[nn.Module]) -> None:
+    """Keeps their callers' boundary from these modules, by intercepting with none of their own."""
+    for module in modules:
         if _has_code(module) and not origin_of(module).is_intercepted:
-            _remember(module)  # With no boundary of its own, it is shielded from its caller's.
+            _remember(module)
             become(module, origin_of(module)._replace(is_intercepted=True))
 
 
 def _with_earlier(mode: Any, module: nn.Module) -> tuple[Any, ...]:
     """The mode, and those of earlier conversions, which stay on the axes that it leaves."""
-    attributes = vars(module)
-    earlier = attributes.get(
-        "_anypad_modes", getattr(attributes.get("_anypad_boundary"), "modes", ())
-    )
-    return (
-        (mode, *earlier[:7])
-        if isinstance(mode, (list, tuple)) or None in all_sides(mode)
-        else (mode,)
-    )
+    if not (isinstance(mode, (list, tuple)) or None in all_sides(mode)):
+        return (mode,)
+    boundary = vars(module).get("_anypad_boundary")
+    return mode, *(boundary.setting.modes if boundary else vars(module).get("_anypad_modes", ()))
 
 
 def _has_code(module: nn.Module) -> bool:

@@ -60,7 +60,7 @@ class Pad(Layer):
         )
         try:
             if (boundary := getattr(self, "_anypad_boundary", None)) is not None:
-                return boundary.run_pad_layer(self, input, lambda: through_floats(padded, input))
+                return boundary.run_pad_layer(self, input, partial(through_floats, padded, input))  # type: ignore[no-any-return]
             return through_floats(padded, input)
         except OddLongitudesError as error:
             raise in_network(error, self) from None

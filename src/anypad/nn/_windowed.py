@@ -55,7 +55,8 @@ class Windowed(Layer):
                 f"{self._rank + 2} with a batch, but got shape {tuple(x.shape)}"
             )
         try:
-            if (boundary := getattr(self, "_anypad_boundary", None)) is not None:
+            boundary = getattr(self, "_anypad_boundary", None)
+            if boundary is not None and not boundary.leaves(call.what):
                 return boundary.run_layer(self, call, lambda: run_whole(run, call))
             return run_whole(run, call)
         except OddLongitudesError as error:

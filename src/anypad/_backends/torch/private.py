@@ -7,6 +7,7 @@ portable engine. Those that serve `convert`, the audit and DTensors have none.
 
 import functools
 import importlib
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,6 +18,7 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 from anypad._symbolic import fixed
 
@@ -212,7 +214,7 @@ def timeout_of(group: Any, device: torch.device) -> Any:
 
 
 def function_modes() -> list[Any]:
-    return [function_mode_at(depth) for depth in range(count_function_modes())]
+    return [*map(function_mode_at, range(count_function_modes()))]
 
 
 def set_function_modes(modes: Sequence[Any]) -> None:
@@ -236,6 +238,12 @@ def repeated_function(frame: FrameType) -> tuple[Any, str] | None:
     return (context, "run_function") if hasattr(context, "run_function") else None
 
 
+def has_compiled() -> bool:
+    """False if Dynamo is known to have compiled nothing in this process."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return frames is not None and bool(getattr(frames, "FRAME_COUNTER", True))
+
+
 def is_compiled_graph(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     return file.startswith(("<eval_with_key>", "fx_generated_")) or "_aot_autograd" in file
@@ -251,8 +259,7 @@ def forward_hooks(layer: nn.Module) -> Any:
     return layer._forward_hooks
 
 
-def children(layer: nn.Module) -> Any:
-    return layer._modules.values()
+CHILDREN = operator.itemgetter("_modules")  # From a module's attributes, its dict of children.
 
 
 def schema_of(overload: Any) -> Any:
@@ -302,15 +309,15 @@ def compile_time_argument(context: Any) -> Any:
 
 
 def tree_leaves(tree: Any) -> list[Any]:
-    return importlib.import_module("torch.utils._pytree").tree_leaves(tree)  # type: ignore[no-any-return]
+    return _pytree.tree_leaves(tree)
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    return importlib.import_module("torch.utils._pytree").tree_map_only(torch.Tensor, change, tree)
+    return _pytree.tree_map_only(torch.Tensor, change, tree)
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
-    return importlib.import_module("torch.utils._pytree").tree_map(change, tree)
+    return _pytree.tree_map(change, tree)
 
 
 def dispatch_mode_class() -> Any:

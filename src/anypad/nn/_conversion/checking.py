@@ -4,14 +4,17 @@ import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from anypad._backends.torch.private import map_tensors
-from anypad.nn._conversion.boundary import Boundary, Model
-from anypad.nn._conversion.rewriting import wraps_plainly
+from anypad._spec.modes.copying import CIRCULAR
+from anypad._spec.modes.names import resolve
+from anypad.nn._boundary import is_plain
+from anypad.nn._conversion.setting import Setting
 from anypad.nn._layer import label
 from anypad.nn._model.graph import Node, tensors_in
 from anypad.nn._model.places import spatial_places
@@ -30,12 +33,10 @@ class _Found(BaseException):
     """Ends a run early. A model's own `except Exception` does not stop it."""
 
 
-@contextlib.contextmanager
-def checked(model: nn.Module, mode: Any, example: Any, args: Any, kwargs: Any) -> Iterator[None]:
-    """Raises if the conversion in the block leaves a seam, or changes more than the border."""
-    if example is None:
-        yield
-        return
+def check_for(
+    model: nn.Module, mode: Any, example: Any, args: Any, kwargs: Any
+) -> Callable[[], None]:
+    """Runs the model as it is, and returns the check of its conversion."""
     if not isinstance(example, torch.Tensor):
         raise TypeError(
             f"example must be a tensor, but got a {type(example).__name__}. The model's further "
@@ -44,9 +45,13 @@ def checked(model: nn.Module, mode: Any, example: Any, args: Any, kwargs: Any) -
     if example.is_floating_point() and (example == example.flatten()[0]).all():
         with repeatable(example):  # A blank input would show nothing.
             example = torch.rand_like(example)
-    before = _outputs(model, (example, *args), kwargs)
-    yield
-    probe, modules = Probe(model, (example, *args), kwargs), dict(model.named_modules())
+    arguments = (example, *args), kwargs
+    return partial(_check, model, mode, arguments, _outputs(model, *arguments))
+
+
+def _check(model: nn.Module, mode: Any, arguments: Any, before: _Outputs) -> None:
+    """Raises if a seam stays, or if more than the border has changed."""
+    probe, modules = Probe(model, *arguments), dict(model.named_modules())
     if (name := probe.first_change(before)) is not None:
         raise ValueError(
             f"convert would change cells of {label(name, modules[name])} that are out of the "
@@ -77,9 +82,9 @@ class Probe:
 
     def wrapping(self, mode: Any) -> list[int]:
         """The axes of the input that `convert` should have made circular in this mode."""
-        graph, boundary = self._graph, Boundary((mode,), Model(0), "", False)
+        graph, setting = self._graph, Setting((mode,))
         axes = spatial_places(graph).axes(graph.inputs[0])
-        dims = [dim for dim, axis in axes.items() if wraps_plainly(boundary.sides_at(axis))]
+        dims = [dim for dim, axis in axes.items() if all(map(_is_circular, setting.sides_at(axis)))]
         if isinstance(mode, (list, tuple)):
             return sorted(dims)
         # One mode leaves a causal axis alone.
@@ -100,7 +105,7 @@ class Probe:
             {id(x): x for x in tensors_in(self._arguments)}.values(), graph.inputs, strict=True
         )
         rolled = {
-            id(each): each.roll(int(shift / tracks[node].step), tracks[node].dim)
+            id(each): each.roll(int(shift / tracks[node].step), tracks[node].dim or 0)
             for each, node in inputs
             if each is x or (rolls_others and node in tracks)
         }
@@ -108,7 +113,9 @@ class Probe:
         return self._first_unlike(
             _outputs(self._model, *self._arguments),
             arguments,
-            lambda old, new, node: node not in tracks or _rolls(old, new, tracks[node], shift, self._tolerance),
+            lambda old, new, node: (
+                node not in tracks or _rolls(old, new, tracks[node], shift, self._tolerance)
+            ),
         )
 
     def first_change(self, before: _Outputs) -> str | None:
@@ -155,10 +162,14 @@ class Probe:
                     raise _Found(name)
 
         try:
-            _run(self._model, *arguments, compare)
+            _run(self._model, arguments[0], arguments[1], compare)
         except _Found as found:
             return str(found)
         return None
+
+
+def _is_circular(side: Any) -> bool:
+    return not is_plain(side) and resolve(side) == CIRCULAR
 
 
 def _outputs(model: nn.Module, args: Any, kwargs: Any) -> _Outputs:
@@ -191,7 +202,9 @@ def _run(model: nn.Module, args: Any, kwargs: Any, see: Callable[[str, Any], Non
         model(*args, **kwargs)
 
 
-def _rolls(old: torch.Tensor, new: torch.Tensor, track: Track, shift: int, tolerance: float) -> bool:
+def _rolls(
+    old: torch.Tensor, new: torch.Tensor, track: Track, shift: int, tolerance: float
+) -> bool:
     """True if `new` is `old` rolled by the equivalent of `shift` input cells."""
     if old.shape != new.shape:
         return False
@@ -199,7 +212,9 @@ def _rolls(old: torch.Tensor, new: torch.Tensor, track: Track, shift: int, toler
         return True  # They may be indices, whose values move too.
     if track.dim is None:  # Wherever its cells have gone, a roll only changes their order.
         parts = [torch.view_as_real(y) if y.is_complex() else y for y in (old, new)]
-        return _is_close(parts[0].flatten().sort().values, parts[1].flatten().sort().values, tolerance)
+        return _is_close(
+            parts[0].flatten().sort().values, parts[1].flatten().sort().values, tolerance
+        )
     period, cells = track.size / track.step, shift / track.step
     if period.denominator != 1 or cells.denominator != 1 or track.length < period:
         return False

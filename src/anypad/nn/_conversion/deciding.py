@@ -4,15 +4,15 @@ A mode applies once. After a pad, or a transposed convolution that is yet to be 
 longer than its data. The next call that reads past its end must leave that *margin* out.
 """
 
-import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
 from anypad._types import Pair
 from anypad.nn._boundary import closing, is_plain
+from anypad.nn._conversion.setting import Setting
 from anypad.nn._model.graph import Graph, Node
-from anypad.nn._model.items import Item, Reduce, Resample, SidePair, Spread, Window
+from anypad.nn._model.items import Item, Reduce, Resample, Spread, Window
 from anypad.nn._model.places import Places, rank_of, seeds_of
 
 
@@ -23,6 +23,7 @@ class Axes(NamedTuple):
     margins: tuple[Pair, ...]
     causal: tuple[int, ...] = ()  # The spatial axes that a single mode leaves alone.
     fixes_widths: bool = False  # True for a pad that makes a later call's margin.
+    is_exact: bool = False  # True if all this holds only at the size that was traced.
     problem: str = ""  # Why the call cannot be converted.
 
 
@@ -66,7 +67,7 @@ class Decisions:
 
     def _measure(self, node: Node, *, is_converted: bool) -> None:
         for place, axis in self._places.of(node).items():
-            found = []
+            found, anew = [], (False, Fraction(place.length), frozenset[Node]())
             for source, items, _ in node.reads:
                 for old in [p for p, a in self._places.of(source).items() if a == axis]:
                     data, item = self._data[source, axis], items[old.dim]
@@ -80,16 +81,13 @@ class Decisions:
                             continue
                         makers |= {node}
                     found.append((not source.is_constant, data.length * scale, makers))
-            _, length, makers = max(found, key=lambda each: each[:2], default=(0, math.inf, set()))
+            _, length, makers = max(found, key=lambda each: each[:2], default=anew)
             if length < place.length and length % 1:
                 self._rounding |= makers
             is_whole = length >= place.length or length % 1
-            self._data[node, axis] = (
-                _Data(Fraction(place.length)) if is_whole else _Data(Fraction(length), makers)
-            )
+            self._data[node, axis] = _Data(anew[1]) if is_whole else _Data(length, makers)
 
-    def of(self, node: Node, sides_at: Callable[[int, bool], SidePair]) -> tuple[Axes, bool]:
-        """The axes of one call, and whether they hold only at this size."""
+    def of(self, node: Node, setting: Setting) -> Axes:
         x, items = node.source, node.reads[0].items
         found = self._places.axes(x)
         if node.is_padding and (x.is_constant or not x.is_floating):
@@ -102,7 +100,7 @@ class Decisions:
                 if self._places.is_hidden(x, dim):
                     problem = "an operation that anypad cannot follow hides its spatial axes"
                 continue
-            sides = sides_at(found[dim], found[dim] in self.causal)
+            sides = setting.sides_at(found[dim], self.causal)
             (length,) = [p.length for p in self._places.of(x) if p.dim == dim]
             data = self._data[x, found[dim]]
             surplus = int((length - data.length) * x.shape[dim] / length)
@@ -119,7 +117,7 @@ class Decisions:
                     margins[dim] = direct if is_direct else (surplus // 2, surplus - surplus // 2)
                     self.makers |= data.makers
         spatial = tuple(found.get(dim) for dim in range(len(items)))
-        return Axes(spatial, tuple(margins), self.causal, problem=problem), is_exact
+        return Axes(spatial, tuple(margins), self.causal, is_exact=is_exact, problem=problem)
 
 
 def _reads_border(item: Item) -> bool:

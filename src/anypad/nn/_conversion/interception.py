@@ -2,24 +2,16 @@
 
 A `TorchFunctionMode` sees each of PyTorch's functions as it is called. PyTorch keeps a stack of
 them for each thread. At most one of ours is on it: that of the module which was entered last.
-
-A mode costs each call some microseconds. So a method that had nothing to change runs without one
-from then on, for as long as the model is called in the same way.
 """
 
 import functools
 import inspect
-import operator
-import random
 import threading
-import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -29,70 +21,12 @@ from anypad._backends.torch import private
 from anypad._backends.torch.private import function_modes, set_function_modes
 from anypad._backends.torch.unconverted import Rewriter
 from anypad._spec.modes.pole import OddLongitudesError
+from anypad.nn._conversion.habits import READS_VALUES, Habit, dice, signature_of
 from anypad.nn._layer import in_network, is_proxy
 from anypad.nn._model.table import SPELLINGS, read_call
 
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _BORDERS = {function for function, spelling in SPELLINGS.items() if spelling.rule.has_border}
-# After one of these, a model may take another branch on the same shapes.
-_READ_VALUES = {
-    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item),
-    *(Tensor.tolist, Tensor.numpy, Tensor.equal, torch.equal, torch.allclose, torch.is_nonzero),
-}
-_SETTINGS = (bool, int, float, str, type(None))
-_MAX_HABITS = 256
-
-
-@dataclass
-class _Habit:
-    """The methods that have had calls to change, and those that never have, for one kind of call."""
-
-    busy: set[Any] = field(default_factory=set)
-    quiet: set[Any] = field(default_factory=set)
-
-
-class Habits:
-    """A module's habit for each way to call it: its arguments, its submodules and their settings."""
-
-    def __init__(self) -> None:
-        self._found: dict[Any, _Habit] = {}
-        self._readers: list[tuple[Any, Any]] = []
-
-    def of(self, module: nn.Module, signature: Any) -> _Habit:
-        try:
-            if self._readers[0][0]() is module:
-                return self._found[signature, self._settings()]
-        except (LookupError, TypeError):
-            pass
-        owners = [
-            m for m in module.modules() if private.children(m) or "_anypad_boundary" in vars(m)
-        ]
-        self._readers = [(weakref.ref(each), _settings_reader(each)) for each in [module, *owners]]
-        if len(self._found) > _MAX_HABITS:
-            self._found = {}
-        return self._found.setdefault((signature, self._settings()), _Habit())
-
-    def _settings(self) -> int:
-        modules = [(reference(), read) for reference, read in self._readers]
-        return hash((*[(read(vars(m)), *private.children(m)) for m, read in modules],))
-
-
-def _settings_reader(module: nn.Module) -> Any:
-    names = [
-        name for name, each in vars(module).items() if isinstance(each, _SETTINGS) or callable(each)
-    ]
-    return operator.itemgetter(*[n for n in names if type(vars(module)[n]).__hash__ is not None])
-
-
-def signature_of(method: str, args: Any, kwargs: Any) -> Any:
-    """What a model's branches may depend on in its arguments."""
-
-    def of_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and not leaf.is_nested:
-            return type(leaf), leaf.dtype, *map(private.example_size, leaf.shape)
-        return leaf if isinstance(leaf, _SETTINGS) else type(leaf)
-
-    return method, *kwargs, *map(of_leaf, private.tree_leaves((args, kwargs)))
 
 
 class Run:
@@ -103,19 +37,34 @@ class Run:
         self.record = record  # A trace sets it, to note each call and leave it unchanged.
         self.turns: dict[Any, int] = {}
         self.quiet: Any = ()
-        self.habit: _Habit | None = None  # None where there is none to learn.
+        self.habit: Habit | None = None  # None where there is none to learn.
         self.watched: set[Any] = set()
-        self.is_intercepting = False
+        self.interceptor: _Interceptor | None = None  # The mode that is in force.
         self.is_differentiated = True
         self.dice: Any = None
 
-    def turn(self, boundary: Any, key: Any) -> int:
+    def turn(self, module: str, key: Any) -> int:
         """How many such calls the module has made before."""
-        count = self.turns.get((boundary.name, key), 0)
-        self.turns[boundary.name, key] = count + 1
+        count = self.turns.get((module, key), 0)
+        self.turns[module, key] = count + 1
         return count
 
-    def on_change(self) -> None:
+    def drop_spent_mode(self) -> None:
+        """Ends the mode in force if its method has made all the calls that it makes by habit.
+
+        PyTorch does not let a mode end itself, so the layer that follows a pad does that.
+        """
+        if self.interceptor is not None and self.interceptor.calls == self.interceptor.usual:
+            self.interceptor = None
+            set_function_modes(_with(function_modes(), None))
+
+    def key_of(self, x: Any, *arguments: Any) -> Any:
+        """A key for a call that a later one with the same arguments may repeat. None in a trace."""
+        if is_dynamo_compiling() or self.record is not None or type(x) is not Tensor:
+            return None
+        return x.ndim, x.dtype, x.device, *arguments
+
+    def check_backward_pass(self, module: str) -> None:
         """Refuses a new boundary in an `autograd.Function` whose backward pass would not get it."""
         is_checkpoint = False
         for frame in _callers() if self.is_differentiated and not is_dynamo_compiling() else ():
@@ -126,20 +75,19 @@ class Run:
             elif any(getattr(x, "requires_grad", False) for x in frame.f_locals["args"]):
                 raise ValueError(
                     f"{frame.f_locals['cls'].__name__} has its own backward pass, which cannot get "
-                    f"the boundary of {THREAD.caller}, so its gradients would be wrong. To train, "
+                    f"the boundary of {module}, so its gradients would be wrong. To train, "
                     "name that module in convert's skip"
                 )
 
 
 class _Thread(threading.local):
     run: Run | None = None
-    caller = ""
 
 
 THREAD = _Thread()
 
 
-def present_run(layer: nn.Module, x: Tensor) -> Run:
+def present_run(layer: nn.Module, x: Any) -> Run:
     """The run that a layer's call is part of, or else one of its own."""
     if is_dynamo_compiling():
         runs = [mode.run for mode in function_modes() if isinstance(mode, _Interceptor)]
@@ -150,33 +98,50 @@ def present_run(layer: nn.Module, x: Tensor) -> Run:
 class _Interceptor(Rewriter):
     def __init__(self, boundary: Any, run: Run, method: Any = None) -> None:
         self.boundary, self.run, self.method = boundary, run, method
+        self.calls, self.usual = 0, -1  # Those that it has had to change, and will have by habit.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _BORDERS and self.boundary is not None:
+            if func is F.pad and len(args) == 2 and not (is_dynamo_compiling() or self.run.record):
+                return self._on_pad(*args, **kwargs or {})
             return self._on_border(func, args, kwargs or {})
         if isinstance(func, private.HIGHER_ORDER_OPERATOR):
             # PyTorch takes a mode off the stack until it returns. That would leave out the body of
             # a `cond`, or of a checkpoint under Dynamo.
             args = [self._entering(argument) for argument in args]
-        elif not is_dynamo_compiling() and func in _READ_VALUES:
+        elif not is_dynamo_compiling() and func in READS_VALUES:
             self.run.habit = None
         return func(*args, **kwargs) if kwargs else func(*args)
 
-    def _on_border(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def _on_pad(self, x: Tensor, widths: Any, mode: str = "constant", value: Any = None) -> Any:
+        """Some models pad before each layer, so a call that repeats another takes a short cut."""
+        key = None
+        if {*map(type, widths)} == {int} and not isinstance(value, Tensor):
+            if max(widths) <= 0:
+                return F.pad(x, widths, mode, value)
+            key = self.run.key_of(x, mode, value, *widths)
+            if (pad := self.boundary.calls.prepared.get(key)) is not None and self._prepare():
+                if self.run.is_differentiated:
+                    self.run.check_backward_pass(self.boundary.name)
+                return pad(x)
+        return self._on_border(F.pad, (x, widths), {"mode": mode, "value": value}, key)
+
+    def _on_border(self, function: Any, args: Any, kwargs: Any, key: Any = None) -> Any:
         def own(*x: Tensor) -> Any:
             if x and not args:
                 return function(**{**kwargs, "input": x[0]})
             return function(*x, *args[len(x) :], **kwargs)
 
+        boundary, run = self.boundary, self.run
         if args and is_proxy(args[0]):
-            _check_symbolic(self.boundary, function, args, kwargs)
+            _check_symbolic(boundary, function, args, kwargs)
             return own()
         call = read_call(function, args, kwargs)
-        if call is None or not self.boundary.concerns(call, self.run, function):
+        if call is None or not boundary.concerns(call, run, function):
             return own()
         if not is_dynamo_compiling() and not self._prepare():
             return own()
-        return self.boundary.run_function(call, self.run, own)
+        return boundary.run_function(call, run, own, key)
 
     def _prepare(self) -> bool:
         """Makes checkpoints recompute under this boundary. False if the call has had it already.
@@ -184,10 +149,10 @@ class _Interceptor(Rewriter):
         The backward pass runs outside the model. A checkpointed method restores its boundary by
         itself, but a closure must be wrapped.
         """
-        run, THREAD.caller = self.run, self.boundary.name
-        if run.habit is not None:
-            run.habit.busy.add(self.method)
-        for frame in _callers():
+        run, self.calls = self.run, self.calls + 1
+        if run.habit is not None and self.calls > run.habit.busy.get(self.method, 0):
+            run.habit.busy[self.method] = self.calls
+        for frame in _callers() if run.is_differentiated or private.has_compiled() else ():
             if private.is_compiled_graph(frame):
                 return False
             found = private.repeated_function(frame) if run.is_differentiated else None
@@ -215,7 +180,7 @@ def _check_symbolic(boundary: Any, function: Any, args: Any, kwargs: Any) -> Non
 
 
 def _with(modes: list[Any], interceptor: _Interceptor | None) -> list[Any]:
-    others = [mode for mode in modes if not isinstance(mode, _Interceptor)]
+    others = [mode for mode in modes if not isinstance(mode, _Interceptor)] if modes else []
     return others if interceptor is None else [*others, interceptor]
 
 
@@ -231,22 +196,23 @@ def _under(interceptor: _Interceptor, function: Any, /, *args: Any, **kwargs: An
 def _again(first: _Interceptor, turns: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Recomputes a checkpoint as a part of the run that it was in."""
     outer, run = THREAD.run, Run(first.run.entry)
-    run.turns, run.is_intercepting = dict(turns), True
+    run.turns, run.interceptor = dict(turns), _Interceptor(first.boundary, run)
     try:
         THREAD.run = run
-        return _under(_Interceptor(first.boundary, run), function, *args, **kwargs)
+        return _under(run.interceptor, function, *args, **kwargs)
     finally:
         THREAD.run = outer
 
 
-def _callers() -> Iterator[FrameType]:
+def _callers() -> list[FrameType]:
     """The frames between an intercepted call and the method that put the boundary in force."""
-    frame = inspect.currentframe()
+    frames, frame, ours = [], inspect.currentframe(), globals()
     while frame and (frame := frame.f_back):
-        if frame.f_globals is not globals():
-            yield frame
-        elif frame.f_code.co_name == "_again" or "wrapper" in frame.f_code.co_qualname:
-            return
+        if frame.f_globals is not ours:
+            frames.append(frame)
+        elif frame.f_code.co_qualname in ("_again", "intercepted.<locals>.wrapper"):
+            break
+    return frames
 
 
 def intercepted(method: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -266,9 +232,9 @@ def intercepted(method: Callable[..., Any], name: str) -> Callable[..., Any]:
                 set_function_modes(modes)
 
         outer = THREAD.run
-        if outer is not None and not outer.is_intercepting and (boundary, name) in outer.quiet:
+        if outer is not None and outer.interceptor is None and (boundary, name) in outer.quiet:
             return method(self, *args, **kwargs)
-        modes, was_intercepting = function_modes(), outer is not None and outer.is_intercepting
+        modes, interceptor = function_modes(), None if outer is None else outer.interceptor
         try:
             run = _begin(boundary, (self, name, args, kwargs), modes)
             result = method(self, *args, **kwargs)
@@ -281,7 +247,7 @@ def intercepted(method: Callable[..., Any], name: str) -> Callable[..., Any]:
             THREAD.run = outer
             set_function_modes(modes)
             if outer is not None:
-                outer.is_intercepting = was_intercepting
+                outer.interceptor = interceptor
 
     # Dynamo keeps only a few programs for each code object, so each method needs its own.
     wrapper.__code__ = wrapper.__code__.replace(co_name=method.__name__)
@@ -292,31 +258,28 @@ def _begin(boundary: Any, entry: Any, modes: list[Any]) -> Run:
     """Starts a run if none is under way, and puts a mode in force unless the method is quiet."""
     module, name, args, kwargs = entry
     if (run := THREAD.run) is None:
-        # A model may change a list that it is given, before a trace needs it.
-        THREAD.run = run = Run((module, name, *private.map_tensors(lambda x: x, (args, kwargs))))
+        THREAD.run = run = Run(entry)
         run.is_differentiated = torch.is_grad_enabled()
         if boundary is not None:
             run.habit = boundary.habits.of(module, signature_of(name, args, kwargs))
             run.quiet = run.habit.quiet
-            run.dice = None if run.quiet else _dice()
-    method = boundary, name
-    run.is_intercepting = method not in run.quiet
-    if run.is_intercepting:
+            run.dice = None if run.habit.is_formed else dice()
+        if run.habit is None or not run.habit.is_formed:
+            # A model may change a list that it is given, before a trace needs it.
+            run.entry = module, name, *private.map_tensors(lambda x: x, (args, kwargs))
+    method, run.interceptor = (boundary, name), None
+    if method not in run.quiet:
+        run.interceptor = _Interceptor(boundary, run, method)
         run.watched.add(method)
-    set_function_modes(
-        _with(modes, _Interceptor(boundary, run, method) if run.is_intercepting else None)
-    )
+        if run.habit is not None and run.dice is None:
+            run.interceptor.usual = run.habit.busy.get(method, -1)
+    set_function_modes(_with(modes, run.interceptor))
     return run
 
 
 def _finish(run: Run) -> None:
-    if run.habit is not None and run.dice is not None and run.dice == _dice():
-        run.habit.quiet = run.watched - run.habit.busy
-
-
-def _dice() -> Any:
-    """Changes when Python or NumPy draws a random number, on which a model may branch."""
-    return random.getstate(), np.random.get_state(legacy=True)[2]  # type: ignore[index]
+    if run.habit is not None and run.dice is not None and run.dice == dice():
+        run.habit.quiet, run.habit.is_formed = run.watched - run.habit.busy.keys(), True
 
 
 def _show_pads() -> None:

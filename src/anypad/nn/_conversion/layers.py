@@ -8,14 +8,14 @@ from torch import nn
 
 from anypad._spec.arguments import as_list
 from anypad._spec.modes.copying import Constant
-from anypad._spec.modes.names import Sides, all_sides, map_sides, resolve, sides_of
+from anypad._spec.modes.names import all_sides, map_sides, resolve, sides_of
 from anypad._types import Pair
 from anypad.compat._torch import read_flat
 from anypad.nn import _conv, _conv_transpose, _pads, _pools
 from anypad.nn._boundary import FILL_PREFIX, has_grid, per_side, register_fills
 from anypad.nn._boundary import with_registered_fills as with_fills
 from anypad.nn._conversion.boundary import Boundary
-from anypad.nn._conversion.rewriting import merged, reads_border
+from anypad.nn._conversion.rewriting import as_entry, merged, reads_border
 from anypad.nn._conversion.subclasses import Origin, become, has_foreign_forward, origin_of
 from anypad.nn._sliding import Sliding, overhangs
 from anypad.nn._windowed import Windowed
@@ -51,7 +51,7 @@ def rank_of(layer: nn.Module) -> int:
 
 
 def widths_of(layer: Any) -> list[tuple[int, Pair]]:
-    """The padding of each axis of one of anypad's layers, as far as that is known without a size."""
+    """The padding of each axis of one of anypad's layers, as far as no size is needed."""
     if isinstance(layer, _pads.Pad):
         pairs = layer.widths.items() if isinstance(layer.widths, Mapping) else ()
         return [(axis, pair) for axis, pair in pairs if isinstance(pair, tuple) and axis < 0]
@@ -90,87 +90,72 @@ def make_ours(layer: Any) -> None:
 
 
 def give_boundary(layer: Any, boundary: Boundary, rank: int, *, functional: bool) -> None:
-    """Gives one of anypad's layers the modes of its axes, if it has the model's `rank`."""
+    """Gives one of anypad's layers the modes of its axes, if it has the model's `rank`.
+
+    With `functional`, a trace will say what the axes of any other layer are.
+    """
     parameters = [name for name, _ in layer.named_parameters(recurse=False, remove_duplicate=False)]
     if any(name == "value" or name.startswith(FILL_PREFIX) for name in parameters):
         raise ValueError("it learns its fill")
-    if isinstance(layer, _pads.Pad):
-        return _give_to_pad(layer, boundary, rank if functional else 0)
+    give = _give_to_pad if isinstance(layer, _pads.Pad) else _give_to_windows
+    give(layer, boundary, rank, functional)
 
-    kind = next(kind for ours, kind in _KINDS.items() if isinstance(layer, ours))
+
+def _give_to_windows(layer: Any, boundary: Boundary, rank: int, functional: bool) -> None:
+    kind: Any = next(kind for ours, kind in _KINDS.items() if isinstance(layer, ours))
+    setting, windows = boundary.setting, layer._windows()
     boundary.own = with_fills(layer, layer.padding_mode)
     vars(layer).setdefault("_mode_before_convert", boundary.own)
-    windows, ceil_mode = layer._windows(), getattr(layer, "ceil_mode", False)
-    call = Sliding(kind, windows, [], ceil_mode=ceil_mode and functional)  # type: ignore[arg-type]
-    is_read = reads_border(call)
-    if layer._rank != rank and (functional or (layer._rank < 2 and has_grid(boundary.modes[0]))):
-        boundary.needs_trace = boundary.may_change(call)
-        return None
-    new = [boundary.sides_at(a, a in boundary.model.causal) for a in range(-layer._rank, 0)]
+    call = Sliding(kind, windows, [], ceil_mode=functional and getattr(layer, "ceil_mode", False))
+    if (functional and layer._rank != rank) or (layer._rank < 2 and has_grid(setting.modes[0])):
+        boundary.calls.needs_trace = boundary.may_change(call)
+        return
+
+    new = [setting.sides_at(axis, setting.causal) for axis in range(-layer._rank, 0)]
     pairs = zip(per_side(boundary.own, layer._rank), new, strict=True)
-    entries = [_entry(merged(kind, *pair)) for pair in pairs]
-    if kind != "max" or is_read:  # Or else `return_indices` might reject a mode that is not used.
-        is_one = all(entry is entries[0] for entry in entries)
-        layer.padding_mode = entries[0] if is_one else tuple(entries)
+    if kind != "max" or reads_border(call):  # Or `return_indices` might reject an unused mode.
+        layer.padding_mode = _as_mode([as_entry(merged(kind, *pair)) for pair in pairs])
     if call.ceil_mode and any(map(overhangs, windows)):
         layer._pads_overhang = True
-    # A trace must find the margin that it makes, or say whether an axis is causal.
-    pairs_now = [window.pair(window.stride) for window in windows]
-    if kind == "transposed":
-        axes = zip(windows, pairs_now, layer.output_padding, strict=True)
-        is_longer = any(w.covered(1) - sum(pair) + extra > w.stride for w, pair, extra in axes)
-        boundary.needs_trace = is_longer and boundary.closes
+    boundary.calls.layer_rank = rank
+    # A trace must follow the margin that it makes, or say whether an axis is causal.
+    windows = [window.at(window.stride) for window in windows]
+    if call.spreads:
+        axes = zip(windows, layer.output_padding, strict=True)
+        is_longer = any(w.covered(1) - sum(w.widths) + extra > w.stride for w, extra in axes)
+        boundary.calls.needs_trace = is_longer and setting.closes
     else:
-        axes_now = zip(windows, pairs_now, strict=True)
-        is_longer = any(sum(pair) > window.span for window, pair in axes_now)
-        is_causal = rank > 1 and any(before > after == 0 for before, after in pairs_now)
-        boundary.needs_trace = is_longer or is_causal
-    boundary.rank = rank
-    return None
+        is_causal = rank > 1 and any(w.widths[0] > w.widths[1] == 0 for w in windows)
+        boundary.calls.needs_trace = is_causal or any(sum(w.widths) > w.span for w in windows)
 
 
-def _entry(sides: tuple[Any, Any]) -> Any:
-    return sides[0] if sides[0] is sides[1] else Sides(*sides)
+def _as_mode(entries: list[Any]) -> Any:
+    return entries[0] if all(entry is entries[0] for entry in entries) else tuple(entries)
 
 
-def _give_to_pad(layer: Any, boundary: Boundary, rank: int) -> None:
-    """Takes the layer's last axes for the spatial ones, until a trace shows which they are."""
-    mode, value = with_fills(layer, layer.mode), layer.value
+def _give_to_pad(layer: Any, boundary: Boundary, rank: int, functional: bool) -> None:
+    """Takes the layer's axes for the spatial ones, until a trace shows which those are."""
+    mode, value, setting = with_fills(layer, layer.mode), layer.value, boundary.setting
     boundary.own = layer.widths, mode, value, layer.axes
     named = [*layer.widths] if isinstance(layer.widths, Mapping) else as_list(layer.axes)
-    if None in named:
-        if any(side is None for side in all_sides(boundary.modes[0])) or _is_sequence(boundary):
-            return _leave_to_a_trace(rank, "it does not name its axes")
-        sides = [side for pair in [boundary.sides_at(-1)] for side in merged("pad", (0, 0), pair)]
-        layer.mode = _entry((sides[0], sides[1]))
-    else:
-        if rank and len(named) != rank:
-            return None
-        if len(named) < 2 and has_grid(boundary.modes[0]):
-            return _leave_to_a_trace(rank, "it pads 1 axis")
-        own = dict(zip(named, mode, strict=True)) if isinstance(mode, (list, tuple)) else mode
+    if (functional and (None in named or len(named) != rank)) or (
+        named != [None] and len(named) < 2 and has_grid(setting.modes[0])
+    ):
+        return
+    if None in named and (setting.entries or None in all_sides(setting.modes[0])):
+        raise ValueError("it does not name its axes")
 
-        def filled(side: Any) -> Any:
-            is_constant = isinstance(side, str) and isinstance(resolve(side), Constant)
-            return Constant(value) if is_constant and value is not None else side
+    def filled(side: Any) -> Any:
+        is_constant = isinstance(side, str) and isinstance(resolve(side), Constant)
+        return Constant(value) if is_constant and value is not None else side
 
-        entries = {}
-        for index, axis in enumerate(sorted(named), -len(named)):
-            old = own.get(axis, "constant") if isinstance(own, Mapping) else own
-            spatial = axis if axis < 0 else index
-            new = boundary.sides_at(spatial, spatial in boundary.model.causal)
-            entries[axis] = _entry(merged("pad", sides_of(map_sides(old, filled)), new))
-        first = entries[named[0]]
-        layer.mode = first if all(each is first for each in entries.values()) else entries
-    layer.value, boundary.rank = None, rank
+    own = dict(zip(named, mode, strict=False)) if isinstance(mode, (list, tuple)) else mode
+    entries = {}
+    for place, axis in enumerate(sorted(named), -len(named)):
+        old = map_sides(own.get(axis, "constant") if isinstance(own, Mapping) else own, filled)
+        new = setting.sides_at(axis if axis and axis < 0 else place, setting.causal)
+        entries[axis] = as_entry(merged("pad", sides_of(old), new))
+    mode = _as_mode([*entries.values()])
+    layer.mode, layer.value = entries if isinstance(mode, tuple) else mode, None
     register_fills(layer, layer.mode)
-    return None
-
-
-def _is_sequence(boundary: Boundary) -> bool:
-    return isinstance(boundary.modes[0], (list, tuple))
-
-
-def _leave_to_a_trace(rank: int, reason: str) -> None:
-    if not rank:
-        raise ValueError(reason)
+    boundary.calls.layer_rank = rank

@@ -4,15 +4,18 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from anypad._api.padding import pad_in_layer
 from anypad._spec.modes.copying import Constant
-from anypad._spec.modes.names import Sides, resolve
+from anypad._spec.modes.names import Sides
 from anypad._types import Pair
 from anypad.nn._boundary import closing, is_partial, is_plain
+from anypad.nn._conversion.deciding import Axes
 from anypad.nn._convolving import convolve
 from anypad.nn._folding import convolve_and_fold, spread_lengths
 from anypad.nn._model.items import SidePair
@@ -20,13 +23,13 @@ from anypad.nn._pooling import average_pool, max_pool
 from anypad.nn._resizing import Resizing, resize
 from anypad.nn._sliding import (
     Call,
-    Extending,
     Sliding,
     is_unpadded,
     overhangs,
     pad_once,
     pad_space,
     run_whole,
+    spatial_axes,
     without,
 )
 
@@ -49,8 +52,8 @@ def _merged_side(kind: str, own: Any, new: Any) -> Any:
     if kind in ("max", "average"):
         return None
     # A pad of -inf stands for a max pool's own padding, which zeros leave as it is.
-    if kind == "pad" and isinstance(own, Constant) and own.value.__class__ is float:
-        return own if own.value == -math.inf else "zeros"
+    if isinstance(own, Constant) and isinstance(own.value, float) and own.value == -math.inf:
+        return own if kind == "pad" else new
     return new if kind == "convolution" or not is_partial(new) else "zeros"
 
 
@@ -62,11 +65,9 @@ def reads_border(call: Sliding) -> bool:
     return not is_valid or (call.ceil_mode and any(overhangs(each) for each in call.windows))
 
 
-def rewritten(call: Call, new: list[SidePair], margins: list[Pair], *, fixes_widths: bool) -> Any:
-    """Runs a call with new modes. They and the margins have an entry for each axis of its input."""
-    what = call.what
-    if isinstance(what, Extending):
-        return _pad(call, new, margins, fixes_widths=fixes_widths)
+def rewritten(call: Call, new: list[SidePair], axes: Axes) -> Any:
+    """Runs a window, a spread or a resize. `new` has the modes of each axis of its input."""
+    what, margins = call.what, [*axes.margins]
     if isinstance(what, Resizing):
         changed = replace(what, sides=[closing(pair) for pair in new[2:]], margins=margins[2:])
         return run_whole(resize, Call(changed, call.input))
@@ -86,15 +87,25 @@ def rewritten(call: Call, new: list[SidePair], margins: list[Pair], *, fixes_wid
     return _slide(Call(replace(what, windows=windows), without(call.input, margins), *call[2:]))
 
 
-def _pad(call: Call, new: list[SidePair], margins: list[Pair], *, fixes_widths: bool) -> Any:
-    own, x = call.what, call.input
+def prepared_pad(call: Call, new: list[SidePair], axes: Axes) -> Callable[[Any], Any]:
+    """A function that does a pad with the modes that `new` has for each axis of its input."""
+    own = call.what
     # A grid of faces needs both of its axes, even if only one is padded.
     count = max([own.rank, *[len(new) - i for i, pair in enumerate(new) if pair[1] is not None]])
     pairs = [*[(0, 0)] * (count - own.rank), *own.pairs]
-    if fixes_widths:  # Later margins hold only for these widths, so a compiler must fix them.
+    if axes.fixes_widths:  # Later margins hold only for these widths, so a compiler must fix them.
         pairs = [(operator.index(before), operator.index(after)) for before, after in pairs]
     sides = zip([*[_ZEROS] * (count - own.rank), *own.sides], new[-count:], strict=True)
-    return pad_once(x, pairs, [Sides(*merged("pad", *pair)) for pair in sides], margins[-count:])
+    modes = [as_entry(merged("pad", *pair)) for pair in sides]
+    mode = modes[0] if all(each is modes[0] for each in modes) else modes
+    if not is_unpadded(axes.margins) or call.input.is_quantized:
+        return lambda x: pad_once(x, pairs, mode, axes.margins[-count:])
+    return partial(pad_in_layer, widths=tuple(pairs), mode=mode, axes=spatial_axes(count))
+
+
+def as_entry(sides: SidePair) -> Any:
+    """The modes of one axis as `pad` takes them."""
+    return sides[0] if sides[0] is sides[1] else Sides(*sides)
 
 
 def _slide(call: Call) -> Any:
@@ -144,21 +155,18 @@ def spread(call: Call, margins: list[Pair]) -> Any:
         plain = replace(what, sides=sides, output_size=size)
         y = run_whole(convolve_and_fold, Call(plain, x, call.weight, call.bias))
     elif what.kind == "fold":
-        y = F.fold(x.flatten(-2), longer, padding=[w.widths[0] for w in windows], **_blocks(what))
+        padding = tuple(window.widths[0] for window in windows)
+        y = F.fold(x.flatten(-2), tuple(longer), padding=padding, **_blocks(what))
     else:
         frames = {"center": windows[0].widths[0] > 0, "length": longer[0], **what.options}
         y = torch.istft(x, windows[0].kernel_size, windows[0].stride, **frames)
     return pad_space(y, crops, "zeros")
 
 
-def normalised(run: Callable[[Any], Any], x: Any, new: list[SidePair], margins: list[Pair]) -> Any:
+def normalised(run: Callable[[Any], Any], x: Any, new: list[SidePair], axes: Axes) -> Any:
     """Runs a norm with the statistics of one period, where margins repeat some of its cells."""
     modes = [Sides(*merged("pad", _ZEROS, pair)) for pair in new]
-    return pad_space(run(without(x, margins)), margins, modes)
-
-
-def wraps_plainly(sides: SidePair) -> bool:
-    return not any(map(is_plain, sides)) and all(resolve(s) == resolve("circular") for s in sides)
+    return pad_space(run(without(x, axes.margins)), axes.margins, modes)
 
 
 _RUNNERS: dict[str, Callable[[Call], Any]] = {

@@ -1,6 +1,6 @@
 """The boundary of a model that release 0.2.0 converted and pickled, which keeps its results.
 
-That release took the last axes of a call for the spatial ones. Converting the model again ends that.
+That release took the last axes of a call for the spatial ones. A new conversion ends that.
 """
 
 from dataclasses import replace
@@ -11,10 +11,11 @@ from torch import nn
 
 from anypad._backends.torch.toolkit import is_static
 from anypad.nn._boundary import has_grid
-from anypad.nn._conversion.boundary import Boundary, Model
+from anypad.nn._conversion.boundary import Boundary
 from anypad.nn._conversion.deciding import Axes
 from anypad.nn._conversion.interception import Run
 from anypad.nn._conversion.rewriting import merged
+from anypad.nn._conversion.setting import Setting
 from anypad.nn._folding import convolve_and_fold
 from anypad.nn._model.items import SidePair
 from anypad.nn._model.table import SPELLINGS
@@ -26,7 +27,7 @@ _UNSEEN = ("norm", "fold", "col2im", "stft", "_aa")  # The ends of names that it
 class _Boundary(Boundary):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "mode" in state:
-            super().__init__((state["mode"],), Model(state["rank"] or 0), "the model", True)
+            super().__init__(Setting((state["mode"],), model_rank=state["rank"] or 0))
             state = {"kernels": state["kernels"]}
         vars(self).update(state)
 
@@ -39,29 +40,31 @@ class _Boundary(Boundary):
         is_left = getattr(call.what, "spreads", False) and is_valid
         return not is_left and super().concerns(call, run, function)
 
-    def run_layer(self, layer: nn.Module, call: Any, own: Any) -> Any:
+    def run_layer(self, layer: nn.Module, call: Any, own: Any, key: Any = None) -> Any:
         return own()
 
-    def rewritten(self, call: Call, new: list[SidePair], axes: Axes) -> Any:
+    def rewritten(
+        self, call: Call, new: list[SidePair], axes: Axes, key: Any, *, is_layer: bool
+    ) -> Any:
         what = call.what
         if not getattr(what, "spreads", False):
-            return super().rewritten(call, new, axes)
+            return super().rewritten(call, new, axes, None, is_layer=False)
         sides = [
             merged(what.kind, *pair) for pair in zip(what.sides, new[-what.rank :], strict=True)
         ]
         return run_whole(convolve_and_fold, Call(replace(what, sides=sides), *call[1:]))
 
-    def axes_of(self, call: Any, run: Run, *, is_layer: bool) -> Axes:
+    def axes_of(self, call: Any, run: Run) -> Axes:
         x, what = call.input, call.what
         rank = getattr(what, "rank", x.ndim - 2)
         if isinstance(what, Extending):
-            rank = self.model.rank or x.ndim - 2
-        shape, is_unfit = tuple(x.shape), rank < 2 and has_grid(self.modes[0])
+            rank = self.setting.model_rank or x.ndim - 2
+        shape, is_unfit = tuple(x.shape), rank < 2 and has_grid(self.setting.modes[0])
         is_kernel = isinstance(x, nn.Parameter) or (is_static(*shape) and shape in self.kernels)  # type: ignore[attr-defined]
         if (
             is_kernel
             or is_unfit
-            or rank != (self.model.rank or rank)
+            or rank != (self.setting.model_rank or rank)
             or not 1 <= rank <= 3
             or (isinstance(what, Extending) and not _seems_spatial(x, what.pairs[::-1], rank))
         ):

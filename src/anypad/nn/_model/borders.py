@@ -1,6 +1,6 @@
 """The rules of the operations that read past the end of an axis: pads, windows and resizes.
 
-Each returns a `Call`, as anypad's layers do. `convert` changes those, and `items_of` describes them.
+Each returns a `Call`, as anypad's layers do. `convert` changes it, and `items_of` describes it.
 """
 
 from dataclasses import replace
@@ -102,7 +102,7 @@ def _pad(input: Tensor, mode: str = "constant", value: Any = None, **more: Any) 
 
 @border("nn.functional.interpolate")
 def _interpolate(input: Tensor, size: Any, scale_factor: Any, mode: str, **more: Any) -> Call:
-    flags = [bool(more[name]) for name in ("align_corners", "recompute_scale_factor", "antialias")]
+    flags = bool(more["align_corners"]), bool(more["recompute_scale_factor"]), more["antialias"]
     return Call(Resizing(size, scale_factor, mode, *flags), input)
 
 

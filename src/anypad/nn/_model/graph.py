@@ -48,7 +48,7 @@ class Node:
 
     def feeding_pads(self) -> list["Node"]:
         """The pads that made its first operand, innermost first."""
-        pads, node = [], self.source
+        pads, node = list[Node](), self.source
         while node.reads and (node.is_copy or node.is_padding):
             pads, node = [node, *pads] if node.is_padding else pads, node.source
         return pads

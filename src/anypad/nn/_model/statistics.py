@@ -68,7 +68,7 @@ class Statistic(NamedTuple):
 
 
 def _normalised(x: Tensor, axes: set[int], arguments: dict[str, Any], groups: int = 0) -> Statistic:
-    weight, bias, eps = (arguments.get(name) for name in ("weight", "bias", "eps"))
+    weight, bias, eps = (arguments[name] for name in ("weight", "bias", "eps"))
 
     def finish(summary: Summary) -> Tensor:
         mean, variance = summary.value, summary.variance

@@ -45,7 +45,7 @@ def check_further_arguments(args: Any, kwargs: Any) -> None:
 
 def matching(model: nn.Module, patterns: str | Iterable[str], what: str) -> dict[str, nn.Module]:
     """The submodules whose names match any of the `fnmatch` patterns in the argument `what`."""
-    named, found = dict(model.named_modules(remove_duplicate=False)), {}
+    named, found = dict(model.named_modules(remove_duplicate=False)), dict[str, nn.Module]()
     for pattern in [patterns] if isinstance(patterns, (str, nn.Module)) else patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"{what} takes names of submodules, but got a {type(pattern).__name__}")
@@ -76,7 +76,7 @@ def copy_of(model: nn.Module, stand_in: Callable[[Any], Any], *, keeps_hooks: bo
 
 
 def _copied(tree: Any, held: Any, stand_in: Callable[[Any], Any], memo: dict[Any, Any]) -> Any:
-    """An object that a run may change, such as a cache, is copied. A lock cannot be, and is shared."""
+    """What a run may change, such as a cache, is copied. A lock cannot be, and is shared."""
     with _StandIns(stand_in):
         for leaf in tree_leaves(held):
             if isinstance(leaf, np.ndarray):

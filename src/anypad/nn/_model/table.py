@@ -80,13 +80,16 @@ def operation(
 
 
 def at_path(path: str) -> Any:
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 def _paths(name: str) -> list[str]:
     if "." in name:
         return [name]
-    overloads = getattr(at_path(f"ops.aten.{name}"), "overloads", list)()
+    overloads: list[str] = getattr(at_path(f"ops.aten.{name}"), "overloads", list)()
     owners = "nn.functional.", "", "Tensor.", "ops.aten."
     return [*[owner + name for owner in owners], *[f"ops.aten.{name}.{o}" for o in overloads]]
 
@@ -130,7 +133,7 @@ def bind(signatures: tuple[Signature, ...], args: Any, kwargs: Any) -> dict[str,
 
 
 def _fits(argument: Any, kind: str) -> bool:
-    """Tells apart overloads such as `var(x, True)` and `var(x, 1)`, or `max(x, 1)` and `max(x, y)`."""
+    """Tells `var(x, True)` from `var(x, 1)`, and `max(x, 1)` from `max(x, y)`."""
     if kind == "Tensor":
         return isinstance(argument, (torch.Tensor, torch.fx.Proxy))
     if kind == "bool":

@@ -128,7 +128,7 @@ class Trace(Watcher):
     @property
     def module(self) -> str:
         """The name of the module that is running."""
-        return self._names[id(self._modules[-1])]
+        return str(self._names[id(self._modules[-1])])
 
     @property
     def place(self) -> str:
@@ -197,7 +197,7 @@ class Trace(Watcher):
         settings = _numbers(arguments, kinds=(float, complex)), getattr(what, "settings", None)
         result = self.inside(run)
         weights = [_as_weight(graph.node(each)) for each in others]
-        fields = {"name": name, "module": self.module}
+        fields: dict[str, Any] = {"name": name, "module": self.module}
         for nth, y in enumerate(tensors_in(result)):
             source, made = x, tuple(y.shape)
             if statistic:
@@ -222,9 +222,9 @@ class Trace(Watcher):
 
     def _on_operation(self, overload: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(overload, HIGHER_ORDER_OPERATOR):
-            name, bound = f"{overload.name()} in {self.place}", {"arguments": (args, kwargs)}
+            name = f"{overload.name()} in {self.place}"
             run = partial(self.inside, partial(overload, *args, **kwargs))
-            return self._record(name, Rule(name, operations.unknown), bound, run)
+            return self._record(name, Rule(name, operations.unknown), {"all": (args, kwargs)}, run)
         run = partial(_run_operation, overload, args, kwargs)
         name = f"{overload.overloadpacket} in {self.place}"
         if operations.is_random(overload):

@@ -311,7 +311,7 @@ def _resampling_taps(item: Resample, track: Track, length: int, spacings: _Spaci
     if ratio is None:  # The call gives a size, which is mostly that of a skip.
         ratio = Fraction(length, track.length)
         known = track.step / spacings[length] if length in spacings else None
-        if known is not None and abs(track.length * known - length) < 2 * max(known, 1):
+        if known is not None and abs(track.length * known - length) < 2 * max(known, Fraction(1)):
             ratio = known
         elif min(ratio.numerator, ratio.denominator) > 4:
             ratio = Fraction(round(ratio)) if ratio > 1 else Fraction(1, round(1 / ratio))

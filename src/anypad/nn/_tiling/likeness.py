@@ -1,4 +1,4 @@
-"""Compares the trace of a tile with that of the whole, since a model may do anything with a size."""
+"""Compares the trace of a tile with that of the whole, since a model may branch on a size."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from anypad.nn._tiling.stored import StoringTrace
 
 
 class Origin(NamedTuple):
-    """How a tensor that is not cut was made. Where it is the same in two runs, so are the values."""
+    """How a tensor that is not cut was made. If it is the same in two runs, so are the values."""
 
     fingerprint: int
     is_uniform: bool  # True if all its cells are alike.

@@ -25,7 +25,7 @@ class _Reached(BaseException):
 
 
 class TileRunner(Watcher):
-    """Runs a model on tiles, with whole statistics, stored results and resizes that do not drift."""
+    """Runs a model on tiles, with whole statistics, stored results and exact resizes."""
 
     def __init__(self, model: nn.Module, plan: TilePlan, args: Any, kwargs: Any) -> None:
         super().__init__()

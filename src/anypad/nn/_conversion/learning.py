@@ -1,0 +1,243 @@
+"""What traces have shown of the calls that one module makes.
+
+A call is known by its kind and by the sides that it pads. Where that does not tell two calls apart,
+or the answer depends on the size, it is known by its sizes and its turn too. A call that is not
+known has the outermost call that is running traced, and so all the others become known with it.
+"""
+
+import collections
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from anypad._backends.torch import private
+from anypad._backends.torch.private import example_size
+from anypad.nn._conversion.deciding import Axes, Decisions
+from anypad.nn._conversion.habits import signature_of
+from anypad.nn._conversion.interception import THREAD, Run
+from anypad.nn._conversion.setting import Setting
+from anypad.nn._model.graph import Node
+from anypad.nn._model.places import spatial_places
+from anypad.nn._model.subject import first_trace, first_weight
+from anypad.nn._model.trace import NeedsValuesError, Trace
+from anypad.nn._sliding import Extending
+
+AS_IT_IS = Axes((), ())  # For a layer whose own modes are right.
+
+_MAX_EXACT = 1024  # Calls that one module knows by their sizes.
+_LEARNING = threading.Lock()
+
+
+class _Keys(NamedTuple):
+    kind: str
+    general: Any
+    exact: Any
+
+
+def _kind_of(call: Any, is_layer: bool) -> str:
+    x, what = call.input, getattr(call, "what", None)
+    traits = x.ndim, getattr(what, "rank", 0), int(x.dtype.is_floating_point), int(is_layer)
+    return "_".join(["norm" if what is None else what.function, *[str(n) for n in traits]])
+
+
+def _keys_of(call: Any, is_layer: bool) -> _Keys:
+    kind, what = _kind_of(call, is_layer), getattr(call, "what", None)
+    pairs = [window.padding for window in getattr(what, "windows", ())]
+    pairs = what.pairs if isinstance(what, Extending) else pairs
+    widths = [example_size(n) for pair in pairs if not isinstance(pair, str) for n in pair]
+    sizes = [*map(example_size, call.input.shape)]
+    return _Keys(kind, (kind, *[width > 0 for width in widths]), (kind, *widths, *sizes))
+
+
+class Calls:
+    """For each key, the `Axes` of such calls in turn.
+
+    Compiled code finds those of each kind in an attribute of that name. Dynamo reads an attribute
+    only when it is used, and so after the trace that sets it.
+    """
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        self.layer_rank = 0  # Set for a layer that has got its modes at once.
+        self.needs_trace = True  # False for a layer that is right unless a trace finds a margin.
+        self.has_norms = False  # True if one of its norms has had a margin.
+        self.general: dict[Any, tuple[Axes, ...] | None] = {}  # None where the sizes matter.
+        self.exact: dict[Any, tuple[Axes, ...]] = {}
+        self.prepared: dict[
+            Any, Any
+        ] = {}  # For pads that are known in general, by all their arguments.
+        self.traced_for: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"prepared": {}, "traced_for": None}
+
+    def axes_of(self, call: Any, run: Run, *, is_layer: bool) -> Axes:
+        key: Any
+        if torch.compiler.is_dynamo_compiling():
+            key = _kind_of(call, is_layer)
+            private.at_compile_time(_learn_while_compiling, (self, key, run.entry))
+            turns = getattr(self, key)
+        else:
+            key = _keys_of(call, is_layer)
+            if (turns := self._look_up(key)) is None:
+                self.learn(run.entry, lambda: self._look_up(key) is not None)
+                turns = self._look_up(key)
+        axes: Axes = turns[run.turn(self.setting.name, key) % len(turns) if len(turns) > 1 else 0]
+        if axes.problem:
+            raise self.setting.refusal(axes.problem)
+        return axes
+
+    def _look_up(self, keys: _Keys) -> Any:
+        return self.general.get(keys.general) or self.exact.get(keys.exact)
+
+    def keep(self, keys: _Keys, *answers: tuple[Axes, ...], is_layer: bool) -> None:
+        of_kind, usual, exact = answers
+        is_usual = len(usual) == 1 and self.general.get(keys.general, usual) == usual
+        if is_usual and not usual[0].is_exact:
+            self.general[keys.general] = usual
+        else:
+            self.exact[keys.exact], self.general[keys.general] = exact, None
+            self.has_norms |= keys.kind.startswith("norm")
+        self.needs_trace |= is_layer and self.general[keys.general] != (AS_IT_IS,)
+        setattr(self, keys.kind, of_kind)
+
+    def is_general(self, call: Any, *, is_layer: bool) -> bool:
+        return self.general.get(_keys_of(call, is_layer).general) is not None
+
+    def learn_graph(self, entry: Any) -> None:
+        """Has the run that an FX graph is part of traced, once for each shape of its inputs."""
+        if torch.compiler.is_dynamo_compiling():
+            private.at_compile_time(_learn_while_compiling, (self, "", entry))
+        elif (signature := signature_of(*entry[1:])) not in self.prepared:
+            self.learn(entry, None)
+            self.prepared[signature] = None
+
+    def learn(self, entry: Any, is_known: Callable[[], bool] | None) -> None:
+        module, method, args, kwargs = entry
+        signature, like = signature_of(method, args, kwargs), first_weight(module)
+        is_root = getattr(getattr(module, "_anypad_boundary", None), "is_root", False)
+        is_cast = (
+            like is not None and not like.is_meta and torch.is_autocast_enabled(like.device.type)
+        )
+        is_real = private.is_untraced() and not torch.compiler.is_compiling()
+
+        def stand_in(x: torch.Tensor) -> torch.Tensor:
+            dtype = (
+                like.dtype if like is not None and is_cast and x.is_floating_point() else x.dtype
+            )
+            if is_real:
+                return x.to(dtype)
+            return torch.empty([*map(example_size, x.shape)], dtype=dtype, device="meta")
+
+        def is_enough(lesson: _Lesson) -> bool:
+            lesson.teach(self.setting.model_rank, signature, is_root=is_root)
+            return is_known is None or is_known()
+
+        def trace() -> None:
+            given, named = private.map_tensors(stand_in, (args, kwargs))
+            first_trace(module, given, named, _Lesson, is_enough=is_enough, method=method)
+
+        # A new thread is under none of the tracers, transforms and modes that this one may be.
+        with _LEARNING, ThreadPoolExecutor(1) as thread:
+            try:
+                if is_known is None or not is_known():
+                    thread.submit(trace).result()
+            except Exception as error:
+                is_own = is_real and hasattr(error, "subject")
+                if is_own and not isinstance(error, NeedsValuesError):
+                    raise
+                raise self.setting.refusal(f"the model cannot be traced ({error})") from error
+        if is_known is not None and not is_known():
+            raise self.setting.refusal("a trace of the model does not make this call")
+
+
+def _learn_while_compiling(context: Any) -> None:
+    calls, kind, entry = private.compile_time_argument(context)
+    entry = entry if THREAD.run is None else THREAD.run.entry
+    signature = signature_of(*entry[1:])
+
+    def is_known() -> bool:
+        return bool(calls.traced_for == signature and hasattr(calls, kind))
+
+    calls.learn(entry, is_known if kind else None)
+
+
+class _Site(NamedTuple):
+    """One call in a trace that may get a boundary."""
+
+    calls: Calls
+    keys: _Keys
+    node: Node | None
+    is_layer: bool
+
+
+class _Lesson(Trace):
+    """A trace of a converted model, in which each call that may change is noted and left."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self._sites: list[_Site] = []
+        THREAD.run = Run(model, record=self._note)
+
+    def _note(self, calls: Calls, call: Any, own: Callable[[], Any], is_layer: bool) -> Any:
+        keys, start = _keys_of(call, is_layer), len(self.graph.nodes)
+        result = own()
+        made = [node for node in self.graph.nodes[start:] if node.key or node.what]
+        self._sites.append(_Site(calls, keys, made[0] if made else None, is_layer))
+        return result
+
+    def teach(self, model_rank: int, signature: Any, *, is_root: bool) -> None:
+        """Gives each module what this trace has shown of its calls."""
+        graph, sites = self.graph, self._sites
+        places = spatial_places(graph, rank=model_rank)
+        dims = sorted(places.axes(graph.inputs[0])) if graph.inputs else []
+        if len(dims) > places.rank:  # As when a 1-D convolution runs along rows, then columns.
+            places = spatial_places(graph, rank=model_rank, dims=dims)
+        decisions = Decisions(graph, places, {site.node for site in sites if site.node})
+        found = [_decided(site, decisions, places.rank, is_root=is_root) for site in sites]
+
+        turns: dict[tuple[Calls, Any], list[Axes]] = collections.defaultdict(list)
+        for site, axes in zip(sites, found, strict=True):
+            if site.node in decisions.makers and site.node.is_padding and axes.spatial:
+                axes = axes._replace(fixes_widths=True, is_exact=True)
+            for key in enumerate(site.keys):
+                turns[site.calls, key].append(axes)
+
+        def answers(site: _Site) -> list[tuple[Axes, ...]]:
+            """Under each of its keys. Calls that agree need no turns."""
+            lists = [turns[site.calls, key] for key in enumerate(site.keys)]
+            return [tuple(each if len({*each}) > 1 else each[:1]) for each in lists]
+
+        lessons = {(site.calls, site.keys, site.is_layer): site for site in sites}.values()
+        # If two sizes meet in one call with different answers, neither may rely on the other's.
+        is_stale = any(
+            s.calls.exact.get(s.keys.exact) not in (None, answers(s)[2]) for s in lessons
+        )
+        for calls in {site.calls for site in sites}:
+            if is_stale or len(calls.exact) > _MAX_EXACT:
+                calls.exact = {}
+            calls.prepared, calls.traced_for = {}, signature
+        for site in lessons:
+            site.calls.keep(site.keys, *answers(site), is_layer=site.is_layer)
+
+
+def _decided(site: _Site, decisions: Decisions, rank: int, *, is_root: bool) -> Axes:
+    calls, node, setting = site.calls, site.node, site.calls.setting
+    if node is None:
+        return AS_IT_IS
+    axes = decisions.of(node, setting)
+    if not rank:  # Only a part of the model has run, with nothing in it that shows the axes.
+        is_left = site.is_layer or is_root or node.source.is_constant
+        problem = "" if is_left else "it was called apart from the convolutions that show its axes"
+        return (AS_IT_IS if calls.layer_rank else axes)._replace(problem=problem, is_exact=True)
+    if setting.entries > rank and (setting.model_rank or not node.is_padding):
+        return axes._replace(problem=f"the model has {rank} spatial axes, not {setting.entries}")
+    if site.is_layer and calls.layer_rank == rank and not node.is_padding:
+        if axes.causal == setting.causal and not any(map(any, axes.margins)):
+            return AS_IT_IS._replace(is_exact=axes.is_exact)
+        return axes._replace(spatial=(*[None] * (len(axes.spatial) - rank), *range(-rank, 0)))
+    return axes
