@@ -125,6 +125,15 @@ def test_a_vae_is_tiled_past_its_attention():
     model, z = vae().double().eval(), noise(1, 4, 20, 26)
     with pytest.raises(ValueError, match="mid_block.attentions.0"):
         run_tiled(model.decoder, z, 16)
+    for whole in ("mid_block", "mid_block.attentions.0"):
+        assert_close(run_tiled(model.decoder, z, 16, whole=whole), model.decoder(z).detach())
+
+
+@pytest.mark.parametrize("name", ["Encodec encoder", "Encodec decoder", "Mimi encoder"])
+def test_sound_is_tiled(name):
+    model, x, _ = build(name)
+    x = noise(*x.shape[:2], 5 * x.shape[2] + 3)
+    assert_close(run_tiled(model, x, x.shape[2] // 3), model(x).detach())
 
 
 def test_the_audit_keeps_a_vaes_size():

@@ -107,6 +107,14 @@ NETWORKS = {
         Net(lambda x, a: a(x + x.sum(-1, keepdim=True)), nn.Conv2d(1, 1, 3)),
         (1, 1, 5, 6),
     ),
+    "turned": (
+        Net(lambda x, a: a(a(x).cumsum(-1).rot90(1, (2, 3)).flip(3)[..., 1:]), nn.Conv2d(1, 1, 2)),
+        (1, 1, 5, 6),
+    ),
+    "blocks": (
+        Net(lambda x, a: a(F.fold(F.unfold(x, 2, 1, 1), (5, 6), 2, 1, 1)), nn.Conv2d(1, 1, 2)),
+        (1, 1, 5, 6),
+    ),
     "written by hand": (Net(written_by_hand, nn.Conv1d(1, 1, 3)), (1, 1, 6)),
 }
 
@@ -135,6 +143,8 @@ def test_paths_are_the_gradient_of_a_network_of_ones(model, shape):
         Net(lambda x: F.normalize(F.glu(x.repeat(1, 2, 1, 1), 1)).half().float()),
         Net(lambda x: x.unsqueeze(0).clone().squeeze_(0).flatten(2).view_as(x)),
         Net(lambda x: x * x.max(1, keepdim=True).values.sigmoid()),
+        *(Net(lambda x: x.cumsum(1)), Net(lambda x: x.sort(1)[0]), Net(lambda x: x[:, [1, 0]])),
+        Net(lambda x: x.topk(1, 1)[0] + x.gather(1, x.argmax(1, keepdim=True))),
     ],
 )
 def test_cellwise_layers_change_nothing(between):
@@ -217,15 +227,20 @@ def test_a_stack_that_shrinks_to_nothing(library):
 
 
 def test_an_operation_that_cannot_be_followed_is_named():
-    model = nn.Sequential(Net(lambda x: x.cumsum(-1)), nn.Conv1d(1, 1, 3))
-    with pytest.warns(UserWarning, match="cannot follow aten.cumsum in 0"):
+    model = nn.Sequential(Net(lambda x: x.sort(-1)[0]), nn.Conv1d(1, 1, 3))
+    with pytest.warns(UserWarning, match="cannot follow aten.sort in 0"):
         report = audit(model, (1, 1, 5))
     assert (report.foveation, len(report.layers)) == (None, 1)
-    assert "aten.cumsum in 0" in str(report)
+    assert "aten.sort in 0" in str(report)
     plt.close(report.plot())
     assert audit(model[::-1], (1, 1, 5)).foveation is not None
-    with pytest.warns(UserWarning, match="cannot follow aten._?convolution"):
-        audit(torch.jit.trace(model[1], torch.ones(1, 1, 5)), (1, 1, 5))
+
+
+def test_the_layers_inside_torchscript_are_listed():
+    layer = nn.Conv1d(1, 1, 3, padding=1)
+    report = audit(torch.jit.trace(layer, torch.ones(1, 1, 5)), (1, 1, 5))
+    assert report.layers[0].padding == ((1, 1),)
+    np.testing.assert_equal(report.foveation, audit(layer, (1, 1, 5)).foveation)
 
 
 @pytest.mark.parametrize(

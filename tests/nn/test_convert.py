@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -53,7 +52,6 @@ def test_an_encoder_decoder_tiles_with_no_seam():
     assert_close(model(x.tile(2, 2)), model(x).tile(2, 2))
 
 
-@pytest.mark.filterwarnings("ignore:.*transposed")
 @pytest.mark.parametrize("last", MODES, ids=str)
 def test_only_the_last_conversion_counts(last):
     x = torch.rand(1, 1, 12, 16)
@@ -86,34 +84,35 @@ def test_pools_keep_pytorchs_behaviour_on_zeros(mode):
         assert torch.equal(convert(copy.deepcopy(pool), mode)(x), pool(x))
 
 
-def test_each_layer_that_is_left_gets_a_warning():
-    class Custom(nn.Conv2d):
-        def forward(self, x):
-            return super().forward(F.pad(x, (1, 0)))
-
-    left = {
-        "custom": Custom(1, 1, 3, padding=1),
-        "signal": nn.Conv1d(1, 1, 3, padding=1),
-        "transposed": nn.ConvTranspose2d(1, 1, 3, padding=1),
-        "indices": nn.MaxPool2d(3, padding=1, return_indices=True),
-        "unfold": nn.Unfold(3, padding=1),
-        "volume": nn.ZeroPad3d(1),
-        "learned": anypad.nn.Pad(1, value=nn.Parameter(torch.ones(()))),
-    }
-    model = nn.ModuleDict(left | {"pointwise": nn.Conv1d(1, 1, 1), "linear": nn.Linear(1, 1)})
-    before = repr(model)
-    with pytest.warns(UserWarning) as caught:
-        convert(model, ("mean", "reflect"))
-    assert [str(warning.message).split()[0] for warning in caught] == list(left)
-    assert repr(model) == before
+def replaced():
+    layer = nn.Conv2d(1, 1, 3, padding=1)
+    layer.forward = lambda x: F.conv2d(x, layer.weight, padding=1)
+    return layer
 
 
 @pytest.mark.parametrize(
-    "mode", ["round", (1, 2), "reflect", Constant(nn.Parameter(torch.ones(())))]
+    ("layer", "reason"),
+    [
+        (lambda: nn.MaxPool2d(3, padding=1, return_indices=True), "no index"),
+        (lambda: anypad.nn.Pad(1, value=nn.Parameter(torch.ones(()))), "learns its fill"),
+        (lambda: torch.jit.trace(nn.AvgPool2d(3, 1, 1), torch.ones(1, 1, 4, 4)), "TorchScript"),
+    ],
+)
+def test_a_layer_that_cannot_take_the_mode_is_refused_by_name(layer, reason):
+    model = encoder_decoder().insert(0, layer())
+    before = repr(model), [(type(each), [*vars(each)]) for each in model.modules()]
+    with pytest.raises(ValueError, match=f"give 0 .*{reason}.*skip='0'"):
+        convert(model, "mean")
+    assert before == (repr(model), [(type(each), [*vars(each)]) for each in model.modules()])
+    assert convert(model, "mean", skip="0")[1].padding_mode == "mean"
+
+
+@pytest.mark.parametrize(
+    "mode", ["round", (1, 2), ["wrap"] * 3, Constant(nn.Parameter(torch.ones(())))]
 )
 def test_a_failure_leaves_the_model_as_it_was(mode):
     model = encoder_decoder()
-    with warnings.catch_warnings(action="error"), pytest.raises((ValueError, UserWarning)):
+    with pytest.raises(ValueError):
         convert(model, mode)
     assert repr(model) == repr(encoder_decoder())
 
@@ -122,11 +121,6 @@ def test_zeros_leave_a_pad_of_minus_infinity():
     model = torch.nn.Sequential(torch.nn.ConstantPad1d(1, -torch.inf), torch.nn.MaxPool1d(3, 1))
     anypad.nn.convert(anypad.nn.convert(model, "circular"), "zeros")
     assert model(torch.tensor([[-3.0, -2.0, -1.0]])).tolist() == [[-2, -1, -1]]
-
-
-def test_an_overhang_gets_a_warning():
-    with pytest.warns(UserWarning, match="ceil_mode"):
-        anypad.nn.convert(torch.nn.MaxPool2d(3, 2, ceil_mode=True), "circular")
 
 
 class OwnWeights(nn.Conv2d):
@@ -162,7 +156,7 @@ def test_subclasses_that_keep_pytorchs_padding(kind, functional):
     assert isinstance(layer, own) and type(layer).__name__ == own.__name__
     layer(x)
     assert seam(layer, x, 3) < 1e-6
-    assert seam(convert(copy.deepcopy(layer), (None, "wrap"), functional=True), x, 3) < 1e-6
+    assert seam(convert(copy.deepcopy(layer), (None, "wrap")), x, 3) < 1e-6
     for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert torch.equal(twin(x), layer(x))
     assert seam(convert(layer, "zeros"), x, 3) > 0.01
@@ -171,7 +165,7 @@ def test_subclasses_that_keep_pytorchs_padding(kind, functional):
 def test_a_subclass_that_pads_nothing_takes_any_mode():
     layer, x = Standardised(2, 2, 3), torch.randn(1, 2, 6, 8)
     expected = layer(x)
-    assert torch.equal(convert(layer, ("symmetric", "wrap"), functional=True)(x), expected)
+    assert torch.equal(convert(layer, ("symmetric", "wrap"))(x), expected)
 
 
 @pytest.mark.slow
@@ -185,12 +179,10 @@ def test_a_model_that_accelerate_has_offloaded(functional):
     assert_close(found, convert(plain, "circular")(x))
 
 
-@pytest.mark.parametrize("functional", [False, True])
-def test_a_replaced_forward_gets_a_warning(functional):
-    layer = nn.Conv2d(1, 1, 3, padding=1)
-    layer.forward = lambda x: F.conv2d(x, layer.weight, padding=1)
-    with pytest.warns(UserWarning, match="forward has been replaced"):
-        convert(layer, "circular", functional=functional)
+def test_a_replaced_forward_gets_the_boundary_of_its_caller():
+    assert seam(convert(nn.Sequential(replaced()), "circular"), torch.rand(1, 1, 4, 6), 1) < 1e-6
+    with pytest.raises(ValueError, match="forward has been replaced"):
+        convert(replaced(), "circular")
 
 
 def padded_first(x, layer):
@@ -211,37 +203,19 @@ def exported():
 
 
 @pytest.mark.parametrize(
-    ("last", "reason"),
+    "last",
     [
-        (Downsample, r"1 \(Downsample\) calls pad"),
-        (lambda: nn.Upsample(scale_factor=2, mode="bilinear"), "calls interpolate"),
-        (lambda: nn.UpsamplingBilinear2d(scale_factor=2), "calls interpolate"),
-        (lambda: nn.Unfold(3, padding=1), "its own code"),
-        (exported, "the graph's 1.conv2d"),
+        *(Downsample, exported, lambda: nn.Upsample(scale_factor=2, mode="bilinear")),
+        *(
+            lambda: nn.UpsamplingBilinear2d(scale_factor=2),
+            lambda: nn.MaxPool2d(3, 2, ceil_mode=True),
+        ),
     ],
 )
-def test_a_known_seam_points_to_functional(last, reason):
-    with pytest.warns(UserWarning, match=f"{reason}.*functional=True"):
-        convert(nn.Sequential(nn.Conv2d(1, 1, 3, padding=1), last()), "circular")
-
-
-def test_so_does_a_conversion_that_changes_no_padding():
-    with pytest.warns(UserWarning, match="no layer that pads.*functional=True"):
-        convert(Net(padded_first, nn.Conv2d(1, 1, 3)), "circular")
-
-
-def test_what_leaves_no_seam_gets_no_warning():
-    class Plain(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.pad = nn.ZeroPad2d(1)
-
-        def forward(self, x):
-            return F.interpolate(F.max_pool2d(self.pad(x), 2), scale_factor=2)
-
-    with warnings.catch_warnings(action="error"):
-        convert(Plain(), "circular")
-        convert(nn.Sequential(nn.ZeroPad2d(1), nn.Upsample(8, mode="bilinear")), "reflect")
+def test_the_default_leaves_no_seam_and_layers_alone_leave_the_rest(last):
+    model, x = nn.Sequential(nn.Conv2d(1, 1, 3, padding=1), last()), noise(1, 1, 8, 8).float()
+    assert seam(convert(model, "circular"), x, 2) < 1e-6
+    assert seam(convert(model, "circular", functional=False), x, 2) > 1e-3
 
 
 def channel_attention(x, conv, across):
@@ -252,12 +226,10 @@ def channel_attention(x, conv, across):
 def test_a_convolution_over_the_channels():
     layers = nn.Conv2d(4, 4, 3, padding=1), nn.Conv1d(1, 1, 3, padding=1)
     model = Net(channel_attention, *layers)
-    with pytest.warns(UserWarning, match="layers.1.*along the channels"):
-        convert(model, "circular")
-    convert(model, "circular", functional=True)
+    x = torch.rand(1, 4, 6, 6)
+    expected = channel_attention(x, convert(copy.deepcopy(layers[0]), "circular"), layers[1])
+    assert_close(convert(model, "circular")(x), expected)
     assert [layer.padding_mode for layer in layers] == ["circular", "zeros"]
-    with pytest.warns(UserWarning, match="spatial rank 1, and the model 2"):
-        convert(nn.Sequential(layers[0], nn.Conv1d(4, 4, 3, 1, 1)), "circular", functional=True)
 
 
 @pytest.mark.parametrize("functional", [False, True])
@@ -302,7 +274,7 @@ def test_a_skip_that_matches_nothing():
 )
 def test_an_odd_number_of_longitudes_names_the_layer(last, name):
     model = nn.Sequential(*[nn.Conv2d(1, 1, 3, 2, 1) for _ in range(3)], last())
-    convert(model, (Pole(-1), "circular"), functional=True)
+    convert(model, (Pole(-1), "circular"))
     with pytest.raises(ValueError, match=f"{name}.* has 45.*stays even") as caught:
         model(torch.ones(1, 1, 32, 360))
     assert "drop" not in str(caught.value)

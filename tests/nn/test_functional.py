@@ -1,4 +1,4 @@
-"""convert(functional=True) reaches what a model's own code calls, and nothing else."""
+"""convert reaches what a model's own code calls, and nothing else."""
 
 import copy
 import gc
@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from effort import only, pairs
 from hypothesis import given
 from hypothesis import strategies as st
-from networks import Net, noise, seam
+from networks import Net, in_the_middle, noise, seam
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -24,21 +24,13 @@ from torch.utils.checkpoint import checkpoint
 import anypad
 from anypad import Constant, HEALPix, NorthFold, Pole, Sides
 from anypad.audit import find_seam
-from anypad.nn import convert
+from anypad.nn import convert, revert
 
 WEIGHT, X = noise(2, 2, 3, 3), noise(1, 2, 8, 12)
 
 
 def wrapped(function, mode="circular", **options):
-    return convert(Net(function), mode, functional=True, **options)
-
-
-def in_the_middle(function, x):
-    """What a function gives far from any border, on an input that repeats."""
-    y = function(x.tile([3] * (x.ndim - 2)))
-    for axis, length in enumerate(function(x).shape[2:], 2):
-        y = y.narrow(axis, length, length)
-    return y
+    return convert(Net(function), mode, **options)
 
 
 CALLS = {
@@ -51,6 +43,15 @@ CALLS = {
     "an overhang": lambda x: F.max_pool2d(x, 3, 2, ceil_mode=True),
     "avg_pool": lambda x: F.avg_pool2d(x, 5, 1, 2, count_include_pad=False),
     "pad": lambda x: F.conv2d(F.pad(x, (0, 1, 0, 1)), WEIGHT, stride=2),
+    "constant_pad_nd": lambda x: F.conv2d(torch.constant_pad_nd(x, [1] * 4), WEIGHT),
+    "ATen's packet": lambda x: torch.ops.aten.max_pool2d(x, [3, 3], [1, 1], [1, 1]),
+    "ATen's overload": lambda x: torch.ops.aten.avg_pool2d.default(x, [3, 3], [1, 1], [1, 1]),
+    "fold": lambda x: F.fold(F.unfold(x, 3, padding=1).sin(), x.shape[2:], 3, padding=1),
+    "channels last": lambda x: F.conv2d(
+        F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).permute(0, 3, 1, 2), WEIGHT
+    ),
+    "cropped": lambda x: F.conv_transpose2d(x, WEIGHT, stride=2)[..., :-1, 1:],
+    "padded twice": lambda x: F.conv2d(F.conv2d(F.pad(x, [1] * 4), WEIGHT, padding=1), WEIGHT),
     "pad by reflection": lambda x: F.conv2d(F.pad(x, [1] * 4, mode="reflect"), WEIGHT),
     "pad of the rows": lambda x: F.avg_pool2d(F.pad(x, (0, 0, 2, 0), value=3.0), (3, 1), 1),
     "pad with channels": lambda x: F.max_pool2d(F.pad(x, (1, 1, 1, 1, 0, 2), value=5.0), 3, 1),
@@ -88,7 +89,11 @@ def test_other_ranks(rank):
         return F.interpolate(x, scale_factor=2, mode="linear" if rank == 1 else "trilinear")
 
     assert_close(wrapped(function)(x), in_the_middle(function, x))
-    assert torch.equal(wrapped(function, ("circular", "circular"))(x), function(x))
+    if rank == 3:  # A short sequence names the last axes.
+        assert_close(wrapped(function, ["circular"] * 2)(x), in_the_middle(function, x, (3, 4)))
+    else:
+        with pytest.raises(ValueError, match="Net.* has 1 spatial axes, not 2"):
+            wrapped(function, ["circular"] * 2)(x)
 
 
 @given(
@@ -104,8 +109,7 @@ def test_interpolation_by_any_ratio(size, length, mode, antialias):
 
 def test_corners_are_aligned_only_on_axes_that_have_them():
     resize = partial(F.interpolate, mode="bilinear")
-    with pytest.warns(UserWarning, match="no corners to align"):
-        found = wrapped(partial(resize, scale_factor=2, align_corners=True), (None, "wrap"))(X)
+    found = wrapped(partial(resize, scale_factor=2, align_corners=True), (None, "wrap"))(X)
     columns = resize(X.tile(3), scale_factor=(1, 2))[..., 24:48]
     assert_close(found, resize(columns, scale_factor=(2, 1), align_corners=True))
 
@@ -141,26 +145,33 @@ def test_interpolation_on_a_sphere(mode):
 def test_the_overhang_of_a_layer_wraps():
     layer = nn.MaxPool2d(3, 2, ceil_mode=True)
     expected = in_the_middle(layer, X)
-    assert_close(convert(layer, "circular", functional=True)(X), expected)
+    assert_close(convert(layer, "circular")(X), expected)
 
 
 @pytest.mark.parametrize(
     "function",
     [
         lambda x: F.pad(x, (0, 0, 0, 0, 1, 1)),
-        lambda x: F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, 1, 0, 0)),
+        lambda x: F.pad(x.permute(0, 2, 3, 1), (0, 1)),
         lambda x: F.pad(x.flatten(2).mT, (0, 0, 1, 0)),
         lambda x: F.pad(x.mean((2, 3)), (0, 1, 0, 0)),
         lambda x: F.pad(x > 0, (1, 1, 1, 1)),
         lambda x: F.conv1d(x.mean((2, 3))[:, None], WEIGHT[:1, 0, :1], padding=1),
         lambda x: anypad.pad(x, 1, axes=(2, 3)),
         lambda x: F.interpolate(x, scale_factor=1.5),
+        lambda x: F.pad(torch.fft.rfft2(x), (0, 1, 0, 1)),
+        lambda x: F.pad(x.view(2, 8, 1, 12, 1, 1), (0, 0, 0, 1, 0, 0, 0, 1)),
     ],
-    ids=["channels", "channels last", "tokens", "embedding", "mask", "1-D", "anypad", "nearest"],
+    ids=[
+        *("channels", "channels last", "tokens", "embedding", "mask", "1-D", "anypad", "nearest"),
+        *("a spectrum", "zeros between cells"),
+    ],
 )
-def test_calls_that_are_left_alone(function):
-    x = X.clone().requires_grad_()
-    assert torch.equal(wrapped(function, ("circular", "circular"))(x), function(x))
+@pytest.mark.parametrize("mode", ["circular", ("circular", "circular")], ids=str)
+def test_calls_that_are_left_alone(function, mode):
+    model = Net(lambda x, layer: function(layer(x)), nn.Conv2d(2, 2, 1).double())
+    expected = model(X)
+    assert torch.equal(convert(model, mode)(X), expected)
 
 
 def test_kernels_keep_their_own_padding():
@@ -171,17 +182,19 @@ def test_kernels_keep_their_own_padding():
         kernel = F.pad(2 * wide.weight.transpose(0, 1), [1] * 4)
         return F.conv_transpose2d(x, kernel[..., 1:, 1:] + kernel[..., :-1, :-1], None, 2, 1)
 
+    def like_the_image(x, *_):
+        kernel = F.conv2d(F.pad(x.detach()[..., :8, :12], [1] * 4), WEIGHT, padding=1)
+        return F.conv2d(F.pad(x, [1] * 4), kernel[..., :3, :3])
+
     layers = nn.Conv2d(2, 3, 3).double(), nn.Conv2d(2, 3, 1).double()
-    models = Net(merged, *layers), Net(scaled, *layers)
+    models = [Net(each, *copy.deepcopy(layers)) for each in (merged, scaled, like_the_image)]
     expected = [in_the_middle(model, X) for model in models]
-    assert_close(convert(models[0], "circular", functional=True)(X), expected[0])
-    with pytest.warns(UserWarning, match=r"\(2, 3, 3, 3\).*taken for a kernel"):
-        assert_close(convert(models[1], "circular", functional=True)(X), expected[1])
+    for model, truth in zip(models, expected, strict=True):
+        assert_close(convert(model, "circular")(X), truth)
 
 
-def test_a_scale_factor_that_must_be_rounded_gets_a_warning():
-    with pytest.warns(UserWarning, match="rounds its scale_factor"):
-        found = wrapped(partial(F.interpolate, scale_factor=1.3, mode="bilinear"))(X)
+def test_a_scale_factor_is_rounded_to_whole_cells():
+    found = wrapped(partial(F.interpolate, scale_factor=1.3, mode="bilinear"))(X)
     assert_close(
         found,
         in_the_middle(
@@ -191,13 +204,6 @@ def test_a_scale_factor_that_must_be_rounded_gets_a_warning():
             X,
         ),
     )
-
-
-def test_a_pad_that_stuffs_zeros_between_cells_is_left_alone():
-    def function(x):
-        return F.pad(x.view(2, 8, 1, 12, 1, 1), (0, 0, 0, 1, 0, 0, 0, 1))
-
-    assert torch.equal(wrapped(function)(X), function(X))
 
 
 def test_zeros_leave_a_pad_of_minus_infinity():
@@ -231,11 +237,11 @@ class Model(nn.Module):
 @pytest.fixture
 def model():
     torch.manual_seed(0)
-    return convert(Model(), "circular", functional=True)
+    return convert(Model(), "circular")
 
 
 def is_pytorch_untouched():
-    return F.pad(torch.ones(1, 1, 1, 1), (1, 1)).sum() == 1
+    return not torch.overrides.has_torch_function((X,))
 
 
 def test_every_way_in_holds_the_boundary(model):
@@ -252,19 +258,21 @@ def test_copies_and_pickles(model):
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     twins = [copy.copy(model), copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded]
     assert all(torch.equal(twin(X), expected) for twin in twins)
-    convert(twins[1], "zeros", functional=True)
+    convert(twins[1], "zeros")
     assert torch.equal(model(X), expected)
 
 
 def test_only_the_last_conversion_counts(model):
     torch.manual_seed(0)
-    assert torch.equal(convert(model, "zeros")(X), Model()(X))
+    expected = Model()(X)
+    assert torch.equal(convert(model, "zeros")(X), expected)
+    assert torch.equal(convert(model, "zeros", functional=False)(X), expected)
     assert (type(model), type(model.up)) == (Model, nn.Upsample)
 
 
 def test_parametrizations_come_and_go():
     block = nn.utils.parametrizations.weight_norm(Block())
-    expected = convert(block, "circular", functional=True)(X)
+    expected = convert(block, "circular")(X)
     assert seam(copy.deepcopy(block), X, 1) < 1e-12
     nn.utils.parametrize.remove_parametrizations(block, "weight")
     assert_close(block(X), expected)
@@ -274,10 +282,10 @@ def skipping():
     torch.manual_seed(0)
     plain, model = Model(), Model()
     model.load_state_dict(plain.state_dict())
-    convert(plain.first, "circular", functional=True)
+    convert(plain.first, "circular")
     pool = wrapped(lambda x: F.avg_pool2d(x, 3, 2, 1))
     expected = plain.up(plain.layer(plain.second(pool(plain.first(X)))))
-    return convert(model, "circular", functional=True, skip=["second", "layer", "up"]), expected
+    return convert(model, "circular", skip=["second", "layer", "up"]), expected
 
 
 def test_a_skipped_module_is_shielded_from_its_caller():
@@ -292,7 +300,7 @@ def test_it_ends_with_an_exception(error):
         raise error
 
     with pytest.raises(error):
-        convert(Net(lambda x, inner: inner(x), Net(fail)), "circular", functional=True)(X)
+        convert(Net(lambda x, inner: inner(x), Net(fail)), "circular")(X)
     assert is_pytorch_untouched()
 
 
@@ -331,7 +339,7 @@ def test_under_other_function_modes():
 
     block = Block()
     expected = block(X)
-    model = convert(Net(forward, block), "circular", functional=True, skip="layers")
+    model = convert(Net(forward, block), "circular", skip="layers")
     with torch.device("cpu"):
         assert torch.equal(model(X), expected)
     assert not torch.overrides.has_torch_function((X,))
@@ -353,14 +361,14 @@ def test_a_checkpointed_closure(reentrant, depth):
     assert is_pytorch_untouched()
 
 
-def test_a_backward_pass_written_by_hand_gets_a_warning():
+def test_a_backward_pass_written_by_hand_is_refused_in_training():
     class Blur(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
             return F.conv2d(x, WEIGHT, padding=1)
 
     assert seam(wrapped(Blur.apply), X, 1) < 1e-12
-    with pytest.warns(UserWarning, match="Blur got a new boundary"):
+    with pytest.raises(ValueError, match="Blur has its own backward pass.*skip"):
         wrapped(Blur.apply)(X.clone().requires_grad_())
 
 
@@ -374,8 +382,8 @@ def test_what_would_lose_the_boundary_is_refused(model):
         torch.jit.script(model)
     with pytest.raises(TypeError, match="symbolic_trace"):
         torch.fx.symbolic_trace(model)
-    with pytest.warns(UserWarning, match="TorchScript"):
-        convert(torch.jit.trace(Block(), X), "circular", functional=True)
+    with pytest.raises(ValueError, match="TorchScript"):
+        convert(torch.jit.trace(Block(), X), "circular")
 
 
 GRAPHS = {
@@ -390,20 +398,23 @@ GRAPHS = {
 def test_a_graph_module(model, kind):
     torch.manual_seed(0)
     graph = GRAPHS[kind](Model())
-    keys = list(graph.state_dict())
+    keys, plain, count = list(graph.state_dict()), graph(X), len(graph.graph.nodes)
     assert find_seam(graph, X) is not None
-    convert(convert(graph, "reflect", functional=True), "circular", functional=True)
+    convert(convert(graph, "reflect"), "circular")
     assert list(graph.state_dict()) == keys
     for each in (graph, copy.deepcopy(graph)):
         each.recompile()
         assert_close(each(X), model(X))
         assert find_seam(each, X) is None
+    assert_close(torch.compile(graph, fullgraph=True, backend="eager")(X), model(X))
+    assert torch.equal(revert(graph)(X), plain) and len(graph.graph.nodes) == count
 
 
 # Each of these has a near relative among the other calls, which get symbolic sizes.
 VARIANTS = {
     *("conv", "convolution", "max_pool", "with indices"),
     *("pad by reflection", "pad of the rows", "bilinear", "bicubic"),
+    *("constant_pad_nd", "ATen's packet", "ATen's overload", "channels last"),
 }
 
 
@@ -425,7 +436,7 @@ def test_each_call_compiles(name, dynamic):
 @pytest.mark.parametrize("kind", only([Block], of=[Block, Model]))
 def test_inductor_trains_it(kind, inductor):
     torch.manual_seed(0)
-    model = convert(kind(), "circular", functional=True)
+    model = convert(kind(), "circular")
     compiled, x = torch.compile(model, fullgraph=True), X.clone().requires_grad_()
     assert_close(*[torch.autograd.grad(each(x).square().sum(), x) for each in (model, compiled)])
 
@@ -443,7 +454,7 @@ def test_compiled_in_parts(backend):
     model.second.compile(backend=backend, fullgraph=True)
     model.first = torch.compile(model.first, backend=backend, fullgraph=True)
     assert_close(model(X), expected)
-    outer = convert(Net(with_break, skipping()[0]), "circular", functional=True, skip="layers")
+    outer = convert(Net(with_break, skipping()[0]), "circular", skip="layers")
     compiled, x = torch.compile(outer, backend=backend), X.clone().requires_grad_()
     assert_close(*[torch.autograd.grad(each(x).square().sum(), x) for each in (outer, compiled)])
     assert is_pytorch_untouched()
@@ -472,7 +483,7 @@ def test_an_eager_cond_is_refused_rather_than_losing_the_boundary():
 @pytest.mark.slow
 def test_many_models_compile_in_one_process():
     for _ in range(10):
-        model = convert(type("Own", (Net,), {})(torch.sin), "circular", functional=True)
+        model = convert(type("Own", (Net,), {})(torch.sin), "circular")
         assert_close(torch.compile(model, fullgraph=True, backend="eager")(X), model(X))
 
 

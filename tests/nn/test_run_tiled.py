@@ -200,6 +200,8 @@ def with_weights(layer):
 
 GLOBAL = {
     "group": lambda: with_weights(nn.GroupNorm(1, 2)),
+    "torch's group": lambda: Net(lambda x: torch.group_norm(x, 2)),
+    "ATen's mean": lambda: Net(lambda x: x - torch.ops.aten.mean.dim(x, [2, 3], True)),
     "instance": lambda: with_weights(nn.InstanceNorm2d(2, affine=True)),
     "batch": lambda: with_weights(nn.BatchNorm2d(2, track_running_stats=False)),
     "layer": lambda: Net(lambda x: F.layer_norm(x, x.shape[1:])),
@@ -289,7 +291,6 @@ def test_the_halo_is_no_wider_than_the_stride_needs():
     assert [shape[-1] for shape in check(model, (1, 1, 96), 30)] == [32 + 4, 8 + 32 + 4, 8 + 32]
 
 
-@pytest.mark.filterwarnings("ignore:an axis that wraps has no corners")
 @pytest.mark.parametrize("up", ["transposed", "linear", "to size", "corners"])
 @pytest.mark.parametrize("mode", ["circular", (None, "circular")], ids=str)
 def test_a_circular_model_stays_seamless(up, mode):
@@ -334,7 +335,8 @@ def with_hook():
 REFUSED = {
     "attention": (lambda: Net(attention), "attention"),
     "a running sum": (lambda: Net(lambda x: x.cumsum(-1)), "whole axis"),
-    "a transform": (lambda: Net(lambda x: torch.fft.fft(x).real), "cannot follow"),
+    "a transform": (lambda: Net(lambda x: torch.fft.fft(x).real), "whole axis"),
+    "an unknown": (lambda: Net(lambda x: x.tril()), "cannot follow"),
     "mixed": (lambda: in_mode("zeros", "circular"), r"Conv2d. wraps it, but 0 \(Conv2d\) does"),
     "one side": (lambda: in_mode("zeros", Sides("circular", "zeros")), "wraps it"),
     "a factor": (lambda: in_mode("zeros", "antiperiodic"), "antiperiodic"),
@@ -410,18 +412,92 @@ def test_a_pad_that_reads_the_size_is_refused_unless_each_halo_covers_the_axis()
         check(model, (1, 2, 40, 90), 16)
 
 
-def test_a_spatial_axis_in_the_place_of_the_channels_gets_a_warning():
-    channels_last = Net(lambda x, layer: layer(x.permute(0, 3, 1, 2)), conv(3, 1, 1))
-    for model, shape, tile_size in [
-        (conv(3, 1, 1), (2, 40, 40), 8),
-        (channels_last, (1, 40, 40, 2), 8),
-    ]:
-        with pytest.warns(UserWarning, match=r"axis 1 .* x\[None\]") as caught:
-            check(model, shape, tile_size)
-        assert caught[0].filename == __file__
+@pytest.mark.parametrize(
+    ("arrange", "shape", "tile"),
+    [
+        (lambda x: x, (2, 40, 48), (2, 9, 9)),
+        (lambda x: x.permute(0, 3, 1, 2), (1, 40, 48, 2), (1, 9, 9, 2)),
+        (lambda x: x[:, None].expand(-1, 2, -1, -1), (24, 40, 48), (24, 9, 9)),
+        (lambda x: x.permute(2, 0, 1), (40, 6, 2), (9, 6, 2)),
+    ],
+)
+def test_the_axes_that_the_model_slides_over_are_cut(arrange, shape, tile):
+    assert check_cut(nn.Sequential(Net(arrange), conv(3, 1, 1)), shape, 8)[0] == tile
 
 
-def test_many_channels_get_no_warning():
+def test_tokens_are_embedded():
+    model = Net(lambda x, a, b: b(a(x).mT), nn.Embedding(9, 2), nn.Conv1d(2, 2, 5)).eval()
+    x = torch.randint(9, (3, 90))
+    assert_close(run_tiled(model, x, 16), model(x).detach())
+
+
+def test_a_spectrogram():
+    def forward(x, layer):
+        window = torch.hann_window(16, dtype=x.dtype)
+        return layer(torch.stft(x, 16, 4, window=window, return_complex=True).abs())
+
+    check_cut(Net(forward, nn.Conv1d(9, 2, 3, padding=1)), (2, 203), 40)
+
+
+def test_further_arguments_are_cut_with_the_input():
+    def forward(x, a, b, mask, gain, *, coarse):
+        return b(a(x * mask) * gain.view(2, 1, 1) + coarse)
+
+    model, x = Net(forward, conv(3, 2, 1), conv(3)).double().eval(), noise(1, 2, 40, 52)
+    args, kwargs = (noise(40, 52) > 0, noise(2)), {"coarse": noise(1, 2, 20, 26)}
+    expected = model(x, *args, **kwargs).detach()
+    for tile_size in (12, 99):
+        assert_close(run_tiled(model, x, tile_size, args=args, kwargs=kwargs), expected)
+
+
+def with_tokens(x, first, inner, last):
+    y = first(x)
+    tokens = inner(y.flatten(2).mT, width=y.shape[-1])
+    return last(y + tokens.mT.reshape(y.shape))
+
+
+WHOLE = {
+    "attention": lambda: nn.Sequential(conv(3, 2, 1), Net(attention), conv(3, 1, 1)),
+    "with statistics": lambda: nn.Sequential(
+        *(nn.GroupNorm(1, 2), nn.Sequential(nn.GroupNorm(1, 2), conv(3, 2, 1), Net(attention))),
+        *(conv(3, 1, 1), nn.GroupNorm(1, 2), nn.Upsample(None, 2, "bilinear", True)),
+    ),
+    "a fixed size": lambda: nn.Sequential(conv(3, 1, 1), Net(lambda x: x + noise(36, 44))),
+    "a summary": lambda: nn.Sequential(conv(3), Net(lambda x: x.flatten(1).median(1)[0])),
+    "tokens and a size": lambda: Net(
+        with_tokens, conv(3, 2, 1), Net(lambda x, width: x.cumsum(1) / width), conv(3, 1, 1)
+    ),
+    "circular": lambda: convert(
+        nn.Sequential(conv(3, 2, 1), Net(attention), Net(lambda x: F.avg_pool2d(x, 3, 1, 1))),
+        "circular",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_module_runs_once_on_all_of_its_input(name):
+    model, x, seen = WHOLE[name]().double().eval(), noise(1, 2, 36, 44), []
+    pattern = "*.1" if isinstance(model, Net) else "1"
+    inner = model.layers[1] if isinstance(model, Net) else model[1]
+    expected, inner = model(x).detach(), [*inner.modules()][-2]
+    function = inner.function
+    inner.function = lambda x, **kw: (seen.append(x), function(x, **kw))[1]
+    assert_close(run_tiled(model, x, 12, whole=pattern), expected)
+    assert len([each for each in seen if not each.is_meta]) == 1
+    assert "forward" not in vars(inner)
+
+
+def test_the_refusal_names_what_to_run_whole():
+    model = nn.Sequential(conv(3, 1, 1), Net(attention), conv(3), Net(attention)).double().eval()
+    x = noise(1, 2, 30, 30)
+    with pytest.raises(ValueError, match=r"attention.*whole=\['1', '3'\]"):
+        run_tiled(model, x, 12)
+    assert_close(run_tiled(model, x, 12, whole=["1", "3"]), model(x).detach())
+    with pytest.raises(ValueError, match="whole has 'mid', which matches no submodule"):
+        run_tiled(model, x, 12, whole="mid")
+
+
+def test_many_channels_are_not_cut():
     layers = nn.Conv2d(24, 24, 3, 1, 1), nn.GroupNorm(2, 24), nn.LocalResponseNorm(3)
     check_cut(nn.Sequential(*layers, nn.PixelShuffle(2)), (1, 24, 30, 30), 8)
 
@@ -484,7 +560,7 @@ def test_a_bad_out_is_refused_before_anything_is_written(tmp_path):
 @pytest.mark.parametrize(
     ("x", "tile_size", "message"),
     [
-        (torch.ones(9, 9), 4, "batch, channels"),
+        (torch.ones(()), 4, "at least one axis"),
         (torch.ones(1, 2, 9, 9), 0, "tile_size"),
         (torch.ones(1, 2, 9, 9), (4, 4, 4), "3 entries"),
         (np.ma.masked_all((1, 2, 9, 9)), 4, "masked"),

@@ -118,11 +118,10 @@ def test_the_indices_of_a_max_pool_cannot_name_another_face():
         nn.MaxPool2d(3, 1, 1, return_indices=True, padding_mode=Faces(-4, torus))
 
 
-def test_a_layer_with_one_axis_is_left_with_a_warning():
+def test_a_layer_with_one_axis_keeps_its_mode():
     model = torch.nn.ModuleList([torch.nn.Conv1d(1, 1, 3, padding=1), network()])
-    with pytest.warns(UserWarning, match="spatial rank 1"):
-        nn.convert(model, HEALPix(-4))
-    assert type(model[0]) is torch.nn.Conv1d and type(model[1][0]) is nn.Conv2d
+    nn.convert(model, HEALPix(-4))
+    assert model[0].padding_mode == "zeros" and type(model[1][0]) is nn.Conv2d
 
 
 def test_the_audit_follows_paths_across_seams():

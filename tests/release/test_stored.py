@@ -46,9 +46,9 @@ def layers():
         nn.ConvTranspose2d(2, 2, 3, 2, "centered", padding_mode=[Pole(-1), "circular"]),
         nn.MaxPool2d(2, 1, "causal", padding_mode="replicate"),
         nn.AvgPool2d(3, 1, [(0, 1), 1], padding_mode=(None, "circular")),
-        nn.convert(plain, ("reflect", "circular")),
-        nn.convert(torch.nn.Upsample(None, 2, "bilinear"), (None, "circular"), functional=True),
-        nn.convert(torch.fx.symbolic_trace(shifted), "circular", functional=True),
+        nn.convert(plain, ("reflect", "circular"), functional=False),
+        nn.convert(torch.nn.Upsample(None, 2, "bilinear"), (None, "circular")),
+        nn.convert(torch.fx.symbolic_trace(shifted), ("circular", "circular")),
     ]
 
 
@@ -131,6 +131,18 @@ def test_a_causal_transposed_convolution_gives_what_it_gave():
     stored = torch.load(FOLDER / "0.2.0-causal.pt", weights_only=False)
     for layers in (stored["layers"], pickle.loads(pickle.dumps(stored["layers"]))):
         torch.testing.assert_close([layer(stored["x"]) for layer in layers], stored["results"])
+
+
+def test_a_model_keeps_the_axes_that_its_release_took_for_spatial():
+    """These had their row of ones, their time and their frames padded by the shape alone."""
+    stored = torch.load(FOLDER / "0.2.0-models.pt", weights_only=False)
+    for model, x, expected in stored:
+        for twin in (model, pickle.loads(pickle.dumps(model))):
+            torch.testing.assert_close([twin(x), twin(x)], [expected] * 2)
+        with pytest.raises(ValueError, match="earlier release"):
+            nn.revert(model)
+    for model, x, expected in stored[:2]:
+        assert not torch.allclose(nn.convert(model, "circular")(x), expected)
 
 
 def test_what_is_pickled_today_is_not_migrated():

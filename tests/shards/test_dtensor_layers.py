@@ -179,8 +179,7 @@ def test_a_converted_network_trains_as_in_one_process(on_mesh, mesh, axes, weigh
 def check_layers_that_keep_their_mode(mesh):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(2, 2, 2, 2), nn.ConvTranspose2d(2, 2, 4, 2, 1)).double()
-    with pytest.warns(UserWarning, match="does not get 'reflect'"):
-        anypad.nn.convert(model, "reflect")
+    anypad.nn.convert(model, "reflect")
     compare(model, noise(2, 2, 6, 10).detach(), mesh, [3], *model.parameters())
 
 

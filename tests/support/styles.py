@@ -106,4 +106,6 @@ class Denoiser(nn.Module):
 
     def forward(self, x):
         spectrum = torch.stft(x, 16, 4, window=self.window, return_complex=True)
-        return torch.istft(spectrum * self.conv(spectrum.abs()).sigmoid(), 16, 4, window=self.window)
+        return torch.istft(
+            spectrum * self.conv(spectrum.abs()).sigmoid(), 16, 4, window=self.window
+        )

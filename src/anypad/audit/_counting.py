@@ -25,8 +25,6 @@ from anypad._types import Array, Shape
 from anypad.nn._boundary import is_plain
 from anypad.nn._model.graph import Node
 from anypad.nn._model.items import Item, Mix, Read, Regroup, Resample, Same, Scan, Spread, Window
-from anypad.nn._resizing import Resizing, resize
-from anypad.nn._sliding import Call
 
 
 def zeros(shape: Shape) -> Tensor:
@@ -44,10 +42,9 @@ def paths_to(read: Read, node: Node, counts: Tensor) -> Tensor:
         if isinstance(regroup, Regroup):
             back = Regroup(regroup.made, regroup.given, -regroup.offset)
             counts = counts * (_regrouped(written, back, shape) == 0)
-    if isinstance(node.what, Resizing):
-        call, sizes = node.what, (*counts.shape[:2], *shape[2:])
-        run = (lambda x: resize(Call(call, x))) if call.sides else call.run
-        return _transposed(run, sizes, counts).clamp(min=0)  # A cubic has negative weights.
+    if node.replay is not None:
+        sizes = (*counts.shape[:2], *shape[2:]) if isinstance(items[-1], Resample) else shape
+        return _transposed(node.replay, sizes, counts).clamp(min=0)  # A cubic has negative weights.
 
     # Each of the operand's axes takes the counts of the axis that it becomes.
     dims: list[Any] = [getattr(item, "dim", None) for item in items]
@@ -83,7 +80,7 @@ def _along(counts: Tensor, item: Item, axis: int, size: int, length: int) -> Ten
         case Window():
             padded = max(size + sum(item.kernel.widths), 0)
             cells, outputs = _taps(item.kernel, padded, length)
-            counts = _full(counts, axis, length) / (1 if item.combines else item.kernel.kernel_size)
+            counts = _full(counts, axis, length)
         case Spread():
             padded = size
             outputs, cells = _taps(item.kernel, length + sum(item.kernel.widths), size)

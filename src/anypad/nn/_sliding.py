@@ -88,6 +88,13 @@ class Sliding:
     def settings(self) -> Any:
         return self.divisor
 
+    @property
+    def blocks(self) -> dict[str, Any]:
+        """The arguments of `unfold` and `fold`."""
+        names = "kernel_size", "dilation", "stride"
+        found = {name: [getattr(window, name) for window in self.windows] for name in names}
+        return {**found, "padding": [window.widths[0] for window in self.windows]}
+
     def counts(self, sizes: Sequence[int]) -> list[int]:
         """How many windows fit along each axis."""
         axes = enumerate(zip(self.windows, sizes, strict=True))

@@ -298,10 +298,11 @@ def compile_time_argument(context: Any) -> Any:
         if isinstance(variable, torch._dynamo.variables.TensorVariable):
             x = variable.as_proxy().node.meta["example_value"]
             return torch.empty([*map(example_size, x.shape)], dtype=x.dtype, device="meta")
-        if isinstance(items := getattr(variable, "items", None), dict):
+        if isinstance(items := vars(variable).get("items"), dict):
             return {real(key.vt): real(item) for key, item in items.items()}
-        if isinstance(items, (list, tuple)) and variable.python_type() in (list, tuple, torch.Size):
-            return variable.python_type()(map(real, items))
+        if isinstance(items, (list, tuple)):
+            kind = variable.python_type()
+            return (kind if kind in (tuple, torch.Size) else list)(map(real, items))
         return variable.value if hasattr(variable, "value") else variable.as_python_constant()
 
     variable = context.get_local("argument")._i_will_not_complain_if_bc_breaks_VariableTracker()

@@ -57,7 +57,9 @@ class Decisions:
         windows = [node for node in calls if not node.is_padding and rank_of(node)]
         inputs = [seed for node in windows for seed in seeds_of([node]) if seed[0] is not node]
         self._slid_over.spread(inputs, ahead=False, back=True)
+        # An axis of length 1 is easily lost or mistaken in a reshape, so no other size relies on it.
         self._is_thin = any(p.length == 1 for node in calls for p in places.of(node.source))
+        self._is_flat = any(p.length == 1 for node in graph.inputs for p in places.of(node))
         self._data: dict[tuple[Node, int], _Data] = {}
         # Pads that round a length up to a multiple of a stride. What they add counts as data.
         self._rounding: set[Node] = set()
@@ -93,10 +95,10 @@ class Decisions:
         if node.is_padding and (x.is_constant or not x.is_floating):
             # A mask or a table keeps its own padding, unless a window goes on to read it.
             found = found if self._slid_over.of(node) else {}
-        margins, is_exact, problem = [(0, 0)] * len(items), False, ""
+        margins, is_exact, problem = [(0, 0)] * len(items), self._is_flat, ""
         for dim in [dim for dim, item in enumerate(items) if _reads_border(item)]:
             if dim not in found:
-                is_exact |= self._is_thin and x.shape[dim] == 1  # A reshape may have hidden it.
+                is_exact |= self._is_thin and x.shape[dim] == 1
                 if self._places.is_hidden(x, dim):
                     problem = "an operation that anypad cannot follow hides its spatial axes"
                 continue

@@ -42,7 +42,7 @@ class _GraphEntry(nn.Module):
         run, attributes = present_run(self, None), vars(self)
         if run.record is not None:
             return attributes["twin"](*inputs) if run.entry is self else None
-        return attributes["_anypad_boundary"].calls.learn_graph(run.entry)
+        return attributes["_anypad_boundary"].calls.learn_graph(run)
 
 
 def move_into_modules(module: Any) -> None:

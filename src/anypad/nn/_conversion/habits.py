@@ -94,6 +94,11 @@ def signature_of(method: str, args: Any, kwargs: Any) -> Any:
     return method, *kwargs, *map(of_leaf, args if is_flat else tree_leaves((args, kwargs)))
 
 
+def shapes_in(tree: Any) -> list[tuple[int, ...]]:
+    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [(*map(example_size, x.shape),) for x in tensors if not x.is_nested]
+
+
 def dice() -> Any:
     """It changes whenever Python or NumPy draws a random number."""
     return random.getstate(), np.random.get_state(legacy=False)["state"].get("pos")

@@ -21,7 +21,7 @@ from anypad._backends.torch import private
 from anypad._backends.torch.private import function_modes, set_function_modes
 from anypad._backends.torch.unconverted import Rewriter
 from anypad._spec.modes.pole import OddLongitudesError
-from anypad.nn._conversion.habits import READS_VALUES, Habit, dice, signature_of
+from anypad.nn._conversion.habits import READS_VALUES, Habit, dice, shapes_in, signature_of
 from anypad.nn._layer import in_network, is_proxy
 from anypad.nn._model.table import SPELLINGS, read_call
 
@@ -48,6 +48,28 @@ class Run:
         count = self.turns.get((module, key), 0)
         self.turns[module, key] = count + 1
         return count
+
+    @functools.cached_property
+    def scope(self) -> Any:
+        """What the answers of a trace may depend on, if they are not general."""
+        module, method, *arguments = self.entry
+        return type(module).__name__, method, *shapes_in(arguments)
+
+    def keep_in_checkpoints(self, frames: list[FrameType], boundary: Any = None) -> None:
+        """Has the checkpoints in these frames recompute as a part of this run.
+
+        The backward pass runs outside the model. A checkpointed method restores its boundary by
+        itself, but a closure must be given the `boundary` of the method that it is in.
+        """
+        for frame in frames:
+            if (found := private.repeated_function(frame)) is not None:
+                if not isinstance(again := getattr(*found), _Again):
+                    setattr(*found, again := _Again(again, self))
+                again.boundary = boundary or again.boundary
+
+    def keep_in_all_checkpoints(self) -> None:
+        if self.is_differentiated:
+            self.keep_in_checkpoints(_callers(to_the_root=True))
 
     def drop_spent_mode(self) -> None:
         """Ends the mode in force if its method has made all the calls that it makes by habit.
@@ -82,6 +104,7 @@ class Run:
 
 class _Thread(threading.local):
     run: Run | None = None
+    graph_scope: Any = None  # That of the last FX graph to start. Its calls are runs of their own.
 
 
 THREAD = _Thread()
@@ -144,20 +167,15 @@ class _Interceptor(Rewriter):
         return boundary.run_function(call, run, own, key)
 
     def _prepare(self) -> bool:
-        """Makes checkpoints recompute under this boundary. False if the call has had it already.
-
-        The backward pass runs outside the model. A checkpointed method restores its boundary by
-        itself, but a closure must be wrapped.
-        """
+        """Notes a call that may change. False if a compiled graph makes it, and has changed it."""
         run, self.calls = self.run, self.calls + 1
         if run.habit is not None and self.calls > run.habit.busy.get(self.method, 0):
             run.habit.busy[self.method] = self.calls
-        for frame in _callers() if run.is_differentiated or private.has_compiled() else ():
-            if private.is_compiled_graph(frame):
-                return False
-            found = private.repeated_function(frame) if run.is_differentiated else None
-            if found is not None and getattr(getattr(*found), "func", None) is not _again:
-                setattr(*found, partial(_again, self, dict(run.turns), getattr(*found)))
+        frames = _callers() if run.is_differentiated or private.has_compiled() else []
+        if frames and any(map(private.is_compiled_graph, frames)):
+            return False
+        if run.is_differentiated:
+            run.keep_in_checkpoints(frames, self.boundary)
         return True
 
     def _entering(self, function: Any) -> Any:
@@ -193,26 +211,34 @@ def _under(interceptor: _Interceptor, function: Any, /, *args: Any, **kwargs: An
         set_function_modes(modes)
 
 
-def _again(first: _Interceptor, turns: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Recomputes a checkpoint as a part of the run that it was in."""
-    outer, run = THREAD.run, Run(first.run.entry)
-    run.turns, run.interceptor = dict(turns), _Interceptor(first.boundary, run)
-    try:
-        THREAD.run = run
-        return _under(run.interceptor, function, *args, **kwargs)
-    finally:
-        THREAD.run = outer
+class _Again:
+    """A checkpoint's function, which recomputes as a part of the run that it was in."""
+
+    def __init__(self, function: Any, run: Run) -> None:
+        self.boundary: Any = None
+        self._function, self._entry, self._turns = function, run.entry, dict(run.turns)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        outer, run = THREAD.run, Run(self._entry)
+        run.turns, run.interceptor = dict(self._turns), _Interceptor(self.boundary, run)
+        try:
+            THREAD.run = run
+            return _under(run.interceptor, self._function, *args, **kwargs)
+        finally:
+            THREAD.run, run.interceptor = outer, None
 
 
-def _callers() -> list[FrameType]:
-    """The frames between an intercepted call and the method that put the boundary in force."""
-    frames, frame, ours = [], inspect.currentframe(), globals()
+def _callers(*, to_the_root: bool = False) -> list[FrameType]:
+    """The frames between a call and the method that it is in, or the outermost one of its run."""
+    frames, frame, ours, count = [], inspect.currentframe(), globals(), 0
     while frame and (frame := frame.f_back):
         if frame.f_globals is not ours:
             frames.append(frame)
-        elif frame.f_code.co_qualname in ("_again", "intercepted.<locals>.wrapper"):
-            break
-    return frames
+        elif frame.f_code.co_qualname in ("_Again.__call__", "intercepted.<locals>.wrapper"):
+            count = len(frames)
+            if not to_the_root or frame.f_code.co_qualname == "_Again.__call__":
+                break
+    return frames[:count]
 
 
 def intercepted(method: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -244,10 +270,10 @@ def intercepted(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         except OddLongitudesError as error:
             raise in_network(error, self) from None
         finally:
+            if THREAD.run is not None:
+                THREAD.run.interceptor = interceptor
             THREAD.run = outer
             set_function_modes(modes)
-            if outer is not None:
-                outer.interceptor = interceptor
 
     # Dynamo keeps only a few programs for each code object, so each method needs its own.
     wrapper.__code__ = wrapper.__code__.replace(co_name=method.__name__)

@@ -15,7 +15,7 @@ from anypad.nn import _conv, _conv_transpose, _pads, _pools
 from anypad.nn._boundary import FILL_PREFIX, has_grid, per_side, register_fills
 from anypad.nn._boundary import with_registered_fills as with_fills
 from anypad.nn._conversion.boundary import Boundary
-from anypad.nn._conversion.rewriting import as_entry, merged, reads_border
+from anypad.nn._conversion.rewriting import as_entry, as_mode, merged, reads_border
 from anypad.nn._conversion.subclasses import Origin, become, has_foreign_forward, origin_of
 from anypad.nn._sliding import Sliding, overhangs
 from anypad.nn._windowed import Windowed
@@ -114,7 +114,7 @@ def _give_to_windows(layer: Any, boundary: Boundary, rank: int, functional: bool
     new = [setting.sides_at(axis, setting.causal) for axis in range(-layer._rank, 0)]
     pairs = zip(per_side(boundary.own, layer._rank), new, strict=True)
     if kind != "max" or reads_border(call):  # Or `return_indices` might reject an unused mode.
-        layer.padding_mode = _as_mode([as_entry(merged(kind, *pair)) for pair in pairs])
+        layer.padding_mode = as_mode([as_entry(merged(kind, *pair)) for pair in pairs])
     if call.ceil_mode and any(map(overhangs, windows)):
         layer._pads_overhang = True
     boundary.calls.layer_rank = rank
@@ -127,10 +127,6 @@ def _give_to_windows(layer: Any, boundary: Boundary, rank: int, functional: bool
     else:
         is_causal = rank > 1 and any(w.widths[0] > w.widths[1] == 0 for w in windows)
         boundary.calls.needs_trace = is_causal or any(sum(w.widths) > w.span for w in windows)
-
-
-def _as_mode(entries: list[Any]) -> Any:
-    return entries[0] if all(entry is entries[0] for entry in entries) else tuple(entries)
 
 
 def _give_to_pad(layer: Any, boundary: Boundary, rank: int, functional: bool) -> None:
@@ -155,7 +151,7 @@ def _give_to_pad(layer: Any, boundary: Boundary, rank: int, functional: bool) ->
         old = map_sides(own.get(axis, "constant") if isinstance(own, Mapping) else own, filled)
         new = setting.sides_at(axis if axis and axis < 0 else place, setting.causal)
         entries[axis] = as_entry(merged("pad", sides_of(old), new))
-    mode = _as_mode([*entries.values()])
+    mode = as_mode([*entries.values()])
     layer.mode, layer.value = entries if isinstance(mode, tuple) else mode, None
     register_fills(layer, layer.mode)
     boundary.calls.layer_rank = rank

@@ -1,8 +1,8 @@
 """What traces have shown of the calls that one module makes.
 
 A call is known by its kind and by the sides that it pads. Where that does not tell two calls apart,
-or the answer depends on the size, it is known by its sizes and its turn too. A call that is not
-known has the outermost call that is running traced, and so all the others become known with it.
+or the answer depends on the size, it is known by its turn and by the model's inputs too. A call
+that is not known has the outermost call that is running traced, and all the others with it.
 """
 
 import collections
@@ -17,7 +17,6 @@ from torch import nn
 from anypad._backends.torch import private
 from anypad._backends.torch.private import example_size
 from anypad.nn._conversion.deciding import Axes, Decisions
-from anypad.nn._conversion.habits import signature_of
 from anypad.nn._conversion.interception import THREAD, Run
 from anypad.nn._conversion.setting import Setting
 from anypad.nn._model.graph import Node
@@ -83,42 +82,50 @@ class Calls:
             turns = getattr(self, key)
         else:
             key = _keys_of(call, is_layer)
-            if (turns := self._look_up(key)) is None:
-                self.learn(run.entry, lambda: self._look_up(key) is not None)
-                turns = self._look_up(key)
+            if (turns := self.general.get(key.general)) is None:
+                run.keep_in_all_checkpoints()
+                self.learn(run, lambda: self._look_up(key, run) is not None)
+                turns = self._look_up(key, run)
         axes: Axes = turns[run.turn(self.setting.name, key) % len(turns) if len(turns) > 1 else 0]
         if axes.problem:
             raise self.setting.refusal(axes.problem)
         return axes
 
-    def _look_up(self, keys: _Keys) -> Any:
-        return self.general.get(keys.general) or self.exact.get(keys.exact)
+    def _look_up(self, keys: _Keys, run: Run) -> Any:
+        found = self.general.get(keys.general) or self.exact.get((run.scope, keys.exact))
+        return found or self.exact.get((THREAD.graph_scope, keys.exact))
 
-    def keep(self, keys: _Keys, *answers: tuple[Axes, ...], is_layer: bool) -> None:
-        of_kind, usual, exact = answers
-        is_usual = len(usual) == 1 and self.general.get(keys.general, usual) == usual
-        if is_usual and not usual[0].is_exact:
-            self.general[keys.general] = usual
-        else:
-            self.exact[keys.exact], self.general[keys.general] = exact, None
-            self.has_norms |= keys.kind.startswith("norm")
-        self.needs_trace |= is_layer and self.general[keys.general] != (AS_IT_IS,)
+    def keep(self, site: "_Site", answers: list[Any], scope: Any, *, is_general: bool) -> None:
+        keys, (of_kind, usual, exact) = site.keys, answers
+        if len(self.exact) > _MAX_EXACT and self.traced_for != scope:
+            self.exact = {}
+        self.exact[scope, keys.exact], self.prepared, self.traced_for = exact, {}, scope
         setattr(self, keys.kind, of_kind)
+        if is_general:
+            is_usual = len(usual) == 1 and self.general.get(keys.general, usual) == usual
+            self.general[keys.general] = found = (
+                usual if is_usual and not usual[0].is_exact else None
+            )
+            self.has_norms |= keys.kind.startswith("norm") and found is None
+            self.needs_trace |= site.is_layer and found != (AS_IT_IS,)
 
     def is_general(self, call: Any, *, is_layer: bool) -> bool:
         return self.general.get(_keys_of(call, is_layer).general) is not None
 
-    def learn_graph(self, entry: Any) -> None:
+    def learn_graph(self, run: Run) -> None:
         """Has the run that an FX graph is part of traced, once for each shape of its inputs."""
         if torch.compiler.is_dynamo_compiling():
-            private.at_compile_time(_learn_while_compiling, (self, "", entry))
-        elif (signature := signature_of(*entry[1:])) not in self.prepared:
-            self.learn(entry, None)
-            self.prepared[signature] = None
+            private.at_compile_time(_learn_while_compiling, (self, "", run.entry))
+            return
+        if run.scope not in self.prepared:
+            self.learn(run, None)
+        self.prepared[run.scope], THREAD.graph_scope = None, run.scope
 
-    def learn(self, entry: Any, is_known: Callable[[], bool] | None) -> None:
-        module, method, args, kwargs = entry
-        signature, like = signature_of(method, args, kwargs), first_weight(module)
+    def learn(self, run: Run, is_known: Callable[[], bool] | None) -> None:
+        if is_known is not None and is_known():
+            return
+        (module, method, args, kwargs), scope = run.entry, run.scope
+        like = first_weight(module)
         is_root = getattr(getattr(module, "_anypad_boundary", None), "is_root", False)
         is_cast = (
             like is not None and not like.is_meta and torch.is_autocast_enabled(like.device.type)
@@ -134,7 +141,7 @@ class Calls:
             return torch.empty([*map(example_size, x.shape)], dtype=dtype, device="meta")
 
         def is_enough(lesson: _Lesson) -> bool:
-            lesson.teach(self.setting.model_rank, signature, is_root=is_root)
+            lesson.teach(self.setting.model_rank, scope, is_root=is_root)
             return is_known is None or is_known()
 
         def trace() -> None:
@@ -144,7 +151,7 @@ class Calls:
         # A new thread is under none of the tracers, transforms and modes that this one may be.
         with _LEARNING, ThreadPoolExecutor(1) as thread:
             try:
-                if is_known is None or not is_known():
+                if is_known is None or not is_known():  # Another thread may have learned it.
                     thread.submit(trace).result()
             except Exception as error:
                 is_own = is_real and hasattr(error, "subject")
@@ -157,13 +164,15 @@ class Calls:
 
 def _learn_while_compiling(context: Any) -> None:
     calls, kind, entry = private.compile_time_argument(context)
-    entry = entry if THREAD.run is None else THREAD.run.entry
-    signature = signature_of(*entry[1:])
+    run = THREAD.run or Run(entry)
+    # A call that is a module of its own, as in a graph, has had its context traced already.
+    is_alone = getattr(vars(run.entry[0]).get("_anypad_boundary"), "calls", None) is calls
+    is_trusted = is_alone and not calls.setting.is_root
 
     def is_known() -> bool:
-        return bool(calls.traced_for == signature and hasattr(calls, kind))
+        return hasattr(calls, kind) and (is_trusted or calls.traced_for == run.scope)
 
-    calls.learn(entry, is_known if kind else None)
+    calls.learn(run, is_known if kind else None)
 
 
 class _Site(NamedTuple):
@@ -190,7 +199,7 @@ class _Lesson(Trace):
         self._sites.append(_Site(calls, keys, made[0] if made else None, is_layer))
         return result
 
-    def teach(self, model_rank: int, signature: Any, *, is_root: bool) -> None:
+    def teach(self, model_rank: int, scope: Any, *, is_root: bool) -> None:
         """Gives each module what this trace has shown of its calls."""
         graph, sites = self.graph, self._sites
         places = spatial_places(graph, rank=model_rank)
@@ -207,22 +216,11 @@ class _Lesson(Trace):
             for key in enumerate(site.keys):
                 turns[site.calls, key].append(axes)
 
-        def answers(site: _Site) -> list[tuple[Axes, ...]]:
-            """Under each of its keys. Calls that agree need no turns."""
+        for site in {(site.calls, site.keys): site for site in sites}.values():
             lists = [turns[site.calls, key] for key in enumerate(site.keys)]
-            return [tuple(each if len({*each}) > 1 else each[:1]) for each in lists]
-
-        lessons = {(site.calls, site.keys, site.is_layer): site for site in sites}.values()
-        # If two sizes meet in one call with different answers, neither may rely on the other's.
-        is_stale = any(
-            s.calls.exact.get(s.keys.exact) not in (None, answers(s)[2]) for s in lessons
-        )
-        for calls in {site.calls for site in sites}:
-            if is_stale or len(calls.exact) > _MAX_EXACT:
-                calls.exact = {}
-            calls.prepared, calls.traced_for = {}, signature
-        for site in lessons:
-            site.calls.keep(site.keys, *answers(site), is_layer=site.is_layer)
+            answers = [tuple(each if len({*each}) > 1 else each[:1]) for each in lists]
+            # What a run with no spatial axes shows holds for that part of the model alone.
+            site.calls.keep(site, answers, scope, is_general=places.rank > 0)
 
 
 def _decided(site: _Site, decisions: Decisions, rank: int, *, is_root: bool) -> Axes:
@@ -233,7 +231,7 @@ def _decided(site: _Site, decisions: Decisions, rank: int, *, is_root: bool) -> 
     if not rank:  # Only a part of the model has run, with nothing in it that shows the axes.
         is_left = site.is_layer or is_root or node.source.is_constant
         problem = "" if is_left else "it was called apart from the convolutions that show its axes"
-        return (AS_IT_IS if calls.layer_rank else axes)._replace(problem=problem, is_exact=True)
+        return (AS_IT_IS if calls.layer_rank else axes)._replace(problem=problem)
     if setting.entries > rank and (setting.model_rank or not node.is_padding):
         return axes._replace(problem=f"the model has {rank} spatial axes, not {setting.entries}")
     if site.is_layer and calls.layer_rank == rank and not node.is_padding:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from anypad._api.padding import pad_in_layer
 from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.names import Sides
+from anypad._symbolic import maximum
 from anypad._types import Pair
 from anypad.nn._boundary import closing, is_partial, is_plain
 from anypad.nn._conversion.deciding import Axes
@@ -78,12 +79,13 @@ def rewritten(call: Call, new: list[SidePair], axes: Axes) -> Any:
         return spread(Call(what, *call[1:]), margins)
     if is_unpadded(margins):
         return _slide(Call(what, *call[1:]))
-    windows = []
-    for window, size, (lead, tail) in zip(
-        what.windows, what.sizes(call.input), margins, strict=True
+    windows, sizes = [], what.sizes(call.input)
+    for window, size, count, (lead, tail) in zip(
+        what.windows, sizes, what.counts(sizes), margins, strict=True
     ):
-        before, after = window.pair(size)
-        windows.append(replace(window, padding=(before + lead, after + tail)))
+        start, stop = window.at(size).cells(0, count)
+        wider = replace(window, padding=(lead - start, maximum(stop - size + tail, 0)))
+        windows.append(wider if lead or tail else window)
     return _slide(Call(replace(what, windows=windows), without(call.input, margins), *call[2:]))
 
 
@@ -97,7 +99,7 @@ def prepared_pad(call: Call, new: list[SidePair], axes: Axes) -> Callable[[Any],
         pairs = [(operator.index(before), operator.index(after)) for before, after in pairs]
     sides = zip([*[_ZEROS] * (count - own.rank), *own.sides], new[-count:], strict=True)
     modes = [as_entry(merged("pad", *pair)) for pair in sides]
-    mode = modes[0] if all(each is modes[0] for each in modes) else modes
+    mode = as_mode(modes)
     if not is_unpadded(axes.margins) or call.input.is_quantized:
         return lambda x: pad_once(x, pairs, mode, axes.margins[-count:])
     return partial(pad_in_layer, widths=tuple(pairs), mode=mode, axes=spatial_axes(count))
@@ -105,7 +107,16 @@ def prepared_pad(call: Call, new: list[SidePair], axes: Axes) -> Callable[[Any],
 
 def as_entry(sides: SidePair) -> Any:
     """The modes of one axis as `pad` takes them."""
-    return sides[0] if sides[0] is sides[1] else Sides(*sides)
+    return sides[0] if _are_one(sides) else Sides(*sides)
+
+
+def as_mode(entries: list[Any]) -> Any:
+    return entries[0] if _are_one(entries) else tuple(entries)
+
+
+def _are_one(modes: Sequence[Any]) -> bool:
+    """Only names are compared, since a fill may be an array."""
+    return all(each is modes[0] or (isinstance(each, str) and each == modes[0]) for each in modes)
 
 
 def _slide(call: Call) -> Any:
@@ -116,12 +127,7 @@ def _slide(call: Call) -> Any:
     padded, first = pad_space(call.input, edges.present, edges.modes), what.windows[0]
     if what.kind == "stft":
         return torch.stft(padded, first.kernel_size, first.stride, center=False, **what.options)
-    return F.unfold(padded, padding=0, **_blocks(what))
-
-
-def _blocks(call: Sliding) -> dict[str, Any]:
-    names = "kernel_size", "dilation", "stride"
-    return {name: [getattr(window, name) for window in call.windows] for name in names}
+    return F.unfold(padded, **{**what.blocks, "padding": 0})
 
 
 def spread(call: Call, margins: list[Pair]) -> Any:
@@ -140,13 +146,12 @@ def spread(call: Call, margins: list[Pair]) -> Any:
     if what.kind == "transposed" and is_period and is_unpadded(margins):
         return run_whole(convolve_and_fold, call)
 
-    widths, crops, windows, longer = [], [], [], []
+    widths, crops, longer = [], [], []
     for window, _, length, sides in axes:
         width = window.span // window.stride + 1
         lead, tail = [0 if side is None else width for side in closing(sides)]
         widths.append((lead, tail))
         crops.append((-lead * window.stride, -tail * window.stride))
-        windows.append(window.at(length))
         longer.append(length + (lead + tail) * window.stride)
     x = pad_once(x, widths, [Sides(*sides) for sides in what.sides], margins)
     if what.kind == "transposed":
@@ -155,11 +160,11 @@ def spread(call: Call, margins: list[Pair]) -> Any:
         plain = replace(what, sides=sides, output_size=size)
         y = run_whole(convolve_and_fold, Call(plain, x, call.weight, call.bias))
     elif what.kind == "fold":
-        padding = tuple(window.widths[0] for window in windows)
-        y = F.fold(x.flatten(-2), tuple(longer), padding=padding, **_blocks(what))
+        y = F.fold(x.flatten(-2), tuple(longer), **what.blocks)
     else:
-        frames = {"center": windows[0].widths[0] > 0, "length": longer[0], **what.options}
-        y = torch.istft(x, windows[0].kernel_size, windows[0].stride, **frames)
+        window = what.windows[0]
+        frames = {"center": window.widths[0] > 0, "length": longer[0], **what.options}
+        y = torch.istft(x, window.kernel_size, window.stride, **frames)
     return pad_space(y, crops, "zeros")
 
 

@@ -3,12 +3,14 @@
 Each returns a `Call`, as anypad's layers do. `convert` changes it, and `items_of` describes it.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from anypad._api.convolution_sizes import Kernel, per_axis, read_windows
 from anypad._spec.modes.copying import Constant
@@ -16,7 +18,7 @@ from anypad._types import Shape
 from anypad.compat._torch import read_flat
 from anypad.nn._model.items import Item, Mix, Reduce, Resample, Same, Spread, Window
 from anypad.nn._model.table import operation
-from anypad.nn._resizing import RADIUS, Resizing
+from anypad.nn._resizing import RADIUS, Resizing, resize
 from anypad.nn._sliding import Call, Extending, Sliding, kernel_of
 
 Tensor = torch.Tensor
@@ -125,25 +127,30 @@ class Geometry(NamedTuple):
     given: Shape
     items: tuple[Item, ...]
     made: Shape
+    replay: Callable[[Tensor], Tensor] | None  # See `Node`.
 
 
 def items_of(call: Call, made: Shape, nth: int = 0) -> Geometry:
     """What a call does to its input, for its `nth` output, which has the shape `made`."""
     what, given = call.what, tuple(call.input.shape)
+    replay: Any = None
     if isinstance(what, Extending):
         items = _pad_items(what, len(given))
     elif isinstance(what, Resizing):
         items = [resampling(what, dim, given, made) for dim in range(2, len(given))]
+        replay = (lambda x: resize(Call(what, x))) if what.sides else what.run
     else:
         if what.kind == "unfold":
             made = (*made[:-1], *what.counts(given[-2:]))
+            replay = lambda x: F.unfold(x, **what.blocks).reshape(made)  # noqa: E731
         elif what.kind == "fold":
             given = (*given[:-1], *what.counts(made[-2:]))
+            replay = lambda x: F.fold(x.flatten(-2), made[-2:], **what.blocks)  # noqa: E731
         items = _sliding_items(what, given, made)
     if nth:
         reason = "gives indices, which would count from each tile's corner"
         items = [Mix(dim, reason) for dim in range(len(given) - len(items), len(given))]
-    return Geometry(given, (*map(Same, range(len(given) - len(items))), *items), made)
+    return Geometry(given, (*map(Same, range(len(given) - len(items))), *items), made, replay)
 
 
 def _pad_items(pad: Extending, ndim: int) -> list[Item]:
@@ -164,8 +171,7 @@ def _sliding_items(call: Sliding, given: Shape, made: Shape) -> list[Item]:
         return [Mix(None, _AS_CHANNELS), Spread(len(made) - 1, call.windows[0], call.sides[0])]
     items: list[Item] = []
     if call.kind in ("convolution", "transposed", "unfold", "fold"):
-        copies = call.kind in ("unfold", "fold")
-        items.append(Mix(first - 1, _AS_CHANNELS, is_new=True, copies=copies, groups=call.groups))
+        items.append(Mix(first - 1, _AS_CHANNELS, is_new=True, groups=call.groups))
     pairs = call.pairs(call.windows, given[first:])
     for dim, kernel, sides, pair in zip(
         range(first, len(given)), call.windows, call.sides, pairs, strict=True
@@ -176,7 +182,7 @@ def _sliding_items(call: Sliding, given: Shape, made: Shape) -> list[Item]:
             kernel = replace(kernel, padding=pair)
             hangs = kernel.cells(0, made[dim])[1] > given[dim] + pair[1]
             sides = sides[0], None if hangs and not pair[1] else sides[1]
-            items.append(Window(dim, kernel, sides, call.kind != "unfold", has_overhang=hangs))
+            items.append(Window(dim, kernel, sides, has_overhang=hangs))
         elif made[dim] == 1:
             items.append(Reduce())
         else:

@@ -27,6 +27,7 @@ class Node:
     module: str = ""  # The name of the module that was running.
     settings: Any = None  # The arguments that are no tensors and no sizes.
     what: Any = None  # The description of a pad, a convolution, a pool or a resize.
+    replay: Any = None  # If it is linear, and items leave out how it lays its cells, its function.
     key: Any = None  # It names the call in a later run, if a client can replace it.
     is_constant: bool = True  # True if no argument of the model has any part in its values.
     is_copy: bool = False
@@ -115,7 +116,7 @@ class Graph:
                 items = [Same(dim, is_overwritten=axis not in covered) for dim, axis in axes]
                 reads.append(Read(base, tuple(items)))
             whole = replace(part, shape=base.shape, reads=reads, is_copy=False, is_uniform=False)
-            whole.what = whole.key = None
+            whole.what = whole.key = whole.replay = None
             self.append(whole)
         self._memories[_storage(y)] = memory = memory._replace(node=whole)
         self._tensors[y] = part, memory

@@ -32,7 +32,6 @@ class Window:
     dim: int
     kernel: Kernel
     sides: SidePair = field(default=(None, None), compare=False)
-    combines: bool = True  # False if the taps are laid side by side, as by `unfold`.
     has_overhang: bool = False  # True if the last window passes the padding too.
     is_joined: bool = False  # True if the padding is other operands, as in `cat`.
 

@@ -147,7 +147,7 @@ def _cat(y: Tensor, tensors: Sequence[Tensor], dim: int, **_: Any) -> Reads:
     return reads
 
 
-@operation("repeat")
+@operation("repeat", is_linear=True)
 def _repeat(y: Tensor, input: Tensor, **_: Any) -> Reads:
     shift, copies = y.ndim - input.ndim, {}
     for axis, (size, length) in enumerate(zip(input.shape, y.shape[shift:], strict=True)):
@@ -177,9 +177,9 @@ def _rot90(input: Tensor, k: int, dims: Any, **_: Any) -> Reads:
     return [read(input, {a: turned[0], b: turned[1]})]
 
 
-@operation("unfold")
+@operation("unfold", is_linear=True)
 def _unfold(input: Tensor, dimension: int, size: int, step: int, **_: Any) -> Reads:
-    window = Window(dimension % input.ndim, Kernel(size, step, 1, (0, 0)), combines=False)
+    window = Window(dimension % input.ndim, Kernel(size, step, 1, (0, 0)))
     return [read(input, {dimension: window})]
 
 
@@ -188,17 +188,15 @@ def _glu(y: Tensor, input: Tensor, dim: int, **_: Any) -> Reads:
     return [read(input, {dim: Window(dim % y.ndim, Kernel(2, 1, y.shape[dim], (0, 0)))})]
 
 
-@operation("pixel_shuffle", "pixel_unshuffle")
+@operation("pixel_shuffle", "pixel_unshuffle", is_linear=True)
 def _shuffle(y: Tensor, input: Tensor, **more: Any) -> Reads:
     factor = more.get("upscale_factor") or more["downscale_factor"]
     kernel, dims = Kernel(factor, factor, 1, (0, 0)), (y.ndim - 2, y.ndim - 1)
     items: dict[int, Item] = {
-        dim: Spread(dim, kernel)
-        if "upscale_factor" in more
-        else Window(dim, kernel, combines=False)
+        dim: Spread(dim, kernel) if "upscale_factor" in more else Window(dim, kernel)
         for dim in dims
     }
-    return [read(input, {-3: Mix(y.ndim - 3, _AS_CHANNELS, is_new=True, copies=True), **items})]
+    return [read(input, {-3: Mix(y.ndim - 3, _AS_CHANNELS, is_new=True), **items})]
 
 
 @operation("_softmax", "_log_softmax", "_safe_softmax")
@@ -207,7 +205,7 @@ def _softmax(input: Tensor, dim: int, **_: Any) -> Reads:
 
 
 @operation("sort", "topk", "index_select", "gather")
-@operation("channel_shuffle", given={"dim": 1})
+@operation("channel_shuffle", given={"dim": 1}, is_linear=True)
 def _pick(y: Tensor, input: Tensor, dim: int, index: Any = None, **_: Any) -> Reads:
     picked = [read(input, {dim: Mix(dim % max(y.ndim, 1), copies=True, is_known=False)})]
     return [*picked, read(index)] if index is not None and index.ndim == y.ndim else picked
@@ -258,7 +256,7 @@ def _recurrent(nth: int, input: Any = None, **more: Any) -> Reads | None:
 
 
 @operation("argmax", "argmin", "logsumexp", "prod", "any", "all", "median", "nansum")
-def reduction(input: Tensor, dim: Any = None, keepdim: bool = False, **_: Any) -> Reads:
+def _reduction(input: Tensor, dim: Any = None, keepdim: bool = False, **_: Any) -> Reads:
     return [removing(input, axes_of(dim, input.ndim), Reduce(), keepdim=keepdim)]
 
 

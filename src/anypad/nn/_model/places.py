@@ -78,17 +78,26 @@ class Places:
 
     def spread(self, seeds: Iterable[tuple[Node, int, int]], *, ahead: bool, back: bool) -> None:
         """Follows each seed, which is a node, one of its axes and the spatial axis that it is."""
-        waiting = collections.deque((n, Place(dim, n.shape[dim]), axis) for n, dim, axis in seeds)
-        while waiting:
-            node, place, axis = waiting.popleft()
-            if node in self.kernels or any(_overlap(place, each) for each in self._found[node]):
-                continue
-            self._found[node][place] = axis
-            neighbours = [
-                *(self._ahead(node, place) if ahead else ()),
-                *(self._back(node, place) if back else ()),
+        waiting = [(node, Place(dim, node.shape[dim]), axis) for node, dim, axis in seeds]
+        flattened: list[tuple[Node, Place, int]] = []
+        while waiting or flattened:
+            found = []
+            for node, place, axis in waiting:
+                taken = self._found[node]
+                if node not in self.kernels and not any(_overlap(place, each) for each in taken):
+                    taken[place] = axis
+                    (flattened if place.inner > 1 else found).append((node, place, axis))
+            if not found:  # These wait, since their inner cells may yet prove to be another axis.
+                found, flattened = flattened, []
+            waiting = [
+                (other, moved, axis)
+                for node, place, axis in found
+                for other, moved in (
+                    *(self._ahead(node, place) if ahead else ()),
+                    *(self._back(node, place) if back else ()),
+                )
+                if moved is not None
             ]
-            waiting += [(other, moved, axis) for other, moved in neighbours if moved is not None]
 
     def _ahead(self, node: Node, place: Place) -> Iterator[tuple[Node, Place | None]]:
         for user, read in self._readers[node]:
@@ -114,17 +123,10 @@ class Places:
             return None
         if size == length or isinstance(item, Same):
             return place._replace(dim=dim) if size == length else None
-        if (place.length * place.inner == size and place.inner == 1) or self._is_stuffed(
-            node, place
-        ):
+        if place.dim in self.axes(node) or self._found[node][place] == UNKNOWN:
             return Place(dim, length)
         # Tokens keep their places while others, such as a class token, are put beside them.
         return place._replace(dim=dim) if length >= place.length * place.inner else None
-
-    def _is_stuffed(self, node: Node, place: Place) -> bool:
-        """True if the inner cells are finer cells of the same axis, and not another spatial one."""
-        others = [each for each in self._found[node] if each.dim == place.dim and each != place]
-        return not others and place.length * place.inner == node.shape[place.dim]
 
 
 def _overlap(a: Place, b: Place) -> bool:

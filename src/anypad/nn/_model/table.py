@@ -34,6 +34,7 @@ class Rule(NamedTuple):
     level: Literal["aten", "whole", "call"] = "aten"
     has_border: bool = False  # True if `convert` may change it.
     is_copy: bool = False  # True if it changes at most the dtype or the device.
+    is_linear: bool = False  # True if it moves the cells of one operand, in ways that items blur.
     is_uniform: bool = False  # True if all the cells that it makes are alike.
     on_meta: Callable[..., Any] | None = None  # Gives the result's shapes, where PyTorch is slow.
 

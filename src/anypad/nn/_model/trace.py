@@ -165,6 +165,8 @@ class Trace(Watcher):
             is_true, operands = bool(args[0]), args[3]
             with _Functions(self._on_function):  # Both branches are traced.
                 return [branch(*operands) for branch in args[1:3]][not is_true]
+        if spelling and args and getattr(args[0], "is_meta", False):  # `stft` checks its window's.
+            args, kwargs = map_tensors(_floats_on_meta, (args, kwargs))
         if spelling and spelling.rule.level == "whole":
             rule, bound = spelling.rule, bind(spelling.signatures, args, kwargs) or {}
             if rule.on_meta and not kwargs and getattr(bound.get("input"), "is_meta", False):
@@ -196,19 +198,21 @@ class Trace(Watcher):
         # Whole numbers are mostly sizes. A fill is in the description.
         settings = _numbers(arguments, kinds=(float, complex)), getattr(what, "settings", None)
         result = self.inside(run)
-        weights = [_as_weight(graph.node(each)) for each in others]
+        # A pad's widths may be tensors too.
+        weights = [_as_weight(n) for n in map(graph.node, others) if n.is_floating or key is None]
         fields: dict[str, Any] = {"name": name, "module": self.module}
         for nth, y in enumerate(tensors_in(result)):
-            source, made = x, tuple(y.shape)
+            source, made, replay = x, tuple(y.shape), None
             if statistic:
                 items = statistic.read(nth).items
             else:
-                given, items, made = items_of(call, made, nth)
+                given, items, made, replay = items_of(call, made, nth)
                 if given != x.shape:
                     reshaped = Read(x, reshaping(x.shape, given))
                     source = graph.append(Node(given, x.dtype, [reshaped], **fields))
             reads = [Read(source, items), *weights]
             own = {"settings": settings, "key": key, "what": None if nth else what, **fields}
+            own["replay"] = replay
             if made == y.shape:
                 node = graph.add(y, reads, **own)
             else:
@@ -237,14 +241,16 @@ class Trace(Watcher):
             if (call := rule.describe(**bound)) is not None:
                 return self._record_call(name, call, bound, run)
             rule = rule._replace(describe=operations.unknown)
-        return self._record(name, rule, bound, run, is_write=_is_write(overload))
+        result = self._record(name, rule, bound, run, is_write=_is_write(overload))
+        if rule.is_linear:
+            self.graph.node(result).replay = lambda x, rest=args[1:]: overload(x, *rest, **kwargs)
+        return result
 
     def _record(
         self, name: str, rule: Rule, bound: dict[str, Any], run: Run, *, is_write: bool = False
     ) -> Any:
         graph, tensors = self.graph, tensors_in(bound)
-        lazy = [x for x in tensors if nn.parameter.is_lazy(x)]
-        if lazy:
+        if any(map(nn.parameter.is_lazy, tensors)):
             return run()
         # An operation such as `squeeze_` changes its operand's shape, so rules get stand-ins.
         nodes = {id(x): graph.node(x) for x in tensors}
@@ -280,6 +286,10 @@ def _as_they_were(bound: Any, nodes: dict[int, Node]) -> tuple[Any, dict[int, No
         return bound, nodes
     old = torch.empty(nodes[id(x)].shape, device="meta")
     return bound | {"input": old}, {id(old): nodes[id(x)]}
+
+
+def _floats_on_meta(x: torch.Tensor) -> torch.Tensor:
+    return x.to("meta") if x.is_floating_point() and not x.is_meta else x
 
 
 def _as_weight(node: Node) -> Read:
