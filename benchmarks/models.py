@@ -1,4 +1,4 @@
-"""What functional=True costs, and the time and memory of a run by tiles."""
+"""What converting a model's own code costs, and the time and memory of a run by tiles."""
 
 import concurrent.futures
 import copy
@@ -6,7 +6,6 @@ import itertools
 import multiprocessing
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from anypad.nn import convert, run_tiled
-from benchmarks.timing import duration, header, race, row, times
+from benchmarks.timing import duration, header, race, row, seconds, times
 
 TILE = 512
 
@@ -54,21 +53,22 @@ def _step(model: nn.Module, x: torch.Tensor, is_training: bool) -> Callable[[], 
 
 def functional() -> None:
     header(
-        "Circular models: the time with functional=True, over that with converted layers alone",
-        *("Model", "Input", "Layers alone", "Forward", "Forward and backward", "convert itself"),
+        "Circular models: the time by default, over that with converted layers alone",
+        *("Model", "Input", "Layers alone", "Forward", "Forward and backward"),
+        *("convert itself", "First call"),
     )
     for (name, (model, shape)), batch in itertools.product(_public_models().items(), (1, 4)):
         shape = (batch, *shape)
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d):  # Or else the features may fade to subnormal numbers.
                 nn.init.kaiming_normal_(layer.weight)
-        rounds = 41 if batch == 1 else 15
+        rounds = 101 if batch == 1 else 15
         x, layers, whole = torch.rand(shape), copy.deepcopy(model.eval()), copy.deepcopy(model)
-        with warnings.catch_warnings(action="ignore"):  # That a seam may be left.
-            convert(layers, "circular", functional=False)
+        convert(layers, "circular", functional=False)
         start = time.perf_counter()
         convert(whole, "circular")
         converting = time.perf_counter() - start
+        first = seconds(_step(whole, x, is_training=False), 1)
         forward, training = (
             race({"layers": _step(layers, x, flag), "whole": _step(whole, x, flag)}, rounds)
             for flag in (False, True)
@@ -76,7 +76,7 @@ def functional() -> None:
         row(
             *(name, "x".join(map(str, shape)), duration(forward["layers"])),
             *[times(each["whole"] / each["layers"]) for each in (forward, training)],
-            duration(converting),
+            *map(duration, (converting, first)),
         )
 
 
@@ -126,10 +126,10 @@ def _tiled_run(size: int, is_stored: bool) -> tuple[float, float, int]:
                 x[0, 0, top : top + TILE] = np.random.default_rng(top).random((TILE, size), "f4")
         start = time.perf_counter()
         run_tiled(model, x, TILE, out=out)
-        seconds = time.perf_counter() - start
+        total = time.perf_counter() - start
     # getrusage would count what the parent held.
     peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    return seconds, inside[0], int(peak) * 1024
+    return total, inside[0], int(peak) * 1024
 
 
 def tiles() -> None:
@@ -140,12 +140,12 @@ def tiles() -> None:
     context = multiprocessing.get_context("spawn")
     for size, is_stored in [(2048, False), (8192, False), (8192, True), (16384, True)]:
         with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-            seconds, inside, peak = pool.submit(_tiled_run, size, is_stored).result()
+            total, inside, peak = pool.submit(_tiled_run, size, is_stored).result()
         place = "Zarr" if is_stored else "Tensors"
         row(
             f"{size}x{size}",
             place,
-            duration(seconds),
-            times(seconds / inside),
+            duration(total),
+            times(total / inside),
             f"{peak / 1e9:.2f} GB",
         )

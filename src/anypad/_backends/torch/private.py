@@ -266,14 +266,15 @@ def schema_of(overload: Any) -> Any:
     return overload._schema
 
 
-def hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """Keeps Dynamo from compiling a function that eager code calls, and all that it calls.
+def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
+    """Keeps Dynamo from compiling these functions when eager code calls them, and all below.
 
     `torch.compiler.disable` would import Dynamo.
     """
     frames: Any = torch._C._dynamo.eval_frame
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def example_size(size: Any) -> int:
@@ -303,7 +304,9 @@ def compile_time_argument(context: Any) -> Any:
         if isinstance(items, (list, tuple)):
             kind = variable.python_type()
             return (kind if kind in (tuple, torch.Size) else list)(map(real, items))
-        return variable.value if hasattr(variable, "value") else variable.as_python_constant()
+        return (
+            vars(variable)["value"] if "value" in vars(variable) else variable.as_python_constant()
+        )
 
     variable = context.get_local("argument")._i_will_not_complain_if_bc_breaks_VariableTracker()
     return real(variable)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from anypad._backends.dtensor.shards import is_dtensor
+from anypad._backends.torch.private import hide_from_dynamo
 from anypad._backends.torch.unconverted import unconverted
 from anypad._spec.arguments import Dimensions, read_modes, read_widths
 from anypad.nn._boundary import closing, per_side
@@ -146,3 +147,6 @@ def _changes(call: Call, new: list[SidePair]) -> bool:
     if isinstance(what, Resizing) or getattr(what, "spreads", False):
         return any(closing(pair)[1] is not None for pair in new[-getattr(what, "rank", len(new)) :])
     return any(side is not None for pair in new[-what.rank :] for side in pair)
+
+
+hide_from_dynamo(Boundary.leaves, Boundary.run_layer, Boundary.run_pad_layer)

@@ -57,7 +57,7 @@ class Decisions:
         windows = [node for node in calls if not node.is_padding and rank_of(node)]
         inputs = [seed for node in windows for seed in seeds_of([node]) if seed[0] is not node]
         self._slid_over.spread(inputs, ahead=False, back=True)
-        # An axis of length 1 is easily lost or mistaken in a reshape, so no other size relies on it.
+        # An axis of length 1 is easily mistaken in a reshape, so no other size relies on it.
         self._is_thin = any(p.length == 1 for node in calls for p in places.of(node.source))
         self._is_flat = any(p.length == 1 for node in graph.inputs for p in places.of(node))
         self._data: dict[tuple[Node, int], _Data] = {}

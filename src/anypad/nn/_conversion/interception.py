@@ -314,5 +314,5 @@ def _show_pads() -> None:
 
 
 private.run_while_compiling(_show_pads)
-private.hide_from_dynamo(_begin)
-private.hide_from_dynamo(_finish)
+# Dynamo may trace into these. Where a graph break leaves one to Python, it is not compiled in bits.
+private.hide_from_dynamo(_begin, _finish, _Interceptor.__torch_function__)

@@ -81,7 +81,7 @@ class Places:
         waiting = [(node, Place(dim, node.shape[dim]), axis) for node, dim, axis in seeds]
         flattened: list[tuple[Node, Place, int]] = []
         while waiting or flattened:
-            found = []
+            found: list[tuple[Node, Place, int]] = []
             for node, place, axis in waiting:
                 taken = self._found[node]
                 if node not in self.kernels and not any(_overlap(place, each) for each in taken):
