@@ -290,6 +290,29 @@ def test_a_trace_leaves_the_model_and_its_arguments_alone():
     assert torch.equal(*states)
 
 
+@pytest.mark.parametrize("calls_itself", [False, True])
+def test_a_method_that_trains_is_not_repeated_by_the_trace(calls_itself):
+    steps = []
+
+    class Trainer(Net):
+        def fit(self, x):
+            for _ in range(3):
+                (self if calls_itself else self.layers[0])(x).sum().backward()
+                steps.append(x.device.type)
+
+        def sample(self, x):
+            for _ in range(50):
+                x = (self if calls_itself else self.layers[0])(x)
+                steps.append(x.device.type)
+            return x
+
+    plain = Trainer(lambda x, a: a(x), Net(lambda x, a: a(F.pad(x, [1] * 4)), conv(3)))
+    convert(copy.deepcopy(plain), "circular").fit(X)
+    assert steps == ["cpu"] * 3
+    assert seam(convert(plain, "circular").sample, X, 1) < 1e-12
+    assert steps.count("meta") < 5
+
+
 def test_the_first_call_may_be_under_a_transform_or_autocast():
     def fresh():
         return convert(Net(lambda x: F.conv2d(F.pad(x, [1] * 4), WEIGHT.float())), "circular")

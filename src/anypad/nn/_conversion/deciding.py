@@ -4,6 +4,7 @@ A mode applies once. After a pad, or a transposed convolution that is yet to be 
 longer than its data. The next call that reads past its end must leave that *margin* out.
 """
 
+import math
 from collections.abc import Container, Iterable
 from fractions import Fraction
 from typing import NamedTuple
@@ -63,6 +64,7 @@ class Decisions:
         self._data: dict[tuple[Node, int], _Data] = {}
         # Pads that round a length up to a multiple of a stride. What they add counts as data.
         self._rounding: set[Node] = set()
+        self.unsettled: set[Node] = set()  # Those of them that may make a margin at another size.
         self.makers: set[Node] = set()  # Of the margins that have been handed out.
         for node in graph.nodes:
             self._measure(node, is_converted=node in converted)
@@ -86,6 +88,7 @@ class Decisions:
             _, length, makers = max(found, key=lambda each: each[:2], default=anew)
             if length < place.length and length % 1:
                 self._rounding |= makers
+                self.unsettled |= makers if place.length > math.ceil(length) else set()
             is_whole = length >= place.length or length % 1
             self._data[node, axis] = _Data(anew[1]) if is_whole else _Data(length, makers)
 

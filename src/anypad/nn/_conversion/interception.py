@@ -264,14 +264,14 @@ def intercepted(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         try:
             run = _begin(boundary, (self, name, args, kwargs), modes)
             result = method(self, *args, **kwargs)
-            if outer is None:
+            if run is not outer:
                 _finish(run)
             return result
         except OddLongitudesError as error:
             raise in_network(error, self) from None
         finally:
             if THREAD.run is not None:
-                THREAD.run.interceptor = interceptor
+                THREAD.run.interceptor = interceptor if THREAD.run is outer else None
             THREAD.run = outer
             set_function_modes(modes)
 
@@ -283,7 +283,11 @@ def intercepted(method: Callable[..., Any], name: str) -> Callable[..., Any]:
 def _begin(boundary: Any, entry: Any, modes: list[Any]) -> Run:
     """Starts a run if none is under way, and puts a mode in force unless the method is quiet."""
     module, name, args, kwargs = entry
-    if (run := THREAD.run) is None:
+    run, is_whole = THREAD.run, name == "forward" and boundary is not None and boundary.is_root
+    # Another method may call the whole model, as to train it. Each such call is a run of its own.
+    if run is None or (
+        is_whole and run.record is None and run.entry[0] is module and run.entry[1] != name
+    ):
         THREAD.run = run = Run(entry)
         run.is_differentiated = torch.is_grad_enabled()
         if boundary is not None:

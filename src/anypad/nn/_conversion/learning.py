@@ -9,6 +9,7 @@ import collections
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from anypad.nn._sliding import Extending
 AS_IT_IS = Axes((), ())  # For a layer whose own modes are right.
 
 _MAX_EXACT = 1024  # Calls that one module knows by their sizes.
+_MAX_ROUNDS = 4
 _LEARNING = threading.Lock()
 
 
@@ -66,9 +68,7 @@ class Calls:
         self.has_norms = False  # True if one of its norms has had a margin.
         self.general: dict[Any, tuple[Axes, ...] | None] = {}  # None where the sizes matter.
         self.exact: dict[Any, tuple[Axes, ...]] = {}
-        self.prepared: dict[
-            Any, Any
-        ] = {}  # For pads that are known in general, by all their arguments.
+        self.prepared: dict[Any, Any] = {}  # Pads that are known in general, by their arguments.
         self.traced_for: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class Calls:
             key = _keys_of(call, is_layer)
             if (turns := self.general.get(key.general)) is None:
                 run.keep_in_all_checkpoints()
-                self.learn(run, lambda: self._look_up(key, run) is not None)
+                self.learn(run, lambda: self._look_up(key, run) is not None, key)
                 turns = self._look_up(key, run)
         axes: Axes = turns[run.turn(self.setting.name, key) % len(turns) if len(turns) > 1 else 0]
         if axes.problem:
@@ -121,24 +121,24 @@ class Calls:
             self.learn(run, None)
         self.prepared[run.scope], THREAD.graph_scope = None, run.scope
 
-    def learn(self, run: Run, is_known: Callable[[], bool] | None) -> None:
+    def learn(self, run: Run, is_known: Callable[[], bool] | None, keys: Any = None) -> None:
+        """Traces a run, unless `is_known`. `keys` are those of the call that asks."""
         if is_known is not None and is_known():
             return
         (module, method, args, kwargs), scope = run.entry, run.scope
         like = first_weight(module)
         is_root = getattr(getattr(module, "_anypad_boundary", None), "is_root", False)
-        is_cast = (
-            like is not None and not like.is_meta and torch.is_autocast_enabled(like.device.type)
-        )
         is_real = private.is_untraced() and not torch.compiler.is_compiling()
+        # Autocast does not reach the meta device, so inputs get the dtype of the weights.
+        cast = None
+        if like is not None and not like.is_meta and torch.is_autocast_enabled(like.device.type):
+            cast = like.dtype
+        lesson_of = partial(_Lesson, asking=None if method == "forward" else (self, keys))
 
         def stand_in(x: torch.Tensor) -> torch.Tensor:
-            dtype = (
-                like.dtype if like is not None and is_cast and x.is_floating_point() else x.dtype
-            )
-            if is_real:
-                return x.to(dtype)
-            return torch.empty([*map(example_size, x.shape)], dtype=dtype, device="meta")
+            dtype = cast if cast and x.is_floating_point() else x.dtype
+            shape = [*map(example_size, x.shape)]
+            return x.to(dtype) if is_real else torch.empty(shape, dtype=dtype, device="meta")
 
         def is_enough(lesson: _Lesson) -> bool:
             lesson.teach(self.setting.model_rank, scope, is_root=is_root)
@@ -146,7 +146,7 @@ class Calls:
 
         def trace() -> None:
             given, named = private.map_tensors(stand_in, (args, kwargs))
-            first_trace(module, given, named, _Lesson, is_enough=is_enough, method=method)
+            first_trace(module, given, named, lesson_of, is_enough=is_enough, method=method)
 
         # A new thread is under none of the tracers, transforms and modes that this one may be.
         with _LEARNING, ThreadPoolExecutor(1) as thread:
@@ -156,6 +156,7 @@ class Calls:
             except Exception as error:
                 is_own = is_real and hasattr(error, "subject")
                 if is_own and not isinstance(error, NeedsValuesError):
+                    error.add_note(f"It arose in a trace, to find the axes of {self.setting.name}.")
                     raise
                 raise self.setting.refusal(f"the model cannot be traced ({error})") from error
         if is_known is not None and not is_known():
@@ -184,13 +185,39 @@ class _Site(NamedTuple):
     is_layer: bool
 
 
-class _Lesson(Trace):
-    """A trace of a converted model, in which each call that may change is noted and left."""
+class _Enough(BaseException):
+    """Ends a run early. A model's own `except Exception` does not stop it."""
 
-    def __init__(self, model: nn.Module) -> None:
+
+class _Lesson(Trace):
+    """A trace of a converted model, in which each call that may change is noted and left.
+
+    A method other than `forward` may train or sample in a loop. So once the call that is `asking`
+    has been made, its trace ends where it fails in its own code, or goes round once more.
+    """
+
+    def __init__(self, model: nn.Module, asking: Any) -> None:
         super().__init__(model)
         self._sites: list[_Site] = []
+        self._asking, self._rounds = asking, collections.Counter[str]()
         THREAD.run = Run(model, record=self._note)
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        try:
+            super().run(function, args, kwargs)
+        except (_Enough, Exception):
+            if self.module or not self._has_answer():
+                raise
+
+    def _has_answer(self) -> bool:
+        return any((site.calls, site.keys) == self._asking for site in self._sites)
+
+    def _on_exit(self, module: nn.Module, args: Any, result: Any) -> None:
+        name = self.module
+        super()._on_exit(module, args, result)
+        self._rounds[name] += 1
+        if not self.module and self._rounds[name] > _MAX_ROUNDS and self._has_answer():
+            raise _Enough
 
     def _note(self, calls: Calls, call: Any, own: Callable[[], Any], is_layer: bool) -> Any:
         keys, start = _keys_of(call, is_layer), len(self.graph.nodes)
@@ -213,6 +240,8 @@ class _Lesson(Trace):
         for site, axes in zip(sites, found, strict=True):
             if site.node in decisions.makers and site.node.is_padding and axes.spatial:
                 axes = axes._replace(fixes_widths=True, is_exact=True)
+            if site.node in decisions.unsettled:
+                axes = axes._replace(is_exact=True)
             for key in enumerate(site.keys):
                 turns[site.calls, key].append(axes)
 
