@@ -62,6 +62,12 @@ def written_by_hand(x, conv):
     return conv(inner + y[..., :-1])
 
 
+def with_edges_copied(x, a, b):
+    y = torch.cat([a(x), x], 1)[:, [0]]
+    y[..., 0] = y[..., -1]
+    return b(F.interpolate(y, None, 1.7, "linear", recompute_scale_factor=True).roll(1))
+
+
 def conv(rank, *arguments, **options):
     return getattr(ours, f"Conv{rank}d")(*arguments, **options)
 
@@ -115,6 +121,7 @@ NETWORKS = {
         Net(lambda x, a: a(F.fold(F.unfold(x, 2, 1, 1), (5, 6), 2, 1, 1)), nn.Conv2d(1, 1, 2)),
         (1, 1, 5, 6),
     ),
+    "picked": (Net(with_edges_copied, nn.Conv1d(1, 1, 3, 1, 1), nn.Conv1d(1, 1, 2)), (1, 1, 7)),
     "written by hand": (Net(written_by_hand, nn.Conv1d(1, 1, 3)), (1, 1, 6)),
 }
 

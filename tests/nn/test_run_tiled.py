@@ -1,5 +1,7 @@
 """run_tiled gives what the model gives on the whole input, or refuses."""
 
+import re
+
 import dask.array
 import h5py
 import numpy as np
@@ -122,6 +124,14 @@ def into_a_new_buffer(x, layer):
     return x + y
 
 
+def interleaved(x, layer):
+    y, z = layer(x), x.new_zeros(1, 2, *[2 * n for n in x.shape[2:]])
+    y[..., ::2] = 0
+    y[..., 1::4] *= 2
+    z[..., ::2, ::2], z[..., 1::2, 1::2] = y, -y
+    return layer(z)
+
+
 def resize(**options):
     return Net(lambda x, layer: layer(F.interpolate(layer(x), **options)), conv(3, padding=1))
 
@@ -163,6 +173,8 @@ LOCAL = {
         scale_factor=2, mode="bilinear", antialias=True, align_corners=True
     ),
     "to a multiple": lambda: Net(to_a_multiple, conv(3, 2, 1), nn.ConvTranspose2d(2, 2, 4, 2, 1)),
+    "interleaved": lambda: Net(interleaved, conv(3, 1, 1)),
+    "in a list": lambda: Net(lambda x, a: torch.stack([a(x), x]).mean(0), conv(3, 1, 1)),
     "through data": lambda: Net(through_data, conv(3, 1, 1)),
     "a buffer on the CPU": lambda: Net(into_a_new_buffer, conv(5, 1, 2)),
     "repeated weights": lambda: Net(
@@ -202,6 +214,12 @@ GLOBAL = {
     "group": lambda: with_weights(nn.GroupNorm(1, 2)),
     "torch's group": lambda: Net(lambda x: torch.group_norm(x, 2)),
     "ATen's mean": lambda: Net(lambda x: x - torch.ops.aten.mean.dim(x, [2, 3], True)),
+    "a dim by position": lambda: Net(
+        lambda x: x - x.mean((2, 3))[..., None, None] + x.mean(1)[:, None]
+    ),
+    "a biased variance": lambda: Net(lambda x: x / x.var((2, 3), unbiased=False)[..., None, None]),
+    "linalg": lambda: Net(lambda x: x / torch.linalg.norm(x, dim=(2, 3), keepdim=True)),
+    "normalize": lambda: Net(lambda x: F.normalize(x.flatten(2), dim=-1).view_as(x)),
     "instance": lambda: with_weights(nn.InstanceNorm2d(2, affine=True)),
     "batch": lambda: with_weights(nn.BatchNorm2d(2, track_running_stats=False)),
     "layer": lambda: Net(lambda x: F.layer_norm(x, x.shape[1:])),
@@ -326,6 +344,12 @@ def written_to_the_edge(x):
     return y
 
 
+def filled_by_numpy(x):
+    ramp = torch.zeros(x.shape[-1])
+    ramp.numpy()[:] = np.linspace(0, 1, len(ramp))
+    return x + ramp
+
+
 def with_hook():
     layer = conv(1)
     layer.register_forward_hook(lambda _, args, y: y.flip(-1))
@@ -352,6 +376,9 @@ REFUSED = {
         lambda: Net(lambda x, a: x + a(x.mean().expand_as(x)), conv(3, 1, 1)),
         "position",
     ),
+    "through NumPy": (lambda: Net(filled_by_numpy), "position"),
+    "no result": (lambda: Net(lambda x: torch._foreach_add_([x], [x.mT]) or x), "cannot follow"),
+    "the size as a correction": (lambda: Net(lambda x: x.var(correction=x.shape[-1])), "size"),
     "the size": (lambda: Net(lambda x: x / x.shape[-1]), "the size"),
     "the size in a tensor": (lambda: Net(lambda x: x / torch.tensor(x.shape[-1])), "the size"),
     "the size as a fill": (lambda: Net(lambda x: x + torch.full_like(x, x.shape[-1])), "the size"),
@@ -434,9 +461,10 @@ def test_tokens_are_embedded():
 def test_a_spectrogram():
     def forward(x, layer):
         window = torch.hann_window(16, dtype=x.dtype)
-        return layer(torch.stft(x, 16, 4, window=window, return_complex=True).abs())
+        spectrum = torch.stft(x, 16, 4, window=window, return_complex=True)
+        return torch.istft(spectrum * layer(spectrum.abs()), 16, 4, window=window)
 
-    check_cut(Net(forward, nn.Conv1d(9, 2, 3, padding=1)), (2, 203), 40)
+    check_cut(Net(forward, nn.Conv1d(9, 9, 3, padding=1)), (2, 203), 40)
 
 
 def test_further_arguments_are_cut_with_the_input():
@@ -485,6 +513,29 @@ def test_a_module_runs_once_on_all_of_its_input(name):
     assert_close(run_tiled(model, x, 12, whole=pattern), expected)
     assert len([each for each in seen if not each.is_meta]) == 1
     assert "forward" not in vars(inner)
+
+
+@pytest.mark.parametrize(
+    ("forward", "inner"),
+    [
+        (lambda x, a, b: a(b(a(x), np.prod(x.shape[2:]))), Net(lambda x, count: x / count)),
+        (lambda x, a, b: a(b(a(x))), Net(lambda x: x / x.abs().max().item())),
+        (lambda x, a, b: a(x + b(x)), Net(lambda x: noise(*x.shape[2:]))),
+        (lambda x, a, b: a(b(x)[0]), Net(lambda x: (x.flip(-1), 3))),
+        (
+            lambda x, a, b: a(b(x.flatten(2).mT).mT.reshape(x.shape)),
+            nn.TransformerEncoderLayer(2, 2, 4, batch_first=True),
+        ),
+    ],
+    ids=["a NumPy integer", "values", "a position embedding", "a number", "fused"],
+)
+def test_following_the_refusal_gives_the_result(forward, inner):
+    model, x = Net(forward, conv(3, 1, 1), inner).double().eval(), noise(1, 2, 30, 36)
+    with pytest.raises(ValueError, match="cannot be tiled") as caught:
+        run_tiled(model, x, 12)
+    advised = re.search(r"whole='([\w.]+)'", str(caught.value))
+    whole = advised[1] if advised else "layers.1"
+    assert_close(run_tiled(model, x, 12, whole=whole), model(x).detach())
 
 
 def test_the_refusal_names_what_to_run_whole():

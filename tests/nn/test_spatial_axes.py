@@ -138,6 +138,19 @@ def test_an_axis_is_followed_past_a_class_token():
     holds_the_law(Net(forward, conv(3, 1, 1)))
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda x: torch.stack([x, x.sin()]).mean(0),
+        lambda x: x / x.var(1, unbiased=False)[:, None],
+        lambda x: torch.vmap(lambda row: F.normalize(row, dim=0))(x),
+        lambda x: torch.vmap(lambda image: F.conv2d(F.pad(image, [1] * 4), WEIGHT))(x),
+    ],
+)
+def test_an_axis_is_followed_through_statistics_of_others(between):
+    holds_the_law(Net(lambda x, a: F.max_pool2d(between(a(x)), 3, 1, 1), conv(3, 1, 1)))
+
+
 def test_whole_numbers_that_a_window_reads_get_the_mode():
     holds_the_law(Net(lambda x, a: a(F.pad((9 * x).long(), [1] * 4).double()), conv(3)))
 

@@ -36,7 +36,7 @@ def paths_to(read: Read, node: Node, counts: Tensor) -> Tensor:
     shape, items = read.source.shape, read.items
     if regroups := [item for item in items if isinstance(item, Regroup)]:
         return _regrouped(counts.expand(node.shape), regroups[0], shape)
-    if any(isinstance(item, Same) and item.is_overwritten for item in items):
+    if any(isinstance(item, Same) and item.overwritten is not None for item in items):
         written = zeros(node.source.shape) + 1
         regroup = node.reads[0].items[0] if written.ndim else None
         if isinstance(regroup, Regroup):

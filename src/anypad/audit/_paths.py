@@ -62,7 +62,7 @@ def foveation(graph: Graph, end: Node, geometry: Geometry) -> tuple[np.ndarray |
                 or 0 in source.shape
             ):
                 continue
-            if _is_followed(read, geometry):
+            if node.replay is not None or _is_followed(read, geometry):
                 cells = paths_to(read, node, own.cells)
             else:
                 unfollowed.append(node.name)

@@ -63,9 +63,9 @@ class Resizing:
     def run(self, x: torch.Tensor) -> torch.Tensor:
         """Runs PyTorch's own `interpolate`, which ignores `sides`."""
         corners = self.align_corners if self.mode in RADIUS else None
-        return F.interpolate(
-            x, self.size, self.scale_factor, self.mode, corners, antialias=self.antialias
-        )
+        recomputes = (self.recompute_scale_factor and self.size is None) or None
+        options = self.mode, corners, recomputes, self.antialias
+        return F.interpolate(x, self.size, self.scale_factor, *options)
 
 
 def _scaled(size: int, factor: float) -> int:

@@ -41,7 +41,7 @@ def _no(*_: Any) -> bool:
 
 _is_compiling = torch.compiler.is_compiling
 _is_tracing = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
-_has_storage = _find("_C._has_storage", _no)
+has_storage: Callable[[torch.Tensor], bool] = _find("_C._has_storage", _no)
 _is_zero_tensor = _find("Tensor._is_zerotensor", _yes)
 _PRE_DISPATCH = _find("_C.DispatchKey.PreDispatch")
 _is_key_active = _find("_C._dispatch_tls_is_dispatch_key_included", _yes) if _PRE_DISPATCH else _yes
@@ -71,7 +71,7 @@ def is_untraced(*tensors: torch.Tensor) -> bool:
     if _is_compiling() or is_transforming() or _is_tracing() or _is_key_active(_PRE_DISPATCH):
         return False
     for x in tensors:
-        if type(x) not in _PLAIN_TYPES or not _has_storage(x):
+        if type(x) not in _PLAIN_TYPES or not has_storage(x):
             return False
         if x.is_conj() or x.is_neg() or x.is_nested or _is_zero_tensor(x):
             return False

@@ -19,8 +19,9 @@ from anypad.nn._layer import label
 from anypad.nn._model.graph import Node, tensors_in
 from anypad.nn._model.places import spatial_places
 from anypad.nn._model.subject import first_trace, repeatable
-from anypad.nn._model.trace import Trace, eagerly, hooked
+from anypad.nn._model.trace import Trace
 from anypad.nn._model.tracks import Track, follow
+from anypad.nn._model.watching import eagerly, hooked
 from anypad.nn._resizing import Resizing
 
 # For each module, the tensors that each of its calls returned.

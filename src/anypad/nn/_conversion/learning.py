@@ -183,6 +183,7 @@ class _Site(NamedTuple):
     keys: _Keys
     node: Node | None
     is_layer: bool
+    ndim: int
 
 
 class _Enough(BaseException):
@@ -223,7 +224,7 @@ class _Lesson(Trace):
         keys, start = _keys_of(call, is_layer), len(self.graph.nodes)
         result = own()
         made = [node for node in self.graph.nodes[start:] if node.key or node.what]
-        self._sites.append(_Site(calls, keys, made[0] if made else None, is_layer))
+        self._sites.append(_Site(calls, keys, made[0] if made else None, is_layer, call.input.ndim))
         return result
 
     def teach(self, model_rank: int, scope: Any, *, is_root: bool) -> None:
@@ -257,6 +258,8 @@ def _decided(site: _Site, decisions: Decisions, rank: int, *, is_root: bool) -> 
     if node is None:
         return AS_IT_IS
     axes = decisions.of(node, setting)
+    if node.key is None:  # Under `vmap`, the trace sees a further axis.
+        axes = axes._replace(spatial=axes.spatial[-site.ndim :], margins=axes.margins[-site.ndim :])
     if not rank:  # Only a part of the model has run, with nothing in it that shows the axes.
         is_left = site.is_layer or is_root or node.source.is_constant
         problem = "" if is_left else "it was called apart from the convolutions that show its axes"

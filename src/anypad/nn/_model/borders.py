@@ -17,7 +17,7 @@ from anypad._spec.modes.copying import Constant
 from anypad._types import Shape
 from anypad.compat._torch import read_flat
 from anypad.nn._model.items import Item, Mix, Reduce, Resample, Same, Spread, Window
-from anypad.nn._model.table import operation
+from anypad.nn._model.table import operation, read_call
 from anypad.nn._resizing import RADIUS, Resizing, resize
 from anypad.nn._sliding import Call, Extending, Sliding, kernel_of
 
@@ -81,8 +81,15 @@ def _blocks(
     return Call(Sliding(kind, windows, [_ZEROS] * 2, output_size=sizes), input)
 
 
+def _blank_sound(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`istft` reads its window's values, to check them."""
+    call = read_call(function, (x, *args), kwargs).what
+    dtype = x.dtype if call.options["return_complex"] else x.dtype.to_real()
+    return x.new_empty(*x.shape[:-2], *call.output_size, dtype=dtype)
+
+
 @border("stft", given={"kind": "stft"})
-@border("istft", given={"kind": "istft"})
+@border("istft", given={"kind": "istft"}, on_meta=_blank_sound)
 def _frames(input: Tensor, kind: Any, n_fft: int, hop_length: Any, **more: Any) -> Call:
     width, side = n_fft // 2 if more.pop("center", False) else 0, more.pop("pad_mode", "zeros")
     window = Kernel(n_fft, hop_length or n_fft // 4, 1, (width, width))

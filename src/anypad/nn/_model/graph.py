@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from anypad._backends.torch.private import tree_leaves
+from anypad._backends.torch.private import has_storage, tree_leaves
 from anypad._types import Shape
 from anypad.nn._model.items import Read, Regroup, Same
 from anypad.nn._sliding import Extending
@@ -93,7 +93,7 @@ class Graph:
         """The present node of a tensor. One that the run has not made is a constant."""
         (node, seen), memory = self._tensors.get(x, (None, None)), self._memories.get(_storage(x))
         if memory is None:
-            is_readable = x.numel() <= _MAX_NUMBERS and not x.is_meta
+            is_readable = x.numel() <= _MAX_NUMBERS and not x.is_meta and _has_memory(x)
             return self.add(x, name="a constant", settings=repr(x.tolist() if is_readable else 0))
         if seen is memory:
             return node  # type: ignore[no-any-return]
@@ -111,9 +111,8 @@ class Graph:
             regroup = Regroup(strides, memory.strides, offset - memory.offset)
             reads = [Read(part, (regroup,) * y.ndim)]
             if y.numel() < math.prod(base.shape):
-                covered = {*zip(part.shape, strides, strict=True)}
                 axes = enumerate(zip(base.shape, memory.strides, strict=True))
-                items = [Same(dim, is_overwritten=axis not in covered) for dim, axis in axes]
+                items = [Same(d, overwritten=_spacing(*a, part.shape, strides)) for d, a in axes]
                 reads.append(Read(base, tuple(items)))
             whole = replace(part, shape=base.shape, reads=reads, is_copy=False, is_uniform=False)
             whole.what = whole.key = whole.replay = None
@@ -132,8 +131,22 @@ class Graph:
 
 def _storage(x: torch.Tensor) -> Any:
     """Views share it, and so do the results of `detach` and `data`."""
-    return x.untyped_storage() if x.layout == torch.strided else x
+    return x.untyped_storage() if _has_memory(x) else x
 
 
 def _layout(x: torch.Tensor) -> tuple[Shape, Any]:
-    return (x.stride(), x.storage_offset()) if x.layout == torch.strided else ((0,) * x.ndim, 0)
+    return (x.stride(), x.storage_offset()) if _has_memory(x) else ((0,) * x.ndim, 0)
+
+
+def _has_memory(x: torch.Tensor) -> bool:
+    """False for a sparse tensor, and for one that a transform such as `vmap` has wrapped."""
+    return x.layout == torch.strided and has_storage(x)
+
+
+def _spacing(size: int, stride: int, part: Shape, strides: Shape) -> int:
+    """Along one axis, every how many cells a part takes one, from end to end. 0 if it does not."""
+    for length, step in zip(part, strides, strict=True):
+        every = step // stride if stride and step % stride == 0 else 0
+        if every and size // every <= length <= -(-size // every) and (length > 1 or size == 1):
+            return every
+    return int(size == 1)

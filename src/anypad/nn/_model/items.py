@@ -22,7 +22,8 @@ class Same:
 
     dim: int
     is_reversed: bool = False
-    is_overwritten: bool = False  # True if the first operand replaces some of the cells.
+    # Set if the first operand replaces cells: one in so many along the axis, or 0 for just some.
+    overwritten: int | None = None
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ def _permute(input: Tensor, dims: Any = None, dim0: int = 0, dim1: int = -1, **_
     return [Read(input, tuple(Same(order.index(axis)) for axis in range(input.ndim)))]
 
 
-@operation("select", "unbind")
+@operation("select", "unbind", is_linear=True)
 def _select(input: Tensor, dim: int, **_: Any) -> Reads:
     return [removing(input, {dim % input.ndim}, Mix(None, "takes the axis apart", copies=True))]
 
@@ -156,7 +156,7 @@ def _repeat(y: Tensor, input: Tensor, **_: Any) -> Reads:
     return [read(input, {**copies}, shift=shift)]
 
 
-@operation("roll")
+@operation("roll", is_linear=True)
 def _roll(input: Tensor, shifts: Any, dims: Any, **_: Any) -> Reads | None:
     windows: dict[int, Item] = {}
     for axis in axes_of(dims, input.ndim):
@@ -204,14 +204,15 @@ def _softmax(input: Tensor, dim: int, **_: Any) -> Reads:
     return [read(input, {dim: Mix(dim % max(input.ndim, 1))})]
 
 
-@operation("sort", "topk", "index_select", "gather")
+@operation("sort", "topk", "gather")
+@operation("index_select", is_linear=True)
 @operation("channel_shuffle", given={"dim": 1}, is_linear=True)
 def _pick(y: Tensor, input: Tensor, dim: int, index: Any = None, **_: Any) -> Reads:
     picked = [read(input, {dim: Mix(dim % max(y.ndim, 1), copies=True, is_known=False)})]
     return [*picked, read(index)] if index is not None and index.ndim == y.ndim else picked
 
 
-@operation("index")
+@operation("index", is_linear=True)
 def _index(y: Tensor, input: Tensor, indices: Sequence[Any], **_: Any) -> Reads | None:
     """Knows one tensor of indices, whose axes take the place of the axis that it picks from."""
     dim, index = len(indices) - 1, indices[-1]
@@ -240,6 +241,8 @@ def _running(input: Tensor, dim: int, **_: Any) -> Reads:
 
 def _in_one_step(function: Callable[..., Any], x: Tensor, *args: Any) -> Any:
     """The meta kernel of a recurrent layer loops over time in Python."""
+    if x.ndim < 3:  # A packed sequence.
+        return function(x, *args)
     time = int(args[-1] is True)  # That is `batch_first`.
     y, *states = function(x.narrow(time, 0, 1), *args)
     return y.new_empty(resized(y.shape, time, x.shape[time])), *states

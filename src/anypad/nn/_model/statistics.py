@@ -32,6 +32,7 @@ class Statistic(NamedTuple):
     normalises: bool = False
     keepdim: bool = True
     is_grouped: bool = False  # True if it also reduces over groups of channels.
+    settings: Any = None  # Whole numbers that change its values.
     extreme: str | None = None  # "amax" or "amin".
     power: float | None = None  # If set, the mean is of the magnitudes to this power.
 
@@ -164,7 +165,7 @@ def _variance(input: Tensor, exponent: float, has_mean: bool = False, **more: An
         spread = (s.variance * s.cells / max(s.cells - lost, 0)) ** exponent
         return (spread, s.value) if has_mean else spread
 
-    return _reduced(input, more, formula)
+    return _reduced(input, more, formula)._replace(settings=lost)
 
 
 @statistic("norm", "linalg_vector_norm", "linalg.vector_norm")
@@ -173,6 +174,20 @@ def _norm(input: Tensor, p: Any = 2, ord: Any = None, **more: Any) -> Statistic:
     found = _reduced(input, more, lambda s: (s.value * s.cells) ** (1 / power))
     is_sum = not isinstance(power, str) and 0 < power < math.inf
     return found._replace(power=power) if is_sum else found._replace(finish=None)
+
+
+@statistic("linalg.norm", "linalg_norm")
+def _any_norm(input: Tensor, ord: Any, **more: Any) -> Statistic:
+    """Over two axes, any order but the default is that of a matrix."""
+    found = _norm(input, ord, **more)
+    return found if ord in (None, "fro") or len(found.axes) != 2 else found._replace(finish=None)
+
+
+@statistic("nn.functional.normalize")
+def _unit_norm(input: Tensor, p: float, dim: Any, eps: float, **_: Any) -> Statistic:
+    norm = _norm(input, p, dim=dim, keepdim=True)
+    finish = norm.finish and (lambda s: input / norm.finish(s).clamp(min=eps))  # type: ignore[misc]
+    return norm._replace(finish=finish, normalises=True)
 
 
 def statistic_of(call: Call | Statistic | None) -> Statistic | None:

@@ -127,7 +127,7 @@ class Subject:
     ) -> None:
         like = first_weight(model)
         device = "cpu" if like is None or like.is_meta else like.device
-        self._stand_in = partial(_with_values, device) if with_values else _without_values
+        self._stand_in = partial(valued, device) if with_values else _without_values
         self._arguments, self._method = (tuple(args), dict(kwargs or {})), method
         with torch.inference_mode(False):
             self.model = copy_of(model, self._stand_in, keeps_hooks=keeps_hooks)
@@ -231,5 +231,6 @@ def _without_values(x: torch.Tensor) -> torch.Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
-def _with_values(device: Any, x: torch.Tensor) -> torch.Tensor:
+def valued(device: Any, x: torch.Tensor) -> torch.Tensor:
+    """A copy of a tensor, or ones in place of a meta tensor."""
     return torch.ones(x.shape, dtype=x.dtype, device=device) if x.is_meta else x.detach().clone()

@@ -24,7 +24,7 @@ from anypad._backends.torch.private import schema_of
 
 Describe = TypeVar("Describe", bound=Callable[..., Any])
 
-_SYNONYMS = {"self": "input", "x": "input", "axis": "dim", "keepdims": "keepdim"}
+_SYNONYMS = {"self": "input", "x": "input", "A": "input", "axis": "dim", "keepdims": "keepdim"}
 _REQUIRED = inspect.Parameter.empty
 
 
@@ -34,7 +34,7 @@ class Rule(NamedTuple):
     level: Literal["aten", "whole", "call"] = "aten"
     has_border: bool = False  # True if `convert` may change it.
     is_copy: bool = False  # True if it changes at most the dtype or the device.
-    is_linear: bool = False  # True if it moves the cells of one operand, in ways that items blur.
+    is_linear: bool = False  # True if it is linear in its first operand, in ways that items blur.
     is_uniform: bool = False  # True if all the cells that it makes are alike.
     on_meta: Callable[..., Any] | None = None  # Gives the result's shapes, where PyTorch is slow.
 
@@ -43,6 +43,7 @@ class Signature(NamedTuple):
     names: tuple[str, ...]
     defaults: dict[str, Any]
     types: tuple[str, ...] = ()
+    positional: int = 0  # How many may be given by position.
 
 
 class Spelling(NamedTuple):
@@ -112,7 +113,8 @@ def signature_of(overload: Any) -> Signature:
     arguments = schema_of(overload).arguments
     defaults = {_name(a.name): a.default_value for a in arguments if a.has_default_value()}
     names = tuple(_name(argument.name) for argument in arguments)
-    return Signature(names, defaults, tuple(str(argument.type) for argument in arguments))
+    types = tuple(str(argument.type) for argument in arguments)
+    return Signature(names, defaults, types, sum(not each.kwarg_only for each in arguments))
 
 
 def _name(name: str) -> str:
@@ -122,13 +124,14 @@ def _name(name: str) -> str:
 def bind(signatures: tuple[Signature, ...], args: Any, kwargs: Any) -> dict[str, Any] | None:
     """The arguments by name, for the first signature that they fit. None if there is none."""
     named = {_name(name): value for name, value in kwargs.items()}
-    for names, defaults, types in signatures:
+    for names, defaults, types, positional in signatures:
         given = {**dict(zip(names, args, strict=False)), **named}
         bound = {**defaults, **given}
         if len(signatures) == 1 and len(bound) >= len(names):
             return bound
         fits = all(_fits(given[n], t) for n, t in zip(names, types, strict=False) if n in given)
-        if fits and len(args) <= len(names) and bound.keys() - {"out"} == {*names}:
+        is_once = len(args) <= positional and len(given) == len(args) + len(named)
+        if fits and is_once and bound.keys() - {"out"} == {*names}:
             return bound
     return None
 

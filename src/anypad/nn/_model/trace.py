@@ -1,21 +1,17 @@
 """Runs a model once, and records each operation in a graph, as its rule describes it."""
 
-import collections
-import contextlib
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from anypad._backends.torch.backend import PADDING_OBSERVER
 from anypad._backends.torch.private import (
     HIGHER_ORDER_OPERATOR,
     dispatch_mode_class,
+    is_transforming,
     map_tensors,
     schema_of,
     tree_leaves,
@@ -29,12 +25,10 @@ from anypad.nn._model.borders import items_of
 from anypad.nn._model.graph import Graph, Node, tensors_in
 from anypad.nn._model.items import Mix, Read, reshaping
 from anypad.nn._model.statistics import statistic_of
-from anypad.nn._model.table import SPELLINGS, Rule, bind, read_call, signature_of
-from anypad.nn._sliding import CALL_OBSERVER, Call, Extending, Sliding
+from anypad.nn._model.table import SPELLINGS, Rule, bind, signature_of
+from anypad.nn._model.watching import OWN_LAYER, Functions, Run, Watcher, hooked, runner
+from anypad.nn._sliding import Call, Extending, Sliding
 
-Run = Callable[[], Any]
-
-_OWN_LAYER = Rule("layer", print, "call")  # Stands for the rule of a call that anypad carries out.
 _FROM_PYTHON = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 _TO_PYTHON = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -51,51 +45,6 @@ class NeedsValuesError(RuntimeError):
 
 class EmptyOutputError(ValueError):
     """Says which layer's window is larger than its input."""
-
-
-class Watcher:
-    """Sees each call that has a rule above ATen's level, and none of the calls inside it."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._counts: collections.Counter[str] = collections.Counter()
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        self._counts.clear()
-        with contextlib.ExitStack() as stack, eagerly():
-            stack.callback(PADDING_OBSERVER.reset, PADDING_OBSERVER.set(self._on_padding))
-            stack.callback(CALL_OBSERVER.reset, CALL_OBSERVER.set(self._on_own_layer))
-            stack.enter_context(_Functions(self._on_function))
-            yield
-
-    def inside(self, run: Run) -> Any:
-        self._depth += 1
-        try:
-            return run()
-        finally:
-            self._depth -= 1
-
-    def _key(self, rule: Rule) -> Any:
-        """A key that identifies a call in every run."""
-        self._counts[rule.name] += 1
-        return rule.name, self._counts[rule.name]
-
-    def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Run) -> Any:
-        return self.inside(run)
-
-    def _on_own_layer(self, call: Call, run: Run) -> Any:
-        return run() if self._depth else self._on_call(_OWN_LAYER, lambda: call, call[1:], run)
-
-    def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
-        run, spelling = partial(function, *args, **kwargs), SPELLINGS.get(function)
-        if self._depth or spelling is None or spelling.rule.level != "call":
-            return run()
-        read = partial(read_call, function, args, kwargs)
-        return self._on_call(spelling.rule, read, (args, kwargs), run)
-
-    def _on_call(self, rule: Rule, read: Run, arguments: Any, run: Run) -> Any:
-        raise NotImplementedError
 
 
 class Exit(NamedTuple):
@@ -152,27 +101,30 @@ class Trace(Watcher):
         self._modules.pop()
 
     def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Run) -> Any:
-        if self._depth:
+        if self._depth or is_transforming():
             return run()
         call = Call(_extending(plan, fills), x)
         return self._record_call(self._name("pad"), call, [x, *fills.values()], run)
 
     def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
-        spelling = None if self._depth else SPELLINGS.get(function)
+        spelling = None if self._depth or is_transforming() else SPELLINGS.get(function)
+        if function is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
+            args = args[0], tuple(map(_with_its_values, args[1]))
         if function in _TO_PYTHON and args[0].is_meta:
             raise NeedsValuesError(function.__name__)
+        if function is torch.Tensor.numpy and not self._depth:  # NumPy may write to a constant.
+            x = self.graph.node(args[0])
+            self.graph.write(args[0], self.graph.add(args[0], [_as_weight(x)], name="numpy()"))
         if function is torch.ops.higher_order.cond:
             is_true, operands = bool(args[0]), args[3]
-            with _Functions(self._on_function):  # Both branches are traced.
+            with Functions(self._on_function):  # Both branches are traced.
                 return [branch(*operands) for branch in args[1:3]][not is_true]
         if spelling and args and getattr(args[0], "is_meta", False):  # `stft` checks its window's.
             args, kwargs = map_tensors(_floats_on_meta, (args, kwargs))
         if spelling and spelling.rule.level == "whole":
             rule, bound = spelling.rule, bind(spelling.signatures, args, kwargs) or {}
-            if rule.on_meta and not kwargs and getattr(bound.get("input"), "is_meta", False):
-                function = partial(rule.on_meta, function)
-            run = partial(self.inside, partial(function, *args, **kwargs))
-            return self._record(self._name(rule.name), rule, bound, run)
+            run = partial(self.inside, runner(function, args, kwargs))
+            return self.record(self._name(rule.name), rule, bound, run)
         result = super()._on_function(function, args, kwargs)
         data = (args[1:] if function is torch.Tensor.new_tensor else args), kwargs
         if function in _FROM_PYTHON and not (self._depth or tensors_in(data)):
@@ -182,21 +134,19 @@ class Trace(Watcher):
 
     def _on_call(self, rule: Rule, read: Run, arguments: Any, run: Run) -> Any:
         key, call = self._key(rule), read()
-        if call is None:
+        if call is None or is_transforming():  # Under `vmap`, only ATen sees the real tensors.
             return run()
-        name = call.what.function if rule is _OWN_LAYER else rule.name
+        name = call.what.function if rule is OWN_LAYER else rule.name
         return self._record_call(self._name(name), call, arguments, run, key)
 
     def _record_call(self, name: str, call: Any, arguments: Any, run: Run, key: Any = None) -> Any:
         """Records a `Call` or a `Statistic`."""
         graph, statistic, what = self.graph, statistic_of(call), getattr(call, "what", None)
         _check_room(name, what, call.input)
-        x, others = (
-            graph.node(call.input),
-            [t for t in tensors_in(arguments) if t is not call.input],
-        )
+        x = graph.node(call.input)
+        others = [each for each in tensors_in(arguments) if each is not call.input]
         # Whole numbers are mostly sizes. A fill is in the description.
-        settings = _numbers(arguments, kinds=(float, complex)), getattr(what, "settings", None)
+        settings = _numbers(arguments, (float, complex)), getattr(what or call, "settings", None)
         result = self.inside(run)
         # A pad's widths may be tensors too.
         weights = [_as_weight(n) for n in map(graph.node, others) if n.is_floating or key is None]
@@ -228,7 +178,7 @@ class Trace(Watcher):
         if isinstance(overload, HIGHER_ORDER_OPERATOR):
             name = f"{overload.name()} in {self.place}"
             run = partial(self.inside, partial(overload, *args, **kwargs))
-            return self._record(name, Rule(name, operations.unknown), {"all": (args, kwargs)}, run)
+            return self.record(name, Rule(name, operations.unknown), {"all": (args, kwargs)}, run)
         run = partial(_run_operation, overload, args, kwargs)
         name = f"{overload.overloadpacket} in {self.place}"
         if operations.is_random(overload):
@@ -241,12 +191,14 @@ class Trace(Watcher):
             if (call := rule.describe(**bound)) is not None:
                 return self._record_call(name, call, bound, run)
             rule = rule._replace(describe=operations.unknown)
-        result = self._record(name, rule, bound, run, is_write=_is_write(overload))
-        if rule.is_linear:
-            self.graph.node(result).replay = lambda x, rest=args[1:]: overload(x, *rest, **kwargs)
+        result = self.record(name, rule, bound, run, is_write=_is_write(overload))
+        rest = args[1:]
+        if rule.is_linear and not any(x.is_meta for x in tensors_in(rest)):
+            for nth, y in enumerate(tensors_in(result)):
+                self.graph.node(y).replay = partial(_replay, overload, rest, kwargs, nth)
         return result
 
-    def _record(
+    def record(
         self, name: str, rule: Rule, bound: dict[str, Any], run: Run, *, is_write: bool = False
     ) -> Any:
         graph, tensors = self.graph, tensors_in(bound)
@@ -255,7 +207,10 @@ class Trace(Watcher):
         # An operation such as `squeeze_` changes its operand's shape, so rules get stand-ins.
         nodes = {id(x): graph.node(x) for x in tensors}
         result = run()
-        for nth, y in enumerate(tensors_in(result)):
+        # One such as `_foreach_add_` returns nothing.
+        for nth, y in enumerate(
+            tensors_in(bound.get("input") if is_write and result is None else result)
+        ):
             arguments, sources = _as_they_were(bound, nodes)
             reads = rule.describe(y=y, nth=nth, **arguments)
             reads = operations.unknown(y, **arguments) if reads is None else reads
@@ -279,6 +234,10 @@ class Trace(Watcher):
         return result
 
 
+def _replay(overload: Any, rest: Any, kwargs: Any, nth: int, x: torch.Tensor) -> torch.Tensor:
+    return tensors_in(overload(x, *map_tensors(torch.Tensor.cpu, rest), **kwargs))[nth]
+
+
 def _as_they_were(bound: Any, nodes: dict[int, Node]) -> tuple[Any, dict[int, Node]]:
     """The arguments, with a stand-in for a tensor that was reshaped in place, and their nodes."""
     x = bound.get("input")
@@ -286,6 +245,12 @@ def _as_they_were(bound: Any, nodes: dict[int, Node]) -> tuple[Any, dict[int, No
         return bound, nodes
     old = torch.empty(nodes[id(x)].shape, device="meta")
     return bound | {"input": old}, {id(old): nodes[id(x)]}
+
+
+def _with_its_values(index: Any) -> Any:
+    """PyTorch would put a list of indices on the meta device."""
+    is_listed = isinstance(index, list) and {*map(type, index)} == {int}
+    return torch.tensor(index, device="cpu") if is_listed else index
 
 
 def _floats_on_meta(x: torch.Tensor) -> torch.Tensor:
@@ -348,37 +313,6 @@ def _run_operation(overload: Any, args: Any, kwargs: Any) -> Any:
     if _is_write(overload) and result is named.get("out", given[0]):
         return kwargs.get("out", args[0])  # And not the meta tensor that stood in for it.
     return result
-
-
-@contextlib.contextmanager
-def hooked(model: nn.Module, after: Any, before: Any = None) -> Iterator[None]:
-    """Gives each of a model's modules these hooks, around any of its own."""
-    modules = {*model.modules()}
-
-    def for_these(hook: Any) -> Any:  # A copy that is made meanwhile gets the hooks too.
-        return lambda module, *more: hook(module, *more) if module in modules else None
-
-    with contextlib.ExitStack() as stack:
-        for module in modules:  # A TorchScript module's own methods would refuse them.
-            stack.enter_context(nn.Module.register_forward_hook(module, for_these(after)))
-            if before is not None:
-                register = nn.Module.register_forward_pre_hook
-                stack.enter_context(register(module, for_these(before), prepend=True))
-        yield
-
-
-def eagerly() -> Any:
-    """A context in which compiled parts run as plain Python. There are none without Dynamo."""
-    is_loaded = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
-
-
-class _Functions(TorchFunctionMode):
-    def __init__(self, handle: Callable[..., Any]) -> None:
-        self._handle = handle
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handle(func, args, kwargs or {})
 
 
 class _Operations(dispatch_mode_class()):  # type: ignore[misc]

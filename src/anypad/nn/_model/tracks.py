@@ -136,15 +136,15 @@ def follow(graph: Graph, places: Places, dim: int, *, for_tiles: bool = False) -
             tracks[node] = _stored(start, own, node.shape[own], Fraction(size, node.shape[own]))
     for node in graph.nodes:
         reads = [read for read in node.reads if read.source in tracks]
-        if not reads:
-            continue
         old = [tracks[read.source] for read in reads]
-        if node.what is not None or node.is_stored:
+        if reads and node.what is not None:
             found = [place for place, other in places.of(reads[0].source).items() if other == axis]
             old[0] = _found_again(old[0], found, spacings)
         if node.is_stored:
-            inner = old.pop(0) if reads[0] is node.reads[0] else None
-            tracks[node] = _after_storing(old or [start], inner)
+            inner = old.pop(0) if reads and reads[0] is node.reads[0] else None
+            found = [place for place, other in places.of(node).items() if other == axis]
+            tracks[node] = _after_storing(old or [start], inner, found, spacings)
+        if node.is_stored or not reads:
             continue
         moved = [_moved(*each, node, spacings) for each in zip(old, reads, strict=True)]
         is_product = any(isinstance(item, Mix) for read in reads for item in read.items)
@@ -190,13 +190,19 @@ def _stored(track: Track, dim: int, length: int, step: Fraction, stride: int = 1
     return replace(track, dim=dim, length=length, inner=1, stride=stride, spans=spans)
 
 
-def _after_storing(inputs: list[Track], inner: Track | None) -> Track:
+def _after_storing(
+    inputs: list[Track], inner: Track | None, places: list[Place], spacings: _Spacings
+) -> Track:
     """The track of a module's output that is kept whole. Nothing inside the module counts."""
     track = replace(_joined([replace(each, dim=None) for each in inputs], (), ""), shortest=0)
-    if inner is None or inner.dim is None:
+    if inner is not None and inner.dim is not None:
+        place, step = Place(inner.dim, inner.length, inner.inner), inner.step
+    elif places:  # It was lost, or made from the size alone, as a position embedding is.
+        place = places[0]
+        step = spacings.get(place.length, Fraction(track.size, place.length))
+    else:
         return track
-    found = _stored(track, inner.dim, inner.length, inner.step, track.stride)
-    return replace(found, inner=inner.inner)
+    return replace(_stored(track, place.dim, place.length, step, track.stride), inner=place.inner)
 
 
 def _moved(track: Track, read: Read, node: Node, spacings: _Spacings) -> Track:
@@ -223,8 +229,12 @@ def _moved(track: Track, read: Read, node: Node, spacings: _Spacings) -> Track:
     is_kept = item.dim is not None and node.shape[item.dim] == given[track.dim]
     kept, mixes = replace(track, dim=item.dim), f"{name} mixes cells along the whole axis"
     match item:
-        case Same(is_overwritten=True):
+        case Same(overwritten=0):
             return kept.blocked(f"{name} joins cells from different places")
+        case Same(overwritten=int(every)) if every > 1:  # Cells are alike only that far apart.
+            kept, blocks = kept.alone(given, apart), _blocks(every)
+            coarse = kept.through(_window_taps(blocks), -(-kept.length // every))
+            return coarse.through(_spread_taps(blocks), kept.length)
         case Same(is_reversed=False):
             return kept if is_kept else track.lost(mixes)
         case Reduce() if node.key is not None and item.can_merge:

@@ -23,7 +23,11 @@ class Outline:
         moving = {graph.inputs[index] for index in cut}
         self._origins: dict[Node, Origin] = {}
         for node in graph.nodes:
-            if node in moving or any(read.source in moving for read in node.reads):
+            if (
+                node in moving
+                or node.is_stored
+                or any(read.source in moving for read in node.reads)
+            ):
                 moving.add(node)
             else:
                 self._origins[node] = self._origin(node)
@@ -35,8 +39,6 @@ class Outline:
 
     def _origin(self, node: Node) -> Origin:
         """The fingerprint leaves out the sizes only where they cannot change the values."""
-        if node.is_stored:
-            return Origin(hash(node.name), is_uniform=False)
         origins = [self._origins[read.source] for read in node.reads]
         items = [item for read in node.reads for item in read.items]
         is_uniform = node.is_uniform or (
@@ -73,5 +75,5 @@ def _picks(item: Item) -> bool:
     """True if each output is one of the operand's cells, or computed from that alone."""
     if isinstance(item, Window):
         return not item.kernel.span and max(item.kernel.widths) <= 0
-    is_kept = isinstance(item, Same) and not item.is_overwritten
+    is_kept = isinstance(item, Same) and item.overwritten is None
     return is_kept or isinstance(item, Regroup) or getattr(item, "copies", False)

@@ -1,8 +1,10 @@
 """Runs a model on one tile, replacing the calls whose results depend on the other tiles."""
 
 import contextlib
+from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -11,7 +13,7 @@ from anypad.nn._model.graph import Node, tensors_in
 from anypad.nn._model.statistics import Statistic, Summary, statistic_of
 from anypad.nn._model.subject import copy_of
 from anypad.nn._model.table import Rule
-from anypad.nn._model.trace import Run, Watcher
+from anypad.nn._model.watching import Run, Watcher
 from anypad.nn._resizing import resize
 from anypad.nn._sliding import Call
 from anypad.nn._tiling.drift import Samples, sampled, samples_of
@@ -48,7 +50,7 @@ class TileRunner(Watcher):
         args, kwargs = map_tensors(lambda y: self._part(y, nodes[id(y)]), self._further)
         with contextlib.ExitStack() as stack:
             stack.enter_context(replacing(self._model, self._plan.whole, self._on_stored))
-            if self._nodes:
+            if self._nodes or self._plan.whole:  # A mode keeps PyTorch from fusing modules.
                 stack.enter_context(self.watching())
             return self._model(x, *args, **kwargs)
 
@@ -90,7 +92,7 @@ class TileRunner(Watcher):
                 old = next(traced)  # A number may be a size.
                 if isinstance(leaf, torch.Tensor):
                     return leaf.new_empty(old.shape)
-                return old if isinstance(old, (int, float, torch.Size)) else leaf
+                return old if isinstance(old, (Number, np.ndarray, torch.Size)) else leaf
 
             self._arguments = map_leaves(whole, (args, kwargs))
         tensors = tensors_in(self._arguments), tensors_in((args, kwargs)), call.inputs

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
+from numbers import Number
 from typing import Any, NoReturn
 
 import torch
@@ -47,7 +48,8 @@ class TilePlan:
         self, model: nn.Module, args: Any, kwargs: Any, tile_size: Any, whole: list[str]
     ) -> None:
         self._subject, self.whole = Subject(model, args, kwargs, keeps_hooks=True), whole
-        self._trace = trace = self._traced(partial(StoringTrace, names=whole))
+        self._trace_of = partial(StoringTrace, names=whole, original=model)
+        self._trace = trace = self._traced(self._trace_of)
         graph, shape = trace.graph, self._subject.shape
         places = self._subject.find_space(graph)
         space, rest = self._subject.space, tuple(range(2, len(shape)))
@@ -121,16 +123,18 @@ class TilePlan:
                     f"{trace.place} fails on a tile of {size} cells ({error})", None, [trace.module]
                 )
             if isinstance(error, NeedsValuesError):
-                raise NeedsValuesError(trace.place) from error
+                raise NeedsValuesError(trace.module, trace.place) from error
             raise
 
     def _check_whole_run(self) -> None:
-        for result in (self._trace.result, *[call.result for call in self.calls]):
+        results = {"the model": self._trace.result} | {c.module: c.result for c in self.calls}
+        for name, result in results.items():
+            kinds = (torch.Tensor,) if name == "the model" else (torch.Tensor, Number)
             for leaf in tree_leaves(result):
-                if not (leaf is None or isinstance(leaf, torch.Tensor)):
+                if not (leaf is None or isinstance(leaf, kinds)):
                     raise TypeError(
-                        f"the model's output holds a {type(leaf).__name__}, which cannot be put "
-                        "together from tiles. Wrap the model in a module that returns tensors"
+                        f"the output of {name} holds a {type(leaf).__name__}, which cannot be cut "
+                        "into tiles. Wrap it in a module that returns tensors"
                     )
         for axis, tracks in self._tracks.items():
             ends = [tracks[node] for node in self._ends if node in tracks]
@@ -141,7 +145,8 @@ class TilePlan:
             if wraps and closes:
                 raise ValueError(
                     f"the model cannot be tiled exactly along axis {axis}: {wraps} wraps it, but "
-                    f"{closes} does not. convert(model, mode) gives them one mode"
+                    f"{closes} does not. convert(model, mode) gives them one mode. If one of them "
+                    "only shifts windows, name its module in whole"
                 )
             for node in self._outline.nodes:
                 if (wraps or node.key is None) and axis in self.drifting(node):
@@ -186,8 +191,11 @@ class TilePlan:
                 2 * factor * strides[a] > lengths[a] for a in found
             ):
                 break
-        reason = f"what {first[0].name} does depends on the size or the position"
-        refuse(reason, None, [first[0].module])
+        node = first[0]
+        if node.is_stored:
+            reason = f"an argument of {node.name} depends on the size, or it changes one in place"
+            refuse(reason, None, [node.module.rpartition(".")[0]])
+        refuse(f"what {node.name} does depends on the size or the position", None, [node.module])
 
     def _cuts(self, axis: int, length: int, stride: int) -> list[Cut]:
         layouts = [*self.layouts, *map(self.layout, self._gathered)]
@@ -203,7 +211,7 @@ class TilePlan:
 
         shape = self.shape_in(tile, self.inputs[0])
         size = tuple(shape[axis] for axis in self._subject.space)
-        trace = self._traced(partial(StoringTrace, names=self.whole, outputs=stored), size)
+        trace = self._traced(partial(self._trace_of, outputs=stored), size)
         outline = Outline(trace, self._cut)
         for whole, part in itertools.zip_longest(self._outline.nodes, outline.nodes):
             if whole is None or part is None or not self._is_alike(whole, part, outline, tile):

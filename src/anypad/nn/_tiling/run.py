@@ -34,7 +34,8 @@ def run_tiles(
         # With no trace, the input is taken to be (batch, channels, *spatial).
         last = zip(shape[:1:-1], sizes[::-1] * len(shape), strict=False)
         if len(shape) < 3 or any(size > wanted for size, wanted in last):
-            refuse(f"{error} reads the values of a tensor, which a trace does not have")
+            module, place = error.args
+            refuse(f"{place} reads a tensor's values, which a trace does not have", None, [module])
         return _run_whole(model, x, further, out, device)
     if plan.tiles == [{}]:
         return _run_whole(model, x, further, out, device)

@@ -13,8 +13,10 @@ from anypad._backends.torch.private import map_tensors
 from anypad._types import Shape
 from anypad.nn._model.graph import Node, tensors_in
 from anypad.nn._model.items import Mix, Read, read
-from anypad.nn._model.subject import matching
-from anypad.nn._model.trace import Trace
+from anypad.nn._model.operations import unknown
+from anypad.nn._model.subject import first_weight, matching, valued
+from anypad.nn._model.table import Rule
+from anypad.nn._model.trace import NeedsValuesError, Trace
 
 
 class StoredCall(NamedTuple):
@@ -70,16 +72,18 @@ def replacing(model: nn.Module, names: Iterable[str], call: Callable[..., Any]) 
 class StoringTrace(Trace):
     """A trace in which the results of some modules are stored.
 
-    `outputs` gives the result of each call on a tile. Without it, the modules are traced too.
+    `outputs` gives the result of each call on a tile. Without it, the modules are traced too, or
+    if they read values, those of the `original` model are run on ones.
     """
 
     def __init__(
-        self, model: nn.Module, names: list[str], outputs: Callable[[int], Any] | None = None
+        self, model: nn.Module, names: list[str], original: nn.Module, outputs: Any = None
     ) -> None:
         super().__init__(model)
         self.calls: list[StoredCall] = []
         self.inner: set[Node] = set()  # The nodes inside those modules.
-        self._stored, self._outputs, self._is_inside = names, outputs, False
+        self._stored, self._original, self._outputs = names, original, outputs
+        self._is_inside = False
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         with replacing(self.model, self._stored, self._store):
@@ -92,10 +96,10 @@ class StoringTrace(Trace):
         inputs = [*map(graph.node, tensors_in(arguments))]
         start, counts, random = len(graph.nodes), self._counts.copy(), [*self.random]
         self._is_inside = True
-        outputs = self._outputs
-        result = (
-            self.inside(partial(outputs, len(self.calls))) if outputs else forward(*args, **kwargs)
-        )
+        if self._outputs is None:
+            result = self._traced(name, partial(forward, *args, **kwargs), arguments)
+        else:
+            result = self.inside(partial(self._outputs, len(self.calls)))
         self._is_inside, self._counts, self.random = False, counts, random
         inner = [read(y)._replace(source=graph.node(y)) for y in tensors_in(result)]
         self.inner.update(graph.nodes[start:])
@@ -107,6 +111,22 @@ class StoringTrace(Trace):
         nodes = [graph.add(y, [made, *reads], **fields) for y, made in pairs]
         self.calls.append(StoredCall(name, arguments, result, inputs, nodes))
         return result
+
+    def _traced(self, name: str, run: Callable[[], Any], arguments: Any) -> Any:
+        depth = len(self._modules)
+        try:
+            return run()
+        except NeedsValuesError:
+            del self._modules[depth:]
+
+        def on_ones() -> Any:
+            device = getattr(first_weight(self._original), "device", "cpu")
+            args, kwargs = map_tensors(partial(valued, device), arguments)
+            result = self._original.get_submodule(name).forward(*args, **kwargs)
+            return map_tensors(lambda y: y.to("meta"), result)
+
+        rule = Rule(name, unknown)
+        return self.record(name, rule, {"all": arguments}, partial(self.inside, on_ones))
 
 
 def with_shapes(result: Any, shapes: list[Shape]) -> Any:
