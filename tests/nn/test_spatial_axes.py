@@ -1,14 +1,18 @@
 """convert finds the spatial axes from a trace, gives each its mode once, and can be undone."""
 
 import copy
+import enum
 import pickle
 import random
+import threading
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import styles
 import torch
 import torch.nn.functional as F
+from effort import slow
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from networks import Net, in_the_middle, noise, seam
@@ -105,6 +109,104 @@ def rows_then_columns(x, blur):
 def test_one_layer_of_lower_rank_along_each_axis(mode, axes, has_images):
     model = nn.Sequential(Net(rows_then_columns, nn.Conv1d(1, 1, 3, padding=1).double()))
     holds_the_law(model.append(conv(3, 1, 1)) if has_images else model, X, mode, axes)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x, a, b: b(a(x).transpose(2, 3)).mT,
+        lambda x, a, b: a(x) + a(x.rot90(1, (2, 3))).rot90(-1, (2, 3)),
+        lambda x, a, b: (
+            (y := a(x)) * b(y.permute(0, 2, 1, 3).mean(1, True).tile(2, 1, 1))[:, 0, :, None]
+        ),
+    ],
+    ids=["transposed", "turned", "along the channels"],
+)
+@pytest.mark.parametrize("is_compiled", [False, slow(True)])
+def test_a_layer_gets_the_modes_of_the_axes_that_it_meets(forward, is_compiled):
+    mode, axes = (
+        ("circular", (2, 3)) if "permute" in forward.__code__.co_names else ((None, "wrap"), (3,))
+    )
+    model = Net(forward, conv(3, 1, 1), conv(3, 1, 1))
+    if is_compiled:
+        compiled = torch.compile(
+            convert(copy.deepcopy(model), mode), fullgraph=True, backend="eager"
+        )
+        assert_close(compiled(X), convert(model, mode)(X))
+    elif axes == (3,):
+        holds_the_law(model, X, mode, axes)
+    else:
+        first, second = copy.deepcopy(model.layers)
+        expected = forward(X, convert(first, mode), convert(second, (None, mode)))
+        assert_close(convert(model, mode)(X), expected)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(conv(3, 1, 1), nn.MaxPool2d(3, 1, 1), nn.ZeroPad2d(1), Net(lambda x: F.pad(x, [1] * 4))),
+        *(nn.Upsample(None, 2, "bilinear"), nn.ConvTranspose2d(2, 2, 3).double()),
+    ],
+)
+def test_a_result_has_the_strides_that_pytorch_gives(layer):
+    converted = convert(copy.deepcopy(layer), "circular")
+    photo, last = noise(8, 12, 2).permute(2, 0, 1)[None], noise(2, 8, 12, 2).permute(0, 3, 1, 2)
+    for x in (photo, last, last.contiguous().mT, X[..., 1:, 1:]):
+        assert converted(x).stride() == layer(x).stride()
+
+
+def test_an_empty_part():
+    holds_the_law(Net(lambda x, a: a(F.pad(torch.cat([x[..., :0], x], -1), [1] * 4)), conv(3)))
+
+
+def test_methods_that_yield_or_were_bound_before():
+    class Streaming(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stored = self.once
+
+        def once(self, x):
+            return pooled(x)
+
+        def steps(self, x):
+            yield x
+            yield pooled(x)
+
+    model, expected = convert(Streaming(), "circular"), in_the_middle(pooled, X)
+    for _ in range(2):
+        steps = model.steps(X)
+        assert next(steps) is X and not torch.overrides.has_torch_function((X,))
+        assert_close([*steps, model.stored(X)], [expected] * 2)
+    assert torch.equal(revert(model).stored(X), pooled(X))
+
+
+def test_a_constant_that_the_trace_caches_is_real():
+    cache = {}
+
+    def forward(x):
+        x = F.pad(x, [1] * 4)
+        if not cache:
+            cache["k"] = x.new_ones(2, 2, 3, 3) * torch.tensor(2, device=x.device) + WEIGHT.to(x)
+        return F.conv2d(x, cache["k"])
+
+    assert_close(convert(Net(forward), "circular")(X), in_the_middle(forward, X))
+
+
+def test_a_trace_takes_no_lock_and_draws_from_no_generator():
+    class Locked(nn.Module):
+        def forward(self, x, generator, items=()):
+            with self.lock:
+                x = pooled(x.unsqueeze_(0)) + torch.rand((), generator=generator) + random.random()
+            return [x, *[pooled(each) for each in items]]
+
+    def run(model, *items):
+        random.seed(0)
+        return model(X[0].clone(), torch.Generator().manual_seed(0), (x for x in items))
+
+    model = convert(Locked(), "circular")
+    model.lock = threading.Lock()
+    assert_close(run(model, X, X), run(model, X, X))
+    assert len(run(convert(model, "circular"), X, X)) == 3
 
 
 def test_turns_are_kept_under_a_checkpoint():
@@ -228,6 +330,11 @@ BRANCHES = {
     "a size": (lambda x, model: x.shape[0] > 1, lambda model: X.tile(2, 1, 1, 1)),
     "a value": (lambda x, model: bool(x.sum() > 99), lambda model: X + 9),
     "a setting": (lambda x, model: model.pools, lambda model: vars(model).update(pools=True) or X),
+    "a list": (lambda x, model: any(model.widths), lambda model: model.widths.append(1) or X),
+    "a new attribute": (
+        lambda x, m: hasattr(m, "new"),
+        lambda model: vars(model).update(new=1) or X,
+    ),
     "training": (lambda x, model: not model.training, lambda model: model.eval() and X),
 }
 
@@ -235,7 +342,7 @@ BRANCHES = {
 class Branching(nn.Module):
     def __init__(self, is_taken):
         super().__init__()
-        self.is_taken, self.pools = is_taken, False
+        self.is_taken, self.pools, self.widths = is_taken, False, [0]
 
     def forward(self, x):
         return pooled(x) if self.is_taken(x, self) else x
@@ -248,6 +355,15 @@ def test_a_branch_that_is_first_taken_later_gets_the_boundary(name):
     assert all(torch.equal(model(X), X) for _ in range(3))
     x = change(model[0])
     assert_close(model(x), in_the_middle(pooled, x))
+
+
+@pytest.mark.parametrize(
+    "kind", [enum.Enum("Flag", {"ON": 1, "OFF": 0}), lambda v: Namespace(value=v)]
+)
+def test_a_branch_on_an_argument_gets_the_boundary(kind):
+    model = convert(Net(lambda x, flag: pooled(x) if flag.value else x), "circular")
+    assert all(model(X, kind(0)) is X for _ in range(3))
+    assert_close(model(X, kind(1)), in_the_middle(pooled, X))
 
 
 def test_a_branch_on_a_random_number_is_never_taken_for_quiet():

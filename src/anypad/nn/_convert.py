@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -184,11 +185,13 @@ def _convert(model: nn.Module, mode: Any, skipped: set[nn.Module], functional: b
             raise ValueError(f"padding_mode has {len(mode)} entries, but the model has {rank} axes")
         rank = len(mode)  # Its own code may have more.
     causal = causal_axes(each for layer in known for each in layers.widths_of(layer))
+    common = Setting((mode,), model_rank=highest, causal=causal)
 
     traced = {*intercepted, *filter(has_foreign_forward, modules.values())}
     for name, module in reversed(modules.items()):  # Each comes after its children.
         chain = modes.get(module) or modes[model.get_submodule(name.rpartition(".")[0])]
-        boundary = Boundary(Setting(chain, label(name, module), module is model, highest, causal))
+        setting = replace(common, modes=chain, name=label(name, module), is_root=module is model)
+        boundary = Boundary(setting)
         try:
             if module in known:
                 layers.give_boundary(module, boundary, rank, functional=functional)

@@ -1,7 +1,8 @@
 """What all our layers need in order to pass through PyTorch's tools that rewrite a model."""
 
 import copy
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -61,3 +62,21 @@ def through_floats(pad: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor)
     if not isinstance(x, torch.Tensor) or not x.is_quantized:
         return pad(x)
     return torch.quantize_per_tensor(pad(x.dequantize()), x.q_scale(), x.q_zero_point(), x.dtype)
+
+
+def in_pytorchs_layout(x: torch.Tensor) -> torch.Tensor:
+    """`x`, laid out so that a pad of it has the strides that PyTorch's operations would give.
+
+    Ours keep any order of axes. PyTorch's keep only channels last, and a model may rely on that.
+    """
+    if x.is_contiguous():
+        return x
+    strides = x.stride()
+    order = [strides[1], *strides[:1:-1], strides[0]] if x.ndim in (4, 5) else []
+    if order and order[0] < order[-1] and _is_rising(order):
+        return x
+    return x if _is_rising(strides[::-1]) else x.contiguous()
+
+
+def _is_rising(numbers: Sequence[int]) -> bool:
+    return all(a <= b for a, b in itertools.pairwise(numbers))

@@ -12,7 +12,7 @@ from anypad._spec.modes.pole import OddLongitudesError
 from anypad._types import Axes, Widths
 from anypad.compat._torch import read_flat, torch_pad
 from anypad.nn._boundary import check_modes, register_fills, with_registered_fills
-from anypad.nn._layer import Layer, in_network, is_proxy, through_floats
+from anypad.nn._layer import Layer, in_network, in_pytorchs_layout, is_proxy, through_floats
 
 
 class Pad(Layer):
@@ -54,6 +54,8 @@ class Pad(Layer):
     def _pad(self, input: torch.Tensor) -> torch.Tensor:
         if is_proxy(input):
             return self._record("_pad", input)  # type: ignore[no-any-return]
+        if hasattr(self, "padding"):  # It was one of PyTorch's layers.
+            input = in_pytorchs_layout(input)
         mode = with_registered_fills(self, self.mode)
         padded = partial(
             pad_in_layer, widths=self.widths, mode=mode, value=self.value, axes=self.axes

@@ -10,6 +10,7 @@ None in a pool. Absent cells are added last, so that no mode ever reads them.
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -23,7 +24,7 @@ from anypad._spec.modes.names import Sides
 from anypad._symbolic import fixed
 from anypad._types import Pair
 from anypad.nn._boundary import is_partial
-from anypad.nn._layer import through_floats
+from anypad.nn._layer import in_pytorchs_layout, through_floats
 
 # A tracer sets this, to see each call whole. It gets the call and a function to run.
 CALL_OBSERVER: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
@@ -183,7 +184,11 @@ def spatial_axes(rank: int) -> tuple[int, ...]:
 def pad_space(x: torch.Tensor, pairs: Sequence[Pair], mode: Any) -> torch.Tensor:
     if is_unpadded(pairs):
         return x
-    return through_floats(lambda x: pad_in_layer(x, pairs, mode, axes=spatial_axes(len(pairs))), x)
+    return through_floats(partial(pad_like_pytorch, pairs, mode), x)
+
+
+def pad_like_pytorch(pairs: Sequence[Pair], mode: Any, x: torch.Tensor) -> torch.Tensor:
+    return pad_in_layer(in_pytorchs_layout(x), pairs, mode, axes=spatial_axes(len(pairs)))
 
 
 def without(x: torch.Tensor, margins: Sequence[Pair]) -> torch.Tensor:
@@ -196,8 +201,7 @@ def without(x: torch.Tensor, margins: Sequence[Pair]) -> torch.Tensor:
 def pad_once(x: torch.Tensor, pairs: Sequence[Pair], mode: Any, margins: Sequence[Pair]) -> Any:
     """Pads a tensor whose `margins` are padding already, so that the mode applies to its data."""
     wider = [(a + c, b + d) for (a, b), (c, d) in zip(pairs, margins, strict=True)]
-    axes = spatial_axes(len(pairs))
-    return through_floats(lambda x: pad_in_layer(x, wider, mode, axes=axes), without(x, margins))
+    return through_floats(partial(pad_like_pytorch, wider, mode), without(x, margins))
 
 
 def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Tensor:

@@ -95,9 +95,11 @@ class Boundary:
         """True if a layer is right as it is. Nearly all are, so this is kept short."""
         if is_dynamo_compiling() or self.calls.needs_trace or call.kind == "transposed":
             return False
-        if (run := THREAD.run) is not None and run.interceptor is not None:
+        if (run := THREAD.run) is None:
+            return True
+        if run.interceptor is not None:
             run.drop_spent_mode()
-        return run is None or run.record is None
+        return run.record is None and (run.is_habitual or not self.calls.is_unchecked)
 
     def run_layer(
         self, layer: nn.Module, call: Call, own: Callable[[], Any], key: Any = None
@@ -106,6 +108,7 @@ class Boundary:
         run, what, x = present_run(layer, call.input), call.what, call.input
         if run.record is not None:
             return run.record(self.calls, call, own, True)
+        self.calls.check(call, run)
         if (
             self.calls.needs_trace
             and (axes := self.calls.axes_of(call, run, is_layer=True)).spatial

@@ -56,14 +56,14 @@ def _check(model: nn.Module, mode: Any, arguments: Any, before: _Outputs) -> Non
     if (name := probe.first_change(before)) is not None:
         raise ValueError(
             f"convert would change cells of {label(name, modules[name])} that are out of the "
-            "border's reach. Name the module that pads before it in skip"
+            "border's reach. Name it in skip, or the module that pads just before it"
         )
     for dim in probe.wrapping(mode):
         if (name := probe.first_seam(dim, rolls_others=True)) is not None:
             raise ValueError(
                 f"a seam stays along axis {dim} of the example, at {label(name, modules[name])}. "
                 "Its cause is no padding that convert can change. It may be a stride that does not "
-                "divide the size, a convolution that does not pad, or a position embedding. To "
+                "divide the size, a convolution that pads too little, or a position embedding. To "
                 "convert the rest, leave out example"
             )
 

@@ -14,7 +14,7 @@ from anypad.nn._boundary import closing, is_plain
 from anypad.nn._conversion.setting import Setting
 from anypad.nn._model.graph import Graph, Node
 from anypad.nn._model.items import Item, Reduce, Resample, Spread, Window
-from anypad.nn._model.places import Places, rank_of, seeds_of
+from anypad.nn._model.places import Places
 
 
 class Axes(NamedTuple):
@@ -55,8 +55,10 @@ class Decisions:
         )
         # Where each spatial axis lies on its way into a window.
         self._slid_over = Places(graph)
-        windows = [node for node in calls if not node.is_padding and rank_of(node)]
-        inputs = [seed for node in windows for seed in seeds_of([node]) if seed[0] is not node]
+        windows = [node for node in calls if not node.is_padding]
+        inputs = [
+            (node.source, *each) for node in windows for each in places.axes(node.source).items()
+        ]
         self._slid_over.spread(inputs, ahead=False, back=True)
         # An axis of length 1 is easily mistaken in a reshape, so no other size relies on it.
         self._is_thin = any(p.length == 1 for node in calls for p in places.of(node.source))

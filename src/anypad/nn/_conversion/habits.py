@@ -3,28 +3,30 @@
 A function mode costs each of PyTorch's calls some microseconds. So a method that had nothing to
 change runs without one from then on. That holds while nothing differs on which the model could
 branch: its arguments, its submodules and their settings. A model that reads a tensor's values, or
-draws a random number in Python, forms no habit.
+draws a random number in Python, or is given an opaque object, forms no habit.
 """
 
 import operator
 import random
 import weakref
-from collections.abc import Hashable
 from dataclasses import dataclass, field
+from enum import Enum
 from itertools import chain
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from anypad._backends.torch.private import CHILDREN, example_size, tree_leaves
+from anypad._backends.torch.private import CHILDREN, example_size, map_leaves, tree_leaves
 
 READS_VALUES = {
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item),
     *(Tensor.tolist, Tensor.numpy, Tensor.equal, torch.equal, torch.allclose, torch.is_nonzero),
 }
-_SETTINGS = (bool, int, float, str, type(None))
+_SETTINGS = (Number, str, type(None), Enum, torch.dtype, torch.device, torch.Size)
+_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 _MAX_HABITS = 256
 
 
@@ -42,28 +44,27 @@ class Habits:
         self._found: dict[Any, Habit] = {}
         self._modules: list[Any] = []  # Weak references to it, and to the modules that it may call.
         self._readers: list[Any] = []
+        self._seen: list[Any] = []  # What they read when the habits were begun.
 
     def __reduce__(self) -> Any:
         return Habits, ()
 
     def of(self, module: nn.Module, signature: Any) -> Habit:
         try:
-            if self._modules[0]() is module:
-                return self._found[signature, self._settings()]
-        except (LookupError, TypeError):  # It is new, or an attribute has gone or become a list.
-            pass
-        owners = [
-            m for m in module.modules() if CHILDREN(vars(m)) or is_intercepted(m) or m is module
-        ]
-        self._modules, self._readers = [*map(weakref.ref, owners)], [*map(_reader, owners)]
-        if len(self._found) > _MAX_HABITS:
-            self._found = {}
-        return self._found.setdefault((signature, self._settings()), Habit())
+            is_same = self._modules[0]() is module and self._settings() == self._seen
+        except Exception:  # It is new, or an attribute has gone or become a tensor.
+            is_same = False
+        if not is_same or len(self._found) > _MAX_HABITS:
+            owners = [m for m in module.modules() if CHILDREN(vars(m)) or is_intercepted(m)]
+            self._modules = [*map(weakref.ref, [module, *owners])]
+            self._readers, self._found = [*map(_reader, [module, *owners])], {}
+            self._seen = [map_leaves(lambda leaf: leaf, each) for each in self._settings()]
+        return self._found.setdefault(signature, Habit())
 
-    def _settings(self) -> int:
+    def _settings(self) -> list[Any]:
         attributes = [*map(vars, map(operator.call, self._modules))]  # Each call pays for this.
         children = chain.from_iterable(map(dict.values, map(CHILDREN, attributes)))
-        return hash((*map(operator.call, self._readers, attributes), *children))
+        return [*map(operator.call, self._readers, attributes), *map(len, attributes), *children]
 
 
 def is_intercepted(module: nn.Module) -> bool:
@@ -71,27 +72,29 @@ def is_intercepted(module: nn.Module) -> bool:
 
 
 def _reader(module: nn.Module) -> Any:
-    """Reads the attributes that are settings or functions. Every module has `training`."""
-    attributes = {name: each for name, each in vars(module).items() if isinstance(each, Hashable)}
+    """Reads the attributes that are functions, settings, or lists of those."""
+
+    def is_setting(attribute: Any) -> bool:
+        return all(isinstance(each, _SETTINGS) or callable(each) for each in tree_leaves(attribute))
+
+    attributes = vars(module).items()
     return operator.itemgetter(
-        *[
-            name
-            for name, each in attributes.items()
-            if isinstance(each, _SETTINGS) or callable(each)
-        ]
+        *[n for n, a in attributes if n not in _OF_EVERY_MODULE and is_setting(a)]
     )
 
 
 def signature_of(method: str, args: Any, kwargs: Any) -> Any:
-    """What a model's branches may depend on in its arguments."""
-
-    def of_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and not leaf.is_nested:
-            return type(leaf), leaf.dtype, *map(example_size, leaf.shape)
-        return leaf if isinstance(leaf, _SETTINGS) else type(leaf)
-
+    """What a model's branches may depend on in its arguments. None if that cannot be told."""
     is_flat = not kwargs and {*map(type, args)} == {Tensor}
-    return method, *kwargs, *map(of_leaf, args if is_flat else tree_leaves((args, kwargs)))
+    signature = [method, *kwargs]
+    for leaf in args if is_flat else tree_leaves((args, kwargs)):
+        if isinstance(leaf, Tensor) and not leaf.is_nested:
+            signature += [type(leaf), leaf.dtype, *map(example_size, leaf.shape)]
+        elif isinstance(leaf, _SETTINGS):
+            signature.append(leaf)
+        else:
+            return None
+    return tuple(signature)
 
 
 def shapes_in(tree: Any) -> list[tuple[int, ...]]:

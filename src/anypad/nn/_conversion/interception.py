@@ -4,6 +4,7 @@ A `TorchFunctionMode` sees each of PyTorch's functions as it is called. PyTorch 
 them for each thread. At most one of ours is on it: that of the module which was entered last.
 """
 
+import contextlib
 import functools
 import inspect
 import threading
@@ -23,10 +24,12 @@ from anypad._backends.torch.unconverted import Rewriter
 from anypad._spec.modes.pole import OddLongitudesError
 from anypad.nn._conversion.habits import READS_VALUES, Habit, dice, shapes_in, signature_of
 from anypad.nn._layer import in_network, is_proxy
+from anypad.nn._model.operations import REORDERS
 from anypad.nn._model.table import SPELLINGS, read_call
 
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _BORDERS = {function for function, spelling in SPELLINGS.items() if spelling.rule.has_border}
+_NOTED = READS_VALUES | REORDERS
 
 
 class Run:
@@ -38,9 +41,11 @@ class Run:
         self.turns: dict[Any, int] = {}
         self.quiet: Any = ()
         self.habit: Habit | None = None  # None where there is none to learn.
+        self.is_habitual = False  # True if it repeats a run that has formed a habit.
         self.watched: set[Any] = set()
         self.interceptor: _Interceptor | None = None  # The mode that is in force.
         self.is_differentiated = True
+        self.is_reordered = False  # True once the model has put some axes in another order.
         self.dice: Any = None
 
     def turn(self, module: str, key: Any) -> int:
@@ -132,8 +137,9 @@ class _Interceptor(Rewriter):
             # PyTorch takes a mode off the stack until it returns. That would leave out the body of
             # a `cond`, or of a checkpoint under Dynamo.
             args = [self._entering(argument) for argument in args]
-        elif not is_dynamo_compiling() and func in READS_VALUES:
-            self.run.habit = None
+        elif not is_dynamo_compiling() and func in _NOTED:
+            self.run.is_reordered |= func in REORDERS
+            self.run.habit = None if func in READS_VALUES else self.run.habit
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def _on_pad(self, x: Tensor, widths: Any, mode: str = "constant", value: Any = None) -> Any:
@@ -280,6 +286,28 @@ def intercepted(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     return functools.wraps(method)(wrapper)
 
 
+def intercepted_generator(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Wraps a method that yields, so that its boundary is in force only while it runs."""
+
+    @functools.wraps(method)
+    def steps(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        generator, sent = method(self, *args, **kwargs), None
+
+        def step(*_: Any, **__: Any) -> Any:
+            if THREAD.run is not None:
+                THREAD.run.habit = None  # Each step may do something else.
+            return generator.send(sent)
+
+        with contextlib.closing(generator):
+            try:
+                while True:
+                    sent = yield intercepted(step, name)(self, *args, **kwargs)
+            except StopIteration as stop:
+                return stop.value
+
+    return steps
+
+
 def _begin(boundary: Any, entry: Any, modes: list[Any]) -> Run:
     """Starts a run if none is under way, and puts a mode in force unless the method is quiet."""
     module, name, args, kwargs = entry
@@ -290,25 +318,30 @@ def _begin(boundary: Any, entry: Any, modes: list[Any]) -> Run:
     ):
         THREAD.run = run = Run(entry)
         run.is_differentiated = torch.is_grad_enabled()
-        if boundary is not None:
-            run.habit = boundary.habits.of(module, signature_of(name, args, kwargs))
+        if boundary is not None and (signature := signature_of(name, args, kwargs)):
+            run.habit = boundary.habits.of(module, signature)
             run.quiet = run.habit.quiet
-            run.dice = None if run.habit.is_formed else dice()
-        if run.habit is None or not run.habit.is_formed:
-            # A model may change a list that it is given, before a trace needs it.
-            run.entry = module, name, *private.map_tensors(lambda x: x, (args, kwargs))
+            run.is_habitual = run.habit.is_formed
+            run.dice = None if run.is_habitual else dice()
+        if not run.is_habitual:
+            # A model may change a list or a shape that it is given, before a trace needs it.
+            run.entry = module, name, *private.map_tensors(_as_it_is_now, (args, kwargs))
     method, run.interceptor = (boundary, name), None
     if method not in run.quiet:
         run.interceptor = _Interceptor(boundary, run, method)
         run.watched.add(method)
-        if run.habit is not None and run.dice is None:
+        if run.habit is not None and run.is_habitual:
             run.interceptor.usual = run.habit.busy.get(method, -1)
     set_function_modes(_with(modes, run.interceptor))
     return run
 
 
+def _as_it_is_now(x: Tensor) -> Tensor:
+    return x.detach() if private.is_plain(x) else x
+
+
 def _finish(run: Run) -> None:
-    if run.habit is not None and run.dice is not None and run.dice == dice():
+    if run.habit is not None and not run.is_habitual and run.dice == dice():
         run.habit.quiet, run.habit.is_formed = run.watched - run.habit.busy.keys(), True
 
 

@@ -117,7 +117,7 @@ def _give_to_windows(layer: Any, boundary: Boundary, rank: int, functional: bool
         layer.padding_mode = as_mode([as_entry(merged(kind, *pair)) for pair in pairs])
     if call.ceil_mode and any(map(overhangs, windows)):
         layer._pads_overhang = True
-    boundary.calls.layer_rank = rank
+    boundary.calls.layer_rank, boundary.calls.is_unchecked = rank, boundary.may_change(call)
     # A trace must follow the margin that it makes, or say whether an axis is causal.
     windows = [window.at(window.stride) for window in windows]
     if call.spreads:

@@ -6,6 +6,8 @@ that is not known has the outermost call that is running traced, and all the oth
 """
 
 import collections
+import contextvars
+import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,7 @@ from torch import nn
 from anypad._backends.torch import private
 from anypad._backends.torch.private import example_size
 from anypad.nn._conversion.deciding import Axes, Decisions
+from anypad.nn._conversion.habits import is_intercepted
 from anypad.nn._conversion.interception import THREAD, Run
 from anypad.nn._conversion.setting import Setting
 from anypad.nn._model.graph import Node
@@ -65,6 +68,7 @@ class Calls:
         self.setting = setting
         self.layer_rank = 0  # Set for a layer that has got its modes at once.
         self.needs_trace = True  # False for a layer that is right unless a trace finds a margin.
+        self.is_unchecked = False  # True for such a layer, if the model may reorder its axes.
         self.has_norms = False  # True if one of its norms has had a margin.
         self.general: dict[Any, tuple[Axes, ...] | None] = {}  # None where the sizes matter.
         self.exact: dict[Any, tuple[Axes, ...]] = {}
@@ -86,10 +90,31 @@ class Calls:
                 run.keep_in_all_checkpoints()
                 self.learn(run, lambda: self._look_up(key, run) is not None, key)
                 turns = self._look_up(key, run)
-        axes: Axes = turns[run.turn(self.setting.name, key) % len(turns) if len(turns) > 1 else 0]
+        # Dynamo allows no count in a checkpoint, so there only calls that need one have one.
+        is_counted = len(turns) > 1 or not torch.compiler.is_dynamo_compiling()
+        axes: Axes = turns[run.turn(self.setting.name, key) % len(turns) if is_counted else 0]
         if axes.problem:
             raise self.setting.refusal(axes.problem)
         return axes
+
+    def check(self, call: Any, run: Run) -> None:
+        """Has a layer that got its modes at once traced, if its axes may be in another order."""
+        if torch.compiler.is_dynamo_compiling():
+            private.at_compile_time(_check_while_compiling, (self, run.entry))
+        elif self.is_unchecked:
+            keys = _keys_of(call, is_layer=True)
+            if run.is_reordered:
+                self.try_to_learn(run, keys)
+            if not self.needs_trace:  # A later trace may find that its calls differ.
+                run.turn(self.setting.name, keys)
+
+    def try_to_learn(self, run: Run, keys: Any = None) -> None:
+        """If the model cannot be traced, its layers keep the modes of their own axes."""
+        if self.is_unchecked and run.scope not in self.setting.untraceable:
+            try:
+                self.learn(run, lambda: not self.is_unchecked, keys)
+            except Exception:
+                self.setting.untraceable.add(run.scope)
 
     def _look_up(self, keys: _Keys, run: Run) -> Any:
         found = self.general.get(keys.general) or self.exact.get((run.scope, keys.exact))
@@ -101,6 +126,7 @@ class Calls:
             self.exact = {}
         self.exact[scope, keys.exact], self.prepared, self.traced_for = exact, {}, scope
         setattr(self, keys.kind, of_kind)
+        self.is_unchecked = False
         if is_general:
             is_usual = len(usual) == 1 and self.general.get(keys.general, usual) == usual
             self.general[keys.general] = found = (
@@ -152,7 +178,7 @@ class Calls:
         with _LEARNING, ThreadPoolExecutor(1) as thread:
             try:
                 if is_known is None or not is_known():  # Another thread may have learned it.
-                    thread.submit(trace).result()
+                    thread.submit(contextvars.copy_context().run, trace).result()
             except Exception as error:
                 is_own = is_real and hasattr(error, "subject")
                 if is_own and not isinstance(error, NeedsValuesError):
@@ -161,6 +187,12 @@ class Calls:
                 raise self.setting.refusal(f"the model cannot be traced ({error})") from error
         if is_known is not None and not is_known():
             raise self.setting.refusal("a trace of the model does not make this call")
+
+
+def _check_while_compiling(context: Any) -> None:
+    calls, entry = private.compile_time_argument(context)
+    if is_intercepted(entry[0]) or THREAD.run:  # Or it is called by itself.
+        calls.try_to_learn(THREAD.run or Run(entry))
 
 
 def _learn_while_compiling(context: Any) -> None:
@@ -204,8 +236,14 @@ class _Lesson(Trace):
         THREAD.run = Run(model, record=self._note)
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        def to_the_end(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            if inspect.isgenerator(result):
+                return next((each for each in result if self._has_answer()), None)
+            return result
+
         try:
-            super().run(function, args, kwargs)
+            super().run(to_the_end, args, kwargs)
         except (_Enough, Exception):
             if self.module or not self._has_answer():
                 raise
@@ -267,7 +305,10 @@ def _decided(site: _Site, decisions: Decisions, rank: int, *, is_root: bool) -> 
     if setting.entries > rank and (setting.model_rank or not node.is_padding):
         return axes._replace(problem=f"the model has {rank} spatial axes, not {setting.entries}")
     if site.is_layer and calls.layer_rank == rank and not node.is_padding:
-        if axes.causal == setting.causal and not any(map(any, axes.margins)):
+        last = (*[None] * (len(axes.spatial) - rank), *range(-rank, 0))
+        axes = axes if any(axes.spatial) else axes._replace(spatial=last)
+        if (axes.spatial, axes.causal) == (last, setting.causal) and not any(
+            map(any, axes.margins)
+        ):
             return AS_IT_IS._replace(is_exact=axes.is_exact)
-        return axes._replace(spatial=(*[None] * (len(axes.spatial) - rank), *range(-rank, 0)))
     return axes

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from anypad._api.padding import pad_in_layer
 from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.names import Sides
 from anypad._symbolic import maximum
@@ -27,10 +26,10 @@ from anypad.nn._sliding import (
     Sliding,
     is_unpadded,
     overhangs,
+    pad_like_pytorch,
     pad_once,
     pad_space,
     run_whole,
-    spatial_axes,
     without,
 )
 
@@ -102,7 +101,7 @@ def prepared_pad(call: Call, new: list[SidePair], axes: Axes) -> Callable[[Any],
     mode = as_mode(modes)
     if not is_unpadded(axes.margins) or call.input.is_quantized:
         return lambda x: pad_once(x, pairs, mode, axes.margins[-count:])
-    return partial(pad_in_layer, widths=tuple(pairs), mode=mode, axes=spatial_axes(count))
+    return partial(pad_like_pytorch, tuple(pairs), mode)
 
 
 def as_entry(sides: SidePair) -> Any:

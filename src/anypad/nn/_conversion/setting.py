@@ -18,6 +18,7 @@ class Setting:
     is_root: bool = False  # True for the module that `convert` was given.
     model_rank: int = 0  # That of the model's highest convolution layers, or 0.
     causal: tuple[int, ...] = ()  # The spatial axes that its layers show to be causal.
+    untraceable: set[Any] = field(default_factory=set)  # Its runs that have failed in a trace.
     closes: bool = field(init=False)  # True if some axis is joined to itself.
 
     def __post_init__(self) -> None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.utils import parametrize
 
-from anypad.nn._conversion.interception import intercepted
+from anypad.nn._conversion.interception import intercepted, intercepted_generator
 
 
 class Origin(NamedTuple):
@@ -35,32 +35,30 @@ def origin_of(module: nn.Module) -> Origin:
 
 def become(module: nn.Module, origin: Origin) -> None:
     """Gives a module, in place, the class with this origin."""
-    kind, name = _derived(origin), _bound_forward(module)
+    kind, names = _derived(origin), _bound_methods(module)
     if parametrize.is_parametrized(module):
         # Its class was made for it alone, and holds a property for each parametrized tensor.
         kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
     module.__class__ = kind
-    if name is not None:
-        vars(module)[name] = types.MethodType(type(module).forward, module)
+    for attribute, name in names.items():
+        vars(module)[attribute] = types.MethodType(getattr(kind, name), module)
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
     """True if the module has an attribute `forward` that replaces its class's method."""
-    return "forward" in vars(module) and _bound_forward(module) is None
+    return "forward" in vars(module) and not {"forward", "_old_forward"} & {*_bound_methods(module)}
 
 
-def _bound_forward(module: nn.Module) -> str | None:
-    """The name of the attribute that holds the module's own bound `forward`, or None.
-
-    The hooks of the accelerate library leave such an attribute.
-    """
-    for name in ("_old_forward", "forward"):
-        method = vars(module).get(name)
+def _bound_methods(module: nn.Module) -> dict[str, str]:
+    """The attributes that hold the module's own bound methods, as accelerate's hooks leave one."""
+    found = {}
+    for attribute, method in vars(module).items():
         if inspect.ismethod(method) and method.__self__ is module:
             function = inspect.unwrap(method.__func__)
-            known = [vars(kind).get("forward") for kind in type(module).__mro__]
-            return name if function in [each and inspect.unwrap(each) for each in known] else None
-    return None
+            known = [vars(kind).get(function.__name__) for kind in type(module).__mro__]
+            if function in [each and inspect.unwrap(each) for each in known]:
+                found[attribute] = function.__name__
+    return found
 
 
 @functools.cache
@@ -79,7 +77,9 @@ def _derived(origin: Origin) -> type:
     if final := getattr(base, "cls_to_become", None):  # A lazy module's, after its first call.
         names["cls_to_become"] = _derived(origin._replace(base=final))
     if is_intercepted:
-        names |= {name: intercepted(method, name) for name, method in _methods(bases[0]).items()}
+        for name, method in _methods(bases[0]).items():
+            is_generator = inspect.isgeneratorfunction(method)
+            names[name] = (intercepted_generator if is_generator else intercepted)(method, name)
         names["__prepare_scriptable__"] = _refuse_script
     return types.new_class(base.__name__, bases, exec_body=lambda body: body.update(names))
 

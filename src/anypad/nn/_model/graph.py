@@ -85,13 +85,13 @@ class Graph:
     def add(self, y: torch.Tensor, reads: Iterable[Read] = (), **fields: Any) -> Node:
         """Records a tensor that an operation has made."""
         node = self.append(Node(tuple(y.shape), y.dtype, list(reads), **fields))
-        memory = self._memories.setdefault(_storage(y), _Memory(node, *_layout(y)))
+        memory = self._memories.setdefault(storage_of(y), _Memory(node, *_layout(y)))
         self._tensors[y] = node, memory
         return node
 
     def node(self, x: torch.Tensor) -> Node:
         """The present node of a tensor. One that the run has not made is a constant."""
-        (node, seen), memory = self._tensors.get(x, (None, None)), self._memories.get(_storage(x))
+        (node, seen), memory = self._tensors.get(x, (None, None)), self._memories.get(storage_of(x))
         if memory is None:
             is_readable = x.numel() <= _MAX_NUMBERS and not x.is_meta and _has_memory(x)
             return self.add(x, name="a constant", settings=repr(x.tolist() if is_readable else 0))
@@ -105,7 +105,7 @@ class Graph:
 
     def write(self, y: torch.Tensor, part: Node) -> None:
         """Records that the write which made `part` also changes all other views of its memory."""
-        memory, (strides, offset) = self._memories[_storage(y)], _layout(y)
+        memory, (strides, offset) = self._memories[storage_of(y)], _layout(y)
         base, whole = memory.node, part
         if (base.shape, *memory[1:]) != (part.shape, strides, offset):
             regroup = Regroup(strides, memory.strides, offset - memory.offset)
@@ -117,7 +117,7 @@ class Graph:
             whole = replace(part, shape=base.shape, reads=reads, is_copy=False, is_uniform=False)
             whole.what = whole.key = whole.replay = None
             self.append(whole)
-        self._memories[_storage(y)] = memory = memory._replace(node=whole)
+        self._memories[storage_of(y)] = memory = memory._replace(node=whole)
         self._tensors[y] = part, memory
 
     def leading_to(self, ends: Iterable[Node]) -> list[Node]:
@@ -129,7 +129,7 @@ class Graph:
         return [node for node in self.nodes if node in wanted]
 
 
-def _storage(x: torch.Tensor) -> Any:
+def storage_of(x: torch.Tensor) -> Any:
     """Views share it, and so do the results of `detach` and `data`."""
     return x.untyped_storage() if _has_memory(x) else x
 

@@ -27,6 +27,12 @@ from anypad.nn._model.table import RULES, Rule, operation
 Tensor = torch.Tensor
 Reads = list[Read]
 
+# The functions that come down to a change in the order of axes.
+_REORDERS = "permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims", "rot90", "einsum"
+REORDERS = {
+    *[getattr(owner, name, torch.permute) for owner in (torch, Tensor) for name in _REORDERS],
+    *(Tensor.transpose_, Tensor.mT.__get__, Tensor.T.__get__),  # type: ignore[attr-defined]
+}
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "native_dropout", "multinomial", "exponential")
 _ATTENTION = "mixes cells along the whole axis, as attention does"
 _AS_CHANNELS = "takes the axis for its channels"
@@ -35,11 +41,16 @@ _AS_CHANNELS = "takes the axis for its channels"
 def rule_of(overload: Any) -> Rule:
     """The rule of one of ATen's operations, which also serves its form that works in place."""
     name = overload.overloadpacket.__name__.removesuffix("_")
-    is_factory = name.endswith("_like") or name.startswith("new_")
     if torch.Tag.pointwise in overload.tags and name not in ("clone", "fill"):
         return RULES["pointwise"]
     known = RULES.get(name.removeprefix("new_").removesuffix("_like"))
-    return known or Rule(name, _nothing if is_factory else unknown)
+    return known or Rule(name, _nothing if is_factory(overload) else unknown)
+
+
+def is_factory(overload: Any) -> bool:
+    """True if an operation, such as `zeros_like`, reads only its operand's shape and type."""
+    name = overload.overloadpacket.__name__
+    return bool(name.endswith("_like") or name.startswith("new_"))
 
 
 def is_random(overload: Any) -> bool:

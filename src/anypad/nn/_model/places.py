@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from anypad._types import Shape
 from anypad.nn._model.graph import Graph, Node
-from anypad.nn._model.items import Item, Mix, Read, Regroup, Same
+from anypad.nn._model.items import Item, Mix, Read, Reduce, Regroup, Same
 from anypad.nn._resizing import Resizing
 from anypad.nn._sliding import Extending, Sliding
 
@@ -84,7 +84,11 @@ class Places:
             found: list[tuple[Node, Place, int]] = []
             for node, place, axis in waiting:
                 taken = self._found[node]
-                if node not in self.kernels and not any(_overlap(place, each) for each in taken):
+                if (
+                    place.length
+                    and node not in self.kernels
+                    and not any(_overlap(place, each) for each in taken)
+                ):
                     taken[place] = axis
                     (flattened if place.inner > 1 else found).append((node, place, axis))
             if not found:  # These wait, since their inner cells may yet prove to be another axis.
@@ -134,18 +138,6 @@ def _overlap(a: Place, b: Place) -> bool:
     return a.dim == b.dim and (a == b or not apart)
 
 
-def seeds_of(nodes: Iterable[Node]) -> list[tuple[Node, int, int]]:
-    """The axes that each of these pads, windows or resizes works along, before and after it."""
-    seeds = []
-    for node in nodes:
-        items = node.reads[0].items
-        for axis in range(-rank_of(node), 0):
-            seeds.append((node.source, len(items) + axis, axis))
-            if (dim := getattr(items[axis], "dim", None)) is not None:
-                seeds.append((node, dim, axis))
-    return seeds
-
-
 def rank_of(node: Node) -> int:
     return len(node.shape) - 2 if isinstance(node.what, Resizing) else int(node.what.rank)
 
@@ -156,6 +148,18 @@ def _is_convolution(node: Node) -> bool:
 
 def _slides(node: Node) -> bool:
     return any(window.span or window.stride > 1 for window in node.what.windows)
+
+
+def _channels(graph: Graph, convolutions: list[Node]) -> set[tuple[Node, int]]:
+    """The axes of tensors that are the output channels of these convolutions, carried along."""
+    found = {(node, len(node.shape) - rank_of(node) - 1) for node in convolutions}
+    for node in graph.nodes:
+        for source, items, _ in node.reads:
+            carried = [
+                (axis, i.dim) for axis, i in enumerate(items) if isinstance(i, (Same, Reduce))
+            ]
+            found |= {(node, dim) for axis, dim in carried if dim and (source, axis) in found}
+    return found
 
 
 def spatial_places(graph: Graph, *, rank: int = 0, dims: Sequence[int] = ()) -> Places:
@@ -184,11 +188,20 @@ def spatial_places(graph: Graph, *, rank: int = 0, dims: Sequence[int] = ()) -> 
 
     start = [(graph.inputs[0], dim, axis) for axis, dim in enumerate(dims, -len(dims))]
     places.spread(start, ahead=True, back=True)
-    sliding = [node for node in chosen if not _is_convolution(node) or _slides(node)]
-    places.spread(seeds_of(sliding), ahead=True, back=True)
-    for node in chosen:  # A pointwise convolution may also serve as a linear layer, as on tokens.
-        if not places.of(node.source):
-            places.spread(seeds_of([node]), ahead=True, back=True)
+    sliding = dict.fromkeys(node for node in chosen if not _is_convolution(node) or _slides(node))
+    # The first says which axis is which. A later one may meet them in another order, or slide along
+    # channels. A pointwise one may serve as a linear layer, as on tokens.
+    channels = _channels(graph, [node for node in chosen if _is_convolution(node)])
+    for node in (*sliding, *[node for node in chosen if node not in sliding]):
+        known = places.axes(node.source)
+        if node in sliding or not places.of(node.source):
+            dims_read = range(len(node.source.shape) - places.rank, len(node.source.shape))
+            free = [axis for axis in range(-places.rank, 0) if axis not in known.values()]
+            new = [
+                dim for dim in dims_read if dim not in known and (node.source, dim) not in channels
+            ]
+            seeds = zip(reversed(new), reversed(free), strict=False)
+            places.spread([(node.source, *seed) for seed in seeds], ahead=True, back=True)
     places.rank = max(places.rank, len(dims)) if chosen or dims else 0
 
     for node in graph.nodes:

@@ -3,6 +3,9 @@
 import contextlib
 import copy
 import fnmatch
+import math
+import random
+import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +28,8 @@ AnyTrace = TypeVar("AnyTrace", bound=Trace)
 
 IS_SUBJECT = "subject"  # In a deep copy's memo, it tells a `__deepcopy__` what the copy is for.
 _MAX_INTEGERS = 64  # Up to this many keep their values on the meta device: they may be widths.
+_MAX_CELLS = 2**24
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _SHARED = (int, float, str, type(None), torch.Tensor, np.ndarray)
 
 
@@ -76,11 +81,15 @@ def copy_of(model: nn.Module, stand_in: Callable[[Any], Any], *, keeps_hooks: bo
 
 
 def _copied(tree: Any, held: Any, stand_in: Callable[[Any], Any], memo: dict[Any, Any]) -> Any:
-    """What a run may change, such as a cache, is copied. A lock cannot be, and is shared."""
+    """What a run may change, such as a cache, is copied. What cannot be copied is shared."""
     with _StandIns(stand_in):
         for leaf in tree_leaves(held):
             if isinstance(leaf, np.ndarray):
                 memo[id(leaf)] = leaf
+            elif type(leaf) in _LOCKS:  # The call that asks for the trace may hold it.
+                memo[id(leaf)] = _LOCKS[type(leaf)]()
+            elif isinstance(leaf, torch.Generator):
+                memo[id(leaf)] = leaf.clone_state()
             elif not (isinstance(leaf, _SHARED) or callable(leaf) or id(leaf) in memo):
                 count = len(memo)
                 try:
@@ -88,7 +97,7 @@ def _copied(tree: Any, held: Any, stand_in: Callable[[Any], Any], memo: dict[Any
                 except Exception:
                     for key in [*memo][count:]:  # These copies may be half made.
                         del memo[key]
-                    memo[id(leaf)] = leaf
+                    memo[id(leaf)] = iter(()) if isinstance(leaf, Iterator) else leaf
         return copy.deepcopy(tree, memo)
 
 
@@ -128,6 +137,8 @@ class Subject:
         like = first_weight(model)
         device = "cpu" if like is None or like.is_meta else like.device
         self._stand_in = partial(valued, device) if with_values else _without_values
+        is_small = sum(math.prod(x.shape) for x in tensors_in((args, kwargs))) <= _MAX_CELLS
+        self._device = device if is_small else None  # Constants may be as large as the inputs.
         self._arguments, self._method = (tuple(args), dict(kwargs or {})), method
         with torch.inference_mode(False):
             self.model = copy_of(model, self._stand_in, keeps_hooks=keeps_hooks)
@@ -170,6 +181,7 @@ class Subject:
                     tensors[key] = x.new_ones(shape) if axes else x
                 arguments = map_tensors(lambda x: tensors[id(x)], arguments)
             self.trace = trace = trace_of(self.model)
+            trace.device = self._device
             method = self._method and partial(getattr(type(self.model), self._method), self.model)
             trace.run(method or self.model, *arguments)
         return trace
@@ -220,8 +232,13 @@ def first_trace(
 @contextlib.contextmanager
 def repeatable(*tensors: torch.Tensor) -> Iterator[None]:
     """Turns off gradients, and afterwards restores the random state, on these tensors' GPUs too."""
-    with torch.no_grad(), torch.random.fork_rng([x.device for x in tensors if x.is_cuda]):
-        yield
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.no_grad(), torch.random.fork_rng([x.device for x in tensors if x.is_cuda]):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def _without_values(x: torch.Tensor) -> torch.Tensor:

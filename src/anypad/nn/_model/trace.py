@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from anypad._backends.torch.private import (
     HIGHER_ORDER_OPERATOR,
@@ -22,7 +23,7 @@ from anypad._spec.plan import Plan
 from anypad.nn._layer import label
 from anypad.nn._model import operations
 from anypad.nn._model.borders import items_of
-from anypad.nn._model.graph import Graph, Node, tensors_in
+from anypad.nn._model.graph import Graph, Node, storage_of, tensors_in
 from anypad.nn._model.items import Mix, Read, reshaping
 from anypad.nn._model.statistics import statistic_of
 from anypad.nn._model.table import SPELLINGS, Rule, bind, signature_of
@@ -63,6 +64,9 @@ class Trace(Watcher):
         self.random: list[str] = []  # The operations that draw random numbers.
         self._names = {id(module): name for name, module in model.named_modules()}
         self._modules = [model]
+        # A model may keep a constant in a global cache. With a device here, that gets real values.
+        self.device: Any = None
+        self._voided = WeakIdKeyDictionary()  # Real memory that a meta tensor has been written to.
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         graph = self.graph
@@ -110,7 +114,7 @@ class Trace(Watcher):
         spelling = None if self._depth or is_transforming() else SPELLINGS.get(function)
         if function is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
             args = args[0], tuple(map(_with_its_values, args[1]))
-        if function in _TO_PYTHON and args[0].is_meta:
+        if function in _TO_PYTHON and (args[0].is_meta or storage_of(args[0]) in self._voided):
             raise NeedsValuesError(function.__name__)
         if function is torch.Tensor.numpy and not self._depth:  # NumPy may write to a constant.
             x = self.graph.node(args[0])
@@ -119,8 +123,9 @@ class Trace(Watcher):
             is_true, operands = bool(args[0]), args[3]
             with Functions(self._on_function):  # Both branches are traced.
                 return [branch(*operands) for branch in args[1:3]][not is_true]
-        if spelling and args and getattr(args[0], "is_meta", False):  # `stft` checks its window's.
-            args, kwargs = map_tensors(_floats_on_meta, (args, kwargs))
+        if function in _FROM_PYTHON and self.device and args and not tensors_in(args[-1]):
+            is_meta = str(kwargs.get("device", getattr(args[0], "device", None))) == "meta"
+            kwargs = {**kwargs, "device": self.device} if is_meta else kwargs
         if spelling and spelling.rule.level == "whole":
             rule, bound = spelling.rule, bind(spelling.signatures, args, kwargs) or {}
             run = partial(self.inside, runner(function, args, kwargs))
@@ -179,7 +184,7 @@ class Trace(Watcher):
             name = f"{overload.name()} in {self.place}"
             run = partial(self.inside, partial(overload, *args, **kwargs))
             return self.record(name, Rule(name, operations.unknown), {"all": (args, kwargs)}, run)
-        run = partial(_run_operation, overload, args, kwargs)
+        run = partial(self._run_operation, overload, args, kwargs)
         name = f"{overload.overloadpacket} in {self.place}"
         if operations.is_random(overload):
             self.random.append(name)
@@ -196,6 +201,30 @@ class Trace(Watcher):
         if rule.is_linear and not any(x.is_meta for x in tensors_in(rest)):
             for nth, y in enumerate(tensors_in(result)):
                 self.graph.node(y).replay = partial(_replay, overload, rest, kwargs, nth)
+        return result
+
+    def _run_operation(self, overload: Any, args: Any, kwargs: Any) -> Any:
+        """Runs an operation on the meta device if it reads any tensor that has no values."""
+        rule, tensors = operations.rule_of(overload), tensors_in((args, kwargs))
+        read = [] if operations.is_factory(overload) else tensors
+        is_void = not overload.is_view and any(storage_of(x) in self._voided for x in read)
+        if not (is_void or any(x.is_meta for x in read)):
+            is_meant = str(kwargs.get("device") or (tensors and tensors[0].device)) == "meta"
+            if is_meant and self.device and not (self._depth or operations.is_random(overload)):
+                kwargs = {**kwargs, "device": self.device}
+            return overload(*args, **kwargs)
+        given, named = map_tensors(lambda x: x.to("meta"), (args, kwargs))
+        if "device" in named and rule.is_copy:
+            named["device"] = torch.device("meta")
+        try:
+            result = overload(*given, **named)
+        except Exception as error:
+            if isinstance(error, NotImplementedError) or _NEEDS_VALUES.intersection(overload.tags):
+                raise NeedsValuesError(str(overload)) from error
+            raise
+        if _is_write(overload) and result is named.get("out", given[0]):
+            result = kwargs.get("out", args[0])  # And not the meta tensor that stood in for it.
+            self._voided[storage_of(result)] = True
         return result
 
     def record(
@@ -253,10 +282,6 @@ def _with_its_values(index: Any) -> Any:
     return torch.tensor(index, device="cpu") if is_listed else index
 
 
-def _floats_on_meta(x: torch.Tensor) -> torch.Tensor:
-    return x.to("meta") if x.is_floating_point() and not x.is_meta else x
-
-
 def _as_weight(node: Node) -> Read:
     return Read(node, (Mix(None, "takes its weights from along the axis"),) * len(node.shape), True)
 
@@ -295,24 +320,6 @@ def _check_room(name: str, call: Any, x: torch.Tensor) -> None:
 
 def _is_write(overload: Any) -> bool:
     return bool(schema_of(overload).is_mutable) and torch.Tag.inplace_view not in overload.tags
-
-
-def _run_operation(overload: Any, args: Any, kwargs: Any) -> Any:
-    """Runs an operation on the meta device if any operand is there. A constant may not be."""
-    if not any(x.is_meta for x in tensors_in((args, kwargs))):
-        return overload(*args, **kwargs)
-    given, named = map_tensors(lambda x: x.to("meta"), (args, kwargs))
-    if "device" in named and operations.rule_of(overload).is_copy:
-        named["device"] = torch.device("meta")
-    try:
-        result = overload(*given, **named)
-    except Exception as error:
-        if isinstance(error, NotImplementedError) or _NEEDS_VALUES.intersection(overload.tags):
-            raise NeedsValuesError(str(overload)) from error
-        raise
-    if _is_write(overload) and result is named.get("out", given[0]):
-        return kwargs.get("out", args[0])  # And not the meta tensor that stood in for it.
-    return result
 
 
 class _Operations(dispatch_mode_class()):  # type: ignore[misc]

@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from anypad._backends.torch.backend import PADDING_OBSERVER
+from anypad._backends.torch.private import map_tensors
 from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
 from anypad.nn._model.table import SPELLINGS, Rule, read_call
@@ -58,7 +59,9 @@ class Watcher:
 
     def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         run, spelling = runner(function, args, kwargs), SPELLINGS.get(function)
-        if self._depth or spelling is None or spelling.rule.level != "call":
+        if spelling is None or spelling.rule.level != "call":
+            return function(*args, **kwargs)
+        if self._depth:
             return run()
         read = partial(read_call, function, args, kwargs)
         return self._on_call(spelling.rule, read, (args, kwargs), run)
@@ -69,10 +72,18 @@ class Watcher:
 
 def runner(function: Any, args: Any, kwargs: Any) -> Run:
     """Runs a function, or on the meta device the stand-in that its rule may have."""
-    on_meta = SPELLINGS[function].rule.on_meta if function in SPELLINGS else None
-    if on_meta is not None and args and getattr(args[0], "is_meta", False):
-        return partial(on_meta, function, *args, **kwargs)
-    return partial(function, *args, **kwargs)
+    if function not in SPELLINGS or not (args and getattr(args[0], "is_meta", False)):
+        return partial(function, *args, **kwargs)
+
+    def run() -> Any:
+        # Some functions check the devices of their weights. Whole numbers may be widths.
+        given, named = map_tensors(
+            lambda x: x.to("meta") if x.is_floating_point() else x, (args, kwargs)
+        )
+        on_meta = SPELLINGS[function].rule.on_meta
+        return on_meta(function, *given, **named) if on_meta else function(*given, **named)
+
+    return run
 
 
 @contextlib.contextmanager
