@@ -108,7 +108,9 @@ def rows_then_columns(x, blur):
 @pytest.mark.parametrize("has_images", [False, True])
 def test_one_layer_of_lower_rank_along_each_axis(mode, axes, has_images):
     model = nn.Sequential(Net(rows_then_columns, nn.Conv1d(1, 1, 3, padding=1).double()))
-    holds_the_law(model.append(conv(3, 1, 1)) if has_images else model, X, mode, axes)
+    model = model.append(conv(3, 1, 1)) if has_images else model
+    for x in (X, X[:, :1] if not has_images else X[..., :6]):
+        holds_the_law(copy.deepcopy(model), x, mode, axes)
 
 
 @pytest.mark.parametrize(

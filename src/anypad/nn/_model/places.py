@@ -5,7 +5,7 @@ forwards and backwards, so it does not matter what comes first, or whether the i
 """
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from anypad._types import Shape
@@ -150,6 +150,21 @@ def _slides(node: Node) -> bool:
     return any(window.span or window.stride > 1 for window in node.what.windows)
 
 
+def _seeds(x: Node, places: Places, channels: Container[object]) -> list[tuple[Node, int, int]]:
+    """The axes that a call slides along and that are not yet known, unless they are channels.
+
+    An earlier call may have met some of them, in another order.
+    """
+    last = {len(x.shape) + axis: axis for axis in range(-places.rank, 0)}
+    known = {dim: axis for dim, axis in places.axes(x).items() if dim in last}
+    free = [axis for axis in last.values() if axis not in known.values()]
+    seeds = []
+    for dim in [dim for dim in last if dim not in known and (x, dim) not in channels]:
+        seeds.append((x, dim, last[dim] if last[dim] in free else free[0]))
+        free.remove(seeds[-1][2])
+    return seeds
+
+
 def _channels(graph: Graph, convolutions: list[Node]) -> set[tuple[Node, int]]:
     """The axes of tensors that are the output channels of these convolutions, carried along."""
     found = {(node, len(node.shape) - rank_of(node) - 1) for node in convolutions}
@@ -188,20 +203,11 @@ def spatial_places(graph: Graph, *, rank: int = 0, dims: Sequence[int] = ()) -> 
 
     start = [(graph.inputs[0], dim, axis) for axis, dim in enumerate(dims, -len(dims))]
     places.spread(start, ahead=True, back=True)
-    sliding = dict.fromkeys(node for node in chosen if not _is_convolution(node) or _slides(node))
-    # The first says which axis is which. A later one may meet them in another order, or slide along
-    # channels. A pointwise one may serve as a linear layer, as on tokens.
     channels = _channels(graph, [node for node in chosen if _is_convolution(node)])
-    for node in (*sliding, *[node for node in chosen if node not in sliding]):
-        known = places.axes(node.source)
-        if node in sliding or not places.of(node.source):
-            dims_read = range(len(node.source.shape) - places.rank, len(node.source.shape))
-            free = [axis for axis in range(-places.rank, 0) if axis not in known.values()]
-            new = [
-                dim for dim in dims_read if dim not in known and (node.source, dim) not in channels
-            ]
-            seeds = zip(reversed(new), reversed(free), strict=False)
-            places.spread([(node.source, *seed) for seed in seeds], ahead=True, back=True)
+    for node in chosen:
+        # A pointwise convolution may serve as a linear layer, as on tokens.
+        if not _is_convolution(node) or _slides(node) or not places.of(node.source):
+            places.spread(_seeds(node.source, places, channels), ahead=True, back=True)
     places.rank = max(places.rank, len(dims)) if chosen or dims else 0
 
     for node in graph.nodes:
