@@ -8,7 +8,7 @@ from torch import nn
 from anypad._api.convolution_sizes import Integers, Padding
 from anypad._spec.modes.names import Modes
 from anypad.nn._boundary import check_modes, is_partial
-from anypad.nn._convolving import convolve
+from anypad.nn._convolving import CONVOLVE, convolve
 from anypad.nn._layer import is_proxy
 from anypad.nn._sliding import (
     Call,
@@ -53,9 +53,14 @@ class _Conv(Windowed):
     ) -> torch.Tensor:
         if is_proxy(input):
             return self._record("_pad_and_convolve", input, weight, bias)  # type: ignore[no-any-return]
-        windows = self._windows(kernel_of(weight, self._rank))
-        # A model that was built with zeros never had that freedom.
+        # A model that was built with zeros never had the freedom to change a layer's input.
         is_free = getattr(self, "_mode_before_convert", None) != "zeros"
+        if not is_free and type(input) is torch.Tensor and not any(self.padding):
+            if (boundary := getattr(self, "_anypad_boundary", None)) is not None:
+                boundary.follows_pad()
+            options: Any = self.stride, 0, self.dilation, self.groups
+            return CONVOLVE[self._rank - 1](input, weight, bias, *options)  # It has no border.
+        windows = self._windows(kernel_of(weight, self._rank))
         call = Sliding("convolution", windows, self._sides(), self.groups, may_change_input=is_free)
         return self._slide(convolve, Call(call, input, weight, bias))  # type: ignore[no-any-return]
 

@@ -27,7 +27,7 @@ from anypad.nn._sliding import (
     spatial_axes,
 )
 
-_CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
+CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
 _SAVE_THEIR_RESULT = {  # The last two are the forms that work in place.
     *("ReluBackward0", "SigmoidBackward0", "TanhBackward0", "LeakyReluBackward1", "EluBackward1"),
 }
@@ -56,7 +56,7 @@ class _Job:
 
     def run(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         options = self.stride, self.padding, self.dilation, self.groups
-        return _CONVOLVE[len(self.stride) - 1](self.pad(x), weight, bias, *options)
+        return CONVOLVE[len(self.stride) - 1](self.pad(x), weight, bias, *options)
 
 
 class _PadAgain(torch.autograd.Function):

@@ -91,14 +91,22 @@ class Boundary:
             self.calls.prepared[key] = pad
         return pad(call.input)
 
+    def follows_pad(self) -> None:
+        """Ends the mode in force if its method has made all the calls that it makes by habit.
+
+        PyTorch does not let a mode end itself, so the layer that follows a pad does that.
+        """
+        run = None if is_dynamo_compiling() else THREAD.run
+        if run is not None and (mode := run.interceptor) is not None and mode.calls == mode.usual:
+            mode.end()
+
     def leaves(self, call: Sliding) -> bool:
         """True if a layer is right as it is. Nearly all are, so this is kept short."""
         if is_dynamo_compiling() or self.calls.needs_trace or call.kind == "transposed":
             return False
         if (run := THREAD.run) is None:
             return True
-        if run.interceptor is not None:
-            run.drop_spent_mode()
+        self.follows_pad()
         return run.record is None and (run.is_habitual or not self.calls.is_unchecked)
 
     def run_layer(
@@ -152,4 +160,4 @@ def _changes(call: Call, new: list[SidePair]) -> bool:
     return any(side is not None for pair in new[-what.rank :] for side in pair)
 
 
-hide_from_dynamo(Boundary.leaves, Boundary.run_layer, Boundary.run_pad_layer)
+hide_from_dynamo(Boundary.follows_pad, Boundary.leaves, Boundary.run_layer, Boundary.run_pad_layer)

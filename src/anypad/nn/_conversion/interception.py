@@ -76,15 +76,6 @@ class Run:
         if self.is_differentiated:
             self.keep_in_checkpoints(_callers(to_the_root=True))
 
-    def drop_spent_mode(self) -> None:
-        """Ends the mode in force if its method has made all the calls that it makes by habit.
-
-        PyTorch does not let a mode end itself, so the layer that follows a pad does that.
-        """
-        if self.interceptor is not None and self.interceptor.calls == self.interceptor.usual:
-            self.interceptor = None
-            set_function_modes(_with(function_modes(), None))
-
     def key_of(self, x: Any, *arguments: Any) -> Any:
         """A key for a call that a later one with the same arguments may repeat. None in a trace."""
         if is_dynamo_compiling() or self.record is not None or type(x) is not Tensor:
@@ -141,6 +132,10 @@ class _Interceptor(Rewriter):
             self.run.is_reordered |= func in REORDERS
             self.run.habit = None if func in READS_VALUES else self.run.habit
         return func(*args, **kwargs) if kwargs else func(*args)
+
+    def end(self) -> None:
+        self.run.interceptor = None
+        set_function_modes(_with(function_modes(), None))
 
     def _on_pad(self, x: Tensor, widths: Any, mode: str = "constant", value: Any = None) -> Any:
         """Some models pad before each layer, so a call that repeats another takes a short cut."""
