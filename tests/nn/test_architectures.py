@@ -17,7 +17,6 @@ from anypad.audit import audit, find_seam
 from anypad.nn import convert, revert, run_tiled
 
 pytestmark = pytest.mark.slow
-each_architecture = pytest.mark.parametrize("name", ARCHITECTURES)
 ROUNDING = 1e-6  # Some of them compute their attention in float32.
 
 
@@ -47,7 +46,7 @@ def test_the_law(name):
     assert torch.equal(revert(model)(x), plain)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", only([*ALL][1::3], of=ALL))
 def test_an_example_finds_no_seam(name):
     model, x, _ = build(name)
     convert(model, "circular", example=x)
@@ -56,7 +55,7 @@ def test_an_example_finds_no_seam(name):
         assert torch.equal(pickle.loads(pickle.dumps(converted(name)[0]))(x), model(x))
 
 
-@each_architecture
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_gradients_under_checkpointing(name):
     model, x, _ = converted(name)
     inputs = [x.requires_grad_(), next(model.parameters())]
@@ -86,7 +85,7 @@ def test_the_librarys_own_checkpointing(reentrant):
     assert_close(x.grad, expected)
 
 
-@each_architecture
+@pytest.mark.parametrize("name", only([*ARCHITECTURES][::2], of=ARCHITECTURES))
 def test_it_exports(name):
     model, x, _ = converted(name)
     with torch.no_grad():

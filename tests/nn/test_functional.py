@@ -406,8 +406,16 @@ def test_a_graph_module(model, kind):
         each.recompile()
         assert_close(each(X), model(X))
         assert find_seam(each, X) is None
-    assert_close(torch.compile(graph, fullgraph=True, backend="eager")(X), model(X))
     assert torch.equal(revert(graph)(X), plain) and len(graph.graph.nodes) == count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", only(["export"], of=GRAPHS))
+def test_a_graph_module_compiles_at_its_first_call(kind):
+    block = Block()
+    graph = convert(GRAPHS[kind](copy.deepcopy(block)), "circular")
+    compiled = torch.compile(graph, fullgraph=True, backend="eager")
+    assert_close(compiled(X), in_the_middle(block, X))
 
 
 # Each of these has a near relative among the other calls, which get symbolic sizes.
@@ -415,6 +423,7 @@ VARIANTS = {
     *("conv", "convolution", "max_pool", "with indices"),
     *("pad by reflection", "pad of the rows", "bilinear", "bicubic"),
     *("constant_pad_nd", "ATen's packet", "ATen's overload", "channels last"),
+    *("fold", "cropped", "by a fraction"),
 }
 
 

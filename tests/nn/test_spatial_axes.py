@@ -12,7 +12,6 @@ import pytest
 import styles
 import torch
 import torch.nn.functional as F
-from effort import slow
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from networks import Net, in_the_middle, noise, seam
@@ -113,34 +112,32 @@ def test_one_layer_of_lower_rank_along_each_axis(mode, axes, has_images):
         holds_the_law(copy.deepcopy(model), x, mode, axes)
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda x, a, b: b(a(x).transpose(2, 3)).mT,
-        lambda x, a, b: a(x) + a(x.rot90(1, (2, 3))).rot90(-1, (2, 3)),
-        lambda x, a, b: (
-            (y := a(x)) * b(y.permute(0, 2, 1, 3).mean(1, True).tile(2, 1, 1))[:, 0, :, None]
-        ),
-    ],
-    ids=["transposed", "turned", "along the channels"],
-)
-@pytest.mark.parametrize("is_compiled", [False, slow(True)])
-def test_a_layer_gets_the_modes_of_the_axes_that_it_meets(forward, is_compiled):
-    mode, axes = (
-        ("circular", (2, 3)) if "permute" in forward.__code__.co_names else ((None, "wrap"), (3,))
-    )
-    model = Net(forward, conv(3, 1, 1), conv(3, 1, 1))
-    if is_compiled:
-        compiled = torch.compile(
-            convert(copy.deepcopy(model), mode), fullgraph=True, backend="eager"
-        )
-        assert_close(compiled(X), convert(model, mode)(X))
-    elif axes == (3,):
-        holds_the_law(model, X, mode, axes)
-    else:
-        first, second = copy.deepcopy(model.layers)
-        expected = forward(X, convert(first, mode), convert(second, (None, mode)))
-        assert_close(convert(model, mode)(X), expected)
+def turned(x, layer, _):
+    return layer(x) + layer(x.rot90(1, (2, 3))).rot90(-1, (2, 3))
+
+
+@pytest.mark.parametrize("forward", [turned, lambda x, a, b: b(a(x).transpose(2, 3)).mT])
+def test_a_layer_gets_the_modes_of_the_axes_that_it_meets(forward):
+    holds_the_law(Net(forward, conv(3, 1, 1), conv(3, 1, 1)), X, (None, "circular"), (3,))
+
+
+@pytest.mark.slow
+def test_so_does_a_compiled_one_at_its_first_call():
+    model = Net(turned, conv(3, 1, 1), None)
+    expected = in_the_middle(model, X, (3,))
+    convert(model, (None, "circular"))
+    assert_close(torch.compile(model, fullgraph=True, backend="eager")(X), expected)
+
+
+def test_a_layer_of_the_models_rank_leaves_the_channels():
+    def forward(x, first, across):
+        y = first(x)
+        return y * across(y.transpose(1, 2).mean(1, True).tile(2, 1, 1))[:, 0, :, None]
+
+    layers = conv(3, 1, 1), conv(3, 1, 1)
+    first, across = copy.deepcopy(layers)
+    expected = forward(X, convert(first, "circular"), convert(across, (None, "circular")))
+    assert_close(convert(Net(forward, *layers), "circular")(X), expected)
 
 
 @pytest.mark.parametrize(

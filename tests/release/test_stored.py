@@ -121,6 +121,8 @@ def test_pickles_and_state_dicts_give_what_they_gave(release):
     stored = torch.load(FOLDER / f"{release}.pt", weights_only=False)
     found = results(stored["x"], stored["modes"], stored["layers"])
     torch.testing.assert_close(found, stored["results"])
+    with pytest.raises(ValueError, match="earlier release"):
+        nn.revert(stored["layers"][8])
     rebuilt = layers()[: len(stored["states"])]
     for layer, state in zip(rebuilt, stored["states"], strict=True):
         layer.load_state_dict(state)

@@ -113,7 +113,8 @@ def revert(model: Module) -> Module:
     _check_model(model)
     for name, module in model.named_modules():
         record = vars(module).get("_anypad_original")
-        if "_name_in_model" in (vars(module) if record is None else record[1]):
+        first = vars(module) if record is None else record[1]
+        if "_name_in_model" in first or "_mode_before_convert" in first:
             raise ValueError(
                 f"{label(name, module)} was converted by an earlier release, which kept no record "
                 "of it. Build the model anew, and load its state_dict"
