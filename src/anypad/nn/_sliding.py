@@ -34,6 +34,7 @@ Kind: TypeAlias = Literal[
     "unfold", "fold", "stft", "istft",
 ]  # fmt: skip
 
+SPREADS = "transposed", "fold", "istft"
 _FUNCTIONS = {
     "convolution": "conv{}d",
     "transposed": "conv_transpose{}d",
@@ -83,7 +84,7 @@ class Sliding:
     @property
     def spreads(self) -> bool:
         """True if it is the transpose of sliding a window."""
-        return self.kind in ("transposed", "fold", "istft")
+        return self.kind in SPREADS
 
     @property
     def settings(self) -> Any:

@@ -20,11 +20,11 @@ from anypad.nn._conversion.habits import Habits
 from anypad.nn._conversion.interception import THREAD, Run, present_run
 from anypad.nn._conversion.learning import Calls
 from anypad.nn._conversion.setting import Setting
-from anypad.nn._model.items import SidePair
+from anypad.nn._model.items import ZERO_SIDES, SidePair
 from anypad.nn._model.statistics import Statistic
 from anypad.nn._model.subject import IS_SUBJECT
 from anypad.nn._resizing import RADIUS, Resizing
-from anypad.nn._sliding import Call, Extending, Sliding
+from anypad.nn._sliding import Call, Extending, Sliding, is_unpadded
 
 _MAX_PREPARED = 64
 
@@ -68,7 +68,7 @@ class Boundary:
             axes = self.axes_of(call, run)
         new = self._sides(axes, call.input)
         if isinstance(call, Statistic):
-            is_same = not any(before or after for before, after in axes.margins)
+            is_same = is_unpadded(axes.margins)
             return own() if is_same else rewriting.normalised(own, call.input, new, axes)
         if _changes(call, new):
             run.check_backward_pass(self.name)
@@ -138,7 +138,7 @@ class Boundary:
         pairs = read_widths(dimensions, widths, axes)
         modes = read_modes(dimensions, pairs, mode, value, by_dict=isinstance(widths, dict))
         dims = range(min(pairs, default=x.ndim - 1), x.ndim)
-        sides = [self.setting.for_input(modes.get(dim, ("zeros", "zeros")), x) for dim in dims]
+        sides = [self.setting.for_input(modes.get(dim, ZERO_SIDES), x) for dim in dims]
         call = Call(Extending([pairs.get(dim, (0, 0)) for dim in dims], sides), x)
         return self.run_layer(layer, call, own, key)
 

@@ -16,7 +16,7 @@ from anypad._spec.modes.names import resolve
 from anypad.nn._boundary import is_plain
 from anypad.nn._conversion.setting import Setting
 from anypad.nn._layer import label
-from anypad.nn._model.graph import Node, tensors_in
+from anypad.nn._model.graph import Node, inputs_in, tensors_in
 from anypad.nn._model.places import spatial_places
 from anypad.nn._model.subject import first_trace, repeatable
 from anypad.nn._model.trace import Trace
@@ -102,9 +102,7 @@ class Probe:
                 f"the input is the same when rolled by the model's total stride, {shift}, so no "
                 f"seam could show. Use random values, and at least {2 * shift} cells on axis {dim}"
             )
-        inputs = zip(
-            {id(x): x for x in tensors_in(self._arguments)}.values(), graph.inputs, strict=True
-        )
+        inputs = zip(inputs_in(self._arguments), graph.inputs, strict=True)
         rolled = {
             id(each): each.roll(int(shift / tracks[node].step), tracks[node].dim or 0)
             for each, node in inputs

@@ -27,7 +27,7 @@ from anypad.nn._model.graph import Node
 from anypad.nn._model.places import spatial_places
 from anypad.nn._model.subject import first_trace, first_weight
 from anypad.nn._model.trace import NeedsValuesError, Trace
-from anypad.nn._sliding import Extending
+from anypad.nn._sliding import Extending, is_unpadded
 
 AS_IT_IS = Axes((), ())  # For a layer whose own modes are right.
 
@@ -307,8 +307,6 @@ def _decided(site: _Site, decisions: Decisions, rank: int, *, is_root: bool) -> 
     if site.is_layer and calls.layer_rank == rank and not node.is_padding:
         last = (*[None] * (len(axes.spatial) - rank), *range(-rank, 0))
         axes = axes if any(axes.spatial) else axes._replace(spatial=last)
-        if (axes.spatial, axes.causal) == (last, setting.causal) and not any(
-            map(any, axes.margins)
-        ):
+        if (axes.spatial, axes.causal) == (last, setting.causal) and is_unpadded(axes.margins):
             return AS_IT_IS._replace(is_exact=axes.is_exact)
     return axes

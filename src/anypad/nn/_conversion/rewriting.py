@@ -18,10 +18,11 @@ from anypad.nn._boundary import closing, is_partial, is_plain
 from anypad.nn._conversion.deciding import Axes
 from anypad.nn._convolving import convolve
 from anypad.nn._folding import convolve_and_fold, spread_lengths
-from anypad.nn._model.items import SidePair
+from anypad.nn._model.items import ZERO_SIDES, SidePair
 from anypad.nn._pooling import average_pool, max_pool
 from anypad.nn._resizing import Resizing, resize
 from anypad.nn._sliding import (
+    SPREADS,
     Call,
     Sliding,
     is_unpadded,
@@ -33,16 +34,14 @@ from anypad.nn._sliding import (
     without,
 )
 
-_ZEROS = "zeros", "zeros"
-
 
 def merged(kind: str, own: SidePair, new: SidePair) -> SidePair:
     """The modes of one axis of a call or a layer. A new side that is None keeps its own."""
-    if kind in ("transposed", "fold", "istft"):
+    if kind in SPREADS:
         # Only where an axis closes on itself are there inputs beyond its ends.
         if (closed := closing(new))[1] is not None:
             return "zeros" if closed[0] is None else closed[0], closed[1]
-        return own if (new[0] is None and new[1] is None) or closing(own)[1] is None else _ZEROS
+        return own if (new[0] is None and new[1] is None) or closing(own)[1] is None else ZERO_SIDES
     return _merged_side(kind, own[0], new[0]), _merged_side(kind, own[1], new[1])
 
 
@@ -52,8 +51,9 @@ def _merged_side(kind: str, own: Any, new: Any) -> Any:
     if kind in ("max", "average"):
         return None
     # A pad of -inf stands for a max pool's own padding, which zeros leave as it is.
-    if isinstance(own, Constant) and isinstance(own.value, float) and own.value == -math.inf:
-        return own if kind == "pad" else new
+    fill = own.value if isinstance(own, Constant) else None
+    if kind == "pad" and isinstance(fill, float) and fill == -math.inf:
+        return own
     return new if kind == "convolution" or not is_partial(new) else "zeros"
 
 
@@ -96,7 +96,7 @@ def prepared_pad(call: Call, new: list[SidePair], axes: Axes) -> Callable[[Any],
     pairs = [*[(0, 0)] * (count - own.rank), *own.pairs]
     if axes.fixes_widths:  # Later margins hold only for these widths, so a compiler must fix them.
         pairs = [(operator.index(before), operator.index(after)) for before, after in pairs]
-    sides = zip([*[_ZEROS] * (count - own.rank), *own.sides], new[-count:], strict=True)
+    sides = zip([*[ZERO_SIDES] * (count - own.rank), *own.sides], new[-count:], strict=True)
     modes = [as_entry(merged("pad", *pair)) for pair in sides]
     mode = as_mode(modes)
     if not is_unpadded(axes.margins) or call.input.is_quantized:
@@ -154,7 +154,7 @@ def spread(call: Call, margins: list[Pair]) -> Any:
         longer.append(length + (lead + tail) * window.stride)
     x = pad_once(x, widths, [Sides(*sides) for sides in what.sides], margins)
     if what.kind == "transposed":
-        sides = [pair if closing(pair)[1] is None else _ZEROS for pair in what.sides]
+        sides = [pair if closing(pair)[1] is None else ZERO_SIDES for pair in what.sides]
         size = None if what.output_size is None else longer
         plain = replace(what, sides=sides, output_size=size)
         y = run_whole(convolve_and_fold, Call(plain, x, call.weight, call.bias))
@@ -169,7 +169,7 @@ def spread(call: Call, margins: list[Pair]) -> Any:
 
 def normalised(run: Callable[[Any], Any], x: Any, new: list[SidePair], axes: Axes) -> Any:
     """Runs a norm with the statistics of one period, where margins repeat some of its cells."""
-    modes = [Sides(*merged("pad", _ZEROS, pair)) for pair in new]
+    modes = [Sides(*merged("pad", ZERO_SIDES, pair)) for pair in new]
     return pad_space(run(without(x, axes.margins)), axes.margins, modes)
 
 

@@ -16,7 +16,17 @@ from anypad._api.convolution_sizes import Kernel, per_axis, read_windows
 from anypad._spec.modes.copying import Constant
 from anypad._types import Shape
 from anypad.compat._torch import read_flat
-from anypad.nn._model.items import Item, Mix, Reduce, Resample, Same, Spread, Window
+from anypad.nn._model.items import (
+    AS_CHANNELS,
+    ZERO_SIDES,
+    Item,
+    Mix,
+    Reduce,
+    Resample,
+    Same,
+    Spread,
+    Window,
+)
 from anypad.nn._model.table import operation, read_call
 from anypad.nn._resizing import RADIUS, Resizing, resize
 from anypad.nn._sliding import Call, Extending, Sliding, kernel_of
@@ -24,9 +34,8 @@ from anypad.nn._sliding import Call, Extending, Sliding, kernel_of
 Tensor = torch.Tensor
 border = partial(operation, level="call", has_border=True)
 
-_ZEROS, _ABSENT = ("zeros", "zeros"), (None, None)
+_ABSENT = None, None
 _MAX_DENOMINATOR = 64  # Of a scale factor.
-_AS_CHANNELS = "takes the axis for its channels"
 
 
 @border("conv{}d", "convolution", "_convolution")
@@ -36,7 +45,7 @@ def _convolution(
 ) -> Call:
     rank = weight.ndim - 2
     windows = read_windows(rank, kernel_of(weight, rank), padding, stride, dilation)
-    sliding = Sliding("convolution", windows, [_ZEROS] * rank, more["groups"])
+    sliding = Sliding("convolution", windows, [ZERO_SIDES] * rank, more["groups"])
     if more.get("transposed"):
         sliding = replace(sliding, kind="transposed", output_padding=more["output_padding"])
     return Call(sliding, input, weight, bias)
@@ -78,7 +87,7 @@ def _blocks(
 ) -> Call:
     windows = read_windows(2, kernel_size, padding, stride, more["dilation"])
     sizes = per_axis(more["output_size"], 2, "output_size") if kind == "fold" else None
-    return Call(Sliding(kind, windows, [_ZEROS] * 2, output_size=sizes), input)
+    return Call(Sliding(kind, windows, [ZERO_SIDES] * 2, output_size=sizes), input)
 
 
 def _blank_sound(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -96,7 +105,7 @@ def _frames(input: Tensor, kind: Any, n_fft: int, hop_length: Any, **more: Any) 
     if kind == "istft":
         length = more.pop("length")
         lengths = [window.covered(input.shape[-1]) - 2 * width if length is None else length]
-        return Call(Sliding(kind, [window], [_ZEROS], output_size=lengths, options=more), input)
+        return Call(Sliding(kind, [window], [ZERO_SIDES], output_size=lengths, options=more), input)
     return Call(Sliding(kind, [window], [(side, side)], options=more), input)
 
 
@@ -175,10 +184,10 @@ def _sliding_items(call: Sliding, given: Shape, made: Shape) -> list[Item]:
     if call.kind == "stft":
         return [Window(len(given), call.windows[0], call.sides[0])]
     if call.kind == "istft":
-        return [Mix(None, _AS_CHANNELS), Spread(len(made) - 1, call.windows[0], call.sides[0])]
+        return [Mix(None, AS_CHANNELS), Spread(len(made) - 1, call.windows[0], call.sides[0])]
     items: list[Item] = []
     if call.kind in ("convolution", "transposed", "unfold", "fold"):
-        items.append(Mix(first - 1, _AS_CHANNELS, is_new=True, groups=call.groups))
+        items.append(Mix(first - 1, AS_CHANNELS, is_new=True, groups=call.groups))
     pairs = call.pairs(call.windows, given[first:])
     for dim, kernel, sides, pair in zip(
         range(first, len(given)), call.windows, call.sides, pairs, strict=True

@@ -67,6 +67,11 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def inputs_in(arguments: Any) -> list[torch.Tensor]:
+    """The tensors among a model's arguments, each once, in the order of a graph's `inputs`."""
+    return [*{id(x): x for x in tensors_in(arguments)}.values()]
+
+
 class Graph:
     """It holds no tensor, so a run with values needs no more memory than usual."""
 

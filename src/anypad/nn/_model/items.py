@@ -15,6 +15,9 @@ from anypad._types import Shape
 
 SidePair: TypeAlias = tuple[Any, Any]  # The modes before and after. None where there is none.
 
+ZERO_SIDES = "zeros", "zeros"
+AS_CHANNELS = "takes the axis for its channels"  # A reason for a `Mix`.
+
 
 @dataclass(frozen=True)
 class Same:

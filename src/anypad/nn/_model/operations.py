@@ -9,6 +9,7 @@ from anypad._api.convolution_sizes import Kernel
 from anypad._toolkit import resized
 from anypad.nn._model.graph import tensors_in
 from anypad.nn._model.items import (
+    AS_CHANNELS,
     Item,
     Mix,
     Read,
@@ -35,7 +36,6 @@ REORDERS = {
 }
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "native_dropout", "multinomial", "exponential")
 _ATTENTION = "mixes cells along the whole axis, as attention does"
-_AS_CHANNELS = "takes the axis for its channels"
 
 
 def rule_of(overload: Any) -> Rule:
@@ -207,7 +207,7 @@ def _shuffle(y: Tensor, input: Tensor, **more: Any) -> Reads:
         dim: Spread(dim, kernel) if "upscale_factor" in more else Window(dim, kernel)
         for dim in dims
     }
-    return [read(input, {-3: Mix(y.ndim - 3, _AS_CHANNELS, is_new=True), **items})]
+    return [read(input, {-3: Mix(y.ndim - 3, AS_CHANNELS, is_new=True), **items})]
 
 
 @operation("_softmax", "_log_softmax", "_safe_softmax")

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from anypad._backends.torch.private import forward_hooks, map_tensors, tree_leaves
 from anypad._types import Shape
-from anypad.nn._model.graph import Graph, tensors_in
+from anypad.nn._model.graph import Graph, inputs_in, tensors_in
 from anypad.nn._model.places import Places, spatial_places
 from anypad.nn._model.trace import EmptyOutputError, NeedsValuesError, Trace
 
@@ -173,12 +173,12 @@ class Subject:
         with torch.inference_mode(False), repeatable(), warnings.catch_warnings(action="ignore"):
             arguments = _copied(self._arguments, self._arguments, self._stand_in, {})
             if size and size != self.size:
-                tensors = {id(x): x for x in tensors_in(arguments)}
-                for (key, x), axes in zip(tensors.items(), self._followers, strict=True):
+                tensors = {}
+                for x, axes in zip(inputs_in(arguments), self._followers, strict=True):
                     shape = [*x.shape]
                     for dim, axis in axes.items():  # A mask or a second image follows the input.
                         shape[dim] = -(-shape[dim] * size[axis] // self.size[axis])
-                    tensors[key] = x.new_ones(shape) if axes else x
+                    tensors[id(x)] = x.new_ones(shape) if axes else x
                 arguments = map_tensors(lambda x: tensors[id(x)], arguments)
             self.trace = trace = trace_of(self.model)
             trace.device = self._device

@@ -23,7 +23,7 @@ from anypad._spec.plan import Plan
 from anypad.nn._layer import label
 from anypad.nn._model import operations
 from anypad.nn._model.borders import items_of
-from anypad.nn._model.graph import Graph, Node, storage_of, tensors_in
+from anypad.nn._model.graph import Graph, Node, inputs_in, storage_of, tensors_in
 from anypad.nn._model.items import Mix, Read, reshaping
 from anypad.nn._model.statistics import statistic_of
 from anypad.nn._model.table import SPELLINGS, Rule, bind, signature_of
@@ -70,7 +70,7 @@ class Trace(Watcher):
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         graph = self.graph
-        inputs = {id(x): x for x in tensors_in((args, kwargs))}.values()
+        inputs = inputs_in((args, kwargs))
         graph.inputs = [graph.add(x, name="the input", is_constant=False) for x in inputs]
         hooks = hooked(self.model, self._on_exit, self._on_enter)
         with hooks, self.watching(), _Operations(self._on_operation):
@@ -205,7 +205,7 @@ class Trace(Watcher):
 
     def _run_operation(self, overload: Any, args: Any, kwargs: Any) -> Any:
         """Runs an operation on the meta device if it reads any tensor that has no values."""
-        rule, tensors = operations.rule_of(overload), tensors_in((args, kwargs))
+        tensors = tensors_in((args, kwargs))
         read = [] if operations.is_factory(overload) else tensors
         is_void = not overload.is_view and any(storage_of(x) in self._voided for x in read)
         if not (is_void or any(x.is_meta for x in read)):
@@ -214,7 +214,7 @@ class Trace(Watcher):
                 kwargs = {**kwargs, "device": self.device}
             return overload(*args, **kwargs)
         given, named = map_tensors(lambda x: x.to("meta"), (args, kwargs))
-        if "device" in named and rule.is_copy:
+        if "device" in named and operations.rule_of(overload).is_copy:
             named["device"] = torch.device("meta")
         try:
             result = overload(*given, **named)

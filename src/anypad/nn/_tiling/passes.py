@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from anypad._backends.torch.private import map_leaves, map_tensors, tree_leaves
-from anypad.nn._model.graph import Node, tensors_in
+from anypad.nn._model.graph import Node, inputs_in, tensors_in
 from anypad.nn._model.statistics import Statistic, Summary, statistic_of
 from anypad.nn._model.subject import copy_of
 from anypad.nn._model.table import Rule
@@ -35,6 +35,7 @@ class TileRunner(Watcher):
         self._model = copy_of(model, lambda x: x, keeps_hooks=True) if plan.whole else model
         nodes = [*[stop for stop in plan.stops if isinstance(stop, Node)], *plan.resizings]
         self._nodes = {node.key: node for node in nodes}
+        self._inputs = dict(zip(map(id, inputs_in(self._further)), plan.inputs[1:], strict=True))
         self._summaries: dict[Any, Summary] = {}
         self._samples: dict[tuple[Any, int], Samples] = {}
         self._stored: list[Any] = []  # The result of each call of a module that runs whole.
@@ -45,9 +46,7 @@ class TileRunner(Watcher):
 
     def run(self, x: torch.Tensor, tile: Tile) -> Any:
         self._tile, self._turn = tile, 0
-        tensors = {id(each): each for each in tensors_in(self._further)}
-        nodes = dict(zip(tensors, self._plan.inputs[1:], strict=True))
-        args, kwargs = map_tensors(lambda y: self._part(y, nodes[id(y)]), self._further)
+        args, kwargs = map_tensors(lambda y: self._part(y, self._inputs[id(y)]), self._further)
         with contextlib.ExitStack() as stack:
             stack.enter_context(replacing(self._model, self._plan.whole, self._on_stored))
             if self._nodes or self._plan.whole:  # A mode keeps PyTorch from fusing modules.
