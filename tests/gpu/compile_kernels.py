@@ -23,7 +23,14 @@ triton.runtime.driver.set_active(
 )
 _settings.engine = "triton"
 engine.takes = lambda x: True
-engine._run = lambda kernel, launch, x, y: kernel.warmup(x, y, *launch.arguments, grid=(1,))
+
+
+def compile_only(kernel, launch, dtype, device):
+    engine._compiled(kernel, dtype, device, *launch.form)
+    return lambda *arrays: None
+
+
+engine._launcher = compile_only
 
 for x, modes in [
     (torch.empty(2, 8, 9, 10), [1.5, "reflect", "circular"]),

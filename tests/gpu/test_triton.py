@@ -36,8 +36,13 @@ def chosen(setting):
 @pytest.fixture
 def launches(monkeypatch):
     """The launches so far, so that no test passes on another engine."""
-    seen, run = [], engine._run
-    monkeypatch.setattr(engine, "_run", lambda *call: (seen.append(call[1]), run(*call))[1])
+    seen, launcher = [], engine._launcher
+
+    def counted(kernel, launch, *where):
+        run = launcher(kernel, launch, *where)
+        return lambda *arrays: (seen.append(launch), run(*arrays))
+
+    monkeypatch.setattr(engine, "_launcher", counted)
     return seen
 
 
@@ -98,24 +103,24 @@ def test_offsets_beyond_32_bits(device, launches):
     x = torch.empty(2**31 + 8, dtype=torch.uint8, device=device)[:: 2**30]  # Barely touched.
     x.copy_(torch.tensor([1, 2, 3]))
     assert anypad.pad(x, 1, "circular").tolist() == [3, 1, 2, 3, 1]
-    assert str(launches[0].arguments[-1]) == "int64"
+    assert str(launches[0].index) == "int64"
 
 
 def test_a_row_just_short_of_32_bits(monkeypatch):
     """The interpreter would take hours, so it runs the last program alone."""
-    run, builder = engine._run, interpreter.interpreter_builder
+    launcher, builder = engine._launcher, interpreter.interpreter_builder
 
-    def run_last(kernel, launch, x, y):
+    def last_alone(kernel, launch, *where):
         last = launch.programs - 1
         monkeypatch.setattr(
             builder, "set_grid_idx", lambda *_: setattr(builder, "grid_idx", [last])
         )
-        run(kernel, launch._replace(programs=1), x, y)
+        return launcher(kernel, launch._replace(programs=1), *where)
 
-    monkeypatch.setattr(engine, "_run", run_last)
+    monkeypatch.setattr(engine, "_launcher", last_alone)
     x = torch.tensor([[1], [2]], dtype=torch.uint8).expand(2, 2**31 - 2)
     y = anypad.pad(x, {1: (0, 1)}, value=7)  # Barely touched.
-    assert y[1, -1023:].tolist() == [2] * 1022 + [7]
+    assert y[1, -1022:].tolist() == [2] * 1021 + [7]
 
 
 @pytest.mark.parametrize("fill", [-0.0, 1.0, -1e300, 2**-1074])

@@ -4,6 +4,7 @@ Sizes, widths, modes and fills are values at run time. A kernel is compiled only
 which axes are padded, which of those are padded by more than their length, and a tile's shape.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -28,10 +29,19 @@ from anypad._steps.kinds import (
     X,
     step_of,
 )
-from anypad._types import Array
+from anypad._types import Array, Shape
 
-_TILE_CELLS = 1024
-_INT32_LIMIT = 2**31 - 2 * _TILE_CELLS  # A tile may hang over the end.
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+_TILE = _Tile(8, 256, 4)
+_FLAT_TILE = _Tile(1, 1024, 4)
+_MIN_USE = 0.7  # The share of its tiles that an array must fill.
+_INT32_LIMIT = 2**31 - 2**16  # A tile may hang over the end.
 _WIDE = 7  # The most families of an axis: the data, and three runs of a period on each side.
 _MAX_TRACKS = 6  # The arguments of a kernel must fit in 4 kB.
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -40,30 +50,34 @@ _SUMMED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 class _Launch(NamedTuple):
     programs: int
-    arguments: tuple[Any, ...]
+    numbers: tuple[Any, ...]  # The kernel's arguments after the arrays.
+    tile: _Tile
+    index: Any  # The dtype of offsets.
+
+    @property
+    def form(self) -> tuple[Shape, Shape, _Tile, Any]:
+        """What its kernel is compiled for. Of an axis, that is how many families it has."""
+        outer, inner = [tuple(len(axis[1]) for axis in axes) for axes in self.numbers[1:3]]
+        return outer, inner, self.tile, self.index
 
 
 class _Family(NamedTuple):
-    """A run that may repeat, as `kernels` describes it. By default it covers no cell."""
+    """A run that may repeat, as `kernels` describes it."""
 
-    start: int = 0
-    end: int = 0
+    start: int
+    end: int
     period: int = 1
     length: int = 1
     source: int = 0
     step: int = 0
-    low_bits: int = 0
-    high_bits: int = 0
 
 
 class _Loop(NamedTuple):
     """An axis as the kernels take it. With no families it is plain: it is copied as it is."""
 
-    size: int = 1
-    padded_size: int = 1
+    length: int = 1
     stride: int = 0
     padded_stride: int = 0
-    priority: int = 0
     families: tuple[_Family, ...] = ()
 
 
@@ -75,11 +89,11 @@ def takes(x: Array) -> bool:
 class Triton:
     """The Triton engine, for jobs whose fills are all numbers."""
 
+    fuses = 1
     needs_rows = False
 
     def __init__(self, x: Array, fill_bytes: Callable[[complex], bytes]) -> None:
-        self.dtype, self.fill_bytes = x.dtype, fill_bytes
-        self.fuses: int = 2 * x.ndim + 1
+        self.dtype, self.device, self.fill_bytes = x.dtype, x.device, fill_bytes
 
     def can_sum(self, plan: Plan) -> bool:
         return self.dtype in _SUMMED and not plan.has_long_sums
@@ -99,29 +113,60 @@ class Triton:
         self, actions: Sequence[Action], memory: Memory, fills: Sequence[Any], *, is_whole: bool
     ) -> Stage:
         (action,) = actions  # Only one step of a job writes the whole result.
-        bits = {ZERO: 0} | {
-            number: int.from_bytes(self.fill_bytes(fill), "little", signed=True)
-            for number, fill in enumerate(fills, FIRST_FILL)
-        }
+        step, item = step_of(action), self.dtype.itemsize
         if isinstance(action, Transposed):
-            launch = _launch(action.step, memory, self.dtype.itemsize, None)
-            return lambda x, y, *_: _run(kernels.adjoint_sum, launch, x, y)
-        launch, view = (
-            _launch(action, memory, self.dtype.itemsize, bits),
-            _BITS[self.dtype.itemsize],
-        )
-        if action.target.number == X:  # The adjoint of a constant border only crops.
-            return lambda x, y, *_: _run(kernels.copy, launch, y.view(view), x.view(view))
-        return lambda x, y, *_: _run(kernels.copy, launch, x.view(view), y.view(view))
+            launch = _launch(step, memory, item, None)
+            return _launcher(kernels.adjoint_sum, launch, self.dtype, self.device)
+        held = [s.fill.number for _, track in step.reads[0].tracks for s in track if s.fill]
+        fill = self.fill_bytes(fills[held[0] - FIRST_FILL]) if held and held[0] != ZERO else b""
+        launch = _launch(step, memory, item, int.from_bytes(fill, "little", signed=True))
+        copy = _launcher(kernels.copy, launch, _BITS[item], self.device)
+        if step.target.number == X:  # The adjoint of a constant border only crops.
+            return lambda x, y, *_: copy(y, x)
+        return copy
 
 
-def _run(kernel: Any, launch: _Launch, x: Array, y: Array) -> None:
-    with torch.cuda.device_of(x):
-        kernel[(launch.programs,)](x, y, *launch.arguments)
+def _launcher(kernel: Any, launch: _Launch, dtype: torch.dtype, device: torch.device) -> Stage:
+    """A function of x and y that launches a kernel, which reads their cells as `dtype`."""
+    arguments = *launch.numbers, launch.tile.rows, launch.tile.columns, launch.index
+    if triton.knobs.runtime.interpret:
+        return lambda x, y, *_: kernel[(launch.programs,)](x.view(dtype), y.view(dtype), *arguments)
+    with torch.cuda.device(device):
+        run = _compiled(kernel, dtype, device, *launch.form)[launch.programs, 1, 1]
+
+    def on_device(x: Array, y: Array, *_: Array) -> None:
+        if torch.cuda.current_device() == device.index:
+            return run(x.data_ptr(), y.data_ptr(), *arguments)  # type: ignore[no-any-return]
+        with torch.cuda.device(device):
+            return on_device(x, y)
+
+    return on_device
 
 
-def _launch(step: Step, memory: Memory, item: int, fills: dict[int, int] | None) -> _Launch:
-    """The grid size and the kernel arguments of a copy, or of its transpose if `fills` is None.
+@functools.cache
+def _compiled(
+    kernel: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    outer: Shape,
+    inner: Shape,
+    tile: _Tile,
+    index: Any,
+) -> Any:
+    """A kernel for axes with these counts of families.
+
+    Triton would compile another for each integer that is 1 or a multiple of 16, and its search for
+    the right one takes longer than a launch. So this is compiled for odd numbers, and serves all.
+    """
+    wide = 2**32 + 3
+    odd = wide if index == tl.int64 else 3
+    axes = [tuple(((odd,) * 3, ((odd,) * 6,) * count) for count in c) for c in (outer, inner)]
+    numbers = wide, *axes, (odd, odd), tile.rows, tile.columns, index
+    return kernel.warmup(dtype, dtype, *numbers, grid=(1,), num_warps=tile.warps, enable_fp_fusion=False)
+
+
+def _launch(step: Step, memory: Memory, item: int, fill: int | None) -> _Launch:
+    """The launch of a copy, or of its transpose if `fill` is None.
 
     Tiles follow the array that is written, so that the writes are coalesced.
     """
@@ -130,36 +175,40 @@ def _launch(step: Step, memory: Memory, item: int, fills: dict[int, int] | None)
         Layout(buffer.shape, memory.strides[buffer.number], item)
         for buffer in (read.buffer, step.target)
     ]
+    written = source if fill is None else padded
     for axis in memory.order:
         first = (read.buffer.box[axis] or (0, 1))[0]
         track = dict(read.tracks).get(axis)
         if track is None and step.box[axis] != read.buffer.box[axis]:  # It only crops.
             track = (Segment(step.box[axis], (Run(first, 1, source.shape[axis]),), first),)
-        families = _filled_up([*_families(track, step.box[axis][0], first, fills)]) if track else ()
+        families = _filled_up([*_families(track, step.box[axis][0], first)]) if track else ()
         strides = source.strides[axis] // item, padded.strides[axis] // item
-        loops.append(_Loop(source.shape[axis], padded.shape[axis], *strides, axis + 1, families))
-    *outer, inner = _merged(loops)
-
-    length, *lengths = [a.size if fills is None else a.padded_size for a in (inner, *outer)]
-    rows = math.prod(lengths)
-    # The tile's width suits a pixel's channels, one warp of an image's row, or a long signal.
-    columns = 4 if length <= 4 else 32 if length < 4 * _TILE_CELLS else _TILE_CELLS
-    height = _TILE_CELLS // columns
+        loops.append(_Loop(written.shape[axis], *strides, families))
+    loops = _merged(loops)[::-1]
+    split, tile = _tiling([loop.length for loop in loops])
+    halves = loops[split:] or [_Loop()], loops[:split]
+    rows, columns = [math.prod(loop.length for loop in half) for half in halves]
+    axes = [tuple((a[:3], tuple(map(tuple, a.families))) for a in half) for half in halves]
     reach = max(max(math.prod(a.shape), a.extent[1] // item) for a in (source, padded))
     index = tl.int32 if 2 * reach < _INT32_LIMIT else tl.int64
-    programs = triton.cdiv(rows, height) * triton.cdiv(length, columns)
-    axes = [(_encoded(a[:-1]), tuple(map(_encoded, a.families))) for a in (inner, *outer[::-1])]
-    sizes = _encoded((rows, length))
-    return _Launch(programs, (tuple(axes[1:]), axes[0], sizes, height, columns, index))
+    programs = triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns)
+    return _Launch(programs, (fill or 0, *axes, (rows, columns)), tile, index)
 
 
-def _encoded(numbers: Sequence[int]) -> tuple[int, ...]:
-    return tuple(2 * number + kernels.OFFSET.value for number in numbers)
+def _tiling(lengths: Sequence[int]) -> tuple[int, _Tile]:
+    """How many of the innermost axes make the columns, and the tile.
+
+    Rows cost a thread more than columns do, so as few axes as fill the tiles are left to them.
+    """
+    for split in range(len(lengths) - 1, 0, -1):
+        sizes = math.prod(lengths[split:]), math.prod(lengths[:split])
+        covered = [triton.cdiv(n, side) * side for n, side in zip(sizes, _TILE, strict=False)]
+        if math.prod(sizes) >= _MIN_USE * math.prod(covered):
+            return split, _TILE
+    return len(lengths), _FLAT_TILE
 
 
-def _families(
-    track: Sequence[Segment], origin: int, first: int, fills: dict[int, int] | None
-) -> Iterator[_Family]:
+def _families(track: Sequence[Segment], origin: int, first: int) -> Iterator[_Family]:
     """Converts a track to families.
 
     The box starts at position `origin`, and the source at `first`.
@@ -169,9 +218,7 @@ def _families(
         if start == end:
             continue
         if segment.fill is not None:
-            if fills is not None:
-                high, low = divmod(fills[segment.fill.number], 2**32)
-                yield _Family(start, end, source=-1, low_bits=low, high_bits=high)
+            yield _Family(start, end, source=-1)
             continue
         runs = segment.runs()
         if runs[0].step == 0:
@@ -185,10 +232,10 @@ def _families(
 
 def _filled_up(families: Sequence[_Family]) -> tuple[_Family, ...]:
     """Adds empty families up to one of two fixed counts, since each count compiles a new kernel."""
-    narrow = kernels.NARROW.value
+    narrow, end = kernels.NARROW.value, families[-1].end
     repeats = any(f.step != 0 and f.start + f.length < f.end for f in families)
     count = _WIDE if repeats or len(families) > narrow else narrow
-    return (*families, *[_Family()] * (count - len(families)))
+    return (*families, *[_Family(end, end)] * (count - len(families)))
 
 
 def _merged(loops: Sequence[_Loop]) -> list[_Loop]:
@@ -198,12 +245,10 @@ def _merged(loops: Sequence[_Loop]) -> list[_Loop]:
     """
     result = [_Loop()]
     for loop in loops:
-        last, reach = result[-1], (loop.size * loop.stride, loop.size * loop.padded_stride)
-        is_adjacent = last.size == 1 or (last.stride, last.padded_stride) == reach
-        if loop.families or (loop.size > 1 and (last.families or not is_adjacent)):
+        last, reach = result[-1], (loop.length * loop.stride, loop.length * loop.padded_stride)
+        is_adjacent = last.length == 1 or (last.stride, last.padded_stride) == reach
+        if loop.families or (loop.length > 1 and (last.families or not is_adjacent)):
             result.append(loop)
-        elif loop.size > 1:
-            result[-1] = loop._replace(
-                size=last.size * loop.size, padded_size=last.size * loop.size
-            )
+        elif loop.length > 1:
+            result[-1] = loop._replace(length=last.length * loop.length)
     return result
