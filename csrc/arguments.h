@@ -1,4 +1,4 @@
-// Splits a call's arguments into cache keys, sizes and fills.
+// Splits a call's arguments into a cache key and its operands.
 #pragma once
 
 #include <nanobind/nanobind.h>

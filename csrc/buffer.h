@@ -13,22 +13,22 @@ namespace anypad {
 // Accepts the buffer protocol, or a DLPack capsule, which is the fastest export of a tensor.
 class Buffer {
  public:
-  Buffer(nanobind::handle object, bool writable) {
+  // `is_vetted` says that its cells are known to hold no objects. NumPy then exports dates too.
+  Buffer(nanobind::handle object, bool writable, bool is_vetted = false) {
     if (PyCapsule_CheckExact(object.ptr())) {
       const auto* tensor =
           static_cast<nanobind::dlpack::dltensor*>(PyCapsule_GetPointer(object.ptr(), "dltensor"));
       if (!tensor) throw nanobind::python_error();
       require(tensor->device.device_type == nanobind::device::cpu::value && tensor->data,
               "the tensor has no memory on the CPU");
-      const Index item = tensor->dtype.bits * tensor->dtype.lanes / 8;
+      const Index bytes = tensor->dtype.bits * tensor->dtype.lanes / 8;
       data_ = static_cast<char*>(tensor->data) + tensor->byte_offset;
-      measure(tensor->ndim, tensor->shape, tensor->strides, item, item);
+      measure(tensor->ndim, tensor->shape, tensor->strides, bytes, bytes);
       return;
     }
     Py_buffer& view = held_.view;
-    if (PyObject_GetBuffer(object.ptr(), &view, writable ? PyBUF_RECORDS : PyBUF_RECORDS_RO)) {
-      throw nanobind::python_error();
-    }
+    const int wanted = (writable ? PyBUF_STRIDED : PyBUF_STRIDES) | (is_vetted ? 0 : PyBUF_FORMAT);
+    if (PyObject_GetBuffer(object.ptr(), &view, wanted)) throw nanobind::python_error();
     require(!view.format || !std::strchr(view.format, 'O'), "objects cannot be moved as bytes");
     data_ = static_cast<char*>(view.buf);
     measure(view.ndim, view.shape, view.strides, view.itemsize, 1);
@@ -42,12 +42,19 @@ class Buffer {
 
   const Extent& extent() const { return extent_; }
 
+  int rank;
+  Index item, shape[kMaxRank], strides[kMaxRank];  // In bytes.
+
  private:
   template <class Int>
-  void measure(int rank, const Int* shape, const Int* strides, Index item, Index stride_unit) {
-    extent_ = {0, item};
+  void measure(int axes, const Int* sizes, const Int* steps, Index bytes, Index step_unit) {
+    require(axes <= kMaxRank, "the array has too many axes");
+    rank = axes;
+    extent_ = {0, item = bytes};
     for (int axis = rank - 1; axis >= 0; --axis) {
-      extent_.stretch(shape[axis], strides ? strides[axis] * stride_unit : extent_.high);
+      shape[axis] = sizes[axis];
+      strides[axis] = steps ? checked_product(steps[axis], step_unit) : extent_.high;
+      extent_.stretch(shape[axis], strides[axis]);
     }
   }
 

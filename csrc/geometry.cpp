@@ -7,6 +7,8 @@
 namespace anypad {
 namespace {
 
+constexpr Index kMaxPacketBytes = 4096;  // A longer stretch stays a loop, so that threads share it.
+
 bool within(Index value, Index low, Index high) { return low <= value && value <= high; }
 
 void check(Segment& segment, const Axis& axis) {
@@ -26,6 +28,14 @@ void check(Segment& segment, const Axis& axis) {
   }
 }
 
+bool is_straight(const Axis& axis) {
+  const Run& run = axis.segments[0].cycle[0];
+  return run.length == axis.padded_size && run.source != kFill &&
+         (run.step == 1 || run.length == 1);
+}
+
+bool is_plain(const Axis& axis) { return is_straight(axis) && axis.size == axis.padded_size; }
+
 }  // namespace
 
 void require(bool condition, const char* message) {
@@ -42,6 +52,32 @@ Index checked_product(Index a, Index b) {
 void Extent::stretch(Index size, Index stride) {
   require(size > 0, "an axis is empty");
   (stride < 0 ? low : high) += checked_product(size - 1, stride);
+}
+
+Segment Segment::of_cycle(Index start, Index length, Index phase, const Run* runs, Index count) {
+  Segment result{start, length, {}};
+  if (length == 0) return result;
+  Index period = 0;
+  for (Index i = 0; i < count; ++i) period += runs[i].length;
+  require(count == 0 || phase < period, "a phase lies outside its cycle");
+  if (count == 0 || period == 1) {
+    require(count <= 1, "a run is empty");
+    require(count == 0 || runs[0].source >= 0, "a run reads outside the source axis");
+    result.cycle = {{count ? runs[0].source : kFill, 0, result.period = length}};
+    return result;
+  }
+  result.period = std::min(period, length);
+  for (Index i = 0, left = result.period; left > 0; i = (i + 1) % count) {
+    const Run& run = runs[i];
+    const Index taken = std::min(run.length - phase, left);
+    if (taken > 0) {
+      result.cycle.push_back({run.source + phase * run.step, run.step, taken});
+      require(result.cycle.back().source >= 0, "a run reads outside the source axis");
+      left -= taken;
+    }
+    phase = std::max<Index>(0, phase - run.length);
+  }
+  return result;
 }
 
 Index Axis::covered() const {
@@ -68,6 +104,41 @@ Geometry::Geometry(std::vector<Axis> given, Index packet)
     }
     require(reached > 0, "an axis has no segments");
   }
+}
+
+Geometry Geometry::merged(std::vector<Axis> axes, Index item, bool is_whole, Index& offset) {
+  size_t kept = 0;
+  for (Axis& axis : axes) {
+    if (is_straight(axis) && (!is_whole || is_plain(axis))) {
+      Run& run = axis.segments[0].cycle[0];
+      require(run.source >= 0 && run.source + run.length <= axis.size, "a view leaves its axis");
+      offset += checked_product(run.source, axis.stride);
+      run = {0, 1, axis.size = axis.padded_size};
+      if (axis.size == 1) continue;
+      // Merge neighbouring plain axes that are contiguous in memory.
+      if (kept > 0 && is_plain(axes[kept - 1]) &&
+          axes[kept - 1].stride == checked_product(axis.size, axis.stride) &&
+          axes[kept - 1].padded_stride == checked_product(axis.size, axis.padded_stride)) {
+        run.length = checked_product(axis.size, axes[--kept].size);
+        axis.size = axis.padded_size = axis.segments[0].length = run.length;
+      }
+    }
+    std::swap(axes[kept++], axis);
+  }
+  axes.resize(kept);
+  Index packet = item;  // Channels that lie together move as one.
+  if (axes.size() > 1 && is_plain(axes.back()) && axes.back().stride == item &&
+      axes.back().padded_stride == item && axes.back().size <= kMaxPacketBytes / item) {
+    packet *= axes.back().size;
+    axes.pop_back();
+  }
+  if (axes.empty()) axes.push_back({1, 1, packet, packet, {Segment::straight(0, 1, 0)}});
+  Index dense = packet;
+  for (auto axis = axes.rbegin(); is_whole && axis != axes.rend(); ++axis) {
+    if (axis->size == 1) axis->stride = dense;  // An axis of length 1 may have any stride.
+    dense = checked_product(dense, axis->size);
+  }
+  return {std::move(axes), packet};
 }
 
 Tasks::Tasks(std::vector<Index> sizes, int level, Index positions)

@@ -39,6 +39,12 @@ struct Segment {
   std::vector<Run> cycle;
   Index period = 0;
 
+  static Segment straight(Index start, Index length, Index source) {
+    return {start, length, {{source, 1, length}}};
+  }
+  // The cycle is rotated to start at the phase, and cut to the length. With no runs it is the fill.
+  static Segment of_cycle(Index start, Index length, Index phase, const Run* runs, Index count);
+
   Range clip(Range range) const {
     return {std::max(range.begin, start), std::min(range.end, start + length)};
   }
@@ -73,6 +79,9 @@ struct Axis {
 // `packet` bytes each.
 struct Geometry {
   Geometry(std::vector<Axis> axes, Index packet);
+  // Merges axes into as few loops as possible. Unless `is_whole`, a source axis is cut to the part
+  // that is read, which moves the source's `offset`.
+  static Geometry merged(std::vector<Axis> axes, Index item, bool is_whole, Index& offset);
   int rank() const { return int(axes.size()); }
 
   std::vector<Axis> axes;

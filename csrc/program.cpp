@@ -6,7 +6,6 @@ namespace anypad {
 namespace {
 
 constexpr Index kMaxBuffers = 1 << 20, kMaxCount = 64;
-constexpr Index kMaxPacketBytes = 4096;  // A longer stretch stays a loop, so that threads share it.
 // The widest border that a sweep copies. A wider one repays setting up a Copy.
 constexpr Index kThin = 16;
 constexpr Index kSlicesPerThread = 4;  // With fewer, the threads share each slice instead.
@@ -59,90 +58,35 @@ class Reader {
     return axis;
   }
 
-  // Reads a segment. Its cycle is rotated to start at the phase, and cut to the segment's length.
   Segment segment(Index start) {
-    Segment result{start, within(0, kLimit), {}};
-    Index skipped = within(0, kLimit), period = 0;
+    const Index length = within(0, kLimit), phase = within(0, kLimit);
     Run runs[kMaxCount];
     const Index count = within(0, kMaxCount);
     for (Index i = 0; i < count; ++i) {
       runs[i] = {within(-kLimit, kLimit), within(-1, 1), within(0, kLimit)};
-      period += runs[i].length;
     }
-    if (result.length == 0) return result;
-    require(count == 0 || skipped < period, "a phase lies outside its cycle");
-    if (count == 0 || period == 1) {
-      require(count <= 1, "a run is empty");
-      require(count == 0 || runs[0].source >= 0, "a run reads outside the source axis");
-      result.cycle = {{count ? runs[0].source : kFill, 0, result.period = result.length}};
-      return result;
-    }
-    result.period = std::min(period, result.length);
-    for (Index i = 0, left = result.period; left > 0; i = (i + 1) % count) {
-      const Run& run = runs[i];
-      const Index length = std::min(run.length - skipped, left);
-      if (length > 0) {
-        result.cycle.push_back({run.source + skipped * run.step, run.step, length});
-        require(result.cycle.back().source >= 0, "a run reads outside the source axis");
-        left -= length;
-      }
-      skipped = std::max<Index>(0, skipped - run.length);
-    }
-    return result;
+    return Segment::of_cycle(start, length, phase, runs, count);
   }
 
   const Index *at_, *end_;
 };
 
-Segment straight(Index source, Index length) { return {0, length, {{source, 1, length}}}; }
-
-bool is_straight(const Axis& axis) {
-  const Run& run = axis.segments[0].cycle[0];
-  return run.length == axis.padded_size && run.source != kFill &&
-         (run.step == 1 || run.length == 1);
-}
-
-bool is_plain(const Axis& axis) { return is_straight(axis) && axis.size == axis.padded_size; }
-
-// The geometry of a copy from `source`, which may have segments, to `padded`, which has none. Axes
-// are merged into as few loops as possible. `is_whole` keeps all of `source`, and not only the part
-// that is read.
+// The geometry of a copy from `source`, which may have segments, to `padded`, which has none.
 Geometry geometry_of(const Job& job, View& source, View& padded, Index item, bool is_whole) {
   std::vector<Axis> axes;
-  axes.reserve(job.lengths.size() + 1);
+  axes.reserve(job.lengths.size());
   for (size_t a = 0; a < job.lengths.size(); ++a) {
     ViewAxis &from = source.axes[a], &to = padded.axes[a];
     require(to.segments.empty(), "only one view may have segments");
     padded.offset += checked_product(to.first, to.stride);
     Axis axis{from.size, job.lengths[a], from.stride, to.stride, std::move(from.segments)};
     if (axis.segments.empty()) {
-      axis.segments.push_back(straight(checked_product(from.first, 1), axis.padded_size));
-    }
-    if (is_straight(axis) && (!is_whole || is_plain(axis))) {
-      Run& run = axis.segments[0].cycle[0];
-      require(run.source >= 0 && run.source + run.length <= axis.size, "a view leaves its axis");
-      source.offset += checked_product(run.source, axis.stride);
-      run = {0, 1, axis.size = axis.padded_size};
-      if (axis.size == 1) continue;
-      // Merge neighbouring plain axes that are contiguous in memory.
-      if (!axes.empty() && is_plain(axes.back()) &&
-          axes.back().stride == checked_product(axis.size, axis.stride) &&
-          axes.back().padded_stride == checked_product(axis.size, axis.padded_stride)) {
-        run.length = checked_product(axis.size, axes.back().size);
-        axis.size = axis.padded_size = axis.segments[0].length = run.length;
-        axes.pop_back();
-      }
+      axis.segments.push_back(
+          Segment::straight(0, axis.padded_size, checked_product(from.first, 1)));
     }
     axes.push_back(std::move(axis));
   }
-  Index packet = item;  // Channels that lie together move as one.
-  if (axes.size() > 1 && is_plain(axes.back()) && axes.back().stride == item &&
-      axes.back().padded_stride == item && axes.back().size <= kMaxPacketBytes / item) {
-    packet *= axes.back().size;
-    axes.pop_back();
-  }
-  if (axes.empty()) axes.push_back({1, 1, packet, packet, {straight(0, 1)}});
-  return {std::move(axes), packet};
+  return Geometry::merged(std::move(axes), item, is_whole, source.offset);
 }
 
 }  // namespace
@@ -238,10 +182,6 @@ void Program::add_sum(Job& job, int format) {
   require(job.views.size() == 2 && format >= 0, "it cannot sum these views");
   View &sums = job.views[0], &gradient = job.views[1];
   Geometry geometry = geometry_of(job, sums, gradient, item_, true);
-  Index dense = geometry.packet;
-  for (auto axis = geometry.axes.rbegin(); axis != geometry.axes.rend(); dense *= axis++->size) {
-    if (axis->size == 1) axis->stride = dense;  // An axis of length 1 may have any stride.
-  }
   needs.add(sums.buffer, sums.offset, geometry.source, true);
   needs.add(gradient.buffer, gradient.offset, geometry.padded, false);
   auto sum = std::make_shared<const AdjointSum>(std::move(geometry), Float(format),

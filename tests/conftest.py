@@ -79,6 +79,14 @@ def engine_runs(monkeypatch):
         return lambda *arguments: (runs.append(name), run(*arguments))[1]
 
     monkeypatch.setattr(_native.Program, "run", counted("native", _native.Program.run))
+
+    def direct(entry, form, x, *arguments, run=_native.Direct.run):
+        y, is_tracked = run(entry, form, x, *arguments), getattr(x, "requires_grad", False)
+        if y is not None and not (is_tracked and torch.is_grad_enabled()):
+            runs.append("native")
+        return y
+
+    monkeypatch.setattr(_native.Direct, "run", direct)
     monkeypatch.setattr(_native, "stack", counted("stack", _native.stack))
     for name in ("cells", "spread"):
         monkeypatch.setattr(cells, name, counted("portable", getattr(cells, name)))

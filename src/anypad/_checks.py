@@ -4,7 +4,6 @@ import operator
 import warnings
 from typing import Any
 
-from anypad._recording import Recorded
 from anypad._symbolic import holds_now, is_symbolic
 
 _MAX_DEPTH = 64  # The most axes that NumPy takes.
@@ -14,7 +13,7 @@ _MAX_LISTED_CELLS = 2**34
 def as_integer(number: Any, what: str) -> int:
     """A Python integer; a tracer's symbolic size passes through, so that it stays symbolic."""
     if not isinstance(number, bool):
-        if isinstance(number, (int, Recorded)) or is_symbolic(number):
+        if isinstance(number, int) or is_symbolic(number):
             return number  # type: ignore[no-any-return]
         try:
             return operator.index(number)

@@ -10,40 +10,32 @@ from typing import Any
 HUGE_BYTES: int  # The smallest array that repays huge pages.
 
 class Program:
-    traffic: int  # The bytes that one run moves.
-
     def __init__(self, code: Sequence[int], constants: bytes, isa: str, /) -> None:
         """csrc/program.h describes the code."""
 
     def run(self, find_team: Callable[[], tuple[int, bool]], /, *arrays: object) -> None:
         """A large job asks `find_team` for its number of threads, and whether they are OpenMP's."""
 
-class Templates:
-    def add(
-        self,
-        instructions: Sequence[tuple[int, int, int]],
-        inputs: int,
-        outputs: Sequence[Sequence[int]],
-        constants: bytes,
-        isa: str,
-        label: object,
-        /,
-    ) -> None:
-        """Each output is a list of instructions. The first gives a program's code, or is empty."""
+class Direct:
+    """The direct entry for one type of array. _api/direct.py describes its first two arguments."""
 
-    def find(self, sizes: bytes, tuples: tuple[tuple[int, ...], ...], /) -> list[Any] | None:
-        """The label of the first tape whose guards hold, its program, and its other outputs.
+    def __init__(
+        self, modes: object, library: object, isa: str, rows_before_tables: int, long_sum: int, /
+    ) -> None: ...
+    def run(self, form: int, x: object, arguments: tuple[Any, ...], out: object, /) -> Any:
+        """The call's result, or None if it declines. It has then written nothing."""
 
-        The inputs are `sizes`, and then each tuple's length and entries.
-        """
+    def sides(
+        self, form: int, shape: tuple[int, ...], arguments: tuple[Any, ...], /
+    ) -> tuple[tuple[tuple[int, int, Any, Any], ...], dict[int, tuple[int, int]]] | None:
+        """Each axis's two widths and two modes, and the widths as `pad_to` returns them."""
 
 def split(
     arguments: tuple[Any, Any, Any, Any], kinds: Mapping[type, Any], /
-) -> tuple[bytes | None, bytes, bytes, tuple[Any, ...]] | None:
+) -> tuple[bytes, list[Any]] | None:
     """Takes (sizes, mode, value, options) apart, or returns None if one holds an unknown type.
 
-    It returns an exact description (None if a fill is an array), their form, the integers of the
-    sizes, and the fills. Calls of equal form differ only in those integers and fills.
+    It returns an exact description of all but the operands' values, and the operands.
     """
 
 def stack(

@@ -10,8 +10,6 @@ import sys
 import warnings
 from typing import Any
 
-from anypad._recording import Recorded
-
 
 def is_symbolic(size: Any) -> bool:
     """True for a symbolic size. Dynamo shows one as an int, so there use `Toolkit.is_static`."""
@@ -29,8 +27,6 @@ def is_compiling() -> bool:
 def maximum(a: Any, b: Any) -> Any:
     if isinstance(a, int) and isinstance(b, int):
         return max(a, b)
-    if isinstance(a, Recorded) or isinstance(b, Recorded):
-        return Recorded.apply("max", a, b)
     if _is_sym_int(a) or _is_sym_int(b):
         return sys.modules["torch"].sym_max(a, b)
     if _is_jax_dimension(a) or _is_jax_dimension(b):
@@ -41,8 +37,6 @@ def maximum(a: Any, b: Any) -> Any:
 def minimum(a: Any, b: Any) -> Any:
     if isinstance(a, int) and isinstance(b, int):
         return min(a, b)
-    if isinstance(a, Recorded) or isinstance(b, Recorded):
-        return Recorded.apply("min", a, b)
     if _is_sym_int(a) or _is_sym_int(b):
         return sys.modules["torch"].sym_min(a, b)
     if _is_jax_dimension(a) or _is_jax_dimension(b):

@@ -12,7 +12,6 @@ LAYERS = [
         "_native",
         "_version",
         "_migrations",
-        "_recording",
         "_symbolic",
         "_cores",
         "_types",

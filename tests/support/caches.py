@@ -17,7 +17,6 @@ def _bounded_caches(module_count):
 
 def forget_everything():
     calls.forget()
-    calls._random.__self__.seed(0)  # It picks the calls that are kept.
     for cache in _bounded_caches(len(sys.modules)):  # They are sought again after any import.
         cache.cache_clear()
     if shards := sys.modules.get("anypad._backends.dtensor.shards"):

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from anypad._api.requests import Arguments, Reader, Request, Subject, prepare, read_pad
-from anypad._api.templates import Run
+from anypad._api.requests import Arguments, Reader, Request, Run, Subject, prepare, read_pad
 from anypad._backends import recognise
 from anypad._backends.numpy.backend import numpy_toolkit
 from anypad._backends.xarray.backend import UnreadBackend, XarrayBackend

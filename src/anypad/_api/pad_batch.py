@@ -20,6 +20,8 @@ from anypad._backends.slots import Slots
 from anypad._checks import type_name
 from anypad._spec.arguments import SideModes, named_axes, read_modes
 from anypad._spec.fills import read_number
+from anypad._spec.modes.base import Copying, Mode
+from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.names import Modes, Sides
 from anypad._spec.planning import check_size, make_plan
 from anypad._symbolic import holds_now, maximum
@@ -106,11 +108,13 @@ def pad_batch(
     if dimensions.names and len(largest) > 1:
         are_whole = [a for a in named if axes is None and min(lengths[a]) == targets[a]]
         backend.check_labels(items, [a for a in range(len(largest)) if a not in named] + are_whole)
-    fill = None if dimensions.names else _only_constant(modes)
-    batch = None
-    if fill is not None and kit.info.kind != "other":
+    fill = None if dimensions.names or kit.info.kind == "other" else _only_fill(modes)
+    batch = (
+        None if fill is None else backend.gather(items, slots, modes, read_number(fill, kit.info))
+    )
+    if batch is None and fill is not None and not any(m.reads_data for m in _sides(modes)):
         batch = backend.place(items, slots, read_number(fill, kit.info))
-    elif backend.in_memory() and all(map(backend.signature, items)):
+    elif batch is None and backend.in_memory() and all(map(backend.signature, items)):
         batch = _pad_into_slots(backend, items, slots, named, modes)
     if batch is None:
         calls.define_operators()
@@ -132,7 +136,7 @@ def _pad_into_slots(
     modes: dict[int, SideModes],
 ) -> Array | None:
     """Pads each item into the batch with a cached call. None if gradients are needed."""
-    memory, every = backend.in_memory(), [side for pair in modes.values() for side in pair]
+    memory, every = backend.in_memory(), _sides(modes)
     is_plain = all(is_number(operand) for side in every for operand in side.operands.values())
     if not (isinstance(memory, MutableBackend) and is_plain) or any(map(backend.is_tracked, items)):
         return None
@@ -153,11 +157,16 @@ def _shared(sizes: Sequence[int], axis: int) -> int:
     return sizes[0]
 
 
-def _only_constant(modes: dict[int, SideModes]) -> complex | None:
-    """The number that fills every side, if one does."""
-    sides = [side for pair in modes.values() for side in pair]
-    if sides and all(not side.reads_data and side.fill is sides[0].fill for side in sides):
-        return sides[0].fill if is_number(sides[0].fill) else None
+def _sides(modes: dict[int, SideModes]) -> list[Mode]:
+    return [side for pair in modes.values() for side in pair]
+
+
+def _only_fill(modes: dict[int, SideModes]) -> complex | None:
+    """If each side copies along its own axis, or holds one and the same number, that number."""
+    fills = [side.fill for side in _sides(modes) if not isinstance(side, Copying)]
+    is_plain = all(isinstance(m, (Copying, Constant)) and not m.other_axes for m in _sides(modes))
+    if modes and is_plain and all(fill is fills[0] and is_number(fill) for fill in fills):
+        return fills[0] if fills else 0
     return None
 
 

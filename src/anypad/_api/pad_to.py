@@ -5,7 +5,7 @@ from __future__ import annotations  # So that `help` shows the aliases' names.
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from anypad._api import calls
+from anypad._api import calls, direct
 from anypad._api.requests import Arguments, Request, Subject
 from anypad._checks import AdvisedError, as_integer, as_plain, as_positive, check_flag
 from anypad._spec.arguments import as_list, named_axes, per_named_axis, read_modes
@@ -66,6 +66,7 @@ def pad_to(
     return calls.run(_read_pad_to, x, arguments)  # type: ignore[no-any-return]
 
 
+@direct.reads(direct.Form.PAD_TO)
 def _read_pad_to(subject: Subject, arguments: Arguments) -> Request:
     (size, multiple_of), mode, value, (side, axes, crop) = arguments
     shape, kit, named = subject.shape, subject.kit, named_axes(subject.dimensions, axes)

@@ -1,20 +1,19 @@
 """What a call asks for, and how that becomes a prepared call.
 
 Each public function has a *reader*, which turns its arguments into a `Request`. The arguments are
-always four: the integers that are sizes, the mode, the value, and all other options. A reader may
-do arithmetic on the sizes, but passes the fills on as they are. So it can be recorded, and what is
-made from it serves other sizes and other fills.
+always four: the integers that are sizes, the mode, the value, and all other options. A reader passes
+the operands on as they are, so that what is prepared from it serves other values of them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from anypad._backends import recognise
-from anypad._backends.base import Backend, Call
+from anypad._backends.base import Backend, OpenCall
 from anypad._backends.once import fills_of
 from anypad._spec.arguments import Dimensions, SideModes, read_modes, read_widths
-from anypad._spec.fills import Fills, factors_of
+from anypad._spec.fills import Fills, Job, distinct_fills, factors_of, operand_index
 from anypad._spec.modes.base import Mode
 from anypad._spec.plan import Plan
 from anypad._spec.planning import make_plan, unpadded_shape
@@ -46,6 +45,7 @@ class Request:
 
 
 Reader: TypeAlias = Callable[[Subject, Arguments], Request]
+Run: TypeAlias = Callable[..., Any]  # It is `calls.run`, for the modules that `calls` imports.
 
 
 def _read(subject: Subject, arguments: Arguments) -> tuple[dict[int, Pair], dict[int, SideModes]]:
@@ -104,8 +104,8 @@ def read_unpad(subject: Subject, arguments: Arguments) -> Request:
     return Request("unpad", unpadded_shape(subject.shape, pairs), pairs, modes)
 
 
-def plan_of(request: Request, kit: Toolkit, *, keeps_empty: bool = False) -> Plan:
-    plan = make_plan(request.shape, request.pairs, request.modes, kit, keeps_empty=keeps_empty)
+def plan_of(request: Request, kit: Toolkit) -> Plan:
+    plan = make_plan(request.shape, request.pairs, request.modes, kit)
     if request.action != "pad_adjoint":
         return plan
     for border in plan.borders:
@@ -144,27 +144,48 @@ def plan_call(x: Array, read: Reader, arguments: Arguments) -> tuple[str, Plan, 
     return request.action, plan, fills if request.action == "pad" else factors_of(plan, fills)
 
 
-def prepare(read: Reader, backend: Backend, x: Array, arguments: Arguments, out: Array) -> Call:
-    """Checks everything, and returns a call for arrays with the signatures of `x` and `out`."""
+def prepare(
+    read: Reader,
+    backend: Backend,
+    x: Array,
+    arguments: Arguments,
+    out: Array,
+    operands: Sequence[Any] = (),
+) -> OpenCall:
+    """Checks everything, and returns a call for arrays with the signatures of `x` and `out`.
+
+    `operands` are those of the arguments that the call will take anew. They are checked already.
+    """
     kit = backend.toolkit(x)
     request = _request(read, backend, x, kit, arguments)
-    plan, prelude = plan_of(request, kit), request.prelude
+    plan, action, prelude = plan_of(request, kit), request.action, request.prelude
     backend = backend if request.moves_affine else backend.without_affine()
-    if request.action == "unpad":
+    if action == "unpad":
         return lambda y, _: backend.unpad(y, plan)
-    fills = fills_of(backend, x, plan, request.modes, kit)
-    if request.action == "pad_adjoint":
-        return backend.prepare_adjoint(x, plan, factors_of(plan, fills))
-    if request.action == "fill_halo":
-        return backend.prepare_halo(x, plan, fills)
+    fills = fills_of(backend, x, plan, request.modes, kit, operands)
+    fills = factors_of(plan, fills) if action == "pad_adjoint" else fills
+    x = x if prelude is None else prelude(x)
+    if operands:
+        pad = _prepare_open(backend, action, x, Job(plan, fills, operands), out)
+    else:
+        pad = backend.prepare(action, x, plan, fills, out)
     if prelude is None and request.reported is None:
-        return backend.prepare_pad(x, plan, fills, out)
-
-    pad = backend.prepare_pad(x if prelude is None else prelude(x), plan, fills, out)
+        return pad
     widths = {name: request.pairs[axis] for name, axis in (request.reported or {}).items()}
 
-    def call(x: Array, out: Array) -> Any:
-        y = pad(x if prelude is None else prelude(x), out)
+    def call(x: Array, out: Array, *values: Any) -> Any:
+        y = pad(x if prelude is None else prelude(x), out, *values)
         return y if request.reported is None else (y, dict(widths))
 
     return call
+
+
+def _prepare_open(backend: Backend, action: str, x: Array, job: Job, out: Array) -> OpenCall:
+    """The job may not use all of its operands, and a reader may have made others from options."""
+    used = distinct_fills(job.fills)
+    fixed = [fill for fill in used if not any(fill is operand for operand in job.operands)]
+    places = [operand_index(fill, [*job.operands, *fixed]) for fill in used]
+    call = backend.prepare_open(action, x, job._replace(operands=used), out)
+    if places == [*range(len(job.operands))] and not fixed:
+        return call
+    return lambda x, out, *values: call(x, out, *map([*values, *fixed].__getitem__, places))

@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex, TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from anypad._api import calls
+from anypad._api import calls, direct
 from anypad._api.requests import Arguments, Request, Subject, prepare
 from anypad._backends import recognise_stored
 from anypad._checks import as_integer
@@ -89,6 +89,7 @@ def window(
     return calls.run(_read_window, x, arguments, out)
 
 
+@direct.reads(direct.Form.WINDOW)
 def _read_window(subject: Subject, arguments: Arguments) -> Request:
     (start, size), mode, value, axes = arguments
     named, pairs = named_axes(subject.dimensions, axes), {}

@@ -10,16 +10,17 @@ from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._checks import type_name
 from anypad._engines.portable.functional import Functional
-from anypad._layout import Layout
 from anypad._spec.arguments import Dimensions, SideModes
-from anypad._spec.fills import Fills, check_kind, read_values
+from anypad._spec.fills import Fills, Job, check_kind, read_values
 from anypad._spec.plan import Plan
-from anypad._toolkit import DType, Toolkit, describe
+from anypad._toolkit import Toolkit, describe
 from anypad._types import Array, Pair, Shape
 
 # A prepared call. It serves every array with the signature that it was prepared for, and keeps no
 # reference to any of them. Its second argument is `out`, or None.
 Call: TypeAlias = Callable[[Array, Array], Array]
+# One that leaves the values of its operands open. They follow `out`.
+OpenCall: TypeAlias = Callable[..., Array]
 
 
 class Backend:
@@ -30,8 +31,7 @@ class Backend:
     def signature(self, x: Array) -> Hashable | None:
         """The cache key of an array: all that a prepared call depends on.
 
-        None forbids caching. It is a tuple of what a family of calls shares, the shape, and the
-        strides.
+        None forbids caching. It is a tuple of the array's kind, its shape and its strides.
         """
         return None
 
@@ -61,20 +61,6 @@ class Backend:
     def is_tracked(self, x: Array) -> bool:
         """True if the library is recording what is done with `x`, for a backward pass."""
         return False
-
-    def track(self, x: Array, call: Call, transpose: Callable[[Array], Array]) -> Array:
-        """Runs an affine call on a tracked array, and records `transpose` as its backward pass."""
-        raise NotImplementedError
-
-    def tracked_constant(
-        self, x: Layout, dtype: DType, plan: Plan, fills: Fills
-    ) -> tuple[Callable[[Array, Sequence[int], bytes], Array], Sequence[int]] | None:
-        """The library's own constant pad and its widths, to use in place of `track`, or None.
-
-        It is offered only if one fill serves every border, and it is faster than `track`. The
-        function takes the array, those widths, and the fill's bytes, which are empty for zero.
-        """
-        return None
 
     def shape(self, x: Array) -> Shape:
         if None in x.shape:
@@ -170,6 +156,20 @@ class Backend:
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
         raise self.immutable("fill_halo", y)
 
+    def prepare(self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+        if action == "pad":
+            return self.prepare_pad(x, plan, fills, out)
+        prepare = self.prepare_halo if action == "fill_halo" else self.prepare_adjoint
+        return prepare(x, plan, fills)
+
+    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+        """Like `prepare`, for any values of the job's operands, in arrays of the same layouts.
+
+        By default each call is prepared again from the plan.
+        """
+        plan, filled = job.plan, job.filler()
+        return lambda x, out, *values: self.prepare(action, x, plan, filled(values), out)(x, out)
+
     def unpad(self, y: Array, plan: Plan) -> Array:
         return y[plan.interior]
 
@@ -202,6 +202,15 @@ class Backend:
         """A faster `stack` for one constant fill, with no plan per item. None if there is none."""
         return None
 
+    def gather(
+        self, items: Sequence[Array], slots: Slots, modes: dict[int, SideModes], fill: complex
+    ) -> Array | None:
+        """A `stack` for modes that copy and one fill, whose operations do not grow with the batch.
+
+        None if there is none, or if it would be slower.
+        """
+        return None
+
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
         """A batch's mask, in the library and on the device of its items."""
         kit = self.toolkit(items[0])
@@ -213,6 +222,10 @@ class Backend:
             f"{what} takes arrays of NumPy, PyTorch and CuPy, which can be written in place, "
             f"but got a {type_name(x)}. Use the array that pad returns"
         )
+
+
+def closed(call: OpenCall, operands: Sequence[Any]) -> Call:
+    return (lambda x, out: call(x, out, *operands)) if operands else call
 
 
 def is_host_data(value: Any) -> bool:

@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from anypad._backends.base import Backend, Call
+from anypad._backends.base import Backend, Call, OpenCall, closed
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
 from anypad._engines.base import Engine, Stage, actions_of, memory_of
 from anypad._engines.native import engine as native
 from anypad._engines.portable import in_place
 from anypad._layout import Layout, overlaps_itself
-from anypad._spec.fills import Fills, distinct_fills
+from anypad._spec.fills import Fills, Job
 from anypad._spec.plan import Plan
 from anypad._steps.kinds import Action
 from anypad._steps.spheres import spheres_of
@@ -33,10 +33,6 @@ class MutableBackend(Backend):
     """The base of backends whose arrays can be written in place."""
 
     def layout(self, x: Array) -> Layout:
-        raise NotImplementedError
-
-    def stride_unit(self, x: Array) -> int:
-        """The unit, in bytes, of the strides in a signature."""
         raise NotImplementedError
 
     def is_c_order(self, x: Array) -> bool:
@@ -89,7 +85,7 @@ class MutableBackend(Backend):
         result: Layout,
         fills: Sequence[Any] = (),
     ) -> Stage:
-        """Divides actions between the engines, and returns a function of x and y that runs them.
+        """Divides actions between the engines, and returns a function of x, y and the fills.
 
         If x has no layout, only the portable engine may read it.
         """
@@ -111,32 +107,34 @@ class MutableBackend(Backend):
         stages = [
             engine.prepare(group, memory, fills, is_whole=False)
             if engine and taken
-            else in_place.prepare(kit, group, fills)
+            else in_place.prepare(kit, group)
             for taken, group in groups
         ]
 
-        def run(x: Array, y: Array) -> None:
+        def run(x: Array, y: Array, *operands: Any) -> None:
             scratch = [make(y) for make in allocators]
             for stage in stages:
-                stage(x, y, *scratch)
+                stage(x, y, *operands, *scratch)
 
         return run
 
     def stage(
-        self, action: str, like: Array, plan: Plan, fills: Fills, x: Layout | None, y: Layout
+        self, action: str, like: Array, job: Job, x: Layout | None, y: Layout
     ) -> Stage | None:
-        """Prepares a whole job as a function of x and y.
+        """Prepares a whole job as a function of x, y and the operands.
 
         Returns None for an adjoint whose gradient must be widened before it is summed.
         """
-        kit, operands = self.toolkit(like), distinct_fills(fills)
+        (plan, fills, operands), kit = job, self.toolkit(like)
         is_stored = x is None and action == "pad"
         if not is_stored and (spheres := spheres_of(plan)):
             view = functools.partial(spheres.view, kit)
-            fills = spheres.fills(fills, operands, [*map(view, operands)])
-            layouts = x and spheres.layout(x), spheres.layout(y)
-            split = self.stage(action, view(like), spheres.plan, fills, *layouts)
-            return split and (lambda x, y: split(view(x), view(y)))
+            views = [*map(view, operands)]
+            job = Job(spheres.plan, spheres.fills(fills, operands, views), views)
+            split = self.stage(action, view(like), job, x and spheres.layout(x), spheres.layout(y))
+            return split and (
+                lambda x, *others: split(x if x is None else view(x), *map(view, others))
+            )
         engine = self.engine(like, operands)
         summer = None if is_stored else engine
         actions = actions_of(action, plan, fills, operands, kit, summer, y.strides)
@@ -147,26 +145,36 @@ class MutableBackend(Backend):
             else self.prepare_actions(like, engine, actions, (x, y), result, operands)
         )
 
-    def prepare_write(
-        self, like: Array, plan: Plan, fills: Fills, source: Layout | None, padded: Layout
-    ) -> Stage:
-        """A function of x and y that writes every cell of an output with the layout `padded`."""
-        stage = None if 0 in padded.shape else self.stage("pad", like, plan, fills, source, padded)
-        return stage or (lambda x, y: None)
+    def prepare_write(self, like: Array, job: Job, source: Layout | None, padded: Layout) -> Stage:
+        """A stage that writes every cell of an output with the layout `padded`."""
+        stage = None if 0 in padded.shape else self.stage("pad", like, job, source, padded)
+        return stage or (lambda *_: None)
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
-        if out is not None:
-            return self._prepare_into(x, plan, fills, out)
-        source = self.layout(x)
-        padded = source.like(plan.padded_shape)
-        make, write = (
-            self.layout_allocator(padded),
-            self.prepare_write(x, plan, fills, source, padded),
-        )
+        return self.prepare("pad", x, plan, fills, out)
 
-        def pad(x: Array, _: None) -> Array:
+    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
+        return self.prepare("fill_halo", y, plan, fills, None)
+
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+        return self.prepare("pad_adjoint", y, plan, factors, None)
+
+    def prepare(self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+        job = Job.of(plan, fills)
+        return closed(self.prepare_open(action, x, job, out), job.operands)
+
+    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+        if action != "pad":
+            return (self._open_halo if action == "fill_halo" else self._open_adjoint)(x, job)
+        if out is not None:
+            return self._open_into(x, job, out)
+        source = self.layout(x)
+        padded = source.like(job.plan.padded_shape)
+        make, write = self.layout_allocator(padded), self.prepare_write(x, job, source, padded)
+
+        def pad(x: Array, _: None, *operands: Any) -> Array:
             y = make(x)
-            write(x, y)
+            write(x, y, *operands)
             return y
 
         return pad
@@ -189,43 +197,48 @@ class MutableBackend(Backend):
             )
         self.start_writing(out, "out")
 
-    def _prepare_into(self, x: Array, plan: Plan, fills: Fills, out: Array) -> Call:
-        self.check_out(x, plan, out)
+    def _open_into(self, x: Array, job: Job, out: Array) -> OpenCall:
+        self.check_out(x, job.plan, out)
         self.check_distinct_cells(out, "out")
-        write = self.prepare_write(x, plan, fills, self.layout(x), self.layout(out))
+        write = self.prepare_write(x, job, self.layout(x), self.layout(out))
 
-        def pad_into(x: Array, out: Array) -> Array:
+        def pad_into(x: Array, out: Array, *operands: Any) -> Array:
             self.start_writing_out(x, out)
-            write(x, out)
+            write(x, out, *operands)
             return out
 
         return pad_into
 
-    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
+    def _open_halo(self, y: Array, job: Job) -> OpenCall:
         self.check_distinct_cells(y, "the array")
-        write = self.stage("fill_halo", y, plan, fills, None, self.layout(y))
+        write = self.stage("fill_halo", y, job, None, self.layout(y))
         assert write is not None
 
-        def fill_halo(y: Array, _: None) -> Array:
+        def fill_halo(y: Array, _: None, *operands: Any) -> Array:
             self.start_writing(y, "the array")
-            write(None, y)
+            write(None, y, *operands)
             return y
 
         return fill_halo
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+    def _open_adjoint(self, y: Array, job: Job) -> OpenCall:
         kit, padded = self.toolkit(y), self.layout(y)
-        source = padded.like(plan.shape)
-        write = self.stage("pad_adjoint", y, plan, factors, source, padded)
+        source = padded.like(job.plan.shape)
+        write = self.stage("pad_adjoint", y, job, source, padded)
         if write is None:  # Half precision is summed in float32, and rounded once.
-            factors = {key: f if is_number(f) else kit.for_sums(f) for key, f in factors.items()}
-            wide = self.prepare_adjoint(kit.for_sums(y), plan, factors)
-            return lambda y, _: kit.cast(wide(kit.for_sums(y), None), y.dtype)
+
+            def widened(operands: Sequence[Any]) -> list[Any]:
+                return [each if is_number(each) else kit.for_sums(each) for each in operands]
+
+            wide = self._open_adjoint(kit.for_sums(y), job.with_values(widened(job.operands)))
+            return lambda y, _, *factors: kit.cast(
+                wide(kit.for_sums(y), None, *widened(factors)), y.dtype
+            )
         make = self.layout_allocator(source)
 
-        def sum_back(y: Array, _: None) -> Array:
+        def sum_back(y: Array, _: None, *factors: Any) -> Array:
             x = make(y)
-            write(x, y)
+            write(x, y, *factors)
             return x
 
         return sum_back
@@ -238,7 +251,8 @@ class MutableBackend(Backend):
         batch = self.new_batch(items, plans[0].padded_shape)
         slot = self.layout(batch[0, ...])
         for index, (x, plan, fill) in enumerate(zip(items, plans, fills, strict=True)):
-            self.prepare_write(x, plan, fill, self.layout(x), slot)(x, batch[index, ...])
+            job = Job.of(plan, fill)
+            self.prepare_write(x, job, self.layout(x), slot)(x, batch[index, ...], *job.operands)
         return batch
 
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:

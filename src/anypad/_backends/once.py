@@ -1,6 +1,6 @@
 """Pads with no cache, for the backends that pad arrays of their own, such as labels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,9 +32,16 @@ def pad_once(
 
 
 def fills_of(
-    backend: Backend, x: Array, plan: Plan, modes: Mapping[int, SideModes], kit: Toolkit
+    backend: Backend,
+    x: Array,
+    plan: Plan,
+    modes: Mapping[int, SideModes],
+    kit: Toolkit,
+    checked: Sequence[Any] = (),
 ) -> Fills:
     def read(fill: Any) -> Any:
+        if any(fill is operand for operand in checked):
+            return fill
         return read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
 
     fills = read_fills(plan, backend.aligned(x, plan, modes), read, check_factor)

@@ -12,7 +12,7 @@ from anypad._steps.schedule import schedule
 from anypad._toolkit import Toolkit
 from anypad._types import Shape
 
-Stage: TypeAlias = Callable[..., None]  # Takes x, y, and any scratch buffers.
+Stage: TypeAlias = Callable[..., None]  # Takes x, y, the operands, and any scratch buffers.
 
 
 class Memory(NamedTuple):
@@ -33,7 +33,8 @@ class Engine(EngineLimits, Protocol):
     ) -> Stage:
         """Prepares actions as a function of the buffers.
 
-        With `is_whole` no other engine has a part in the job, and no scratch is passed in.
+        Of `fills`, only the kinds are read. With `is_whole` no other engine has a part in the
+        job, and no scratch is passed in.
         """
 
 

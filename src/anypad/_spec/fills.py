@@ -5,7 +5,7 @@ import math
 import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -46,8 +46,7 @@ def is_zero(fill: Any) -> bool:
 
 
 def shape_of(fill: Any) -> Shape:
-    """The shape of a fill. A Python number has none, but its stand-in in a recorded call may."""
-    return () if type(fill) in (bool, int, float, complex) else tuple(getattr(fill, "shape", ()))
+    return () if is_number(fill) else tuple(fill.shape)
 
 
 def distinct_fills(fills: Fills) -> list[Any]:
@@ -62,6 +61,29 @@ def distinct_fills(fills: Fills) -> list[Any]:
 def operand_index(fill: Any, operands: Sequence[Any]) -> int:
     """A fill's place among the operands. It is found by identity, since it may be an array."""
     return [operand is fill for operand in operands].index(True)
+
+
+class Job(NamedTuple):
+    """A plan with its fills. `operands` lists those, in the order in which a call takes them."""
+
+    plan: Plan
+    fills: Fills
+    operands: Sequence[Any]
+
+    @staticmethod
+    def of(plan: Plan, fills: Fills) -> "Job":
+        return Job(plan, fills, distinct_fills(fills))
+
+    def filler(self) -> Callable[[Sequence[Any]], Fills]:
+        """A function that gives its fills for other values of the operands."""
+        places = {
+            key: None if is_zero(fill) else operand_index(fill, self.operands)
+            for key, fill in self.fills.items()
+        }
+        return lambda values: {key: 0 if i is None else values[i] for key, i in places.items()}
+
+    def with_values(self, values: Sequence[Any]) -> "Job":
+        return Job(self.plan, self.filler()(values), values)
 
 
 def read_fills(
@@ -82,7 +104,7 @@ def read_fills(
             for field, operand in mode.operands.items():
                 is_factor = field == mode.factor_field
                 if not any(given is operand for given, _ in known):
-                    found = _read_factor(mode, operand, read) if is_factor else read(operand)
+                    found = read_factor(mode, operand, read) if is_factor else read(operand)
                     known.append((operand, found))
                 fill = [found for given, found in known if given is operand][0]  # noqa: RUF015
                 if is_factor and check_factor is not None:
@@ -94,7 +116,7 @@ def read_fills(
     return fills
 
 
-def _read_factor(mode: Mode, factor: Any, read: Callable[[Any], Any]) -> Any:
+def read_factor(mode: Mode, factor: Any, read: Callable[[Any], Any]) -> Any:
     what = f"{type(mode).__name__}'s {mode.factor_field}"
     if has_own_arithmetic(factor) or is_masked(factor):
         raise TypeError(f"{what} must be plain numbers, with no unit or mask, but got {factor!r}")

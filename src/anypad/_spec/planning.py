@@ -23,22 +23,18 @@ def reversed_plan(plan: Plan, kit: Toolkit) -> Plan:
     """The plan that crops what `plan` pads, and pads with zeros what it crops."""
     return Plan(
         tuple(
-            _axis(a.number, a.padded_size, (-a.before, -a.after), (ZEROS, ZEROS), kit)
+            plan_axis(a.number, a.padded_size, (-a.before, -a.after), (ZEROS, ZEROS), kit)
             for a in plan.axes
         )
     )
 
 
-def _axis(
-    number: int, size: int, widths: Pair, modes: SideModes, kit: Toolkit, keeps_empty: bool = False
-) -> Axis:
+def plan_axis(number: int, size: int, widths: Pair, modes: SideModes, kit: Toolkit) -> Axis:
     """Plans one axis: its span, and a border on each side that may have a positive width."""
     sides, has_unknown_signs = [], False  # Each side's width, or None, and its spare cells.
     for width, mode in zip(widths, modes, strict=True):
         # Asked once: a tracer's answer changes as it learns more about the sizes.
-        if keeps_empty and not isinstance(width, int) and not _is_too_short(size, mode):
-            sides.append((maximum(width, 0), 0))
-        elif kit.is_static(width) or _is_too_short(size, mode):
+        if kit.is_static(width) or _is_too_short(size, mode):
             sides.append((width if width > 0 else None, 0))
         elif kit.can_branch(width) or kit.is_never_negative(width):
             sides.append((width if width >= 0 else None, _SPARE))  # 0 needs no program of its own.
@@ -67,18 +63,9 @@ def _is_too_short(size: int, mode: Mode) -> bool:
 
 
 def make_plan(
-    shape: Shape,
-    pairs: Mapping[int, Pair],
-    modes: Mapping[int, SideModes],
-    kit: Toolkit,
-    *,
-    keeps_empty: bool = False,
+    shape: Shape, pairs: Mapping[int, Pair], modes: Mapping[int, SideModes], kit: Toolkit
 ) -> Plan:
-    """Makes and checks the plan of a job. Axes that `pairs` leaves out are not padded.
-
-    With `keeps_empty`, a recorded width gets a border whatever its sign, though the border may have
-    no cells. One tape then serves a window on any side of the data.
-    """
+    """Makes and checks the plan of a job. Axes that `pairs` leaves out are not padded."""
     pairs, modes = _with_grid(shape, pairs, modes, kit)
     axes = []
     for number, size in enumerate(shape):
@@ -91,7 +78,7 @@ def make_plan(
         first, last = modes.get(number, (ZEROS, ZEROS))
         for crossed in first.other_axes + last.other_axes:
             first, last = first.beside(modes.get(crossed, ())), last.beside(modes.get(crossed, ()))
-        axes.append(_axis(number, size, (before, after), (first, last), kit, keeps_empty))
+        axes.append(plan_axis(number, size, (before, after), (first, last), kit))
     plan = Plan(tuple(axes))
     for border in plan.borders:
         _check_dtype(border.mode, kit.info)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from anypad._api import calls
+from anypad._api import calls, direct
 from anypad._api.requests import Arguments, Request, Subject
 from anypad._backends import recognise
 from anypad._checks import as_integer, as_plain
@@ -60,6 +60,7 @@ def read_flat(pad: Any) -> list[Pair]:
     return [(widths[i], widths[i + 1]) for i in range(0, len(widths), 2)]
 
 
+@direct.reads(direct.Form.TORCH_PAD)
 def _read(subject: Subject, arguments: Arguments) -> Request:
     pad, mode, _, value = arguments
     shape, given, kit = list(subject.shape), read_flat(pad), subject.kit

@@ -75,9 +75,6 @@ class NumpyBackend(MutableBackend):
     def is_c_order(self, x: Array) -> bool:
         return bool(x.flags.c_contiguous)
 
-    def stride_unit(self, x: Array) -> int:
-        return 1
-
     def allocator(self, order: Shape) -> Allocate:
         if order == tuple(sorted(order)):
             return lambda like, shape, _: np.empty(shape, like.dtype)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.ma import getdata
 
-from anypad._backends.base import Call
+from anypad._backends.base import OpenCall
 from anypad._backends.mutable import Allocate
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._backends.numpy.dtypes import describe_dtype
@@ -19,7 +19,7 @@ from anypad._backends.numpy.subclasses import SUBCLASS, as_batch_of, refuse_valu
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
 from anypad._engines.portable.masked import MaskedToolkit
-from anypad._spec.fills import Fills
+from anypad._spec.fills import Fills, Job, is_zero
 from anypad._spec.plan import Plan
 from anypad._toolkit import Toolkit
 from anypad._types import Array, Shape
@@ -50,6 +50,17 @@ class MaskedBackend(NumpyBackend):
     """The data goes to the backend for subclasses, since it may carry more, such as a unit."""
 
     def signature(self, x: Array) -> Hashable | None:
+        if x.dtype.hasobject:
+            return None
+        mask = np.ma.getmask(x)
+        return (
+            (type(x), x.dtype),
+            x.shape,
+            x.strides,
+            None if mask is np.ma.nomask else mask.strides,
+        )
+
+    def in_memory(self) -> None:  # type: ignore[override]
         return None
 
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
@@ -60,58 +71,75 @@ class MaskedBackend(NumpyBackend):
         cells = fill.filled(0) if describe_dtype(fill.dtype).kind != "other" else getdata(fill)
         return np.ma.MaskedArray(SUBCLASS.adopt_fill(cells, getdata(x), kit), fill.mask.copy())
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+        if action == "pad_adjoint":
+            raise TypeError("pad_adjoint sums cells, so it cannot keep a mask. Use y.filled(0)")
+        if action == "fill_halo":
+            return self._open_halo(x, job)
         if out is not None and not isinstance(out, np.ma.MaskedArray):
             raise TypeError(f"out is a {type_name(out)}, but x is a masked array")
-        if not plan.only_copies:
-            return self._prepare_computed(x, plan, fills, out)
-        target = None if out is None else getdata(out)
-        pad = SUBCLASS.prepare_pad(getdata(x), plan, _data_of(fills), target)
+        if not job.plan.only_copies:
+            return self._open_computed(x, job, out)
+        target, crops = None if out is None else getdata(out), job.plan.crops
+        pad = SUBCLASS.prepare_open("pad", getdata(x), job.with_values(_data(job.operands)), target)
 
-        def pad_masked(x: Array, out: Array | None) -> Array:
+        def whole_mask(x: Array) -> Array:
             # Do not build a full mask for a crop: it may be far larger than the result.
-            is_plain = x.mask is np.ma.nomask and plan.crops
-            mask = np.broadcast_to(x.mask, x.shape) if is_plain else np.ma.getmaskarray(x)
-            mask = NUMPY.prepare_pad(mask, plan, _masks_of(fills), None)(mask, None)
+            is_plain = x.mask is np.ma.nomask and crops
+            return np.broadcast_to(x.mask, x.shape) if is_plain else np.ma.getmaskarray(x)
+
+        pad_mask = NUMPY.prepare_open("pad", whole_mask(x), _for_masks(job), None)
+
+        def pad_masked(x: Array, out: Array | None, *operands: Any) -> Array:
+            mask = pad_mask(whole_mask(x), None, *_masks(operands))
             if out is None:
-                return _masked_like(x, pad(getdata(x), None), mask)
+                return _masked_like(x, pad(getdata(x), None, *_data(operands)), mask)
             self._check_both_writable(out, "out")
-            pad(getdata(x), getdata(out))
+            pad(getdata(x), getdata(out), *_data(operands))
             _mask_of(out)[...] = mask
             return out
 
         return pad_masked
 
-    def _prepare_computed(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def _open_computed(self, x: Array, job: Job, out: Array | None) -> OpenCall:
         if out is not None:
-            SUBCLASS.check_out(getdata(x), plan, getdata(out))
-        pad = _CELLS.prepare_pad(_plain(x), plan, fills, None if out is None else _plain(out))
+            SUBCLASS.check_out(getdata(x), job.plan, getdata(out))
+        plan = job.plan
+        pad = _CELLS.prepare_open("pad", _plain(x), job, None if out is None else _plain(out))
 
-        def pad_masked(x: Array, out: Array | None) -> Array:
+        def pad_masked(x: Array, out: Array | None, *operands: Any) -> Array:
             if out is None:
-                y = pad(_plain(x), None)
+                y = pad(_plain(x), None, *operands)
                 return _masked_like(x, wrapped(getdata(x), y.data), y.mask)
+            SUBCLASS.check_out(getdata(x), plan, getdata(out))
             self._check_both_writable(out, "out")
             _mask_of(out)
-            pad(_plain(x), _plain(out))
+            pad(_plain(x), _plain(out), *operands)
             return out
 
         return pad_masked
 
-    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
-        fill_data = SUBCLASS.prepare_halo(getdata(y), plan, _data_of(fills))
+    def _open_halo(self, y: Array, job: Job) -> OpenCall:
+        numbers = job.with_values(_data(job.operands))
+        fill_data = SUBCLASS.prepare_open("fill_halo", getdata(y), numbers, None)
+        has_mask = y.mask is not np.ma.nomask or len(_masks(job.operands)) > 0
+        fill_mask = fill_cells = None
+        if has_mask and job.plan.only_copies:
+            fill_mask = NUMPY.prepare_open(
+                "fill_halo", np.ma.getmaskarray(y), _for_masks(job), None
+            )
+        elif has_mask:
+            fill_cells = _CELLS.prepare_open("fill_halo", _plain(y), job, None)
 
-        def fill_halo(y: Array, _: None) -> Array:
+        def fill_halo(y: Array, _: None, *operands: Any) -> Array:
             self._check_both_writable(y, "the array")
-            if any(isinstance(fill, np.ma.MaskedArray) for fill in fills.values()):
-                _mask_of(y)
-            if y.mask is np.ma.nomask:
-                fill_data(getdata(y), None)
-            elif plan.only_copies:
-                fill_data(getdata(y), None)
-                NUMPY.prepare_halo(y.mask, plan, _masks_of(fills))(y.mask, None)
-            else:
-                _CELLS.prepare_halo(_plain(y), plan, fills)(_plain(y), None)
+            mask = _mask_of(y) if has_mask else None
+            if fill_cells is not None:
+                fill_cells(_plain(y), None, *operands)
+                return y
+            fill_data(getdata(y), None, *_data(operands))
+            if fill_mask is not None:
+                fill_mask(mask, None, *_masks(operands))
             return y
 
         return fill_halo
@@ -122,9 +150,6 @@ class MaskedBackend(NumpyBackend):
         if y.mask is not np.ma.nomask:
             self.start_writing(y.mask, f"the mask of {what}")
             self.check_distinct_cells(y.mask, f"the mask of {what}")
-
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
-        raise TypeError("pad_adjoint sums cells, so it cannot keep a mask. Use y.filled(0)")
 
     def unify(self, items: list[Array]) -> list[Array]:
         pairs = [(x, getdata(x)) for x in items]
@@ -141,9 +166,12 @@ class MaskedBackend(NumpyBackend):
         if not all(plan.only_copies for plan in plans):
             batch = _CELLS.stack([*map(_plain, items)], plans, fills)
             return _masked_like(items[0], as_batch_of(getdata(items[0]), batch.data), batch.mask)
-        data = SUBCLASS.stack([getdata(x) for x in items], plans, [*map(_data_of, fills)])
+        jobs = [*map(Job.of, plans, fills)]
+        numbers = [job.filler()(_data(job.operands)) for job in jobs]
+        data = SUBCLASS.stack([getdata(x) for x in items], plans, numbers)
         masks = [np.ma.getmaskarray(x) for x in items]
-        return _masked_like(items[0], data, NUMPY.stack(masks, plans, [*map(_masks_of, fills)]))
+        mask = NUMPY.stack(masks, plans, [_for_masks(job).fills for job in jobs])
+        return _masked_like(items[0], data, mask)
 
 
 def _plain(x: Array) -> Array:
@@ -152,13 +180,22 @@ def _plain(x: Array) -> Array:
     return np.ma.MaskedArray(np.asarray(getdata(x)), x.mask)
 
 
-def _data_of(fills: Fills) -> Fills:
-    return {k: f.data if isinstance(f, np.ma.MaskedArray) else f for k, f in fills.items()}
+def _is_masked_array(operand: Any) -> bool:
+    return isinstance(operand, np.ma.MaskedArray)
 
 
-def _masks_of(fills: Fills) -> Fills:
-    masked = {key: fill for key, fill in fills.items() if isinstance(fill, np.ma.MaskedArray)}
-    return dict.fromkeys(fills, 0) | {key: np.ma.getmaskarray(f) for key, f in masked.items()}
+def _data(operands: Sequence[Any]) -> list[Any]:
+    return [each.data if _is_masked_array(each) else each for each in operands]
+
+
+def _masks(operands: Sequence[Any]) -> list[Array]:
+    return [np.ma.getmaskarray(each) for each in operands if _is_masked_array(each)]
+
+
+def _for_masks(job: Job) -> Job:
+    """The job on the mask. Its operands are the masks of those that have one."""
+    masks = [np.ma.getmaskarray(each) if _is_masked_array(each) else 0 for each in job.operands]
+    return Job(job.plan, job.filler()(masks), [mask for mask in masks if not is_zero(mask)])
 
 
 def _masked_like(x: Array, data: Array, mask: Array) -> Array:

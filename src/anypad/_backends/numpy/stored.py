@@ -10,7 +10,7 @@ from anypad._backends.base import Call
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._checks import type_name
 from anypad._layout import Layout
-from anypad._spec.fills import Fills, has_own_arithmetic
+from anypad._spec.fills import Fills, Job, has_own_arithmetic
 from anypad._spec.plan import Plan
 from anypad._types import Array
 
@@ -62,7 +62,8 @@ class StoredBackend(NumpyBackend):
     def adopt_fill(self, fill: Any, x: Array, kit: Any) -> Array:
         return NUMPY.adopt_fill(fill, _like(x), kit)
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare(self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+        """Only `window` takes a stored array, so the action is a pad."""
         like = _like(x)
         if out is None:
             out = np.empty(plan.padded_shape, x.dtype)
@@ -73,12 +74,11 @@ class StoredBackend(NumpyBackend):
         NUMPY.check_out(like, plan, out)
         NUMPY.check_distinct_cells(out, "out")
         NUMPY.start_writing(out, "out")
-        write = NUMPY.prepare_write(
-            like, plan, fills, None, Layout(out.shape, out.strides, out.itemsize)
-        )
+        job, layout = Job.of(plan, fills), Layout(out.shape, out.strides, out.itemsize)
+        write = NUMPY.prepare_write(like, job, None, layout)
 
         def read(x: Array, _: Array | None) -> Array:
-            write(x, np.asarray(out))
+            write(x, np.asarray(out), *job.operands)
             return out
 
         return read

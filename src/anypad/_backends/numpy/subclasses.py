@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from anypad._backends.base import Call
+from anypad._backends.base import OpenCall
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
-from anypad._spec.fills import Fills, has_own_arithmetic
+from anypad._spec.fills import Fills, Job, has_own_arithmetic
 from anypad._spec.plan import Plan
 from anypad._toolkit import Toolkit
 from anypad._types import Array
@@ -27,6 +27,9 @@ _CARRY_NOTHING = (np.ndarray, np.memmap, np.matrix, np.recarray)
 
 class SubclassBackend(NumpyBackend):
     def signature(self, x: Array) -> Hashable | None:
+        return None if x.dtype.hasobject else ((type(x), x.dtype), x.shape, x.strides)
+
+    def in_memory(self) -> None:  # type: ignore[override]
         return None
 
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
@@ -35,19 +38,23 @@ class SubclassBackend(NumpyBackend):
             fill = _in_terms_of(x, fill, "the fill")
         return super().adopt_fill(fill, x, kit)
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+        """What an array carries is no part of its signature, so that is checked at each call."""
         refuse_values_per_cell(x)
-        if out is None:
-            pad = NUMPY.prepare_pad(np.asarray(x), plan, fills, None)
-            return lambda x, _: wrapped(x, pad(np.asarray(x), None))
-        self.check_out(x, plan, out)
-        pad = NUMPY.prepare_pad(np.asarray(x), plan, fills, np.asarray(out))
+        if out is not None:
+            self.check_out(x, job.plan, out)
+        plan, plain = job.plan, NUMPY.prepare_open(action, np.asarray(x), job, _plain(out))
 
-        def pad_into(x: Array, out: Array) -> Array:
-            pad(np.asarray(x), np.asarray(out))
-            return out
+        def call(x: Array, out: Array | None, *operands: Any) -> Array:
+            refuse_values_per_cell(x)
+            if out is not None:
+                self.check_out(x, plan, out)
+                if has_own_arithmetic(x) and not has_own_arithmetic(out):
+                    _warn_of_losses(x, out)
+            y = plain(np.asarray(x), _plain(out), *operands)
+            return x if action == "fill_halo" else wrapped(x, y) if out is None else out
 
-        return pad_into
+        return call
 
     def check_out(self, x: Array, plan: Plan, out: Array) -> None:
         if self.is_own(out, x):
@@ -59,24 +66,7 @@ class SubclassBackend(NumpyBackend):
                         f"out is a {type_name(out)} whose numbers differ in meaning from x's, "
                         "as with other units. Convert x first"
                     )
-            elif has_own_arithmetic(x):
-                _warn_of_losses(x, out)
         NUMPY.check_out(np.asarray(x), plan, np.asarray(out) if self.is_own(out, x) else out)
-
-    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
-        refuse_values_per_cell(y)
-        fill_data = NUMPY.prepare_halo(np.asarray(y), plan, fills)
-
-        def fill_halo(y: Array, _: None) -> Array:
-            fill_data(np.asarray(y), None)
-            return y
-
-        return fill_halo
-
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
-        refuse_values_per_cell(y)
-        adjoint = NUMPY.prepare_adjoint(np.asarray(y), plan, factors)
-        return lambda y, _: wrapped(y, adjoint(np.asarray(y), None))
 
     def unify(self, items: list[Array]) -> list[Array]:
         return [_like_first(items[0], x, index) for index, x in enumerate(items)]
@@ -86,6 +76,10 @@ class SubclassBackend(NumpyBackend):
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         return as_batch_of(items[0], NUMPY.stack([*map(np.asarray, items)], plans, fills))
+
+
+def _plain(out: Array | None) -> Array | None:
+    return None if out is None else np.asarray(out)
 
 
 def _may_convert(fill: Any) -> bool:

@@ -1,18 +1,19 @@
 """PyTorch tensors: eager calls with their gradients, and the portable engine for all else."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
 from anypad import _settings
-from anypad._backends.base import Backend, Call
+from anypad._backends.base import Backend, Call, OpenCall, closed
 from anypad._backends.slots import Slots
-from anypad._backends.torch import builtin, compiled, composed
+from anypad._backends.torch import accelerated, builtin, compiled, composed, gathers
 from anypad._backends.torch.eager import EAGER
 from anypad._backends.torch.private import (
     is_plain,
@@ -26,17 +27,16 @@ from anypad._backends.torch.toolkit import (
     is_static,
     needs_gradient,
 )
-from anypad._layout import Layout
-from anypad._spec.fills import Fills, factors_of, read_number, zero_fills
+from anypad._spec.arguments import SideModes
+from anypad._spec.fills import Fills, Job, factors_of, operand_index, read_number, zero_fills
 from anypad._spec.plan import Plan
-from anypad._toolkit import DType, Toolkit, is_number
+from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array, Shape
 
-# Below this, PyTorch's constant pad is quicker, since its gradient does not pass through Python.
-_MAX_OWN_BYTES = 3 << 19
 # A trace sets this, to see each pad as one operation. The observer is called with x, the plan,
 # the fills, and a function that does the pad.
 PADDING_OBSERVER: ContextVar[Callable[..., Array] | None] = ContextVar("observer", default=None)
+_Map: TypeAlias = Callable[[Array], Array]
 
 
 class _Affine(torch.autograd.Function):
@@ -46,9 +46,9 @@ class _Affine(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Array, call: Call, transpose: Callable[[Array], Array]) -> Array:
+    def forward(ctx: Any, x: Array, apply: _Map, transpose: _Map) -> Array:
         ctx.transpose = transpose
-        return call(x, None)
+        return apply(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Array) -> tuple[Array, None, None]:
@@ -77,7 +77,7 @@ class _Stack(torch.autograd.Function):
         return None, None, *[ctx.transpose(i, y) if wanted else None for i, (y, wanted) in slots]
 
 
-_affine: Callable[..., Array] = _Affine.apply
+track: Callable[[Array, _Map, _Map], Array] = _Affine.apply
 _stack: Callable[..., Array] = _Stack.apply
 
 
@@ -85,7 +85,7 @@ class TorchBackend(Backend):
     def signature(self, x: Array) -> Hashable | None:
         if not is_plain(x):
             return None
-        place = x.is_cpu or x.device
+        place = x.is_cpu or (x.device, torch.are_deterministic_algorithms_enabled())
         return (x.dtype, place, x.requires_grad and torch.is_grad_enabled()), x.shape, x.stride()
 
     def shortcut(self, x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | None:
@@ -96,20 +96,6 @@ class TorchBackend(Backend):
 
     def is_tracked(self, x: Array) -> bool:
         return needs_gradient(x)
-
-    def track(self, x: Array, call: Call, transpose: Callable[[Array], Array]) -> Array:
-        return _affine(x, call, transpose)
-
-    def tracked_constant(
-        self, x: Layout, dtype: DType, plan: Plan, fills: Fills
-    ) -> tuple[Callable[[Array, Sequence[int], bytes], Array], Sequence[int]] | None:
-        widths = builtin.constant_widths(plan, [*fills.values()])
-        # With nothing to fill, PyTorch's pad clones, which may change the stride of an axis of
-        # length 1.
-        if not (widths and any(width > 0 for width in widths) and builtin.keeps_order(*x)):
-            return None
-        is_float = dtype.kind == "float" and dtype.bits >= 16
-        return (builtin.pad_constant, widths) if is_float and _is_small(plan, x.itemsize) else None
 
     def shape(self, x: Array) -> Shape:
         if x.layout != torch.strided or x.is_nested or x.is_quantized:
@@ -150,58 +136,16 @@ class TorchBackend(Backend):
         return torch.from_numpy(native).to(kit.dtype).to(kit.device)
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
-        if out is not None:
-            return self._prepare_into(x, plan, fills, out)
-        if compiled.is_compiling(x):
-            return lambda x, _: compiled.pad(x, plan, fills)
-        if _is_eager([x], [plan], [fills]):
-            if needs_gradient(x) and _prefers_own_gradient(x, plan):
-                constant = EAGER.prepare_constant(x, plan, fills)
-                if constant is not None:
-                    return constant
-            pad = EAGER.prepare_pad(x, plan, fills, None)
-        elif _must_hide_weights(x, plan, fills):
-            pad = lambda x, _: _composed(x, plan, fills).clone()  # noqa: E731
-        else:
-            return lambda x, _: _composed(x, plan, fills)
-        if not needs_gradient(x):
-            return pad
-        factors = factors_of(plan, fills)
-        transpose = self.reprepared(lambda y: self.prepare_adjoint(y, plan, factors))
-        return lambda x, _: _affine(x, pad, transpose)
-
-    def _prepare_into(self, x: Array, plan: Plan, fills: Fills, out: Array) -> Call:
-        EAGER.check_out(x, plan, out)
-        refuse_gradients("out=", [x, out, *fills.values()])
-        if not (_is_eager([x], [plan], [fills]) and is_plain(out)):
-            _check_distinct_cells(out, "out")
-            return lambda x, out: out.copy_(_composed(x, plan, fills))
-        return EAGER.prepare_pad(x, plan, fills, out)
+        return _prepare("pad", x, Job.of(plan, fills), out)
 
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
-        refuse_gradients("fill_halo", [y, *fills.values()])
-        if not _is_eager([y], [plan], [fills]):
-            _check_distinct_cells(y, "the array")
-            return lambda y, _: y.copy_(_composed(self.unpad(y, plan), plan, fills))
-        return EAGER.prepare_halo(y, plan, fills)
+        return _prepare("fill_halo", y, Job.of(plan, fills), None)
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
-        if for_addition(y) is not y:
-            signed = self.prepare_adjoint(for_addition(y), plan, factors)
-            return lambda y, _: signed(for_addition(y), None).view(y.dtype)
-        if compiled.is_compiling(y):
-            return lambda y, _: compiled.adjoint(y, plan, factors)
-        if _is_eager([y], [plan], [factors]):
-            adjoint = EAGER.prepare_adjoint(y, plan, factors)
-        elif _must_hide_weights(y, plan, factors):
-            adjoint = lambda y, _: composed.adjoint(y, plan, factors).clone()  # noqa: E731
-        else:
-            return lambda y, _: composed.adjoint(y, plan, factors)
-        if not needs_gradient(y):
-            return adjoint
-        fills = zero_fills(plan) | factors
-        transpose = self.reprepared(lambda x: self.prepare_pad(x, plan, fills, None))
-        return lambda y, _: _affine(y, adjoint, transpose)
+        return _prepare("pad_adjoint", y, Job.of(plan, factors), None)
+
+    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+        return _open(action, x, job, out)
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         if is_static(*plan.shape, *plan.padded_shape):
@@ -211,24 +155,16 @@ class TorchBackend(Backend):
         return y
 
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
+        if _is_launched(items):
+            return gathers.mask(slots, named, items[0].device)
         if is_plain(*items):
             return super().mask(items, slots, named)
         return slots.traced_mask(TorchToolkit(items[0]), named)
 
-    def reprepared(self, prepare: Callable[[Array], Call]) -> Callable[[Array], Array]:
-        """A function that prepares its call on first use, and again when the signature changes."""
-        latest: tuple[Hashable, Call] | None = None
-
-        def call(x: Array) -> Array:
-            nonlocal latest
-            signature, known = self.signature(x), latest
-            if signature is None:
-                return prepare(x)(x, None)
-            if known is None or known[0] != signature:
-                known = latest = signature, prepare(x)
-            return known[1](x, None)
-
-        return call
+    def gather(
+        self, items: Sequence[Array], slots: Slots, modes: dict[int, SideModes], fill: complex
+    ) -> Array | None:
+        return gathers.stack(items, slots, modes, fill) if _is_launched(items) else None
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         if not _is_eager(items, plans, fills):
@@ -249,6 +185,93 @@ class TorchBackend(Backend):
         return _stack(
             lambda: EAGER.place(items, slots, fill), lambda index, y: y[slots.box(index)], *items
         )
+
+
+def _prepare(action: str, x: Array, job: Job, out: Array | None) -> Call:
+    return closed(_open(action, x, job, out), job.operands)
+
+
+def _open(action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+    plan, fills = job.plan, job.fills
+    if action == "fill_halo" or out is not None:
+        return _open_in_place(action, x, job, out)
+    if action == "pad_adjoint" and for_addition(x) is not x:
+        signed = _open(action, for_addition(x), job, None)
+        return lambda y, _: signed(for_addition(y), None).view(y.dtype)
+    if compiled.is_compiling(x):
+        run = compiled.pad if action == "pad" else compiled.adjoint
+        return lambda x, *_: run(x, plan, fills)
+    if _is_eager([x], [plan], [fills]):
+        launch = _launch_of(action, x, job)
+        if launch is not None and (launch.has_gradient or not needs_gradient(x)):
+            return lambda x, _, *fill: launch.run(x, *fill)
+        if launch is not None:
+            return _tracked(action, job, lambda x, _, *fill: launch.run(x, *fill).detach())
+        call = EAGER.prepare_open(action, x, job, None)
+        return _tracked(action, job, call) if needs_gradient(x) else call
+    filled, compose = job.filler(), _composed if action == "pad" else composed.adjoint
+    if _must_hide_weights(x, plan, fills):
+        return _tracked(action, job, lambda x, _, *values: compose(x, plan, filled(values)).clone())
+    # A dispatch mode may be active in only one of a checkpoint's runs, which must save alike.
+    if action == "pad" and needs_gradient(x) and is_untraced(x) and is_accelerated(x):
+        launch = _launch_of(action, x, job)
+        if launch is not None and launch.has_gradient:
+            return lambda x, _, *fill: _observed(x, plan, fills, lambda: launch.run(x, *fill))
+    return lambda x, _, *values: compose(x, plan, filled(values))
+
+
+def _launch_of(action: str, x: Array, job: Job) -> accelerated.Launch | None:
+    """The one operation that does a job, where that is better than the native engine's program."""
+    if _settings.engine == "portable":
+        return None
+    if is_accelerated(x) or _settings.engine == "triton":
+        return accelerated.prepare_job(action, x, job)
+    if action != "pad" or not needs_gradient(x) or not all(map(is_number, job.operands)):
+        return None
+    widths = builtin.constant_widths(job.plan, [*job.fills.values()])
+    if widths and builtin.is_quicker(x, tuple(widths), math.prod(job.plan.padded_shape)):
+        return accelerated.Launch(functools.partial(builtin.pad_constant, widths), True)
+    return None
+
+
+def _tracked(action: str, job: Job, call: OpenCall) -> OpenCall:
+    """Makes a call one autograd node. Its transpose is prepared when the first gradient comes."""
+    plan, factors = job.plan, factors_of(job.plan, job.fills)
+    other = "pad_adjoint" if action == "pad" else "pad"
+    back = Job.of(plan, factors if action == "pad" else zero_fills(plan) | factors)
+    places = [operand_index(factor, job.operands) for factor in back.operands]
+    latest: tuple[Hashable, OpenCall] | None = None
+
+    def transpose(y: Array, values: Sequence[Any]) -> Array:
+        nonlocal latest
+        signature, known, own = TORCH.signature(y), latest, [values[i] for i in places]
+        if signature is None:
+            return _prepare(other, y, back.with_values(own), None)(y, None)
+        if known is None or known[0] != signature:
+            known = latest = signature, _open(other, y, back, None)
+        return known[1](y, None, *own)
+
+    return lambda x, _, *values: track(
+        x, lambda x: call(x, None, *values), lambda y: transpose(y, values)
+    )
+
+
+def _open_in_place(action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+    plan, tensors = job.plan, [x] if out is None else [x, out]
+    if out is not None:
+        EAGER.check_out(x, plan, out)
+    refuse_gradients("fill_halo" if out is None else "out=", [*tensors, *job.operands])
+    if _is_eager(tensors, [plan] * len(tensors), [job.fills] * len(tensors)):
+        return EAGER.prepare_open(action, x, job, out)
+    _check_distinct_cells(tensors[-1], "the array" if out is None else "out")
+    filled = job.filler()
+    if out is None:
+        return lambda y, _, *values: y.copy_(_composed(TORCH.unpad(y, plan), plan, filled(values)))
+    return lambda x, out, *values: out.copy_(_composed(x, plan, filled(values)))
+
+
+def _is_launched(items: Sequence[Array]) -> bool:
+    return is_accelerated(items[0]) and _settings.engine != "portable" and is_plain(*items)
 
 
 def _traced_fill(fill: Any, kit: Toolkit) -> Array:
@@ -280,14 +303,6 @@ def _is_eager(items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fil
     )
 
 
-def _is_small(plan: Plan, itemsize: int) -> bool:
-    return math.prod(plan.padded_shape) * itemsize < _MAX_OWN_BYTES
-
-
-def _prefers_own_gradient(x: Array, plan: Plan) -> bool:
-    return _settings.engine == "native" and (_is_small(plan, x.itemsize) or is_accelerated(x))
-
-
 def _must_hide_weights(x: Array, plan: Plan, fills: Fills) -> bool:
     """True if a composed pad must be one autograd node, so that it saves no weights.
 
@@ -310,10 +325,12 @@ def _check_distinct_cells(y: Array, what: str) -> None:
 
 
 def _composed(x: Array, plan: Plan, fills: Fills) -> Array:
+    return _observed(x, plan, fills, lambda: composed.pad(x, plan, fills))
+
+
+def _observed(x: Array, plan: Plan, fills: Fills, pad: Callable[[], Array]) -> Array:
     observer = None if torch.compiler.is_dynamo_compiling() else PADDING_OBSERVER.get()
-    if observer is None:
-        return composed.pad(x, plan, fills)
-    return observer(x, plan, fills, lambda: composed.pad(x, plan, fills))
+    return pad() if observer is None else observer(x, plan, fills, pad)
 
 
 def refuse_gradients(what: str, operands: Sequence[Any]) -> None:

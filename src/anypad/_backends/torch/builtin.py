@@ -1,6 +1,5 @@
 """PyTorch's own pad operations, and the jobs that they do exactly as ours do."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,53 +11,76 @@ from anypad._backends.torch.toolkit import is_static
 from anypad._backends.torch.unconverted import unconverted
 from anypad._layout import dense_strides, stride_order
 from anypad._spec.modes.base import Copying
-from anypad._spec.plan import Axis, Border, Plan
+from anypad._spec.plan import Border, Plan
 from anypad._symbolic import minimum
-from anypad._types import Array, Shape
+from anypad._types import Array, Pair, Shape
 
-DTYPES = (
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-)
+FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+DTYPES = *FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_KERNELS = {"reflect": "reflection", "replicate": "replication"}
 _MAX_PLANES = 65535  # CUDA's limit on a grid, which some of the kernels lay over the leading axes.
 _MAX_CELLS = 2**31 - 1
+# Below this, PyTorch's constant pad is quicker, since its gradient does not pass through Python.
+_MAX_QUICKER_BYTES = 3 << 19
+
+
+def pairs_of(plan: Plan) -> list[Pair]:
+    return [(axis.before, axis.after) for axis in plan.axes]
+
+
+def flat_widths(pairs: Sequence[Pair]) -> list[int]:
+    return [width for pair in pairs[::-1] for width in pair]
+
+
+def crops_too_much(shape: Shape, pairs: Sequence[Pair]) -> bool:
+    """PyTorch's constant pad crops first, and refuses to crop all that there is."""
+    return any(
+        n + minimum(a, 0) + minimum(b, 0) <= 0 for n, (a, b) in zip(shape, pairs, strict=True)
+    )
 
 
 def constant_widths(plan: Plan, fills: Sequence[Any]) -> list[int] | None:
     """The widths for `torch.constant_pad_nd`. None unless one fill serves every border."""
     if not (fills and plan.only_fills and all(fill is fills[0] for fill in fills)):
         return None
-    for axis in plan.axes:  # PyTorch crops first, and refuses to crop more than there is.
-        if axis.size + minimum(axis.before, 0) + minimum(axis.after, 0) <= 0:
-            return None
+    if crops_too_much(plan.shape, pairs_of(plan)):
+        return None
     first = [axis.number for axis in plan.axes if axis.borders or axis.crops][0]  # noqa: RUF015
-    return _flat(plan.axes[first:])
+    return flat_widths(pairs_of(plan)[first:])
 
 
-def keeps_order(shape: Shape, strides: Shape, itemsize: int = 1) -> bool:
+def keeps_order(shape: Shape, strides: Shape) -> bool:
     """True if `torch.constant_pad_nd` keeps the stride order of a tensor with this layout."""
-    rank, order = len(shape), stride_order(shape, strides, itemsize)
+    rank, order = len(shape), stride_order(shape, strides, 1)
     if order == tuple(range(rank)):
         return rank not in (4, 5) or strides[1] > strides[-1]
     is_channels_last = rank in (4, 5) and order == (0, *range(2, rank), 1)
-    return is_channels_last and strides == dense_strides(shape, order, itemsize) and shape[1] > 1
+    return is_channels_last and strides == dense_strides(shape, order, 1) and shape[1] > 1
 
 
-def pad_constant(x: Array, widths: Sequence[int], fill: bytes) -> Array:
-    """Pads with PyTorch's constant pad. `fill` is one cell's bytes, or empty for zero."""
-    if not fill:
-        return unconverted(torch.constant_pad_nd, x, widths)
-    return unconverted(torch.constant_pad_nd, x, widths, _number_in(fill, x.dtype))
+def is_quicker(x: Array, widths: Shape, padded_cells: int) -> bool:
+    """True if PyTorch's constant pad and its gradient beat ours on a CPU, with the same layout.
 
-
-@functools.lru_cache(64)
-def _number_in(cell: bytes, dtype: torch.dtype) -> float:
-    """The number that a cell's bytes hold, which is the fill after rounding.
-
-    PyTorch would refuse an unrounded fill that lies just beyond the largest float.
+    With nothing to fill it clones, which may change the stride of an axis of length 1.
     """
-    return torch.frombuffer(bytearray(cell), dtype=dtype).item()
+    if not widths or min(widths) < 0 or x.dtype not in FLOATS:
+        return False
+    if padded_cells * x.itemsize >= _MAX_QUICKER_BYTES:
+        return False
+    strides = x.stride()
+    is_c_order = x.is_contiguous() and strides[-1] == 1 < min(strides[:-1], default=2)
+    return is_c_order or keeps_order(tuple(x.shape), strides)
+
+
+def pad_constant(widths: Sequence[int], x: Array, fill: complex = 0) -> Array:
+    if x.itemsize < 8 and isinstance(fill, float) and not -_LARGEST_HALF < fill < _LARGEST_HALF:
+        # PyTorch would refuse a fill that lies just beyond the largest float, and rounds to it.
+        fill = torch.tensor(fill, dtype=x.dtype, device="cpu").item()
+    return unconverted(torch.constant_pad_nd, x, widths, fill)
+
+
+_LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)
@@ -72,20 +94,25 @@ class Kernel:
 
 def kernel_of(plan: Plan, dtype: torch.dtype) -> Kernel | None:
     """PyTorch's kernel that does exactly this job, or None."""
-    borders, shape = plan.borders, plan.shape
-    if not borders or plan.crops or dtype not in DTYPES:
+    names = [_name_of(border) for border in plan.borders]
+    if not names or plan.crops or dtype not in DTYPES or any(name != names[0] for name in names):
         return None
+    return kernel_for(plan.shape, pairs_of(plan), names[0], plan.borders[0].axis)
+
+
+def kernel_for(shape: Shape, pairs: Sequence[Pair], mode: Any, first_padded: int) -> Kernel | None:
+    """The kernel of a mode's name, for widths that it takes."""
     # An image or a volume is taken as it is, so that channels-last needs no copy.
-    first = min(borders[0].axis, 2) if len(shape) <= 5 else borders[0].axis
-    name = _name_of(borders[0])
-    if name is None or len(shape) - first > 3 or any(_name_of(b) != name for b in borders):
+    first = min(first_padded, 2) if len(shape) <= 5 else first_padded
+    if mode not in _KERNELS or len(shape) - first > 3:
         return None
     planes = math.prod(shape[:first][:1]), math.prod(shape[1:first])
-    if is_static(*shape, *plan.padded_shape) and (
-        max(planes) > _MAX_PLANES or not 0 < math.prod(plan.padded_shape) <= _MAX_CELLS
+    padded = [before + size + after for size, (before, after) in zip(shape, pairs, strict=True)]
+    if is_static(*shape, *padded) and (
+        max(planes) > _MAX_PLANES or not 0 < math.prod(padded) <= _MAX_CELLS
     ):
         return None
-    return Kernel(f"{name}_pad{len(shape) - first}d", _flat(plan.axes[first:]), planes)
+    return Kernel(f"{_KERNELS[mode]}_pad{len(shape) - first}d", flat_widths(pairs[first:]), planes)
 
 
 def pad_by_kernel(x: Array, name: str, widths: list[int], planes: Shape) -> Array:
@@ -96,30 +123,16 @@ def pad_by_kernel(x: Array, name: str, widths: list[int], planes: Shape) -> Arra
 
 def adjoint_by_kernel(y: Array, kernel: Kernel, shape: Shape) -> Array:
     first = y.ndim - len(kernel.widths) // 2
-    like = y.new_empty(()).expand(*kernel.planes, *shape[first:])  # Only its shape is read.
+    like = y.new_empty(*kernel.planes, *shape[first:])  # Only its shape is read.
     backward = getattr(torch.ops.aten, f"{kernel.name}_backward")
     return backward(y.reshape(*kernel.planes, *y.shape[first:]), like, kernel.widths).view(shape)
 
 
-def adds_in_pairs(plan: Plan) -> bool:
-    """True if a kernel's adjoint has the same bits on every run.
-
-    A GPU adds with atomic operations, in no fixed order. That is harmless in a sum of two terms.
-    """
-    axis, *others = [axis for axis in plan.axes if axis.borders]
-    is_apart = axis.before + axis.after + 1 < axis.size
-    return not others and is_apart and all(border.most_reads <= 1 for border in axis.borders)
-
-
 def _name_of(border: Border) -> str | None:
-    """PyTorch's name for a border that reads as this one does."""
+    """The name of PyTorch's mode that reads as this border does."""
     if not isinstance(border.mode, Copying):
         return None
     run, *others = border.mode.cycle(border.size)
     if run.source == run.step == 0 and not others:
-        return "replication"
-    return "reflection" if run.source == run.step == 1 and border.width <= run.length else None
-
-
-def _flat(axes: Sequence[Axis]) -> list[int]:
-    return [width for axis in axes[::-1] for width in (axis.before, axis.after)]
+        return "replicate"
+    return "reflect" if run.source == run.step == 1 and border.width <= run.length else None

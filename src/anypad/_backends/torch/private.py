@@ -66,21 +66,36 @@ def may_have_tangents() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
+def _is_traced() -> bool:
+    return (
+        _is_compiling()
+        or is_transforming()
+        or _is_tracing()
+        or _is_key_active(_PRE_DISPATCH)
+        or getattr(forward_ad, "_current_level", 0) >= 0
+    )
+
+
+def is_watched() -> bool:
+    """True if a tracer, a transform or a dispatch mode must see each operation."""
+    return _is_traced() or is_observed() > 0
+
+
+def has_values(x: torch.Tensor) -> bool:
+    """True if a tensor's memory holds its values."""
+    if type(x) not in _PLAIN_TYPES or not has_storage(x):
+        return False
+    return not (x.is_conj() or x.is_neg() or x.is_nested or _is_zero_tensor(x))
+
+
 def is_untraced(*tensors: torch.Tensor) -> bool:
     """True if no tracer or transform is at work, and each tensor's memory holds its values."""
-    if _is_compiling() or is_transforming() or _is_tracing() or _is_key_active(_PRE_DISPATCH):
-        return False
-    for x in tensors:
-        if type(x) not in _PLAIN_TYPES or not has_storage(x):
-            return False
-        if x.is_conj() or x.is_neg() or x.is_nested or _is_zero_tensor(x):
-            return False
-    return not may_have_tangents()
+    return not _is_traced() and all(map(has_values, tensors))
 
 
 def is_plain(*tensors: torch.Tensor) -> bool:
     """True if the tensors' memory may be read and written without going through PyTorch."""
-    return is_untraced(*tensors) and not is_observed()
+    return not is_watched() and all(map(has_values, tensors))
 
 
 def may_be_exporting() -> bool:

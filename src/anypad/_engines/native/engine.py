@@ -1,6 +1,7 @@
 """Which steps the native engine takes, and how arrays reach it."""
 
 from collections.abc import Callable, Sequence
+from operator import call
 from typing import Any, NamedTuple
 
 from anypad import _native, _settings
@@ -105,13 +106,13 @@ class Native(NativeSteps):
         count = FIRST_FILL + len(fills) if is_whole else len(memory.strides)
         code, constants = encode(actions, memory, self.dtype, self.itemsize, count)
         run, (export, team) = _native.Program(code, constants, _settings.isa).run, self.exporter
-        cells = [self.fill_bytes(fill) if is_number(fill) else export(fill) for fill in fills]
-        # x may be a stored array or None, so do not export it.
-        if not any(map(touches_x, actions)):
-            return lambda x, y, *more: run(team, None, export(y), *cells, *map(export, more))
-        if is_whole:
-            return lambda x, y: run(team, export(x), export(y), *cells)
-        return lambda x, y, *more: run(team, export(x), export(y), *cells, *map(export, more))
+        # x may be a stored array or None, so it is exported only if it is read.
+        export_x = export if any(map(touches_x, actions)) else lambda _: None
+        exports = [self.fill_bytes if is_number(fill) else export for fill in fills]
+        exports += [export] * (count - FIRST_FILL - len(fills))
+        if not exports:
+            return lambda x, y: run(team, export_x(x), export(y))
+        return lambda x, y, *more: run(team, export_x(x), export(y), *map(call, exports, more))
 
 
 def _addends(action: Transposed) -> int:

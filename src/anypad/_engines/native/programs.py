@@ -1,10 +1,8 @@
 """Writes steps as a program of the native engine: a flat list of integers, and some constants.
 
-The format is described in csrc/program.h. Sizes are only added and multiplied here, so that a
-tape of this work serves arrays of any size.
+The format is described in csrc/program.h.
 """
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +32,6 @@ from anypad._types import Box
 
 FORMATS = ("float16", "bfloat16", "float32", "float64")
 _COPY, _ADJOINT_SUM, _WEIGHTED_SUM, _RAMP, _MEAN, _AFFINE, _SLICES = range(7)
-_WEIGHT_BLOCK = 64  # Tables of weights grow by this much, so that one serves many widths.
 
 # A copy gets shuffle tables once it has written this many rows, in one run or in several.
 ROWS_BEFORE_TABLES = 4096
@@ -181,9 +178,8 @@ class _Writer:
         return code
 
     def distances(self, border: Border) -> np.ndarray:
-        """The distances 1, 2, ... from the edge, up to the width rounded up to a whole block."""
-        blocks = operator.index(-(-border.width // _WEIGHT_BLOCK))
-        return np.arange(1, blocks * _WEIGHT_BLOCK + 1, dtype=float_name(self.dtype))
+        """The distances 1, 2, ... from the edge."""
+        return np.arange(1, border.width + 1, dtype=float_name(self.dtype))
 
     def weights(self, step: Step) -> list[list[int]]:
         """A view of each read's weights."""
@@ -196,12 +192,11 @@ class _Writer:
             return [self.constant(share, step, step.read_box)]
         if isinstance(step, (FaceSum, Scaling)):
             return [self.table(weight, step.box) for weight in step.weights(self.count)]
-        with np.errstate(all="ignore"):  # The table goes on past the width.
-            weights = border.weights(self.distances(border))
+        weights = border.weights(self.distances(border))
         return [self.constant(weight, step, step.box) for weight in weights]
 
     def count(self, axis: int, start: int, stop: int) -> np.ndarray:
-        line = np.arange(operator.index(start), operator.index(stop))
+        line = np.arange(start, stop)
         return line.reshape(resized((1,) * len(self.memory.order), axis, -1))
 
     def table(self, values: Any, box: Box) -> list[int]:

@@ -8,7 +8,6 @@ from anypad._engines.portable import cells
 from anypad._engines.portable.held import Sliced
 from anypad._steps.kinds import Action, Buffer, Step, Summary, Transposed, X
 from anypad._toolkit import Toolkit
-from anypad._types import Array
 
 # On a CPU, wide steps are made in pieces, so that temporaries stay small beside the output.
 _PIECE_CELLS = 8192
@@ -16,12 +15,12 @@ _PIECES = 256
 _SUMMARY_CELLS = 1 << 20
 
 
-def prepare(kit: Toolkit, actions: Sequence[Action], fills: Sequence[Any]) -> Callable[..., None]:
-    """Prepares actions as a function of x, y and the scratch buffers."""
+def prepare(kit: Toolkit, actions: Sequence[Action]) -> Callable[..., None]:
+    """Prepares actions as a function of x, y, the operands and the scratch buffers."""
     cuts = [_cut(kit, action) if isinstance(action, Step) else None for action in actions]
 
-    def run(x: Array, y: Array, *scratch: Array) -> None:
-        arrays = [x, y, *fills, *scratch, 0]  # The last is buffer ZERO.
+    def run(*buffers: Any) -> None:
+        arrays = [*buffers, 0]  # The last is buffer ZERO.
 
         def find(buffer: Buffer) -> Sliced:
             array = arrays[buffer.number]

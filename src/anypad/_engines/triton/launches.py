@@ -7,7 +7,7 @@ which axes are padded, which of those are padded by more than their length, and 
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
@@ -17,9 +17,10 @@ from anypad._engines.base import Memory, Stage
 from anypad._engines.triton import kernels
 from anypad._layout import Layout
 from anypad._spec.modes.cycles import Run
+from anypad._spec.modes.names import resolve, sides_of
 from anypad._spec.plan import Plan
+from anypad._spec.planning import plan_axis
 from anypad._steps.kinds import (
-    FIRST_FILL,
     ZERO,
     Action,
     Copy,
@@ -27,9 +28,13 @@ from anypad._steps.kinds import (
     Step,
     Transposed,
     X,
+    Y,
     step_of,
+    zero_of,
 )
-from anypad._types import Array, Shape
+from anypad._steps.tracks import segment_of
+from anypad._toolkit import LONG_SUM, DType, HostToolkit
+from anypad._types import Array, Pair, Shape
 
 
 class _Tile(NamedTuple):
@@ -45,19 +50,20 @@ _INT32_LIMIT = 2**31 - 2**16  # A tile may hang over the end.
 _WIDE = 7  # The most families of an axis: the data, and three runs of a period on each side.
 _MAX_TRACKS = 6  # The arguments of a kernel must fit in 4 kB.
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ANY_ARRAY = HostToolkit(None, DType("", "other"), 1)  # It is asked only about sizes.
 _SUMMED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class _Launch(NamedTuple):
     programs: int
-    numbers: tuple[Any, ...]  # The kernel's arguments after the arrays.
+    numbers: tuple[Any, ...]  # The kernel's arguments after the fill.
     tile: _Tile
     index: Any  # The dtype of offsets.
 
     @property
     def form(self) -> tuple[Shape, Shape, _Tile, Any]:
         """What its kernel is compiled for. Of an axis, that is how many families it has."""
-        outer, inner = [tuple(len(axis[1]) for axis in axes) for axes in self.numbers[1:3]]
+        outer, inner = [tuple(len(axis[1]) for axis in axes) for axes in self.numbers[:2]]
         return outer, inner, self.tile, self.index
 
 
@@ -72,13 +78,16 @@ class _Family(NamedTuple):
     step: int = 0
 
 
+_Families: TypeAlias = tuple[tuple[int, ...], ...]
+
+
 class _Loop(NamedTuple):
     """An axis as the kernels take it. With no families it is plain: it is copied as it is."""
 
     length: int = 1
     stride: int = 0
     padded_stride: int = 0
-    families: tuple[_Family, ...] = ()
+    families: _Families = ()
 
 
 def takes(x: Array) -> bool:
@@ -114,31 +123,70 @@ class Triton:
     ) -> Stage:
         (action,) = actions  # Only one step of a job writes the whole result.
         step, item = step_of(action), self.dtype.itemsize
-        if isinstance(action, Transposed):
-            launch = _launch(step, memory, item, None)
-            return _launcher(kernels.adjoint_sum, launch, self.dtype, self.device)
-        held = [s.fill.number for _, track in step.reads[0].tracks for s in track if s.fill]
-        fill = self.fill_bytes(fills[held[0] - FIRST_FILL]) if held and held[0] != ZERO else b""
-        launch = _launch(step, memory, item, int.from_bytes(fill, "little", signed=True))
-        copy = _launcher(kernels.copy, launch, _BITS[item], self.device)
+        source, padded = [
+            Layout(buffer.shape, memory.strides[buffer.number], item)
+            for buffer in (step.reads[0].buffer, step.target)
+        ]
+        families = [_families_of_step(step, axis) for axis in range(len(step.box))]
+        is_sum = isinstance(action, Transposed)
+        write = self._prepare(source, padded, memory.order, families, is_sum=is_sum)
         if step.target.number == X:  # The adjoint of a constant border only crops.
-            return lambda x, y, *_: copy(y, x)
-        return copy
+            return lambda x, y, *_: write(y, x)
+        held = [s.fill.number for _, track in step.reads[0].tracks for s in track if s.fill]
+        if is_sum or not held or held[0] == ZERO:
+            return lambda x, y, *_: write(x, y)
+        return lambda *buffers: write(buffers[X], buffers[Y], buffers[held[0]])
+
+    def prepare_box(
+        self,
+        source: Layout,
+        padded: Layout,
+        order: Shape,
+        pairs: Sequence[Pair],
+        modes: Sequence[Any],
+        *,
+        is_sum: bool,
+    ) -> Stage | None:
+        """A job in modes that copy, with no plan, as a function of x, y and any fill."""
+        axes = [*map(_families_of_axis, source.shape, pairs, modes)]
+        families, most_reads = [axis[0] for axis in axes], math.prod(axis[1] for axis in axes)
+        if sum(map(bool, families)) > _MAX_TRACKS or (is_sum and most_reads > LONG_SUM):
+            return None
+        return self._prepare(source, padded, order, families, is_sum=is_sum)
+
+    def _prepare(
+        self,
+        source: Layout,
+        padded: Layout,
+        order: Shape,
+        families: Sequence[_Families],
+        *,
+        is_sum: bool,
+    ) -> Stage:
+        launch = _launch(source, padded, order, families, source if is_sum else padded)
+        if is_sum:
+            return _launcher(kernels.adjoint_sum, launch, self.dtype, self.device)
+        copy = _launcher(kernels.copy, launch, _BITS[source.itemsize], self.device)
+
+        def with_fill(x: Array, y: Array, *fill: complex) -> None:
+            copy(x, y, int.from_bytes(self.fill_bytes(*fill), "little", signed=True) if fill else 0)
+
+        return with_fill
 
 
 def _launcher(kernel: Any, launch: _Launch, dtype: torch.dtype, device: torch.device) -> Stage:
-    """A function of x and y that launches a kernel, which reads their cells as `dtype`."""
+    """A function of x, y and a fill's bits that launches a kernel, on cells of that dtype."""
     arguments = *launch.numbers, launch.tile.rows, launch.tile.columns, launch.index
     if triton.knobs.runtime.interpret:
-        return lambda x, y, *_: kernel[(launch.programs,)](x.view(dtype), y.view(dtype), *arguments)
-    with torch.cuda.device(device):
-        run = _compiled(kernel, dtype, device, *launch.form)[launch.programs, 1, 1]
+        interpret = kernel[(launch.programs,)]
+        return lambda x, y, fill=0: interpret(x.view(dtype), y.view(dtype), fill, *arguments)
+    run = _compiled(kernel, dtype, device, *launch.form)[launch.programs, 1, 1]
 
-    def on_device(x: Array, y: Array, *_: Array) -> None:
+    def on_device(x: Array, y: Array, fill: int = 0) -> None:
         if torch.cuda.current_device() == device.index:
-            return run(x.data_ptr(), y.data_ptr(), *arguments)  # type: ignore[no-any-return]
+            return run(x.data_ptr(), y.data_ptr(), fill, *arguments)  # type: ignore[no-any-return]
         with torch.cuda.device(device):
-            return on_device(x, y)
+            return on_device(x, y, fill)
 
     return on_device
 
@@ -162,37 +210,33 @@ def _compiled(
     odd = wide if index == tl.int64 else 3
     axes = [tuple(((odd,) * 3, ((odd,) * 6,) * count) for count in c) for c in (outer, inner)]
     numbers = wide, *axes, (odd, odd), tile.rows, tile.columns, index
-    return kernel.warmup(dtype, dtype, *numbers, grid=(1,), num_warps=tile.warps, enable_fp_fusion=False)
+    options = {"grid": (1,), "num_warps": tile.warps, "enable_fp_fusion": False}
+    if device.type != "cuda":  # It is only compiled.
+        return kernel.warmup(dtype, dtype, *numbers, **options)
+    with torch.cuda.device(device):
+        compiled = kernel.warmup(dtype, dtype, *numbers, **options)
+        compiled[1, 1, 1]  # This loads it, on the current device.
+    return compiled
 
 
-def _launch(step: Step, memory: Memory, item: int, fill: int | None) -> _Launch:
-    """The launch of a copy, or of its transpose if `fill` is None.
-
-    Tiles follow the array that is written, so that the writes are coalesced.
-    """
-    (read,), loops = step.reads, []
-    source, padded = [
-        Layout(buffer.shape, memory.strides[buffer.number], item)
-        for buffer in (read.buffer, step.target)
+def _launch(
+    source: Layout, padded: Layout, order: Shape, families: Sequence[_Families], written: Layout
+) -> _Launch:
+    """Tiles follow the array that is written, so that the writes are coalesced."""
+    item = source.itemsize
+    loops = [
+        _Loop(written.shape[a], source.strides[a] // item, padded.strides[a] // item, families[a])
+        for a in order
     ]
-    written = source if fill is None else padded
-    for axis in memory.order:
-        first = (read.buffer.box[axis] or (0, 1))[0]
-        track = dict(read.tracks).get(axis)
-        if track is None and step.box[axis] != read.buffer.box[axis]:  # It only crops.
-            track = (Segment(step.box[axis], (Run(first, 1, source.shape[axis]),), first),)
-        families = _filled_up([*_families(track, step.box[axis][0], first)]) if track else ()
-        strides = source.strides[axis] // item, padded.strides[axis] // item
-        loops.append(_Loop(written.shape[axis], *strides, families))
     loops = _merged(loops)[::-1]
     split, tile = _tiling([loop.length for loop in loops])
     halves = loops[split:] or [_Loop()], loops[:split]
     rows, columns = [math.prod(loop.length for loop in half) for half in halves]
-    axes = [tuple((a[:3], tuple(map(tuple, a.families))) for a in half) for half in halves]
+    axes = [tuple((a[:3], a.families) for a in half) for half in halves]
     reach = max(max(math.prod(a.shape), a.extent[1] // item) for a in (source, padded))
     index = tl.int32 if 2 * reach < _INT32_LIMIT else tl.int64
     programs = triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns)
-    return _Launch(programs, (fill or 0, *axes, (rows, columns)), tile, index)
+    return _Launch(programs, (*axes, (rows, columns)), tile, index)
 
 
 def _tiling(lengths: Sequence[int]) -> tuple[int, _Tile]:
@@ -206,6 +250,31 @@ def _tiling(lengths: Sequence[int]) -> tuple[int, _Tile]:
         if math.prod(sizes) >= _MIN_USE * math.prod(covered):
             return split, _TILE
     return len(lengths), _FLAT_TILE
+
+
+def _families_of_step(step: Step, axis: int) -> _Families:
+    (read,), span = step.reads, step.box[axis]
+    first, track = (read.buffer.box[axis] or (0, 1))[0], dict(read.tracks).get(axis)
+    if track is None and span != read.buffer.box[axis]:  # It only crops.
+        track = (Segment(span, (Run(first, 1, read.buffer.shape[axis]),), first),)
+    return _filled_up([*_families(track, span[0], first)]) if track else ()
+
+
+@functools.lru_cache(4096)
+def _families_of_axis(size: int, pair: Pair, mode: Any) -> tuple[_Families, int]:
+    """The families of one padded axis, and roughly the most cells that read one of its own."""
+    if pair == (0, 0):
+        return (), 1
+    first, last = map(resolve, sides_of(mode))
+    axis = plan_axis(0, size, pair, (first, last), _ANY_ARRAY)
+    track = [Segment(axis.inner, (Run(0, 1, size),))]
+    for border in axis.borders:
+        segment = Segment(border.span, fill=zero_of(1))
+        if border.mode.reads_data:
+            segment = segment_of(border, border.terms(1)[0].cycle)
+        track = [*track, segment] if border.is_after else [segment, *track]
+    most_reads = 1 + max([border.most_reads for border in axis.borders], default=0)
+    return _filled_up([*_families(track, axis.span[0], 0)]), most_reads
 
 
 def _families(track: Sequence[Segment], origin: int, first: int) -> Iterator[_Family]:
@@ -230,12 +299,12 @@ def _families(track: Sequence[Segment], origin: int, first: int) -> Iterator[_Fa
             start += run.length
 
 
-def _filled_up(families: Sequence[_Family]) -> tuple[_Family, ...]:
+def _filled_up(families: Sequence[_Family]) -> _Families:
     """Adds empty families up to one of two fixed counts, since each count compiles a new kernel."""
     narrow, end = kernels.NARROW.value, families[-1].end
     repeats = any(f.step != 0 and f.start + f.length < f.end for f in families)
     count = _WIDE if repeats or len(families) > narrow else narrow
-    return (*families, *[_Family(end, end)] * (count - len(families)))
+    return tuple(map(tuple, [*families, *[_Family(end, end)] * (count - len(families))]))
 
 
 def _merged(loops: Sequence[_Loop]) -> list[_Loop]:

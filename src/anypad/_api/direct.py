@@ -1,0 +1,169 @@
+"""Describes the modes and the libraries to the direct entry, which is in csrc/direct.cpp.
+
+It takes a call whose modes only copy, and goes from the arguments to the native engine with no
+plan. Whatever is unusual or wrong it declines, so every message is the planner's.
+"""
+
+import enum
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from anypad import _native, _settings
+from anypad._api import requests
+from anypad._api.requests import Reader, Run
+from anypad._backends.mutable import MutableBackend
+from anypad._backends.numpy.backend import NUMPY
+from anypad._backends.numpy.dtypes import describe_dtype
+from anypad._engines.native import programs
+from anypad._engines.native.teams import Team, array_team
+from anypad._spec.fills import read_number
+from anypad._spec.modes import copying
+from anypad._spec.modes.base import Copying
+from anypad._spec.modes.names import ALIASES, Sides, resolve
+from anypad._spec.modes.scaled import Circular, Reflect, Symmetric
+from anypad._toolkit import LONG_SUM, DType, is_number
+from anypad._types import Array
+
+ReaderT = TypeVar("ReaderT", bound=Reader)
+
+
+class Form(enum.IntEnum):
+    """Whose arguments a call has, as in csrc/box.h."""
+
+    PAD, ADJOINT, UNPAD, PAD_TO, WINDOW, TORCH_PAD = range(6)
+
+
+FORMS: dict[Reader, int] = {
+    **dict.fromkeys([requests.read_pad, requests.read_layer_pad], Form.PAD.value),
+    **dict.fromkeys([requests.read_adjoint, requests.read_layer_adjoint], Form.ADJOINT.value),
+    requests.read_unpad: Form.UNPAD.value,
+}
+
+
+def reads(form: Form) -> Callable[[ReaderT], ReaderT]:
+    """Marks a reader whose usual arguments csrc/box.cpp reads too."""
+
+    def mark(read: ReaderT) -> ReaderT:
+        FORMS[read] = form.value
+        return read
+
+    return mark
+
+
+# As in csrc/direct.cpp: what a mode is if it has no cycle, and a dtype if it is no float.
+_SIMPLIFIES, _HAS_VALUE, _TAKES_VALUE, _ZEROS = range(-4, 0)
+_OBJECTS, _NO_SUMS = -2, -1
+_COPYING = (
+    *(copying.REPLICATE, copying.REFLECT, copying.SYMMETRIC),
+    *(copying.CIRCULAR, copying.CIRCULAR_ON_GRID),
+)
+
+
+class _Modes(NamedTuple):
+    kinds: dict[Any, int]  # By a mode's name or type.
+    cycles: list[tuple[Any, int, list[tuple[int, ...]]]]
+    sides: type = Sides
+    array: type = np.ndarray
+    integer: type = np.integer
+
+
+def _describe_modes() -> _Modes:
+    def described(mode: Copying) -> tuple[Any, int, list[tuple[int, ...]]]:
+        """A cycle's runs are linear in the axis's length, so two lengths tell them all."""
+        runs = zip(mode.cycle(0), mode.cycle(1), strict=True)
+        growing = [(*a, b.source - a.source, b.length - a.length) for a, b in runs]
+        return mode.name if resolve(mode.name) is mode else mode, mode.shortest_axis, growing
+
+    kinds: dict[Any, int] = {type(mode): number for number, mode in enumerate(_COPYING)}
+    for name in [*ALIASES, *[mode.name for mode in _COPYING]]:
+        if type(resolve(name)) in kinds:
+            kinds[name] = kinds[type(resolve(name))]
+    kinds |= {"constant": _TAKES_VALUE, "zeros": _ZEROS, copying.Constant: _HAS_VALUE}
+    kinds |= dict.fromkeys([Circular, Reflect, Symmetric], _SIMPLIFIES)
+    return _Modes(kinds, [*map(described, _COPYING)])
+
+
+class Formats(dict[Any, int]):
+    """For each dtype, the format in which the engine sums it."""
+
+    def __init__(self, describe: Callable[[Any], DType]) -> None:
+        self.describe = describe
+
+    def __missing__(self, dtype: Any) -> int:
+        name = programs.float_name(self.describe(dtype))
+        self[dtype] = programs.FORMATS.index(name) if name in programs.FORMATS else _NO_SUMS
+        if getattr(dtype, "hasobject", False) or dtype.itemsize == 0:
+            self[dtype] = _OBJECTS
+        return self[dtype]
+
+
+class Library(NamedTuple):
+    """What the direct entry needs of one type of array."""
+
+    dtypes: Mapping[Any, int]
+    strides: Callable[[Array], tuple[int, ...]]
+    counts_bytes: bool  # Whether those strides, and the ones that `allocate` takes, are in bytes.
+    allocate: Callable[[Array, tuple[int, ...], tuple[int, ...]], Array]
+    start_writing: Callable[[Array, str], None]
+    fill_bytes: Callable[[Array, Any, int], bytes | None]
+    team: Callable[[], Team]
+    # These are for an array with no buffer protocol. `export` gives a new one's memory, and
+    # `expose` a caller's. That may give None to decline, or the shape to have `take_over` called.
+    export: Callable[[Array], object] | None = None
+    expose: Callable[[Array], object] | None = None
+    take_over: Callable[..., Array | None] | None = None
+
+
+def fill_bytes(
+    backend: MutableBackend, describe: Callable[[Any], DType], x: Array, fill: Any, channels: int
+) -> bytes | None:
+    """The bytes of a number, or of a colour for that many channels. It raises if they misfit."""
+    dtype, info = x.dtype, describe(x.dtype)
+    if type(fill) is np.ndarray or (isinstance(fill, np.generic) and fill.dtype.kind in "biufc"):
+        is_small = fill.dtype.kind in "biufc" and fill.shape in ((), (channels,))
+        fill = fill.tolist() if is_small else None
+    is_colour = type(fill) in (list, tuple) and 0 < len(fill) == channels
+    numbers = fill if is_colour else [fill]
+    if info.kind == "other" or not all(map(is_number, numbers)):
+        return None
+    if is_colour and (len({*map(type, fill)}) > 1 or (type(fill), channels) == (tuple, 2)):
+        return None  # NumPy would first convert them to one type. Such a tuple is ambiguous.
+    return b"".join([backend.fill_bytes(read_number(n, info), dtype) for n in numbers])
+
+
+def _arrays() -> Library:
+    return Library(
+        dtypes=Formats(describe_dtype),
+        strides=attrgetter("strides"),
+        counts_bytes=True,
+        allocate=lambda x, shape, strides: np.ndarray(shape, x.dtype, None, 0, strides),
+        start_writing=NUMPY.start_writing,
+        fill_bytes=partial(fill_bytes, NUMPY, describe_dtype),
+        team=array_team,
+    )
+
+
+class Entries(dict[type, _native.Direct | None]):
+    """The direct entry of each type of array that has one."""
+
+    def __init__(self, run: Run, remembered: Callable[..., Any]) -> None:
+        self.callbacks = run, remembered
+
+    def __missing__(self, kind: type) -> _native.Direct | None:
+        torch, library, entry = sys.modules.get("torch"), None, None
+        if kind is np.ndarray:
+            library = _arrays()
+        elif torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
+            from anypad._api.direct_tensors import tensors
+
+            library = tensors(*self.callbacks)
+        if library is not None and _settings.engine != "portable":
+            options = _settings.isa, programs.ROWS_BEFORE_TABLES, LONG_SUM
+            entry = _native.Direct(_describe_modes(), library, *options)
+        self[kind] = entry
+        return entry

@@ -1,0 +1,120 @@
+"""Calls with fills or factors. They are prepared once, and take new values each time."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from anypad import _native
+from anypad._api.requests import Arguments, Reader, prepare
+from anypad._backends.base import Backend, OpenCall
+from anypad._backends.once import check_factor
+from anypad._spec.fills import read_factor, read_fill, read_number
+from anypad._spec.modes.base import Mode
+from anypad._spec.modes.names import Sides, all_sides
+from anypad._toolkit import is_number
+from anypad._types import Array
+
+_UNKNOWN, _NUMBER, _INTEGER, _HAS_LIST = range(4)  # As in csrc/arguments.cpp.
+
+
+class _Kinds(dict[type, Any]):
+    """Tells `_native.split` what to make of a type that is not one of Python's own."""
+
+    def __missing__(self, kind: type) -> Any:
+        found: Any = _UNKNOWN
+        if issubclass(kind, Mode):
+            found = kind.operand_fields(), False
+        elif kind is Sides:
+            found = {}, True
+        elif kind is np.ndarray:
+            found = _HAS_LIST
+        elif issubclass(kind, (np.number, np.bool_)) and not issubclass(kind, np.timedelta64):
+            found = _INTEGER if issubclass(kind, np.integer) else _NUMBER
+        self[kind] = found
+        return found
+
+
+KINDS = _Kinds()
+
+
+class _Number(float):
+    """Stands for a number. Operands are told apart by identity, which equal numbers may share."""
+
+
+class WithOperands:
+    """The calls that differ only in their operands. Each layout of those is prepared once."""
+
+    def __init__(
+        self, read: Reader, backend: Backend, x: Array, arguments: Arguments, out: Array | None
+    ) -> None:
+        self.read, self.backend, self.kit = read, backend, backend.toolkit(x)
+        self.calls: dict[Hashable, OpenCall] = {}
+        # The mode of each operand that is a factor, which knows what values it refuses.
+        self.factors = {
+            index: side.without_operands()
+            for index, operand in enumerate(_native.split(arguments, KINDS)[1])  # type: ignore[index]
+            for side in all_sides(arguments[1])
+            if isinstance(side, Mode) and side.has_factor
+            if operand is side.operands[str(side.factor_field)]
+        }
+
+    def __call__(self, x: Array, out: Array | None, arguments: Arguments, given: list[Any]) -> Any:
+        try:
+            operands, layouts = self._checked(x, given)
+        except (TypeError, ValueError):  # The planner says what is wrong, or follows a gradient.
+            return prepare(self.read, self.backend, x, arguments, out)(x, out)
+        call = self.calls.get(layouts)
+        if call is None:
+            stand_ins = [_Number(1) if is_number(each) else each for each in operands]
+            own = _with_operands(arguments, given, stand_ins)
+            try:
+                call = prepare(self.read, self.backend, x, own, out, stand_ins)
+            except (TypeError, ValueError):  # Its message may quote a stand-in.
+                call = None
+            if call is None:
+                return prepare(self.read, self.backend, x, arguments, out)(x, out)
+            self.calls[layouts] = call
+        return call(x, out, *operands)
+
+    def _checked(self, x: Array, given: list[Any]) -> tuple[list[Any], tuple[Hashable, ...]]:
+        """Each operand as a number or as a copy in the array's dtype, and the copies' layouts."""
+        kit, backend, operands = self.kit, self.backend, []
+        layouts: tuple[Hashable, ...] = ()
+        for index, operand in enumerate(given):
+            if type(operand) is float and kit.info.kind != "other":
+                operands.append(read_number(operand, kit.info))
+                continue
+
+            def read(fill: Any) -> Any:
+                return read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
+
+            mode = self.factors.get(index)
+            operands.append(found := read_factor(mode, operand, read) if mode else read(operand))
+            if not is_number(found):
+                layouts += index, backend.signature(found)
+                if layouts[-1] is None or backend.is_tracked(found):
+                    raise TypeError
+                if mode:
+                    check_factor(mode, found)
+        return operands, layouts
+
+
+def _with_operands(arguments: Arguments, old: Sequence[Any], new: Sequence[Any]) -> Arguments:
+    def replaced(item: Any) -> Any:
+        return next((b for a, b in zip(old, new, strict=True) if a is item), item)
+
+    def filled(mode: Any) -> Any:
+        if isinstance(mode, dict):
+            return {key: filled(entry) for key, entry in mode.items()}
+        if isinstance(mode, (list, tuple)):
+            return [*map(filled, mode)]
+        if isinstance(mode, Sides):
+            return dataclasses.replace(mode, before=filled(mode.before), after=filled(mode.after))
+        if isinstance(mode, Mode):
+            return mode.with_operands({field: replaced(x) for field, x in mode.operands.items()})
+        return mode if mode is None or isinstance(mode, str) else replaced(mode)
+
+    sizes, mode, value, options = arguments
+    return sizes, filled(mode), None if value is None else replaced(value), options

@@ -1,0 +1,131 @@
+"""Chooses what copies a tensor on an accelerator: PyTorch's own kernel, or one of Triton's.
+
+It reads widths and modes, and needs no plan, so a call at a new size costs little more than a
+repeated one. The choice depends on the call alone: a checkpoint fails if its two runs differ.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from anypad import _settings
+from anypad._backends.torch import builtin
+from anypad._backends.torch.eager import EAGER, triton_for
+from anypad._backends.torch.unconverted import unconverted
+from anypad._layout import stride_order
+from anypad._spec.fills import Job
+from anypad._spec.modes.base import Copying
+from anypad._spec.modes.copying import Constant
+from anypad._spec.modes.names import NAMED, Sides
+from anypad._toolkit import is_number
+from anypad._types import Array, Pair, Shape
+
+# Below this, a job takes the host longer than the GPU, and PyTorch launches more quickly.
+MIN_TRITON_BYTES = 1 << 24
+_KERNEL_DTYPES = *builtin.DTYPES, torch.complex64, torch.complex128
+
+
+class Launch(NamedTuple):
+    run: Callable[..., Array]  # It takes the tensor, and the fill unless that is zero.
+    has_gradient: bool = False  # True if autograd follows it, as one of PyTorch's operations.
+    keeps_order: bool = True
+
+
+def prepare_job(action: str, x: Array, job: Job) -> Launch | None:
+    """`prepare`, for a job that the planner has read."""
+    plan, fills = job.plan, [*job.fills.values()]
+    is_copied = all(isinstance(b.mode, (Copying, Constant)) for b in plan.borders)
+    if action == "fill_halo" or not is_copied or any(b.mode.other_axes for b in plan.borders):
+        return None
+    if not all(fill is fills[0] and is_number(fill) for fill in fills) or not plan.axes:
+        return None
+    if 0 in plan.shape or 0 in plan.padded_shape:
+        return None
+    names = [m.name if m and NAMED.get(m.name) == m else m or "constant" for m in plan.sides]
+    used = {name for name, mode in zip(names, plan.sides, strict=True) if mode} or {"constant"}
+    modes = used.pop() if len(used) == 1 else tuple(map(Sides, names[::2], names[1::2]))
+    return prepare(x, builtin.pairs_of(plan), modes, is_adjoint=action == "pad_adjoint")
+
+
+def prepare(x: Array, pairs: Sequence[Pair], modes: Any, *, is_adjoint: bool) -> Launch | None:
+    """`modes` is one mode that copies, or `Sides` for each axis. None if no kernel does the job."""
+    if is_adjoint and x.dtype not in builtin.FLOATS:
+        return None
+    if is_adjoint and modes == "constant":  # It crops what was padded, and pads what was cropped.
+        return prepare(x, [(-before, -after) for before, after in pairs], modes, is_adjoint=False)
+    sign, given = -1 if is_adjoint else 1, tuple(x.shape)
+    shape = tuple(n + sign * sum(pair) for n, pair in zip(given, pairs, strict=True))
+    order, own = stride_order(given, x.stride(), 1), None
+    if _settings.engine == "native":
+        own = _by_pytorch(x, order, shape if is_adjoint else given, pairs, modes, is_adjoint)
+    if own and own.keeps_order and math.prod(shape) * x.itemsize < MIN_TRITON_BYTES:
+        return own
+    return _by_triton(x, order, shape, pairs, modes, is_adjoint) or own
+
+
+def _by_pytorch(
+    x: Array, order: Shape, shape: Shape, pairs: Sequence[Pair], mode: Any, is_adjoint: bool
+) -> Launch | None:
+    """PyTorch's kernel, on the axes in the order of memory if it can take them so."""
+    if order != tuple(range(len(order))):
+        moved = tuple(shape[axis] for axis in order), [pairs[axis] for axis in order]
+        inner = _in_c_order(x, *moved, mode, is_adjoint)
+        if inner is not None:
+            back = [order.index(axis) for axis in range(len(order))]
+            run = lambda x, *fill: inner.run(x.permute(order), *fill).permute(back)  # noqa: E731
+            return inner._replace(run=run)
+    own = _in_c_order(x, shape, pairs, mode, is_adjoint)
+    return own and own._replace(keeps_order=order == tuple(range(len(order))))
+
+
+def _in_c_order(
+    x: Array, shape: Shape, pairs: Sequence[Pair], mode: Any, is_adjoint: bool
+) -> Launch | None:
+    first = next((axis for axis, pair in enumerate(pairs) if pair[0] or pair[1]), len(pairs) - 1)
+    if mode == "constant":
+        if builtin.crops_too_much(shape, pairs) or x.dtype == torch.complex32:
+            return None
+        widths = builtin.flat_widths(pairs[first:])
+        return Launch(functools.partial(builtin.pad_constant, widths), has_gradient=True)
+    for size, pair in zip(shape, pairs, strict=True):
+        if min(pair) < 0 or (mode == "reflect" and max(pair) >= size):
+            return None
+    kernel = builtin.kernel_for(shape, pairs, mode, first) if x.dtype in _KERNEL_DTYPES else None
+    # The backward kernels add with atomic operations, so PyTorch refuses them when it is told to
+    # be deterministic.
+    may_add = not torch.are_deterministic_algorithms_enabled()
+    if kernel is None or (is_adjoint and not may_add):
+        return None
+    if is_adjoint:
+        return Launch(lambda y: builtin.adjoint_by_kernel(y, kernel, shape))
+    if len(shape) - len(kernel.widths) // 2 in (1, 2):
+        return Launch(lambda x: unconverted(F.pad, x, kernel.widths, mode), may_add)
+    job = kernel.name, kernel.widths, kernel.planes
+    return Launch(lambda x: builtin.pad_by_kernel(x, *job), may_add)
+
+
+def _by_triton(
+    x: Array, order: Shape, shape: Shape, pairs: Sequence[Pair], modes: Any, is_adjoint: bool
+) -> Launch | None:
+    triton = triton_for(x)
+    if triton is None:
+        return None
+    given = EAGER.layout(x)
+    result = given.dense(shape, order, given.itemsize)
+    every = modes if isinstance(modes, tuple) else [modes] * len(shape)
+    layouts = (result, given) if is_adjoint else (given, result)
+    write = triton.prepare_box(*layouts, order, pairs, every, is_sum=is_adjoint)
+    if write is None:
+        return None
+    strides = [stride // given.itemsize for stride in result.strides]
+
+    def run(x: Array, *fill: complex) -> Array:
+        y = x.new_empty_strided(shape, strides)
+        write(*((y, x) if is_adjoint else (x, y)), *fill)
+        return y
+
+    return Launch(run)

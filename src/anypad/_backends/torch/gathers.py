@@ -1,0 +1,245 @@
+"""Copies on an accelerator in a few gathers, whatever the modes, the rank and the batch.
+
+A job's index is the same job, run on the numbers of the cells. It spans only the axes that the job
+changes. A small job is one gather. A larger one copies its data plainly, and gathers its borders.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from anypad._backends.base import OpenCall
+from anypad._backends.numpy.backend import NUMPY
+from anypad._backends.slots import Slots
+from anypad._backends.torch.builtin import DTYPES
+from anypad._layout import stride_order
+from anypad._spec.arguments import SideModes
+from anypad._spec.fills import Job
+from anypad._spec.modes.base import Copying, Mode
+from anypad._spec.modes.copying import CIRCULAR
+from anypad._spec.modes.cycles import period_of
+from anypad._spec.plan import Plan, whole_axis
+from anypad._toolkit import is_number, resized
+from anypad._types import Array, Shape
+
+MAX_WHOLE_CELLS = 1 << 16  # Of the largest result that is one gather.
+# Beyond these a job is bound by bandwidth and not by launches, and its index would be large.
+_MAX_BLOCK_CELLS = 1 << 25
+_MAX_BORDER_CELLS = 1 << 20
+_DTYPES = *DTYPES, torch.bool, torch.complex64, torch.complex128
+_captured: dict[int, Any] = {}
+
+
+@functools.lru_cache(64)
+def _recent(make: Callable[..., Any], *arguments: Any) -> Any:
+    return make(*arguments)
+
+
+def _kept(make: Callable[..., Any], device: torch.device, *arguments: Any) -> Any:
+    """What `make` puts on a device. A CUDA graph holds only addresses, so its own stay for good."""
+    found = _recent(make, device, *arguments)
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        _captured[id(found)] = found
+    return found
+
+
+class _Index(NamedTuple):
+    """Cells of one block, by their numbers. `targets` is None if the sources cover the result."""
+
+    sources: Array
+    targets: Array | None
+    filled: Array | None
+
+
+def prepare(action: str, x: Array, job: Job) -> OpenCall | None:
+    """A pad or an adjoint that only copies, with one fill at most. None for any other job."""
+    plan, fills = job.plan, [*job.fills.values()]
+    is_adjoint = action == "pad_adjoint"
+    if action == "fill_halo" or not plan.only_copies or plan.only_fills or x.dtype not in _DTYPES:
+        return None
+    if not all(fill is fills[0] and is_number(fill) for fill in fills) or 0 in plan.padded_shape:
+        return None
+    order = stride_order(tuple(x.shape), x.stride(), 1)
+    changed = {a.number for a in plan.axes if a.borders or a.crops}
+    changed |= {number for border in plan.borders for number in border.mode.other_axes}
+    places = sorted(map(order.index, changed))
+    block = order[places[0] : places[-1] + 1]
+    cells, padded = [
+        math.prod(shape[a] for a in block) for shape in (plan.shape, plan.padded_shape)
+    ]
+    inner_cells = math.prod(plan.axes[a].inner[1] - plan.axes[a].inner[0] for a in block)
+    is_whole = math.prod(plan.padded_shape) <= MAX_WHOLE_CELLS
+    if max(cells, padded) > _MAX_BLOCK_CELLS or padded - inner_cells > _MAX_BORDER_CELLS:
+        return None
+    if not is_whole and (len(plan.borders) == 1 or not x.permute(order).is_contiguous()):
+        return None  # Its steps are as few, or a gather would first have to copy it.
+
+    def make_index(device: torch.device) -> _Index:
+        return _index_of(plan, order, block, is_whole, device)
+
+    outer = math.prod(plan.shape[a] for a in order[: places[0]])
+    inner = math.prod(plan.shape[a] for a in order[places[-1] + 1 :])
+    gather = _Gather(plan, order, (outer, -1, inner), make_index)
+    return gather.adjoint if is_adjoint else gather.pad
+
+
+def _index_of(
+    plan: Plan, order: Shape, block: Shape, is_whole: bool, device: torch.device
+) -> _Index:
+    one = Plan(tuple(a if a.number in block else whole_axis(a.number, 1) for a in plan.axes))
+    numbers = np.arange(math.prod(one.shape), dtype=np.int32).reshape([one.shape[a] for a in order])
+    numbers = numbers.transpose(np.argsort(order))
+    fills = {(*b.key, str(b.mode.fill_field)): -1 for b in one.borders if b.mode.fill_field}
+    sources = NUMPY.prepare_pad(numbers, one, fills, None)(numbers, None)
+    if not is_whole:
+        sources[_data_in(one)[1]] = -2
+    sources = sources.transpose(order).ravel()
+    filled, targets = np.flatnonzero(sources == -1), np.flatnonzero(sources >= 0)
+    covers = is_whole and not len(filled)
+    found = sources[targets], None if covers else targets, filled if len(filled) else None
+    return _Index(
+        *[a if a is None else torch.tensor(a, dtype=torch.int64).to(device) for a in found]
+    )
+
+
+def _data_in(plan: Plan) -> list[tuple[slice, ...]]:
+    """Where the data that is kept lies: in the input, and in the result."""
+    return [
+        tuple(slice(*a.inner) if a.inner[0] < a.inner[1] else slice(0) for a in plan.axes),
+        tuple(slice(a.inner[0] + a.before, a.inner[1] + a.before) for a in plan.axes),
+    ]
+
+
+class _Gather:
+    """A job on tensors that are seen as (the axes outside its block, the block, those inside)."""
+
+    def __init__(
+        self, plan: Plan, order: Shape, view: Shape, make_index: Callable[..., _Index]
+    ) -> None:
+        self.view, self.make_index = view, make_index
+        self.order = None if order == tuple(sorted(order)) else order
+        self.back = [order.index(axis) for axis in range(len(order))]
+        self.shape = [plan.shape[axis] for axis in order]
+        self.padded_shape = [plan.padded_shape[axis] for axis in order]
+        self.is_whole = math.prod(plan.padded_shape) <= MAX_WHOLE_CELLS
+        self.source, self.target = [tuple(box[a] for a in order) for box in _data_in(plan)]
+        self.crops = plan.crops
+
+    def pad(self, x: Array, _: None, fill: complex = 0) -> Array:
+        index = _kept(self.make_index, x.device)
+        x = x if self.order is None else x.permute(self.order)
+        cells = x.reshape(self.view).index_select(1, index.sources)
+        if index.targets is None:
+            return self._result(cells.view(self.padded_shape))
+        y = x.new_empty(self.padded_shape)
+        if not self.is_whole:
+            y[self.target] = x[self.source]
+        y.view(self.view).index_copy_(1, index.targets, cells)
+        if index.filled is not None:
+            y.view(self.view).index_fill_(1, index.filled, torch.tensor(fill, dtype=x.dtype).item())
+        return self._result(y)
+
+    def adjoint(self, y: Array, _: None) -> Array:
+        """It adds in a fixed order if PyTorch is told to be deterministic."""
+        index = _kept(self.make_index, y.device)
+        y = y if self.order is None else y.permute(self.order)
+        wide = torch.float32 if y.is_floating_point() and y.itemsize < 4 else y.dtype
+        cells = y.reshape(self.view)
+        cells = cells if index.targets is None else cells.index_select(1, index.targets)
+        x = (y.new_zeros if self.is_whole or self.crops else y.new_empty)(self.shape, dtype=wide)
+        if not self.is_whole:
+            x[self.source] = y[self.target]
+        x.view(self.view).index_add_(1, index.sources, cells.to(wide))
+        return self._result(x.to(y.dtype))
+
+    def _result(self, y: Array) -> Array:
+        """It is detached, since autograd forbids writing to a view that a custom node returns."""
+        return (y if self.order is None else y.permute(self.back)).detach()
+
+
+def _bounds(device: torch.device, starts: tuple[Shape, ...], lengths: tuple[Shape, ...]) -> Array:
+    """Each item's start, length and stride on each axis, and its place among all the cells."""
+    sizes = np.array(lengths)
+    cells = np.cumprod(sizes[::-1], 0)[::-1]
+    offsets = np.broadcast_to(np.cumsum(cells[0]) - cells[0], sizes.shape)
+    with torch.inference_mode(False):  # Autograd may save what is made from it.
+        return torch.tensor(np.array([starts, sizes, cells // np.maximum(sizes, 1), offsets])).to(
+            device
+        )
+
+
+def _positions(slots: Slots, rank: int, device: torch.device) -> list[tuple[Array, ...]]:
+    """For each of the first `rank` axes, each cell's position in its item, and the item's bounds."""
+    key = [tuple(map(tuple, each[:rank])) for each in (slots.starts, slots.lengths)]
+    table, found = _kept(_bounds, device, *key).view(4, rank, slots.items, *[1] * rank), []
+    for axis, length in enumerate(slots.shape[:rank]):
+        start, *others = table[:, axis]
+        line = torch.arange(length, device=device).view(resized((1,) * rank, axis, length))
+        found.append((line - start, *others))
+    return found
+
+
+def mask(slots: Slots, named: Sequence[int], device: torch.device) -> Array:
+    rank = max(named, default=-1) + 1
+    found = torch.ones((slots.items, *[1] * rank), dtype=torch.bool, device=device)
+    for axis, (positions, sizes, *_) in enumerate(_positions(slots, rank, device) if rank else []):
+        if axis in named:
+            found = found & (positions >= 0) & (positions < sizes)
+    return found.view(*found.shape, *[1] * (len(slots.shape) - rank))
+
+
+def stack(
+    items: Sequence[Array], slots: Slots, modes: dict[int, SideModes], fill: complex
+) -> Array | None:
+    """A batch as one gather from all the items' cells, which autograd follows.
+
+    Each mode copies or is the fill. None if an item is too short for one, as the planner will say.
+    """
+    rank, first = max(modes, default=-1) + 1, items[0]
+    shortest = {axis: max(1, *[m.shortest_axis for m in sides]) for axis, sides in modes.items()}
+    if not rank or first.dtype not in _DTYPES or 0 in slots.shape:
+        return None
+    if any(min(slots.lengths[axis]) < length for axis, length in shortest.items()):
+        return None
+    index, is_filled = None, None
+    for axis, (positions, sizes, strides, offsets) in enumerate(
+        _positions(slots, rank, first.device)
+    ):
+        sources = positions
+        for is_after, mode in zip((False, True), modes.get(axis, ()), strict=False):
+            starts, lengths = slots.starts[axis], slots.lengths[axis]
+            ends = zip(starts, lengths, strict=True)
+            if not any(a + n < slots.shape[axis] if is_after else a > 0 for a, n in ends):
+                continue
+            beyond = positions - sizes if is_after else -1 - positions
+            depths, is_border = _depths(mode, sizes, beyond), beyond >= 0
+            sources = torch.where(is_border, sizes - 1 - depths if is_after else depths, sources)
+            if not mode.reads_data:
+                is_filled = is_border if is_filled is None else is_filled | is_border
+        index = torch.addcmul(offsets if index is None else index, sources, strides)
+    assert index is not None
+    row = math.prod(slots.shape[rank:])
+    rows = torch.cat([x.reshape(-1, row) for x in items])
+    batch = rows.index_select(0, index.view(-1)).view(slots.items, *slots.shape)
+    if is_filled is None:
+        return batch
+    is_filled = is_filled.view(*is_filled.shape, *[1] * (len(slots.shape) - rank))
+    return batch.masked_fill(is_filled, torch.tensor(fill, dtype=first.dtype).item())
+
+
+def _depths(mode: Mode, sizes: Array, beyond: Array) -> Array:
+    """The depth that each cell reads, from how far it lies beyond the first of the border.
+
+    A fill reads as if it wrapped, so that the zeros of its gradient do not all meet in one cell.
+    """
+    cycle = (mode if isinstance(mode, Copying) else CIRCULAR).cycle(sizes)
+    phase, depths = beyond % period_of(cycle), None
+    for run in cycle:
+        own = run.source + run.step * phase
+        depths = own if depths is None else torch.where(phase >= 0, own, depths)
+        phase = phase - run.length if run is not cycle[-1] else phase
+    return depths
