@@ -7,14 +7,14 @@
 #include <cstring>
 
 #include "geometry.h"
+#include "ndarray.h"
 
 namespace anypad {
 
 // Accepts the buffer protocol, or a DLPack capsule, which is the fastest export of a tensor.
 class Buffer {
  public:
-  // `is_vetted` says that its cells are known to hold no objects. NumPy then exports dates too.
-  Buffer(nanobind::handle object, bool writable, bool is_vetted = false) {
+  Buffer(nanobind::handle object, bool writable) {
     if (PyCapsule_CheckExact(object.ptr())) {
       const auto* tensor =
           static_cast<nanobind::dlpack::dltensor*>(PyCapsule_GetPointer(object.ptr(), "dltensor"));
@@ -27,11 +27,17 @@ class Buffer {
       return;
     }
     Py_buffer& view = held_.view;
-    const int wanted = (writable ? PyBUF_STRIDED : PyBUF_STRIDES) | (is_vetted ? 0 : PyBUF_FORMAT);
-    if (PyObject_GetBuffer(object.ptr(), &view, wanted)) throw nanobind::python_error();
+    if (PyObject_GetBuffer(object.ptr(), &view, writable ? PyBUF_RECORDS : PyBUF_RECORDS_RO)) {
+      throw nanobind::python_error();
+    }
     require(!view.format || !std::strchr(view.format, 'O'), "objects cannot be moved as bytes");
     data_ = static_cast<char*>(view.buf);
     measure(view.ndim, view.shape, view.strides, view.itemsize, 1);
+  }
+
+  // The caller knows that its cells hold no objects, and checks that it may be written.
+  Buffer(const Ndarray& array, Index itemsize) : data_(array.data) {
+    measure(array.rank, array.shape, array.strides, itemsize, 1);
   }
 
   // Checks that the array holds all the bytes that are `needed`, and returns its first element.

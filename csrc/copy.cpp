@@ -19,6 +19,12 @@ void copy_small(const Stream packets, const Index packet) {
   }
 }
 
+// Its strides are constants, so that the compiler can use vectors.
+template <int kSize>
+void copy_reversed(const char* from, char* to, const Index count) {
+  for (Index i = 0; i < count; ++i) std::memmove(to + i * kSize, from - i * kSize, kSize);
+}
+
 // Compiles a row into pieces for write_rows. Empty if vectors cannot write it in a few pieces.
 std::vector<Piece> pieces_of(const Axis& row, Index packet, Index vector_bytes) {
   constexpr Index kMaxPieces = 8;
@@ -51,6 +57,11 @@ void copy_packets(const Stream& packets, const Index packet) {
   if (packets.from_stride == packet && packets.to_stride == packet) {
     std::memmove(packets.to, packets.from, packets.count * packet);
     return;
+  }
+  if (packets.from_stride == -packet && packets.to_stride == packet) {
+    if (packet == 2) return copy_reversed<2>(packets.from, packets.to, packets.count);
+    if (packet == 4) return copy_reversed<4>(packets.from, packets.to, packets.count);
+    if (packet == 8) return copy_reversed<8>(packets.from, packets.to, packets.count);
   }
   if (packet == 1) return copy_small<1, true>(packets, packet);
   if (packet == 2) return copy_small<2, true>(packets, packet);
@@ -163,19 +174,23 @@ Copy::Copy(Geometry given, Index item, const Kernels& kernels, bool with_tables)
   }
 
   std::vector<Index> sizes;
+  sizes.reserve(axes.size());
   for (const Axis& axis : axes) sizes.push_back(axis.padded_size);
   // A packet far from its neighbours costs a whole cache line.
   bytes = std::max(geometry.packet, std::min(std::abs(axes.back().padded_stride), kCacheLine));
+  int cut_level = 0;
+  Index positions = 1;
   for (int level = geometry.rank() - 1; level >= 0; --level) {
     if (bytes <= kTaskBytes || level >= std::min(tables_.level, geometry.rank() - 1)) {
       const Index group = tables_.group(level);
       const bool is_small = bytes * axes[level].covered() <= kTaskBytes;
-      tasks_ =
-          Tasks(sizes, level, is_small ? sizes[level] : (kTaskBytes / bytes / group + 1) * group);
+      cut_level = level;
+      positions = is_small ? sizes[level] : (kTaskBytes / bytes / group + 1) * group;
     }
     bytes *= axes[level].covered();
     if (level < geometry.rank() - 1) rows *= axes[level].covered();
   }
+  tasks_ = Tasks(std::move(sizes), cut_level, positions);
   if (tasks_.level() < geometry.rank() - 1) {  // Each task has whole rows.
     row_ = pieces_of(axes.back(), geometry.packet, kernels.vector_bytes);
   }
@@ -188,7 +203,8 @@ void Copy::run(const char* source, char* padded, std::string_view fill, Team tea
   if (fill.size() <= sizeof pattern) {
     std::memcpy(pattern, fill.data(), fill.size());
     fill = {pattern, sizeof pattern / fill.size() * fill.size()};
-    repeat(pattern, item_, Index(fill.size()));
+    if (is_one_byte) std::memset(pattern, pattern[0], sizeof pattern);
+    if (!is_one_byte) repeat(pattern, item_, Index(fill.size()));
   }
   const auto run_task = [&](Index task) {
     Walk walk(*this, fill, is_one_byte);

@@ -1,6 +1,7 @@
 #include "direct.h"
 
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -20,12 +21,12 @@ namespace nb = nanobind;
 namespace anypad {
 namespace {
 
-constexpr size_t kMaxKept = 256, kMaxRuns = 2;
+constexpr size_t kMaxKept = 256, kMaxSeen = 128, kMaxRuns = 2;
 constexpr Index kMinKeptRows = 8;  // A copy of fewer is made as quickly as it is found.
 
 // What a mode is, as in _api/direct.py. From 0 up it is the number of a cycle.
 enum { kUnknown = -5, kSimplifies, kHasValue, kTakesValue, kZeros };
-constexpr int kObjects = -2, kNoSums = -1;  // What a dtype is, unless it is a `Float`.
+constexpr int kNoSums = -1;  // In place of a `Float`.
 
 // A mode that copies. Each run is (source, step, length) on an empty axis, and then how much its
 // source and its length grow with each cell of the axis.
@@ -98,10 +99,11 @@ nb::tuple pair_of(const Box::Axis& axis) { return integers(axis.widths, 2); }
 
 class Direct {
  public:
-  Direct(nb::handle modes, nb::handle library, const Kernels& kernels, Index rows_before_tables,
+  Direct(nb::handle arguments, nb::handle library, const Kernels& kernels, Index rows_before_tables,
          Index long_sum)
-      : types_{modes.attr("sides"), modes.attr("array"), modes.attr("integer")},
-        kinds_(modes.attr("kinds")),
+      : types_{arguments.attr("sides"), arguments.attr("array"), arguments.attr("integer")},
+        forms_(arguments.attr("forms")),
+        kinds_(arguments.attr("kinds")),
         dtypes_(library.attr("dtypes")),
         expose_(library.attr("expose")),
         export_(library.attr("export")),
@@ -111,24 +113,26 @@ class Direct {
         fill_bytes_(library.attr("fill_bytes")),
         take_over_(library.attr("take_over")),
         team_(library.attr("team")),
-        counts_bytes_(nb::cast<bool>(library.attr("counts_bytes"))),
+        is_numpy_(export_.is_none()),
         kernels_(kernels),
         rows_before_tables_(rows_before_tables),
         long_sum_(long_sum) {
-    for (const nb::handle cycle : modes.attr("cycles")) {
+    for (const nb::handle cycle : arguments.attr("cycles")) {
       cycles_.push_back({cycle[0], nb::cast<Index>(cycle[1]),
                          nb::cast<std::vector<std::array<Index, 5>>>(cycle[2])});
       require(cycles_.back().runs.size() <= kMaxRuns, "a cycle has too many runs");
     }
   }
 
-  nb::object run(int number, nb::handle x, const nb::tuple& arguments, nb::handle out) {
-    const Form form = Form(number);
+  nb::object run(nb::handle reader, nb::handle x, const nb::tuple& arguments, nb::handle out) {
+    const nb::handle number = PyDict_GetItem(forms_.ptr(), reader.ptr());
+    if (!number || (is_numpy_ && !x.type().is(types_.array))) return nb::none();
+    const Form form = Form(nb::cast<int>(number));
     CopiedBox box;
     nb::object y;
     bool is_taken_over = false;
     try {
-      const nb::object memory = expose_.is_none() ? nb::borrow(x) : expose_(x);
+      const nb::object memory = is_numpy_ ? nb::borrow(x) : expose_(x);
       if (memory.is_none()) return nb::none();
       is_taken_over = PyTuple_Check(memory.ptr());  // It is the shape alone.
       if (is_taken_over) {
@@ -154,11 +158,11 @@ class Direct {
   nb::object sides(int form, const nb::tuple& shape, const nb::tuple& arguments) const {
     Box box;
     if (!read(Form(form), shape, arguments, box)) return nb::none();
-    const auto or_none = [](const nb::object& given) { return given ? given : nb::none(); };
+    const auto or_zeros = [](const nb::object& given) { return given ? given : nb::int_(0); };
     const nb::tuple axes = tuple_of(box.rank, [&](int a) {
       const Box::Axis& axis = box.axes[a];
-      return nb::make_tuple(axis.widths[0], axis.widths[1], or_none(axis.modes[0]),
-                            or_none(axis.modes[1]));
+      return nb::make_tuple(axis.widths[0], axis.widths[1], or_zeros(axis.modes[0]),
+                            or_zeros(axis.modes[1]));
     });
     return nb::make_tuple(axes, named_widths(box));
   }
@@ -221,11 +225,12 @@ class Direct {
   // The result, or null to decline. For `unpad` it only reads the box, and returns `x`.
   nb::object in_memory(Form form, nb::handle x, nb::handle memory, const nb::tuple& arguments,
                        nb::handle out, CopiedBox& box) {
-    const nb::object dtype = nb::getattr(x, dtype_name_);
-    const int format = nb::cast<int>(dtypes_[dtype]);
+    const nb::object dtype = dtype_of(x), cell = dtypes_[dtype];
+    if (cell.is_none()) return {};
+    const auto [itemsize, format] = nb::cast<std::pair<Index, int>>(cell);
     const bool is_adjoint = form == Form::kAdjoint;
-    if (format == kObjects || (is_adjoint && format == kNoSums)) return {};
-    const Buffer given(memory, false, true);
+    if (is_adjoint && format == kNoSums) return {};
+    const Buffer given = buffer_of(memory, itemsize);
     const int rank = box.rank = given.rank;
     if (rank == 0 || rank > kMaxBoxRank) return {};
     for (int a = 0; a < rank; ++a) box.axes[a].size = given.shape[a];
@@ -247,15 +252,12 @@ class Direct {
     int order[kMaxBoxRank];
     if (out.is_none()) {
       find_order(x, given, order);
-      Index strides[kMaxBoxRank];
-      dense_strides(rank, shape, order, counts_bytes_ ? given.item : 1, strides);
-      y = allocate_(x, integers(shape, rank), integers(strides, rank));
-    } else if (!out.type().is(x.type()) || !nb::getattr(out, dtype_name_).equal(dtype)) {
+      y = allocate(x, rank, shape, order, itemsize);
+    } else if (!out.type().is(x.type()) || !dtype_of(out).equal(dtype)) {
       return {};
     }
-    const nb::handle expose = out.is_none() ? export_ : expose_;
-    const nb::object written = expose.is_none() ? y : expose(y);
-    const Buffer target(written, true, true);
+    const nb::object written = is_numpy_ ? y : out.is_none() ? export_(y) : expose_(y);
+    const Buffer target = buffer_of(written, itemsize);
     if (target.rank != rank || target.item != given.item) return {};
     if (!std::equal(shape, shape + rank, target.shape)) return {};
     if (out.is_none()) {
@@ -306,15 +308,35 @@ class Direct {
     return bytes;
   }
 
+  nb::object dtype_of(nb::handle x) const {
+    return is_numpy_ ? nb::borrow(Ndarray::of(x).dtype) : nb::getattr(x, dtype_name_);
+  }
+
+  Buffer buffer_of(nb::handle memory, Index itemsize) const {
+    return is_numpy_ ? Buffer(Ndarray::of(memory), itemsize) : Buffer(memory, false);
+  }
+
   void find_order(nb::handle x, const Buffer& given, int* order) const {
-    if (!std::count(given.shape, given.shape + given.rank, 1)) {
+    if (is_numpy_ || !std::count(given.shape, given.shape + given.rank, 1)) {
       return stride_order(given.rank, given.shape, given.strides, given.item, order);
     }
     // An export may change the stride of an axis of length 1, which decides that axis's place.
     const auto own = nb::cast<nb::tuple>(strides_(x));
     Index strides[kMaxBoxRank];
     for (int a = 0; a < given.rank; ++a) strides[a] = nb::cast<Index>(own[a]);
-    stride_order(given.rank, given.shape, strides, counts_bytes_ ? given.item : 1, order);
+    stride_order(given.rank, given.shape, strides, 1, order);
+  }
+
+  nb::object allocate(nb::handle x, int rank, const Index* shape, int* order, Index item) const {
+    const Index unit = is_numpy_ ? item : 1;
+    Index strides[kMaxBoxRank];
+    dense_strides(rank, shape, order, unit, strides);
+    if (!std::is_sorted(order, order + rank)) {  // An axis that is cut to one cell loses its place.
+      stride_order(rank, shape, strides, unit, order);
+      dense_strides(rank, shape, order, unit, strides);
+    }
+    return is_numpy_ ? new_ndarray(allocate_, x, rank, shape, strides)
+                     : allocate_(x, integers(shape, rank), integers(strides, rank));
   }
 
   // Finds the job or makes it. `format` is that of an adjoint's sums. The GIL guards `kept_`.
@@ -334,15 +356,27 @@ class Direct {
     if (rows < kMinKeptRows) return make_job(box, given, target, order, item, format);
     key_.assign(reinterpret_cast<const char*>(numbers), (end - numbers) * sizeof(Index));
     auto found = kept_.find(key_);
+    Kept made;
     if (found == kept_.end()) {
-      if (kept_.size() >= kMaxKept) kept_.clear();
-      found = kept_.emplace(key_, make_job(box, given, target, order, item, format)).first;
+      made = make_job(box, given, target, order, item, format);
+      if (is_repeated(std::hash<std::string>()(key_))) {
+        if (kept_.size() >= kMaxKept) kept_.clear();
+        found = kept_.emplace(key_, made).first;
+      }
     }
-    Kept& job = found->second;
+    Kept& job = found == kept_.end() ? made : found->second;
     if (job.copy && job.rows_before_tables >= 0 && (job.rows_before_tables -= job.copy->rows) < 0) {
       job.copy = std::make_shared<const Copy>(job.copy->geometry, item, kernels_, true);
     }
     return job;
+  }
+
+  // Only a job that comes twice is kept. The many small blocks of jobs that never return would
+  // fragment the heap, so that each result lay in memory that is not in cache.
+  bool is_repeated(size_t hash) {
+    if (std::count(seen_, seen_ + kMaxSeen, hash)) return true;
+    seen_[misses_++ % kMaxSeen] = hash;
+    return false;
   }
 
   Kept make_job(const CopiedBox& box, const Buffer& given, const Buffer& target, const int* order,
@@ -394,11 +428,10 @@ class Direct {
     const auto sides_at = [&](int a) { return types_.sides(mode_at(2 * a), mode_at(2 * a + 1)); };
     const nb::object modes =
         is_shared ? nb::borrow(shared ? shared : constant_) : tuple_of(box.rank, sides_at);
-    const nb::tuple pairs = tuple_of(box.rank, [&](int a) { return pair_of(box.axes[a]); });
     double cells = 1;
     for (int a = 0; a < box.rank; ++a) cells *= double(box.axes[a].padded_size());
     if (cells > double(kLimit)) return nb::none();
-    return take_over_(x, pairs, integers(flat, count), Index(cells), modes,
+    return take_over_(x, integers(flat, count), Index(cells), modes,
                       box.fill ? box.fill : nb::none(), is_adjoint);
   }
 
@@ -418,9 +451,9 @@ class Direct {
   }
 
   const ArgumentTypes types_;
-  const nb::object kinds_, dtypes_, expose_, export_, strides_, allocate_, start_writing_,
+  const nb::object forms_, kinds_, dtypes_, expose_, export_, strides_, allocate_, start_writing_,
       fill_bytes_, take_over_, team_;
-  const bool counts_bytes_;
+  const bool is_numpy_;
   const nb::handle dtype_name_ = PyUnicode_InternFromString("dtype");
   const nb::handle constant_ = PyUnicode_InternFromString("constant");
   const Kernels& kernels_;
@@ -428,6 +461,7 @@ class Direct {
   std::vector<Cycle> cycles_;
   std::unordered_map<std::string, Kept> kept_;
   std::string key_;
+  size_t seen_[kMaxSeen] = {}, misses_ = 0;
   nb::object last_fill_;
 };
 
@@ -436,9 +470,10 @@ class Direct {
 void bind_direct(nb::module_& module, const Kernels& (*kernels_named)(const std::string&)) {
   nb::class_<Direct>(module, "Direct")
       .def("__init__",
-           [kernels_named](Direct* self, nb::handle modes, nb::handle library,
+           [kernels_named](Direct* self, nb::handle arguments, nb::handle library,
                            const std::string& isa, Index rows_before_tables, Index long_sum) {
-             new (self) Direct(modes, library, kernels_named(isa), rows_before_tables, long_sum);
+             new (self)
+                 Direct(arguments, library, kernels_named(isa), rows_before_tables, long_sum);
            })
       .def("run", &Direct::run, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("sides", &Direct::sides);

@@ -1,7 +1,5 @@
 #include "geometry.h"
 
-#include <cmath>
-#include <stdexcept>
 #include <utility>
 
 namespace anypad {
@@ -37,17 +35,6 @@ bool is_straight(const Axis& axis) {
 bool is_plain(const Axis& axis) { return is_straight(axis) && axis.size == axis.padded_size; }
 
 }  // namespace
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
-Index checked_product(Index a, Index b) {
-  require(within(a, -kLimit, kLimit) && within(b, -kLimit, kLimit) &&
-              std::fabs(double(a) * double(b)) <= double(kLimit),
-          "the array is too large");
-  return a * b;
-}
 
 void Extent::stretch(Index size, Index stride) {
   require(size > 0, "an axis is empty");

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
+#include <stdexcept>
 #include <vector>
 
 #include "kernels.h"
@@ -14,8 +16,16 @@ constexpr Index kLimit = Index{1} << 55;
 constexpr Index kFill = -1;  // The source of a run that holds the fill.
 
 // Both throw std::invalid_argument on failure, which Python sees as ValueError.
-void require(bool condition, const char* message);
-Index checked_product(Index a, Index b);
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+inline Index checked_product(Index a, Index b) {
+  require(-kLimit <= std::min(a, b) && std::max(a, b) <= kLimit &&
+              std::fabs(double(a) * double(b)) <= double(kLimit),
+          "the array is too large");
+  return a * b;
+}
 
 // Bytes [low, high) around an array's first element.
 struct Extent {

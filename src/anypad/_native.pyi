@@ -20,9 +20,15 @@ class Direct:
     """The direct entry for one type of array. _api/direct.py describes its first two arguments."""
 
     def __init__(
-        self, modes: object, library: object, isa: str, rows_before_tables: int, long_sum: int, /
+        self,
+        arguments: object,
+        library: object,
+        isa: str,
+        rows_before_tables: int,
+        long_sum: int,
+        /,
     ) -> None: ...
-    def run(self, form: int, x: object, arguments: tuple[Any, ...], out: object, /) -> Any:
+    def run(self, read: object, x: object, arguments: tuple[Any, ...], out: object, /) -> Any:
         """The call's result, or None if it declines. It has then written nothing."""
 
     def sides(

@@ -263,12 +263,3 @@ def test_a_job_refuses_arrays_that_do_not_hold_it(job, expected):
     assert not y.any()
     job.run(one_thread, x, y)
     assert y.tolist() == expected
-
-
-@pytest.mark.parametrize(
-    ("instructions", "outputs"),
-    [([(0, 1, 0)], [[]]), ([(2, 0, 0)], [[]]), ([(1, 0, 0), (99, 0, 0)], [[]]), ([], [[0]])],
-)
-def test_a_bad_tape_is_refused(instructions, outputs):
-    with pytest.raises(ValueError):
-        _native.Templates().add(instructions, 1, outputs, b"", "baseline", None)

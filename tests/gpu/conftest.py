@@ -13,6 +13,7 @@ import pytest
 import torch
 from settings import pytest_configure, setting  # noqa: F401
 
+from anypad._api import direct_tensors
 from anypad._backends.torch import backend, eager, toolkit
 
 jax.config.update("jax_enable_x64", True)
@@ -30,6 +31,7 @@ def tensors(device, monkeypatch, setting):  # noqa: F811
     if device == "cpu":
         for module in (backend, eager, toolkit):
             monkeypatch.setattr(module, "is_accelerated", lambda x: True)
+        monkeypatch.setattr(direct_tensors, "_expose", direct_tensors._shape_of)
         monkeypatch.setattr(eager.EagerBackend, "exporter", lambda self, x: None)
 
     def get(y):

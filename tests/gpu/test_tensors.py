@@ -3,20 +3,35 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from effort import examples, only
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import distinct, jobs
+from jobs import COPYING, distinct, jobs
 from numpy.testing import assert_allclose, assert_array_equal
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-from anypad import Dirichlet, Pole, fill_halo, nn, pad, pad_adjoint
-from anypad._backends.torch import private
+from anypad import (
+    Circular,
+    Dirichlet,
+    HEALPix,
+    Pole,
+    Sides,
+    fill_halo,
+    nn,
+    pad,
+    pad_adjoint,
+    pad_batch,
+)
+from anypad._api import calls
+from anypad._backends.torch import gathers, private
 from anypad._spec.modes.names import NAMED
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Runs a call, and returns the operations in it that write cells on the meta device."""
+    """Runs a call twice. Returns the operations of the second run that write on the meta device."""
     monkeypatch.setattr(private, "is_observed", lambda: 0)  # It must not see that it is watched.
 
     def watch(call):
@@ -27,9 +42,12 @@ def launches(monkeypatch):
                 result = operation(*arguments, **options or {})
                 is_made = getattr(result, "is_meta", False) and not operation.is_view
                 if is_made and "empty" not in operation.__name__:
+                    tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+                    assert all(x.is_meta for x in tensors), "it copies from the host"
                     names.append(operation.overloadpacket.__name__)
                 return result
 
+        call()
         with Watcher():
             call()
         return names
@@ -37,24 +55,147 @@ def launches(monkeypatch):
     return watch
 
 
+@pytest.fixture
+def both_passes(launches):
+    def count(padded, x):
+        x = x.detach().requires_grad_(x.is_floating_point() or x.is_complex())
+        y, forward = padded(x), launches(lambda: padded(x))
+        if not x.requires_grad:
+            return len(forward), 0
+        upstream = torch.empty_like(y)
+        return len(forward), len(launches(lambda: torch.autograd.grad(y, x, upstream, True)))
+
+    return count
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def laid_out(shape, layout, dtype=torch.float32):
+    x = torch.empty(shape, dtype=dtype, device="meta")
+    if layout == "channels-last":
+        return x.movedim(1, -1).contiguous().movedim(-1, 1)
+    if layout == "sliced":
+        return x.repeat_interleave(2, -1)[..., ::2]
+    return x.transpose(0, -1).contiguous().transpose(0, -1) if layout == "transposed" else x
+
+
+SHAPES = [(4, 3, 50), (4, 3, 90_000), (2, 3, 9, 9), (8, 3, 224, 224), (2, 4, 6, 6, 6)]
+SHAPES += [(2, 4, 64, 64, 64)]
+LAYOUTS = ["dense", "channels-last", "sliced", "transposed"]
+
+
 def images(size=224, **options):
     return torch.empty(8, 3, size, size, device="meta", **options)
 
 
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_more_launches_than_pytorchs_kernel(both_passes, layout, mode):
+    for shape in SHAPES:
+        for dtype in torch.float32, torch.bfloat16, torch.complex64, torch.uint8:
+            x, rank = laid_out(shape, layout, dtype), len(shape) - 2
+            ours = both_passes(lambda x, r=rank: pad(x, 2, mode, axes=[*range(-r, 0)]), x)
+            assert ours == both_passes(lambda x, r=rank: F.pad(x, [2] * 2 * r, mode), x)
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate"])
+def test_an_adjoint_is_one_of_pytorchs_kernels(launches, mode):
+    assert len(launches(lambda: pad_adjoint(images(), 2, mode, axes=(2, 3)))) == 1
+
+
 @pytest.mark.parametrize(
-    ("mode", "forward", "backward"),
-    [
-        (1.5, ["constant_pad_nd"], ["copy_"]),
-        ("reflect", ["reflection_pad2d"], ["copy_"] * 3 + ["flip", "add_"] * 8),
-        ("replicate", ["replication_pad2d"], ["copy_"] * 3 + ["sum", "add_"] * 8),
-        ("circular", ["copy_"] * 5, ["copy_"] * 3 + ["add_"] * 8),
-    ],
+    "mode", ["circular", "symmetric", Circular(on_grid=True), Sides("reflect", "edge")], ids=str
 )
-@pytest.mark.parametrize("width", [16, 32])
-def test_the_launches_for_a_batch_of_images(launches, width, mode, forward, backward):
-    assert launches(lambda: pad(images(), width, mode, axes=(2, 3))) == forward
-    y = images(224 + 2 * width)
-    assert launches(lambda: pad_adjoint(y, width, mode, axes=(2, 3))) == backward
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_more_launches_than_pytorchs_circular(both_passes, layout, mode):
+    for shape in SHAPES:
+        for dtype in torch.float32, torch.bfloat16:
+            x, rank = laid_out(shape, layout, dtype), len(shape) - 2
+            ours = both_passes(lambda x, r=rank: pad(x, 2, mode, axes=[*range(-r, 0)]), x)
+            theirs = both_passes(lambda x, r=rank: F.pad(x, [2] * 2 * r, "circular"), x)
+            assert ours[0] <= theirs[0] and ours[1] <= theirs[1], shape
+
+
+@pytest.mark.parametrize(
+    "mode", ["circular", [Pole(3), "circular"], ["edge", "symmetric"]], ids=str
+)
+def test_the_launches_of_a_gather(both_passes, mode):
+    assert both_passes(lambda x: pad(x, 2, mode, axes=(2, 3)), images(16)) == (1, 2)
+    assert both_passes(lambda x: pad(x, 2, mode, axes=(2, 3)), images()) == (3, 3)
+
+
+def test_the_launches_of_a_grid_do_not_grow_with_the_batch(both_passes):
+    def count(spheres):
+        x = torch.empty(12 * spheres, 8, 16, 16, device="meta")
+        return both_passes(lambda x: pad(x, 1, HEALPix(0), axes=(2, 3)), x)
+
+    assert count(2) == count(32)
+
+
+@pytest.mark.parametrize("mode", ["constant", 1.5, "reflect", "circular"])
+def test_the_launches_of_a_batch_do_not_grow_with_it(launches, mode):
+    def count(size):
+        items = [torch.empty(3, 5 + n, 40 - n, device="meta").requires_grad_() for n in range(size)]
+        stacked = lambda: pad_batch(items, mode=mode, axes=(1, 2), side="both")[0]  # noqa: E731
+        batch = stacked()
+        backward = launches(lambda: torch.autograd.grad(batch, items, batch.detach(), True))
+        return len(launches(stacked)), len(backward)
+
+    assert count(4) == count(32)
+
+
+@examples(0.5)
+@given(jobs(COPYING, ranks=(1, 3)), st.sampled_from(["after", "before", "both"]), st.data())
+def test_a_gathered_batch(tensors, job, side, data):
+    sizes = st.tuples(*[st.integers(1, 5)] * len(job.shape))
+    items = [distinct(data.draw(sizes), seed) for seed in range(3)]
+    options = {"mode": job.modes, "side": side, "size": data.draw(sizes), "crop": True}
+    leaves = [tensors.put(x).requires_grad_() for x in items]
+    try:
+        expected, mask = pad_batch(items, **options)
+    except ValueError as error:
+        with pytest.raises(ValueError) as raised:
+            pad_batch(leaves, **options)
+        assert str(raised.value) == str(error)
+        return
+    batch, found = pad_batch(leaves, **options)
+    assert_array_equal(tensors.get(batch), expected, strict=True)
+    assert_array_equal(tensors.get(found), mask, strict=True)
+    upstream = distinct(expected.shape, 7)
+    gradients = torch.autograd.grad(batch, leaves, tensors.put(upstream))
+    linear = expected - pad_batch([0 * x for x in items], **options)[0]
+    products = [np.vdot(tensors.get(g), x) for g, x in zip(gradients, items, strict=True)]
+    assert_allclose(sum(products), np.vdot(linear, upstream), atol=1e-6)
+
+
+@examples(0.7)
+@given(jobs(COPYING, ranks=(1, 4), widths=(-2, 7)), st.booleans(), st.data())
+def test_a_gather_of_the_borders_or_of_all(tensors, job, is_whole, data):
+    x, y = job.data(), job.upstream()
+    order = data.draw(st.permutations(range(x.ndim)))
+    leaf = tensors.put(x.transpose(order).copy()).permute(np.argsort(order).tolist())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gathers, "MAX_WHOLE_CELLS", 10**6 * is_whole)
+        calls.forget()
+        found = pad(leaf.requires_grad_(), job.widths, job.modes)
+        assert_array_equal(tensors.get(found), job.expected(x), strict=True)
+        found.mul_(1).backward(tensors.put(y))
+    assert_allclose(tensors.get(leaf.grad), pad_adjoint(y, job.widths, job.modes), atol=1e-9)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_a_checkpoint_that_a_mode_watches_in_one_run(tensors, mode):
+    x = tensors.put(distinct((1, 2, 4, 5))).requires_grad_()
+    with FlopCounterMode(display=False):
+        y = checkpoint(lambda x: pad(x, 1, mode, axes=(2, 3)).square(), x, use_reentrant=False)
+    y.sum().backward()
+    expected = 2 * pad(tensors.get(x), 1, mode, axes=(2, 3))
+    assert_allclose(tensors.get(x.grad), pad_adjoint(expected, 1, mode, axes=(2, 3)))
 
 
 @pytest.mark.parametrize("mode", [*NAMED, Dirichlet(1), [Pole(3), "circular"]], ids=str)
@@ -83,20 +224,21 @@ def test_borders_many_times_their_axis(launches):
     st.booleans(),
 )
 def test_pytorchs_kernels_give_our_values_and_layouts(tensors, job, is_channels_last):
-    def laid_out(x):
+    def stored(x):
         rank = x.ndim
         return (
             np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if is_channels_last and rank > 2 else x
         )
 
-    x, upstream = laid_out(job.data()), laid_out(job.upstream())
+    x, upstream = stored(job.data()), stored(job.upstream())
     order = np.argsort(x.strides)[::-1]
     leaf = (
         tensors.put(x.transpose(order).copy()).permute(np.argsort(order).tolist()).requires_grad_()
     )
     y, expected = pad(leaf, job.widths, job.modes), pad(x, job.widths, job.modes)
     assert_array_equal(tensors.get(y), expected, strict=True)
-    assert tuple(8 * stride for stride in y.stride()) == expected.strides
+    if x.ndim < 5 or not is_channels_last:  # No kernel takes a volume's axes and its channels.
+        assert tuple(8 * stride for stride in y.stride()) == expected.strides
     y.mul_(2).backward(tensors.put(upstream))
     assert_allclose(tensors.get(leaf.grad), pad_adjoint(2 * upstream, job.widths, job.modes))
 
@@ -111,20 +253,19 @@ def test_any_leading_axes(tensors, shape, mode):
     assert_allclose(tensors.get(pad_adjoint(y, {-1: 1}, mode)), expected)
 
 
-def test_atomic_sums_only_where_their_order_cannot_show(launches, request):
-    def adjoint(width, mode):
-        signals = torch.empty(4, 2, 10 + 2 * width, device="meta")
-        return launches(lambda: pad_adjoint(signals, width, mode, axes=2))
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("shape", [(4, 2, 900), (2, 3, 40, 40), (1, 2, 30, 30, 30)])
+def test_the_same_bits_when_pytorch_is_deterministic(tensors, deterministic, shape, mode):
+    x, axes = distinct(shape, dtype="float32"), [*range(2, len(shape))]
+    leaf = tensors.put(x).requires_grad_()
+    y = pad(leaf, 20, mode, axes=axes)
+    upstream = np.random.default_rng(0).random(y.shape, np.float32)
+    first, *others = [torch.autograd.grad(y, leaf, tensors.put(upstream), True)[0] for _ in "abc"]
+    assert "Affine" in y.grad_fn.name() and all(torch.equal(first, each) for each in others)
+    assert_allclose(tensors.get(first), pad_adjoint(upstream, 20, mode, axes=axes), rtol=1e-4)
 
-    assert adjoint(4, "reflect") == ["reflection_pad1d_backward"]
-    assert adjoint(1, "replicate") == ["replication_pad1d_backward"]
-    assert "add_" in adjoint(5, "reflect") and "add_" in adjoint(2, "replicate")
-    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
-    torch.use_deterministic_algorithms(True)
-    assert "add_" in adjoint(4, "reflect")
 
-
-def test_half_precision_is_rounded_once(tensors):
+def test_half_precision_is_rounded_once(tensors, deterministic):
     y = distinct((2, 40, 40), dtype="float16")
     found = tensors.get(pad_adjoint(tensors.put(y), 18, "replicate", axes=(1, 2)))
     exact = pad_adjoint(y.astype("float64"), 18, "replicate", axes=(1, 2))

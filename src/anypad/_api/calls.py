@@ -1,5 +1,6 @@
 """Runs a call: by the direct entry if that takes it, and else as it was planned the first time."""
 
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -17,9 +18,10 @@ _calls: dict[Hashable, Any] = {}
 
 
 def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) -> Any:
-    form = None if is_compiling() else direct.FORMS.get(read)
-    if form is not None and (entry := _entries[type(x)]) is not None:
-        y = entry.run(form, x, arguments, out)
+    torch = sys.modules.get("torch")  # This is `is_compiling`, whose call would add a tenth.
+    is_eager = torch is None or not torch.compiler.is_dynamo_compiling()
+    if is_eager and (entry := _entries[type(x)]) is not None:
+        y = entry.run(read, x, arguments, out)
         if y is not None:
             return y
 
@@ -33,8 +35,8 @@ def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) ->
     key, operands = (read, signature, parts[0]), parts[1]
     call = _calls.get(key, 0)
     if type(call) is int:  # It counts the times that the call has been made with no plan.
-        if form is not None and out is None:
-            y = unplanned.run(_entries[type(x)], form, x, arguments, call)
+        if is_eager and out is None:
+            y = unplanned.run(_entries[type(x)], read, x, arguments, call)
             if y is not None:
                 _keep(key, call + 1)
                 return y
@@ -73,9 +75,9 @@ def _keep(key: Hashable, entry: Any) -> Any:
     return entry
 
 
-def _remembered(key: Hashable, make: Callable[[], Any]) -> Any:
+def _remembered(key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
     found = _calls.get(key, _calls)
-    return _keep(key, make()) if found is _calls else found
+    return _keep(key, make(*arguments)) if found is _calls else found
 
 
 def forget() -> None:

@@ -6,9 +6,8 @@ plan. Whatever is unusual or wrong it declines, so every message is the planner'
 
 import enum
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,6 +18,7 @@ from anypad._api.requests import Reader, Run
 from anypad._backends.mutable import MutableBackend
 from anypad._backends.numpy.backend import NUMPY
 from anypad._backends.numpy.dtypes import describe_dtype
+from anypad._backends.numpy.private import C_API
 from anypad._engines.native import programs
 from anypad._engines.native.teams import Team, array_team
 from anypad._spec.fills import read_number
@@ -55,24 +55,26 @@ def reads(form: Form) -> Callable[[ReaderT], ReaderT]:
     return mark
 
 
-# As in csrc/direct.cpp: what a mode is if it has no cycle, and a dtype if it is no float.
+# As in csrc/direct.cpp: what a mode is, if it has no cycle.
 _SIMPLIFIES, _HAS_VALUE, _TAKES_VALUE, _ZEROS = range(-4, 0)
-_OBJECTS, _NO_SUMS = -2, -1
 _COPYING = (
     *(copying.REPLICATE, copying.REFLECT, copying.SYMMETRIC),
     *(copying.CIRCULAR, copying.CIRCULAR_ON_GRID),
 )
 
 
-class _Modes(NamedTuple):
+class _Arguments(NamedTuple):
+    """What the direct entry needs to read a call's arguments."""
+
     kinds: dict[Any, int]  # By a mode's name or type.
     cycles: list[tuple[Any, int, list[tuple[int, ...]]]]
+    forms: dict[Reader, int] = FORMS
     sides: type = Sides
     array: type = np.ndarray
     integer: type = np.integer
 
 
-def _describe_modes() -> _Modes:
+def _describe_arguments() -> _Arguments:
     def described(mode: Copying) -> tuple[Any, int, list[tuple[int, ...]]]:
         """A cycle's runs are linear in the axis's length, so two lengths tell them all."""
         runs = zip(mode.cycle(0), mode.cycle(1), strict=True)
@@ -85,37 +87,36 @@ def _describe_modes() -> _Modes:
             kinds[name] = kinds[type(resolve(name))]
     kinds |= {"constant": _TAKES_VALUE, "zeros": _ZEROS, copying.Constant: _HAS_VALUE}
     kinds |= dict.fromkeys([Circular, Reflect, Symmetric], _SIMPLIFIES)
-    return _Modes(kinds, [*map(described, _COPYING)])
+    return _Arguments(kinds, [*map(described, _COPYING)])
 
 
-class Formats(dict[Any, int]):
-    """For each dtype, the format in which the engine sums it."""
+class Cells(dict[Any, tuple[int, int] | None]):
+    """Each dtype's item size, and the format of its sums or -1. None if it cannot move as bytes."""
 
     def __init__(self, describe: Callable[[Any], DType]) -> None:
         self.describe = describe
 
-    def __missing__(self, dtype: Any) -> int:
+    def __missing__(self, dtype: Any) -> tuple[int, int] | None:
         name = programs.float_name(self.describe(dtype))
-        self[dtype] = programs.FORMATS.index(name) if name in programs.FORMATS else _NO_SUMS
-        if getattr(dtype, "hasobject", False) or dtype.itemsize == 0:
-            self[dtype] = _OBJECTS
+        number = programs.FORMATS.index(name) if name in programs.FORMATS else -1
+        is_bytes = dtype.itemsize > 0 and not getattr(dtype, "hasobject", False)
+        self[dtype] = (dtype.itemsize, number) if is_bytes else None
         return self[dtype]
 
 
 class Library(NamedTuple):
     """What the direct entry needs of one type of array."""
 
-    dtypes: Mapping[Any, int]
-    strides: Callable[[Array], tuple[int, ...]]
-    counts_bytes: bool  # Whether those strides, and the ones that `allocate` takes, are in bytes.
-    allocate: Callable[[Array, tuple[int, ...], tuple[int, ...]], Array]
+    dtypes: Cells
+    allocate: Any  # It takes an array, a shape and strides. For NumPy it is the C API.
     start_writing: Callable[[Array, str], None]
     fill_bytes: Callable[[Array, Any, int], bytes | None]
     team: Callable[[], Team]
-    # These are for an array with no buffer protocol. `export` gives a new one's memory, and
-    # `expose` a caller's. That may give None to decline, or the shape to have `take_over` called.
+    # The rest is for tensors. `export` gives a new one's memory, and `expose` a caller's. That may
+    # instead give None to decline, or the shape to have `take_over` called.
     export: Callable[[Array], object] | None = None
     expose: Callable[[Array], object] | None = None
+    strides: Callable[[Array], tuple[int, ...]] | None = None
     take_over: Callable[..., Array | None] | None = None
 
 
@@ -138,10 +139,8 @@ def fill_bytes(
 
 def _arrays() -> Library:
     return Library(
-        dtypes=Formats(describe_dtype),
-        strides=attrgetter("strides"),
-        counts_bytes=True,
-        allocate=lambda x, shape, strides: np.ndarray(shape, x.dtype, None, 0, strides),
+        dtypes=Cells(describe_dtype),
+        allocate=C_API,
         start_writing=NUMPY.start_writing,
         fill_bytes=partial(fill_bytes, NUMPY, describe_dtype),
         team=array_team,
@@ -164,6 +163,6 @@ class Entries(dict[type, _native.Direct | None]):
             library = tensors(*self.callbacks)
         if library is not None and _settings.engine != "portable":
             options = _settings.isa, programs.ROWS_BEFORE_TABLES, LONG_SUM
-            entry = _native.Direct(_describe_modes(), library, *options)
+            entry = _native.Direct(_describe_arguments(), library, *options)
         self[kind] = entry
         return entry

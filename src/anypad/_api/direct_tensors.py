@@ -11,7 +11,7 @@ import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from anypad import _settings
-from anypad._api.direct import Formats, Library, fill_bytes
+from anypad._api.direct import Cells, Library, fill_bytes
 from anypad._api.requests import Run, read_adjoint, read_pad
 from anypad._backends.torch import accelerated, builtin, private, toolkit
 from anypad._backends.torch.backend import TORCH, track
@@ -24,17 +24,41 @@ _describe = functools.cache(toolkit.describe_dtype)
 
 
 def tensors(run: Run, remembered: Callable[..., Any]) -> Library:
+    is_native = _settings.engine == "native"
+
+    def take_over(
+        x: Array, flat: Shape, padded_cells: int, modes: Any, fill: Any, is_adjoint: bool
+    ) -> Array | None:
+        """`flat` has the widths as PyTorch takes them. None leaves the call to the planner."""
+        fills = () if fill is None else _as_number(fill, x.dtype)
+        if fills is None:
+            return None
+        is_constant = modes == "constant" and is_native and not is_adjoint
+        if is_constant and builtin.is_quicker(x, flat, padded_cells):
+            return builtin.pad_constant(flat, x, *fills)
+        forward, backward = (read_adjoint, read_pad) if is_adjoint else (read_pad, read_adjoint)
+        if is_native and not toolkit.is_accelerated(x):
+            pairs = _pairs(flat, x.ndim)
+            apply = lambda x: run(forward, x, (pairs, modes, fill, None))  # noqa: E731
+        else:
+            key = TORCH.signature(x), flat, modes, is_adjoint
+            launch = key[0] and remembered(key, _launch, x, flat, modes, is_adjoint)
+            if launch is None or launch.has_gradient or not toolkit.needs_gradient(x):
+                return launch and launch.run(x, *fills)
+            # Autograd forbids writing to a view that a custom node returns.
+            pairs, apply = _pairs(flat, x.ndim), lambda x: launch.run(x, *fills).detach()
+        return track(x, apply, lambda y: run(backward, y, (pairs, modes, None, None)))
+
     return Library(
-        dtypes=Formats(_describe),
-        strides=torch.Tensor.stride,
-        counts_bytes=False,
+        dtypes=Cells(_describe),
         allocate=torch.Tensor.new_empty_strided,
         start_writing=EAGER.start_writing,
         fill_bytes=functools.partial(fill_bytes, EAGER, _describe),
         team=tensor_team,
         export=to_dlpack,
-        expose=_expose,
-        take_over=functools.partial(_take_over, run, remembered),
+        expose=_expose if is_native else _shape_of,
+        strides=torch.Tensor.stride,
+        take_over=take_over,
     )
 
 
@@ -42,42 +66,25 @@ def _expose(x: Array) -> object:
     """DLPack refuses a tensor with no plain memory, but ignores a pending sign or conjugation."""
     if private.is_watched() or x.is_neg() or x.is_conj():
         return None
-    is_tracked = x.requires_grad and torch.is_grad_enabled()
-    if is_tracked or toolkit.is_accelerated(x) or _settings.engine != "native":
-        return x.shape if private.has_values(x) else None
-    return to_dlpack(x)
+    if x.is_cpu and not (x.requires_grad and torch.is_grad_enabled()):
+        return to_dlpack(x)
+    return x.shape if private.has_storage(x) else None
 
 
-def _take_over(
-    run: Run,
-    remembered: Callable[..., Any],
-    x: Array,
-    pairs: tuple[Pair, ...],
-    flat: Shape,
-    padded_cells: int,
-    modes: Any,
-    fill: Any,
-    is_adjoint: bool,
-) -> Array | None:
-    """`flat` has the widths as PyTorch takes them. Returns None to leave a call to the planner."""
-    fills: tuple[complex, ...] = ()
-    if fill is not None:
-        try:
-            fills = (read_number(fill, _describe(x.dtype)),) if type(fill) in (int, float) else ()
-        except ValueError:
-            return None
-        if not fills:
-            return None
-    forward, backward = (read_adjoint, read_pad) if is_adjoint else (read_pad, read_adjoint)
-    if not toolkit.is_accelerated(x) and _settings.engine == "native":
-        if modes == "constant" and not is_adjoint and builtin.is_quicker(x, flat, padded_cells):
-            return builtin.pad_constant(flat, x, *fills)
-        apply = lambda x: run(forward, x, (pairs, modes, fill, None))  # noqa: E731
-    else:
-        key = TORCH.signature(x), pairs, modes, is_adjoint
-        found = remembered(key, lambda: accelerated.prepare(x, pairs, modes, is_adjoint=is_adjoint))
-        if found is None or found.has_gradient or not toolkit.needs_gradient(x):
-            return found and found.run(x, *fills)
-        # Autograd forbids writing to a view that a custom node returns.
-        apply = lambda x: found.run(x, *fills).detach()  # noqa: E731
-    return track(x, apply, lambda y: run(backward, y, (pairs, modes, None, None)))
+def _shape_of(x: Array) -> Shape | None:
+    return x.shape if private.is_plain(x) else None
+
+
+def _as_number(fill: Any, dtype: torch.dtype) -> tuple[complex] | None:
+    try:
+        return (read_number(fill, _describe(dtype)),) if type(fill) in (int, float) else None
+    except (TypeError, ValueError):
+        return None
+
+
+def _pairs(flat: Shape, rank: int) -> tuple[Pair, ...]:
+    return *[(0, 0)] * (rank - len(flat) // 2), *zip(flat[-2::-2], flat[::-2], strict=True)
+
+
+def _launch(x: Array, flat: Shape, modes: Any, is_adjoint: bool) -> accelerated.Launch | None:
+    return accelerated.prepare(x, _pairs(flat, x.ndim), modes, is_adjoint=is_adjoint)

@@ -1,8 +1,8 @@
 """What a call asks for, and how that becomes a prepared call.
 
 Each public function has a *reader*, which turns its arguments into a `Request`. The arguments are
-always four: the integers that are sizes, the mode, the value, and all other options. A reader passes
-the operands on as they are, so that what is prepared from it serves other values of them.
+always four: the integers that are sizes, the mode, the value, and all other options. A reader
+passes the operands on as they are, so that what is prepared from it serves other values of them.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from anypad import _native
-from anypad._api.direct import Form
-from anypad._api.requests import Arguments
+from anypad._api.direct import FORMS, Form
+from anypad._api.requests import Arguments, Reader
 from anypad._backends.numpy.backend import numpy_toolkit
 from anypad._spec.fills import read_number
 from anypad._spec.modes.base import Mode
@@ -31,8 +31,11 @@ _MODES = Constant, LinearRamp, Statistic, Antireflect
 Side = tuple[int, Mode, Any]  # A width, a mode and its fill.
 
 
-def run(entry: _native.Direct | None, form: int, x: Array, arguments: Arguments, times: int) -> Any:
+def run(
+    entry: _native.Direct | None, read: Reader, x: Array, arguments: Arguments, times: int
+) -> Any:
     """The result of a call that has been made `times` before, or None if it is to be planned."""
+    form = FORMS.get(read)
     if entry is None or type(x) is not np.ndarray or form not in (Form.PAD, Form.PAD_TO):
         return None
     box = entry.sides(form, x.shape, arguments) if arguments[2] is None else None
@@ -57,7 +60,7 @@ def run(entry: _native.Direct | None, form: int, x: Array, arguments: Arguments,
 
 def _side(kit: Toolkit, size: int, width: int, given: Any) -> Side:
     """Raises for a side that needs the planner."""
-    mode = resolve("zeros" if given is None else given)
+    mode = resolve(given)
     fill = mode.fill
     is_known = type(mode) in _MODES and (mode.fill_field is None or is_number(fill))
     if type(mode) is Antireflect:

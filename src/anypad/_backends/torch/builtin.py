@@ -20,6 +20,7 @@ DTYPES = *FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _KERNELS = {"reflect": "reflection", "replicate": "replication"}
 _MAX_PLANES = 65535  # CUDA's limit on a grid, which some of the kernels lay over the leading axes.
+_LARGEST_HALF = torch.finfo(torch.float16).max
 _MAX_CELLS = 2**31 - 1
 # Below this, PyTorch's constant pad is quicker, since its gradient does not pass through Python.
 _MAX_QUICKER_BYTES = 3 << 19
@@ -60,27 +61,22 @@ def keeps_order(shape: Shape, strides: Shape) -> bool:
 
 
 def is_quicker(x: Array, widths: Shape, padded_cells: int) -> bool:
-    """True if PyTorch's constant pad and its gradient beat ours on a CPU, with the same layout.
+    """True if PyTorch's constant pad and its gradient are quicker than ours, in the same layout.
 
     With nothing to fill it clones, which may change the stride of an axis of length 1.
     """
-    if not widths or min(widths) < 0 or x.dtype not in FLOATS:
+    size = x.itemsize
+    if not widths or min(widths) < 0 or size == 1 or padded_cells * size >= _MAX_QUICKER_BYTES:
         return False
-    if padded_cells * x.itemsize >= _MAX_QUICKER_BYTES:
-        return False
-    strides = x.stride()
-    is_c_order = x.is_contiguous() and strides[-1] == 1 < min(strides[:-1], default=2)
-    return is_c_order or keeps_order(tuple(x.shape), strides)
+    is_c_order = x.is_contiguous() and (x.ndim < 4 or x.stride(1) > 1)
+    return is_c_order or keeps_order(tuple(x.shape), x.stride())
 
 
 def pad_constant(widths: Sequence[int], x: Array, fill: complex = 0) -> Array:
-    if x.itemsize < 8 and isinstance(fill, float) and not -_LARGEST_HALF < fill < _LARGEST_HALF:
+    if isinstance(fill, float) and not -_LARGEST_HALF < fill < _LARGEST_HALF:
         # PyTorch would refuse a fill that lies just beyond the largest float, and rounds to it.
         fill = torch.tensor(fill, dtype=x.dtype, device="cpu").item()
     return unconverted(torch.constant_pad_nd, x, widths, fill)
-
-
-_LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from anypad._backends.slots import Slots
 from anypad._backends.torch.builtin import DTYPES
 from anypad._layout import stride_order
 from anypad._spec.arguments import SideModes
-from anypad._spec.fills import Job
+from anypad._spec.fills import Job, zero_fills
 from anypad._spec.modes.base import Copying, Mode
 from anypad._spec.modes.copying import CIRCULAR
 from anypad._spec.modes.cycles import period_of
@@ -30,6 +30,7 @@ MAX_WHOLE_CELLS = 1 << 16  # Of the largest result that is one gather.
 # Beyond these a job is bound by bandwidth and not by launches, and its index would be large.
 _MAX_BLOCK_CELLS = 1 << 25
 _MAX_BORDER_CELLS = 1 << 20
+_MAX_CROP = 4  # A window's cost must follow its own size, and not the array's.
 _DTYPES = *DTYPES, torch.bool, torch.complex64, torch.complex128
 _captured: dict[int, Any] = {}
 
@@ -75,8 +76,8 @@ def prepare(action: str, x: Array, job: Job) -> OpenCall | None:
     is_whole = math.prod(plan.padded_shape) <= MAX_WHOLE_CELLS
     if max(cells, padded) > _MAX_BLOCK_CELLS or padded - inner_cells > _MAX_BORDER_CELLS:
         return None
-    if not is_whole and (len(plan.borders) == 1 or not x.permute(order).is_contiguous()):
-        return None  # Its steps are as few, or a gather would first have to copy it.
+    if cells > _MAX_CROP * padded or (not is_whole and len(plan.borders) == 1):
+        return None  # Its steps cost less.
 
     def make_index(device: torch.device) -> _Index:
         return _index_of(plan, order, block, is_whole, device)
@@ -91,10 +92,9 @@ def _index_of(
     plan: Plan, order: Shape, block: Shape, is_whole: bool, device: torch.device
 ) -> _Index:
     one = Plan(tuple(a if a.number in block else whole_axis(a.number, 1) for a in plan.axes))
-    numbers = np.arange(math.prod(one.shape), dtype=np.int32).reshape([one.shape[a] for a in order])
-    numbers = numbers.transpose(np.argsort(order))
-    fills = {(*b.key, str(b.mode.fill_field)): -1 for b in one.borders if b.mode.fill_field}
-    sources = NUMPY.prepare_pad(numbers, one, fills, None)(numbers, None)
+    numbers = np.arange(1, math.prod(one.shape) + 1, dtype=np.int32)
+    numbers = numbers.reshape([one.shape[a] for a in order]).transpose(np.argsort(order))
+    sources = NUMPY.prepare_pad(numbers, one, zero_fills(one), None)(numbers, None) - 1
     if not is_whole:
         sources[_data_in(one)[1]] = -2
     sources = sources.transpose(order).ravel()
@@ -173,7 +173,7 @@ def _bounds(device: torch.device, starts: tuple[Shape, ...], lengths: tuple[Shap
 
 
 def _positions(slots: Slots, rank: int, device: torch.device) -> list[tuple[Array, ...]]:
-    """For each of the first `rank` axes, each cell's position in its item, and the item's bounds."""
+    """For each of the first `rank` axes, each cell's position in its item, and its bounds."""
     key = [tuple(map(tuple, each[:rank])) for each in (slots.starts, slots.lengths)]
     table, found = _kept(_bounds, device, *key).view(4, rank, slots.items, *[1] * rank), []
     for axis, length in enumerate(slots.shape[:rank]):

@@ -66,19 +66,16 @@ def may_have_tangents() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
-def _is_traced() -> bool:
+def is_watched(by_modes: bool = True) -> bool:
+    """True if a tracer, a transform or a dispatch mode must see each operation."""
     return (
         _is_compiling()
         or is_transforming()
         or _is_tracing()
         or _is_key_active(_PRE_DISPATCH)
         or getattr(forward_ad, "_current_level", 0) >= 0
+        or (by_modes and is_observed() > 0)
     )
-
-
-def is_watched() -> bool:
-    """True if a tracer, a transform or a dispatch mode must see each operation."""
-    return _is_traced() or is_observed() > 0
 
 
 def has_values(x: torch.Tensor) -> bool:
@@ -90,7 +87,7 @@ def has_values(x: torch.Tensor) -> bool:
 
 def is_untraced(*tensors: torch.Tensor) -> bool:
     """True if no tracer or transform is at work, and each tensor's memory holds its values."""
-    return not _is_traced() and all(map(has_values, tensors))
+    return not is_watched(by_modes=False) and all(map(has_values, tensors))
 
 
 def is_plain(*tensors: torch.Tensor) -> bool:

@@ -14,7 +14,9 @@ class Rewriter(TorchFunctionMode):
 
 def unconverted(function: Callable[..., Any], *args: Any) -> Any:
     """Calls a function with no such mode in force."""
-    modes = function_modes() if count_function_modes() else ()
+    if not count_function_modes():
+        return function(*args)
+    modes = function_modes()
     others = [mode for mode in modes if not isinstance(mode, Rewriter)]
     if len(others) == len(modes):
         return function(*args)
