@@ -226,7 +226,7 @@ REFUSED = {
 def test_an_input_that_pad_refuses_fails_in_its_trace(tracer, case):
     function, length = REFUSED[case]
     traced, good = tracer(Calls(function).eval(), values(3, 2, 6)), values(3, 2, 4)
-    refusal = "(?i)out of (range|data bounds|bounds)|guard|assert|expected"
+    refusal = "(?i)out of (range|data bounds|bounds)|guard|assert|expected|padding size|pad reflect"
     for program in programs(traced):
         assert_close(program(good), function(good).flatten())
         with pytest.raises(Exception, match=refusal):

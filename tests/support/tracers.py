@@ -15,7 +15,7 @@ def jit_trace(module, x):
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 
-def _run_by_onnx_runtime(model):
+def run_by_onnx_runtime(model):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model, options)
@@ -27,13 +27,13 @@ def onnx_by_torchscript(module, x):
     file, axes = io.BytesIO(), {"x": {axis: f"n{axis}" for axis in _varying(x)}}
     options = {"input_names": ["x"], "dynamic_axes": axes, "opset_version": 13}
     torch.onnx.export(module, (x,), file, dynamo=False, **options)
-    return _run_by_onnx_runtime(file.getvalue())
+    return run_by_onnx_runtime(file.getvalue())
 
 
 def as_onnx(program):
     model = torch.onnx.export(program, dynamo=True, verbose=False).model_proto
     assert {node.domain for node in model.graph.node} == {""}
-    return _run_by_onnx_runtime(model.SerializeToString())
+    return run_by_onnx_runtime(model.SerializeToString())
 
 
 def _varying(x):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from anypad._backends.torch import exported
 from anypad._backends.torch.builtin import CHANNELS_LAST
 from anypad._backends.torch.private import allowing_lengths_of_one, is_jit_tracing, is_transforming
 from anypad._backends.torch.toolkit import TorchToolkit, is_static, needs_gradient
@@ -15,6 +16,9 @@ from anypad._types import Array
 
 
 def pad(x: Array, plan: Plan, fills: Fills) -> Array:
+    pads = exported.pads_of(x, plan, fills) if exported.is_exporting() else None
+    if pads is not None:
+        return _run(x, plan, lambda: exported.pad(x, pads), False)
     kit, data = TorchToolkit(x), x
     operands = [x, *fills.values()]
     if kit.info.is_half and (is_transforming() or any(needs_gradient(t) for t in operands)):

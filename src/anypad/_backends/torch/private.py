@@ -151,6 +151,22 @@ def is_provable(condition: Any) -> bool:
     return hasattr(shapes, "statically_known_true") and shapes.statically_known_true(condition)
 
 
+def may_narrow_sizes(size: Any) -> bool:
+    """Under `torch.export`, true if a guard on a symbolic size only narrows what the program takes.
+
+    It makes the export fail if the caller has named a `Dim`, and so stated its range.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    shapes = torch.fx.experimental.symbolic_shapes
+    try:
+        inputs = [fake.symbolic_context for fake in size.node.shape_env.tracked_fakes]
+        ranges = [each for context in inputs for each in context.constraint_sizes]
+        return not any(isinstance(each, shapes.StrictMinMaxConstraint) for each in ranges)
+    except (AttributeError, TypeError):
+        return False
+
+
 def guard_sign(number: complex) -> None:
     """Makes Dynamo guard on the sign of a zero.
 
