@@ -44,7 +44,7 @@ test-gpu: build-gpu
 	    --confcutdir tests/gpu -m gpu tests/gpu
 
 bench-gpu: build-gpu
-	$(ON_GPU) -m benchmarks gpu
+	$(ON_GPU) -m benchmarks $(or $(SUITES),gpu_tensors gpu_arrays)
 
 # A machine with a GPU has its own PyTorch, and may have no network. So nothing is fetched.
 build-gpu:
@@ -68,8 +68,8 @@ sanitize: $(READY)
 	ASAN_OPTIONS=detect_leaks=0 \
 	    $(BIN)/python -S -m pytest --capture=sys -k "not every_library and not jax and not dask" \
 	    tests/engines/test_native.py tests/engines/test_steps.py tests/core/test_laws.py \
-	    tests/core/test_sizes.py tests/core/test_windows.py tests/core/test_templates.py \
-	    tests/core/test_factors.py tests/core/test_faces.py
+	    tests/core/test_sizes.py tests/core/test_windows.py tests/core/test_direct.py \
+	    tests/core/test_factors.py tests/core/test_faces.py tests/core/test_cache.py
 
 # Needs Debian's clang-19 and g++-aarch64-linux-gnu. The host's Python headers fit both CPUs.
 check-arm: $(READY)

@@ -33,7 +33,8 @@ SUITES = {
     "zarr": "on_dask",
     "files": "on_dask",
     "shards": "on_shards",
-    "gpu": "on_gpu",
+    "gpu_tensors": "on_gpu",
+    "gpu_arrays": "on_gpu",
 }
 
 

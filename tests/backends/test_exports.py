@@ -5,7 +5,7 @@ import torch
 from effort import only
 from torch.export import Dim
 from torch.testing import assert_close
-from tracers import run_by_onnx_runtime, onnx_by_torchscript
+from tracers import onnx_by_torchscript, run_by_onnx_runtime
 
 from anypad import Sides, nn, pad
 
@@ -27,17 +27,15 @@ def assert_right_or_refused(run, module, refused=()):
     for height in (2, 3, 4, 9):
         x = torch.randn(2, 2, height, 11)
         if height in refused:
-            with pytest.raises(Exception, match=r"(?i)guard|pad|bounds"):
+            with pytest.raises(Exception, match=r"(?i)guard|pad|out of range"):
                 run(x)
         else:
             assert_close(run(x), module(x))
 
 
-@pytest.mark.parametrize(
-    ("mode", "refused"),
-    only([("reflect", (2, 3))], of=[("reflect", (2, 3)), ("circular", ()), ("replicate", ())]),
-)
-def test_a_converted_convolution_is_two_onnx_nodes(mode, refused):
+@pytest.mark.parametrize("mode", only(["reflect"], of=["reflect", "circular", "replicate"]))
+def test_a_converted_convolution_is_two_onnx_nodes(mode):
+    refused = (2, 3) if mode == "reflect" else ()
     model = nn.convert(torch.nn.Sequential(torch.nn.Conv2d(2, 3, 7, padding=3)), mode).eval()
     shapes = [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
     onnx = torch.onnx.export(model, (X,), dynamic_shapes=shapes, verbose=False).model_proto

@@ -17,6 +17,7 @@ from anypad._api import direct_tensors
 from anypad._backends.torch import backend, eager, toolkit
 
 jax.config.update("jax_enable_x64", True)
+DEFAULT_TENSORS = pytest.param("default_tensors", marks=pytest.mark.gpu)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -26,8 +27,9 @@ def device(request):
 
 @pytest.fixture
 def tensors(device, monkeypatch, setting):  # noqa: F811
-    """CPU tensors are sent the way that CUDA's go."""
+    """Tensors with no Triton. Those on the CPU are sent the way that CUDA's go."""
     setting("engine", "native")
+    monkeypatch.setattr(eager, "_runs_triton", lambda device: False)
     if device == "cpu":
         for module in (backend, eager, toolkit):
             monkeypatch.setattr(module, "is_accelerated", lambda x: True)
@@ -39,6 +41,13 @@ def tensors(device, monkeypatch, setting):  # noqa: F811
         return y.detach().cpu().numpy()
 
     return SimpleNamespace(put=lambda x: torch.tensor(np.array(x), device=device), get=get)
+
+
+@pytest.fixture
+def default_tensors(device):
+    return SimpleNamespace(
+        put=lambda x: torch.tensor(np.array(x), device=device), get=lambda y: y.cpu().numpy()
+    )
 
 
 @pytest.fixture
@@ -61,7 +70,7 @@ def jax_arrays(device):
     return SimpleNamespace(put=lambda x: jax.device_put(np.array(x), place), get=get)
 
 
-@pytest.fixture(params=["tensors", "cupy_arrays", "jax_arrays"])
+@pytest.fixture(params=["tensors", DEFAULT_TENSORS, "cupy_arrays", "jax_arrays"])
 def arrays(request, device):
     """`put` sends NumPy's values to the device, and `get` fetches a result that must be there."""
     return request.getfixturevalue(request.param)

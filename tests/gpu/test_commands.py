@@ -13,8 +13,8 @@ from benchmarks.cases import Case
 
 @pytest.mark.parametrize("measure", [on_gpu.on_torch, on_gpu.on_cupy, on_gpu.on_jax])
 def test_the_benchmark_runs(device, cupy_arrays, measure):
-    speed, share, *_ = measure(Case("tiny", (1, 2, 4, 5), (1, 2)), "reflect", device)
-    assert (speed[-1], share[-1]) == ("x", "%")
+    found = measure(Case("tiny", (1, 2, 4, 5), (1, 2)), "reflect", device)
+    assert [cell[-1] for cell in on_gpu.cells(*found)[:2]] == ["x", "%"]
 
 
 @pytest.mark.slow

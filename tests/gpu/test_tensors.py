@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from caches import forget_everything
 from effort import examples, only
 from hypothesis import given
 from hypothesis import strategies as st
@@ -278,19 +279,49 @@ def test_a_compiled_convolution(device, mode):
     layer = nn.Conv2d(2, 3, 3, padding=1, padding_mode=mode).double()
     x = torch.tensor(distinct((2, 2, 9, 8)), requires_grad=True)
     expected = torch.autograd.grad(layer(x).square().sum(), x)
-    y = torch.compile(layer.to(device), fullgraph=True)(x.to(device))
-    torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x), expected)
+    x = x.detach().to(device).requires_grad_()
+    y = torch.compile(layer.to(device), fullgraph=True)(x)
+    torch.testing.assert_close(torch.autograd.grad(y.square().sum(), x)[0].cpu(), expected[0])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("chosen", ["native", "triton"])
-@pytest.mark.parametrize("mode", [1.5, "reflect", "circular"])
+@pytest.mark.parametrize("mode", [1.5, "reflect", "circular", [Pole(2), "circular"]], ids=str)
 def test_a_cuda_graph(setting, chosen, mode):
     setting("engine", chosen)
-    x, graph = torch.zeros(2, 8, 9, device="cuda"), torch.cuda.CUDAGraph()
+    x, graph = torch.zeros(2, 8, 10, device="cuda"), torch.cuda.CUDAGraph()
     pad(x, 2, mode, axes=(1, 2))
     with torch.cuda.graph(graph):
         y = pad(x, 2, mode, axes=(1, 2))
+    forget_everything()  # An index that the graph reads must outlive the caches.
+    others = [torch.zeros(168, dtype=torch.int64, device="cuda") for _ in range(64)]
     x.uniform_()
     graph.replay()
-    assert_array_equal(y.cpu(), pad(x.cpu(), 2, mode, axes=(1, 2)))
+    assert_array_equal(y.cpu(), pad(x.cpu(), 2, mode, axes=(1, 2)), err_msg=str(len(others)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (0, 2, 3, 4, 1)])
+@pytest.mark.parametrize("batch", [1, 40])
+def test_triton_is_the_default_where_it_wins(batch, order, mode):
+    stored = torch.rand([(batch, 4, 30, 31, 32)[axis] for axis in order], device="cuda")
+    x = stored.permute(np.argsort(order).tolist()).requires_grad_()
+    y, expected = pad(x, 2, mode, axes=(2, 3, 4)), F.pad(x, [2] * 6, mode)
+    assert torch.equal(y, expected) and y.permute(order).is_contiguous()
+    has_kernel = mode == "constant" or (mode != "circular" and order[1] == 1)
+    assert ("Affine" in y.grad_fn.name()) == (batch == 40 or not has_kernel)
+    upstream = torch.rand_like(y)
+    torch.testing.assert_close(*[torch.autograd.grad(z, x, upstream) for z in (y, expected)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [3, "reflect", "circular", Sides(3, "symmetric")], ids=str)
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_every_dtype(tensors, setting, is_forced, mode):
+    setting("engine", "triton" if is_forced else "native")
+    for name in "bool uint16 uint64 float8_e4m3fn bfloat16 complex128".split():
+        x = torch.arange(24.0).view(2, 3, 4).to(getattr(torch, name))
+        own = mode if name != "bool" or isinstance(mode, str) else Sides(True, "wrap")
+        found, expected = pad(x.cuda(), 2, own, axes=(1, 2)), pad(x, 2, own, axes=(1, 2))
+        assert torch.equal(found.cpu().view(torch.uint8), expected.view(torch.uint8)), name

@@ -99,6 +99,17 @@ def test_autograd_over_many_tiles(device, launches, dtype):
     torch.testing.assert_close(x.grad.cpu(), torch.tensor(exact).to(dtype))
 
 
+@pytest.mark.parametrize("shape", [(16, 7, 7), (16, 3, 5), (1, 8, 120), (1, 8, 50), (8, 14, 16)])
+def test_every_tile(device, launches, shape):
+    x, arguments = distinct(shape), ([(0, 0), (1, 2), (2, 1)], ["edge", "edge", "reflect"])
+    y = anypad.pad(torch.tensor(x, device=device), *arguments)
+    assert_same(y, anypad.pad(x, *arguments))
+    assert_close(
+        anypad.pad_adjoint(y, *arguments).cpu(), anypad.pad_adjoint(y.cpu().numpy(), *arguments)
+    )
+    assert len(launches) == 2 and launches[0].tile.rows > 1
+
+
 def test_offsets_beyond_32_bits(device, launches):
     x = torch.empty(2**31 + 8, dtype=torch.uint8, device=device)[:: 2**30]  # Barely touched.
     x.copy_(torch.tensor([1, 2, 3]))
@@ -148,6 +159,5 @@ def test_the_kernels_compile_and_new_sizes_need_no_new_one(capability, tmp_path)
     assert all(f".target sm_{capability}" in ptx and "atom." not in ptx for ptx in programs)
     # On a tile with two axes, Triton 3.6 would give neighbouring threads neighbouring rows.
     lines = [line for path in tmp_path.rglob("*.ttgir") for line in path.read_text().splitlines()]
-    assert {"tensor<1024x" in line for line in lines if re.search("tt.(load|store)", line)} == {
-        True
-    }
+    moves = [line for line in lines if re.search("tt.(load|store)", line)]
+    assert moves and all(re.search(r"tensor<\d+x!tt.ptr", line) for line in moves)

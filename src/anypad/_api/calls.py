@@ -48,10 +48,10 @@ def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) ->
 def _run_uncached(
     read: Reader, backend: Backend, x: Array, arguments: Arguments, out: Array | None
 ) -> Any:
-    if backend.has_variables:
-        from anypad._api import datasets
+    if backend.has_labels:
+        from anypad._api import labelled
 
-        return datasets.run(run, read, x, arguments, out)
+        return labelled.run(run, read, backend, x, arguments, out)
     if out is None:
         if backend.breaks_graph():
             return backend.eagerly(run)(read, x, arguments)

@@ -122,7 +122,7 @@ def plan_of(request: Request, kit: Toolkit) -> Plan:
     return plan
 
 
-def _request(
+def request_of(
     read: Reader, backend: Backend, x: Array, kit: Toolkit, arguments: Arguments
 ) -> Request:
     dimensions = backend.dimensions(x)
@@ -136,7 +136,7 @@ def plan_call(x: Array, read: Reader, arguments: Arguments) -> tuple[str, Plan, 
     """The action, plan and fills of a call that is one pad or one adjoint, and else None."""
     backend, x = recognise(x)
     kit = backend.toolkit(x)
-    request = _request(read, backend, x, kit, arguments)
+    request = request_of(read, backend, x, kit, arguments)
     if request.prelude or request.reported is not None or request.action in ("unpad", "fill_halo"):
         return None
     plan = plan_of(request, kit)
@@ -157,7 +157,7 @@ def prepare(
     `operands` are those of the arguments that the call will take anew. They are checked already.
     """
     kit = backend.toolkit(x)
-    request = _request(read, backend, x, kit, arguments)
+    request = request_of(read, backend, x, kit, arguments)
     plan, action, prelude = plan_of(request, kit), request.action, request.prelude
     backend = backend if request.moves_affine else backend.without_affine()
     if action == "unpad":

@@ -1,9 +1,8 @@
-"""Small NumPy arrays in NumPy's own modes, padded one axis after another, with no plan.
+"""NumPy arrays in NumPy's own modes, padded one axis after another, with no plan.
 
-Planning takes many times as long as `numpy.pad` does on such an array. So a call is planned only
-once it has come often enough to repay that. Each border comes from its mode's own definition, and
-has the bits that the engines give it. A native mean adds in another order, so a small call with a
-mean is never planned.
+Planning takes as long as `numpy.pad` does on megabytes. So a call is planned only once it has come
+often enough, or moved enough, to repay that. The borders have the bits that the engines give them,
+but for a mean, which the native engine adds in another order. So its size alone decides.
 """
 
 import math
@@ -14,7 +13,7 @@ import numpy as np
 from anypad import _native
 from anypad._api.direct import FORMS, Form
 from anypad._api.requests import Arguments, Reader
-from anypad._backends.numpy.backend import numpy_toolkit
+from anypad._backends.numpy.backend import NUMPY, numpy_toolkit
 from anypad._spec.fills import read_number
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import Constant
@@ -24,8 +23,9 @@ from anypad._spec.modes.weighted import Antireflect
 from anypad._toolkit import Toolkit, is_number, resized
 from anypad._types import Array
 
-MAX_BYTES = 1 << 21
+BYTES_BEFORE_PLAN = 1 << 24
 TIMES_BEFORE_PLAN = 16
+_MAX_MEAN_BYTES = 1 << 22
 _MODES = Constant, LinearRamp, Statistic, Antireflect
 
 Side = tuple[int, Mode, Any]  # A width, a mode and its fill.
@@ -40,7 +40,7 @@ def run(
         return None
     box = entry.sides(form, x.shape, arguments) if arguments[2] is None else None
     kit = numpy_toolkit(x.dtype, x.ndim)
-    if box is None or kit.info.kind not in ("float", "integer") or not x.flags.c_contiguous:
+    if box is None or kit.info.kind not in ("float", "integer"):
         return None
     try:
         axes = [
@@ -50,9 +50,12 @@ def run(
     except (TypeError, ValueError):
         return None
     shape = [first[0] + size + last[0] for size, (first, last) in zip(x.shape, axes, strict=True)]
-    if math.prod(shape) * x.itemsize > MAX_BYTES or (x.ndim > 3 and 1 in x.shape[1:]):
-        return None  # An axis of length 1 may make it channels-last too.
-    if times >= TIMES_BEFORE_PLAN and not any(s[1].name == "mean" for a in axes for s in a):
+    size = math.prod(shape) * x.itemsize
+    if any(width and mode.name == "mean" for sides in axes for width, mode, _ in sides):
+        repays_plan = size > _MAX_MEAN_BYTES
+    else:
+        repays_plan = times >= TIMES_BEFORE_PLAN or (times + 1) * size > BYTES_BEFORE_PLAN
+    if repays_plan:
         return None
     y = _padded(kit, x, axes, shape)
     return (y, box[1]) if form == Form.PAD_TO else y
@@ -71,7 +74,10 @@ def _side(kit: Toolkit, size: int, width: int, given: Any) -> Side:
 
 
 def _padded(kit: Toolkit, x: Array, axes: list[tuple[Side, Side]], shape: list[int]) -> Array:
-    y = np.empty(shape, x.dtype)
+    if x.flags.c_contiguous and (x.ndim < 4 or x.shape[1] > 1):
+        y = np.empty(shape, x.dtype)
+    else:
+        y = NUMPY.layout_allocator(NUMPY.layout(x).like(tuple(shape)))(x)
     inner = [slice(first[0], first[0] + n) for n, (first, _) in zip(x.shape, axes, strict=True)]
     y[tuple(inner)] = x
     with np.errstate(all="ignore"):
@@ -93,7 +99,7 @@ def _write_borders(kit: Toolkit, lines: Array, axis: int, first: Side, last: Sid
             continue
         if type(mode) is Statistic:
             depth = mode.depth(size)
-            if cells is None or depth < size or mode is not first[1]:
+            if cells is None or depth < size or mode != first[1]:  # Else both sides share it.
                 start = first[0] if view is lines else first[0] + size - depth
                 cells = mode.summarise(kit, lines[(*lead, slice(start, start + depth))], axis)
         elif type(mode) is Constant:

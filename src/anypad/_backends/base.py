@@ -26,7 +26,7 @@ OpenCall: TypeAlias = Callable[..., Array]
 class Backend:
     """Prepares and runs calls on one library's arrays. The defaults use only the array API."""
 
-    has_variables = False  # True for a collection of arrays, each of which takes part of a call.
+    has_labels = False  # True for xarray's types, whose data is padded by calls of its own.
 
     def signature(self, x: Array) -> Hashable | None:
         """The cache key of an array: all that a prepared call depends on.

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anypad._api.padding import pad
+from anypad._api.unplanned import BYTES_BEFORE_PLAN
 from anypad._spec.modes.base import Interpolation, Mode
 from anypad._spec.modes.copying import REPLICATE, Constant
 from anypad._spec.modes.names import Sides, resolve
@@ -68,7 +69,7 @@ def numpy_pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any)
 
     What no engine can speed up goes to NumPy itself: a callable, "empty", odd symmetric, sums of
     things that are not numbers, empty arrays, and arrays of other libraries that override
-    `numpy.pad`.
+    `numpy.pad`. Under 16 MB, so do the modes that compute, and constants that differ by side.
 
     Args:
         array: Anything that `numpy.pad` takes.
@@ -88,6 +89,8 @@ def numpy_pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any)
     if overrides is not np.ndarray.__array_function__ or callable(mode) or mode == "empty":
         return np.pad(array, pad_width, mode, **kwargs)
     x = np.asarray(array)
+    if x.nbytes < BYTES_BEFORE_PLAN and not _only_copies(mode, kwargs):
+        return np.pad(x, pad_width, mode, **kwargs)  # It is done before a plan could be.
     widths = _read_widths(pad_width, x.ndim)
     if mode not in _KEYWORDS:
         raise ValueError(f"mode {mode!r} is not one of NumPy's: {', '.join(_KEYWORDS)}, empty")
@@ -106,8 +109,17 @@ def numpy_pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any)
     return pad(x, widths, modes, out=np.empty(shape, x.dtype, order))
 
 
+def _only_copies(mode: Any, options: dict[str, Any]) -> bool:
+    """True if the direct entry takes it: it copies, or fills with one value."""
+    if mode == "constant":
+        return isinstance(options.get("constant_values", 0), (int, float, np.number))
+    return mode in ("edge", "wrap", "reflect", "symmetric") and options.get("reflect_type") != "odd"
+
+
 def _read_modes(x: np.ndarray, mode: str, option: Any, *, is_odd: bool) -> Any:
     """anypad's mode for each axis, or None for a case that is left to NumPy."""
+    if mode == "constant" and np.ndim(option) == 0:
+        return _constant(_pairs(option, 1)[0][0], x.dtype)
     if mode == "constant":
         return [Sides(*[_constant(v, x.dtype) for v in pair]) for pair in _pairs(option, x.ndim)]
     if x.size == 0:
@@ -136,6 +148,8 @@ def _constant(value: Any, dtype: np.dtype) -> Mode:
 
 
 def _read_widths(pad_width: Any, rank: int) -> list[list[int]]:
+    if type(pad_width) is int and 0 <= pad_width < 2**63:
+        return [[pad_width, pad_width]] * rank
     if isinstance(pad_width, dict):
         named, pad_width = pad_width, [(0, 0)] * rank
         for axis, width in named.items():

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from anypad import _settings
 from anypad._backends.torch import builtin
-from anypad._backends.torch.eager import EAGER, triton_for
+from anypad._backends.torch.eager import EAGER, MIN_TRITON_BYTES, triton_for
 from anypad._backends.torch.unconverted import unconverted
 from anypad._layout import stride_order
 from anypad._spec.fills import Job
@@ -24,8 +24,6 @@ from anypad._spec.modes.names import NAMED, Sides
 from anypad._toolkit import is_number
 from anypad._types import Array, Pair, Shape
 
-# Below this, a job takes the host longer than the GPU, and PyTorch launches more quickly.
-MIN_TRITON_BYTES = 1 << 24
 _KERNEL_DTYPES = *builtin.DTYPES, torch.complex64, torch.complex128
 
 

@@ -25,6 +25,8 @@ from anypad._types import Array, Shape
 if TYPE_CHECKING:
     from anypad._engines.triton.launches import Triton
 
+# Below this, a job takes the host longer than the GPU, and PyTorch launches more quickly.
+MIN_TRITON_BYTES = 1 << 24
 _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name)
     for name in ("uint8", "int8", "int16", "int32", "int64", "float32", "float64")
@@ -67,7 +69,9 @@ class EagerBackend(MutableBackend):
         return _FLOAT8 if x.itemsize == 1 and x.is_floating_point() else _DLPACK
 
     def engine(self, x: Array, fills: Sequence[Any] = ()) -> Engine | None:
-        return (triton_for(x) if all(map(is_number, fills)) else None) or super().engine(x)
+        is_wanted = _settings.engine == "triton" or x.nbytes >= MIN_TRITON_BYTES
+        triton = triton_for(x) if is_wanted and all(map(is_number, fills)) else None
+        return triton or super().engine(x)
 
     def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
         is_launched = is_accelerated(x) and _settings.engine != "portable" and out is None
@@ -97,12 +101,29 @@ class EagerBackend(MutableBackend):
 
 
 def triton_for(x: Array) -> "Triton | None":
-    if _settings.engine != "triton":
+    if not (
+        _settings.engine == "triton"
+        or (_settings.engine == "native" and x.is_cuda and _runs_triton(x.device))
+    ):
         return None
     from anypad._engines.triton import launches
 
     fill_bytes = functools.partial(EAGER.fill_bytes, dtype=x.dtype)
     return launches.Triton(x, fill_bytes) if launches.takes(x) else None
+
+
+@functools.cache
+def _runs_triton(device: torch.device) -> bool:
+    """True on NVIDIA's GPUs from Ampere on, if Triton 3.6 or later is there and can build."""
+    if torch.version.cuda is None or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # It needs a C compiler.
+    except Exception:
+        return False
+    return tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
 
 
 def _allocate(like: Array, shape: Shape, strides: Shape) -> Array:

@@ -42,7 +42,7 @@ def pads_of(x: Array, plan: Plan, fills: Fills) -> list[tuple[str, Any, list[Axi
     for axis in [axis for axis in plan.axes if axis.borders]:
         mode = axis.borders[0].mode
         own = [fill for key, fill in fills.items() if key[0] == axis.number] or [0]
-        if not all([is_number(fill) and is_static(fill) and fill is own[0] for fill in own]):  # noqa: C419
+        if not all([_is_literal(fill) and fill is own[0] for fill in own]):  # noqa: C419
             return None
         if mode != axis.borders[-1].mode or not _has_mode(mode, axis, x.ndim):
             return None
@@ -51,6 +51,10 @@ def pads_of(x: Array, plan: Plan, fills: Fills) -> list[tuple[str, Any, list[Axi
         else:
             pads.append((mode.name, own[0], [axis]))
     return pads
+
+
+def _is_literal(fill: Any) -> bool:
+    return is_number(fill) and (not torch.compiler.is_dynamo_compiling() or is_static(fill))
 
 
 def _has_mode(mode: Any, axis: Axis, rank: int) -> bool:

@@ -31,6 +31,8 @@ from anypad._types import Array, Pair, Shape
 
 
 class XarrayBackend(Backend):
+    has_labels = True
+
     def __init__(self, *, keeps_labels: bool = True) -> None:
         """`keeps_labels` is False for a Dataset's variables, whose labels are padded only once."""
         self._keeps_labels = keeps_labels
@@ -84,7 +86,7 @@ class XarrayBackend(Backend):
         paddings, packing = paddings_of(x.dims, plan, fills), _packing_to_undo(x, plan)
         if packing is None:
             pad = self._inner(x).prepare_pad(self._data(x), plan, fills, None)
-            return lambda x, _: self._labelled(x, pad(self._data(x), None), paddings)
+            return lambda x, _: self.labelled(x, pad(self._data(x), None), paddings)
 
         job = by_number(x.dims, paddings)
 
@@ -95,25 +97,25 @@ class XarrayBackend(Backend):
                     f"a cell of the border is {packing.markers[0]}, which marks missing ones. "
                     "Decode the array first, so that those are NaN"
                 )
-            return self._labelled(x, y, paddings)
+            return self.labelled(x, y, paddings)
 
         return pad_values
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
         adjoint = self._inner(y).prepare_adjoint(y.data, plan, factors)
+        paddings = paddings_of(y.dims, plan)
+        return lambda y, _: self.labelled_sums(y, adjoint(y.data, None), paddings)
 
-        def pad_adjoint(y: Array, _: None) -> Array:
-            x = self._labelled(y, adjoint(y.data, None), undone(paddings_of(y.dims, plan)))
-            unpack_unless_held(x.variable, [x.data])
-            x.attrs = without_ranges(x.attrs)
-            return x
-
-        return pad_adjoint
+    def labelled_sums(self, y: Array, data: Array, paddings: Paddings) -> Array:
+        x = self.labelled(y, data, undone(paddings))
+        unpack_unless_held(x.variable, [x.data])
+        x.attrs = without_ranges(x.attrs)
+        return x
 
     def unpad(self, y: Array, plan: Plan) -> Array:
-        return self._labelled(y, y.variable[plan.interior].data, undone(paddings_of(y.dims, plan)))
+        return self.labelled(y, y.variable[plan.interior].data, undone(paddings_of(y.dims, plan)))
 
-    def _labelled(self, x: Array, data: Array, paddings: Paddings) -> Array:
+    def labelled(self, x: Array, data: Array, paddings: Paddings) -> Array:
         variable = padded_variable(x.variable, data, paddings)
         coordinates = padded_labels(x, paddings).coords if self._keeps_labels and x.coords else None
         y = xr.DataArray(data, coordinates, x.dims, attrs=variable.attrs)

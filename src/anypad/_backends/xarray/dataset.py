@@ -22,7 +22,7 @@ from anypad._types import Array
 
 
 class DatasetBackend(Backend):
-    has_variables = True
+    has_labels = True
 
     def refuse(self, x: Array = None) -> NoReturn:
         raise TypeError(

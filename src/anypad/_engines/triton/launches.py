@@ -5,6 +5,7 @@ which axes are padded, which of those are padded by more than their length, and 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -43,9 +44,15 @@ class _Tile(NamedTuple):
     warps: int
 
 
-_TILE = _Tile(8, 256, 4)
+# In order of preference, as measured on an H200. A thread works out an offset for each row of its
+# tile. Where the rows are plain that is cheap, and a sum gains from a narrow tile, whose cells have
+# fewer readers.
+_COPY_TILES = _Tile(8, 256, 4), _Tile(16, 128, 4), _Tile(16, 64, 2), _Tile(16, 32, 1)
+_SUM_TILES = _Tile(16, 64, 2), _Tile(16, 32, 1)
+_TILES_OF_PADDED_ROWS = _Tile(4, 512, 4), _Tile(4, 256, 4), _Tile(4, 64, 1)
 _FLAT_TILE = _Tile(1, 1024, 4)
-_MIN_USE = 0.7  # The share of its tiles that an array must fill.
+_USES = 0.7, 0.4  # The share of its tiles that an array should fill, and then must.
+_LONG_ROW = 4096
 _INT32_LIMIT = 2**31 - 2**16  # A tile may hang over the end.
 _WIDE = 7  # The most families of an axis: the data, and three runs of a period on each side.
 _MAX_TRACKS = 6  # The arguments of a kernel must fit in 4 kB.
@@ -163,7 +170,7 @@ class Triton:
         *,
         is_sum: bool,
     ) -> Stage:
-        launch = _launch(source, padded, order, families, source if is_sum else padded)
+        launch = _launch(source, padded, order, families, is_sum=is_sum)
         if is_sum:
             return _launcher(kernels.adjoint_sum, launch, self.dtype, self.device)
         copy = _launcher(kernels.copy, launch, _BITS[source.itemsize], self.device)
@@ -220,36 +227,42 @@ def _compiled(
 
 
 def _launch(
-    source: Layout, padded: Layout, order: Shape, families: Sequence[_Families], written: Layout
+    source: Layout, padded: Layout, order: Shape, families: Sequence[_Families], *, is_sum: bool
 ) -> _Launch:
     """Tiles follow the array that is written, so that the writes are coalesced."""
-    item = source.itemsize
+    item, written = source.itemsize, source if is_sum else padded
+    families = [*map(_data_first, families)] if is_sum else families
     loops = [
         _Loop(written.shape[a], source.strides[a] // item, padded.strides[a] // item, families[a])
         for a in order
     ]
     loops = _merged(loops)[::-1]
-    split, tile = _tiling([loop.length for loop in loops])
+    split, tile = _tiling(loops, is_sum=is_sum)
     halves = loops[split:] or [_Loop()], loops[:split]
     rows, columns = [math.prod(loop.length for loop in half) for half in halves]
     axes = [tuple((a[:3], a.families) for a in half) for half in halves]
     reach = max(max(math.prod(a.shape), a.extent[1] // item) for a in (source, padded))
     index = tl.int32 if 2 * reach < _INT32_LIMIT else tl.int64
-    programs = triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns)
+    programs = -(-rows // tile.rows) * -(-columns // tile.columns)
     return _Launch(programs, (*axes, (rows, columns)), tile, index)
 
 
-def _tiling(lengths: Sequence[int]) -> tuple[int, _Tile]:
+def _tiling(loops: Sequence[_Loop], *, is_sum: bool) -> tuple[int, _Tile]:
     """How many of the innermost axes make the columns, and the tile.
 
     Rows cost a thread more than columns do, so as few axes as fill the tiles are left to them.
     """
-    for split in range(len(lengths) - 1, 0, -1):
-        sizes = math.prod(lengths[split:]), math.prod(lengths[:split])
-        covered = [triton.cdiv(n, side) * side for n, side in zip(sizes, _TILE, strict=False)]
-        if math.prod(sizes) >= _MIN_USE * math.prod(covered):
-            return split, _TILE
-    return len(lengths), _FLAT_TILE
+    lengths = [loop.length for loop in loops]
+    for use, split in itertools.product(_USES, range(len(loops) - 1, 0, -1)):
+        rows, columns = math.prod(lengths[split:]), math.prod(lengths[:split])
+        tiles = _SUM_TILES if is_sum else _COPY_TILES
+        if any(loop.families for loop in loops[split:]) or lengths[0] >= _LONG_ROW:
+            tiles = _TILES_OF_PADDED_ROWS
+        for tile in tiles:
+            covered = (rows + -rows % tile.rows) * (columns + -columns % tile.columns)
+            if rows * columns >= use * covered:
+                return split, tile
+    return len(loops), _FLAT_TILE
 
 
 def _families_of_step(step: Step, axis: int) -> _Families:
@@ -305,6 +318,18 @@ def _filled_up(families: Sequence[_Family]) -> _Families:
     repeats = any(f.step != 0 and f.start + f.length < f.end for f in families)
     count = _WIDE if repeats or len(families) > narrow else narrow
     return tuple(map(tuple, [*families, *[_Family(end, end)] * (count - len(families))]))
+
+
+@functools.lru_cache(4096)
+def _data_first(families: _Families) -> _Families:
+    """The families as a sum takes them: a straight run first, or else an empty one."""
+    if not families:
+        return ()
+    named = [_Family(*family) for family in families]
+    once = [f for f in named if f.source >= 0 and f.start + f.period >= f.end]
+    first = max([f for f in once if 1 in (f.step, f.length)], key=lambda f: f.length)
+    named.remove(first)
+    return tuple(map(tuple, [first, *named]))
 
 
 def _merged(loops: Sequence[_Loop]) -> list[_Loop]:

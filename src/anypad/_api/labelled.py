@@ -1,4 +1,4 @@
-"""A call on an xarray Dataset: its arguments are read once, and each variable takes its part."""
+"""A call on xarray's types: the labels decide the job, and each variable's data takes its part."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -6,7 +6,17 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from anypad._api.requests import Arguments, Reader, Request, Run, Subject, prepare, read_pad
+from anypad._api.requests import (
+    Arguments,
+    Reader,
+    Request,
+    Run,
+    Subject,
+    prepare,
+    read_adjoint,
+    read_pad,
+    request_of,
+)
 from anypad._backends import recognise
 from anypad._backends.numpy.backend import numpy_toolkit
 from anypad._backends.xarray.backend import UnreadBackend, XarrayBackend
@@ -22,6 +32,7 @@ from anypad._backends.xarray.encoding import padded_variable
 from anypad._backends.xarray.fields import declared_packing, with_fill
 from anypad._backends.xarray.private import is_unread
 from anypad._spec.arguments import Dimensions, mode_of_variable, takes_value
+from anypad._spec.modes.copying import ZEROS
 from anypad._spec.modes.names import Sides
 from anypad._spec.named import (
     Names,
@@ -37,8 +48,43 @@ from anypad._types import Array
 _ANY_DTYPE = numpy_toolkit(np.dtype(float), 1)  # Readers ask it only about sizes.
 
 
-def run(run_call: Run, read: Reader, x: xr.Dataset, arguments: Arguments, out: Array | None) -> Any:
-    """`run_call` runs a cached call on one variable's data."""
+def run(
+    run_call: Run, read: Reader, backend: Any, x: Array, arguments: Arguments, out: Array | None
+) -> Any:
+    """`run_call` runs a call on one variable's data."""
+    if backend is DATASET:
+        return _on_dataset(run_call, read, x, arguments, out)
+    data = x.data
+    if out is None and recognise(data)[0].signature(data) is not None:
+        request = request_of(read, backend, x, backend.toolkit(x), arguments)
+        found = _on_data(run_call, backend, x, request)
+        if found is not None:
+            return found
+    return prepare(read, backend, x, arguments, out)(x, out)
+
+
+def _on_data(run_call: Run, backend: XarrayBackend, x: xr.DataArray, request: Request) -> Any:
+    """None if the data cannot be padded as any array is."""
+    action, shape, pairs, modes = request.action, request.shape, request.pairs, request.modes
+    if action not in ("pad", "pad_adjoint") or request.prelude:
+        return None
+    if any(shape[axis] + sum(pair) < 0 for axis, pair in pairs.items()):
+        return None  # The plan refuses it.
+    whole = dict.fromkeys(range(x.ndim), (0, 0)), dict.fromkeys(range(x.ndim), (ZEROS, ZEROS))
+    paddings = by_name(x.dims, shape, {**whole[0], **pairs}, {**whole[1], **modes})
+    if not _is_plain(x.variable, paddings):
+        return None
+    arguments = dict(pairs), {axis: Sides(*modes[axis]) for axis in pairs}, None, None
+    if action == "pad_adjoint":
+        return backend.labelled_sums(x, run_call(read_adjoint, x.data, arguments), paddings)
+    y = backend.labelled(x, run_call(read_pad, x.data, arguments), paddings)
+    reported = request.reported
+    return y if reported is None else (y, {name: pairs[axis] for name, axis in reported.items()})
+
+
+def _on_dataset(
+    run_call: Run, read: Reader, x: xr.Dataset, arguments: Arguments, out: Array | None
+) -> Any:
     names, fields = dimensions_of(x), fields_of(x)
     sizes, mode, value, options = arguments
     shared_mode, own_modes = _split(mode, x, fields)
