@@ -13,6 +13,7 @@ DEFAULT = {
     "one_thread": "core",
     "first_calls": "first_calls",
     "beyond": "beyond",
+    "wrapped": "beyond",
     "constant": "beyond",
     "training": "beyond",
     "datasets": "beyond",

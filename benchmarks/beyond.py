@@ -96,6 +96,27 @@ def datasets() -> None:
         row(count, *cells)
 
 
+class Tagged(np.ndarray):
+    pass
+
+
+def wrapped() -> None:
+    header("A repeated call on 18 x 36 cells", "Array", "Circular", "A wall")
+    plain = Case("grid", (18, 36), ()).data()
+    grid = {"lat": np.arange(-85.0, 90, 10), "lon": np.arange(0.0, 360, 10)}
+    arrays = {
+        "Plain": plain,
+        "A subclass": plain.view(Tagged),
+        "Masked": np.ma.masked_less(plain, 10),
+        "A `DataArray`": xr.DataArray(plain, dims=tuple(grid)),
+        "The same, with coordinates": xr.DataArray(plain, grid),
+    }
+    for name, x in arrays.items():
+        modes = {"circular": "circular", "wall": anypad.Dirichlet(1.0)}
+        results = race({key: partial(anypad.pad, x, 1, mode) for key, mode in modes.items()})
+        row(name, *map(duration, results.values()))
+
+
 def both_passes(case: Case) -> str:
     x, pairs, flat = torch.from_numpy(case.data()).requires_grad_(), case.pairs, case.flat
     upstream = torch.rand_like(F.pad(x, flat))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import cv2
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from anypad import Dirichlet, fill_halo, pad, pad_to, window
+from anypad import Dirichlet, HEALPix, fill_halo, pad, pad_to, window
 from anypad._api import calls
 from benchmarks.timing import duration, fastest, header, race, row, seconds, times
 
@@ -135,6 +136,52 @@ def patches() -> list[Job]:
     ]
 
 
+def feature_maps() -> list[Job]:
+    cells = torch.rand(8 * 72 * 72)
+    sizes = RNG.permutation([*itertools.product(range(8, 72), repeat=2)])[:COUNT].tolist()
+    inputs = [(cells[: 8 * h * w].view(1, 8, h, w),) for h, w in sizes]
+    return [
+        Job(
+            f"Feature maps, {mode}",
+            inputs,
+            lambda x, mode=mode: pad(x, 2, mode, axes=(2, 3)),
+            {"`F.pad`": lambda x, mode=mode: F.pad(x, (2, 2, 2, 2), mode)},
+        )
+        for mode in ("constant", "reflect")
+    ]
+
+
+def computed() -> list[Job]:
+    """NumPy's own modes need no plan. A wall and a sphere are planned at each new size."""
+    cells = RNG.random(12 * 84 * 84)
+    sizes = RNG.permutation([*itertools.product(range(20, 84), repeat=2)])[:COUNT].tolist()
+    grids = [(cells[: h * w].reshape(h, w),) for h, w in sizes]
+    numpys = {
+        "linear_ramp": partial(np.pad, mode="linear_ramp"),
+        "mean": partial(np.pad, mode="mean"),
+        "maximum": partial(np.pad, mode="maximum"),
+        "antireflect": partial(np.pad, mode="reflect", reflect_type="odd"),
+    }
+    jobs = [
+        Job(
+            f"Grids, {mode}",
+            grids,
+            partial(pad, widths=3, mode=mode),
+            {"`numpy.pad`": partial(peer, pad_width=3)},
+        )
+        for mode, peer in numpys.items()
+    ]
+    by_hand = {"`numpy.pad`, then by hand": lambda x: walls_by_hand(np.pad(x, 1), 2.0)}
+    return [*jobs, Job("Grids, a wall", grids, lambda x: pad(x, 1, Dirichlet(2.0)), by_hand)]
+
+
+def new_spheres() -> float:
+    """Seconds per call on HEALPix, when each has a size of its own."""
+    faces = [(RNG.random((12, n, n), np.float32),) for n in range(8, 58)]
+    calls.forget()
+    return seconds(in_turn(lambda x: pad(x, 1, HEALPix(0), axes=(1, 2)), faces), len(faces))
+
+
 def gradients() -> list[Job]:
     cells = torch.rand(8 * 100 * 100)
     sizes = RNG.permutation([*itertools.product(range(36, 100), repeat=2)])[:COUNT].tolist()
@@ -145,7 +192,7 @@ def gradients() -> list[Job]:
 
     return [
         Job(
-            "Feature maps, forward and backward",
+            "Larger feature maps, forward and backward",
             inputs,
             both_passes(lambda x: pad(x, 2, "reflect", axes=(2, 3))),
             {"`F.pad`": both_passes(lambda x: F.pad(x, (2, 2, 2, 2), "reflect"))},
@@ -162,7 +209,8 @@ def first_calls() -> None:
     header(
         "Every call different", "Job", "Peer", "Its time", "Ours", "Speed", "Our first 100 calls"
     )
-    for job in [*signals(), *images(), *walls(), *patches(), *gradients()]:
+    jobs = signals, images, feature_maps, gradients, patches, computed, walls
+    for job in [job for make in jobs for job in make()]:
         job.ours(*job.inputs[-1])  # It may import a library.
         calls.forget()
         start = seconds(in_turn(job.ours, job.inputs), 100) * 100
@@ -174,3 +222,4 @@ def first_calls() -> None:
         peer, ours = fastest(results, [*job.peers]), results["ours"]
         speed = times(results[peer] / ours)
         row(job.name, peer, duration(results[peer]), duration(ours), speed, duration(start))
+    row("HEALPix", "None", "", duration(new_spheres()), "", "")

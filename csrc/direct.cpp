@@ -54,12 +54,17 @@ std::vector<Segment> segments_of(const Box::Axis& axis, const Cycle* const* cycl
   const Index cuts[] = {start, std::clamp<Index>(0, start, stop), std::clamp(size, start, stop),
                         stop};
   std::vector<Segment> segments;
-  segments.reserve(cuts[1] == start && cuts[2] == stop ? 1 : 3);
+  if (cuts[1] == start && cuts[2] == stop) {
+    segments.push_back(Segment::straight(0, stop - start, start));
+    return segments;
+  }
+  segments.reserve(3);
   for (const int part : {0, 1, 2}) {
     const Index first = cuts[part], length = cuts[part + 1] - first;
     if (length == 0) continue;
     if (part == 1) {
-      segments.push_back(Segment::straight(first - start, length, first));
+      const Run data{0, 1, size};
+      segments.push_back(Segment::of_cycle(first - start, length, first, &data, 1));
       continue;
     }
     // A cycle gives depths from the edge, outwards. A segment needs positions, from left to right.

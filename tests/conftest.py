@@ -4,6 +4,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 import atexit
+import contextlib
 import gc
 import shlex
 import signal
@@ -14,11 +15,12 @@ import pytest
 import torch
 from caches import forget_everything
 from libraries import CONVERTERS, MUTABLE
+from routes import always_planned
 from selection import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 from settings import pytest_configure, setting  # noqa: F401
 
 from anypad import _cli, _native
-from anypad._api import calls
+from anypad._api import calls, unplanned
 from anypad._engines.native import programs
 from anypad._engines.portable import cells
 
@@ -58,15 +60,24 @@ def empty_caches(request):
         torch.compiler.reset()
 
 
-@pytest.fixture(params=["native", "portable"])
+@pytest.fixture(params=["default", "planned"])
+def route(request):
+    with always_planned() if request.param == "planned" else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(params=["default", "planned", "portable"])
 def engine(request, setting):  # noqa: F811
-    setting("engine", request.param)
+    setting("engine", "portable" if request.param == "portable" else "native")
+    with always_planned() if request.param == "planned" else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(params=_native.instruction_sets())
 def isa(request, setting, monkeypatch):  # noqa: F811
     """Small jobs get shuffle tables too, since those are what differs."""
     monkeypatch.setattr(programs, "ROWS_BEFORE_TABLES", 0)
+    monkeypatch.setattr(unplanned, "run", lambda *_: None)
     setting("isa", request.param)
 
 
@@ -87,6 +98,7 @@ def engine_runs(monkeypatch):
         return y
 
     monkeypatch.setattr(_native.Direct, "run", direct)
+    monkeypatch.setattr(unplanned, "run", lambda *_: None)
     monkeypatch.setattr(_native, "stack", counted("stack", _native.stack))
     for name in ("cells", "spread"):
         monkeypatch.setattr(cells, name, counted("portable", getattr(cells, name)))

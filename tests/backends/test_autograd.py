@@ -80,7 +80,7 @@ def test_a_remembered_call_follows_the_gradient_mode():
 @examples(1)
 @given(jobs(["constant"], ranks=(1, 5), sizes=(1, 3), widths=(-3, 2)), st.data())
 def test_a_small_constant_pad_is_the_same_whoever_does_it(job, data):
-    """PyTorch's own does most of these. The second call of a family replays a tape."""
+    """PyTorch's own does most of these."""
     fill = data.draw(st.sampled_from([0, -0.0, 2.5, np.array(2.5)]))
     order = data.draw(st.permutations(range(len(job.shape))))
     for extra in (0, 1, 2):

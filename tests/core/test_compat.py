@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jobs import distinct, relaid
 from libraries import assert_same
 
-from anypad.compat import numpy_pad, torch_pad
+from anypad.compat import _numpy, numpy_pad, torch_pad
 
 KEYWORDS = {
     "constant": "constant_values",
@@ -64,7 +64,8 @@ def outcome(function, *arguments, **keywords):
 
 @examples(20)
 @given(numpy_calls())
-def test_numpy_pad_is_numpy_pad(call):
+def test_numpy_pad_is_numpy_pad(monkeypatch, call):
+    monkeypatch.setattr(_numpy, "BYTES_BEFORE_PLAN", 0)  # Else most would go to NumPy itself.
     x, widths, mode, keywords = call
     ours, theirs = (outcome(f, x, widths, mode, **keywords) for f in (numpy_pad, np.pad))
     if isinstance(theirs, type):
@@ -108,7 +109,7 @@ def test_torch_pad_is_f_pad_wherever_that_is_defined(shape, pairs, mode, dtype, 
         assume(all(n >= max(1, *pair) for n, pair in zip(left, pairs, strict=True)))
     ours = torch_pad(x, flat, mode, value)
     assert_same(ours, theirs)
-    if x.requires_grad:
+    if x.requires_grad and theirs.numel():  # PyTorch leaves the gradient of an empty one unwritten.
         upstream = torch.tensor(distinct(theirs.shape, 1))
         torch.testing.assert_close(*[torch.autograd.grad(y, x, upstream) for y in (ours, theirs)])
 

@@ -73,7 +73,7 @@ def walled_jobs(draw):
 @given(walled_jobs(), st.data())
 def test_a_profile_follows_any_earlier_modes(case, data):
     x, widths, modes, expected = case
-    for _ in range(2):  # The second call is planned on recorded sizes.
+    for _ in range(2):  # The second call finds its plan.
         assert_close(pad(x, widths, modes), expected)
     assert_close(pad(torch.tensor(x).as_subclass(Traced), widths, modes), expected)
     assert_close(pad(data.draw(chunked(x)), widths, modes), expected)

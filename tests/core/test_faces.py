@@ -116,7 +116,7 @@ def test_the_gradient_is_the_adjoint(job):
 
 
 @pytest.mark.parametrize("mode", [HEALPix(-4), CubedSphere(-4, "belt", vector_axis=-3)], ids=repr)
-def test_a_family_of_calls_stays_on_the_native_engine(mutable, engine_runs, setting, mode):
+def test_new_sizes_stay_on_the_native_engine(mutable, engine_runs, setting, mode):
     sizes = [(1, 5, 1), (3, 8, 1), (2, 9, 1), (2, 6, 3), (40, 7, 3), (1, 4, 3), (1, 4, 4)]
     calls = [(mutable(distinct((12 * s, 2, n, n), n, "f4")), width) for s, n, width in sizes]
 

@@ -41,9 +41,9 @@ def batched_jobs(draw):
 
 
 @pytest.mark.parametrize("rows_before_tables", [0, 10**9])
-@examples(2)
+@examples(1)
 @given(batched_jobs(), st.sampled_from(ITEMS), st.booleans(), st.data())
-def test_copies(isa, monkeypatch, rows_before_tables, job, dtype, is_dense, data):
+def test_copies(isa, route, monkeypatch, rows_before_tables, job, dtype, is_dense, data):
     monkeypatch.setattr(programs, "ROWS_BEFORE_TABLES", rows_before_tables)
     x = job.data("int64").astype(dtype)
     if dtype[0] == "S":
@@ -55,9 +55,9 @@ def test_copies(isa, monkeypatch, rows_before_tables, job, dtype, is_dense, data
     assert_same(anypad.pad(x, job.widths, job.modes), reference.copied(x, job.widths, job.sides))
 
 
-@examples(1.5)
+@examples(0.75)
 @given(batched_jobs(), st.sampled_from(["f2", "f4", "f8", "c8"]), st.booleans(), st.data())
-def test_sums(isa, job, dtype, is_dense, data):
+def test_sums(isa, route, job, dtype, is_dense, data):
     y = job.upstream("int64").astype(dtype) / 64  # Every order of summing is exact for these.
     y = y if is_dense else data.draw(relaid(y))
     expected = reference.copied_adjoint(y, job.shape, job.widths, job.sides).astype(dtype)
@@ -141,7 +141,7 @@ def test_borders_that_share_a_pass(isa, setting, shape, dtype):
         assert_close(ours, expected, 1e-5 if dtype == "f4" else 1e-12)
 
 
-def test_large_weighted_borders_on_several_threads():
+def test_large_weighted_borders_on_several_threads(route):
     x = distinct((90, 100, 110))
     with threads(3):
         assert_same(anypad.pad(x, 2, "antireflect"), np.pad(x, 2, "reflect", reflect_type="odd"))

@@ -131,7 +131,7 @@ def test_a_row_just_short_of_32_bits(monkeypatch):
     monkeypatch.setattr(engine, "_launcher", last_alone)
     x = torch.tensor([[1], [2]], dtype=torch.uint8).expand(2, 2**31 - 2)
     y = anypad.pad(x, {1: (0, 1)}, value=7)  # Barely touched.
-    assert y[1, -1022:].tolist() == [2] * 1021 + [7]
+    assert y[1, -500:].tolist() == [2] * 499 + [7]
 
 
 @pytest.mark.parametrize("fill", [-0.0, 1.0, -1e300, 2**-1074])

@@ -20,6 +20,7 @@ NAMES = [
     "torch.compiler:_is_exporting_flag",
     *(SHAPES + name for name in ("has_static_value", "guard_or_true", "guard_or_false")),
     *(SHAPES + name for name in ("statically_known_true", "guard_scalar")),
+    SHAPES + "StrictMinMaxConstraint",
     "torch.fx.experimental._config:backed_size_oblivious",
     "torch._dynamo.comptime:comptime",
     "torch._dynamo.comptime:ComptimeVar._i_will_not_complain_if_bc_breaks_VariableTracker",

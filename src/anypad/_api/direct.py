@@ -6,7 +6,7 @@ plan. Whatever is unusual or wrong it declines, so every message is the planner'
 
 import enum
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -67,7 +67,7 @@ class _Arguments(NamedTuple):
     """What the direct entry needs to read a call's arguments."""
 
     kinds: dict[Any, int]  # By a mode's name or type.
-    cycles: list[tuple[Any, int, list[tuple[int, ...]]]]
+    cycles: list[tuple[Any, int, Sequence[tuple[int, ...]]]]
     forms: dict[Reader, int] = FORMS
     sides: type = Sides
     array: type = np.ndarray
@@ -75,7 +75,7 @@ class _Arguments(NamedTuple):
 
 
 def _describe_arguments() -> _Arguments:
-    def described(mode: Copying) -> tuple[Any, int, list[tuple[int, ...]]]:
+    def described(mode: Copying) -> tuple[Any, int, Sequence[tuple[int, ...]]]:
         """A cycle's runs are linear in the axis's length, so two lengths tell them all."""
         runs = zip(mode.cycle(0), mode.cycle(1), strict=True)
         growing = [(*a, b.source - a.source, b.length - a.length) for a, b in runs]

@@ -42,7 +42,7 @@ def tensors(run: Run, remembered: Callable[..., Any]) -> Library:
             apply = lambda x: run(forward, x, (pairs, modes, fill, None))  # noqa: E731
         else:
             key = TORCH.signature(x), flat, modes, is_adjoint
-            launch = key[0] and remembered(key, _launch, x, flat, modes, is_adjoint)
+            launch: Any = key[0] and remembered(key, _launch, x, flat, modes, is_adjoint)
             if launch is None or launch.has_gradient or not toolkit.needs_gradient(x):
                 return launch and launch.run(x, *fills)
             # Autograd forbids writing to a view that a custom node returns.

@@ -54,7 +54,7 @@ class MaskedBackend(NumpyBackend):
             return None
         mask = np.ma.getmask(x)
         return (
-            (type(x), x.dtype),
+            (x.__class__, x.dtype),
             x.shape,
             x.strides,
             None if mask is np.ma.nomask else mask.strides,

@@ -27,7 +27,7 @@ _CARRY_NOTHING = (np.ndarray, np.memmap, np.matrix, np.recarray)
 
 class SubclassBackend(NumpyBackend):
     def signature(self, x: Array) -> Hashable | None:
-        return None if x.dtype.hasobject else ((type(x), x.dtype), x.shape, x.strides)
+        return None if x.dtype.hasobject else ((x.__class__, x.dtype), x.shape, x.strides)
 
     def in_memory(self) -> None:  # type: ignore[override]
         return None

@@ -202,11 +202,11 @@ def _open(action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
         run = compiled.pad if action == "pad" else compiled.adjoint
         return lambda x, *_: run(x, plan, fills)
     if _is_eager([x], [plan], [fills]):
-        launch = _launch_of(action, x, job)
-        if launch is not None and (launch.has_gradient or not needs_gradient(x)):
-            return lambda x, _, *fill: launch.run(x, *fill)
-        if launch is not None:
-            return _tracked(action, job, lambda x, _, *fill: launch.run(x, *fill).detach())
+        if launch := _launch_of(action, x, job):
+            launched = launch.run
+            if launch.has_gradient or not needs_gradient(x):
+                return lambda x, _, *fill: launched(x, *fill)
+            return _tracked(action, job, lambda x, _, *fill: launched(x, *fill).detach())
         call = EAGER.prepare_open(action, x, job, None)
         return _tracked(action, job, call) if needs_gradient(x) else call
     filled, compose = job.filler(), _composed if action == "pad" else composed.adjoint
@@ -214,9 +214,9 @@ def _open(action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
         return _tracked(action, job, lambda x, _, *values: compose(x, plan, filled(values)).clone())
     # A dispatch mode may be active in only one of a checkpoint's runs, which must save alike.
     if action == "pad" and needs_gradient(x) and is_untraced(x) and is_accelerated(x):
-        launch = _launch_of(action, x, job)
-        if launch is not None and launch.has_gradient:
-            return lambda x, _, *fill: _observed(x, plan, fills, lambda: launch.run(x, *fill))
+        own = _launch_of(action, x, job)
+        if own is not None and own.has_gradient:
+            return lambda x, _, *fill: _observed(x, plan, fills, lambda: own.run(x, *fill))
     return lambda x, _, *values: compose(x, plan, filled(values))
 
 

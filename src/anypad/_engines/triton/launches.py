@@ -255,7 +255,7 @@ def _tiling(loops: Sequence[_Loop], *, is_sum: bool) -> tuple[int, _Tile]:
     lengths = [loop.length for loop in loops]
     for use, split in itertools.product(_USES, range(len(loops) - 1, 0, -1)):
         rows, columns = math.prod(lengths[split:]), math.prod(lengths[:split])
-        tiles = _SUM_TILES if is_sum else _COPY_TILES
+        tiles: Sequence[_Tile] = _SUM_TILES if is_sum else _COPY_TILES
         if any(loop.families for loop in loops[split:]) or lengths[0] >= _LONG_ROW:
             tiles = _TILES_OF_PADDED_ROWS
         for tile in tiles:
