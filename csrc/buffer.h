@@ -11,7 +11,22 @@
 
 namespace anypad {
 
-// Accepts the buffer protocol, or a DLPack capsule, which is the fastest export of a tensor.
+// The start of DLPack's C exchange API, version 1. It shows a tensor with no allocation.
+struct DlpackExchange {
+  std::uint32_t major, minor;
+  void *older, *allocate, *to_managed, *from_managed;
+  int (*show)(void* object, nanobind::dlpack::dltensor*);
+
+  // Null unless `capsule` holds one.
+  static const DlpackExchange* in(nanobind::handle capsule) {
+    if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
+    const auto* found =
+        static_cast<DlpackExchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    return found->major == 1 && found->show ? found : nullptr;
+  }
+};
+
+// Accepts the buffer protocol, or a DLPack capsule.
 class Buffer {
  public:
   Buffer(nanobind::handle object, bool writable) {
@@ -19,11 +34,7 @@ class Buffer {
       const auto* tensor =
           static_cast<nanobind::dlpack::dltensor*>(PyCapsule_GetPointer(object.ptr(), "dltensor"));
       if (!tensor) throw nanobind::python_error();
-      require(tensor->device.device_type == nanobind::device::cpu::value && tensor->data,
-              "the tensor has no memory on the CPU");
-      const Index bytes = tensor->dtype.bits * tensor->dtype.lanes / 8;
-      data_ = static_cast<char*>(tensor->data) + tensor->byte_offset;
-      measure(tensor->ndim, tensor->shape, tensor->strides, bytes, bytes);
+      show(*tensor);
       return;
     }
     Py_buffer& view = held_.view;
@@ -33,6 +44,12 @@ class Buffer {
     require(!view.format || !std::strchr(view.format, 'O'), "objects cannot be moved as bytes");
     data_ = static_cast<char*>(view.buf);
     measure(view.ndim, view.shape, view.strides, view.itemsize, 1);
+  }
+
+  Buffer(const DlpackExchange& exchange, nanobind::handle object) {
+    nanobind::dlpack::dltensor tensor;
+    if (exchange.show(object.ptr(), &tensor)) throw nanobind::python_error();
+    show(tensor);
   }
 
   // The caller knows that its cells hold no objects, and checks that it may be written.
@@ -52,6 +69,14 @@ class Buffer {
   Index item, shape[kMaxRank], strides[kMaxRank];  // In bytes.
 
  private:
+  void show(const nanobind::dlpack::dltensor& tensor) {
+    require(tensor.device.device_type == nanobind::device::cpu::value && tensor.data,
+            "the tensor has no memory on the CPU");
+    const Index bytes = tensor.dtype.bits * tensor.dtype.lanes / 8;
+    data_ = static_cast<char*>(tensor.data) + tensor.byte_offset;
+    measure(tensor.ndim, tensor.shape, tensor.strides, bytes, bytes);
+  }
+
   template <class Int>
   void measure(int axes, const Int* sizes, const Int* steps, Index bytes, Index step_unit) {
     require(axes <= kMaxRank, "the array has too many axes");

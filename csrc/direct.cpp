@@ -110,7 +110,7 @@ class Direct {
         forms_(arguments.attr("forms")),
         kinds_(arguments.attr("kinds")),
         dtypes_(library.attr("dtypes")),
-        expose_(library.attr("expose")),
+        access_(library.attr("access")),
         export_(library.attr("export")),
         strides_(library.attr("strides")),
         allocate_(library.attr("allocate")),
@@ -119,6 +119,7 @@ class Direct {
         take_over_(library.attr("take_over")),
         team_(library.attr("team")),
         is_numpy_(export_.is_none()),
+        exchange_(DlpackExchange::in(library.attr("exchange"))),
         kernels_(kernels),
         rows_before_tables_(rows_before_tables),
         long_sum_(long_sum) {
@@ -137,15 +138,13 @@ class Direct {
     nb::object y;
     bool is_taken_over = false;
     try {
-      const nb::object memory = is_numpy_ ? nb::borrow(x) : expose_(x);
-      if (memory.is_none()) return nb::none();
-      is_taken_over = PyTuple_Check(memory.ptr());  // It is the shape alone.
-      if (is_taken_over) {
-        if (!out.is_none() || !read(form, memory, arguments, box) || !look_up(form, box)) {
-          return nb::none();
-        }
-      } else {
-        y = in_memory(form, x, memory, arguments, out, box);
+      const nb::object access = is_numpy_ ? nb::borrow(x) : access_(x);
+      is_taken_over = PyTuple_Check(access.ptr());
+      if (access.is(x)) {
+        y = in_memory(form, x, arguments, out, box);
+      } else if (!(is_taken_over && out.is_none() && read(form, access, arguments, box) &&
+                   look_up(form, box))) {
+        return nb::none();
       }
     } catch (const nb::python_error& error) {  // The planner meets it again, and explains it.
       if (!error.matches(PyExc_Exception)) throw;
@@ -228,14 +227,15 @@ class Direct {
   }
 
   // The result, or null to decline. For `unpad` it only reads the box, and returns `x`.
-  nb::object in_memory(Form form, nb::handle x, nb::handle memory, const nb::tuple& arguments,
-                       nb::handle out, CopiedBox& box) {
+  nb::object in_memory(Form form, nb::handle x, const nb::tuple& arguments, nb::handle out,
+                       CopiedBox& box) {
     const nb::object dtype = dtype_of(x), cell = dtypes_[dtype];
     if (cell.is_none()) return {};
     const auto [itemsize, format] = nb::cast<std::pair<Index, int>>(cell);
     const bool is_adjoint = form == Form::kAdjoint;
     if (is_adjoint && format == kNoSums) return {};
-    const Buffer given = buffer_of(memory, itemsize);
+    nb::object exports[2];
+    const Buffer given = buffer_of(x, itemsize, exports[0]);
     const int rank = box.rank = given.rank;
     if (rank == 0 || rank > kMaxBoxRank) return {};
     for (int a = 0; a < rank; ++a) box.axes[a].size = given.shape[a];
@@ -258,11 +258,11 @@ class Direct {
     if (out.is_none()) {
       find_order(x, given, order);
       y = allocate(x, rank, shape, order, itemsize);
-    } else if (!out.type().is(x.type()) || !dtype_of(out).equal(dtype)) {
+    } else if (!out.type().is(x.type()) || !dtype_of(out).equal(dtype) ||
+               !(is_numpy_ || access_(out).is(out))) {
       return {};
     }
-    const nb::object written = is_numpy_ ? y : out.is_none() ? export_(y) : expose_(y);
-    const Buffer target = buffer_of(written, itemsize);
+    const Buffer target = buffer_of(y, itemsize, exports[1]);
     if (target.rank != rank || target.item != given.item) return {};
     if (!std::equal(shape, shape + rank, target.shape)) return {};
     if (out.is_none()) {
@@ -317,15 +317,16 @@ class Direct {
     return is_numpy_ ? nb::borrow(Ndarray::of(x).dtype) : nb::getattr(x, dtype_name_);
   }
 
-  Buffer buffer_of(nb::handle memory, Index itemsize) const {
-    return is_numpy_ ? Buffer(Ndarray::of(memory), itemsize) : Buffer(memory, false);
+  Buffer buffer_of(nb::handle x, Index itemsize, nb::object& exported) const {
+    if (is_numpy_) return Buffer(Ndarray::of(x), itemsize);
+    return exchange_ ? Buffer(*exchange_, x) : Buffer(exported = export_(x), false);
   }
 
   void find_order(nb::handle x, const Buffer& given, int* order) const {
-    if (is_numpy_ || !std::count(given.shape, given.shape + given.rank, 1)) {
+    if (is_numpy_ || exchange_ || !std::count(given.shape, given.shape + given.rank, 1)) {
       return stride_order(given.rank, given.shape, given.strides, given.item, order);
     }
-    // An export may change the stride of an axis of length 1, which decides that axis's place.
+    // Older exports change the stride of an axis of length 1, which decides that axis's place.
     const auto own = nb::cast<nb::tuple>(strides_(x));
     Index strides[kMaxBoxRank];
     for (int a = 0; a < given.rank; ++a) strides[a] = nb::cast<Index>(own[a]);
@@ -456,9 +457,10 @@ class Direct {
   }
 
   const ArgumentTypes types_;
-  const nb::object forms_, kinds_, dtypes_, expose_, export_, strides_, allocate_, start_writing_,
+  const nb::object forms_, kinds_, dtypes_, access_, export_, strides_, allocate_, start_writing_,
       fill_bytes_, take_over_, team_;
   const bool is_numpy_;
+  const DlpackExchange* const exchange_;
   const nb::handle dtype_name_ = PyUnicode_InternFromString("dtype");
   const nb::handle constant_ = PyUnicode_InternFromString("constant");
   const Kernels& kernels_;

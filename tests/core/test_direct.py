@@ -165,6 +165,32 @@ def test_a_pending_sign_or_conjugation_is_applied():
     assert pad(x.resolve_conj(), 1, "wrap", out=out).tolist() == [3 + 4j, 1 - 2j, 3 + 4j, 1 - 2j]
 
 
+@pytest.mark.parametrize("has_exchange", [True, False])
+def test_tensors_with_and_without_dlpacks_exchange(monkeypatch, has_exchange):
+    assert hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    if not has_exchange:  # As in older releases.
+        monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    for x in torch.rand(2, 1, 3, 4), torch.rand(2, 3, 4, 1).permute(0, 3, 1, 2):
+        with plans() as planned:
+            pad(x, 1, "wrap", out=pad(x, 1))
+        assert not planned
+        assert_as_from_the_start(lambda x=x: pad(x, 1, "wrap"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_tensors_with_no_plain_memory(is_tracked):
+    x = torch.eye(3)
+    odd = [x.to_sparse(), x.to_sparse_csr(), x.to_mkldnn(), torch.nested.nested_tensor([x, x[1:]])]
+    for each in odd:
+        for call in pad, unpad:
+            with pytest.raises(TypeError, match="dense"):
+                call(each.requires_grad_(is_tracked), 1)
+    with pytest.raises(TypeError, match="dense"):
+        pad(torch.quantize_per_tensor(x, 0.1, 3, torch.quint8), 1)
+    assert not pad(torch._efficientzerotensor(3).requires_grad_(is_tracked), 1, "wrap").any()
+
+
 def test_a_result_owns_memory_that_can_grow():
     assert pad(torch.ones(3), 1).resize_(100).shape == (100,)
     assert pad(np.ones((3, 4), order="F"), 1).flags.owndata

@@ -33,7 +33,7 @@ def tensors(device, monkeypatch, setting):  # noqa: F811
     if device == "cpu":
         for module in (backend, eager, toolkit):
             monkeypatch.setattr(module, "is_accelerated", lambda x: True)
-        monkeypatch.setattr(direct_tensors, "_expose", direct_tensors._shape_of)
+        monkeypatch.setattr(direct_tensors, "_access", direct_tensors._shape_of)
         monkeypatch.setattr(eager.EagerBackend, "exporter", lambda self, x: None)
 
     def get(y):

@@ -112,10 +112,11 @@ class Library(NamedTuple):
     start_writing: Callable[[Array, str], None]
     fill_bytes: Callable[[Array, Any, int], bytes | None]
     team: Callable[[], Team]
-    # The rest is for tensors. `export` gives a new one's memory, and `expose` a caller's. That may
-    # instead give None to decline, or the shape to have `take_over` called.
+    # The rest is for tensors. `access` gives back one whose memory may be used. For any other it
+    # gives the shape, to have `take_over` called, or None.
+    access: Callable[[Array], object] | None = None
+    exchange: object = None  # DLPack's C exchange API. Without it, `export` gives a capsule.
     export: Callable[[Array], object] | None = None
-    expose: Callable[[Array], object] | None = None
     strides: Callable[[Array], tuple[int, ...]] | None = None
     take_over: Callable[..., Array | None] | None = None
 

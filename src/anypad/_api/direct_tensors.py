@@ -56,18 +56,19 @@ def tensors(run: Run, remembered: Callable[..., Any]) -> Library:
         fill_bytes=functools.partial(fill_bytes, EAGER, _describe),
         team=tensor_team,
         export=to_dlpack,
-        expose=_expose if is_native else _shape_of,
+        exchange=getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+        access=_access if is_native else _shape_of,
         strides=torch.Tensor.stride,
         take_over=take_over,
     )
 
 
-def _expose(x: Array) -> object:
+def _access(x: Array) -> object:
     """DLPack refuses a tensor with no plain memory, but ignores a pending sign or conjugation."""
     if private.is_watched() or x.is_neg() or x.is_conj():
         return None
     if x.is_cpu and not (x.requires_grad and torch.is_grad_enabled()):
-        return to_dlpack(x)
+        return x
     return x.shape if private.has_storage(x) else None
 
 

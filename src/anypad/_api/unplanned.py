@@ -6,7 +6,7 @@ but for a mean, which the native engine adds in another order. So its size alone
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,13 @@ BYTES_BEFORE_PLAN = 1 << 24
 TIMES_BEFORE_PLAN = 16
 _MAX_MEAN_BYTES = 1 << 22
 _MODES = Constant, LinearRamp, Statistic, Antireflect
+_PIECE_CELLS = 8192
 
-Side = tuple[int, Mode, Any]  # A width, a mode and its fill.
+
+class Side(NamedTuple):
+    width: int
+    mode: Mode
+    fill: Any
 
 
 def run(
@@ -49,7 +54,9 @@ def run(
         ]
     except (TypeError, ValueError):
         return None
-    shape = [first[0] + size + last[0] for size, (first, last) in zip(x.shape, axes, strict=True)]
+    shape = [
+        first.width + size + last.width for size, (first, last) in zip(x.shape, axes, strict=True)
+    ]
     size = math.prod(shape) * x.itemsize
     if any(width and mode.name == "mean" for sides in axes for width, mode, _ in sides):
         repays_plan = size > _MAX_MEAN_BYTES
@@ -70,7 +77,7 @@ def _side(kit: Toolkit, size: int, width: int, given: Any) -> Side:
         is_known = width < size and kit.info.is_inexact
     if width < 0 or not is_known:
         raise ValueError
-    return width, mode, None if fill is None else read_number(fill, kit.info)
+    return Side(width, mode, None if fill is None else read_number(fill, kit.info))
 
 
 def _padded(kit: Toolkit, x: Array, axes: list[tuple[Side, Side]], shape: list[int]) -> Array:
@@ -78,37 +85,50 @@ def _padded(kit: Toolkit, x: Array, axes: list[tuple[Side, Side]], shape: list[i
         y = np.empty(shape, x.dtype)
     else:
         y = NUMPY.layout_allocator(NUMPY.layout(x).like(tuple(shape)))(x)
-    inner = [slice(first[0], first[0] + n) for n, (first, _) in zip(x.shape, axes, strict=True)]
+    inner = [
+        slice(first.width, first.width + n) for n, (first, _) in zip(x.shape, axes, strict=True)
+    ]
     y[tuple(inner)] = x
     with np.errstate(all="ignore"):
         for axis, (first, last) in enumerate(axes):
-            if first[0] or last[0]:
+            if first.width or last.width:
                 lines = y[(*[slice(None)] * (axis + 1), *inner[axis + 1 :])]
                 _write_borders(kit, lines, axis, first, last)
     return y
 
 
 def _write_borders(kit: Toolkit, lines: Array, axis: int, first: Side, last: Side) -> None:
-    lead, size, cells = (slice(None),) * axis, lines.shape[axis] - first[0] - last[0], None
-    # The second side is the first of the mirrored lines.
-    for (width, mode, fill), view in [
-        (first, lines),
-        (last, lines[(*lead, slice(None, None, -1))]),
-    ]:
+    lead, size, summary = (slice(None),) * axis, lines.shape[axis] - first.width - last.width, None
+    mirrored = lines[(*lead, slice(None, None, -1))]  # Its first side is the last of `lines`.
+    for side, view in [(first, lines), (last, mirrored)]:
+        width, mode, fill = side
         if width == 0:
             continue
-        if type(mode) is Statistic:
+        if isinstance(mode, Statistic):
             depth = mode.depth(size)
-            if cells is None or depth < size or mode != first[1]:  # Else both sides share it.
-                start = first[0] if view is lines else first[0] + size - depth
-                cells = mode.summarise(kit, lines[(*lead, slice(start, start + depth))], axis)
-        elif type(mode) is Constant:
-            cells = fill
+            if summary is None or depth < size or mode != first.mode:  # Else both sides share it.
+                start = first.width if view is lines else first.width + size - depth
+                summary = mode.summarise(kit, lines[(*lead, slice(start, start + depth))], axis)
+            view[(*lead, slice(width))] = summary
+        elif isinstance(mode, Constant):
+            view[(*lead, slice(width))] = fill
         else:
-            edge = view[(*lead, slice(width, width + 1))]
-            if type(mode) is LinearRamp:
-                k = np.arange(width, 0, -1.0).reshape(resized((1,) * kit.rank, axis, width))
-                cells = mode.interpolate(kit, edge, width, k, np.array(fill, kit.dtype))
-            else:
-                cells = 2 * kit.for_sums(edge) - view[(*lead, slice(2 * width, width, -1))]
-        view[(*lead, slice(width))] = cells
+            _write_computed(kit, view, axis, side)
+
+
+def _write_computed(kit: Toolkit, lines: Array, axis: int, side: Side) -> None:
+    """Writes the first border in pieces, so that temporaries stay small beside the result."""
+    (width, mode, fill), lead = side, (slice(None),) * axis
+    edge = lines[(*lead, slice(width, width + 1))]
+    length = max(_PIECE_CELLS // edge.size, 1)
+    for start in range(0, width, length):
+        stop = min(start + length, width)
+        if isinstance(mode, LinearRamp):
+            k = np.arange(width - start, width - stop, -1.0).reshape(
+                resized((1,) * kit.rank, axis, -1)
+            )
+            cells = mode.interpolate(kit, edge, width, k, np.array(fill, kit.dtype))
+        else:
+            mirror = lines[(*lead, slice(2 * width - start, 2 * width - stop, -1))]
+            cells = 2 * kit.for_sums(edge) - mirror
+        lines[(*lead, slice(start, stop))] = cells
