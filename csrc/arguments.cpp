@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kMaxDepth = 8;
 
-// Which kind of argument is being read. That decides if a number is a size, an operand or an option.
+// Which kind of argument is being read. That decides if a number is a size, an operand or an
+// option.
 enum class Place { kSizes, kModes, kOptions };
 
 // The values of `kinds`, as in _api/splitting.py. For a record type the value is a tuple instead.

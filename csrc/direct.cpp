@@ -5,14 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <memory>
-#include <unordered_map>
-
-#include "adjoint_sum.h"
-#include "box.h"
-#include "buffer.h"
-#include "copy.h"
-#include "gil.h"
+#include "box_job.h"
 #include "layout.h"
 #include "pages.h"
 
@@ -21,72 +14,8 @@ namespace nb = nanobind;
 namespace anypad {
 namespace {
 
-constexpr size_t kMaxKept = 256, kMaxSeen = 128, kMaxRuns = 2;
-constexpr Index kMinKeptRows = 8;  // A copy of fewer is made as quickly as it is found.
-
 // What a mode is, as in _api/direct.py. From 0 up it is the number of a cycle.
 enum { kUnknown = -5, kSimplifies, kHasValue, kTakesValue, kZeros };
-constexpr int kNoSums = -1;  // In place of a `Float`.
-
-// A mode that copies. Each run is (source, step, length) on an empty axis, and then how much its
-// source and its length grow with each cell of the axis.
-struct Cycle {
-  nb::object mode;
-  Index shortest_axis;
-  std::vector<std::array<Index, 5>> runs;
-};
-
-// A box whose modes have been looked up. A side with no cycle holds the fill.
-struct CopiedBox : Box {
-  const Cycle* cycles[kMaxBoxRank][2] = {};
-  nb::object fill;  // Null for zeros.
-
-  bool only_fills() const {
-    return std::none_of(cycles, cycles + rank, [](auto& both) { return both[0] || both[1]; });
-  }
-};
-
-// The segments of an axis: a border, the data and a border, as far as they lie in the box.
-// `most_reads` is roughly how many cells of a border read one data cell.
-std::vector<Segment> segments_of(const Box::Axis& axis, const Cycle* const* cycles,
-                                 Index& most_reads) {
-  const Index size = axis.size, start = -axis.widths[0], stop = size + axis.widths[1];
-  const Index cuts[] = {start, std::clamp<Index>(0, start, stop), std::clamp(size, start, stop),
-                        stop};
-  std::vector<Segment> segments;
-  if (cuts[1] == start && cuts[2] == stop) {
-    segments.push_back(Segment::straight(0, stop - start, start));
-    return segments;
-  }
-  segments.reserve(3);
-  for (const int part : {0, 1, 2}) {
-    const Index first = cuts[part], length = cuts[part + 1] - first;
-    if (length == 0) continue;
-    if (part == 1) {
-      const Run data{0, 1, size};
-      segments.push_back(Segment::of_cycle(first - start, length, first, &data, 1));
-      continue;
-    }
-    // A cycle gives depths from the edge, outwards. A segment needs positions, from left to right.
-    const Cycle* cycle = cycles[part / 2];
-    const Index count = cycle ? Index(cycle->runs.size()) : 0;
-    Run runs[kMaxRuns];
-    Index period = 0, phase = 0;
-    for (Index i = 0; i < count; ++i) {
-      const auto [source, step, cells, source_growth, growth] = cycle->runs[i];
-      const Index depth = source + source_growth * size, span = cells + growth * size;
-      if (part == 0) runs[count - 1 - i] = {depth + step * (span - 1), -step, span};
-      if (part == 2) runs[i] = {size - 1 - depth, -step, span};
-      period += span;
-    }
-    if (cycle) {
-      phase = part == 0 ? period - 1 - (-first - 1) % period : (first - size) % period;
-      most_reads = std::max(most_reads, (length * count + period - 1) / period);
-    }
-    segments.push_back(Segment::of_cycle(first - start, length, phase, runs, count));
-  }
-  return segments;
-}
 
 template <class Entry>
 nb::tuple tuple_of(int count, Entry&& entry) {
@@ -120,9 +49,7 @@ class Direct {
         team_(library.attr("team")),
         is_numpy_(export_.is_none()),
         exchange_(DlpackExchange::in(library.attr("exchange"))),
-        kernels_(kernels),
-        rows_before_tables_(rows_before_tables),
-        long_sum_(long_sum) {
+        jobs_(kernels, rows_before_tables, long_sum) {
     for (const nb::handle cycle : arguments.attr("cycles")) {
       cycles_.push_back({cycle[0], nb::cast<Index>(cycle[1]),
                          nb::cast<std::vector<std::array<Index, 5>>>(cycle[2])});
@@ -172,13 +99,6 @@ class Direct {
   }
 
  private:
-  // A copy or a sum, as it is kept for the next call with the same layouts, widths and modes.
-  struct Kept {
-    std::shared_ptr<const Copy> copy;
-    std::shared_ptr<const AdjointSum> sum;
-    Index offset = 0, rows_before_tables = 0;
-  };
-
   bool read(Form form, nb::handle shape, const nb::tuple& arguments, Box& box) const {
     box.rank = int(std::min<size_t>(nb::len(shape), kMaxRank));
     if (box.rank == 0 || box.rank > kMaxBoxRank) return false;
@@ -275,30 +195,17 @@ class Direct {
     const Index item = fill ? PyBytes_GET_SIZE(fill.ptr()) : given.item;
     if (item != given.item) {  // It is a colour, so a whole pixel is the item.
       if (order[rank - 1] != rank - 1 || item != shape[rank - 1] * given.item) return {};
-      if (given.strides[rank - 1] != given.item || target.strides[rank - 1] != given.item) return {};
+      if (given.strides[rank - 1] != given.item || target.strides[rank - 1] != given.item)
+        return {};
       --box.rank;
     }
-    const Kept job = job_for(box, given, target, order, item, is_adjoint ? format : kNoSums);
+    const BoxJob job = jobs_.find(box, given, target, order, item, is_adjoint ? format : kNoSums);
     box.rank = rank;
     if (!out.is_none()) start_writing_(out, "out");
-    write(job, given, target, fill ? PyBytes_AS_STRING(fill.ptr()) : nullptr, item);
+    std::string bytes(item, 0);
+    if (fill) bytes.assign(PyBytes_AS_STRING(fill.ptr()), item);
+    job.run(given, target, bytes, team_);
     return y;
-  }
-
-  void write(const Kept& job, const Buffer& given, const Buffer& target, const char* fill,
-             Index item) const {
-    const Index bytes = job.sum ? job.sum->bytes : job.copy->bytes;
-    const Team team = team_for(bytes, team_);
-    if (job.sum) {
-      char* sums = target.data(job.sum->geometry.source);
-      const char* gradient = given.data(job.sum->geometry.padded);
-      return without_gil_if_large(bytes, [&] { job.sum->run(sums, gradient, team); });
-    }
-    const Extent read = job.copy->geometry.source;
-    const char* source = given.data({read.low + job.offset, read.high + job.offset}) + job.offset;
-    char* padded = target.data(job.copy->geometry.padded);
-    const std::string cell = fill ? std::string(fill, item) : std::string(item, 0);
-    without_gil_if_large(bytes, [&] { job.copy->run(source, padded, cell, team); });
   }
 
   // The fill's bytes, or None. A number cannot change, so the last one's are remembered.
@@ -343,74 +250,6 @@ class Direct {
     }
     return is_numpy_ ? new_ndarray(allocate_, x, rank, shape, strides)
                      : allocate_(x, integers(shape, rank), integers(strides, rank));
-  }
-
-  // Finds the job or makes it. `format` is that of an adjoint's sums. The GIL guards `kept_`.
-  Kept job_for(const CopiedBox& box, const Buffer& given, const Buffer& target, const int* order,
-               Index item, int format) {
-    Index numbers[2 + 7 * kMaxBoxRank] = {item, format}, *end = numbers + 2, rows = 1;
-    for (int i = 0; i < box.rank; ++i) {
-      const int a = order[i];
-      const Box::Axis& axis = box.axes[a];
-      for (const Index number : {axis.size, given.strides[a], target.strides[a]}) *end++ = number;
-      for (const int side : {0, 1}) {
-        *end++ = axis.widths[side];
-        *end++ = box.cycles[a][side] ? box.cycles[a][side] - cycles_.data() : kZeros;
-      }
-      if (i < box.rank - 1) rows *= target.shape[a];
-    }
-    if (rows < kMinKeptRows) return make_job(box, given, target, order, item, format);
-    key_.assign(reinterpret_cast<const char*>(numbers), (end - numbers) * sizeof(Index));
-    auto found = kept_.find(key_);
-    Kept made;
-    if (found == kept_.end()) {
-      made = make_job(box, given, target, order, item, format);
-      if (is_repeated(std::hash<std::string>()(key_))) {
-        if (kept_.size() >= kMaxKept) kept_.clear();
-        found = kept_.emplace(key_, made).first;
-      }
-    }
-    Kept& job = found == kept_.end() ? made : found->second;
-    if (job.copy && job.rows_before_tables >= 0 && (job.rows_before_tables -= job.copy->rows) < 0) {
-      job.copy = std::make_shared<const Copy>(job.copy->geometry, item, kernels_, true);
-    }
-    return job;
-  }
-
-  // Only a job that comes twice is kept. The many small blocks of jobs that never return would
-  // fragment the heap, so that each result lay in memory that is not in cache.
-  bool is_repeated(size_t hash) {
-    if (std::count(seen_, seen_ + kMaxSeen, hash)) return true;
-    seen_[misses_++ % kMaxSeen] = hash;
-    return false;
-  }
-
-  Kept make_job(const CopiedBox& box, const Buffer& given, const Buffer& target, const int* order,
-                Index item, int format) const {
-    const bool is_sum = format != kNoSums && !box.only_fills();
-    const Buffer &source = is_sum ? target : given, &padded = is_sum ? given : target;
-    std::vector<Axis> axes;
-    axes.reserve(box.rank);
-    double addends = 1;
-    for (int i = 0; i < box.rank; ++i) {
-      const int a = order[i];
-      // The adjoint of a constant border crops what was padded, and pads what was cropped.
-      const Index sign = format != kNoSums && !is_sum ? -1 : 1, *widths = box.axes[a].widths;
-      const Box::Axis axis{source.shape[a], {sign * widths[0], sign * widths[1]}, {}};
-      Index most_reads = 0;
-      axes.push_back({axis.size, axis.padded_size(), source.strides[a], padded.strides[a],
-                      segments_of(axis, box.cycles[a], most_reads)});
-      addends *= double(1 + most_reads);
-    }
-    Kept job{nullptr, nullptr, 0, rows_before_tables_};
-    Geometry geometry = Geometry::merged(std::move(axes), item, is_sum, job.offset);
-    if (is_sum) {
-      job.sum = std::make_shared<const AdjointSum>(std::move(geometry), Float(format),
-                                                   addends > double(long_sum_), kernels_);
-    } else {
-      job.copy = std::make_shared<const Copy>(std::move(geometry), item, kernels_, false);
-    }
-    return job;
   }
 
   // Gives the library a checked box. One mode stands for all sides, if all padded ones have it.
@@ -463,12 +302,8 @@ class Direct {
   const DlpackExchange* const exchange_;
   const nb::handle dtype_name_ = PyUnicode_InternFromString("dtype");
   const nb::handle constant_ = PyUnicode_InternFromString("constant");
-  const Kernels& kernels_;
-  const Index rows_before_tables_, long_sum_;
+  BoxJobs jobs_;
   std::vector<Cycle> cycles_;
-  std::unordered_map<std::string, Kept> kept_;
-  std::string key_;
-  size_t seen_[kMaxSeen] = {}, misses_ = 0;
   nb::object last_fill_;
 };
 

@@ -31,8 +31,9 @@ inline nanobind::object new_ndarray(nanobind::handle api, nanobind::handle like,
   constexpr int kNewFromDescr = 94;
   auto* functions = static_cast<NewFromDescr*>(PyCapsule_GetPointer(api.ptr(), nullptr));
   if (!functions) throw nanobind::python_error();
-  PyObject* array = functions[kNewFromDescr](Py_TYPE(like.ptr()), Py_NewRef(Ndarray::of(like).dtype),
-                                             rank, shape, strides, nullptr, 0, nullptr);
+  PyObject* array =
+      functions[kNewFromDescr](Py_TYPE(like.ptr()), Py_NewRef(Ndarray::of(like).dtype), rank, shape,
+                               strides, nullptr, 0, nullptr);
   if (!array) throw nanobind::python_error();
   return nanobind::steal(array);
 }
