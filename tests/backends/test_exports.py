@@ -71,6 +71,21 @@ def test_torchscript_does_not_cut_a_wrap_short():
     assert_right_or_refused(onnx_by_torchscript(layer, X), layer, (2,))
 
 
+@pytest.mark.parametrize("mode", ["circular", "reflect"])
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((9,), 0), ((7, 8, 9), (1, 2)), ((2, 7, 8, 3), (1, 2))]
+)
+def test_torchscript_with_no_batch_or_with_the_channels_last(shape, axes, mode):
+    layer, x = nn.Pad(1, mode, axes=axes), torch.rand(shape)
+    assert_close(onnx_by_torchscript(layer, x)(x), layer(x))
+
+
+@pytest.mark.parametrize("fill", [65519.0, float("inf"), -0.0])
+def test_the_fill_of_a_program(fill):
+    layer, x = nn.Pad(1, value=fill, axes=-1), torch.ones(2, dtype=torch.float16)
+    assert repr(torch.export.export(layer, (x,)).module()(x).tolist()) == repr(layer(x).tolist())
+
+
 @pytest.mark.parametrize("pool", [torch.nn.MaxPool2d, torch.nn.AvgPool2d])
 def test_onnx_runtime_does_not_take_zeros_for_a_pools_own_padding(pool):
     model = torch.nn.Sequential(nn.Pad(1, axes=(2, 3)), pool(3, 2, ceil_mode=True))

@@ -1,6 +1,7 @@
 """A call is planned once at most, whatever its operands, and gives what a first call does."""
 
 import gc
+import warnings
 import weakref
 
 import numpy as np
@@ -176,6 +177,17 @@ def test_numpys_modes_are_planned_once_they_repeat(mode):
         results += [pad(x, 2, mode) for _ in range(3)]
     assert len(planned) == (mode != "mean")
     assert all(np.array_equal(y, results[0]) for y in results)
+
+
+@pytest.mark.parametrize("mode", ["linear_ramp", "antireflect", "median"])
+@pytest.mark.parametrize("dtype", ["f2", "f4", ">f4"])
+def test_a_call_warns_alike_before_and_after_it_is_planned(dtype, mode):
+    x, counts = np.array([np.inf, np.inf, -np.inf, -np.inf], dtype), set()
+    for _ in range(unplanned.TIMES_BEFORE_PLAN + 1):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            pad(x, 2, mode)
+        counts.add(bool(caught))
+    assert len(counts) == 1
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "bool", "complex64"])

@@ -130,6 +130,12 @@ def test_the_launches_of_a_gather(both_passes, mode):
     assert both_passes(lambda x: pad(x, 2, mode, axes=(2, 3)), images()) == (3, 3)
 
 
+def test_a_default_device_does_not_move_a_fill():
+    with torch.device("meta"):
+        assert pad(torch.ones(4, 5), 1, Sides(1e9, "wrap")).shape == (6, 7)
+        assert pad_batch([torch.ones(2), torch.ones(3)], value=1e9)[0].shape == (2, 3)
+
+
 def test_the_launches_of_a_grid_do_not_grow_with_the_batch(both_passes):
     def count(spheres):
         x = torch.empty(12 * spheres, 8, 16, 16, device="meta")

@@ -5,6 +5,7 @@ often enough, or moved enough, to repay that. The borders have the bits that the
 but for a mean, which the native engine adds in another order. So its size alone decides.
 """
 
+import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -89,10 +90,14 @@ def _padded(kit: Toolkit, x: Array, axes: list[tuple[Side, Side]], shape: list[i
         slice(first.width, first.width + n) for n, (first, _) in zip(x.shape, axes, strict=True)
     ]
     y[tuple(inner)] = x
-    with np.errstate(all="ignore"):
-        for axis, (first, last) in enumerate(axes):
-            if first.width or last.width:
-                lines = y[(*[slice(None)] * (axis + 1), *inner[axis + 1 :])]
+    for axis, (first, last) in enumerate(axes):
+        if first.width or last.width:
+            lines = y[(*[slice(None)] * (axis + 1), *inner[axis + 1 :])]
+            # Warn of an overflow only where a planned call would: the native engine never does.
+            is_native = kit.info.name in ("float32", "float64") and (
+                first.mode.is_linear and last.mode.is_linear
+            )
+            with np.errstate(all="ignore") if is_native else contextlib.nullcontext():
                 _write_borders(kit, lines, axis, first, last)
     return y
 

@@ -72,11 +72,15 @@ def is_quicker(x: Array, widths: Shape, padded_cells: int) -> bool:
     return is_c_order or keeps_order(tuple(x.shape), x.stride())
 
 
+def rounded(fill: complex, dtype: torch.dtype) -> Any:
+    """PyTorch would refuse a fill that lies just beyond the largest float, and rounds to it."""
+    if isinstance(fill, int) or not _LARGEST_HALF <= abs(fill) < math.inf:
+        return fill
+    return torch.tensor(fill, dtype=dtype, device="cpu").item()
+
+
 def pad_constant(widths: Sequence[int], x: Array, fill: complex = 0) -> Array:
-    if isinstance(fill, float) and not -_LARGEST_HALF < fill < _LARGEST_HALF:
-        # PyTorch would refuse a fill that lies just beyond the largest float, and rounds to it.
-        fill = torch.tensor(fill, dtype=x.dtype, device="cpu").item()
-    return unconverted(torch.constant_pad_nd, x, widths, fill)
+    return unconverted(torch.constant_pad_nd, x, widths, fill and rounded(fill, x.dtype))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ That is one node in ONNX. It refuses a border that is wider than its axis, so it
 the program may refuse those sizes too, or cannot meet them.
 """
 
+import math
 import sys
 from typing import Any
 
@@ -42,7 +43,7 @@ def pads_of(x: Array, plan: Plan, fills: Fills) -> list[tuple[str, Any, list[Axi
     for axis in [axis for axis in plan.axes if axis.borders]:
         mode = axis.borders[0].mode
         own = [fill for key, fill in fills.items() if key[0] == axis.number] or [0]
-        if not all([_is_literal(fill) and fill is own[0] for fill in own]):  # noqa: C419
+        if not all([_is_literal(fill, x.dtype) and fill is own[0] for fill in own]):  # noqa: C419
             return None
         if mode != axis.borders[-1].mode or not _has_mode(mode, axis, x.ndim):
             return None
@@ -53,8 +54,11 @@ def pads_of(x: Array, plan: Plan, fills: Fills) -> list[tuple[str, Any, list[Axi
     return pads
 
 
-def _is_literal(fill: Any) -> bool:
-    return is_number(fill) and (not torch.compiler.is_dynamo_compiling() or is_static(fill))
+def _is_literal(fill: Any, dtype: torch.dtype) -> bool:
+    """PyTorch refuses a fill that only rounds to the largest float."""
+    if not is_number(fill) or (torch.compiler.is_dynamo_compiling() and not is_static(fill)):
+        return False
+    return not (dtype.is_floating_point and torch.finfo(dtype).max < abs(fill) < math.inf)
 
 
 def _has_mode(mode: Any, axis: Axis, rank: int) -> bool:
@@ -66,6 +70,8 @@ def _has_mode(mode: Any, axis: Axis, rank: int) -> bool:
         return False
     if mode == REPLICATE:
         return True
+    if mode == CIRCULAR and axis.number < 2 and private.is_jit_tracing():
+        return False  # That exporter takes the first two axes for a batch and channels.
     shortest = max(axis.before, axis.after) + (mode == REFLECT)
     if is_static(axis.size) or private.is_jit_tracing():
         return holds_now(axis.size >= shortest)
@@ -84,7 +90,8 @@ def pad(x: Array, pads: list[tuple[str, Any, list[Axis]]]) -> Array:
             if name == "circular" and width > 1 and private.is_jit_tracing():
                 x = TorchToolkit(x).require(x, axis.size - width)  # Its slices would be cut short.
         if name == "constant":
-            x = builtin.pad_constant(builtin.flat_widths(pairs[axes[0].number :]), x, fill)
+            widths = builtin.flat_widths(pairs[axes[0].number :])
+            x = unconverted(torch.constant_pad_nd, x, widths, fill)
         elif axes[0].number == 0:  # PyTorch needs an axis of channels.
             x = unconverted(F.pad, x[None], builtin.flat_widths(pairs), name)[0]
         else:

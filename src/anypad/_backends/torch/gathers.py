@@ -15,7 +15,7 @@ import torch
 from anypad._backends.base import OpenCall
 from anypad._backends.numpy.backend import NUMPY
 from anypad._backends.slots import Slots
-from anypad._backends.torch.builtin import DTYPES
+from anypad._backends.torch.builtin import DTYPES, rounded
 from anypad._layout import stride_order
 from anypad._spec.arguments import SideModes
 from anypad._spec.fills import Job, zero_fills
@@ -102,7 +102,7 @@ def _index_of(
     covers = is_whole and not len(filled)
     found = sources[targets], None if covers else targets, filled if len(filled) else None
     return _Index(
-        *[a if a is None else torch.tensor(a, dtype=torch.int64).to(device) for a in found]
+        *[a if a is None else torch.tensor(a, dtype=torch.int64, device=device) for a in found]
     )
 
 
@@ -140,7 +140,7 @@ class _Gather:
             y[self.target] = x[self.source]
         y.view(self.view).index_copy_(1, index.targets, cells)
         if index.filled is not None:
-            y.view(self.view).index_fill_(1, index.filled, torch.tensor(fill, dtype=x.dtype).item())
+            y.view(self.view).index_fill_(1, index.filled, rounded(fill, x.dtype))
         return self._result(y)
 
     def adjoint(self, y: Array, _: None) -> Array:
@@ -166,10 +166,9 @@ def _bounds(device: torch.device, starts: tuple[Shape, ...], lengths: tuple[Shap
     sizes = np.array(lengths)
     cells = np.cumprod(sizes[::-1], 0)[::-1]
     offsets = np.broadcast_to(np.cumsum(cells[0]) - cells[0], sizes.shape)
+    table = np.array([starts, sizes, cells // np.maximum(sizes, 1), offsets])
     with torch.inference_mode(False):  # Autograd may save what is made from it.
-        return torch.tensor(np.array([starts, sizes, cells // np.maximum(sizes, 1), offsets])).to(
-            device
-        )
+        return torch.tensor(table, device=device)
 
 
 def _positions(slots: Slots, rank: int, device: torch.device) -> list[tuple[Array, ...]]:
@@ -228,7 +227,7 @@ def stack(
     if is_filled is None:
         return batch
     is_filled = is_filled.view(*is_filled.shape, *[1] * (len(slots.shape) - rank))
-    return batch.masked_fill(is_filled, torch.tensor(fill, dtype=first.dtype).item())
+    return batch.masked_fill(is_filled, rounded(fill, first.dtype))
 
 
 def _depths(mode: Mode, sizes: Array, beyond: Array) -> Array:
