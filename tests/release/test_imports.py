@@ -88,9 +88,11 @@ def test_no_engine_or_backend_knows_a_single_mode():
     """They see the kinds of mode, the cycles that modes are made of, and modes as opaque text.
 
     Only the rules for labels and for packed numbers choose among modes, before any is planned.
+    And two files ask whether a mode is one of PyTorch's own.
     """
     rules = {f"anypad._backends.xarray.{name}" for name in ("dataset", "fields", "globe", "labels")}
     rules |= {"anypad._backends.packed", "anypad._backends.once"}
+    rules |= {f"anypad._backends.torch.{name}" for name in ("accelerated", "exported")}
     known = {
         module
         for name, tree in TREES.items()
@@ -125,4 +127,6 @@ def foreign_private_names(tree, defined):
 def test_private_names_of_other_libraries_stand_in_their_own_files():
     defined = defined_names()
     users = {name for name, tree in TREES.items() if foreign_private_names(tree, defined)}
-    assert users == {f"anypad._backends.{name}.private" for name in ("torch", "dask", "xarray")}
+    assert users == {
+        f"anypad._backends.{name}.private" for name in ("numpy", "torch", "dask", "xarray")
+    }

@@ -4,7 +4,9 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from anypad import _native
+import numpy as np
+
+from anypad import _native, _settings
 from anypad._api import direct, unplanned
 from anypad._api.operands import KINDS, WithOperands
 from anypad._api.requests import Arguments, Reader, plan_call, prepare
@@ -13,8 +15,26 @@ from anypad._backends.base import Backend
 from anypad._symbolic import is_compiling
 from anypad._types import Array
 
+
+class _Entries(dict[type, _native.Direct | None]):
+    """The direct entry of each type of array that has one."""
+
+    def __missing__(self, kind: type) -> _native.Direct | None:
+        torch, library = sys.modules.get("torch"), None
+        if kind is np.ndarray:
+            library = direct.arrays()
+        elif torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
+            from anypad._api.direct_tensors import tensors
+
+            library = tensors(run, _remembered)
+        entry = direct.entry_of(library) if library and _settings.engine != "portable" else None
+        self[kind] = entry
+        return entry
+
+
 _MAX_CALLS = 1024
 _calls: dict[Hashable, Any] = {}
+_entries = _Entries()
 
 
 def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) -> Any:
@@ -84,6 +104,3 @@ def forget() -> None:
     """Empties the caches, as a change of engine or instruction set needs."""
     _calls.clear()
     _entries.clear()
-
-
-_entries = direct.Entries(run, _remembered)

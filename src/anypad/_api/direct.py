@@ -5,7 +5,6 @@ plan. Whatever is unusual or wrong it declines, so every message is the planner'
 """
 
 import enum
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +13,7 @@ import numpy as np
 
 from anypad import _native, _settings
 from anypad._api import requests
-from anypad._api.requests import Reader, Run
+from anypad._api.requests import Reader
 from anypad._backends.mutable import MutableBackend
 from anypad._backends.numpy.backend import NUMPY
 from anypad._backends.numpy.dtypes import describe_dtype
@@ -138,7 +137,7 @@ def fill_bytes(
     return b"".join([backend.fill_bytes(read_number(n, info), dtype) for n in numbers])
 
 
-def _arrays() -> Library:
+def arrays() -> Library:
     return Library(
         dtypes=Cells(describe_dtype),
         allocate=C_API,
@@ -148,22 +147,6 @@ def _arrays() -> Library:
     )
 
 
-class Entries(dict[type, _native.Direct | None]):
-    """The direct entry of each type of array that has one."""
-
-    def __init__(self, run: Run, remembered: Callable[..., Any]) -> None:
-        self.callbacks = run, remembered
-
-    def __missing__(self, kind: type) -> _native.Direct | None:
-        torch, library, entry = sys.modules.get("torch"), None, None
-        if kind is np.ndarray:
-            library = _arrays()
-        elif torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
-            from anypad._api.direct_tensors import tensors
-
-            library = tensors(*self.callbacks)
-        if library is not None and _settings.engine != "portable":
-            options = _settings.isa, programs.ROWS_BEFORE_TABLES, LONG_SUM
-            entry = _native.Direct(_describe_arguments(), library, *options)
-        self[kind] = entry
-        return entry
+def entry_of(library: Library) -> _native.Direct:
+    options = _settings.isa, programs.ROWS_BEFORE_TABLES, LONG_SUM
+    return _native.Direct(_describe_arguments(), library, *options)

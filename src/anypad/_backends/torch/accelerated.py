@@ -17,10 +17,11 @@ from anypad._backends.torch import builtin
 from anypad._backends.torch.eager import EAGER, MIN_TRITON_BYTES, triton_for
 from anypad._backends.torch.unconverted import unconverted
 from anypad._layout import stride_order
+from anypad._spec.arguments import SideModes
 from anypad._spec.fills import Job
 from anypad._spec.modes.base import Copying
 from anypad._spec.modes.copying import Constant
-from anypad._spec.modes.names import NAMED, Sides
+from anypad._spec.modes.names import NAMED, Sides, resolve, sides_of
 from anypad._toolkit import is_number
 from anypad._types import Array, Pair, Shape
 
@@ -106,6 +107,11 @@ def _in_c_order(
     return Launch(lambda x: builtin.pad_by_kernel(x, *job), may_add)
 
 
+def _sides(mode: Any) -> SideModes:
+    before, after = sides_of(mode)
+    return resolve(before), resolve(after)
+
+
 def _by_triton(
     x: Array, order: Shape, shape: Shape, pairs: Sequence[Pair], modes: Any, is_adjoint: bool
 ) -> Launch | None:
@@ -114,7 +120,7 @@ def _by_triton(
         return None
     given = EAGER.layout(x)
     result = given.dense(shape, order, given.itemsize)
-    every = modes if isinstance(modes, tuple) else [modes] * len(shape)
+    every = [*map(_sides, modes)] if isinstance(modes, tuple) else [_sides(modes)] * len(shape)
     layouts = (result, given) if is_adjoint else (given, result)
     write = triton.prepare_box(*layouts, order, pairs, every, is_sum=is_adjoint)
     if write is None:

@@ -20,7 +20,6 @@ from anypad._layout import stride_order
 from anypad._spec.arguments import SideModes
 from anypad._spec.fills import Job, zero_fills
 from anypad._spec.modes.base import Copying, Mode
-from anypad._spec.modes.copying import CIRCULAR
 from anypad._spec.modes.cycles import period_of
 from anypad._spec.plan import Plan, whole_axis
 from anypad._toolkit import is_number, resized
@@ -233,9 +232,11 @@ def stack(
 def _depths(mode: Mode, sizes: Array, beyond: Array) -> Array:
     """The depth that each cell reads, from how far it lies beyond the first of the border.
 
-    A fill reads as if it wrapped, so that the zeros of its gradient do not all meet in one cell.
+    A fill reads any cell, each in turn, so that the zeros of its gradient do not all meet in one cell.
     """
-    cycle = (mode if isinstance(mode, Copying) else CIRCULAR).cycle(sizes)
+    if not isinstance(mode, Copying):
+        return beyond % sizes
+    cycle = mode.cycle(sizes)
     phase, depths = beyond % period_of(cycle), None
     for run in cycle:
         own = run.source + run.step * phase

@@ -17,8 +17,8 @@ import triton.language as tl
 from anypad._engines.base import Memory, Stage
 from anypad._engines.triton import kernels
 from anypad._layout import Layout
+from anypad._spec.arguments import SideModes
 from anypad._spec.modes.cycles import Run
-from anypad._spec.modes.names import resolve, sides_of
 from anypad._spec.plan import Plan
 from anypad._spec.planning import plan_axis
 from anypad._steps.kinds import (
@@ -150,7 +150,7 @@ class Triton:
         padded: Layout,
         order: Shape,
         pairs: Sequence[Pair],
-        modes: Sequence[Any],
+        modes: Sequence[SideModes],
         *,
         is_sum: bool,
     ) -> Stage | None:
@@ -274,12 +274,11 @@ def _families_of_step(step: Step, axis: int) -> _Families:
 
 
 @functools.lru_cache(4096)
-def _families_of_axis(size: int, pair: Pair, mode: Any) -> tuple[_Families, int]:
+def _families_of_axis(size: int, pair: Pair, modes: SideModes) -> tuple[_Families, int]:
     """The families of one padded axis, and roughly the most cells that read one of its own."""
     if pair == (0, 0):
         return (), 1
-    first, last = map(resolve, sides_of(mode))
-    axis = plan_axis(0, size, pair, (first, last), _ANY_ARRAY)
+    axis = plan_axis(0, size, pair, modes, _ANY_ARRAY)
     track = [Segment(axis.inner, (Run(0, 1, size),))]
     for border in axis.borders:
         segment = Segment(border.span, fill=zero_of(1))
