@@ -14,6 +14,7 @@ from importlib.metadata import version
 import pytest
 import torch
 from caches import forget_everything
+from effort import only
 from libraries import CONVERTERS, MUTABLE
 from routes import always_planned
 from selection import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
@@ -66,7 +67,7 @@ def route(request):
         yield
 
 
-@pytest.fixture(params=["default", "planned", "portable"])
+@pytest.fixture(params=only(["default", "portable"], of=["default", "planned", "portable"]))
 def engine(request, setting):  # noqa: F811
     setting("engine", "portable" if request.param == "portable" else "native")
     with always_planned() if request.param == "planned" else contextlib.nullcontext():

@@ -232,7 +232,7 @@ def stack(
 def _depths(mode: Mode, sizes: Array, beyond: Array) -> Array:
     """The depth that each cell reads, from how far it lies beyond the first of the border.
 
-    A fill reads any cell, each in turn, so that the zeros of its gradient do not all meet in one cell.
+    A fill reads each cell in turn, so that the zeros of its gradient do not all meet in one.
     """
     if not isinstance(mode, Copying):
         return beyond % sizes
