@@ -17,6 +17,11 @@ def test_the_benchmark_runs(device, cupy_arrays, measure):
     assert [cell[-1] for cell in on_gpu.cells(*found)[:2]] == ["x", "%"]
 
 
+def test_the_benchmarks_small_jobs_agree(device):
+    for calls in on_gpu.small_jobs("circular", device).values():
+        assert calls["ours"]().allclose(calls["peer"]())
+
+
 @pytest.mark.slow
 def test_these_tests_need_few_libraries():
     absent = ["array_api_strict", "dask", "distributed", "onnxruntime", "xarray", "zarr"]

@@ -15,6 +15,7 @@ from jobs import COPYING, EVERY, distinct, jobs
 from triton.runtime import interpreter
 
 import anypad
+from anypad._backends.torch import accelerated
 from anypad._engines.triton import launches as engine
 
 JOBS = jobs(COPYING, ranks=(0, 4), sizes=(1, 5), widths=(-2, 7))
@@ -108,6 +109,27 @@ def test_every_tile(device, launches, shape):
         anypad.pad_adjoint(y, *arguments).cpu(), anypad.pad_adjoint(y.cpu().numpy(), *arguments)
     )
     assert len(launches) == 2 and launches[0].tile.rows > 1
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "count"), [("reflect", 4, 0), ("reflect", 9, 2), (1.5, 4, 0), ("wrap", 4, 2)]
+)
+def test_by_default_it_takes_large_jobs_and_those_with_no_kernel(
+    tensors, launches, monkeypatch, mode, size, count
+):
+    monkeypatch.setattr(accelerated, "MIN_TRITON_BYTES", 1000)
+    monkeypatch.setattr(
+        accelerated,
+        "triton_for",
+        lambda x: engine.Triton(x, lambda fill: np.float64(fill).tobytes()),
+    )
+    x, arguments = distinct((2, size, size)), ([(0, 0), (1, 2), (2, 1)], mode)
+    leaf = tensors.put(x).requires_grad_()
+    y = anypad.pad(leaf, *arguments)
+    y.backward(y.detach())
+    assert_same(y, anypad.pad(x, *arguments))
+    assert_close(tensors.get(leaf.grad), anypad.pad_adjoint(tensors.get(y), *arguments))
+    assert len(launches) == count
 
 
 def test_offsets_beyond_32_bits(device, launches):

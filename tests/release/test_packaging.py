@@ -37,6 +37,7 @@ def test_a_wheel_built_from_the_sdist(tmp_path):
     check_install(next(tmp_path.glob("*.whl")), tmp_path / "site")
 
 
+@pytest.mark.exhaustive
 def test_a_git_url(tmp_path):
     """The working tree is committed to a new repository, so that it is what gets tested."""
     clone = tmp_path / "clone"

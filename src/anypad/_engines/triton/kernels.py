@@ -100,27 +100,11 @@ def copy(
     tl.store(y + _offsets(row_target, target), cells, _both(is_row, is_column))
 
 
-@triton.constexpr_function
-def _is_padded(axes):
-    return any(len(axis[1]) for axis in axes)
-
-
 @triton.jit
-def _first_reader(cell, axis):
-    """The offset of the padded position that holds `cell` as data, and whether it was kept."""
-    position, is_kept = cell, cell >= 0
-    if len(axis[1]) > 0:
-        start, end, _period, length, first, _step = axis[1][0]
-        position = cell + (start - first)
-        is_kept = (position >= start) & (position < tl.minimum(end, start + length))
-    return position * axis[0][2], is_kept
-
-
-@triton.jit
-def _other_reader(cell, axis, n):
-    """How many cells of the borders read `cell` along one axis, and the offset of the n-th."""
-    total, position = cell * 0, cell
-    for f in tl.static_range(1, len(axis[1])):
+def _reader(cell, axis, n):
+    """How many padded positions read `cell` along one axis, and the offset of the n-th of them."""
+    total, position = cell * 0 + (len(axis[1]) == 0), cell
+    for f in tl.static_range(len(axis[1])):
         start, end, period, length, first, step = axis[1][f]
         j = (cell - first) * tl.where(step < 0, -1, 1)
         if len(axis[1]) > NARROW:
@@ -134,56 +118,32 @@ def _other_reader(cell, axis, n):
 
 
 @triton.jit
-def _first_readers(cells, axes, is_inside):
-    offset = cells[0] * 0
-    for a in tl.static_range(len(axes)):
-        step, is_kept = _first_reader(cells[a], axes[a])
-        offset, is_inside = offset + step, is_inside & is_kept
-    return offset, is_inside
-
-
-@triton.jit
 def _most_readers(cells, axes):
     """For each axis, the most readers of a cell of this tile. Also their product."""
     most, product = (), tl.full([], 1, cells[0].dtype)
     for a in tl.static_range(len(axes)):
         count = tl.full([], 1, cells[0].dtype)
         if len(axes[a][1]) > 0:
-            count += tl.max(_other_reader(cells[a], axes[a], 0)[0])
+            count = tl.maximum(tl.max(_reader(cells[a], axes[a], 0)[0]), 1)
         most, product = most + (count,), product * count  # noqa: RUF005
     return most, product
 
 
 @triton.jit
-def _readers(cells, axes, is_inside, most, n):
+def _readers(cells, axes, most, n):
     """The offset of each cell's n-th reader, and whether it has one.
 
     The readers are the Cartesian product of those along each axis, so `n` has a digit for each.
     """
-    offset = cells[0] * 0
+    offset, exists = cells[0] * 0, cells[0] >= 0
     for a in tl.static_range(len(axes)):
-        step, exists = _first_reader(cells[a], axes[a])
+        digit = n * 0
         if len(axes[a][1]) > 0:
             rest = _divided(n, most[a])
             digit, n = n - rest * most[a], rest
-            count, other = _other_reader(cells[a], axes[a], digit - 1)
-            step, exists = (
-                tl.where(digit > 0, other, step),
-                tl.where(digit > 0, digit <= count, exists),
-            )
-        offset, is_inside = offset + step, is_inside & exists
-    return offset, is_inside
-
-
-@triton.jit
-def _add_rows(sums, y, row_offset, row_exists, columns, inner, is_column, most, n, turns):
-    """Adds the readers in these rows of `y`, from each column's n-th on."""
-    # Not `range`, whose bound the interpreter of Triton 3.6 cannot read under NumPy 2.5.
-    while n < turns:
-        offset, exists = _readers(columns, inner, is_column, most, n)
-        cells = tl.load(y + _offsets(row_offset, offset), _both(row_exists, exists), 0)
-        sums, n = sums + cells.to(sums.dtype), n + 1
-    return sums
+        count, step = _reader(cells[a], axes[a], digit)
+        offset, exists = offset + step, exists & (digit < count)
+    return offset, exists
 
 
 @triton.jit
@@ -198,26 +158,25 @@ def _targets(cells, axes):
 def adjoint_sum(
     x, y, fill, outer, inner, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, INDEX: tl.constexpr
 ):
-    """Each cell of `x` gathers its own sum from `y`, in a fixed order and without atomics.
-
-    The first family of each axis is a straight run, which is as a rule the data. Most
-    cells have no other reader.
-    """
+    """Each cell of `x` gathers its own sum from `y`, in a fixed order and without atomics."""
     row, column, is_row, is_column = _tile(sizes, ROWS, COLUMNS, INDEX)
     rows, columns = _positions(row, outer), _positions(column, inner)
-    row_offset, row_exists = _first_readers(rows, outer, is_row)
-    offset, exists = _first_readers(columns, inner, is_column)
-    sums = tl.load(y + _offsets(row_offset, offset), _both(row_exists, exists), 0)
-    sums = sums.to(tl.float64 if y.dtype.element_ty == tl.float64 else tl.float32)
+    most_by_row, row_turns = _most_readers(rows, outer)
+    most_by_column, turns = _most_readers(columns, inner)
 
-    most, turns = _most_readers(columns, inner)
-    m = turns * 0 + 1
-    sums = _add_rows(sums, y, row_offset, row_exists, columns, inner, is_column, most, m, turns)
-    if _is_padded(outer):  # Triton 3.6 fails on a loop that can never run.
-        most_by_row, row_turns = _most_readers(rows, outer)
-        while m < row_turns:
-            offsets, have = _readers(rows, outer, is_row, most_by_row, m)
-            sums = _add_rows(sums, y, offsets, have, columns, inner, is_column, most, m * 0, turns)
-            m += 1
+    sums = tl.zeros(
+        [ROWS * COLUMNS], tl.float64 if y.dtype.element_ty == tl.float64 else tl.float32
+    )
+    # Not `range`, whose bound the interpreter of Triton 3.6 cannot read under NumPy 2.5.
+    m = row_turns * 0
+    while m < row_turns:
+        row_offset, row_exists = _readers(rows, outer, most_by_row, m)
+        n = turns * 0
+        while n < turns:
+            offset, exists = _readers(columns, inner, most_by_column, n)
+            is_read = _both(is_row & row_exists, is_column & exists)
+            sums += tl.load(y + _offsets(row_offset, offset), is_read, 0).to(sums.dtype)
+            n += 1
+        m += 1
     target = _offsets(_targets(rows, outer), _targets(columns, inner))
     tl.store(x + target, sums.to(x.dtype.element_ty), _both(is_row, is_column))

@@ -49,9 +49,9 @@ class _Tile(NamedTuple):
 # fewer readers.
 _COPY_TILES = _Tile(8, 256, 4), _Tile(16, 128, 4), _Tile(16, 64, 2), _Tile(16, 32, 1)
 _SUM_TILES = _Tile(16, 64, 2), _Tile(16, 32, 1)
-_TILES_OF_PADDED_ROWS = _Tile(4, 512, 4), _Tile(4, 256, 4), _Tile(4, 64, 1)
+_TILES_OF_PADDED_ROWS = _Tile(4, 512, 4), _Tile(4, 256, 4), _Tile(16, 64, 2)
 _FLAT_TILE = _Tile(1, 1024, 4)
-_USES = 0.7, 0.4  # The share of its tiles that an array should fill, and then must.
+_USES = 0.6, 0.3  # The share of its tiles that an array should fill, and then must.
 _LONG_ROW = 4096
 _INT32_LIMIT = 2**31 - 2**16  # A tile may hang over the end.
 _WIDE = 7  # The most families of an axis: the data, and three runs of a period on each side.
@@ -231,7 +231,6 @@ def _launch(
 ) -> _Launch:
     """Tiles follow the array that is written, so that the writes are coalesced."""
     item, written = source.itemsize, source if is_sum else padded
-    families = [*map(_data_first, families)] if is_sum else families
     loops = [
         _Loop(written.shape[a], source.strides[a] // item, padded.strides[a] // item, families[a])
         for a in order
@@ -317,18 +316,6 @@ def _filled_up(families: Sequence[_Family]) -> _Families:
     repeats = any(f.step != 0 and f.start + f.length < f.end for f in families)
     count = _WIDE if repeats or len(families) > narrow else narrow
     return tuple(map(tuple, [*families, *[_Family(end, end)] * (count - len(families))]))
-
-
-@functools.lru_cache(4096)
-def _data_first(families: _Families) -> _Families:
-    """The families as a sum takes them: a straight run first, or else an empty one."""
-    if not families:
-        return ()
-    named = [_Family(*family) for family in families]
-    once = [f for f in named if f.source >= 0 and f.start + f.period >= f.end]
-    first = max([f for f in once if 1 in (f.step, f.length)], key=lambda f: f.length)
-    named.remove(first)
-    return tuple(map(tuple, [first, *named]))
 
 
 def _merged(loops: Sequence[_Loop]) -> list[_Loop]:
