@@ -116,6 +116,7 @@ USUAL = {
     "a crop": lambda x: pad_to(x, (3, 9, None), side="both", crop=True, mode="mirror"),
     "a colour": lambda x: pad_to(x, 9, axes=(0, 1), value=(114, 3, 5)),
     "a colour in an array": lambda x: pad(x, {1: 2}, value=np.array([1, 2, 3])),
+    "a list": lambda x: pad(x.tolist(), 2, "wrap"),
     "unpad": lambda x: unpad(x, {0: (1, 2)}),
     "torch_pad": lambda x: torch_pad(x, (1, -1, 0, 2), value=2.0),
     "a layer": lambda x: nn.CircularPad2d(1)(torch.as_tensor(x)),

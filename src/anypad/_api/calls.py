@@ -45,7 +45,9 @@ def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) ->
         if y is not None:
             return y
 
-    backend, x = recognise(x)
+    given, (backend, x) = x, recognise(x)
+    if is_eager and x is not given and type(x) is np.ndarray:  # It was a list.
+        return run(read, x, arguments, out)
     signature: Any = backend.signature(x)
     if out is not None and signature is not None:
         target: Any = backend.signature(out) if type(out) is type(x) else None

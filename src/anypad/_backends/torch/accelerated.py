@@ -1,7 +1,7 @@
 """Chooses what copies a tensor on an accelerator: PyTorch's own kernel, or one of Triton's.
 
-It reads widths and modes, and needs no plan, so a call at a new size costs little more than a
-repeated one. The choice depends on the call alone: a checkpoint fails if its two runs differ.
+It reads widths and modes, and needs no plan. The choice depends on the call alone, since a
+checkpoint fails if its two runs differ.
 """
 
 import functools
