@@ -1,6 +1,5 @@
 """Calls with fills or factors. They are prepared once, and take new values each time."""
 
-import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from anypad._backends.base import Backend, OpenCall
 from anypad._backends.once import check_factor
 from anypad._spec.fills import read_factor, read_fill, read_number
 from anypad._spec.modes.base import Mode
-from anypad._spec.modes.names import Sides, all_sides
+from anypad._spec.modes.names import Sides, all_sides, map_sides
 from anypad._toolkit import is_number
 from anypad._types import Array
 
@@ -63,19 +62,17 @@ class WithOperands:
     def __call__(self, x: Array, out: Array | None, arguments: Arguments, given: list[Any]) -> Any:
         try:
             operands, layouts = self._checked(x, given)
-        except (TypeError, ValueError):  # The planner says what is wrong, or follows a gradient.
-            return prepare(self.read, self.backend, x, arguments, out)(x, out)
-        call = self.calls.get(layouts)
-        if call is None:
-            stand_ins = [_Number(1) if is_number(each) else each for each in operands]
-            own = _with_operands(arguments, given, stand_ins)
-            try:
-                call = prepare(self.read, self.backend, x, own, out, stand_ins)
-            except (TypeError, ValueError):  # Its message may quote a stand-in.
-                call = None
+            call = self.calls.get(layouts)
             if call is None:
-                return prepare(self.read, self.backend, x, arguments, out)(x, out)
-            self.calls[layouts] = call
+                stand_ins = [_Number(1) if is_number(each) else each for each in operands]
+                own = _with_operands(arguments, given, stand_ins)
+                call = self.calls[layouts] = prepare(
+                    self.read, self.backend, x, own, out, stand_ins
+                )
+        except (TypeError, ValueError):
+            call = None
+        if call is None:  # The planner says what is wrong with no stand-in, or follows a gradient.
+            return prepare(self.read, self.backend, x, arguments, out)(x, out)
         return call(x, out, *operands)
 
     def _checked(self, x: Array, given: list[Any]) -> tuple[list[Any], tuple[Hashable, ...]]:
@@ -106,15 +103,9 @@ def _with_operands(arguments: Arguments, old: Sequence[Any], new: Sequence[Any])
         return next((b for a, b in zip(old, new, strict=True) if a is item), item)
 
     def filled(mode: Any) -> Any:
-        if isinstance(mode, dict):
-            return {key: filled(entry) for key, entry in mode.items()}
-        if isinstance(mode, (list, tuple)):
-            return [*map(filled, mode)]
-        if isinstance(mode, Sides):
-            return dataclasses.replace(mode, before=filled(mode.before), after=filled(mode.after))
         if isinstance(mode, Mode):
             return mode.with_operands({field: replaced(x) for field, x in mode.operands.items()})
         return mode if mode is None or isinstance(mode, str) else replaced(mode)
 
     sizes, mode, value, options = arguments
-    return sizes, filled(mode), None if value is None else replaced(value), options
+    return sizes, map_sides(mode, filled), None if value is None else replaced(value), options

@@ -109,11 +109,12 @@ def pad_batch(
         are_whole = [a for a in named if axes is None and min(lengths[a]) == targets[a]]
         backend.check_labels(items, [a for a in range(len(largest)) if a not in named] + are_whole)
     fill = None if dimensions.names or kit.info.kind == "other" else _only_fill(modes)
-    batch = (
-        None if fill is None else backend.gather(items, slots, modes, read_number(fill, kit.info))
-    )
+    batch = None
+    if fill is not None:
+        fill = read_number(fill, kit.info)
+        batch = backend.gather(items, slots, modes, fill)
     if batch is None and fill is not None and not any(m.reads_data for m in _sides(modes)):
-        batch = backend.place(items, slots, read_number(fill, kit.info))
+        batch = backend.place(items, slots, fill)
     elif batch is None and backend.in_memory() and all(map(backend.signature, items)):
         batch = _pad_into_slots(backend, items, slots, named, modes)
     if batch is None:

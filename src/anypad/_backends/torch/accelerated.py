@@ -35,10 +35,10 @@ class Launch(NamedTuple):
 
 
 def prepare_job(action: str, x: Array, job: Job) -> Launch | None:
-    """`prepare`, for a job that the planner has read."""
+    """`prepare`, for a pad or an adjoint that the planner has read."""
     plan, fills = job.plan, [*job.fills.values()]
     is_copied = all(isinstance(b.mode, (Copying, Constant)) for b in plan.borders)
-    if action == "fill_halo" or not is_copied or any(b.mode.other_axes for b in plan.borders):
+    if not is_copied or any(b.mode.other_axes for b in plan.borders):
         return None
     if not all(fill is fills[0] and is_number(fill) for fill in fills) or not plan.axes:
         return None

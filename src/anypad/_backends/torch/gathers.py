@@ -83,7 +83,7 @@ def prepare(action: str, x: Array, job: Job) -> OpenCall | None:
 
     outer = math.prod(plan.shape[a] for a in order[: places[0]])
     inner = math.prod(plan.shape[a] for a in order[places[-1] + 1 :])
-    gather = _Gather(plan, order, (outer, -1, inner), make_index)
+    gather = _Gather(plan, order, (outer, -1, inner), is_whole, make_index)
     return gather.adjoint if is_adjoint else gather.pad
 
 
@@ -117,14 +117,18 @@ class _Gather:
     """A job on tensors that are seen as (the axes outside its block, the block, those inside)."""
 
     def __init__(
-        self, plan: Plan, order: Shape, view: Shape, make_index: Callable[..., _Index]
+        self,
+        plan: Plan,
+        order: Shape,
+        view: Shape,
+        is_whole: bool,
+        make_index: Callable[..., _Index],
     ) -> None:
-        self.view, self.make_index = view, make_index
+        self.view, self.is_whole, self.make_index = view, is_whole, make_index
         self.order = None if order == tuple(sorted(order)) else order
         self.back = [order.index(axis) for axis in range(len(order))]
         self.shape = [plan.shape[axis] for axis in order]
         self.padded_shape = [plan.padded_shape[axis] for axis in order]
-        self.is_whole = math.prod(plan.padded_shape) <= MAX_WHOLE_CELLS
         self.source, self.target = [tuple(box[a] for a in order) for box in _data_in(plan)]
         self.crops = plan.crops
 
