@@ -23,8 +23,9 @@ endif()
 
 nanobind_add_module(_native NOMINSIZE
   csrc/adjoint_sum.cpp csrc/arguments.cpp csrc/box.cpp csrc/box_job.cpp csrc/copy.cpp
-  csrc/direct.cpp csrc/geometry.cpp csrc/kernels.cpp csrc/module.cpp csrc/program.cpp
-  csrc/recipe.cpp csrc/stack.cpp csrc/sweep.cpp csrc/tables.cpp csrc/threads.cpp csrc/xla.cpp)
+  csrc/correlation.cpp csrc/direct.cpp csrc/extension.cpp csrc/geometry.cpp csrc/kernels.cpp
+  csrc/module.cpp csrc/program.cpp csrc/recipe.cpp csrc/stack.cpp csrc/sweep.cpp csrc/tables.cpp
+  csrc/threads.cpp csrc/xla.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # The leaf kernels are compiled once more for each wider instruction set; one is chosen at run time.
@@ -44,7 +45,7 @@ check_cxx_source_compiles("
   int main() { return __builtin_cpu_supports(\"avx512vbmi\"); }" ANYPAD_X86)
 if(ANYPAD_X86)
   target_compile_definitions(_native PRIVATE ANYPAD_X86)
-  add_kernels(avx2 -mavx2 -mf16c)
+  add_kernels(avx2 -mavx2 -mf16c -mfma)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512vbmi -mf16c)
 endif()
 

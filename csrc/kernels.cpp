@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "computed.h"
+#include "filter_loops.h"
 #include "vector.h"
 
 #ifndef ANYPAD_ISA
@@ -289,6 +290,7 @@ const Kernels ANYPAD_ISA = {
     write_rows,
     {kSums<Float16>, kSums<Bfloat16>, kSums<Exact<float>>, kSums<Exact<double>>},
     {kLongSums<Float16>, kLongSums<Bfloat16>, kLongSums<Exact<float>>, kSums<Exact<double>>},
-    {border_kernels<float>, border_kernels<double>}};
+    {border_kernels<float>, border_kernels<double>},
+    {filter_kernels<float>, filter_kernels<double>}};
 
 }  // namespace anypad

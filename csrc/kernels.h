@@ -84,6 +84,46 @@ struct SumKernels {
   int item_bytes, sum_bytes;
 };
 
+// A box of cells, each a `packet` of floats, with the bytes between its rows and between its cells.
+struct Move {
+  const char* from;
+  Index from_row, from_cell;
+  char* to;
+  Index to_row, to_cell, rows, cells, packet;
+};
+
+constexpr int kLongestColumn = 4, kBlockRows = 4, kTotalsPerTap = 8;
+
+// Taps that lie on consecutive rows of one plane, from `offset` bytes past the window's corner.
+struct Column {
+  Index plane, offset, length;
+  char weights[kLongestColumn * sizeof(double)];  // In the precision of the cells.
+};
+
+// Rows to fetch into the cache during the sums. The address is 0 or any number, and is never read.
+struct Ahead {
+  Index address, pitch;
+};
+
+// The windows of some rows of a result, each `bytes` long. A plane may be read a vector too far.
+struct Windows {
+  const Column *columns, *end;
+  const char* const* planes;
+  Index pitch;
+  char* result;
+  Index result_pitch, rows, bytes;
+  Ahead ahead[2];
+  bool streams;  // True to write past the caches.
+};
+
+struct FilterKernels {
+  void (*move[2])(const Move&, double weight);  // It sets the target, or adds to it.
+  void (*sum)(const Windows&);
+  // Adds each tap's cells, times those of the result, to that tap's totals.
+  void (*multiply)(const Windows&, double* totals);
+  void (*finish_streams)();  // It waits for their stores. Null if it cannot stream.
+};
+
 struct Kernels {
   const char* name;
   int vector_bytes;  // Zero where there is no byte shuffle, and so no recipe.
@@ -92,7 +132,9 @@ struct Kernels {
   void (*write_rows)(const Piece* first, const Piece* end, const Stream& rows, const char* fill);
   // Indexed by Float. Sums are kept in float32, but long ones and float64's in float64.
   SumKernels sums[4], long_sums[4];
-  BorderKernels borders[2];  // For float32 and float64.
+  // For float32 and float64.
+  BorderKernels borders[2];
+  FilterKernels filters[2];
 };
 
 extern const Kernels baseline, avx2, avx512;

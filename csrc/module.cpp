@@ -7,6 +7,7 @@
 
 #include "arguments.h"
 #include "buffer.h"
+#include "correlation.h"
 #include "direct.h"
 #include "gil.h"
 #include "pages.h"
@@ -24,7 +25,7 @@ namespace {
 vector<const Kernels*> supported_kernels() {
   vector<const Kernels*> found{&baseline};
 #ifdef ANYPAD_X86
-  if (__builtin_cpu_supports("avx2")) found.push_back(&avx2);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2);
   if (__builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl")) {
     found.push_back(&avx512);
@@ -53,6 +54,20 @@ void run_program(Program& program, nb::handle find_team, const nb::args& arrays)
   const Team team = team_for(program.bytes, find_team);
   const auto copies = program.count_run();
   without_gil_if_large(program.bytes, [&] { program.run(buffers.data(), copies, team); });
+}
+
+void run_correlation(const Correlation& job, nb::handle find_team, int number,
+                     const nb::args& arrays) {
+  require(arrays.size() == job.passed_in, "the wrong number of arrays");
+  const auto goal = Correlation::goal_of(number);
+  vector<std::optional<Buffer>> held(job.passed_in);
+  vector<char*> buffers(job.passed_in);
+  for (size_t i = 0; i < job.passed_in; ++i) {
+    const Needs::Need need = job.need(i, goal);
+    if (need.is_used) buffers[i] = held[i].emplace(arrays[i], need.is_written).data(need.extent);
+  }
+  const Team team = team_for(job.bytes, find_team);
+  without_gil_if_large(job.bytes, [&] { job.run(buffers.data(), goal, team); });
 }
 
 void stack_items(const vector<nb::handle>& arrays, const vector<Index>& starts, nb::handle batch,
@@ -84,6 +99,7 @@ NB_MODULE(_native, module) {
     advise_huge_pages(buffer.data(buffer.extent()), buffer.extent().high);
   });
   module.def("xla_handler", [] { return nb::capsule(xla_handler()); });
+  module.def("xla_correlation_handler", [] { return nb::capsule(xla_correlation_handler()); });
   module.def("configure_xla", [](const std::string& isa, int threads) {
     configure_xla(kernels_named(isa), threads);
   });
@@ -104,6 +120,13 @@ NB_MODULE(_native, module) {
                                 kernels_named(isa));
            })
       .def("run", run_program);
+
+  nb::class_<Correlation>(module, "Correlation")
+      .def("__init__",
+           [](Correlation* self, const vector<Index>& code, const std::string& isa) {
+             new (self) Correlation(code.data(), code.data() + code.size(), kernels_named(isa));
+           })
+      .def("run", run_correlation);
 
   bind_direct(module, kernels_named);
 }

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "reader.h"
+
 namespace anypad {
 namespace {
 
@@ -10,22 +12,10 @@ constexpr Index kMaxBuffers = 1 << 20, kMaxCount = 64;
 constexpr Index kThin = 16;
 constexpr Index kSlicesPerThread = 4;  // With fewer, the threads share each slice instead.
 
-// Parses a program's integers, and checks their ranges.
-class Reader {
+// Parses a program's jobs.
+class JobReader : public Reader {
  public:
-  Reader(const Index* code, const Index* end) : at_(code), end_(end) {}
-  bool is_done() const { return at_ == end_; }
-
-  Index any() {
-    require(at_ != end_, "the program ends too soon");
-    return *at_++;
-  }
-
-  Index within(Index low, Index high) {
-    const Index number = any();
-    require(low <= number && number <= high, "a number of the program is out of range");
-    return number;
-  }
+  using Reader::Reader;
 
   Job job() {
     Job job{Kind(within(0, int(Kind::kSlices))), within(0, 1) == 1, int(within(-1, kMaxRank)),
@@ -67,8 +57,6 @@ class Reader {
     }
     return Segment::of_cycle(start, length, phase, runs, count);
   }
-
-  const Index *at_, *end_;
 };
 
 // The geometry of a copy from `source`, which may have segments, to `padded`, which has none.
@@ -94,7 +82,7 @@ Geometry geometry_of(const Job& job, View& source, View& padded, Index item, boo
 Program::Program(const Index* code, const Index* end, std::shared_ptr<const std::string> given,
                  const Kernels& kernels)
     : constants(std::move(given)), kernels_(kernels) {
-  Reader reader(code, end);
+  JobReader reader(code, end);
   item_ = reader.within(1, kLimit);
   const int format = int(reader.within(-1, int(Float::kFloat64)));
   passed_in = reader.within(0, kMaxBuffers);

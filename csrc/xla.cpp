@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "correlation.h"
 #include "pages.h"
 #include "program.h"
 
@@ -14,16 +15,16 @@ namespace {
 // spelt out here so that the build needs no JAX. XLA refuses a version that it no longer supports.
 struct Head {
   size_t size;
-  struct Extension* extension;
+  struct Annex* extension;
 };
 struct Version {
   Head head;
   int major, minor;
 };
-struct Extension {
+struct Annex {  // XLA calls it an extension.
   size_t size;
   int kind;
-  Extension* next;
+  Annex* next;
   struct Metadata {
     size_t size;
     Version version;
@@ -106,12 +107,17 @@ Index integer(std::string_view text, size_t position) {
   return number;
 }
 
+std::vector<Index> code_of(std::string_view text) {
+  std::vector<Index> code;
+  while (Index(code.size()) < integer(text, 1)) code.push_back(integer(text, code.size() + 2));
+  return code;
+}
+
 std::shared_ptr<Program> program_of(std::string_view text) {
   if (const auto found = shared.programs.find(text); found != shared.programs.end()) {
     return found->second;
   }
-  std::vector<Index> code;
-  while (Index(code.size()) < integer(text, 1)) code.push_back(integer(text, code.size() + 2));
+  const std::vector<Index> code = code_of(text);
   auto program = std::make_shared<Program>(
       code.data(), code.data() + code.size(),
       std::make_shared<const std::string>(text.substr((code.size() + 2) * sizeof(Index))),
@@ -120,20 +126,18 @@ std::shared_ptr<Program> program_of(std::string_view text) {
   return shared.programs[std::string(text)] = program;
 }
 
-void run(const Frame& frame) {
-  const auto &operands = frame.operands, &results = frame.results;
-  require(results.count == 1 && frame.attributes.count == 1 &&
-              frame.attributes.kinds[0] == kTextAttribute,
-          "it needs one result and one attribute");
-  const std::string_view text(frame.attributes.values[0]->data, frame.attributes.values[0]->size);
+// The memory of buffer `i`, if the result is buffer `written`, and the operands are the others.
+char* buffer_of(const Frame& frame, size_t i, size_t written, Index item, const Needs::Need& need) {
+  const Array& array = i == written ? *frame.results.all[0] : *frame.operands.all[i - (i > written)];
+  Index bytes = item;
+  for (int axis = 0; axis < array.rank; ++axis) bytes *= array.shape[axis];
+  require(Extent{0, bytes}.holds(need.extent) && (i == written || !need.is_written),
+          "the job reaches outside its array");
+  if (i == written) advise_huge_pages(array.data, bytes);
+  return array.data;
+}
 
-  // Borrow XLA's threads. Our own would compete with them for the cores in the next operation.
-  const Lender lender = [&](void (*function)(void*), void* argument) {
-    Task task{{sizeof task, nullptr}, frame.context, function, argument};
-    Thrown thrown{{sizeof thrown, nullptr}, frame.api->schedule(&task)};
-    if (thrown.error) frame.api->destroy_error(&thrown);
-    return !thrown.error;
-  };
+void run_program(const Frame& frame, std::string_view text, const Lender& lender) {
   std::unique_lock lock(shared.mutex);
   const std::shared_ptr<Program> program = program_of(text);
   const auto copies = program->count_run();
@@ -141,28 +145,52 @@ void run(const Frame& frame) {
   lock.unlock();
 
   const size_t written = integer(text, 0);
-  require(program->passed_in == size_t(operands.count) + 1 && written < program->passed_in,
+  require(program->passed_in == size_t(frame.operands.count) + 1 && written < program->passed_in,
           "the wrong number of arrays");
   const Buffers buffers(*program, [&](size_t i, const Needs::Need& need) {
-    const Array& array = i == written ? *results.all[0] : *operands.all[i - (i > written)];
-    Index bytes = program->item();
-    for (int axis = 0; axis < array.rank; ++axis) bytes *= array.shape[axis];
-    require(Extent{0, bytes}.holds(need.extent) && (i == written || !need.is_written),
-            "the job reaches outside its array");
-    if (i == written) advise_huge_pages(array.data, bytes);
-    return array.data;
+    return buffer_of(frame, i, written, program->item(), need);
   });
   program->run(buffers.data(), copies, team);
 }
 
+void run_correlation(const Frame& frame, std::string_view text, const Lender& lender) {
+  std::unique_lock lock(shared.mutex);
+  const Kernels& kernels = *shared.kernels;
+  const Team team{shared.threads, false, &lender};
+  lock.unlock();
+
+  const std::vector<Index> code = code_of(text);
+  const Correlation job(code.data(), code.data() + code.size(), kernels);
+  const auto goal = Correlation::goal_of(integer(text, 0));
+  require(job.passed_in == size_t(frame.operands.count) + 1, "the wrong number of arrays");
+  std::vector<char*> buffers(job.passed_in);
+  for (size_t i = 0; i < job.passed_in; ++i) {
+    const Needs::Need need = job.need(i, goal);
+    if (need.is_used) buffers[i] = buffer_of(frame, i, kResult, job.item(i), need);
+  }
+  job.run(buffers.data(), goal, team);
+}
+
+template <auto run>
 void* handle(Frame* frame) {
-  if (const Extension* asked = frame->head.extension; asked && asked->kind == kAsksMetadata) {
+  if (const Annex* asked = frame->head.extension; asked && asked->kind == kAsksMetadata) {
     asked->metadata->version = {{sizeof(Version), nullptr}, 0, 1};
     asked->metadata->traits = 0;
     return nullptr;
   }
+  // Borrow XLA's threads. Our own would compete with them for the cores in the next operation.
+  const Lender lender = [&](void (*function)(void*), void* argument) {
+    Task task{{sizeof task, nullptr}, frame->context, function, argument};
+    Thrown thrown{{sizeof thrown, nullptr}, frame->api->schedule(&task)};
+    if (thrown.error) frame->api->destroy_error(&thrown);
+    return !thrown.error;
+  };
   try {
-    run(*frame);
+    const Attributes& attributes = frame->attributes;
+    require(frame->results.count == 1 && attributes.count == 1 &&
+                attributes.kinds[0] == kTextAttribute,
+            "it needs one result and one attribute");
+    run(*frame, {attributes.values[0]->data, attributes.values[0]->size}, lender);
     return nullptr;
   } catch (const std::exception& caught) {
     Error error{{sizeof error, nullptr}, caught.what(), kInvalidArgument};
@@ -172,7 +200,8 @@ void* handle(Frame* frame) {
 
 }  // namespace
 
-void* xla_handler() { return reinterpret_cast<void*>(handle); }
+void* xla_handler() { return reinterpret_cast<void*>(handle<run_program>); }
+void* xla_correlation_handler() { return reinterpret_cast<void*>(handle<run_correlation>); }
 
 void configure_xla(const Kernels& kernels, int threads) {
   const std::lock_guard lock(shared.mutex);

@@ -12,6 +12,8 @@ namespace anypad {
 //
 // All arrays are dense and in C order.
 void* xla_handler();
+// The same for a correlation. Its attribute starts with the goal, and has no constants.
+void* xla_correlation_handler();
 
 // Sets the kernels and the thread count for all later runs, so that a compiled program depends on
 // neither.

@@ -1,9 +1,10 @@
 """Pad arrays with any boundary on any side of any axis, with exact gradients.
 
 `pad` adds cells by width, `pad_to` up to a size, and `pad_batch` to a common shape. `fill_halo`
-refreshes a solver's ghost cells in place, `window` reads a box that may cross the edge, and
-`map_overlap` runs a stencil on chunks or shards. `anypad.nn` has PyTorch layers, `convert` and
-`run_tiled`, and `anypad.audit` reports what padding does to a network.
+refreshes a solver's ghost cells in place, `window` reads a box that may cross the edge, `correlate`
+filters with no padded copy, and `map_overlap` runs a stencil on chunks or shards. `anypad.nn` has
+PyTorch layers, `convert` and `run_tiled`, and `anypad.audit` reports what padding does to a
+network.
 """
 
 import importlib as _importlib
@@ -11,6 +12,7 @@ import typing as _typing
 
 from anypad import _migrations
 from anypad._api.convolution_sizes import conv_output_size, conv_padding
+from anypad._api.correlate import correlate
 from anypad._api.overlap import map_overlap
 from anypad._api.pad_batch import pad_batch
 from anypad._api.pad_to import pad_to
@@ -55,6 +57,7 @@ __all__ = [
     "Symmetric",
     "conv_output_size",
     "conv_padding",
+    "correlate",
     "fill_halo",
     "get_num_threads",
     "map_overlap",

@@ -14,9 +14,10 @@ from anypad._backends.base import Backend, OpenCall
 from anypad._backends.once import fills_of
 from anypad._spec.arguments import Dimensions, SideModes, read_modes, read_widths
 from anypad._spec.fills import Fills, Job, distinct_fills, factors_of, operand_index
+from anypad._spec.filters import Filter
 from anypad._spec.modes.base import Mode
 from anypad._spec.plan import Plan
-from anypad._spec.planning import make_plan, unpadded_shape
+from anypad._spec.planning import check_size, make_plan, unpadded_shape
 from anypad._symbolic import holds_now
 from anypad._toolkit import Toolkit
 from anypad._types import Array, AxisName, Pair, Shape
@@ -42,6 +43,8 @@ class Request:
     reported: Mapping[AxisName, int] | None = None  # The axes whose widths are returned too.
     prelude: Callable[[Array], Array] | None = None  # It is applied to the array first.
     moves_affine: bool = True  # False where PyTorch's own operation would leave a MetaTensor's.
+    # What slides over the padded array. The call then returns a function of the kernels.
+    filter: Filter | None = None
 
 
 Reader: TypeAlias = Callable[[Subject, Arguments], Request]
@@ -137,7 +140,8 @@ def plan_call(x: Array, read: Reader, arguments: Arguments) -> tuple[str, Plan, 
     backend, x = recognise(x)
     kit = backend.toolkit(x)
     request = request_of(read, backend, x, kit, arguments)
-    if request.prelude or request.reported is not None or request.action in ("unpad", "fill_halo"):
+    does_more = request.prelude or request.filter or request.reported is not None
+    if does_more or request.action in ("unpad", "fill_halo"):
         return None
     plan = plan_of(request, kit)
     fills = fills_of(backend, x, plan, request.modes, kit)
@@ -165,8 +169,16 @@ def prepare(
     fills = fills_of(backend, x, plan, request.modes, kit, operands)
     fills = factors_of(plan, fills) if action == "pad_adjoint" else fills
     x = x if prelude is None else prelude(x)
+    if (filter := request.filter) is not None:
+        check_size(filter.result_shape(plan), kit)
+        return _with_operands(
+            lambda job: _awaiting_kernels(backend.prepare_filter(x, job, filter, out)),
+            Job(plan, fills, operands),
+        )
     if operands:
-        pad = _prepare_open(backend, action, x, Job(plan, fills, operands), out)
+        pad = _with_operands(
+            lambda job: backend.prepare_open(action, x, job, out), Job(plan, fills, operands)
+        )
     else:
         pad = backend.prepare(action, x, plan, fills, out)
     if prelude is None and request.reported is None:
@@ -180,12 +192,16 @@ def prepare(
     return call
 
 
-def _prepare_open(backend: Backend, action: str, x: Array, job: Job, out: Array) -> OpenCall:
+def _awaiting_kernels(call: OpenCall) -> OpenCall:
+    return lambda x, out, *operands: lambda weights: call(x, out, weights, *operands)
+
+
+def _with_operands(prepare_open: Callable[[Job], OpenCall], job: Job) -> OpenCall:
     """The job may not use all of its operands, and a reader may have made others from options."""
     used = distinct_fills(job.fills)
     fixed = [fill for fill in used if not any(fill is operand for operand in job.operands)]
     places = [operand_index(fill, [*job.operands, *fixed]) for fill in used]
-    call = backend.prepare_open(action, x, job._replace(operands=used), out)
+    call = prepare_open(job._replace(operands=used))
     if places == [*range(len(job.operands))] and not fixed:
         return call
-    return lambda x, out, *values: call(x, out, *map([*values, *fixed].__getitem__, places))
+    return lambda x, out, *values: call(x, out, *[[*values, *fixed][i] for i in places])

@@ -6,12 +6,15 @@ from typing import Any, TypeAlias
 import array_api_compat
 import numpy as np
 
+from anypad._backends.kernels import host_weights, refuse_meanings, weights_dtype
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._checks import type_name
+from anypad._engines.portable import filters
 from anypad._engines.portable.functional import Functional
 from anypad._spec.arguments import Dimensions, SideModes
 from anypad._spec.fills import Fills, Job, check_kind, read_values
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Plan
 from anypad._toolkit import Toolkit, describe
 from anypad._types import Array, Pair, Shape
@@ -169,6 +172,62 @@ class Backend:
         """
         plan, filled = job.plan, job.filler()
         return lambda x, out, *values: self.prepare(action, x, plan, filled(values), out)(x, out)
+
+    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
+        """Checks a kernel, and converts it to the precision of the sums."""
+        kit = self.toolkit(x)
+        if is_host_data(kernel):
+            return host_weights(kernel, kit.info)
+        refuse_meanings(kernel)
+        if not self.is_own(kernel, x):
+            raise TypeError(
+                f"the kernel is a {type_name(kernel)}, but x is a {type_name(x)}. "
+                "Give a list, a NumPy array or an array of the same library"
+            )
+        name = weights_dtype(self.toolkit(kernel).info.kind == "complex", kit.info)
+        return Weights(kit.cast(kernel, getattr(kit.xp, name)), self.known_weights(kernel))
+
+    def known_weights(self, kernel: Array) -> Any:
+        """A kernel of this library as `Weights.known` holds it."""
+        cells = self.toolkit(kernel).xp.reshape(kernel != 0, (-1,))
+        return [bool(cells[index]) for index in range(cells.shape[0])]
+
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+        """Prepares a correlation. The call takes the kernels between `out` and the operands."""
+        pad = self.prepare_open("pad", x, job, None)
+
+        def correlate(x: Array, out: Array, weights: Sequence[Weights], *operands: Any) -> Array:
+            return self.deliver(self.slide(pad(x, None, *operands), filter, weights), x, out)
+
+        return correlate
+
+    def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
+        """The valid correlation of an array, in the library's own operations."""
+        y = self.toolkit(padded).for_sums(padded)
+        for own, (cells, known) in zip(filter.passes(), weights, strict=True):
+            kit = self.toolkit(y)
+            if own.channels and is_host_data(cells):
+                cells = self.from_host(cells, kit)
+            y = filters.correlate(kit, y, own, Weights(cells, known))
+        return kit.cast(y, padded.dtype)
+
+    def deliver(self, y: Array, x: Array, out: Array | None) -> Array:
+        """Copies what was computed from `x` to `out`, if that is given."""
+        if out is None:
+            return y
+        write = self.prepare_pad(y, Plan.whole(self.shape(y)), {}, out)
+        self.check_apart(x, out)
+        return write(y, out)
+
+    def overlaps(self, x: Array, out: Array) -> bool:
+        return x is out
+
+    def check_apart(self, x: Array, out: Array) -> None:
+        if self.overlaps(x, out):
+            raise ValueError(
+                "out overlaps x, and a window would read cells that are already written. Keep "
+                "two arrays, and swap them at each step"
+            )
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         return y[plan.interior]

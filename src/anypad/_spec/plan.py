@@ -138,6 +138,11 @@ def whole_axis(number: int, size: int, is_symbolic: bool = False) -> Axis:
 class Plan:
     axes: tuple[Axis, ...]
 
+    @staticmethod
+    def whole(shape: Shape) -> "Plan":
+        """The plan that neither pads nor crops."""
+        return Plan(tuple([whole_axis(number, size) for number, size in enumerate(shape)]))
+
     @property
     def shape(self) -> Shape:
         return tuple(axis.size for axis in self.axes)

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from anypad._spec.fills import Fills, is_zero
 from anypad._spec.modes.base import Interpolation, Map, Reduction
-from anypad._spec.modes.cycles import Cycle, Run, cell_at
+from anypad._spec.modes.cycles import Run
 from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.plan import Border, Plan
 from anypad._steps.face_sources import FaceSources
@@ -39,7 +39,7 @@ from anypad._steps.kinds import (
 )
 from anypad._steps.operands import Operands
 from anypad._steps.reaches import Reach, Reaches, box_of, padded_before, reaches_of
-from anypad._steps.tracks import hull, segment_of
+from anypad._steps.tracks import cycles_of, hull, segment_of
 from anypad._toolkit import resized
 from anypad._types import Box, Span
 
@@ -55,6 +55,7 @@ def schedule(
     fuses: int = 0,
     is_halo: bool = False,
     concatenates: bool = False,
+    box: Box | None = None,
 ) -> list[Step]:
     """The steps that write the output.
 
@@ -63,22 +64,23 @@ def schedule(
     With `fuses`, the first step also writes the borders of the leading axes that only copy, as long
     as they have no more than that many fills. With `is_halo` the data is in the output already, and
     only the borders are written. With `concatenates` each border is one step, for an engine that
-    cannot assign to a part of an array.
+    cannot assign to a part of an array. With `box` the output holds only that part.
     """
     scheduler = _Scheduler(plan, fills, operands, fuses, is_halo, concatenates)
-    scheduler.write(input_of(plan), output_of(plan), reaches_of(plan), has_data=is_halo)
+    target, reaches = output_of(plan), reaches_of(plan)
+    if box is not None:
+        target = Buffer(Y, "y", box)
+        reaches = tuple(reach.within(span) for reach, span in zip(reaches, box, strict=True))
+    scheduler.write(input_of(plan), target, reaches, has_data=is_halo)
     return scheduler.steps
 
 
 def schedule_box(plan: Plan, fills: Fills, operands: Sequence[Any], box: Box) -> list[Step]:
     """The steps that write one box of the output, by concatenation, into a buffer of that size."""
-    scheduler = _Scheduler(plan, fills, operands, 0, False, True)
-    reaches = tuple(reach.within(span) for reach, span in zip(reaches_of(plan), box, strict=True))
-    scheduler.write(input_of(plan), Buffer(Y, "y", box), reaches)
     # For a box outside the data, most steps are empty. Drop those, and let a buffer's first
     # remaining step start it.
     steps, unstarted = [], set()
-    for step in scheduler.steps:
+    for step in schedule(plan, fills, operands, concatenates=True, box=box):
         number = step.target.number
         if 0 in step.shape:
             unstarted |= {number} if step.axis is None else set()
@@ -227,7 +229,7 @@ class _Scheduler:
             self.read(
                 x, across, box, Read(x, ((axis, (segment_of(border, cycle),)), *others)), held
             )
-            for cycle in _cycles(border)
+            for cycle in cycles_of(border)
         ]
         if mode.has_factor:
             operands = [self.operands.read(across, border, mode.factor_field)]
@@ -358,14 +360,7 @@ def _sources(border: Border) -> list[Span]:
     """The spans of its own axis that a border reads."""
     if isinstance(border.mode, Reduction):
         return [border.nearest(border.mode.depth(border.size))]
-    return [hull(segment_of(border, cycle)) for cycle in _cycles(border)]
-
-
-def _cycles(border: Border) -> list[Cycle]:
-    """The depths that each of a border's reads of the data follows."""
-    if isinstance(border.mode, Map):
-        return [term.cycle for term in border.terms(1)]
-    return [cell_at(0)] if isinstance(border.mode, Interpolation) else []
+    return [hull(segment_of(border, cycle)) for cycle in cycles_of(border)]
 
 
 def _share_a_summary(borders: Sequence[Border]) -> bool:

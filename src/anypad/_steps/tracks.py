@@ -1,9 +1,17 @@
 """Turns what a mode reads, which is counted from the edge, into positions on the axis."""
 
-from anypad._spec.modes.cycles import Cycle, Run
+from anypad._spec.modes.base import Interpolation, Map
+from anypad._spec.modes.cycles import Cycle, Run, cell_at
 from anypad._spec.plan import Border
 from anypad._steps.kinds import Segment
 from anypad._types import Span
+
+
+def cycles_of(border: Border) -> list[Cycle]:
+    """The depths that each of a border's reads of the data follows."""
+    if isinstance(border.mode, Map):
+        return [term.cycle for term in border.terms(1)]
+    return [cell_at(0)] if isinstance(border.mode, Interpolation) else []
 
 
 def segment_of(border: Border, depths: Cycle, from_end: bool | None = None) -> Segment:

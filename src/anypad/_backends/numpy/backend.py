@@ -1,20 +1,22 @@
 """Plain NumPy arrays."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from anypad import _settings
-from anypad._backends.base import is_host_data
+from anypad._backends import native_filters
+from anypad._backends.base import OpenCall, is_host_data
 from anypad._backends.mutable import Allocate, MutableBackend, transposing_allocator
 from anypad._backends.numpy.dtypes import describe_dtype, read_other
 from anypad._checks import type_name
 from anypad._engines.native.engine import BufferExport
 from anypad._engines.native.teams import array_team
 from anypad._layout import Layout
-from anypad._spec.fills import has_own_arithmetic, is_zero
+from anypad._spec.fills import Job, has_own_arithmetic, is_zero
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Plan
 from anypad._toolkit import HostToolkit, Toolkit
 from anypad._types import Array, Shape
@@ -97,6 +99,36 @@ class NumpyBackend(MutableBackend):
 
     def overlaps(self, x: Array, out: Array) -> bool:
         return np.shares_memory(x, out)
+
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+        on_padded = super().prepare_filter
+        if not (x.dtype.isnative and native_filters.takes(self, x, job, filter)):
+            return on_padded(x, job, filter, out)
+        if out is not None:
+            self.check_out(x, filter.placed(job.plan), out)
+            self.check_distinct_cells(out, "out")
+        native = native_filters.NativeFilter(self, x, job, filter, out)
+
+        def correlate(x: Array, out: Array, weights: Sequence[Weights], *operands: Any) -> Array:
+            cells = _joined(weights)
+            if cells.dtype.kind == "c":
+                return on_padded(x, job, filter, out)(x, out, weights, *operands)
+            return native.result(x, out, cells, operands, True)
+
+        return correlate
+
+    def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
+        wide = padded.astype(np.promote_types(padded.dtype, np.float32), copy=False)
+        job, cells = Job.of(Plan.whole(wide.shape), {}), _joined(weights)
+        if cells.dtype.kind == "c" or not native_filters.takes(self, wide, job, filter):
+            with np.errstate(invalid="ignore", over="ignore"):  # The engine is silent too.
+                return super().slide(padded, filter, weights)
+        y = native_filters.NativeFilter(self, wide, job, filter, None).result(wide, None, cells, (), True)
+        return y.astype(padded.dtype, copy=False)
+
+
+def _joined(weights: Sequence[Weights]) -> Array:
+    return np.concatenate([each.cells for each in weights]) if weights[1:] else weights[0].cells
 
 
 NUMPY = NumpyBackend()

@@ -1,0 +1,137 @@
+#include "extension.h"
+
+#include <numeric>
+
+namespace anypad {
+
+Extension::Extension(const std::vector<FilterAxis>& axes, Index item, Index parts, Index packet,
+                     const FilterKernels& kernels, char* const* buffers)
+    : axes_(axes),
+      rows_(int(axes.size()) - 2),
+      packet_(packet),
+      cell_(packet * item),
+      kernels_(kernels),
+      buffers_(buffers),
+      order_(axes.size()),
+      fills_(2 * axes.size() * cell_) {
+  std::iota(order_.begin(), order_.end(), 0);
+  std::sort(order_.begin(), order_.end(),
+            [&](int a, int b) { return axes[a].order < axes[b].order; });
+  for (size_t side = 0; side < 2 * axes.size(); ++side) {
+    const Ghosts& ghosts = axes[side / 2].sides[side % 2];
+    has_slabs_ |= ghosts.is_slab();
+    if (ghosts.is_slab() || ghosts.buffer < 0) continue;
+    for (Index at = 0; at < cell_; at += parts * item) {
+      std::memcpy(&fills_[side * cell_ + at], buffers[ghosts.buffer], parts * item);
+    }
+  }
+}
+
+void Extension::read(const Index* positions, Patch patch) const {
+  for (int a = 0; has_slabs_ && a < rows_; ++a) {
+    const bool is_after = positions[a] >= axes_[a].size;
+    if ((is_after || positions[a] < 0) && axes_[a].sides[is_after].is_slab()) {
+      return copy_slab(a, is_after, positions, patch);
+    }
+  }
+  for (int line = 0; has_slabs_ && line < 2; ++line) {
+    const FilterAxis& axis = axes_[rows_ + line];
+    const Line& cells = patch.lines[line];
+    const Index begin = axis.sides[0].is_slab() ? cells.before(0) : 0;
+    const Index end = axis.sides[1].is_slab() ? cells.before(axis.size) : cells.count;
+    if (begin > 0) copy_slab(rows_ + line, false, positions, part(patch, line, 0, begin));
+    if (end < cells.count) {
+      copy_slab(rows_ + line, true, positions, part(patch, line, end, cells.count));
+    }
+    if (begin == end) return;
+    patch = part(patch, line, begin, end);
+  }
+  add(int(order_.size()) - 1, buffers_[kInput], positions, patch, 1, false);
+}
+
+// Sets or adds `weight` times the array as it is once the axes up to `level` have been padded.
+// `from` has been moved to the source's place on the later axes.
+void Extension::add(int level, const char* from, const Index* positions, const Patch& patch,
+                    double weight, bool adds) const {
+  for (; level >= 0 && order_[level] < rows_; --level) {
+    const int a = order_[level];
+    const FilterAxis& axis = axes_[a];
+    if (positions[a] < 0 || positions[a] >= axis.size) {
+      return add_ghost(a, positions[a], patch, weight, adds, [&](Index source, double w, bool more) {
+        add(level - 1, from + source * axis.stride, positions, patch, w, more);
+      });
+    }
+    from += positions[a] * axis.stride;
+  }
+  if (level < 0) {
+    const Index row = axes_[rows_].stride * patch.lines[0].step;
+    return move(from, row, axes_[rows_ + 1].stride, patch, weight, adds);
+  }
+
+  const int a = order_[level], line = a - rows_;
+  const FilterAxis& axis = axes_[a];
+  const Line& cells = patch.lines[line];
+  const Index begin = cells.before(0), end = cells.before(axis.size);
+  if (begin < end) {
+    const Patch data = part(patch, line, begin, end);
+    add(level - 1, from + data.lines[line].first * axis.stride, positions, data, weight, adds);
+  }
+  for (const Range side : {Range{0, begin}, Range{end, cells.count}}) {
+    for (Index i = side.begin; i < side.end; ++i) {
+      const Patch ghost = part(patch, line, i, i + 1);
+      const auto add_source = [&](Index source, double w, bool more) {
+        const Index held = source - cells.first;  // Its place in the patch, if it is there already.
+        if (!adds && weight == 1 && cells.step == 1 && begin <= held && held < end) {
+          move(part(patch, line, held, held + 1).to, patch.pitch, cell_, ghost, w, more);
+        } else {
+          add(level - 1, from + source * axis.stride, positions, ghost, w, more);
+        }
+      };
+      add_ghost(a, ghost.lines[line].first, ghost, weight, adds, add_source);
+    }
+  }
+}
+
+template <class AddSource>
+void Extension::add_ghost(int axis, Index position, const Patch& patch, double weight, bool adds,
+                          AddSource&& add_source) const {
+  const bool is_after = position >= 0;
+  const Ghosts& ghosts = axes_[axis].sides[is_after];
+  const Index i = position - ghosts.first;
+  for (Index term = i * ghosts.terms; term < (i + 1) * ghosts.terms; ++term) {
+    if (ghosts.weights[term] == 0) continue;
+    add_source(ghosts.sources[term], weight * ghosts.weights[term], adds);
+    adds = true;
+  }
+  if (ghosts.buffer >= 0 || !adds) {
+    move(&fills_[(2 * axis + is_after) * cell_], 0, 0, patch, weight * ghosts.shares[i], adds);
+  }
+}
+
+void Extension::copy_slab(int axis, bool is_after, const Index* positions,
+                          const Patch& patch) const {
+  const Ghosts& slab = axes_[axis].sides[is_after];
+  Index offset = 0;
+  for (int a = 0; a < rows_ + 2; ++a) {
+    const Index position = a < rows_ ? positions[a] : patch.lines[a - rows_].first;
+    offset += (position - (a == axis ? slab.first : axes_[a].first)) * slab.strides[a];
+  }
+  const Index row = slab.strides[rows_] * patch.lines[0].step;
+  move(buffers_[slab.buffer] + offset, row, slab.strides[rows_ + 1], patch, 1, false);
+}
+
+void Extension::move(const char* from, Index row, Index cell, const Patch& patch, double weight,
+                     bool adds) const {
+  const Index rows = patch.lines[0].count, cells = patch.lines[1].count;
+  kernels_.move[adds]({from, row, cell, patch.to, patch.pitch, cell_, rows, cells, packet_}, weight);
+}
+
+Patch Extension::part(const Patch& patch, int line, Index begin, Index end) const {
+  Patch found = patch;
+  Line& cells = found.lines[line];
+  found.to += begin * (line == 0 ? patch.pitch : cell_);
+  cells = {cells.first + begin * cells.step, cells.step, end - begin};
+  return found;
+}
+
+}  // namespace anypad

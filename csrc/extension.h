@@ -1,0 +1,90 @@
+// Reads small patches of an array's extension, so that a filter needs no padded copy.
+//
+// Each ghost cell of an axis comes from a table, as a weighted sum of that axis's cells and a fill.
+// A side that no table describes has a slab, which holds the extension over all of its positions.
+#pragma once
+
+#include "job.h"
+#include "reader.h"
+
+namespace anypad {
+
+// The buffers of a correlation. Fills and slabs follow these.
+enum { kInput, kResult, kWeights, kFirstOperand };
+
+// The ghost cells on one side of an axis, from the lowest position to the highest.
+struct Ghosts {
+  Index first, count;
+  int buffer;                  // The slab, or the fill, or -1.
+  std::vector<Index> strides;  // Only a slab has them.
+  Index terms;
+  std::vector<Index> sources;
+  std::vector<double> weights, shares;  // For each ghost cell, `terms` weights and one share.
+
+  bool is_slab() const { return !strides.empty(); }
+};
+
+// One axis of a correlation. Its windows read the positions from `first` up to `first + reach()`.
+struct FilterAxis {
+  Index order;  // Axes are padded in this order, which decides the corners.
+  Index size, first, length, stride, result_stride, taps, dilation;
+  // The stride is between taps, or with one tap between kernels. An axis of a separable filter
+  // has its own first weight, unless that is -1.
+  Index first_weight, weight_stride;
+  Ghosts sides[2];
+
+  Index span() const { return (taps - 1) * dilation; }
+  Index reach() const { return length + span(); }
+};
+
+// The positions first, first + step, ...
+struct Line {
+  Index first, step, count;
+
+  // How many of them lie before a position.
+  Index before(Index position) const {
+    const Index room = step == 1 ? position - first : (position - first + step - 1) / step;
+    return std::clamp<Index>(room, 0, count);
+  }
+};
+
+// Scratch memory for some positions of the last two axes. Its cells are adjacent.
+struct Patch {
+  char* to;
+  Index pitch;
+  Line lines[2];  // Its rows, and the cells of each.
+};
+
+class Extension {
+ public:
+  static constexpr Index kMaxPacket = 64;
+
+  // `parts` is 2 for complex numbers, and a cell is a `packet` of floats of `item` bytes each.
+  Extension(const std::vector<FilterAxis>& axes, Index item, Index parts, Index packet,
+            const FilterKernels& kernels, char* const* buffers);
+
+  // Writes a patch. `positions` has its place on each axis but the last two.
+  void read(const Index* positions, Patch patch) const;
+
+ private:
+  void add(int level, const char* from, const Index* positions, const Patch& patch, double weight,
+           bool adds) const;
+  template <class AddSource>
+  void add_ghost(int axis, Index position, const Patch& patch, double weight, bool adds,
+                 AddSource&& add_source) const;
+  void copy_slab(int axis, bool is_after, const Index* positions, const Patch& patch) const;
+  void move(const char* from, Index row, Index cell, const Patch& patch, double weight,
+            bool adds) const;
+  Patch part(const Patch& patch, int line, Index begin, Index end) const;
+
+  const std::vector<FilterAxis>& axes_;
+  const int rows_;  // The number of the axis along which the rows follow each other.
+  const Index packet_, cell_;
+  const FilterKernels& kernels_;
+  char* const* const buffers_;
+  std::vector<int> order_;
+  std::vector<char> fills_;  // For each side, a packet that repeats its fill.
+  bool has_slabs_ = false;
+};
+
+}  // namespace anypad

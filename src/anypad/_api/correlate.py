@@ -1,0 +1,158 @@
+"""`correlate`, which slides a kernel over an array that a boundary extends."""
+
+from __future__ import annotations  # So that `help` shows the aliases' names.
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from anypad._api import calls
+from anypad._api.convolution_sizes import Integers, Padding, read_windows
+from anypad._api.requests import Arguments, Request, Subject
+from anypad._backends import recognise
+from anypad._backends.arrays import is_instance
+from anypad._checks import check_flag, type_name
+from anypad._spec.arguments import named_axes, read_modes
+from anypad._spec.filters import Filter, Weights
+from anypad._spec.modes.names import Modes
+from anypad._symbolic import fixed, holds_now, is_symbolic
+from anypad._types import Array, ArrayT, Axes, PlainData, Shape
+
+
+def correlate(
+    x: ArrayT | PlainData,
+    kernel: Any,
+    mode: Modes = "constant",
+    *,
+    value: Any = None,
+    axes: Axes = None,
+    padding: Padding = "same_lower",
+    dilation: Integers = 1,
+    separable: bool = False,
+    out: ArrayT | None = None,
+) -> ArrayT:
+    """Slide a kernel over an array with any boundary, and make no padded copy.
+
+    >>> correlate([1.0, 2.0, 4.0, 8.0], [1, 10, 100], "circular")
+    array([218., 421., 842., 184.])
+
+    It is the valid correlation of `pad(x, ...)` with the kernel. For a convolution, flip the
+    kernel. Taps that are zero are skipped, unless the kernel is traced or needs a gradient.
+
+    Args:
+        x: Anything that `pad` takes, of floats or complex numbers.
+        kernel: The weights: a list, a NumPy array or an array of the same library as `x`. Its last
+            axes go with `axes`. Any before those broadcast against the other axes of `x`, which
+            gives each channel its own kernel.
+        mode: What lies beyond the data, as for `pad`.
+        value: The fill of sides whose mode is "constant", as for `pad`.
+        axes: The axes to filter. By default, as many of the last ones as the kernel has.
+        padding: An integer, one integer or (before, after) pair per axis, or a rule: "valid",
+            "same", "same_lower", "centered", "causal" or "full". The default keeps the shape, and
+            centres an even kernel as SciPy and OpenCV do.
+        dilation: The step between two taps, for all filtered axes or for each.
+        separable: True if `kernel` is a sequence of 1-D kernels, one for each filtered axis. The
+            result is that of their outer product.
+        out: An array of NumPy, PyTorch or CuPy to write the result into. It may not overlap `x`.
+
+    Returns:
+        A new array with the type, dtype and device of `x`, or `out`.
+
+    Raises:
+        ValueError: If the kernel is empty or does not fit the axes, no window fits in the padded
+            array, or `out` has another shape or overlaps `x`.
+        TypeError: If `x` holds integers, or is real while the kernel is complex.
+    """
+    backend, x = recognise(x)
+    if backend.breaks_graph():
+        options = {"axes": axes, "padding": padding, "dilation": dilation, "separable": separable}
+        return backend.eagerly(correlate)(x, kernel, mode, value=value, out=out, **options)  # type: ignore[no-any-return]
+    kernels = _as_kernels(kernel, separable)
+    if backend.has_labels:
+        from anypad._api import labelled
+
+        kernels, axes = labelled.aligned_kernels(x, kernels, axes)
+    weights = [backend.adopt_kernel(each, x) for each in kernels]
+    if separable and any([each.cells.ndim != 1 for each in weights]):  # noqa: C419
+        raise ValueError(
+            "with separable=True, the kernel is a sequence of 1-D kernels, one for each axis, but "
+            f"their shapes are {[tuple(each.cells.shape) for each in weights]}"
+        )
+    return correlate_with(x, weights, mode, value, axes, padding, dilation, out)  # type: ignore[no-any-return]
+
+
+def correlate_with(
+    x: Array,
+    weights: Sequence[Weights],
+    mode: Modes,
+    value: Any,
+    axes: Axes,
+    padding: Any,
+    dilation: Integers,
+    out: Array | None = None,
+) -> Array:
+    """`correlate`, with kernels that a backend has adopted."""
+    sizes = padding, dilation, [each.cells.shape for each in weights]
+    return calls.run(_read, x, (sizes, mode, value, axes), out)(weights)
+
+
+def _as_kernels(kernel: Any, separable: bool) -> list[Any]:
+    if separable is False:
+        return [kernel]
+    check_flag(separable, "separable")
+    if not separable:
+        return [kernel]
+    if isinstance(kernel, (list, tuple)) and kernel:
+        return [*kernel]
+    if getattr(kernel, "ndim", 0) == 2 and kernel.shape[0] and not is_instance(kernel, "xarray", "DataArray"):
+        return [kernel[row, ...] for row in range(kernel.shape[0])]
+    raise ValueError(
+        "with separable=True, the kernel is a sequence of 1-D kernels, one for each axis, as in "
+        f"[k, k], but got {kernel if isinstance(kernel, (list, tuple)) else 'a ' + type_name(kernel)}"
+    )
+
+
+def _read(subject: Subject, arguments: Arguments) -> Request:
+    (padding, dilation, given), mode, value, axes = arguments
+    # A tracer must fix a kernel's shape, since each tap is an operation.
+    shapes = tuple([tuple([fixed(n) if is_symbolic(n) else operator.index(n) for n in shape]) for shape in given])
+    named = _filtered_axes(subject, shapes, axes)
+    filter = Filter(len(subject.shape), tuple(named), (), shapes)
+    windows = read_windows(len(named), filter.taps, padding, 1, dilation)
+    filter = replace(filter, dilations=tuple([operator.index(w.dilation) for w in windows]))
+    for axis, length in filter.channels.items():
+        if holds_now(subject.shape[axis] != length) and holds_now(subject.shape[axis] != 1):
+            raise ValueError(
+                f"the kernel has shape {shapes[0]}, whose leading axes do not broadcast against "
+                f"the other axes of x: it has {length} kernels for axis {axis}, of length "
+                f"{subject.shape[axis]}"
+            )
+    pairs = {}
+    for axis, window in zip(named, windows, strict=True):
+        window.output_size(subject.shape[axis], axis)  # It raises if no window fits.
+        pairs[axis] = window.pair(subject.shape[axis])
+    modes = read_modes(subject.dimensions, pairs, mode, value, by_dict=False)
+    return Request("pad", subject.shape, pairs, modes, filter=filter)
+
+
+def _filtered_axes(subject: Subject, shapes: tuple[Shape, ...], axes: Axes) -> list[int]:
+    rank, count = len(subject.shape), max(len(shapes), len(shapes[0]))
+    what = f"the kernel has shape {shapes[0]}" if len(shapes) == 1 else f"there are {count} kernels"
+    for shape in shapes:
+        if not shape or 0 in shape:
+            cause = "is empty" if shape else "is a single number"
+            raise ValueError(f"the kernel {cause}, with shape {shape}. It needs a tap on each axis")
+    if count > rank:
+        raise ValueError(f"{what}, but x has only {rank} axes, with shape {subject.shape}")
+    if axes is None:
+        return list(range(rank - count, rank))
+    if isinstance(axes, Mapping):
+        raise TypeError(f"axes must be an axis or a sequence of them, but got {axes!r}")
+    named = named_axes(subject.dimensions, axes)
+    if not named or len(named) > count or (len(shapes) > 1 and len(named) != count):
+        raise ValueError(
+            f"{what}, but axes names {len(named)}. Name one axis for each that the kernel slides "
+            "along. To use a 1-D kernel along several, give [k, k] and separable=True"
+        )
+    return named

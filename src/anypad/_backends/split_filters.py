@@ -1,0 +1,50 @@
+"""A correlation on a split array, as `map_overlap` runs it: each block with its halo."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anypad._backends.base import Backend, OpenCall
+from anypad._backends.stencil import Stencil
+from anypad._spec.fills import Job, zero_fills
+from anypad._spec.filters import Filter, Weights
+from anypad._spec.planning import make_plan
+from anypad._types import Array
+
+
+@dataclass(frozen=True)
+class _OnBlock:
+    backend: Backend
+    filter: Filter
+    weights: Sequence[Weights]
+
+    def __call__(self, block: Array) -> Array:
+        return self.backend.slide(block, self.filter, self.weights)
+
+
+def keeps_shape(job: Job, filter: Filter) -> bool:
+    return filter.result_shape(job.plan) == job.plan.shape
+
+
+def suits_blocks(job: Job, filter: Filter, split: Collection[int]) -> bool:
+    """False if the kernel varies from block to block, since a block does not know its place."""
+    return not filter.widens(job.plan) and not any(axis in split for axis in filter.channels)
+
+
+def prepare(backend: Backend, of_blocks: Backend, x: Array, job: Job, filter: Filter) -> OpenCall:
+    plan, filled, kit = job.plan, job.filler(), backend.toolkit(x)
+    pad, halos = None, plan
+    if not keeps_shape(job, filter):  # The blocks' bounds move, so pad first, and crop afterwards.
+        pad = backend.prepare_open("pad", x, job, None)
+        halos = make_plan(plan.padded_shape, {a: (0, n) for a, n in filter.spans.items()}, {}, kit)
+    widths = tuple((axis.before, axis.after) for axis in halos.axes)
+
+    def correlate(x: Array, out: Array | None, weights: Sequence[Weights], *operands: Any) -> Array:
+        stencil = Stencil(_OnBlock(of_blocks, filter, weights), widths, trims=False)
+        if pad is None:
+            return backend.deliver(backend.map_blocks(stencil, x, plan, filled(operands)), x, out)
+        y = backend.map_blocks(stencil, pad(x, None, *operands), halos, zero_fills(halos))
+        crop = make_plan(halos.shape, {a: (0, -n) for a, n in filter.spans.items()}, {}, kit)
+        return backend.deliver(backend.prepare_pad(y, crop, {}, None)(y, None), x, out)
+
+    return correlate

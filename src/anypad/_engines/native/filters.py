@@ -1,0 +1,211 @@
+"""Writes a correlation for the native engine, in the format of csrc/correlation.h.
+
+The engine makes most ghost cells from tables. Any other side is read from a *slab*: that side's
+part of the extension, which the usual steps write. So that slabs stay small, a large job is cut
+into *blocks*, each a box of the result.
+"""
+
+import enum
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from anypad._engines.native.programs import float_name
+from anypad._layout import Layout, dense_strides
+from anypad._spec.fills import Job, is_zero, operand_index, shape_of
+from anypad._spec.filters import Filter
+from anypad._spec.plan import Border
+from anypad._steps.boxes import lengths
+from anypad._steps.ghosts import ghosts_of, has_table
+from anypad._steps.reaches import reaches_of
+from anypad._toolkit import DType, resized
+from anypad._types import Box, Shape
+
+SLAB_BYTES = 1 << 22  # What the slabs of one block may hold.
+_MAX_PACKET = 64  # As in csrc/extension.h.
+_SHORT_ROW = 8  # In floats. A shorter row leaves most of a vector idle.
+_FIRST_OPERAND = 3  # The buffers before it are x, the result and the weights.
+
+
+class Goal(enum.IntEnum):
+    """What a run writes, as in csrc/correlation.h."""
+
+    RESULT, RESULT_WITH_ZERO_TAPS, WEIGHT_GRADIENT = range(3)
+
+
+class Block(NamedTuple):
+    """Its buffers are x, the result, the weights, the job's operands and the slabs."""
+
+    code: list[int]
+    slabs: list[tuple[Box, Layout]]
+
+
+def takes(dtype: DType) -> bool:
+    return float_name(dtype) in ("float32", "float64")
+
+
+def is_tabulated(job: Job, border: Border) -> bool:
+    fill = job.fills.get((*border.key, str(border.mode.fill_field)), 0)
+    return has_table(border) and math.prod(shape_of(fill)) == 1
+
+
+def blocks_of(job: Job, filter: Filter, dtype: DType, x: Layout, result: Layout) -> Iterator[Block]:
+    """The blocks of a job on arrays that are not empty."""
+    pending = [tuple((0, length) for length in result.shape)]
+    while pending:
+        block = _Block(job, filter, x, result, pending.pop())
+        axis = block.axis_to_cut()
+        if axis is None:
+            yield Block(block.encode(dtype), [*block.slabs.values()])
+            continue
+        start, stop = block.box[axis]
+        middle = (start + stop) // 2
+        pending += [resized(block.box, axis, half) for half in ((middle, stop), (start, middle))]
+
+
+@dataclass
+class _Axis:
+    """A `FilterAxis` of csrc/extension.h."""
+
+    number: int = -1
+    size: int = 1
+    first: int = 0
+    length: int = 1
+    strides: Sequence[int] = ()  # Of x, the result and each slab.
+    taps: int = 1
+    dilation: int = 1
+    first_weight: int = -1
+    weight_stride: int = 0
+    borders: Sequence[Border] = field(default=())
+
+    @property
+    def varies(self) -> bool:
+        """True if it has a kernel for each cell."""
+        return self.taps == 1 and self.weight_stride > 0
+
+    @property
+    def is_carried(self) -> bool:
+        """True if the filter does nothing along it, and takes all of it."""
+        is_plain = self.taps == 1 and self.first_weight < 0 and not (self.varies or self.borders)
+        return is_plain and self.length == self.size
+
+
+class _Block:
+    def __init__(self, job: Job, filter: Filter, x: Layout, result: Layout, box: Box) -> None:
+        self.job, self.filter, self.x, self.result, self.box = job, filter, x, result, box
+        self.spans = spans = filter.spans
+        read = [
+            (start - axis.before, stop - axis.before + spans.get(axis.number, 0))
+            if axis.number in spans or axis.size == result.shape[axis.number]
+            else (0, 1)  # Several kernels read this one channel.
+            for axis, (start, stop) in zip(job.plan.axes, box, strict=True)
+        ]
+        self.reaches = [r.within(span) for r, span in zip(reaches_of(job.plan), read, strict=True)]
+        self.slabs: dict[tuple[int, bool], tuple[Box, Layout]] = {}
+        for border in [border for reach in self.reaches for border in reach.borders]:
+            if not is_tabulated(job, border):
+                slab = resized(tuple(read), border.axis, border.span)
+                self.slabs[border.key] = slab, x.like(lengths(slab))
+
+    def axis_to_cut(self) -> int | None:
+        """None if the slabs are small, or if halving the block would mostly repeat its halo."""
+        cells = sum(math.prod(layout.shape) for _, layout in self.slabs.values())
+        if cells * self.x.itemsize <= SLAB_BYTES:
+            return None
+        sizes, order = lengths(self.box), self.x.order
+        long = [axis for axis in order if sizes[axis] > max(1, self.spans.get(axis, 0))]
+        carried = [axis for axis in long if axis not in self.spans and axis != order[-1]]
+        # Rows are kept long, since they are what vectors and prefetchers follow.
+        return max(carried[:1] or long, key=lambda a: sizes[a] / (1 + 7 * (a == order[-1])), default=None)
+
+    def encode(self, dtype: DType) -> list[int]:
+        parts = 2 if dtype.kind == "complex" else 1
+        axes, packet = self._in_packets(_merged(self._axes()), parts)
+        starts = zip(self.box, self.result.strides, strict=True)
+        offset = sum(start * stride for (start, _), stride in starts)
+        buffers = _FIRST_OPERAND + len(self.job.operands) + len(self.slabs)
+        axes = _arranged(axes, packet, _Axis(strides=[0] * (2 + len(self.slabs))))
+        code = [dtype.bits // 64, parts, packet, int(self.filter.is_separable), buffers, offset, len(axes)]
+        for a in axes:
+            code += [a.number, a.size, a.first, a.length, *a.strides[:2], a.taps, a.dilation]
+            code += [a.first_weight, a.weight_stride]
+            for border in a.borders:
+                code += self._slab(border, axes) if border.key in self.slabs else self._table(border)
+        return code
+
+    def _axes(self) -> list[_Axis]:
+        """The axes from outermost to innermost."""
+        filter, axes = self.filter, []
+        layouts = [self.x, self.result, *[layout for _, layout in self.slabs.values()]]
+        for number, (start, stop) in enumerate(self.box):
+            reach, strides = self.reaches[number], [each.strides[number] for each in layouts]
+            axis = _Axis(number, reach.axis.size, reach.span[0], stop - start, strides)
+            if number not in self.spans and axis.size != self.result.shape[number]:
+                axis.size, axis.first = stop, start
+                axis.strides = [0, strides[1], *[0] * len(self.slabs)]
+            axis.borders = reach.borders
+            axes.append(axis)
+        for place, number in enumerate(filter.axes):
+            axes[number].taps, axes[number].dilation = filter.taps[place], filter.dilations[place]
+            if filter.is_separable:
+                axes[number].first_weight = sum(filter.taps[:place])
+        if not filter.is_separable:
+            (shape,) = filter.shapes
+            strides_ = dense_strides(shape, range(len(shape)), 1)
+            for number, length, stride in zip([*filter.leading, *filter.axes], shape, strides_, strict=True):
+                axes[number].weight_stride = stride if length > 1 else 0
+        return [axes[number] for number in self.result.order]
+
+    def _in_packets(self, axes: list[_Axis], parts: int) -> tuple[list[_Axis], int]:
+        """Takes a few adjacent channels as one cell, so that a row is the pixels."""
+        if len(axes) > 1 and (last := axes[-1]).is_carried and last.length * parts <= _MAX_PACKET:
+            if all(stride == self.x.itemsize for stride in last.strides):
+                return axes[:-1], last.length * parts
+        return axes, parts
+
+    def _table(self, border: Border) -> list[int]:
+        fill = self.job.fills.get((*border.key, str(border.mode.fill_field)), 0)
+        buffer = -1 if is_zero(fill) else _FIRST_OPERAND + operand_index(fill, self.job.operands)
+        sources, weights, shares = ghosts_of(border)
+        columns = [_bits(shares)]
+        for term in zip(sources, map(_bits, weights), strict=True):
+            columns += term
+        return [buffer, len(sources), *[n for cell in zip(*columns, strict=True) for n in cell]]
+
+    def _slab(self, border: Border, axes: Sequence[_Axis]) -> list[int]:
+        place = [*self.slabs].index(border.key)
+        buffer = _FIRST_OPERAND + len(self.job.operands) + place
+        return [buffer, -1, *[axis.strides[2 + place] for axis in axes]]
+
+
+def _bits(numbers: Sequence[float]) -> Shape:
+    return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+
+
+def _merged(axes: list[_Axis]) -> list[_Axis]:
+    """Joins carried axes that lie evenly in every buffer, and drops those of one cell."""
+    merged: list[_Axis] = []
+    for axis in [axis for axis in axes if not (axis.is_carried and axis.length == 1)]:
+        spread = [stride * axis.length for stride in axis.strides]
+        if merged and merged[-1].is_carried and axis.is_carried and [*merged[-1].strides] == spread:
+            length = merged.pop().length * axis.length
+            axis = replace(axis, size=length, length=length)
+        merged.append(axis)
+    return merged
+
+
+def _arranged(axes: list[_Axis], packet: int, spare: _Axis) -> list[_Axis]:
+    """Orders the axes as the engine wants them: the kernels, any others, planes, rows and cells.
+
+    The cells are the innermost axis, unless that is very short. Only planes and rows reuse what
+    they have read, so they are filtered axes if there are any.
+    """
+    others = [axis for axis in axes if not axis.varies]
+    cells = others[-1] if others else spare
+    if cells.length * packet < _SHORT_ROW:
+        cells = max([cells, *others], key=lambda axis: axis.length * (1 + 3 * (axis is cells)))
+    others = sorted([axis for axis in others if axis is not cells], key=lambda axis: axis.taps > 1)
+    varying = [axis for axis in axes if axis.varies]
+    return [*varying, *[spare] * (2 - len(others)), *others, cells]
