@@ -25,7 +25,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/adjoint_sum.cpp csrc/arguments.cpp csrc/box.cpp csrc/box_job.cpp csrc/copy.cpp
   csrc/correlation.cpp csrc/direct.cpp csrc/extension.cpp csrc/geometry.cpp csrc/kernels.cpp
   csrc/module.cpp csrc/program.cpp csrc/recipe.cpp csrc/stack.cpp csrc/sweep.cpp csrc/tables.cpp
-  csrc/threads.cpp csrc/xla.cpp)
+  csrc/threads.cpp csrc/tile_worker.cpp csrc/xla.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # The leaf kernels are compiled once more for each wider instruction set; one is chosen at run time.

@@ -43,7 +43,7 @@ struct Line {
 
   // How many of them lie before a position.
   Index before(Index position) const {
-    const Index room = step == 1 ? position - first : (position - first + step - 1) / step;
+    const Index room = step == 1 ? position - first : divided_up(position - first, step);
     return std::clamp<Index>(room, 0, count);
   }
 };

@@ -7,9 +7,11 @@
 
 #ifdef __GNUC__
 #define ANYPAD_UNROLL _Pragma("GCC unroll 16")
+#define ANYPAD_UNROLL_SOME _Pragma("GCC unroll 4")
 #define ANYPAD_INLINE __attribute__((always_inline))
 #else
 #define ANYPAD_UNROLL
+#define ANYPAD_UNROLL_SOME
 #define ANYPAD_INLINE
 #endif
 
@@ -104,6 +106,7 @@ struct FilterLoops {
       for (Index part = 0; part < cell; part += kItem) {
         const char* from = m.from + from_start + part;
         char* to = m.to + to_start + part;
+        ANYPAD_UNROLL_SOME
         for (Index i = 0; i < count; ++i) {
           const T term = weight * load<T>(from + i * from_step);
           store(to + i * to_step, kAdds ? load<T>(to + i * to_step) + term : term);
@@ -130,6 +133,7 @@ struct FilterLoops {
       const char* from = m.from + row * m.from_row;
       char* to = m.to + row * m.to_row;
       const Pack flat = spread(load<T>(from));
+      ANYPAD_UNROLL_SOME
       for (Index at = 0; at < whole; at += kPack) {
         const Pack term = weight * (kIsFlat ? flat : load<Pack>(from + at));
         store(to + at, kAdds ? load<Pack>(to + at) + term : term);
@@ -157,20 +161,25 @@ struct FilterLoops {
     }
   }
 
-  // Asks for the next `lines` cache lines of some rows, in the order in which they lie.
+  // Asks for the rows that are read next, line by line in the order in which they lie.
   struct Prefetcher {
-    Index address, row_end, skip, bytes;
-
-    Prefetcher(const Ahead& ahead, Index row, Index bytes)
-        : address(ahead.address + row * ahead.pitch), row_end(address + bytes), skip(ahead.pitch), bytes(ahead.address ? bytes : 0) {}
+    Prefetcher(const Windows& w, Index row)
+        : bytes(w.ahead ? w.bytes : 0),
+          pitch(w.ahead_pitch),
+          address(w.ahead + row * pitch),
+          row_end(address + bytes) {}
 
     template <int kLines>
     ANYPAD_INLINE inline void advance() {
+#ifdef __GNUC__
       if (!bytes) return;
       ANYPAD_UNROLL
       for (int i = 0; i < kLines; ++i, address += 64) __builtin_prefetch(reinterpret_cast<const char*>(address));
-      if (skip != bytes && address >= row_end) address = (row_end += skip) - bytes;
+      if (pitch != bytes && address >= row_end) address = (row_end += pitch) - bytes;
+#endif
     }
+
+    Index bytes, pitch, address, row_end;
   };
 
   // Writes past the caches. An ordinary store among these, even of one float, would halve their speed.
@@ -188,9 +197,9 @@ struct FilterLoops {
   // Writes `kRows` rows of `kPacks` packs, from byte `at` of each up to `end` at most. A load across
   // two cache lines takes as long as two multiplications, so each serves all the taps of a column.
   template <int kRows, int kPacks>
-  ANYPAD_INLINE static inline void sum_block(const Windows& w, Index row, Index at, Index end, Prefetcher (&ahead)[2]) {
+  ANYPAD_INLINE static inline void sum_block(const Windows& w, Index row, Index at, Index end, Prefetcher& ahead) {
     const Index pitch = w.pitch, start = row * pitch + at;
-    for (Prefetcher& each : ahead) each.template advance<(kRows * kPacks * kPack + 63) / 64>();
+    ahead.template advance<(kRows * kPacks * kPack + 63) / 64>();
     Pack sums[kRows][kPacks] = {};
     for (const Column* column = w.columns; column != w.end; ++column) {
       const char* from = w.planes[column->plane] + column->offset + start;
@@ -230,11 +239,14 @@ struct FilterLoops {
 
   template <int kRows>
   static void sum_rows(const Windows& w, Index row) {
-    Prefetcher ahead[] = {{w.ahead[0], row, w.bytes}, {w.ahead[1], row, w.bytes}};
+    Prefetcher ahead(w, row);
     // Streamed vectors must start at a cache line.
     const Index head = -reinterpret_cast<std::uintptr_t>(w.result + row * w.result_pitch) % 64 / kItem * kItem;
     Index at = 0;
     for (Index end = w.streams && head < w.bytes ? head : w.bytes; at < w.bytes; at = end, end = w.bytes) {
+      if constexpr (kRows == 1) {  // It needs more sums to hide the latency of each.
+        for (; end - at >= 8 * kPack; at += 8 * kPack) sum_block<1, 8>(w, row, at, end, ahead);
+      }
       for (; end - at > (kBlockPacks - 1) * kPack; at += kBlockPacks * kPack) {
         sum_block<kRows, kBlockPacks>(w, row, at, end, ahead);
       }

@@ -27,6 +27,8 @@ inline Index checked_product(Index a, Index b) {
   return a * b;
 }
 
+inline Index divided_up(Index a, Index b) { return (a + b - 1) / b; }
+
 // Bytes [low, high) around an array's first element.
 struct Extent {
   Index low, high;

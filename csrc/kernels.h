@@ -100,11 +100,6 @@ struct Column {
   char weights[kLongestColumn * sizeof(double)];  // In the precision of the cells.
 };
 
-// Rows to fetch into the cache during the sums. The address is 0 or any number, and is never read.
-struct Ahead {
-  Index address, pitch;
-};
-
 // The windows of some rows of a result, each `bytes` long. A plane may be read a vector too far.
 struct Windows {
   const Column *columns, *end;
@@ -112,8 +107,9 @@ struct Windows {
   Index pitch;
   char* result;
   Index result_pitch, rows, bytes;
-  Ahead ahead[2];
-  bool streams;  // True to write past the caches.
+  bool streams = false;  // True to write past the caches.
+  // Rows to fetch into the cache meanwhile, or 0. They are never read, and may lie anywhere.
+  Index ahead = 0, ahead_pitch = 0;
 };
 
 struct FilterKernels {

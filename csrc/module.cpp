@@ -59,7 +59,7 @@ void run_program(Program& program, nb::handle find_team, const nb::args& arrays)
 void run_correlation(const Correlation& job, nb::handle find_team, int number,
                      const nb::args& arrays) {
   require(arrays.size() == job.passed_in, "the wrong number of arrays");
-  const auto goal = Correlation::goal_of(number);
+  const auto goal = goal_of(number);
   vector<std::optional<Buffer>> held(job.passed_in);
   vector<char*> buffers(job.passed_in);
   for (size_t i = 0; i < job.passed_in; ++i) {

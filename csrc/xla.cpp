@@ -161,7 +161,7 @@ void run_correlation(const Frame& frame, std::string_view text, const Lender& le
 
   const std::vector<Index> code = code_of(text);
   const Correlation job(code.data(), code.data() + code.size(), kernels);
-  const auto goal = Correlation::goal_of(integer(text, 0));
+  const auto goal = goal_of(integer(text, 0));
   require(job.passed_in == size_t(frame.operands.count) + 1, "the wrong number of arrays");
   std::vector<char*> buffers(job.passed_in);
   for (size_t i = 0; i < job.passed_in; ++i) {

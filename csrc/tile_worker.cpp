@@ -1,0 +1,200 @@
+#include "tile_worker.h"
+
+#include <numeric>
+
+namespace anypad {
+namespace {
+
+constexpr Index kKeptBytes = 2 << 20;  // The most scratch memory that a thread keeps between calls.
+// The planes of the scratch memory. After the rings, a separable filter has one more for each.
+enum { kScattered, kHalfSummed, kFirstRing };
+
+Index address_of(const char* pointer) { return reinterpret_cast<std::intptr_t>(pointer); }
+
+}  // namespace
+
+TileWorker::TileWorker(const Correlation& job, const Extension& extension, char* const* buffers,
+                       Goal goal)
+    : job_(job),
+      axes_(job.axes_),
+      extension_(extension),
+      buffers_(buffers),
+      goal_(goal),
+      z_(int(axes_.size()) - 3),
+      y_(z_ + 1),
+      x_(z_ + 2),
+      tile_(axes_.size()),
+      positions_(axes_.size()),
+      planes_(job.planes_),
+      totals_(goal == Goal::kWeightGradient ? job.taps_ * kTotalsPerTap : 0) {
+  thread_local std::vector<char> kept;  // Fresh pages would cost as much as a small job.
+  const Index planes = kFirstRing + job.planes_ + job.is_separable_ * job.planes_ / axes_[z_].taps;
+  const Index bytes = planes * job.plane_bytes_ + 3 * kWidestVector;
+  std::vector<char>& memory = bytes <= kKeptBytes ? kept : own_scratch_;
+  if (Index(memory.size()) < bytes) memory.assign(bytes, 0);
+  scratch_ = memory.data() + (-address_of(memory.data()) & (kWidestVector - 1));
+}
+
+void TileWorker::run(Index task) {
+  if (!find_tile(task)) return;
+  if (!has_columns_) list_columns();
+  const Index depth = axes_[z_].taps, height = tile_[y_].count;
+  // Each band of a gradient ends by adding up vectors, so it takes a whole plane at once.
+  const Index band = goal_ == Goal::kWeightGradient ? height : job_.band_;
+  for (Index plane = 0; plane < tile_[z_].count + depth - 1; ++plane) {
+    for (Index row = 0; row < height; row += band) {
+      const Range rows{row, std::min(height, row + band)};
+      read_band(plane, rows);
+      if (plane + 1 >= depth) write_band(plane + 1 - depth, rows);
+    }
+  }
+}
+
+void TileWorker::report(Sum* sums) const {
+  for (size_t tap = 0; tap < indices_.size(); ++tap) {
+    const double* totals = &totals_[tap * kTotalsPerTap];
+    sums[tap] = {indices_[tap], std::accumulate(totals, totals + kTotalsPerTap, 0.0)};
+  }
+}
+
+// False if the task has no windows, as the last tile of a short phase may not.
+bool TileWorker::find_tile(Index task) {
+  result_ = buffers_[kResult] + job_.result_offset_;
+  for (int a = x_; a >= 0; --a) {
+    const Correlation::Cut& cut = job_.cuts_[a];
+    const FilterAxis& axis = axes_[a];
+    const Index step = a == z_ || a == y_ ? axis.dilation : 1;
+    const Index first = task % cut.tiles * cut.length * step + task / cut.tiles % cut.phases;
+    task /= cut.tiles * cut.phases;
+    if (first >= axis.length) return false;
+    has_columns_ &= a >= job_.kernel_axes_ || tile_[a].first == axis.first + first;
+    tile_[a] = {axis.first + first, step, std::min(cut.length, divided_up(axis.length - first, step))};
+    result_ += first * axis.result_stride;
+  }
+  // The centre taps, of which stencils have most, get aligned loads. Streams start at a cache line.
+  const Index centre = axes_[x_].taps / 2 * axes_[x_].dilation * job_.cell_;
+  lead_ = ((job_.streams_ ? address_of(result_) : 0) - centre) & (kWidestVector - job_.float_);
+  return true;
+}
+
+void TileWorker::list_columns() {
+  const FilterAxis &rows = axes_[y_], &cells = axes_[x_];
+  const bool is_gradient = goal_ == Goal::kWeightGradient;
+  const Index apart = cells.dilation * job_.cell_;
+  const auto own_weight = [&](const FilterAxis& axis, Index tap) {
+    return job_.is_separable_ && axis.first_weight >= 0 ? weight(axis.first_weight + tap) : 1;
+  };
+  has_columns_ = true;
+  columns_.clear();
+  indices_.clear();
+  for (Index plane = 0; plane < job_.planes_; ++plane) {
+    Index first = 0;
+    double product = 1;
+    for (Index a = z_, rest = plane; a >= 0; rest /= axes_[a--].taps) {
+      const Index tap = a < job_.kernel_axes_ ? tile_[a].first : rest % axes_[a].taps;
+      first += tap * axes_[a].weight_stride;
+      product *= own_weight(axes_[a], tap);
+    }
+    if (job_.is_separable_) add_tap(columns_, plane, 0, product);
+    for (Index x = 0; !job_.is_separable_ && x < cells.taps; ++x) {
+      for (Index y = 0; y < rows.taps; ++y) {
+        const Index index = first + y * rows.weight_stride + x * cells.weight_stride;
+        add_tap(columns_, plane, y * job_.pitch_ + x * apart, is_gradient ? 1 : weight(index));
+        if (is_gradient) indices_.push_back(index);
+      }
+    }
+  }
+  if (!job_.is_separable_) return;
+  for (Index y = 0; y < rows.taps; ++y) add_tap(down_, 0, y * job_.pitch_, own_weight(rows, y));
+  for (Index x = 0; x < cells.taps; ++x) add_tap(across_, 0, x * apart, own_weight(cells, x));
+}
+
+// The tap joins the last column if it lies just below that.
+void TileWorker::add_tap(std::vector<Column>& columns, Index plane, Index offset,
+                         double weight) const {
+  if (weight == 0 && goal_ == Goal::kResult) return;
+  const Column* last = columns.empty() ? nullptr : &columns.back();
+  if (!last || last->plane != plane || last->length == kLongestColumn ||
+      last->offset + last->length * job_.pitch_ != offset) {
+    columns.push_back({plane, offset, 0, {}});
+  }
+  char* to = columns.back().weights + columns.back().length++ * job_.float_;
+  const float narrow = float(weight);
+  job_.float_ == 4 ? std::memcpy(to, &narrow, 4) : std::memcpy(to, &weight, 8);
+}
+
+double TileWorker::weight(Index index) const {
+  const char* from = buffers_[kWeights] + index * job_.float_;
+  const auto read = [&](auto number) { return std::memcpy(&number, from, sizeof number), number; };
+  return job_.float_ == 4 ? read(float()) : read(double());
+}
+
+// A kernel of more than three axes has a ring for each tap of the first ones.
+char* TileWorker::ring(Index number, Index plane) const {
+  return scratch(kFirstRing + number * axes_[z_].taps + plane % axes_[z_].taps);
+}
+
+Windows TileWorker::windows(const std::vector<Column>& columns, const char* const* planes,
+                            char* result, Index rows, Index cells) const {
+  const Column* first = columns.data();
+  return {first, first + columns.size(), planes, job_.pitch_, result, job_.pitch_, rows, cells * job_.cell_};
+}
+
+// Reads what a band of windows needs of a new plane, but for the rows that the last band read.
+void TileWorker::read_band(Index plane, Range rows) {
+  const Line &down = tile_[y_], &across = tile_[x_];
+  const Index pitch = job_.pitch_, halo = axes_[y_].taps - 1, begin = rows.begin ? rows.begin + halo : 0;
+  const Line lines{down.first + begin * down.step, down.step, rows.end + halo - begin};
+  const Line cells{across.first, 1, across.count + axes_[x_].span()};
+  positions_[z_] = tile_[z_].first + plane * tile_[z_].step;
+  for (Index number = 0; number * axes_[z_].taps < job_.planes_; ++number) {
+    for (Index a = z_ - 1, rest = number; a >= 0; rest /= axes_[a--].taps) {
+      positions_[a] = tile_[a].first + rest % axes_[a].taps * axes_[a].dilation;
+    }
+    char* to = job_.is_separable_ ? scratch(kFirstRing + job_.planes_ + number) : ring(number, plane);
+    extension_.read(positions_.data(), {to + begin * pitch, pitch, {lines, cells}});
+    if (!job_.is_separable_) continue;
+    const char *read = to + rows.begin * pitch, *half = scratch(kHalfSummed);
+    const Index count = rows.end - rows.begin;
+    job_.kernels_->sum(windows(down_, &read, scratch(kHalfSummed), count, cells.count));
+    if (!job_.has_ring_) continue;
+    char* sums = ring(number, plane) + rows.begin * pitch;
+    job_.kernels_->sum(windows(across_, &half, sums, count, across.count));
+  }
+}
+
+void TileWorker::write_band(Index plane, Range rows) {
+  const Line &deep = tile_[z_], &down = tile_[y_];
+  const Index pitch = job_.pitch_, count = rows.end - rows.begin, width = tile_[x_].count;
+  const Index depth = axes_[z_].taps, cell = job_.cell_;
+  for (Index number = 0; number * depth < job_.planes_; ++number) {
+    for (Index tap = 0; tap < depth; ++tap) {
+      planes_[number * depth + tap] =
+          job_.has_ring_ ? ring(number, plane + tap) + rows.begin * pitch : scratch(kHalfSummed);
+    }
+  }
+  const Index to_row = axes_[y_].result_stride * down.step, to_cell = axes_[x_].result_stride;
+  char* result = result_ + plane * deep.step * axes_[z_].result_stride + rows.begin * to_row;
+  // A result whose cells lie apart passes through scratch.
+  char* dense = to_cell == cell ? result : scratch(kScattered);
+  Windows all = windows(job_.has_ring_ ? columns_ : across_, planes_.data(), dense, count, width);
+  if (dense == result) all.result_pitch = to_row;
+  const auto move = job_.kernels_->move[false];
+  if (goal_ == Goal::kWeightGradient) {
+    if (dense != result) move({result, to_row, to_cell, dense, pitch, cell, count, width, job_.packet_}, 1);
+    return job_.kernels_->multiply(all, totals_.data());
+  }
+  if (job_.prefetches_) {  // The next band lies below this one, or at the top of the next plane.
+    const bool is_last = rows.end == down.count && plane + 1 < deep.count;
+    all.ahead = address_of(buffers_[kInput]);
+    for (int a = 0; a <= x_; ++a) all.ahead += tile_[a].first * axes_[a].stride;
+    all.ahead_pitch = down.step * axes_[y_].stride;
+    all.ahead += (plane + depth - 1 + is_last) * deep.step * axes_[z_].stride;
+    all.ahead += (is_last ? 0 : rows.end + axes_[y_].taps - 1) * all.ahead_pitch;
+  }
+  all.streams = job_.streams_;
+  job_.kernels_->sum(all);
+  if (dense != result) move({dense, pitch, cell, result, to_row, to_cell, count, width, job_.packet_}, 1);
+}
+
+}  // namespace anypad
