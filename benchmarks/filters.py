@@ -92,7 +92,9 @@ def beside_a_copy() -> None:
     modes = {
         **{name: name for name in ("constant", "circular", "reflect", "replicate")},
         **{name: name for name in ("antisymmetric", "extrapolate", "linear_ramp")},
-        **{"Dirichlet": Dirichlet(1.0), "Neumann": Neumann(1.0), "Robin": Robin(1, 2, 3.0)},
+        "Dirichlet": Dirichlet(1.0),
+        "Neumann": Neumann(1.0),
+        "Robin": Robin(1, 2, 3.0),
         "Circular with an offset": Circular(offset=1.0),
         "Circular with a factor": Circular(0.5),
         "Dirichlet with profiles": [*map(Dirichlet, faces)],
@@ -146,7 +148,9 @@ def beside_an_fft() -> None:
             with scipy.fft.set_workers(anypad.get_num_threads()):
                 scipy.fft.irfftn(scipy.fft.rfftn(x) * spectrum, x.shape)
 
-        peer, ours = race({"peer": by_fft, "ours": partial(correlate, x, kernel, "wrap")}, 3).values()
+        peer, ours = race(
+            {"peer": by_fft, "ours": partial(correlate, x, kernel, "wrap")}, 3
+        ).values()
         row(text(shape), text(kernel.shape), duration(peer), duration(ours), f"{ours / peer:.2f}")
 
 
@@ -197,15 +201,26 @@ def tensor_filters() -> None:
         *("Tensor", "Kernel", "Mode", "F.pad and a convolution", "Ours", "Speed"),
     )
     cases = [((1, 1, 128, 128, 128), 3), ((1, 1, 2048, 2048), 3), ((1, 1, 2048, 2048), 7)]
-    for (shape, size), mode in itertools.product([*cases, ((8, 1, 64, 64), 3)], ("circular", "reflect")):
-        leaves = [torch.rand(each, requires_grad=True) for each in (shape, [size] * (len(shape) - 2))]
+    for (shape, size), mode in itertools.product(
+        [*cases, ((8, 1, 64, 64), 3)], ("circular", "reflect")
+    ):
+        leaves = [
+            torch.rand(each, requires_grad=True) for each in (shape, [size] * (len(shape) - 2))
+        ]
         upstream = torch.rand(shape)
 
         def step(function, mode=mode, leaves=leaves, upstream=upstream) -> None:  # noqa: ANN001
             torch.autograd.grad(function(*leaves, mode), leaves, upstream)
 
         peer, ours = race({f: partial(step, f) for f in (by_convolution, correlate)}, 5).values()
-        row(text(shape), text(leaves[1].shape), mode, duration(peer), duration(ours), times(peer / ours))
+        row(
+            text(shape),
+            text(leaves[1].shape),
+            mode,
+            duration(peer),
+            duration(ours),
+            times(peer / ours),
+        )
 
 
 def by_slices(x: object, kernel: np.ndarray, pad: object) -> object:
@@ -231,14 +246,19 @@ def compiled_filters() -> None:
         array, ratios = jax.numpy.asarray(x), []
         for pair in on_jax, gradients:
             jitted = [*map(jax.jit, pair)]
-            peer, ours = race({f: lambda f=f, x=array: f(x).block_until_ready() for f in jitted}).values()
+            peer, ours = race(
+                {f: lambda f=f, x=array: f(x).block_until_ready() for f in jitted}
+            ).values()
             ratios.append(peer / ours)
 
         taps = [(tap, float(kernel[tap])) for tap in np.ndindex(kernel.shape) if kernel[tap]]
 
         def in_pytorch(x: torch.Tensor, taps: list = taps, width: int = len(kernel) // 2) -> object:
             padded = F.pad(x[None], [width] * 2 * x.ndim, "circular")[0]
-            boxes = [(tuple(slice(i, i + n) for i, n in zip(t, x.shape, strict=True)), w) for t, w in taps]
+            boxes = [
+                (tuple(slice(i, i + n) for i, n in zip(t, x.shape, strict=True)), w)
+                for t, w in taps
+            ]
             return sum(weight * padded[box] for box, weight in boxes)
 
         torch.compiler.reset()

@@ -26,7 +26,7 @@ class _Entries(dict[type, _native.Direct | None]):
         elif torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
             from anypad._api.direct_tensors import tensors
 
-            library = tensors(run, _remembered)
+            library = tensors(run, remembered)
         entry = direct.entry_of(library) if library and _settings.engine != "portable" else None
         self[kind] = entry
         return entry
@@ -97,7 +97,7 @@ def _keep(key: Hashable, entry: Any) -> Any:
     return entry
 
 
-def _remembered(key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
+def remembered(key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
     found = _calls.get(key, _calls)
     return _keep(key, make(*arguments)) if found is _calls else found
 

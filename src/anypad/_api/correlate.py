@@ -105,7 +105,11 @@ def _as_kernels(kernel: Any, separable: bool) -> list[Any]:
         return [kernel]
     if isinstance(kernel, (list, tuple)) and kernel:
         return [*kernel]
-    if getattr(kernel, "ndim", 0) == 2 and kernel.shape[0] and not is_instance(kernel, "xarray", "DataArray"):
+    if (
+        getattr(kernel, "ndim", 0) == 2
+        and kernel.shape[0]
+        and not is_instance(kernel, "xarray", "DataArray")
+    ):
         return [kernel[row, ...] for row in range(kernel.shape[0])]
     raise ValueError(
         "with separable=True, the kernel is a sequence of 1-D kernels, one for each axis, as in "
@@ -116,7 +120,12 @@ def _as_kernels(kernel: Any, separable: bool) -> list[Any]:
 def _read(subject: Subject, arguments: Arguments) -> Request:
     (padding, dilation, given), mode, value, axes = arguments
     # A tracer must fix a kernel's shape, since each tap is an operation.
-    shapes = tuple([tuple([fixed(n) if is_symbolic(n) else operator.index(n) for n in shape]) for shape in given])
+    shapes = tuple(
+        [
+            tuple([fixed(n) if is_symbolic(n) else operator.index(n) for n in shape])
+            for shape in given
+        ]
+    )
     named = _filtered_axes(subject, shapes, axes)
     filter = Filter(len(subject.shape), tuple(named), (), shapes)
     windows = read_windows(len(named), filter.taps, padding, 1, dilation)

@@ -1,6 +1,8 @@
 """A call on xarray's types: the labels decide the job, and each variable's data takes its part."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,8 @@ from anypad._backends.xarray.dataset import (
 from anypad._backends.xarray.encoding import padded_variable
 from anypad._backends.xarray.fields import declared_packing, with_fill
 from anypad._backends.xarray.private import is_unread
-from anypad._spec.arguments import Dimensions, mode_of_variable, takes_value
+from anypad._spec.arguments import Dimensions, as_list, mode_of_variable, named_axes, takes_value
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.modes.copying import ZEROS
 from anypad._spec.modes.names import Sides
 from anypad._spec.named import (
@@ -39,9 +42,11 @@ from anypad._spec.named import (
     Paddings,
     by_name,
     for_variable,
+    placed,
     used_modes,
     with_modes,
 )
+from anypad._spec.planning import make_plan
 from anypad._toolkit import is_number
 from anypad._types import Array
 
@@ -66,7 +71,7 @@ def run(
 def _on_data(run_call: Run, backend: XarrayBackend, x: xr.DataArray, request: Request) -> Any:
     """None if the data cannot be padded as any array is."""
     action, shape, pairs, modes = request.action, request.shape, request.pairs, request.modes
-    if action not in ("pad", "pad_adjoint") or request.prelude:
+    if action not in ("pad", "pad_adjoint") or request.prelude or request.filter:
         return None
     if any(shape[axis] + sum(pair) < 0 for axis, pair in pairs.items()):
         return None  # The plan refuses it.
@@ -100,6 +105,13 @@ def _on_dataset(
         DATASET.refuse()
     own = {name: read_mode(each)[1] for name, each in own_modes.items()}
     padding = DatasetPadding(x, shared, own, is_reversed=request.action != "pad")
+    if (filter := request.filter) is not None:
+        result = filter.placed(make_plan(request.shape, request.pairs, {}, _ANY_DTYPE))
+        moved = {name: placed(each, names, result) for name, each in own.items()}
+        labels = DatasetPadding(x, placed(shared, names, result), moved)
+        return lambda weights: labels.assembled(
+            {name: _filtered(x, name, filter, weights, padding) for name in fields}
+        )
     y = padding.assembled(
         {name: _field(run_call, x, name, request.action, padding) for name in fields}
     )
@@ -178,6 +190,79 @@ def _field(
             backend, array = XarrayBackend(keeps_labels=False), recognise(array)[1]
         y = prepare(lambda *_: request, backend, array, (None,) * 4, None)(array, None)
         return y.variable[(0,) * len(added)]  # type: ignore[no-any-return]
+
+
+def _filtered(
+    x: xr.Dataset,
+    name: Hashable,
+    filter: Filter,
+    weights: Sequence[Weights],
+    padding: DatasetPadding,
+) -> xr.Variable:
+    field, names = x.variables[name], [dimensions_of(x)[axis] for axis in filter.axes]
+    lacking = [each for each in names if each not in field.dims]
+    if lacking == names:
+        return field.copy(deep=False)
+    with naming(name, field.dims):
+        if lacking:
+            raise ValueError(
+                f"it lacks {lacking}, along which the kernel slides too. Drop it first"
+            )
+        paddings = with_modes(padding.of_field(name), lambda mode: with_fill(mode, field))
+        added, pairs, modes = for_variable(paddings, field.dims)
+        array = xr.DataArray(
+            field, {dim: x.variables[dim] for dim in field.dims if dim in x.variables}
+        )
+        array = array.expand_dims(dict.fromkeys(added, 2)) if added else array
+        array.encoding, backend = field.encoding, XarrayBackend(keeps_labels=False)
+        array = recognise(array)[1]
+        own = replace(filter, rank=array.ndim, axes=array.get_axis_num(names))
+        request = Request("pad", array.shape, pairs, modes, filter=own)
+        kernels = [backend.adopt_kernel(each.cells, array) for each in weights]
+        y = prepare(lambda *_: request, backend, array, (None,) * 4, None)(array, None)(kernels)
+        return y.variable[(0,) * len(added)]  # type: ignore[no-any-return]
+
+
+def aligned_kernels(x: Array, kernels: list[Any], axes: Any) -> tuple[list[Any], Any]:
+    """The kernels' data and the axes to filter. A kernel that has dimensions goes by their names."""
+    is_labelled = [isinstance(each, xr.DataArray) and {*each.dims} <= {*x.dims} for each in kernels]
+    for kernel, has_names in zip(kernels, is_labelled, strict=True):
+        if isinstance(kernel, xr.DataArray) and not has_names:
+            raise ValueError(
+                f"the kernel has dimensions {kernel.dims}, but x has {(*x.dims,)}. Rename them, or "
+                "give kernel.values"
+            )
+    if axes is None and all(is_labelled):
+        axes = [name for kernel in kernels for name in kernel.dims]
+    if isinstance(x, xr.Dataset):
+        count = max(len(kernels), np.ndim(kernels[0]))
+        if axes is None or len(as_list(axes)) < count:
+            raise ValueError(
+                "a Dataset's dimensions have no order, so name one for each axis of the kernel, "
+                f"as in axes={dimensions_of(x)[-count:]}"
+            )
+    if not any(is_labelled):
+        return kernels, axes
+    every = (*x.dims,)
+    names = [every[axis] for axis in named_axes(Dimensions(len(every), every), axes)]
+    each = [names] if len(kernels) == 1 else [[name] for name in names]
+    if len(each) != len(kernels):
+        return [getattr(k, "variable", k) for k in kernels], axes  # The reader refuses them.
+    return [*map(partial(_in_order_of, x), kernels, each)], names
+
+
+def _in_order_of(x: Array, kernel: Any, names: list[Hashable]) -> Any:
+    """A kernel's data, with its channels in the order of x's, and then the axes that it filters."""
+    if not isinstance(kernel, xr.DataArray):
+        return kernel
+    if not {*names} <= {*kernel.dims}:
+        raise ValueError(f"the kernel has dimensions {kernel.dims}, but is to slide along {names}")
+    channels = [name for name in kernel.dims if name not in names]
+    kernel = kernel.sel(
+        {n: x.indexes[n] for n in channels if n in x.indexes and n in kernel.indexes}
+    )
+    others = [name for name in x.dims if name not in names] if channels else []
+    return kernel.variable.set_dims([*others, *names]).data
 
 
 def _is_plain(field: xr.Variable, paddings: Paddings) -> bool:

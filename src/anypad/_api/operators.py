@@ -1,19 +1,24 @@
-"""The operators `anypad::pad` and `anypad::pad_adjoint`, which a compiled program calls.
+"""The operators that a compiled program calls: a pad, a correlation, and their gradients.
 
 Each is an eager call on CPU tensors. It takes two widths for every axis, and the modes as text.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from anypad._api import calls
-from anypad._api.requests import read_adjoint, read_pad
+from anypad._api.requests import plan_of, read_adjoint, read_pad, request_of
+from anypad._backends.once import fills_of
 from anypad._backends.torch import private
+from anypad._backends.torch.backend import TORCH
+from anypad._backends.torch.filters import Correlator
 from anypad._backends.torch.toolkit import needs_gradient
 from anypad._layout import stride_order
+from anypad._spec.fills import Job
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.modes.text import read_sides
 from anypad._types import Array
 
@@ -32,6 +37,10 @@ def _describe(name: str, x: Array, widths: list[int], *_: Any) -> Array:
     """The operators' fake implementation: an empty tensor with the result's shape and strides."""
     sign = 1 if name == "pad" else -1
     shape = [n + sign * (widths[2 * a] + widths[2 * a + 1]) for a, n in enumerate(x.shape)]
+    return _empty_like(x, shape)
+
+
+def _empty_like(x: Array, shape: Sequence[int]) -> Array:
     order = stride_order(tuple(x.shape), x.stride(), 1)
     return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
@@ -69,3 +78,121 @@ for _name, _fills in [("pad", ", Tensor[] fills"), ("pad_adjoint", "")]:
     _LIBRARY.impl(_name, partial(_run, _name), "CPU")
     _LIBRARY.impl(_name, partial(_run_with_gradient, _name), "Autograd")
     torch.library.register_fake(f"anypad::{_name}", partial(_describe, _name), lib=_LIBRARY)
+
+
+class _Filtering(NamedTuple):
+    """The last arguments of each of a correlation's operators."""
+
+    widths: list[int]
+    modes: str
+    axes: list[int]
+    dilations: list[int]
+    skips_zeros: bool
+
+    def filter(self, x: Array, kernels: Sequence[Array]) -> Filter:
+        shapes = tuple(tuple(kernel.shape) for kernel in kernels)
+        return Filter(x.ndim, tuple(self.axes), tuple(self.dilations), shapes)
+
+    def weights(self, kernels: Sequence[Array]) -> list[Weights]:
+        return [Weights(kernel, kernel if self.skips_zeros else None) for kernel in kernels]
+
+    def resized(self, x: Array, kernels: Sequence[Array], sign: int) -> list[int]:
+        """The shape of the result, or with -1 that of the input."""
+        spans, widths = self.filter(x, kernels).spans, self.widths
+        return [
+            n + sign * (widths[2 * a] + widths[2 * a + 1] - spans.get(a, 0))
+            for a, n in enumerate(x.shape)
+        ]
+
+    def correlator(self, x: Array, kernels: Sequence[Array], fills: Sequence[Array]) -> Correlator:
+        filter, layouts = self.filter(x, kernels), [(f.shape, f.stride()) for f in fills]
+
+        def prepare() -> Correlator:
+            kit, pairs = TORCH.toolkit(x), [*zip(self.widths[::2], self.widths[1::2], strict=True)]
+            request = request_of(
+                read_pad, TORCH, x, kit, (pairs, read_sides(self.modes, fills), None, None)
+            )
+            plan = plan_of(request, kit)
+            return Correlator(
+                TORCH, Job(plan, fills_of(TORCH, x, plan, request.modes, kit, fills), fills), filter
+            )
+
+        key = x.dtype, x.shape, filter, self.modes, *self.widths, *layouts
+        return calls.remembered(key, prepare)  # type: ignore[no-any-return]
+
+
+def _correlate(x: Array, kernels: list[Array], fills: list[Array], *rest: Any) -> Array:
+    job = _Filtering(*rest)
+    return job.correlator(x, kernels, fills)(x, None, job.weights(kernels), *fills)
+
+
+def _input_gradient(gradient: Array, kernels: list[Array], *rest: Any) -> Array:
+    job = _Filtering(*rest)
+    x = _empty_like(gradient, job.resized(gradient, kernels, -1))  # It is never read.
+    sums = job.correlator(x, kernels, ()).input_gradient(gradient, job.weights(kernels), ())
+    return sums if sums.stride() == x.stride() else x.copy_(sums)
+
+
+def _weight_gradient(
+    gradient: Array, x: Array, kernel: Array, fills: list[Array], *rest: Any
+) -> Array:
+    return _Filtering(*rest).correlator(x, [kernel], fills).weight_gradient(x, gradient, fills)
+
+
+class _TracedCorrelation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, job: _Filtering, count: int, x: Array, *arrays: Array) -> Array:
+        ctx.job, ctx.count = job, count
+        ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, *arrays)
+        with private.below_autograd():
+            return torch.ops.anypad.correlate(x, arrays[:count], arrays[count:], *job)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Array) -> tuple[Array | None, ...]:
+        (x, *arrays), to_x, to_kernel = ctx.saved_tensors, None, None
+        kernels, fills = arrays[: ctx.count], arrays[ctx.count :]
+        if ctx.needs_input_grad[2]:
+            to_x = torch.ops.anypad.correlate_input_gradient(gradient, kernels, *ctx.job)
+        if ctx.needs_input_grad[3]:
+            to_kernel = torch.ops.anypad.correlate_weight_gradient(
+                gradient, x, *kernels, fills, *ctx.job
+            )
+        return None, None, to_x, to_kernel, *[None] * len(arrays[1:])
+
+
+def _correlate_with_gradient(
+    x: Array, kernels: list[Array], fills: list[Array], *rest: Any
+) -> Array:
+    if private.is_plain(x):
+        return _correlate(x, kernels, fills, *rest)
+    return _TracedCorrelation.apply(_Filtering(*rest), len(kernels), x, *kernels, *fills)  # type: ignore[no-untyped-call]
+
+
+def _define(
+    name: str, tensors: str, run: Callable[..., Array], describe: Callable[..., Array]
+) -> None:
+    rest = "SymInt[] widths, str modes, int[] axes, int[] dilations, bool skips_zeros"
+    _LIBRARY.define(f"{name}({tensors}, {rest}) -> Tensor", tags=_TAGS)
+    _LIBRARY.impl(name, run, "CPU")
+    torch.library.register_fake(f"anypad::{name}", describe, lib=_LIBRARY)
+
+
+_define(
+    "correlate",
+    "Tensor x, Tensor[] kernels, Tensor[] fills",
+    _correlate,
+    lambda x, kernels, _, *rest: _empty_like(x, _Filtering(*rest).resized(x, kernels, 1)),
+)
+_define(
+    "correlate_input_gradient",
+    "Tensor gradient, Tensor[] kernels",
+    _input_gradient,
+    lambda y, kernels, *rest: _empty_like(y, _Filtering(*rest).resized(y, kernels, -1)),
+)
+_define(
+    "correlate_weight_gradient",
+    "Tensor gradient, Tensor x, Tensor kernel, Tensor[] fills",
+    _weight_gradient,
+    lambda gradient, x, kernel, *_: kernel.new_empty(kernel.shape),
+)
+_LIBRARY.impl("correlate", _correlate_with_gradient, "Autograd")

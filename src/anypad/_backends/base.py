@@ -189,6 +189,8 @@ class Backend:
 
     def known_weights(self, kernel: Array) -> Any:
         """A kernel of this library as `Weights.known` holds it."""
+        if hasattr(kernel, "tolist"):
+            return kernel
         cells = self.toolkit(kernel).xp.reshape(kernel != 0, (-1,))
         return [bool(cells[index]) for index in range(cells.shape[0])]
 
@@ -197,7 +199,8 @@ class Backend:
         pad = self.prepare_open("pad", x, job, None)
 
         def correlate(x: Array, out: Array, weights: Sequence[Weights], *operands: Any) -> Array:
-            return self.deliver(self.slide(pad(x, None, *operands), filter, weights), x, out)
+            padded = pad(x, None, *operands) if job.plan.borders else x
+            return self.deliver(self.slide(padded, filter, weights), x, out)
 
         return correlate
 

@@ -28,8 +28,10 @@ def weights_dtype(is_complex: bool, data: DType) -> str:
 def host_weights(kernel: Any, data: DType) -> Weights:
     """A list or a NumPy array, as a copy in C order."""
     if type(kernel) is not np.ndarray:
-        kernel = _as_array(kernel)
-    if kernel.dtype.kind not in "biufc" and not (kernel.dtype.kind == "V" and np.can_cast(kernel.dtype, float)):
+        kernel = as_kernel(kernel)
+    if kernel.dtype.kind not in "biufc" and not (
+        kernel.dtype.kind == "V" and np.can_cast(kernel.dtype, float)
+    ):
         raise TypeError(f"the kernel must hold numbers, but its dtype is {kernel.dtype}")
     cells = kernel.astype(weights_dtype(kernel.dtype.kind == "c", data), "C")
     return Weights(cells, cells)
@@ -43,7 +45,7 @@ def refuse_meanings(kernel: Any) -> None:
         )
 
 
-def _as_array(kernel: Any) -> np.ndarray:
+def as_kernel(kernel: Any) -> np.ndarray:
     refuse_meanings(kernel)
     check_depth(kernel, "the kernel")
     try:

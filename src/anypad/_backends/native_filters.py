@@ -18,7 +18,9 @@ from anypad._types import Array, Box
 def takes(backend: MutableBackend, x: Array, job: Job, filter: Filter) -> bool:
     """True if the engine takes such an array. It takes real kernels only."""
     is_empty = 0 in (*job.plan.shape, *filter.result_shape(job.plan))
-    return not is_empty and backend.exporter(x) is not None and filters.takes(backend.toolkit(x).info)
+    return (
+        not is_empty and backend.exporter(x) is not None and filters.takes(backend.toolkit(x).info)
+    )
 
 
 class NativeFilter:
@@ -35,16 +37,25 @@ class NativeFilter:
 
         def slab(box: Box, layout: Layout) -> tuple[Callable[[Array], Array], Stage]:
             engine, steps = backend.engine(x, job.operands), schedule(*job, fuses=1, box=box)
-            write = backend.prepare_actions(x, engine, steps, (source, layout), layout, job.operands)
+            write = backend.prepare_actions(
+                x, engine, steps, (source, layout), layout, job.operands
+            )
             return backend.layout_allocator(layout), write
 
         self.blocks = [
             (_native.Correlation(code, _settings.isa).run, [slab(*each) for each in slabs])
-            for code, slabs in filters.blocks_of(job, filter, backend.toolkit(x).info, source, result)
+            for code, slabs in filters.blocks_of(
+                job, filter, backend.toolkit(x).info, source, result
+            )
         ]
 
     def result(
-        self, x: Array, out: Array | None, weights: object, operands: Sequence[Any], skips_zeros: bool
+        self,
+        x: Array,
+        out: Array | None,
+        weights: object,
+        operands: Sequence[Any],
+        skips_zeros: bool,
     ) -> Array:
         """`weights` is a buffer with the cells of each kernel in turn, in C order."""
         if out is None:

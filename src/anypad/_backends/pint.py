@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from anypad._backends.base import Backend, Call
+from anypad._backends.base import Backend, Call, OpenCall
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._checks import type_name
-from anypad._spec.fills import Fills, is_pint, read_fill
+from anypad._spec.fills import Fills, Job, is_pint, read_fill
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Plan
 from anypad._toolkit import Toolkit
 from anypad._types import Array, Shape
@@ -41,23 +43,18 @@ class PintBackend(Backend):
         return read_fill(_in_unit_of(x, fill, "the fill"), kit, adopt)
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
-        if out is None:
-            return _with_unit(self._inner(x).prepare_pad(x.magnitude, plan, fills, None))
-        if not is_pint(out):
-            raise TypeError(
-                f"out is a {type_name(out)}, which cannot hold the unit of x, {x.units}"
-            )
-        if out.units != x.units:
+        return _into(x, out, partial(self._inner(x).prepare_pad, x.magnitude, plan, fills))
+
+    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
+        return self._inner(x).adopt_kernel(kernel, x.magnitude)
+
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+        if type(x)(0.0, x.units).to_base_units().magnitude != 0:
             raise ValueError(
-                f"out has other units, {out.units}, than x, {x.units}. Convert x first"
+                f"a weighted sum of {x.units} has no one unit, since that does not start at zero. "
+                "Convert x first, as with x.to_base_units()"
             )
-        pad = self._inner(x).prepare_pad(x.magnitude, plan, fills, out.magnitude)
-
-        def pad_into(x: Array, out: Array) -> Array:
-            pad(x.magnitude, out.magnitude)
-            return out
-
-        return pad_into
+        return _into(x, out, partial(self._inner(x).prepare_filter, x.magnitude, job, filter))
 
     def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
         fill_magnitude = self._inner(y).prepare_halo(y.magnitude, plan, fills)
@@ -118,8 +115,25 @@ def as_array(x: Array) -> Array:
     return type(x)(np.asarray(x.magnitude), x.units) if is_number else x
 
 
-def _with_unit(call: Call) -> Call:
-    return lambda x, _: type(x)(call(x.magnitude, None), x.units)
+def _with_unit(call: OpenCall) -> OpenCall:
+    return lambda x, _, *others: type(x)(call(x.magnitude, None, *others), x.units)
+
+
+def _into(x: Array, out: Array | None, prepare: Callable[[Array], OpenCall]) -> OpenCall:
+    """`prepare` takes the magnitude of `out`, or None, and gives a call on magnitudes."""
+    if out is None:
+        return _with_unit(prepare(None))
+    if not is_pint(out):
+        raise TypeError(f"out is a {type_name(out)}, which cannot hold the unit of x, {x.units}")
+    if out.units != x.units:
+        raise ValueError(f"out has other units, {out.units}, than x, {x.units}. Convert x first")
+    call = prepare(out.magnitude)
+
+    def write(x: Array, out: Array, *others: Any) -> Array:
+        call(x.magnitude, out.magnitude, *others)
+        return out
+
+    return write
 
 
 def _in_unit_of(x: Array, other: Array, what: str) -> Any:

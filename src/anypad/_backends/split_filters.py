@@ -33,18 +33,18 @@ def suits_blocks(job: Job, filter: Filter, split: Collection[int]) -> bool:
 
 def prepare(backend: Backend, of_blocks: Backend, x: Array, job: Job, filter: Filter) -> OpenCall:
     plan, filled, kit = job.plan, job.filler(), backend.toolkit(x)
-    pad, halos = None, plan
+    halos = plan
     if not keeps_shape(job, filter):  # The blocks' bounds move, so pad first, and crop afterwards.
-        pad = backend.prepare_open("pad", x, job, None)
         halos = make_plan(plan.padded_shape, {a: (0, n) for a, n in filter.spans.items()}, {}, kit)
     widths = tuple((axis.before, axis.after) for axis in halos.axes)
 
     def correlate(x: Array, out: Array | None, weights: Sequence[Weights], *operands: Any) -> Array:
         stencil = Stencil(_OnBlock(of_blocks, filter, weights), widths, trims=False)
-        if pad is None:
+        if halos is plan:
             return backend.deliver(backend.map_blocks(stencil, x, plan, filled(operands)), x, out)
-        y = backend.map_blocks(stencil, pad(x, None, *operands), halos, zero_fills(halos))
-        crop = make_plan(halos.shape, {a: (0, -n) for a, n in filter.spans.items()}, {}, kit)
+        padded = backend.prepare_pad(x, plan, filled(operands), None)(x, None)
+        y = backend.map_blocks(stencil, padded, halos, zero_fills(halos))
+        crop = make_plan(backend.shape(y), {a: (0, -n) for a, n in filter.spans.items()}, {}, kit)
         return backend.deliver(backend.prepare_pad(y, crop, {}, None)(y, None), x, out)
 
     return correlate

@@ -1,5 +1,6 @@
 """The checked geometry of a correlation, and its kernels. The padding before it is a plan."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -24,7 +25,9 @@ class Weights(NamedTuple):
         if self.known is None:
             return None
         is_flat = isinstance(self.known, (list, tuple))
-        return tuple([each != 0 for each in (self.known if is_flat else self.known.ravel().tolist())])
+        return tuple(
+            [each != 0 for each in (self.known if is_flat else self.known.ravel().tolist())]
+        )
 
 
 class Transpose(NamedTuple):
@@ -74,7 +77,9 @@ class Filter:
 
     def result_shape(self, plan: Plan) -> Shape:
         spans, channels = self.spans, self.channels
-        return tuple([channels.get(a.number, a.padded_size - spans.get(a.number, 0)) for a in plan.axes])
+        return tuple(
+            [channels.get(a.number, a.padded_size - spans.get(a.number, 0)) for a in plan.axes]
+        )
 
     def widens(self, plan: Plan) -> bool:
         """True if several kernels meet one channel."""
@@ -104,13 +109,20 @@ class Filter:
         """The same filter on each item along a new first axis."""
         return replace(self, rank=self.rank + 1, axes=tuple(axis + 1 for axis in self.axes))
 
+    def flipped(self, cells: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+        """A kernel's cells in C order, reversed along the filtered axes."""
+        count = math.prod(self.taps)
+        starts = range(0, len(cells or ()), count)
+        return cells and tuple(cell for at in starts for cell in cells[at : at + count][::-1])
+
     def transposed(self, plan: Plan) -> Transpose:
         """Zeros and rings are their own transposes, and need no gradient of the padded size."""
         spans, pairs, modes = self.spans, {}, {}
         for axis in [plan.axes[number] for number in self.axes]:
             span = spans[axis.number]
             is_ring = axis.before + axis.after == span and _wraps(axis)
-            if not is_ring and any([border.mode.reads_data for border in axis.borders]):  # noqa: C419
+            is_fill = not any([border.mode.reads_data for border in axis.borders])  # noqa: C419
+            if not (is_ring or is_fill) or max(axis.before, axis.after) > span:
                 return Transpose({a: (n, n) for a, n in spans.items()}, {}, True)
             mode = axis.borders[0].mode if is_ring and axis.borders else ZEROS
             pairs[axis.number] = span - axis.before, span - axis.after
@@ -121,4 +133,6 @@ class Filter:
 def _wraps(axis: Axis) -> bool:
     whole_turn = (Run(axis.size - 1, -1, axis.size),)
     modes = [border.mode for border in axis.borders]
-    return all(isinstance(m, Copying) and m.is_periodic and m.cycle(axis.size) == whole_turn for m in modes)
+    return all(
+        isinstance(m, Copying) and m.is_periodic and m.cycle(axis.size) == whole_turn for m in modes
+    )

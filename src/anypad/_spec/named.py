@@ -113,6 +113,12 @@ def undone(paddings: Paddings) -> Paddings:
     }
 
 
+def placed(paddings: Paddings, names: Names, plan: Plan) -> Paddings:
+    """The paddings with the widths of a plan, whose axes have these names."""
+    widths = {names[axis.number]: (axis.before, axis.after) for axis in plan.axes}
+    return {name: padding._replace(widths=widths[name]) for name, padding in paddings.items()}
+
+
 def _lacking(paddings: Paddings, names: Names) -> list[Hashable]:
     """The dimensions that a variable lacks, though a face grid that pads it needs them."""
     grids = [(name, p) for name, p in paddings.items() if isinstance(p.modes[0], FaceGrid)]

@@ -9,7 +9,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from anypad._backends.base import Backend, Call, is_host_data
+from anypad._backends import split_filters
+from anypad._backends.base import Backend, Call, OpenCall, is_host_data
 from anypad._backends.dask import tasks
 from anypad._backends.dask.graph import chunk_length, is_masked, tidy, zeros
 from anypad._backends.dask.overlap import map_chunks
@@ -20,7 +21,8 @@ from anypad._backends.numpy.masked import MASKED
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._checks import type_name
-from anypad._spec.fills import MASKED_FILL, Fills, check_kind, has_own_arithmetic, zero_fills
+from anypad._spec.fills import MASKED_FILL, Fills, Job, check_kind, has_own_arithmetic, zero_fills
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Plan
 from anypad._spec.planning import make_plan
 from anypad._toolkit import Toolkit, is_number, resized
@@ -86,6 +88,22 @@ class DaskBackend(Backend):
             return copy.copy(OnDask(sums).adjoint(sums, plan, wide).astype(y.dtype))
 
         return adjoint
+
+    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
+        """Every task needs the whole kernel, so a lazy one is computed."""
+        return super().adopt_kernel(kernel.compute() if self.is_own(kernel, x) else kernel, x)
+
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+        if out is not None:
+            raise self.immutable("out=", x)
+        of_chunks = MASKED if is_masked(x) else NUMPY
+        if not filter.channels:
+            return split_filters.prepare(self, of_chunks, x, job, filter)
+        # A chunk does not know its place, so it must hold all the channels that have a kernel.
+        chunks = {**dict.fromkeys(range(x.ndim), "auto"), **dict.fromkeys(filter.channels, -1)}
+        is_split = any(x.numblocks[axis] > 1 for axis in filter.channels)
+        correlate = split_filters.prepare(self, of_chunks, x, job, filter)
+        return lambda x, *others: correlate(x.rechunk(chunks) if is_split else x, *others)
 
     def is_one_block(self, x: Array) -> bool:
         return False

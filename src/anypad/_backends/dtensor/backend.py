@@ -1,12 +1,13 @@
 """DTensors. A result has the placements of its input, so each rank makes only its own shard."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from anypad._backends.base import Backend, Call
+from anypad._backends import split_filters
+from anypad._backends.base import Backend, Call, OpenCall
 from anypad._backends.dtensor.exchange import Exchange
 from anypad._backends.dtensor.shards import Shards, is_dtensor
 from anypad._backends.dtensor.weights import call_on_block
@@ -16,7 +17,8 @@ from anypad._backends.torch.backend import TORCH, TorchBackend, refuse_gradients
 from anypad._backends.torch.eager import EAGER
 from anypad._backends.torch.toolkit import TorchToolkit, for_addition
 from anypad._checks import type_name
-from anypad._spec.fills import Fills
+from anypad._spec.fills import Fills, Job
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Plan
 from anypad._spec.planning import reversed_plan
 from anypad._steps.boxes import Blocks, as_index, lengths
@@ -69,6 +71,15 @@ class DTensorBackend(TorchBackend):
 
         return fill_halo
 
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+        split = [axis for axis in filter.channels if Shards(x).is_split(axis)]
+        if split_filters.suits_blocks(job, filter, split):
+            return split_filters.prepare(self, TORCH, x, job, filter)
+        filled = job.filler()
+        return lambda x, out, weights, *operands: self.deliver(
+            _slide(_pad(x, job.plan, filled(operands)), filter, weights), x, out
+        )
+
     def unpad(self, y: Array, plan: Plan) -> Array:
         """Crops the border.
 
@@ -97,6 +108,14 @@ class DTensorBackend(TorchBackend):
                 shape, own = resized(shape, axis, length), resized(own, axis, length)
         # Drop the cell that an empty shard borrowed.
         return shards.whole(result[as_index(tuple((0, length) for length in own))], shape)
+
+
+def _slide(padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
+    """A valid correlation in the DTensor's own operations."""
+    kit = TorchToolkit(padded)
+    kernels = [torch.as_tensor(cells, device=padded.device) for cells, _ in weights]
+    replicated = [w._replace(cells=kit.adopt(k)) for w, k in zip(weights, kernels, strict=True)]
+    return Backend.slide(TORCH, padded, filter, replicated)
 
 
 def member_shards(x: Array) -> Shards:
@@ -158,6 +177,9 @@ class TracedDTensorBackend(TorchBackend):
 
     def is_one_block(self, x: Array) -> bool:
         return False
+
+    def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
+        return _slide(padded, filter, weights)
 
     def shape(self, x: Array) -> tuple[int, ...]:
         warn_of_gathering(x)

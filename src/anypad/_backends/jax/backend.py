@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from anypad._backends.base import Backend, Call
-from anypad._backends.jax import composed, overlap, primitives, private
+from anypad._backends import split_filters
+from anypad._backends.base import Backend, Call, OpenCall
+from anypad._backends.jax import composed, filters, overlap, primitives, private
 from anypad._backends.jax.composed import Job
 from anypad._backends.jax.toolkit import toolkit_of
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
+from anypad._spec import fills as spec
 from anypad._spec.fills import Fills
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.modes import pytrees
 from anypad._spec.plan import Axis, Plan
 from anypad._toolkit import Toolkit, is_number
@@ -83,6 +86,36 @@ class JaxBackend(Backend):
         job, operands = _job(plan, _as_arrays(factors, y))
         return lambda y, _: _run(_compiled_adjoint, job, y, *operands)
 
+    def known_weights(self, kernel: Array) -> Any:
+        return None if _is_traced(kernel) else np.asarray(kernel)
+
+    def prepare_filter(
+        self, x: Array, job: spec.Job, filter: Filter, out: Array | None
+    ) -> OpenCall:
+        if out is not None:
+            raise self.immutable("out=", x)
+        plan, filled, is_half = job.plan, job.filler(), toolkit_of(x).info.is_half
+
+        def correlate(x: Array, _: None, weights: Sequence[Weights], *values: Any) -> Array:
+            shards = None if self.is_one_block(x) else overlap.shards_of(x)
+            if (
+                shards
+                and split_filters.keeps_shape(job, filter)
+                and not any(map(shards.names, filter.channels))
+            ):
+                return split_filters.prepare(self, self, x, job, filter)(x, None, weights, *values)
+            padding, operands = _job(plan, _as_arrays(filled(values), x))
+            if is_half or not filters.is_tabulated(padding, operands):
+                return self.slide(
+                    self.prepare_pad(x, plan, filled(values), None)(x, None), filter, weights
+                )
+            return _correlate(padding, filter, x, weights, operands)
+
+        return correlate
+
+    def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
+        return _correlate(Job(Plan.whole(padded.shape)), filter, padded, weights, ())
+
     def unpad(self, y: Array, plan: Plan) -> Array:
         kit = toolkit_of(y)
         for axis in plan.axes:
@@ -129,7 +162,14 @@ def _prepare(plan: Plan, fills: Fills) -> Callable[[Array], Array]:
     return lambda x: _run(pad, job, x, operands)
 
 
-def _run(program: Callable[..., Array], job: Job, x: Array, *operands: Any) -> Array:
+def _correlate(
+    padding: Job, filter: Filter, x: Array, weights: Sequence[Weights], operands: Sequence[Array]
+) -> Array:
+    job = filters.Job(padding, filter, tuple(each.nonzero() for each in weights))
+    return _run(filters.compiled, job, x, *[each.cells for each in weights], *operands)
+
+
+def _run(program: Callable[..., Array], job: Job | filters.Job, x: Array, *operands: Any) -> Array:
     try:
         return program(job, x, *operands)
     except Exception as error:

@@ -28,6 +28,11 @@ class Job:
     def fills(self, operands: Sequence[Array]) -> Fills:
         return {key: operands[place] for key, place in self.places}
 
+    def batched(self, size: int) -> "Job":
+        """The same job on each item along a new first axis."""
+        places = tuple(((key[0] + 1, *key[1:]), place) for key, place in self.places)
+        return Job(self.plan.batched(size, is_symbolic=not isinstance(size, int)), places)
+
 
 def pad(job: Job, x: Array, *operands: Array) -> Array:
     plan, fills, kit = job.plan, job.fills(operands), toolkit_of(x)

@@ -48,29 +48,49 @@ def adjoint(job: Job, y: Array, *factors: Array) -> Array:
 
 
 def _may_be_native(job: Job, x: Array, operands: Sequence[Array]) -> bool:
-    kind = jax.typeof(x)
     return (
-        _settings.engine != "portable"
-        and jax.default_backend() == "cpu"
-        and job.plan.has_real_weights  # Only then are the pad and the adjoint transposes.
+        job.plan.has_real_weights  # Only then are the pad and the adjoint transposes.
         and not (job.plan.only_fills and len(operands) <= 1)  # XLA's own pad is as fast.
         and not any(axis.is_symbolic for axis in job.plan.axes)
         and toolkit_of(x).info.bits not in range(1, 8)  # XLA packs types of less than a byte.
         and toolkit_of(x).info.kind != "other"
+        and may_call_engine(x, operands)
+        and has_target(_TARGET, _native.xla_handler)
+    )
+
+
+def may_call_engine(x: Array, operands: Sequence[Array]) -> bool:
+    varying = private.varying_axes(jax.typeof(x))
+    return (
+        _settings.engine != "portable"
+        and jax.default_backend() == "cpu"
         and not any(any(jax.typeof(array).sharding.spec) for array in (x, *operands))
-        and all(private.varying_axes(jax.typeof(f)) <= private.varying_axes(kind) for f in operands)
-        and _has_target()
+        and all(private.varying_axes(jax.typeof(each)) <= varying for each in operands)
     )
 
 
 @functools.cache
-def _has_target() -> bool:
-    """Registers the native handler. False if XLA no longer supports its interface version."""
+def has_target(name: str, handler: Callable[[], object]) -> bool:
+    """Registers a native handler. False if XLA no longer supports its interface version."""
     try:
-        jax.ffi.register_ffi_target(_TARGET, _native.xla_handler(), platform="cpu")
+        jax.ffi.register_ffi_target(name, handler(), platform="cpu")
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+def jitted(primitive: Primitive) -> Callable[..., Array]:
+    """How a primitive is evaluated outside `jit`: as a program of its own."""
+
+    @functools.partial(jax.jit, static_argnames="job")
+    def compiled(*arrays: Array, job: Any) -> Array:
+        return primitive.bind(*arrays, job=job)
+
+    def run(*arrays: Array, job: Any) -> Array:
+        with jax.disable_jit(False):
+            return compiled(*arrays, job=job)
+
+    return run
 
 
 def _define(primitive: Primitive, portable: Callable[..., Array], *, is_adjoint: bool) -> None:
@@ -85,9 +105,7 @@ def _define(primitive: Primitive, portable: Callable[..., Array], *, is_adjoint:
         if any(axis is not None for axis in axes[1:]):
             return jax.vmap(functools.partial(portable, job), tuple(axes))(*arrays), 0
         x = jnp.moveaxis(arrays[0], axes[0], 0)
-        places = tuple(((key[0] + 1, *key[1:]), place) for key, place in job.places)
-        plan = job.plan.batched(x.shape[0], is_symbolic=not isinstance(x.shape[0], int))
-        return own(Job(plan, places), x, *arrays[1:]), 0
+        return own(job.batched(x.shape[0]), x, *arrays[1:]), 0
 
     def lower(context: Any, *values: Any, job: Job) -> Any:
         x, *operands = context.avals_in
@@ -103,15 +121,7 @@ def _define(primitive: Primitive, portable: Callable[..., Array], *, is_adjoint:
             return mlir.lower_fun(functools.partial(portable, job), False)(context, *values)
         return jax.ffi.ffi_lowering(_TARGET)(context, *values, program=program)
 
-    @functools.partial(jax.jit, static_argnames="job")
-    def compiled(*arrays: Array, job: Job) -> Array:
-        return primitive.bind(*arrays, job=job)
-
-    def run(*arrays: Array, job: Job) -> Array:
-        with jax.disable_jit(False):
-            return compiled(*arrays, job=job)
-
-    primitive.def_impl(run)
+    primitive.def_impl(jitted(primitive))
     primitive.def_abstract_eval(describe)
     mlir.register_lowering(primitive, lower)
     batching.primitive_batchers[primitive] = batch

@@ -123,7 +123,9 @@ class NumpyBackend(MutableBackend):
         if cells.dtype.kind == "c" or not native_filters.takes(self, wide, job, filter):
             with np.errstate(invalid="ignore", over="ignore"):  # The engine is silent too.
                 return super().slide(padded, filter, weights)
-        y = native_filters.NativeFilter(self, wide, job, filter, None).result(wide, None, cells, (), True)
+        y = native_filters.NativeFilter(self, wide, job, filter, None).result(
+            wide, None, cells, (), True
+        )
         return y.astype(padded.dtype, copy=False)
 
 

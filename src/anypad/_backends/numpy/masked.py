@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.ma import getdata
 
-from anypad._backends.base import OpenCall
+from anypad._backends.base import Backend, OpenCall
 from anypad._backends.mutable import Allocate
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._backends.numpy.dtypes import describe_dtype
@@ -20,6 +20,7 @@ from anypad._backends.slots import Slots
 from anypad._checks import type_name
 from anypad._engines.portable.masked import MaskedToolkit
 from anypad._spec.fills import Fills, Job, is_zero
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Plan
 from anypad._toolkit import Toolkit
 from anypad._types import Array, Shape
@@ -100,6 +101,17 @@ class MaskedBackend(NumpyBackend):
             return out
 
         return pad_masked
+
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+        return Backend.prepare_filter(self, x, job, filter, out)
+
+    def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
+        """A window is masked if a tap that is not zero reads a masked cell."""
+        sums = NUMPY.slide(_plain(padded).filled(0), filter, weights)
+        taps = [(each.cells != 0).astype(np.float32) for each in weights]
+        holes = np.ma.getmaskarray(padded).astype(np.float32)
+        mask = NUMPY.slide(holes, filter, [Weights(each, each) for each in taps]) > 0
+        return _masked_like(padded, wrapped(getdata(padded), sums), mask)
 
     def _open_computed(self, x: Array, job: Job, out: Array | None) -> OpenCall:
         if out is not None:

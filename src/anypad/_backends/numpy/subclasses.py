@@ -6,8 +6,9 @@ converts another array, as to its unit, or raises. What neither can keep causes 
 warning.
 """
 
+import functools
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
 from anypad._spec.fills import Fills, Job, has_own_arithmetic
+from anypad._spec.filters import Filter
 from anypad._spec.plan import Plan
 from anypad._toolkit import Toolkit
 from anypad._types import Array
@@ -40,10 +42,26 @@ class SubclassBackend(NumpyBackend):
 
     def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
         """What an array carries is no part of its signature, so that is checked at each call."""
+        plain = functools.partial(NUMPY.prepare_open, action, np.asarray(x), job)
+        return self._wrapping(plain, action == "fill_halo", x, job.plan, out)
+
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+        plain = functools.partial(NUMPY.prepare_filter, np.asarray(x), job, filter)
+        return self._wrapping(plain, False, x, filter.placed(job.plan), out)
+
+    def _wrapping(
+        self,
+        prepare: Callable[[Array], OpenCall],
+        is_in_place: bool,
+        x: Array,
+        plan: Plan,
+        out: Array | None,
+    ) -> OpenCall:
+        """`prepare` takes the plain `out`, and gives a call on plain arrays."""
         refuse_values_per_cell(x)
         if out is not None:
-            self.check_out(x, job.plan, out)
-        plan, plain = job.plan, NUMPY.prepare_open(action, np.asarray(x), job, _plain(out))
+            self.check_out(x, plan, out)
+        plain = prepare(_plain(out))
 
         def call(x: Array, out: Array | None, *operands: Any) -> Array:
             refuse_values_per_cell(x)
@@ -52,7 +70,7 @@ class SubclassBackend(NumpyBackend):
                 if has_own_arithmetic(x) and not has_own_arithmetic(out):
                     _warn_of_losses(x, out)
             y = plain(np.asarray(x), _plain(out), *operands)
-            return x if action == "fill_halo" else wrapped(x, y) if out is None else out
+            return x if is_in_place else wrapped(x, y) if out is None else out
 
         return call
 

@@ -11,9 +11,10 @@ import torch
 from torch.autograd import forward_ad
 
 from anypad import _settings
-from anypad._backends.base import Backend, Call, OpenCall, closed
+from anypad._backends import native_filters
+from anypad._backends.base import Backend, Call, OpenCall, closed, is_host_data
 from anypad._backends.slots import Slots
-from anypad._backends.torch import accelerated, builtin, compiled, composed, gathers
+from anypad._backends.torch import accelerated, builtin, compiled, composed, filters, gathers
 from anypad._backends.torch.eager import EAGER
 from anypad._backends.torch.private import (
     is_plain,
@@ -29,6 +30,7 @@ from anypad._backends.torch.toolkit import (
 )
 from anypad._spec.arguments import SideModes
 from anypad._spec.fills import Fills, Job, factors_of, operand_index, read_number, zero_fills
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Plan
 from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array, Shape
@@ -147,6 +149,42 @@ class TorchBackend(Backend):
     def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
         return _open(action, x, job, out)
 
+    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
+        if isinstance(kernel, torch.Tensor) or (
+            torch.compiler.is_dynamo_compiling() and is_host_data(kernel)
+        ):
+            return filters.adopt(
+                kernel.full_tensor() if hasattr(kernel, "device_mesh") else kernel, x
+            )
+        return super().adopt_kernel(kernel, x)
+
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+        on_padded, one_call = super().prepare_filter, _one_filter_call(x, job, filter, out)
+        if one_call is None:
+            return on_padded(x, job, filter, out)
+
+        def correlate(x: Array, out: Array, weights: Sequence[Weights], *operands: Any) -> Array:
+            if out is not None:
+                kernels = [each.cells for each in weights if isinstance(each.cells, torch.Tensor)]
+                refuse_gradients("out=", [x, out, *kernels])
+            if filters.is_one_call(weights):
+                return one_call(x, out, weights, *operands)
+            return on_padded(x, job.with_values(operands), filter, out)(x, out, weights, *operands)
+
+        return correlate
+
+    def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
+        y = TorchToolkit(padded).for_sums(padded)
+        for own, kernel in zip(filter.passes(), weights, strict=True):
+            is_native = filters.are_native([kernel])
+            job = Job.of(Plan.whole(tuple(y.shape)), {})
+            call = _one_filter_call(y, job, own, None) if is_native else None
+            y = call(y, None, [kernel]) if call else super().slide(y, own, [kernel])
+        return y.to(padded.dtype)
+
+    def overlaps(self, x: Array, out: Array) -> bool:
+        return EAGER.overlaps(x, out) if is_plain(x, out) else x is out
+
     def unpad(self, y: Array, plan: Plan) -> Array:
         if is_static(*plan.shape, *plan.padded_shape):
             return y[plan.interior]
@@ -185,6 +223,22 @@ class TorchBackend(Backend):
         return _stack(
             lambda: EAGER.place(items, slots, fill), lambda index, y: y[slots.box(index)], *items
         )
+
+
+def _one_filter_call(x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall | None:
+    """A correlation by the native engine, if that can be called, now or from a compiled program."""
+    if compiled.is_compiling(x):
+        return compiled.prepare_filter(x, job, filter) if out is None else None
+    if not (
+        _is_eager([x], [job.plan], [job.fills]) and native_filters.takes(EAGER, x, job, filter)
+    ):
+        return None
+    if out is not None:
+        EAGER.check_out(x, filter.placed(job.plan), out)
+        if not is_plain(out):
+            return None
+        EAGER.check_distinct_cells(out, "out")
+    return filters.Correlator(TORCH, job, filter)
 
 
 def _prepare(action: str, x: Array, job: Job, out: Array | None) -> Call:

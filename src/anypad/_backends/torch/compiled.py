@@ -14,7 +14,8 @@ from anypad import _settings
 from anypad._backends.torch import builtin, composed, private
 from anypad._backends.torch.toolkit import TorchToolkit, is_static, needs_gradient
 from anypad._backends.torch.unconverted import unconverted
-from anypad._spec.fills import Fills, distinct_fills, is_zero, operand_index
+from anypad._spec.fills import Fills, Job, distinct_fills, is_zero, operand_index
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.modes.text import write_side
 from anypad._spec.plan import Plan
 from anypad._toolkit import is_number
@@ -22,6 +23,8 @@ from anypad._types import Array, Shape
 
 MIN_CELLS = 1 << 14  # The smallest result that goes to our operator.
 MIN_CELLS_BESIDE_KERNEL = 1 << 17  # That minimum, where PyTorch has one operation for the job.
+MIN_PRODUCTS = 1 << 19  # The fewest cells times taps of a correlation that goes to our operator.
+_FILTERED = torch.float32, torch.float64, torch.complex64, torch.complex128
 _VECTOR = 16  # With this many channels innermost, Inductor moves a pixel in whole vectors.
 
 # A kind of operation that does a whole job, and the arguments that `_apply` needs for it.
@@ -45,6 +48,37 @@ def pad(x: Array, plan: Plan, fills: Fills) -> Array:
 def adjoint(y: Array, plan: Plan, factors: Fills) -> Array:
     operation = _choose("pad_adjoint", plan, {}, y, y.is_cpu, needs_gradient(y))
     return _apply(y, *operation) if operation else composed.adjoint(y, plan, factors)
+
+
+def prepare_filter(x: Array, job: Job, filter: Filter) -> Callable[..., Array] | None:
+    """A correlation as our operator, or None if it is to be composed."""
+    plan, shape = job.plan, filter.result_shape(job.plan)
+    sizes = *plan.shape, *shape
+    if not (
+        x.is_cpu and x.dtype in _FILTERED and all([private.is_decidable(n == 1) for n in sizes])
+    ):  # noqa: C419
+        return None
+    if is_static(*sizes) and math.prod(shape) * math.prod(filter.taps) < MIN_PRODUCTS:
+        return None
+    for size, length in zip(plan.shape, shape, strict=True):
+        if size == 0 or ((size == 1 or length == 1) and size != length):  # As in `_operator`.
+            return None
+    operation = _operator("pad", plan, job.fills)
+    if not operation:
+        return None
+    _, widths, modes, fills = operation
+
+    def correlate(x: Array, _: None, weights: Sequence[Weights], *operands: Any) -> Array:
+        kernels, cells = (
+            [each.cells for each in weights],
+            [TorchToolkit(x).as_array(f) for f in fills],
+        )
+        skips_zeros = all([each.known is not None for each in weights])  # noqa: C419
+        return torch.ops.anypad.correlate(
+            x, kernels, cells, widths, modes, filter.axes, filter.dilations, skips_zeros
+        )
+
+    return correlate
 
 
 def shortcut(x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | None:

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from monai.data import MetaTensor, list_data_collate
 
-from anypad._backends.base import Backend, Call
+from anypad._backends.base import Backend, Call, OpenCall
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._backends.torch.backend import TORCH, TorchBackend
-from anypad._spec.fills import Fills
+from anypad._spec.fills import Fills, Job
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Axis, Plan
 from anypad._toolkit import Toolkit
 from anypad._types import Array, Shape
@@ -31,20 +32,20 @@ class MetaTensorBackend(TorchBackend):
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
         affine = _moved_affine(x, plan, -1)
-        pad = TORCH.prepare_pad(_plain(x), plan, fills, _plain(out))
-
-        def pad_placed(x: Array, out: Array | None) -> Array:
-            y = pad(_plain(x), _plain(out))
-            if out is None:
-                return _placed(y.as_subclass(type(x)), x, affine)
-            return _placed(out, x, affine) if isinstance(out, MetaTensor) else out
-
-        return pad_placed
+        return _with_affine(TORCH.prepare_pad(_plain(x), plan, fills, _plain(out)), affine)
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
         affine = _moved_affine(y, plan, 1)
         adjoint = TORCH.prepare_adjoint(_plain(y), plan, factors)
         return lambda y, _: _placed(adjoint(_plain(y), None).as_subclass(type(y)), y, affine)
+
+    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
+        return TORCH.adopt_kernel(_plain(kernel), _plain(x))
+
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+        affine = _moved_affine(x, filter.placed(job.plan), -1)
+        correlate = TORCH.prepare_filter(_plain(x), job, filter, _plain(out))
+        return _with_affine(correlate, affine)
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         x = TORCH.unpad(_plain(y), plan).as_subclass(type(y))
@@ -73,6 +74,16 @@ class MetaTensorBackend(TorchBackend):
 
 def _plain(x: Any) -> Any:
     return x.as_tensor() if isinstance(x, MetaTensor) else x
+
+
+def _with_affine(call: OpenCall, affine: torch.Tensor) -> OpenCall:
+    def placed(x: Array, out: Array | None, *others: Any) -> Array:
+        y = call(_plain(x), _plain(out), *others)
+        if out is None:
+            return _placed(y.as_subclass(type(x)), x, affine)
+        return _placed(out, x, affine) if isinstance(out, MetaTensor) else out
+
+    return placed
 
 
 def _placed(y: Any, source: Any, affine: torch.Tensor) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from anypad._backends.arrays import recognise_array
-from anypad._backends.base import Backend, Call
+from anypad._backends.base import Backend, Call, OpenCall
 from anypad._backends.numpy.stored import STORED, Stored
 from anypad._backends.packed import pad_packed
 from anypad._backends.slots import Slots
@@ -23,8 +23,9 @@ from anypad._backends.xarray.positions import Positions
 from anypad._checks import type_name
 from anypad._packing import Packing
 from anypad._spec.arguments import Dimensions, SideModes
-from anypad._spec.fills import Fills
-from anypad._spec.named import Paddings, by_name, by_number, paddings_of, undone, with_modes
+from anypad._spec.fills import Fills, Job
+from anypad._spec.filters import Filter, Weights
+from anypad._spec.named import Paddings, by_name, by_number, paddings_of, placed, undone, with_modes
 from anypad._spec.plan import Plan
 from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array, Pair, Shape
@@ -111,6 +112,37 @@ class XarrayBackend(Backend):
         unpack_unless_held(x.variable, [x.data])
         x.attrs = without_ranges(x.attrs)
         return x
+
+    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
+        return self._inner(x).adopt_kernel(kernel, x.data)
+
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+        """Cells that an undecoded marker calls missing are NaN meanwhile."""
+        if out is not None:
+            raise self.immutable("out=", x)
+        if filter.widens(job.plan):
+            raise ValueError(
+                "several kernels meet one channel, which has no labels for them. Broadcast x first"
+            )
+        packing = declared_packing(x.variable)
+        if not (packing.is_plain or x.chunks or isinstance(x.data, np.ndarray)):
+            raise ValueError(f"cells of {packing.markers[0]} are missing. Make them NaN first")
+
+        def correlate(x: Array, _: None, weights: Sequence[Weights], *operands: Any) -> Array:
+            data, fills = x.data, job.filler()(operands)
+            paddings = placed(paddings_of(x.dims, job.plan, fills), x.dims, filter.placed(job.plan))
+            if not packing.is_plain:
+                data, fills = packing.unpack(data), _as_values(fills, packing)
+            own = Job.of(job.plan, fills)
+            data = self._inner(x).prepare_filter(data, own, filter, None)(
+                data, None, weights, *own.operands
+            )
+            y = self.labelled(x, data if packing.is_plain else packing.pack(data), paddings)
+            unpack_unless_held(y.variable, [None])  # Sums may be finer than the packing's steps.
+            y.attrs = without_ranges(y.attrs)
+            return y
+
+        return correlate
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         return self.labelled(y, y.variable[plan.interior].data, undone(paddings_of(y.dims, plan)))

@@ -9,11 +9,13 @@ from typing import Any, NoReturn
 import xarray as xr
 
 from anypad._backends.base import Backend
+from anypad._backends.kernels import as_kernel
 from anypad._backends.xarray.fields import for_field
 from anypad._backends.xarray.globe import Globe
 from anypad._backends.xarray.labels import bounds_of, padded_labels
 from anypad._backends.xarray.positions import Positions
 from anypad._checks import AdvisedError
+from anypad._spec.filters import Weights
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import MISSING
 from anypad._spec.modes.pole import Fold, NorthFold, Pole
@@ -26,9 +28,13 @@ class DatasetBackend(Backend):
 
     def refuse(self, x: Array = None) -> NoReturn:
         raise TypeError(
-            "only pad, pad_adjoint, unpad, pad_to and window take a Dataset, and without out=. "
-            "Give one of its DataArrays"
+            "only pad, pad_adjoint, unpad, pad_to, window and correlate take a Dataset, and "
+            "without out=. Give one of its DataArrays"
         )
+
+    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
+        """Each variable adopts it in turn."""
+        return Weights(kernel if hasattr(kernel, "shape") else as_kernel(kernel))
 
     shape = dimensions = device = toolkit = refuse
 
@@ -60,12 +66,16 @@ def check_names(paddings: Paddings, fields: list[Hashable]) -> None:
 
 
 @contextlib.contextmanager
-def naming(name: Hashable, dimensions: Names, remedy: str) -> Iterator[None]:
+def naming(name: Hashable, dimensions: Names, remedy: str = "") -> Iterator[None]:
     """Puts a variable's name into an error, with how to give that variable a mode of its own."""
     try:
         yield
     except (TypeError, ValueError) as error:
         where = f"variable {name!r}, with dimensions {dimensions}:"
+        if not remedy:
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(
+                f"{where} {error}"
+            ) from None
         own = f"A variable can have a mode of its own, as in {remedy}"
         if isinstance(error, AdvisedError):
             advice = f"{error.advice}. {own}", f"{error.for_command}. {own}"

@@ -118,7 +118,9 @@ class _Block:
         long = [axis for axis in order if sizes[axis] > max(1, self.spans.get(axis, 0))]
         carried = [axis for axis in long if axis not in self.spans and axis != order[-1]]
         # Rows are kept long, since they are what vectors and prefetchers follow.
-        return max(carried[:1] or long, key=lambda a: sizes[a] / (1 + 7 * (a == order[-1])), default=None)
+        return max(
+            carried[:1] or long, key=lambda a: sizes[a] / (1 + 7 * (a == order[-1])), default=None
+        )
 
     def encode(self, dtype: DType) -> list[int]:
         parts = 2 if dtype.kind == "complex" else 1
@@ -127,12 +129,22 @@ class _Block:
         offset = sum(start * stride for (start, _), stride in starts)
         buffers = _FIRST_OPERAND + len(self.job.operands) + len(self.slabs)
         axes = _arranged(axes, packet, _Axis(strides=[0] * (2 + len(self.slabs))))
-        code = [dtype.bits // 64, parts, packet, int(self.filter.is_separable), buffers, offset, len(axes)]
+        code = [
+            dtype.bits // 64,
+            parts,
+            packet,
+            int(self.filter.is_separable),
+            buffers,
+            offset,
+            len(axes),
+        ]
         for a in axes:
             code += [a.number, a.size, a.first, a.length, *a.strides[:2], a.taps, a.dilation]
             code += [a.first_weight, a.weight_stride]
             for border in a.borders:
-                code += self._slab(border, axes) if border.key in self.slabs else self._table(border)
+                code += (
+                    self._slab(border, axes) if border.key in self.slabs else self._table(border)
+                )
         return code
 
     def _axes(self) -> list[_Axis]:
@@ -154,7 +166,9 @@ class _Block:
         if not filter.is_separable:
             (shape,) = filter.shapes
             strides_ = dense_strides(shape, range(len(shape)), 1)
-            for number, length, stride in zip([*filter.leading, *filter.axes], shape, strides_, strict=True):
+            for number, length, stride in zip(
+                [*filter.leading, *filter.axes], shape, strides_, strict=True
+            ):
                 axes[number].weight_stride = stride if length > 1 else 0
         return [axes[number] for number in self.result.order]
 
@@ -169,7 +183,7 @@ class _Block:
         fill = self.job.fills.get((*border.key, str(border.mode.fill_field)), 0)
         buffer = -1 if is_zero(fill) else _FIRST_OPERAND + operand_index(fill, self.job.operands)
         sources, weights, shares = ghosts_of(border)
-        columns = [_bits(shares)]
+        columns: list[Sequence[int]] = [_bits(shares)]
         for term in zip(sources, map(_bits, weights), strict=True):
             columns += term
         return [buffer, len(sources), *[n for cell in zip(*columns, strict=True) for n in cell]]

@@ -56,4 +56,6 @@ def _view(kit: Toolkit, padded: Array, filter: Filter, tap: Shape) -> Array:
 
 def _of_tap(kit: Toolkit, cells: Array, filter: Filter, tap: Shape) -> Array:
     channels = filter.channels
-    return kit.xp.reshape(cells[(..., *tap)], tuple([channels.get(a, 1) for a in range(filter.rank)]))
+    return kit.xp.reshape(
+        cells[(..., *tap)], tuple([channels.get(a, 1) for a in range(filter.rank)])
+    )

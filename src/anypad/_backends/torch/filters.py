@@ -1,0 +1,184 @@
+"""Correlations on tensors: their kernels, and the native engine with both of its gradients."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from anypad._backends.base import Backend, OpenCall
+from anypad._backends.kernels import weights_dtype
+from anypad._backends.native_filters import NativeFilter
+from anypad._backends.torch.eager import EAGER
+from anypad._backends.torch.private import is_ordinary, is_plain
+from anypad._backends.torch.toolkit import TorchToolkit, describe_dtype, needs_gradient
+from anypad._engines.native.filters import Goal
+from anypad._engines.portable import filters
+from anypad._spec.fills import Job, factors_of, operand_index, zero_fills
+from anypad._spec.filters import Filter, Weights
+from anypad._spec.planning import make_plan
+from anypad._toolkit import is_number
+from anypad._types import Array
+
+_MAX_LAYOUTS = 8
+_Part = TypeVar("_Part")
+
+
+def adopt(kernel: Any, x: Array) -> Weights:
+    """A tensor, or under Dynamo any kernel. Dynamo knows the values of a list, but of no array."""
+    known = _numbers(kernel) if isinstance(kernel, (list, tuple)) or is_number(kernel) else None
+    if known is None:
+        kernel = torch.as_tensor(kernel) if isinstance(kernel, np.ndarray) else kernel
+        kernel = (
+            torch.stack([adopt(k, x).cells for k in kernel])
+            if isinstance(kernel, (list, tuple))
+            else kernel
+        )
+    is_complex = kernel.is_complex() if known is None else complex in [type(n) for n in known]
+    dtype = getattr(torch, weights_dtype(is_complex, describe_dtype(x.dtype)))
+    if known is not None:
+        return Weights(torch.tensor(kernel, dtype=dtype, device=x.device), known)
+    is_known = is_plain(kernel.resolve_conj()) and not (needs_gradient(kernel) or kernel.is_meta)
+    return Weights(kernel.to(x.device, dtype), kernel.detach() if is_known else None)
+
+
+def _numbers(kernel: Any) -> list[complex] | None:
+    if not isinstance(kernel, (list, tuple)):
+        return [kernel] if is_number(kernel) else None
+    rows = [_numbers(row) for row in kernel]
+    return None if None in rows else [number for row in rows for number in row or ()]
+
+
+def are_native(weights: Sequence[Weights]) -> bool:
+    """True if the kernels are real, and the engine may read them, or be called on them later."""
+    for cells, _ in weights:
+        if isinstance(cells, torch.Tensor):
+            is_readable = is_ordinary if torch.compiler.is_dynamo_compiling() else is_plain
+            if cells.is_complex() or not is_readable(cells):
+                return False
+        elif cells.dtype.kind == "c":
+            return False
+    return True
+
+
+def are_tracked(weights: Sequence[Weights]) -> bool:
+    return any([isinstance(w.cells, torch.Tensor) and needs_gradient(w.cells) for w in weights])  # noqa: C419
+
+
+def is_one_call(weights: Sequence[Weights]) -> bool:
+    """True if one call of the engine takes them. It has no gradient for a separable filter's."""
+    return are_native(weights) and not (len(weights) > 1 and are_tracked(weights))
+
+
+class Correlator:
+    """One job on plain CPU tensors. Each part is prepared when a tensor of its layout first comes.
+
+    `backend` is that of tensors. Through it, gradients are differentiable in turn.
+    """
+
+    def __init__(self, backend: Backend, job: Job, filter: Filter) -> None:
+        self.backend, self.job, self.filter = backend, job, filter
+        self.prepared: dict[Hashable, Any] = {}
+
+    def __call__(self, x: Array, out: Array, weights: Sequence[Weights], *operands: Any) -> Array:
+        if not (needs_gradient(x) or are_tracked(weights)):
+            return self.result(x, out, weights, operands)
+        kernels = [torch.as_tensor(each.cells, device="cpu") for each in weights]
+        return _tracked(self, [each.known for each in weights], operands, x, *kernels)
+
+    def result(
+        self, x: Array, out: Array, weights: Sequence[Weights], operands: Sequence[Any]
+    ) -> Array:
+        cells = weights[0].cells
+        if len(weights) > 1 or not isinstance(
+            cells, np.ndarray
+        ):  # A copy, which `out` cannot hold.
+            flat = [
+                torch.as_tensor(each.cells, device="cpu").detach().reshape(-1) for each in weights
+            ]
+            cells = torch.cat(flat).numpy()
+        skips_zeros = all(each.known is not None for each in weights)
+        return self._native(x, out).result(x, out, cells, operands, skips_zeros)
+
+    def input_gradient(
+        self, gradient: Array, weights: Sequence[Weights], operands: Sequence[Any]
+    ) -> Array:
+        backend, filter, plan = self.backend, self.filter, self.job.plan
+
+        def prepare_transpose() -> tuple[OpenCall, bool]:
+            pairs, modes, is_padded = filter.transposed(plan)
+            back = make_plan(tuple(gradient.shape), pairs, modes, TorchToolkit(gradient))
+            return backend.prepare_filter(
+                gradient, Job.of(back, zero_fills(back)), filter, None
+            ), is_padded
+
+        transpose, is_padded = self._once("transpose", gradient, prepare_transpose)
+        flipped = [
+            Weights(each.cells.flip(tuple(range(-len(own.axes), 0))), own.flipped(each.nonzero()))
+            for own, each in zip(filter.passes(), weights, strict=True)
+        ]
+        sums = transpose(gradient, None, flipped)
+        sums = sums.sum_to_size(plan.padded_shape if is_padded else plan.shape)
+        if not is_padded:
+            return sums
+        back = Job.of(plan, factors_of(plan, self.job.fills))
+        factors = [operands[operand_index(factor, self.job.operands)] for factor in back.operands]
+        back = back.with_values(factors)
+        return self._once(
+            "adjoint", sums, lambda: backend.prepare_open("pad_adjoint", sums, back, None)
+        )(sums, None, *factors)
+
+    def weight_gradient(self, x: Array, gradient: Array, operands: Sequence[Any]) -> Array:
+        if not is_plain(x, gradient) or needs_gradient(x) or needs_gradient(gradient):
+            padded = self.backend.prepare_open("pad", x, self.job.with_values(operands), None)(
+                x, None, *operands
+            )
+            return filters.weight_gradient(TorchToolkit(x), padded, gradient, self.filter)
+        sums = np.zeros(self.filter.shapes[0])
+        self._native(x, gradient).run(Goal.WEIGHT_GRADIENT, x, gradient, sums, operands)
+        return torch.from_numpy(sums).to(x.dtype.to_real())
+
+    def _native(self, x: Array, y: Array | None) -> NativeFilter:
+        key = x.stride(), None if y is None else y.stride()
+        native: NativeFilter | None = self.prepared.get(key)
+        return native or self._keep(key, NativeFilter(EAGER, x, self.job, self.filter, y))
+
+    def _once(self, part: str, y: Array, prepare: Callable[[], Any]) -> Any:
+        key = part, self.backend.signature(y)
+        return prepare() if key[1] is None else self.prepared.get(key) or self._keep(key, prepare())
+
+    def _keep(self, key: Hashable, prepared: _Part) -> _Part:
+        if len(self.prepared) >= _MAX_LAYOUTS:
+            self.prepared.clear()
+        self.prepared[key] = prepared
+        return prepared
+
+
+class _Correlation(torch.autograd.Function):
+    """It saves its input, where a convolution after a pad would save the padded copy."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        job: Correlator,
+        known: list[Any],
+        operands: Sequence[Any],
+        x: Array,
+        *kernels: Array,
+    ) -> Array:
+        ctx.job, ctx.known, ctx.operands = job, known, operands
+        ctx.save_for_backward(x if ctx.needs_input_grad[4] else None, *kernels)
+        return job.result(x, None, [*map(Weights, kernels, known)], operands)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Array) -> tuple[Array | None, ...]:
+        (x, *kernels), job, to_x = ctx.saved_tensors, ctx.job, None
+        if ctx.needs_input_grad[3]:
+            to_x = job.input_gradient(gradient, [*map(Weights, kernels, ctx.known)], ctx.operands)
+        to_kernel = (
+            job.weight_gradient(x, gradient, ctx.operands) if ctx.needs_input_grad[4] else None
+        )
+        return None, None, None, to_x, to_kernel, *[None] * len(kernels[1:])
+
+
+_tracked: Callable[..., Array] = _Correlation.apply
