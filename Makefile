@@ -37,6 +37,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
+	$(BIN)/pip install --quiet numba
 	$(BIN)/python -m benchmarks $(SUITES)
 
 test-gpu: build-gpu
@@ -69,7 +70,8 @@ sanitize: $(READY)
 	    $(BIN)/python -S -m pytest --capture=sys -k "not every_library and not jax and not dask" \
 	    tests/engines/test_native.py tests/engines/test_steps.py tests/core/test_laws.py \
 	    tests/core/test_sizes.py tests/core/test_windows.py tests/core/test_direct.py \
-	    tests/core/test_factors.py tests/core/test_faces.py tests/core/test_cache.py
+	    tests/core/test_factors.py tests/core/test_faces.py tests/core/test_cache.py \
+	    tests/filters/test_correlate.py tests/filters/test_filter_gradients.py
 
 # Needs Debian's clang-19 and g++-aarch64-linux-gnu. The host's Python headers fit both CPUs.
 check-arm: $(READY)

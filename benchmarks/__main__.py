@@ -24,10 +24,13 @@ DEFAULT = {
     "batches": "boundaries",
     "convolutions": "convolutions",
     "jitted": "compiled",
+    "filters": "filters",
+    "tensor_filters": "filters",
 }
 SUITES = {
     **DEFAULT,
     "compiled": "compiled",
+    "compiled_filters": "filters",
     "networks": "compiled",
     "functional": "models",
     "tiles": "models",

@@ -48,12 +48,21 @@ Correlation::Correlation(const Index* code, const Index* end, const Kernels& ker
 FilterAxis Correlation::read_axis(Reader& reader, int rank) const {
   const auto any = [&] { return reader.within(-kLimit, kLimit); };
   const auto positive = [&] { return reader.within(1, kLimit); };
-  FilterAxis axis{any(), positive(), any(),      positive(),
-                  any(), any(),      positive(), positive(),
-                  reader.within(-1, kLimit),     reader.within(0, kLimit), {}};
+  FilterAxis axis{any(),
+                  positive(),
+                  any(),
+                  positive(),
+                  any(),
+                  any(),
+                  positive(),
+                  positive(),
+                  reader.within(-1, kLimit),
+                  reader.within(0, kLimit),
+                  {}};
   checked_product(axis.taps, axis.dilation);
   const Index end = axis.first + axis.reach();
-  const Range spans[] = {{axis.first, std::min<Index>(end, 0)}, {std::max(axis.first, axis.size), end}};
+  const Range spans[] = {{axis.first, std::min<Index>(end, 0)},
+                         {std::max(axis.first, axis.size), end}};
   for (const bool is_after : {false, true}) {
     Ghosts& ghosts = axis.sides[is_after];
     ghosts.first = spans[is_after].begin;
@@ -126,7 +135,8 @@ void Correlation::measure() {
   bytes = Index(std::min(traffic, double(kLimit)));
   const FilterAxis& cells = axes_.back();
   prefetches_ = written >= kPrefetchedBytes && cells.stride == cell_;
-  streams_ = written >= kStreamedBytes && cells.result_stride == cell_ && kernels_->finish_streams &&
+  streams_ = written >= kStreamedBytes && cells.result_stride == cell_ &&
+             kernels_->finish_streams &&
              cells.length * cell_ >= 8 * kWidestVector;  // The ends of a row stream slowly.
 }
 
@@ -155,25 +165,30 @@ void Correlation::cut() {
   for (const FilterAxis& axis : axes_) cuts_.push_back({1, axis.length, 1});
 
   const Index halo = axes_[y].taps - 1, span = axes_[x].span();
-  const Index row = std::min(kRowBytes, kRingBytes / checked_product(planes_, 2 * halo + kBlockRows));
+  const Index row =
+      std::min(kRowBytes, kRingBytes / checked_product(planes_, 2 * halo + kBlockRows));
   const Index width = even_part(axes_[x].length, std::max(row / cell_, span), 64);
   cuts_[x] = {width, divided_up(axes_[x].length, width), 1};
   // An odd number of cache lines, so that the rows fall in different sets of the cache.
   pitch_ = rounded_up(checked_product(width + span, cell_), kWidestVector) | kWidestVector;
 
-  const Index row_bytes = width * cell_, room = kRingBytes / checked_product(planes_, pitch_) - halo;
+  const Index row_bytes = width * cell_,
+              room = kRingBytes / checked_product(planes_, pitch_) - halo;
   const Index wanted = std::max(kTileBytes / row_bytes, kHalosPerTile * halo);
-  const Index height = cut_in_phases(y, std::max(std::min(room, wanted), std::min<Index>(halo, 64)));
+  const Index height =
+      cut_in_phases(y, std::max(std::min(room, wanted), std::min<Index>(halo, 64)));
   plane_bytes_ = checked_product(height + halo, pitch_);
   checked_product(plane_bytes_, 4 * planes_);
   // Reads and writes of main memory overlap better in short turns.
   band_ = rounded_up(divided_up(kBandBytes / (prefetches_ ? 2 : 1), row_bytes), kBlockRows);
-  cut_in_phases(z, std::max(kTileBytes / (height * row_bytes), kHalosPerTile * (axes_[z].taps - 1)));
+  cut_in_phases(z,
+                std::max(kTileBytes / (height * row_bytes), kHalosPerTile * (axes_[z].taps - 1)));
 
   // A small job gets thinner tiles, so that there are some for each thread.
   for (const int a : {z, y}) {
     const Index thinnest = std::max<Index>(8 * (axes_[a].taps - 1), a == y ? 4 * kBlockRows : 1);
-    while (tasks_ < std::min(kFewTasks, bytes / kBytesPerThread) && cuts_[a].length >= 2 * thinnest) {
+    while (tasks_ < std::min(kFewTasks, bytes / kBytesPerThread) &&
+           cuts_[a].length >= 2 * thinnest) {
       cut_in_phases(a, divided_up(cuts_[a].length, 2));
     }
   }

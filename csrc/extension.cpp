@@ -57,9 +57,10 @@ void Extension::add(int level, const char* from, const Index* positions, const P
     const int a = order_[level];
     const FilterAxis& axis = axes_[a];
     if (positions[a] < 0 || positions[a] >= axis.size) {
-      return add_ghost(a, positions[a], patch, weight, adds, [&](Index source, double w, bool more) {
-        add(level - 1, from + source * axis.stride, positions, patch, w, more);
-      });
+      return add_ghost(a, positions[a], patch, weight, adds,
+                       [&](Index source, double w, bool more) {
+                         add(level - 1, from + source * axis.stride, positions, patch, w, more);
+                       });
     }
     from += positions[a] * axis.stride;
   }
@@ -123,7 +124,8 @@ void Extension::copy_slab(int axis, bool is_after, const Index* positions,
 void Extension::move(const char* from, Index row, Index cell, const Patch& patch, double weight,
                      bool adds) const {
   const Index rows = patch.lines[0].count, cells = patch.lines[1].count;
-  kernels_.move[adds]({from, row, cell, patch.to, patch.pitch, cell_, rows, cells, packet_}, weight);
+  kernels_.move[adds]({from, row, cell, patch.to, patch.pitch, cell_, rows, cells, packet_},
+                      weight);
 }
 
 Patch Extension::part(const Patch& patch, int line, Index begin, Index end) const {

@@ -25,9 +25,13 @@ constexpr int kPackBytes = 16;
 #endif
 
 #if defined(ANYPAD_AVX2) && defined(__AVX512VBMI__)
-inline void stream_vector(char* to, Vector all) { _mm512_stream_si512(reinterpret_cast<Vector*>(to), all); }
+inline void stream_vector(char* to, Vector all) {
+  _mm512_stream_si512(reinterpret_cast<Vector*>(to), all);
+}
 #elif defined(ANYPAD_AVX2)
-inline void stream_vector(char* to, Vector all) { _mm256_stream_si256(reinterpret_cast<Vector*>(to), all); }
+inline void stream_vector(char* to, Vector all) {
+  _mm256_stream_si256(reinterpret_cast<Vector*>(to), all);
+}
 #endif
 #ifdef ANYPAD_AVX2
 constexpr bool kCanStream = true;
@@ -78,8 +82,8 @@ struct FilterLoops {
   static void store_some(char* to, Pack pack, Index bytes) { store_first(to, Vector(pack), bytes); }
 #elif defined(ANYPAD_AVX2)
   static Pack load_some(const char* from, Index bytes) {
-    const Vector mask =
-        _mm256_cmpgt_epi32(_mm256_set1_epi32(int(bytes)), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+    const Vector mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(int(bytes)),
+                                           _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
     return Pack(_mm256_maskload_ps(reinterpret_cast<const float*>(from), mask));
   }
   static void store_some(char* to, Pack pack, Index bytes) { store_first(to, Vector(pack), bytes); }
@@ -115,7 +119,8 @@ struct FilterLoops {
     };
     // Take the rows innermost if there are few cells, or if the rows lie closer together.
     const auto apart = [](Index a, Index b) { return (a < 0 ? -a : a) + (b < 0 ? -b : b); };
-    if (m.cells < 4 || (m.rows >= 4 && apart(m.from_row, m.to_row) < apart(m.from_cell, m.to_cell))) {
+    if (m.cells < 4 ||
+        (m.rows >= 4 && apart(m.from_row, m.to_row) < apart(m.from_cell, m.to_cell))) {
       for (Index i = 0; i < m.cells; ++i) {
         line(i * m.from_cell, i * m.to_cell, m.rows, m.from_row, m.to_row);
       }
@@ -174,7 +179,8 @@ struct FilterLoops {
 #ifdef __GNUC__
       if (!bytes) return;
       ANYPAD_UNROLL
-      for (int i = 0; i < kLines; ++i, address += 64) __builtin_prefetch(reinterpret_cast<const char*>(address));
+      for (int i = 0; i < kLines; ++i, address += 64)
+        __builtin_prefetch(reinterpret_cast<const char*>(address));
       if (pitch != bytes && address >= row_end) address = (row_end += pitch) - bytes;
 #endif
     }
@@ -182,7 +188,8 @@ struct FilterLoops {
     Index bytes, pitch, address, row_end;
   };
 
-  // Writes past the caches. An ordinary store among these, even of one float, would halve their speed.
+  // Writes past the caches. An ordinary store among these, even of one float, would halve their
+  // speed.
   static void stream(char* to, Pack pack, Index bytes) {
 #ifdef ANYPAD_AVX2
     if (bytes >= kPack && reinterpret_cast<std::uintptr_t>(to) % kPack == 0) {
@@ -190,14 +197,17 @@ struct FilterLoops {
     }
     int words[kPack / 4];
     store(words, pack);
-    for (Index i = 0; i < kPack / 4 && 4 * i < bytes; ++i) _mm_stream_si32(reinterpret_cast<int*>(to) + i, words[i]);
+    for (Index i = 0; i < kPack / 4 && 4 * i < bytes; ++i)
+      _mm_stream_si32(reinterpret_cast<int*>(to) + i, words[i]);
 #endif
   }
 
-  // Writes `kRows` rows of `kPacks` packs, from byte `at` of each up to `end` at most. A load across
-  // two cache lines takes as long as two multiplications, so each serves all the taps of a column.
+  // Writes `kRows` rows of `kPacks` packs, from byte `at` of each up to `end` at most. A load
+  // across two cache lines takes as long as two multiplications, so each serves all the taps of a
+  // column.
   template <int kRows, int kPacks>
-  ANYPAD_INLINE static inline void sum_block(const Windows& w, Index row, Index at, Index end, Prefetcher& ahead) {
+  ANYPAD_INLINE static inline void sum_block(const Windows& w, Index row, Index at, Index end,
+                                             Prefetcher& ahead) {
     const Index pitch = w.pitch, start = row * pitch + at;
     ahead.template advance<(kRows * kPacks * kPack + 63) / 64>();
     Pack sums[kRows][kPacks] = {};
@@ -228,7 +238,8 @@ struct FilterLoops {
       ANYPAD_UNROLL
       for (int r = 0; r < kRows; ++r, to += to_row) {
         ANYPAD_UNROLL
-        for (int p = 0; p < kPacks; ++p) put(to + p * kPack, sums[r][p], p + 1 < kPacks ? kPack : rest - p * kPack);
+        for (int p = 0; p < kPacks; ++p)
+          put(to + p * kPack, sums[r][p], p + 1 < kPacks ? kPack : rest - p * kPack);
       }
     };
     if (kCanStream && w.streams) return write(stream);
@@ -241,16 +252,19 @@ struct FilterLoops {
   static void sum_rows(const Windows& w, Index row) {
     Prefetcher ahead(w, row);
     // Streamed vectors must start at a cache line.
-    const Index head = -reinterpret_cast<std::uintptr_t>(w.result + row * w.result_pitch) % 64 / kItem * kItem;
+    const Index head =
+        -reinterpret_cast<std::uintptr_t>(w.result + row * w.result_pitch) % 64 / kItem * kItem;
     Index at = 0;
-    for (Index end = w.streams && head < w.bytes ? head : w.bytes; at < w.bytes; at = end, end = w.bytes) {
+    for (Index end = w.streams && head < w.bytes ? head : w.bytes; at < w.bytes;
+         at = end, end = w.bytes) {
       if constexpr (kRows == 1) {  // It needs more sums to hide the latency of each.
         for (; end - at >= 8 * kPack; at += 8 * kPack) sum_block<1, 8>(w, row, at, end, ahead);
       }
       for (; end - at > (kBlockPacks - 1) * kPack; at += kBlockPacks * kPack) {
         sum_block<kRows, kBlockPacks>(w, row, at, end, ahead);
       }
-      for (; kBlockPacks > 2 && end - at > kPack; at += 2 * kPack) sum_block<kRows, 2>(w, row, at, end, ahead);
+      for (; kBlockPacks > 2 && end - at > kPack; at += 2 * kPack)
+        sum_block<kRows, 2>(w, row, at, end, ahead);
       if (at < end) sum_block<kRows, 1>(w, row, at, end, ahead);
     }
   }
@@ -275,7 +289,8 @@ struct FilterLoops {
       for (int r = 0; r < kRows; ++r) {
         const Pack factor = read(result + r * w.result_pitch + at);
         ANYPAD_UNROLL
-        for (int t = 0; t < kTaps; ++t) sums[r][t] = multiply_add(factor, window[r + t], sums[r][t]);
+        for (int t = 0; t < kTaps; ++t)
+          sums[r][t] = multiply_add(factor, window[r + t], sums[r][t]);
       }
     };
     Index at = 0;
@@ -309,8 +324,10 @@ struct FilterLoops {
 };
 
 template <class T, class Loops = FilterLoops<T>>
-constexpr FilterKernels filter_kernels = {
-    {Loops::template move<false>, Loops::template move<true>}, Loops::sum, Loops::multiply, finish_streams};
+constexpr FilterKernels filter_kernels = {{Loops::template move<false>, Loops::template move<true>},
+                                          Loops::sum,
+                                          Loops::multiply,
+                                          finish_streams};
 
 }  // namespace
 }  // namespace anypad

@@ -68,7 +68,8 @@ bool TileWorker::find_tile(Index task) {
     task /= cut.tiles * cut.phases;
     if (first >= axis.length) return false;
     has_columns_ &= a >= job_.kernel_axes_ || tile_[a].first == axis.first + first;
-    tile_[a] = {axis.first + first, step, std::min(cut.length, divided_up(axis.length - first, step))};
+    tile_[a] = {axis.first + first, step,
+                std::min(cut.length, divided_up(axis.length - first, step))};
     result_ += first * axis.result_stride;
   }
   // The centre taps, of which stencils have most, get aligned loads. Streams start at a cache line.
@@ -137,13 +138,15 @@ char* TileWorker::ring(Index number, Index plane) const {
 Windows TileWorker::windows(const std::vector<Column>& columns, const char* const* planes,
                             char* result, Index rows, Index cells) const {
   const Column* first = columns.data();
-  return {first, first + columns.size(), planes, job_.pitch_, result, job_.pitch_, rows, cells * job_.cell_};
+  return {first, first + columns.size(), planes, job_.pitch_, result, job_.pitch_,
+          rows,  cells * job_.cell_};
 }
 
 // Reads what a band of windows needs of a new plane, but for the rows that the last band read.
 void TileWorker::read_band(Index plane, Range rows) {
   const Line &down = tile_[y_], &across = tile_[x_];
-  const Index pitch = job_.pitch_, halo = axes_[y_].taps - 1, begin = rows.begin ? rows.begin + halo : 0;
+  const Index pitch = job_.pitch_, halo = axes_[y_].taps - 1,
+              begin = rows.begin ? rows.begin + halo : 0;
   const Line lines{down.first + begin * down.step, down.step, rows.end + halo - begin};
   const Line cells{across.first, 1, across.count + axes_[x_].span()};
   positions_[z_] = tile_[z_].first + plane * tile_[z_].step;
@@ -151,7 +154,8 @@ void TileWorker::read_band(Index plane, Range rows) {
     for (Index a = z_ - 1, rest = number; a >= 0; rest /= axes_[a--].taps) {
       positions_[a] = tile_[a].first + rest % axes_[a].taps * axes_[a].dilation;
     }
-    char* to = job_.is_separable_ ? scratch(kFirstRing + job_.planes_ + number) : ring(number, plane);
+    char* to =
+        job_.is_separable_ ? scratch(kFirstRing + job_.planes_ + number) : ring(number, plane);
     extension_.read(positions_.data(), {to + begin * pitch, pitch, {lines, cells}});
     if (!job_.is_separable_) continue;
     const char *read = to + rows.begin * pitch, *half = scratch(kHalfSummed);
@@ -181,7 +185,8 @@ void TileWorker::write_band(Index plane, Range rows) {
   if (dense == result) all.result_pitch = to_row;
   const auto move = job_.kernels_->move[false];
   if (goal_ == Goal::kWeightGradient) {
-    if (dense != result) move({result, to_row, to_cell, dense, pitch, cell, count, width, job_.packet_}, 1);
+    if (dense != result)
+      move({result, to_row, to_cell, dense, pitch, cell, count, width, job_.packet_}, 1);
     return job_.kernels_->multiply(all, totals_.data());
   }
   if (job_.prefetches_) {  // The next band lies below this one, or at the top of the next plane.
@@ -194,7 +199,8 @@ void TileWorker::write_band(Index plane, Range rows) {
   }
   all.streams = job_.streams_;
   job_.kernels_->sum(all);
-  if (dense != result) move({dense, pitch, cell, result, to_row, to_cell, count, width, job_.packet_}, 1);
+  if (dense != result)
+    move({dense, pitch, cell, result, to_row, to_cell, count, width, job_.packet_}, 1);
 }
 
 }  // namespace anypad

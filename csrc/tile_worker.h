@@ -1,9 +1,9 @@
 // Carries out the tiles of a correlation on one thread.
 //
-// It copies the tile's part of the extension to scratch memory, a band of rows at a time, just ahead
-// of the windows that read it. So the sums meet no edge, and all taps lie at fixed offsets. A ring
-// holds the planes that one window spans. Dilated planes and rows are taken in phases, within which
-// they are not dilated. A separable filter sums each plane before it enters the ring.
+// It copies the tile's part of the extension to scratch memory, a band of rows at a time, just
+// ahead of the windows that read it. So the sums meet no edge, and all taps lie at fixed offsets. A
+// ring holds the planes that one window spans. Dilated planes and rows are taken in phases, within
+// which they are not dilated. A separable filter sums each plane before it enters the ring.
 #pragma once
 
 #include "correlation.h"

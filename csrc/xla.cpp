@@ -128,7 +128,8 @@ std::shared_ptr<Program> program_of(std::string_view text) {
 
 // The memory of buffer `i`, if the result is buffer `written`, and the operands are the others.
 char* buffer_of(const Frame& frame, size_t i, size_t written, Index item, const Needs::Need& need) {
-  const Array& array = i == written ? *frame.results.all[0] : *frame.operands.all[i - (i > written)];
+  const Array& array =
+      i == written ? *frame.results.all[0] : *frame.operands.all[i - (i > written)];
   Index bytes = item;
   for (int axis = 0; axis < array.rank; ++axis) bytes *= array.shape[axis];
   require(Extent{0, bytes}.holds(need.extent) && (i == written || !need.is_written),
@@ -187,9 +188,9 @@ void* handle(Frame* frame) {
   };
   try {
     const Attributes& attributes = frame->attributes;
-    require(frame->results.count == 1 && attributes.count == 1 &&
-                attributes.kinds[0] == kTextAttribute,
-            "it needs one result and one attribute");
+    require(
+        frame->results.count == 1 && attributes.count == 1 && attributes.kinds[0] == kTextAttribute,
+        "it needs one result and one attribute");
     run(*frame, {attributes.values[0]->data, attributes.values[0]->size}, lender);
     return nullptr;
   } catch (const std::exception& caught) {

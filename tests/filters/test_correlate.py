@@ -10,7 +10,7 @@ import pytest
 import scipy.ndimage
 import torch
 from effort import examples
-from filters import filterings, valid
+from filterings import filterings, valid
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import EVERY, distinct, relaid, repeated

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from effort import examples, only
-from filters import filterings, valid
+from filterings import filterings, valid
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import LINEAR, distinct

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jobs import COPYING, EVERY, LINEAR, distinct, jobs
 from numpy.testing import assert_allclose, assert_array_equal
 
-from anypad import Dirichlet, fill_halo, pad, pad_adjoint, pad_batch, pad_to, unpad, window
+from anypad import Dirichlet, correlate, fill_halo, pad, pad_adjoint, pad_batch, pad_to, unpad, window
 
 VALUES = distinct((3, 4, 6))
 
@@ -43,6 +43,9 @@ def test_any_dtype(arrays, job, dtype):
         lambda x: pad_batch([x, x[1:]], mode="edge")[1],
         lambda x: pad(x, {0: 1}, Dirichlet(x[:1])),
         lambda x: pad(x, {0: 1}, value=VALUES[0, 0]),
+        lambda x: correlate(x, [[1, 0, 2], [3, 4, 5]], [Dirichlet(1), "wrap"]),
+        lambda x: correlate(x, x[:, :2, :3], "reflect", axes=(1, 2)),
+        lambda x: correlate(x, VALUES[0, :, :3], "edge", axes=2),
     ],
 )
 def test_the_other_functions_and_array_fills(arrays, call):

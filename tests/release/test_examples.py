@@ -25,6 +25,7 @@ from examples import (
     sphere,
     texture,
     tiles,
+    wave,
 )
 
 
@@ -35,6 +36,14 @@ def test_the_demo():
 def test_the_heat_solver_converges_at_second_order():
     orders = -np.diff(np.log2([heat.error(n) for n in (8, 16, 32)]))
     np.testing.assert_allclose(orders, 2, atol=0.2)
+
+
+@pytest.mark.parametrize("stencil", wave.STENCILS.values())
+def test_a_standing_wave_has_the_schemes_own_frequency(stencil):
+    start = np.broadcast_to(np.sin(2 * np.pi * np.arange(8) / 8), (3, 4, 8)).astype("f4")
+    frequency = 2 * np.arcsin(wave.COURANT * np.sin(np.pi / 8))
+    *_, last = wave.solve(start, 9, stencil)
+    assert_close(last, start * np.float32(np.cos(9 * frequency)), 1e-5)
 
 
 def test_circular_padding_gives_the_result_of_the_fft():

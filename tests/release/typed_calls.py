@@ -51,6 +51,7 @@ def on_mixed_arguments(x: torch.Tensor, model: torch.nn.Sequential) -> None:
     widths, modes = {0: 1, 1: (1, 2)}, {0: anypad.Pole(1), 1: "circular"}
     listed = [anypad.Pole(1), "circular"]
     assert_type(anypad.pad(x, widths, modes), torch.Tensor)
+    assert_type(anypad.correlate(x, [[1, 2]], listed), torch.Tensor)
     assert_type(anypad.pad(x, [1, (1, 2)], listed), torch.Tensor)
     assert_type(anypad.nn.convert(model, (None, "circular")), torch.nn.Sequential)
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from effort import examples
+from filterings import filterings
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import COPYING, EVERY, LINEAR, distinct, grid_jobs, jobs
@@ -66,6 +67,24 @@ def check_adjoint(mesh, axes, job):
 @given(placed(LINEAR))
 def test_pad_adjoint(on_mesh, case):
     on_mesh(check_adjoint, *case)
+
+
+def check_correlate(mesh, axes, case):
+    kernels = [torch.tensor(kernel, requires_grad=True) for kernel in case.kernels]
+    whole = torch.tensor(case.job.data(), requires_grad=True)
+    shards, expected = split(whole, mesh, axes), case.run(whole, kernels)
+    ours, upstream = case.run(shards, kernels).full_tensor(), torch.tensor(distinct(expected.shape))
+    assert_close(ours, expected)
+    to_shards, *others = torch.autograd.grad(ours, [shards, *kernels], upstream)
+    wanted = torch.autograd.grad(expected, [whole, *kernels], upstream)
+    assert_close([to_shards.full_tensor(), *others], [*wanted])
+
+
+@examples(0.5)
+@given(filterings(LINEAR, ranks=(1, 3), sizes=(1, 7), widest=3), st.data())
+def test_correlate(on_mesh, case, data):
+    axis = data.draw(st.integers(0, len(case.job.shape) - 1))
+    on_mesh(check_correlate, (2,), [axis], case)
 
 
 def check_halos(mesh, axes, job):

@@ -1,4 +1,7 @@
-"""Carries out one call of a convolution: the padding first, and then PyTorch's own operation."""
+"""Carries out one call of a convolution: the padding first, and then PyTorch's own operation.
+
+A depthwise one is a `correlate` instead, where that is quicker.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,11 +10,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from anypad import _settings
 from anypad._api.convolution_sizes import Kernel
+from anypad._api.correlate import correlate_with
+from anypad._backends.torch import compiled
+from anypad._spec.filters import Weights
 from anypad._api.padding import pad_adjoint
 from anypad._backends.dtensor.shards import is_dtensor
-from anypad._backends.torch.private import is_untraced
-from anypad._backends.torch.toolkit import is_static
+from anypad._backends.torch.private import is_plain as is_plain_tensor, is_untraced
+from anypad._backends.torch.toolkit import is_static, needs_gradient
 from anypad._spec.modes.names import Sides, all_sides, resolve
 from anypad._types import Pair
 from anypad.nn._boundary import has_arrays, is_plain
@@ -28,6 +35,7 @@ from anypad.nn._sliding import (
 )
 
 CONVOLVE = (F.conv1d, F.conv2d, F.conv3d)
+_SHORTEST_ROWS = 32, 32, 12  # By rank, the rows from which a depthwise layer is run as a filter.
 _SAVE_THEIR_RESULT = {  # The last two are the forms that work in place.
     *("ReluBackward0", "SigmoidBackward0", "TanhBackward0", "LeakyReluBackward1", "EluBackward1"),
 }
@@ -49,6 +57,10 @@ class _Job:
         modes = [resolve(side) for _, modes in self.pads for side in all_sides(modes)]
         return all(mode.is_linear and not has_arrays(mode) for mode in modes)
 
+    def as_weight(self, weight: torch.Tensor) -> torch.Tensor:
+        """A convolution's weight, from one that may have only a kernel for each channel."""
+        return weight if weight.ndim == len(self.stride) + 2 else weight[:, None]
+
     def pad(self, x: torch.Tensor) -> torch.Tensor:
         for pairs, modes in self.pads:
             x = pad_space(x, pairs, modes)
@@ -56,6 +68,7 @@ class _Job:
 
     def run(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         options = self.stride, self.padding, self.dilation, self.groups
+        weight = self.as_weight(weight)
         return CONVOLVE[len(self.stride) - 1](self.pad(x), weight, bias, *options)
 
 
@@ -79,8 +92,9 @@ class _PadAgain(torch.autograd.Function):
         rank, wanted = len(job.stride), ctx.needs_input_grad[:3]
         geometry = job.stride, job.padding, job.dilation, False, [0] * rank, job.groups
         to_x, to_weight, to_bias = torch.ops.aten.convolution_backward(
-            upstream, job.pad(x), weight, weight.shape[:1], *geometry, wanted
+            upstream, job.pad(x), job.as_weight(weight), weight.shape[:1], *geometry, wanted
         )
+        to_weight = to_weight.reshape(weight.shape) if wanted[1] else None
         for pairs, modes in reversed(job.pads if wanted[0] else []):
             to_x = pad_adjoint(to_x, pairs, modes, axes=spatial_axes(rank))
         return to_x if wanted[0] else None, to_weight, to_bias if wanted[2] else None, None
@@ -118,6 +132,52 @@ def _run(
     if x.ndim < weight.ndim:
         return _pad_again(x[None], weight, bias, job)[0]
     return _pad_again(x, weight, bias, job)
+
+
+def _is_quicker_as_filter(
+    job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> bool:
+    """True for a depthwise convolution on which `correlate` beats a pad and PyTorch's kernels.
+
+    Its vectors lie along the rows, and oneDNN's across the channels, so it needs rows that fill
+    them. PyTorch has no quick kernel for double precision, or for the gradients in three dimensions.
+    """
+    rank, tensors = len(job.stride), [x, weight] if bias is None else [x, weight, bias]
+    is_depthwise = x.ndim == rank + 2 and weight.shape[1] == 1 and weight.shape[0] == job.groups
+    if not (is_depthwise and len(job.pads) == 1 and x.is_cpu and _settings.engine == "native"):
+        return False
+    if compiled.is_compiling(x):  # Inductor has kernels of its own for the others.
+        is_large = (
+            not is_static(x.numel()) or x.numel() * weight[0].numel() >= compiled.MIN_PRODUCTS
+        )
+        if not (rank == 3 and is_large):
+            return False
+    elif not is_untraced(*tensors):
+        return False
+    is_float = x.dtype in (torch.float32, torch.float64) and all(
+        [t.dtype == x.dtype and t.is_cpu for t in tensors]
+    )  # noqa: C419
+    is_dense = x.is_contiguous() and job.stride == [1] * rank and job.padding == [0] * rank
+    if not (
+        is_float and is_dense and x.shape[1] == job.groups and job.is_replayable
+    ) or torch.is_autocast_enabled("cpu"):
+        return False
+    is_training = rank == 3 and any([needs_gradient(each) for each in tensors])  # noqa: C419
+    return x.dtype == torch.float64 or is_training or x.shape[-1] >= _SHORTEST_ROWS[rank - 1]
+
+
+def _run_as_filter(
+    job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    ((pairs, modes),), rank, kernels = job.pads, len(job.stride), weight[:, 0]
+    x = x.clone() if _must_copy(x, weight) else x
+    if not (compiled.is_compiling(x) or is_plain_tensor(x)):
+        # A dispatch mode must see a convolution. This saves what `correlate` does, as a checkpoint needs.
+        return add_bias(_pad_again(x, kernels, None, job), bias, rank)
+    y: torch.Tensor = correlate_with(
+        x, [Weights(kernels)], modes, None, spatial_axes(rank), pairs, job.dilation
+    )
+    return y if bias is None else y.add_(bias.view(-1, *[1] * rank))
 
 
 def _fits_inside(window: Kernel, size: int, zeros: Pair) -> bool:
@@ -177,6 +237,7 @@ def _convolve(given: Call) -> torch.Tensor:
         if call.may_change_input and not job.pads and _must_copy(x, weight):
             x = x.clone()
     if is_unpadded(absent):
-        return _run(job, x, weight, bias)
+        run = _run_as_filter if _is_quicker_as_filter(job, x, weight, bias) else _run
+        return run(job, x, weight, bias)
     y = discount_absent(_run(job, x, weight, None), windows, sizes, absent)
     return add_bias(y, bias, call.rank)

@@ -26,7 +26,7 @@ from anypad._types import Array
 
 # Compiled programs may be stored, so change this name whenever the format of the code changes.
 _TARGET = "anypad_correlation_1"
-MIN_PRODUCTS = 1 << 15  # XLA fuses a job of fewer cells times taps, which saves more than we do.
+MIN_PRODUCTS = 1 << 13  # XLA fuses a job of fewer cells times taps, which saves more than we do.
 
 _CORRELATE = Primitive("anypad_correlate")
 _instantiated: Any = ad.instantiate_zeros

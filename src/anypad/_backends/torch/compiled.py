@@ -23,7 +23,7 @@ from anypad._types import Array, Shape
 
 MIN_CELLS = 1 << 14  # The smallest result that goes to our operator.
 MIN_CELLS_BESIDE_KERNEL = 1 << 17  # That minimum, where PyTorch has one operation for the job.
-MIN_PRODUCTS = 1 << 19  # The fewest cells times taps of a correlation that goes to our operator.
+MIN_PRODUCTS = 1 << 21  # The fewest cells times taps of a correlation that goes to our operator.
 _FILTERED = torch.float32, torch.float64, torch.complex64, torch.complex128
 _VECTOR = 16  # With this many channels innermost, Inductor moves a pixel in whole vectors.
 

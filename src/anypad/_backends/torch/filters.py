@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from anypad._backends.base import Backend, OpenCall
 from anypad._backends.kernels import weights_dtype
@@ -38,8 +39,9 @@ def adopt(kernel: Any, x: Array) -> Weights:
     dtype = getattr(torch, weights_dtype(is_complex, describe_dtype(x.dtype)))
     if known is not None:
         return Weights(torch.tensor(kernel, dtype=dtype, device=x.device), known)
-    is_known = is_plain(kernel.resolve_conj()) and not (needs_gradient(kernel) or kernel.is_meta)
-    return Weights(kernel.to(x.device, dtype), kernel.detach() if is_known else None)
+    is_known = not (needs_gradient(kernel) or kernel.is_meta) and is_plain(kernel.resolve_conj())
+    is_ready = kernel.dtype == dtype and kernel.device == x.device
+    return Weights(kernel if is_ready else kernel.to(x.device, dtype), kernel if is_known else None)
 
 
 def _numbers(kernel: Any) -> list[complex] | None:
@@ -90,13 +92,10 @@ class Correlator:
         self, x: Array, out: Array, weights: Sequence[Weights], operands: Sequence[Any]
     ) -> Array:
         cells = weights[0].cells
-        if len(weights) > 1 or not isinstance(
-            cells, np.ndarray
-        ):  # A copy, which `out` cannot hold.
-            flat = [
-                torch.as_tensor(each.cells, device="cpu").detach().reshape(-1) for each in weights
-            ]
-            cells = torch.cat(flat).numpy()
+        if len(weights) > 1:
+            cells = torch.cat([torch.as_tensor(each.cells, device="cpu") for each in weights])
+        if isinstance(cells, torch.Tensor):  # `out` may hold the kernel.
+            cells = to_dlpack(cells.contiguous() if out is None else cells.flatten().clone())
         skips_zeros = all(each.known is not None for each in weights)
         return self._native(x, out).result(x, out, cells, operands, skips_zeros)
 
@@ -118,7 +117,8 @@ class Correlator:
             for own, each in zip(filter.passes(), weights, strict=True)
         ]
         sums = transpose(gradient, None, flipped)
-        sums = sums.sum_to_size(plan.padded_shape if is_padded else plan.shape)
+        if filter.channels:  # Several kernels may have read one channel.
+            sums = sums.sum_to_size(plan.padded_shape if is_padded else plan.shape)
         if not is_padded:
             return sums
         back = Job.of(plan, factors_of(plan, self.job.fills))
@@ -167,7 +167,10 @@ class _Correlation(torch.autograd.Function):
         *kernels: Array,
     ) -> Array:
         ctx.job, ctx.known, ctx.operands = job, known, operands
-        ctx.save_for_backward(x if ctx.needs_input_grad[4] else None, *kernels)
+        is_learned = (
+            ctx.needs_input_grad[4] or known[0] is None
+        )  # As a layer's kernel is, even while it is frozen.
+        ctx.save_for_backward(x if is_learned else None, *kernels)
         return job.result(x, None, [*map(Weights, kernels, known)], operands)
 
     @staticmethod
