@@ -119,13 +119,20 @@ void Correlation::measure() {
     result.stretch(axis.length, axis.result_stride);
     written = checked_product(written, axis.length);
     separate_taps += axis.taps;
-    for (const Ghosts& ghosts : axis.sides) {
+    for (Ghosts& ghosts : axes_[a].sides) {
       Extent held = ghosts.is_slab() ? cell : Extent{0, item(kInput)};
+      bool is_read = ghosts.buffer >= 0;
       for (size_t b = 0; b < ghosts.strides.size(); ++b) {
-        checked_product(axes_[b].dilation, ghosts.strides[b]);
-        held.stretch(b == a ? ghosts.count : axes_[b].reach(), ghosts.strides[b]);
+        const FilterAxis& other = axes_[b];
+        Range span{other.first, other.first + other.reach()};
+        if (other.order < axis.order) span = other.outside_slabs();
+        if (b == a) span = {ghosts.first, ghosts.first + ghosts.count};
+        ghosts.box.push_back(span);
+        checked_product(other.dilation, ghosts.strides[b]);
+        is_read &= span.begin < span.end;
+        if (is_read) held.stretch(span.end - span.begin, ghosts.strides[b]);
       }
-      if (ghosts.buffer >= 0) needs_.add(ghosts.buffer, 0, held, false);
+      if (is_read) needs_.add(ghosts.buffer, 0, held, false);
     }
   }
   needs_.add(kInput, 0, input, false);
@@ -143,7 +150,8 @@ void Correlation::measure() {
 Needs::Need Correlation::need(size_t buffer, Goal goal) const {
   const bool is_gradient = goal == Goal::kWeightGradient;
   if (buffer == kWeights) {
-    return {{0, checked_product(weight_count_, is_gradient ? 8 : float_)}, true, is_gradient};
+    const Index weight = is_gradient ? 8 : float_ * (goal == Goal::kResultOfComplexWeights ? 2 : 1);
+    return {{0, checked_product(weight_count_, weight)}, true, is_gradient};
   }
   Needs::Need found = needs_.all[buffer];
   found.is_written = buffer == kResult && !is_gradient;
@@ -197,6 +205,7 @@ void Correlation::cut() {
 void Correlation::run(char* const* buffers, Goal goal, Team team) const {
   const bool is_gradient = goal == Goal::kWeightGradient;
   require(!(is_gradient && is_separable_), "a separable filter has no gradient for its weights");
+  require(goal != Goal::kResultOfComplexWeights || (parts_ == 2 && !is_separable_), "complex weights need complex cells, and one kernel");
   const Extension extension(axes_, float_, parts_, packet_, *kernels_, buffers);
   // A group of tasks shares a worker. For a gradient it keeps to one kernel, and has its own sums.
   const Index sets = is_gradient ? kernel_count_ : 1, each = tasks_ / sets;

@@ -16,7 +16,7 @@
 namespace anypad {
 
 // What a run writes. For the weights' gradient, it reads the result's, and adds to float64s.
-enum class Goal { kResult, kResultWithZeroTaps, kWeightGradient };
+enum class Goal { kResult, kResultWithZeroTaps, kResultOfComplexWeights, kWeightGradient };
 
 inline Goal goal_of(Index number) {
   require(0 <= number && number <= Index(Goal::kWeightGradient), "there is no such goal");

@@ -28,20 +28,20 @@ Extension::Extension(const std::vector<FilterAxis>& axes, Index item, Index part
 }
 
 void Extension::read(const Index* positions, Patch patch) const {
-  for (int a = 0; has_slabs_ && a < rows_; ++a) {
-    const bool is_after = positions[a] >= axes_[a].size;
-    if ((is_after || positions[a] < 0) && axes_[a].sides[is_after].is_slab()) {
+  for (size_t level = 0; has_slabs_ && level < order_.size(); ++level) {
+    const int a = order_[level], line = a - rows_;
+    const FilterAxis& axis = axes_[a];
+    if (line < 0) {
+      const bool is_after = positions[a] >= axis.size;
+      if ((!is_after && positions[a] >= 0) || !axis.sides[is_after].is_slab()) continue;
       return copy_slab(a, is_after, positions, patch);
     }
-  }
-  for (int line = 0; has_slabs_ && line < 2; ++line) {
-    const FilterAxis& axis = axes_[rows_ + line];
     const Line& cells = patch.lines[line];
     const Index begin = axis.sides[0].is_slab() ? cells.before(0) : 0;
     const Index end = axis.sides[1].is_slab() ? cells.before(axis.size) : cells.count;
-    if (begin > 0) copy_slab(rows_ + line, false, positions, part(patch, line, 0, begin));
+    if (begin > 0) copy_slab(a, false, positions, part(patch, line, 0, begin));
     if (end < cells.count) {
-      copy_slab(rows_ + line, true, positions, part(patch, line, end, cells.count));
+      copy_slab(a, true, positions, part(patch, line, end, cells.count));
     }
     if (begin == end) return;
     patch = part(patch, line, begin, end);
@@ -115,7 +115,7 @@ void Extension::copy_slab(int axis, bool is_after, const Index* positions,
   Index offset = 0;
   for (int a = 0; a < rows_ + 2; ++a) {
     const Index position = a < rows_ ? positions[a] : patch.lines[a - rows_].first;
-    offset += (position - (a == axis ? slab.first : axes_[a].first)) * slab.strides[a];
+    offset += (position - slab.box[a].begin) * slab.strides[a];
   }
   const Index row = slab.strides[rows_] * patch.lines[0].step;
   move(buffers_[slab.buffer] + offset, row, slab.strides[rows_ + 1], patch, 1, false);

@@ -1,7 +1,8 @@
 // Reads small patches of an array's extension, so that a filter needs no padded copy.
 //
 // Each ghost cell of an axis comes from a table, as a weighted sum of that axis's cells and a fill.
-// A side that no table describes has a slab, which holds the extension over all of its positions.
+// A side that no table describes has a slab, which holds that side of the extension, but for the
+// corners that the slab of an earlier axis holds.
 #pragma once
 
 #include "job.h"
@@ -15,8 +16,10 @@ enum { kInput, kResult, kWeights, kFirstOperand };
 // The ghost cells on one side of an axis, from the lowest position to the highest.
 struct Ghosts {
   Index first, count;
-  int buffer;                  // The slab, or the fill, or -1.
-  std::vector<Index> strides;  // Only a slab has them.
+  int buffer;  // The slab, or the fill, or -1.
+  // Only a slab has these, for each axis.
+  std::vector<Index> strides;
+  std::vector<Range> box;
   Index terms;
   std::vector<Index> sources;
   std::vector<double> weights, shares;  // For each ghost cell, `terms` weights and one share.
@@ -35,6 +38,9 @@ struct FilterAxis {
 
   Index span() const { return (taps - 1) * dilation; }
   Index reach() const { return length + span(); }
+  Range outside_slabs() const {
+    return {sides[0].is_slab() ? 0 : first, sides[1].is_slab() ? size : first + reach()};
+  }
 };
 
 // The positions first, first + step, ...

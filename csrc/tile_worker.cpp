@@ -81,12 +81,14 @@ bool TileWorker::find_tile(Index task) {
 void TileWorker::list_columns() {
   const FilterAxis &rows = axes_[y_], &cells = axes_[x_];
   const bool is_gradient = goal_ == Goal::kWeightGradient;
+  const bool is_complex = goal_ == Goal::kResultOfComplexWeights;
   const Index apart = cells.dilation * job_.cell_;
   const auto own_weight = [&](const FilterAxis& axis, Index tap) {
     return job_.is_separable_ && axis.first_weight >= 0 ? weight(axis.first_weight + tap) : 1;
   };
   has_columns_ = true;
   columns_.clear();
+  imaginary_.clear();
   indices_.clear();
   for (Index plane = 0; plane < job_.planes_; ++plane) {
     Index first = 0;
@@ -100,7 +102,9 @@ void TileWorker::list_columns() {
     for (Index x = 0; !job_.is_separable_ && x < cells.taps; ++x) {
       for (Index y = 0; y < rows.taps; ++y) {
         const Index index = first + y * rows.weight_stride + x * cells.weight_stride;
-        add_tap(columns_, plane, y * job_.pitch_ + x * apart, is_gradient ? 1 : weight(index));
+        const Index offset = y * job_.pitch_ + x * apart;
+        add_tap(columns_, plane, offset, is_gradient ? 1 : weight(index * (1 + is_complex)));
+        if (is_complex) add_tap(imaginary_, plane, offset, weight(2 * index + 1));
         if (is_gradient) indices_.push_back(index);
       }
     }
@@ -113,7 +117,7 @@ void TileWorker::list_columns() {
 // The tap joins the last column if it lies just below that.
 void TileWorker::add_tap(std::vector<Column>& columns, Index plane, Index offset,
                          double weight) const {
-  if (weight == 0 && goal_ == Goal::kResult) return;
+  if (weight == 0 && goal_ != Goal::kResultWithZeroTaps) return;
   const Column* last = columns.empty() ? nullptr : &columns.back();
   if (!last || last->plane != plane || last->length == kLongestColumn ||
       last->offset + last->length * job_.pitch_ != offset) {
@@ -167,6 +171,17 @@ void TileWorker::read_band(Index plane, Range rows) {
   }
 }
 
+// Adds i times the sums of the weights' imaginary parts to those of their real parts.
+void TileWorker::add_imaginary(Windows real) const {
+  const Index part = job_.float_, pitch = job_.pitch_, numbers = real.bytes / (2 * part);
+  char* sums = scratch(kHalfSummed);
+  job_.kernels_->sum(windows(imaginary_, real.planes, sums, real.rows, tile_[x_].count));
+  for (const Index to : {Index{0}, part}) {
+    const Move move{sums + part - to, pitch, 2 * part, real.result + to, pitch, 2 * part, real.rows, numbers, 1};
+    job_.kernels_->move[true](move, to ? 1 : -1);
+  }
+}
+
 void TileWorker::write_band(Index plane, Range rows) {
   const Line &deep = tile_[z_], &down = tile_[y_];
   const Index pitch = job_.pitch_, count = rows.end - rows.begin, width = tile_[x_].count;
@@ -179,8 +194,8 @@ void TileWorker::write_band(Index plane, Range rows) {
   }
   const Index to_row = axes_[y_].result_stride * down.step, to_cell = axes_[x_].result_stride;
   char* result = result_ + plane * deep.step * axes_[z_].result_stride + rows.begin * to_row;
-  // A result whose cells lie apart passes through scratch.
-  char* dense = to_cell == cell ? result : scratch(kScattered);
+  // A result passes through scratch if its cells lie apart, or are made in two parts.
+  char* dense = to_cell == cell && imaginary_.empty() ? result : scratch(kScattered);
   Windows all = windows(job_.has_ring_ ? columns_ : across_, planes_.data(), dense, count, width);
   if (dense == result) all.result_pitch = to_row;
   const auto move = job_.kernels_->move[false];
@@ -197,8 +212,9 @@ void TileWorker::write_band(Index plane, Range rows) {
     all.ahead += (plane + depth - 1 + is_last) * deep.step * axes_[z_].stride;
     all.ahead += (is_last ? 0 : rows.end + axes_[y_].taps - 1) * all.ahead_pitch;
   }
-  all.streams = job_.streams_;
+  all.streams = job_.streams_ && dense == result;
   job_.kernels_->sum(all);
+  if (!imaginary_.empty()) add_imaginary(all);
   if (dense != result)
     move({dense, pitch, cell, result, to_row, to_cell, count, width, job_.packet_}, 1);
 }

@@ -29,6 +29,7 @@ class TileWorker {
   double weight(Index index) const;
   void read_band(Index plane, Range rows);
   void write_band(Index plane, Range rows);
+  void add_imaginary(Windows real) const;
   Windows windows(const std::vector<Column>& columns, const char* const* planes, char* result,
                   Index rows, Index cells) const;
   char* scratch(Index plane) const { return scratch_ + lead_ + plane * job_.plane_bytes_; }
@@ -50,7 +51,7 @@ class TileWorker {
   std::vector<const char*> planes_;
 
   bool has_columns_ = false;
-  std::vector<Column> columns_;
+  std::vector<Column> columns_, imaginary_;
   std::vector<Column> down_, across_;  // A separable filter's taps along the rows and the cells.
   std::vector<Index> indices_;         // Of each tap's weight.
   std::vector<double> totals_;

@@ -66,7 +66,9 @@ def picture(n: int = SIZE) -> Figure:
     for axes, step in zip(figure.subplots(1, len(shown)), shown, strict=True):
         plane = planes[step - 1]
         largest = abs(plane).max()
-        axes.imshow(plane, "RdBu_r", vmin=-largest, vmax=largest, origin="lower", extent=(0, 1, 0, 1))
+        axes.imshow(
+            plane, "RdBu_r", vmin=-largest, vmax=largest, origin="lower", extent=(0, 1, 0, 1)
+        )
         axes.set(title=f"t = {step * COURANT / n:g}", xlabel="x", ylabel="y")
     figure.suptitle("Pressure at z = 1/2. What leaves on one side comes back on the other")
     return figure

@@ -24,7 +24,7 @@ def check_gradients(case, x, upstream, to_x, to_kernels):
     y, change = case.expected(x), distinct(x.shape, 7, x.dtype)
     moved = [(to_x, change, case.expected(x + change))]
     for i, gradient in enumerate(to_kernels):
-        change = distinct(gradient.shape, 8)
+        change = distinct(gradient.shape, 8, case.kernels[i].dtype)
         kernels = [k + change if j == i else k for j, k in enumerate(case.kernels)]
         moved.append((gradient, change, case.expected(x, kernels)))
     for gradient, change, new in moved:
@@ -34,14 +34,15 @@ def check_gradients(case, x, upstream, to_x, to_kernels):
 
 
 @examples(1)
-@given(filterings(LINEAR), st.sampled_from(["float64", "complex128"]), st.booleans())
-def test_pytorchs_gradients(engine, case, dtype, learns):
+@given(st.sampled_from(["float64", "complex128"]), st.booleans(), st.data())
+def test_pytorchs_gradients(engine, dtype, learns, data):
+    case = data.draw(filterings(LINEAR, dtype=data.draw(st.sampled_from(["float64", dtype]))))
     x = case.job.data(dtype)
     leaves = [torch.tensor(each, requires_grad=True) for each in (x, *case.kernels * learns)]
     y = case.run(leaves[0], leaves[1:] or None)
     upstream = distinct(y.shape, 3, dtype)
     to_x, *to_kernels = torch.autograd.grad(y, leaves, torch.from_numpy(upstream))
-    check_gradients(case, x, upstream, to_x.resolve_conj(), to_kernels)
+    check_gradients(case, x, upstream, to_x.resolve_conj(), [k.resolve_conj() for k in to_kernels])
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 70, 131), (9, 3, 5, 17)])

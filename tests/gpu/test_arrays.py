@@ -11,7 +11,17 @@ from hypothesis import strategies as st
 from jobs import COPYING, EVERY, LINEAR, distinct, jobs
 from numpy.testing import assert_allclose, assert_array_equal
 
-from anypad import Dirichlet, correlate, fill_halo, pad, pad_adjoint, pad_batch, pad_to, unpad, window
+from anypad import (
+    Dirichlet,
+    correlate,
+    fill_halo,
+    pad,
+    pad_adjoint,
+    pad_batch,
+    pad_to,
+    unpad,
+    window,
+)
 
 VALUES = distinct((3, 4, 6))
 

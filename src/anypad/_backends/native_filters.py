@@ -16,7 +16,7 @@ from anypad._types import Array, Box
 
 
 def takes(backend: MutableBackend, x: Array, job: Job, filter: Filter) -> bool:
-    """True if the engine takes such an array. It takes real kernels only."""
+    """True if the engine takes such an array."""
     is_empty = 0 in (*job.plan.shape, *filter.result_shape(job.plan))
     return (
         not is_empty and backend.exporter(x) is not None and filters.takes(backend.toolkit(x).info)
@@ -36,7 +36,8 @@ class NativeFilter:
         self.allocate = backend.layout_allocator(result)
 
         def slab(box: Box, layout: Layout) -> tuple[Callable[[Array], Array], Stage]:
-            engine, steps = backend.engine(x, job.operands), schedule(*job, fuses=1, box=box)
+            steps = [] if 0 in layout.shape else schedule(*job, fuses=1, box=box)
+            engine = backend.engine(x, job.operands)
             write = backend.prepare_actions(
                 x, engine, steps, (source, layout), layout, job.operands
             )
@@ -50,12 +51,7 @@ class NativeFilter:
         ]
 
     def result(
-        self,
-        x: Array,
-        out: Array | None,
-        weights: object,
-        operands: Sequence[Any],
-        skips_zeros: bool,
+        self, goal: int, x: Array, out: Array | None, weights: object, operands: Sequence[Any]
     ) -> Array:
         """`weights` is a buffer with the cells of each kernel in turn, in C order."""
         if out is None:
@@ -63,7 +59,6 @@ class NativeFilter:
         else:
             self.backend.check_apart(x, out)
             self.backend.start_writing(out, "out")
-        goal = filters.Goal.RESULT if skips_zeros else filters.Goal.RESULT_WITH_ZERO_TAPS
         self.run(goal, x, out, weights, operands)
         return out
 

@@ -20,6 +20,12 @@ class Weights(NamedTuple):
     # a kernel that is traced or needs a gradient, no tap is skipped.
     known: Any = None
 
+    @property
+    def is_complex(self) -> bool:
+        """For an array of NumPy or JAX, or a tensor."""
+        dtype = self.cells.dtype
+        return bool(dtype.is_complex if hasattr(dtype, "is_complex") else dtype.kind == "c")
+
     def nonzero(self) -> tuple[bool, ...] | None:
         """For each cell in C order, whether it takes part."""
         if self.known is None:

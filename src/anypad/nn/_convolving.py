@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from anypad import _settings
 from anypad._api.convolution_sizes import Kernel
 from anypad._api.correlate import correlate_with
-from anypad._backends.torch import compiled
-from anypad._spec.filters import Weights
 from anypad._api.padding import pad_adjoint
 from anypad._backends.dtensor.shards import is_dtensor
-from anypad._backends.torch.private import is_plain as is_plain_tensor, is_untraced
+from anypad._backends.torch import compiled
+from anypad._backends.torch.private import is_plain as is_plain_tensor
+from anypad._backends.torch.private import is_untraced
 from anypad._backends.torch.toolkit import is_static, needs_gradient
+from anypad._spec.filters import Weights
 from anypad._spec.modes.names import Sides, all_sides, resolve
 from anypad._types import Pair
 from anypad.nn._boundary import has_arrays, is_plain
@@ -156,7 +157,7 @@ def _is_quicker_as_filter(
         return False
     is_float = x.dtype in (torch.float32, torch.float64) and all(
         [t.dtype == x.dtype and t.is_cpu for t in tensors]
-    )  # noqa: C419
+    )
     is_dense = x.is_contiguous() and job.stride == [1] * rank and job.padding == [0] * rank
     if not (
         is_float and is_dense and x.shape[1] == job.groups and job.is_replayable

@@ -13,6 +13,7 @@ from anypad._backends.mutable import Allocate, MutableBackend, transposing_alloc
 from anypad._backends.numpy.dtypes import describe_dtype, read_other
 from anypad._checks import type_name
 from anypad._engines.native.engine import BufferExport
+from anypad._engines.native.filters import goal_of
 from anypad._engines.native.teams import array_team
 from anypad._layout import Layout
 from anypad._spec.fills import Job, has_own_arithmetic, is_zero
@@ -110,22 +111,21 @@ class NumpyBackend(MutableBackend):
         native = native_filters.NativeFilter(self, x, job, filter, out)
 
         def correlate(x: Array, out: Array, weights: Sequence[Weights], *operands: Any) -> Array:
-            cells = _joined(weights)
-            if cells.dtype.kind == "c":
+            goal = goal_of(weights)
+            if goal is None:
                 return on_padded(x, job, filter, out)(x, out, weights, *operands)
-            return native.result(x, out, cells, operands, True)
+            return native.result(goal, x, out, _joined(weights), operands)
 
         return correlate
 
     def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
         wide = padded.astype(np.promote_types(padded.dtype, np.float32), copy=False)
-        job, cells = Job.of(Plan.whole(wide.shape), {}), _joined(weights)
-        if cells.dtype.kind == "c" or not native_filters.takes(self, wide, job, filter):
+        job, goal = Job.of(Plan.whole(wide.shape), {}), goal_of(weights)
+        if goal is None or not native_filters.takes(self, wide, job, filter):
             with np.errstate(invalid="ignore", over="ignore"):  # The engine is silent too.
                 return super().slide(padded, filter, weights)
-        y = native_filters.NativeFilter(self, wide, job, filter, None).result(
-            wide, None, cells, (), True
-        )
+        native = native_filters.NativeFilter(self, wide, job, filter, None)
+        y = native.result(goal, wide, None, _joined(weights), ())
         return y.astype(padded.dtype, copy=False)
 
 

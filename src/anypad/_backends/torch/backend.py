@@ -176,9 +176,8 @@ class TorchBackend(Backend):
     def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
         y = TorchToolkit(padded).for_sums(padded)
         for own, kernel in zip(filter.passes(), weights, strict=True):
-            is_native = filters.are_native([kernel])
             job = Job.of(Plan.whole(tuple(y.shape)), {})
-            call = _one_filter_call(y, job, own, None) if is_native else None
+            call = _one_filter_call(y, job, own, None) if filters.is_one_call([kernel]) else None
             y = call(y, None, [kernel]) if call else super().slide(y, own, [kernel])
         return y.to(padded.dtype)
 

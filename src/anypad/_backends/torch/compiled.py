@@ -55,8 +55,8 @@ def prepare_filter(x: Array, job: Job, filter: Filter) -> Callable[..., Array] |
     plan, shape = job.plan, filter.result_shape(job.plan)
     sizes = *plan.shape, *shape
     if not (
-        x.is_cpu and x.dtype in _FILTERED and all([private.is_decidable(n == 1) for n in sizes])
-    ):  # noqa: C419
+        x.is_cpu and x.dtype in _FILTERED and all(private.is_decidable(n == 1) for n in sizes)
+    ):
         return None
     if is_static(*sizes) and math.prod(shape) * math.prod(filter.taps) < MIN_PRODUCTS:
         return None

@@ -13,7 +13,7 @@ from anypad._backends.native_filters import NativeFilter
 from anypad._backends.torch.eager import EAGER
 from anypad._backends.torch.private import is_ordinary, is_plain
 from anypad._backends.torch.toolkit import TorchToolkit, describe_dtype, needs_gradient
-from anypad._engines.native.filters import Goal
+from anypad._engines.native.filters import Goal, goal_of
 from anypad._engines.portable import filters
 from anypad._spec.fills import Job, factors_of, operand_index, zero_fills
 from anypad._spec.filters import Filter, Weights
@@ -51,25 +51,24 @@ def _numbers(kernel: Any) -> list[complex] | None:
     return None if None in rows else [number for row in rows for number in row or ()]
 
 
-def are_native(weights: Sequence[Weights]) -> bool:
-    """True if the kernels are real, and the engine may read them, or be called on them later."""
-    for cells, _ in weights:
-        if isinstance(cells, torch.Tensor):
-            is_readable = is_ordinary if torch.compiler.is_dynamo_compiling() else is_plain
-            if cells.is_complex() or not is_readable(cells):
-                return False
-        elif cells.dtype.kind == "c":
-            return False
-    return True
-
-
 def are_tracked(weights: Sequence[Weights]) -> bool:
     return any([isinstance(w.cells, torch.Tensor) and needs_gradient(w.cells) for w in weights])  # noqa: C419
 
 
 def is_one_call(weights: Sequence[Weights]) -> bool:
-    """True if one call of the engine takes them. It has no gradient for a separable filter's."""
-    return are_native(weights) and not (len(weights) > 1 and are_tracked(weights))
+    """True if one call of the engine takes these kernels, now or from a compiled program."""
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    for each in weights:
+        if not isinstance(each.cells, torch.Tensor):
+            continue
+        if not (
+            is_ordinary(each.cells) and not each.is_complex
+            if is_compiling
+            else is_plain(each.cells)
+        ):
+            return False
+    # It has no gradient for the kernels of a separable filter.
+    return goal_of(weights) is not None and not (len(weights) > 1 and are_tracked(weights))
 
 
 class Correlator:
@@ -96,8 +95,9 @@ class Correlator:
             cells = torch.cat([torch.as_tensor(each.cells, device="cpu") for each in weights])
         if isinstance(cells, torch.Tensor):  # `out` may hold the kernel.
             cells = to_dlpack(cells.contiguous() if out is None else cells.flatten().clone())
-        skips_zeros = all(each.known is not None for each in weights)
-        return self._native(x, out).result(x, out, cells, operands, skips_zeros)
+        goal = goal_of(weights)
+        assert goal is not None
+        return self._native(x, out).result(goal, x, out, cells, operands)
 
     def input_gradient(
         self, gradient: Array, weights: Sequence[Weights], operands: Sequence[Any]
@@ -113,7 +113,10 @@ class Correlator:
 
         transpose, is_padded = self._once("transpose", gradient, prepare_transpose)
         flipped = [
-            Weights(each.cells.flip(tuple(range(-len(own.axes), 0))), own.flipped(each.nonzero()))
+            Weights(
+                each.cells.conj().flip(tuple(range(-len(own.axes), 0))).resolve_conj(),
+                own.flipped(each.nonzero()),
+            )
             for own, each in zip(filter.passes(), weights, strict=True)
         ]
         sums = transpose(gradient, None, flipped)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from anypad._engines.native.programs import float_name
 from anypad._layout import Layout, dense_strides
 from anypad._spec.fills import Job, is_zero, operand_index, shape_of
-from anypad._spec.filters import Filter
+from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Border
 from anypad._steps.boxes import lengths
 from anypad._steps.ghosts import ghosts_of, has_table
@@ -32,7 +32,7 @@ _FIRST_OPERAND = 3  # The buffers before it are x, the result and the weights.
 class Goal(enum.IntEnum):
     """What a run writes, as in csrc/correlation.h."""
 
-    RESULT, RESULT_WITH_ZERO_TAPS, WEIGHT_GRADIENT = range(3)
+    RESULT, RESULT_WITH_ZERO_TAPS, RESULT_OF_COMPLEX_WEIGHTS, WEIGHT_GRADIENT = range(4)
 
 
 class Block(NamedTuple):
@@ -44,6 +44,16 @@ class Block(NamedTuple):
 
 def takes(dtype: DType) -> bool:
     return float_name(dtype) in ("float32", "float64")
+
+
+def goal_of(weights: Sequence[Weights]) -> Goal | None:
+    """The goal that gives the result of these kernels, or None if there is none."""
+    goal = Goal.RESULT
+    for each in weights:
+        if each.is_complex:
+            return None if each.known is None or weights[1:] else Goal.RESULT_OF_COMPLEX_WEIGHTS
+        goal = Goal.RESULT_WITH_ZERO_TAPS if each.known is None else goal
+    return goal
 
 
 def is_tabulated(job: Job, border: Border) -> bool:
@@ -104,10 +114,17 @@ class _Block:
         ]
         self.reaches = [r.within(span) for r, span in zip(reaches_of(job.plan), read, strict=True)]
         self.slabs: dict[tuple[int, bool], tuple[Box, Layout]] = {}
-        for border in [border for reach in self.reaches for border in reach.borders]:
-            if not is_tabulated(job, border):
-                slab = resized(tuple(read), border.axis, border.span)
+        for axis, reach in enumerate(self.reaches):
+            for border in [border for border in reach.borders if not is_tabulated(job, border)]:
+                slab = resized(tuple(read), axis, border.span)
                 self.slabs[border.key] = slab, x.like(lengths(slab))
+            # The corners are left to the earlier slab, which makes them from its own cells.
+            start, stop = read[axis]
+            start, stop = (
+                0 if (axis, False) in self.slabs else start,
+                reach.axis.size if (axis, True) in self.slabs else stop,
+            )
+            read[axis] = start, max(start, stop)
 
     def axis_to_cut(self) -> int | None:
         """None if the slabs are small, or if halving the block would mostly repeat its halo."""
