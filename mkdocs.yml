@@ -23,6 +23,7 @@ nav:
   - Jobs:
       - Pad an array: arrays.md
       - Run a solver: solvers.md
+      - Filter an array: filters.md
       - Make a model seamless: models.md
       - Tile a large image: tiles.md
       - Use a sphere: spheres.md

@@ -1,4 +1,4 @@
-"""`correlate` beside SciPy, OpenCV, Numba, a copy, and a pad with PyTorch's or JAX's convolution."""
+"""`correlate` beside SciPy, OpenCV, Numba, a copy, an FFT, PyTorch and the compilers."""
 
 import itertools
 import subprocess

@@ -205,7 +205,8 @@ void Correlation::cut() {
 void Correlation::run(char* const* buffers, Goal goal, Team team) const {
   const bool is_gradient = goal == Goal::kWeightGradient;
   require(!(is_gradient && is_separable_), "a separable filter has no gradient for its weights");
-  require(goal != Goal::kResultOfComplexWeights || (parts_ == 2 && !is_separable_), "complex weights need complex cells, and one kernel");
+  require(goal != Goal::kResultOfComplexWeights || (parts_ == 2 && !is_separable_),
+          "complex weights need complex cells, and one kernel");
   const Extension extension(axes_, float_, parts_, packet_, *kernels_, buffers);
   // A group of tasks shares a worker. For a gradient it keeps to one kernel, and has its own sums.
   const Index sets = is_gradient ? kernel_count_ : 1, each = tasks_ / sets;

@@ -177,7 +177,8 @@ void TileWorker::add_imaginary(Windows real) const {
   char* sums = scratch(kHalfSummed);
   job_.kernels_->sum(windows(imaginary_, real.planes, sums, real.rows, tile_[x_].count));
   for (const Index to : {Index{0}, part}) {
-    const Move move{sums + part - to, pitch, 2 * part, real.result + to, pitch, 2 * part, real.rows, numbers, 1};
+    const Move move{sums + part - to, pitch,   2 * part, real.result + to, pitch, 2 * part,
+                    real.rows,        numbers, 1};
     job_.kernels_->move[true](move, to ? 1 : -1);
   }
 }

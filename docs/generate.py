@@ -18,6 +18,7 @@ from examples import (
     sphere,
     texture,
     tiles,
+    wave,
 )
 
 DOCS = Path(__file__).parent
@@ -61,7 +62,7 @@ def main() -> None:
 
     write_tables()
     save(demo.picture(), "modes.png", DOCS / "images")
-    for example in (heat, periodic_filter, advection, bands, sphere, texture, tiles):
+    for example in (heat, periodic_filter, advection, bands, sphere, texture, tiles, wave):
         save(example.picture(), f"{example.__name__.rpartition('.')[2]}.png", DOCS / "images")
     for name in faces.PICTURES:
         save(faces.picture(name), f"{name}.png", DOCS / "images")

@@ -1,10 +1,9 @@
-"""Blurring a periodic volume: circular padding and a valid convolution give the FFT's result."""
+"""Blurring a periodic volume: a circular boundary gives the FFT's result."""
 
 import numpy as np
-import scipy.signal
 from matplotlib.figure import Figure
 
-from anypad import pad, pad_to
+from anypad import correlate, pad_to
 from examples import save
 
 RADIUS = 4
@@ -14,7 +13,7 @@ KERNEL = BELL / BELL.sum()
 
 
 def by_padding(mode: str) -> np.ndarray:
-    return scipy.signal.convolve(pad(VOLUME, RADIUS, mode), KERNEL, "valid")
+    return correlate(VOLUME, KERNEL, mode)
 
 
 def by_fft() -> np.ndarray:

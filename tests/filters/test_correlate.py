@@ -61,7 +61,7 @@ def test_every_engine_equals_the_reference(mutable, engine, dtype, data):
 
 @examples(1)
 @given(st.sampled_from(["float32", "float64", "complex64"]), st.data())
-def test_any_strides_and_blocks(isa, monkeypatch, dtype, data):
+def test_any_strides_and_sections(isa, monkeypatch, dtype, data):
     case = data.draw(filterings(EVERY, dtype=data.draw(st.sampled_from(["float64", dtype]))))
     monkeypatch.setattr(filters, "SLAB_BYTES", data.draw(st.sampled_from([1 << 22, 200])))
     x = data.draw(repeated(data.draw(relaid(case.job.data(dtype)))))

@@ -1,9 +1,12 @@
 """`correlate`, which slides a kernel over an array that a boundary extends."""
 
+# Calls pass through one cache for all libraries, which is not typed.
+# mypy: warn-return-any=False
+
 from __future__ import annotations  # So that `help` shows the aliases' names.
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +14,14 @@ from anypad._api import calls
 from anypad._api.convolution_sizes import Integers, Padding, read_windows
 from anypad._api.requests import Arguments, Request, Subject
 from anypad._backends import recognise
-from anypad._backends.arrays import is_instance
-from anypad._checks import check_flag, type_name
+from anypad._checks import check_flag
 from anypad._spec.arguments import named_axes, read_modes
 from anypad._spec.filters import Filter, Weights
 from anypad._spec.modes.names import Modes
 from anypad._symbolic import fixed, holds_now, is_symbolic
 from anypad._types import Array, ArrayT, Axes, PlainData, Shape
+
+_SEPARABLE = "with separable=True, the kernel is a sequence of 1-D kernels, one for each axis"
 
 
 def correlate(
@@ -67,19 +71,17 @@ def correlate(
     backend, x = recognise(x)
     if backend.breaks_graph():
         options = {"axes": axes, "padding": padding, "dilation": dilation, "separable": separable}
-        return backend.eagerly(correlate)(x, kernel, mode, value=value, out=out, **options)  # type: ignore[no-any-return]
+        return backend.eagerly(correlate)(x, kernel, mode, value=value, out=out, **options)
     kernels = _as_kernels(kernel, separable)
     if backend.has_labels:
-        from anypad._api import labelled
+        from anypad._backends.xarray.kernels import aligned_kernels
 
-        kernels, axes = labelled.aligned_kernels(x, kernels, axes)
+        kernels, axes = aligned_kernels(x, kernels, axes)
     weights = [backend.adopt_kernel(each, x) for each in kernels]
-    if separable and any([each.cells.ndim != 1 for each in weights]):  # noqa: C419
-        raise ValueError(
-            "with separable=True, the kernel is a sequence of 1-D kernels, one for each axis, but "
-            f"their shapes are {[tuple(each.cells.shape) for each in weights]}"
-        )
-    return correlate_with(x, weights, mode, value, axes, padding, dilation, out)  # type: ignore[no-any-return]
+    if separable and any(each.cells.ndim != 1 for each in weights):
+        shapes = [tuple(each.cells.shape) for each in weights]
+        raise ValueError(f"{_SEPARABLE}, as in [k, k], but their shapes are {shapes}")
+    return correlate_with(x, weights, mode, value, axes, padding, dilation, out)
 
 
 def correlate_with(
@@ -98,38 +100,24 @@ def correlate_with(
 
 
 def _as_kernels(kernel: Any, separable: bool) -> list[Any]:
-    if separable is False:
-        return [kernel]
     check_flag(separable, "separable")
     if not separable:
         return [kernel]
     if isinstance(kernel, (list, tuple)) and kernel:
         return [*kernel]
-    if (
-        getattr(kernel, "ndim", 0) == 2
-        and kernel.shape[0]
-        and not is_instance(kernel, "xarray", "DataArray")
-    ):
+    if getattr(kernel, "ndim", 0) == 2 and kernel.shape[0] > 0:
         return [kernel[row, ...] for row in range(kernel.shape[0])]
-    raise ValueError(
-        "with separable=True, the kernel is a sequence of 1-D kernels, one for each axis, as in "
-        f"[k, k], but got {kernel if isinstance(kernel, (list, tuple)) else 'a ' + type_name(kernel)}"
-    )
+    found = f"shape {tuple(kernel.shape)}" if hasattr(kernel, "shape") else repr(kernel)
+    raise ValueError(f"{_SEPARABLE}, as in [k, k], but got {found}")
 
 
 def _read(subject: Subject, arguments: Arguments) -> Request:
     (padding, dilation, given), mode, value, axes = arguments
-    # A tracer must fix a kernel's shape, since each tap is an operation.
-    shapes = tuple(
-        [
-            tuple([fixed(n) if is_symbolic(n) else operator.index(n) for n in shape])
-            for shape in given
-        ]
-    )
+    shapes = tuple([tuple([_fixed(length) for length in shape]) for shape in given])
     named = _filtered_axes(subject, shapes, axes)
     filter = Filter(len(subject.shape), tuple(named), (), shapes)
     windows = read_windows(len(named), filter.taps, padding, 1, dilation)
-    filter = replace(filter, dilations=tuple([operator.index(w.dilation) for w in windows]))
+    filter = replace(filter, dilations=tuple([_fixed(w.dilation) for w in windows]))
     for axis, length in filter.channels.items():
         if holds_now(subject.shape[axis] != length) and holds_now(subject.shape[axis] != 1):
             raise ValueError(
@@ -145,6 +133,11 @@ def _read(subject: Subject, arguments: Arguments) -> Request:
     return Request("pad", subject.shape, pairs, modes, filter=filter)
 
 
+def _fixed(size: Any) -> int:
+    """A tracer must fix a kernel's shape, since each tap may be an operation."""
+    return fixed(size) if is_symbolic(size) else operator.index(size)
+
+
 def _filtered_axes(subject: Subject, shapes: tuple[Shape, ...], axes: Axes) -> list[int]:
     rank, count = len(subject.shape), max(len(shapes), len(shapes[0]))
     what = f"the kernel has shape {shapes[0]}" if len(shapes) == 1 else f"there are {count} kernels"
@@ -156,8 +149,6 @@ def _filtered_axes(subject: Subject, shapes: tuple[Shape, ...], axes: Axes) -> l
         raise ValueError(f"{what}, but x has only {rank} axes, with shape {subject.shape}")
     if axes is None:
         return list(range(rank - count, rank))
-    if isinstance(axes, Mapping):
-        raise TypeError(f"axes must be an axis or a sequence of them, but got {axes!r}")
     named = named_axes(subject.dimensions, axes)
     if not named or len(named) > count or (len(shapes) > 1 and len(named) != count):
         raise ValueError(

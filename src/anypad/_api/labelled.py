@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ from anypad._backends.xarray.dataset import (
 from anypad._backends.xarray.encoding import padded_variable
 from anypad._backends.xarray.fields import declared_packing, with_fill
 from anypad._backends.xarray.private import is_unread
-from anypad._spec.arguments import Dimensions, as_list, mode_of_variable, named_axes, takes_value
+from anypad._spec.arguments import Dimensions, mode_of_variable, takes_value
 from anypad._spec.filters import Filter, Weights
 from anypad._spec.modes.copying import ZEROS
 from anypad._spec.modes.names import Sides
@@ -221,48 +220,6 @@ def _filtered(
         kernels = [backend.adopt_kernel(each.cells, array) for each in weights]
         y = prepare(lambda *_: request, backend, array, (None,) * 4, None)(array, None)(kernels)
         return y.variable[(0,) * len(added)]  # type: ignore[no-any-return]
-
-
-def aligned_kernels(x: Array, kernels: list[Any], axes: Any) -> tuple[list[Any], Any]:
-    """The kernels' data and the axes to filter. A kernel that has dimensions goes by their names."""
-    is_labelled = [isinstance(each, xr.DataArray) and {*each.dims} <= {*x.dims} for each in kernels]
-    for kernel, has_names in zip(kernels, is_labelled, strict=True):
-        if isinstance(kernel, xr.DataArray) and not has_names:
-            raise ValueError(
-                f"the kernel has dimensions {kernel.dims}, but x has {(*x.dims,)}. Rename them, or "
-                "give kernel.values"
-            )
-    if axes is None and all(is_labelled):
-        axes = [name for kernel in kernels for name in kernel.dims]
-    if isinstance(x, xr.Dataset):
-        count = max(len(kernels), np.ndim(kernels[0]))
-        if axes is None or len(as_list(axes)) < count:
-            raise ValueError(
-                "a Dataset's dimensions have no order, so name one for each axis of the kernel, "
-                f"as in axes={dimensions_of(x)[-count:]}"
-            )
-    if not any(is_labelled):
-        return kernels, axes
-    every = (*x.dims,)
-    names = [every[axis] for axis in named_axes(Dimensions(len(every), every), axes)]
-    each = [names] if len(kernels) == 1 else [[name] for name in names]
-    if len(each) != len(kernels):
-        return [getattr(k, "variable", k) for k in kernels], axes  # The reader refuses them.
-    return [*map(partial(_in_order_of, x), kernels, each)], names
-
-
-def _in_order_of(x: Array, kernel: Any, names: list[Hashable]) -> Any:
-    """A kernel's data, with its channels in the order of x's, and then the axes that it filters."""
-    if not isinstance(kernel, xr.DataArray):
-        return kernel
-    if not {*names} <= {*kernel.dims}:
-        raise ValueError(f"the kernel has dimensions {kernel.dims}, but is to slide along {names}")
-    channels = [name for name in kernel.dims if name not in names]
-    kernel = kernel.sel(
-        {n: x.indexes[n] for n in channels if n in x.indexes and n in kernel.indexes}
-    )
-    others = [name for name in x.dims if name not in names] if channels else []
-    return kernel.variable.set_dims([*others, *names]).data
 
 
 def _is_plain(field: xr.Variable, paddings: Paddings) -> bool:

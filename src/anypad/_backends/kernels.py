@@ -19,7 +19,8 @@ def weights_dtype(is_complex: bool, data: DType) -> str:
         )
     if is_complex and data.kind != "complex":
         raise TypeError(
-            f"the kernel is complex, so it needs complex data, but x is {data.name}. Convert it first"
+            f"the kernel is complex, so it needs complex data, but x is {data.name}. "
+            "Convert it first"
         )
     bits = max(data.bits, 32)
     return f"complex{2 * bits}" if is_complex else f"float{bits}"

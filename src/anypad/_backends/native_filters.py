@@ -43,9 +43,9 @@ class NativeFilter:
             )
             return backend.layout_allocator(layout), write
 
-        self.blocks = [
+        self.sections = [
             (_native.Correlation(code, _settings.isa).run, [slab(*each) for each in slabs])
-            for code, slabs in filters.blocks_of(
+            for code, slabs in filters.sections_of(
                 job, filter, backend.toolkit(x).info, source, result
             )
         ]
@@ -67,7 +67,7 @@ class NativeFilter:
         buffers = [export(x), export(y), weights]
         for each in operands:
             buffers.append(fill_bytes(each, self.dtype) if is_number(each) else export(each))
-        for run, slabs in self.blocks:
+        for run, slabs in self.sections:
             made = []
             for allocate, write in slabs:
                 write(x, slab := allocate(x), *operands)

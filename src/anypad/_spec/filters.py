@@ -89,7 +89,7 @@ class Filter:
 
     def widens(self, plan: Plan) -> bool:
         """True if several kernels meet one channel."""
-        return any([plan.shape[axis] != length for axis, length in self.channels.items()])  # noqa: C419
+        return any(plan.shape[axis] != length for axis, length in self.channels.items())
 
     def placed(self, plan: Plan) -> Plan:
         """Where the result lies, as a plan with no borders. Labels move by its widths.
@@ -127,7 +127,7 @@ class Filter:
         for axis in [plan.axes[number] for number in self.axes]:
             span = spans[axis.number]
             is_ring = axis.before + axis.after == span and _wraps(axis)
-            is_fill = not any([border.mode.reads_data for border in axis.borders])  # noqa: C419
+            is_fill = not any(border.mode.reads_data for border in axis.borders)
             if not (is_ring or is_fill) or max(axis.before, axis.after) > span:
                 return Transpose({a: (n, n) for a, n in spans.items()}, {}, True)
             mode = axis.borders[0].mode if is_ring and axis.borders else ZEROS

@@ -16,8 +16,7 @@ from anypad._api.correlate import correlate_with
 from anypad._api.padding import pad_adjoint
 from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch import compiled
-from anypad._backends.torch.private import is_plain as is_plain_tensor
-from anypad._backends.torch.private import is_untraced
+from anypad._backends.torch.private import is_observed, is_untraced
 from anypad._backends.torch.toolkit import is_static, needs_gradient
 from anypad._spec.filters import Weights
 from anypad._spec.modes.names import Sides, all_sides, resolve
@@ -135,36 +134,39 @@ def _run(
     return _pad_again(x, weight, bias, job)
 
 
-def _is_quicker_as_filter(
-    job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-) -> bool:
-    """True for a depthwise convolution on which `correlate` beats a pad and PyTorch's kernels.
-
-    Its vectors lie along the rows, and oneDNN's across the channels, so it needs rows that fill
-    them. PyTorch has no quick kernel for double precision, or for the gradients in three dimensions.
-    """
+def _is_filter(job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    """True for a depthwise convolution that the native engine can run as a `correlate`."""
     rank, tensors = len(job.stride), [x, weight] if bias is None else [x, weight, bias]
-    is_depthwise = x.ndim == rank + 2 and weight.shape[1] == 1 and weight.shape[0] == job.groups
-    if not (is_depthwise and len(job.pads) == 1 and x.is_cpu and _settings.engine == "native"):
-        return False
-    if compiled.is_compiling(x):  # Inductor has kernels of its own for the others.
-        is_large = (
-            not is_static(x.numel()) or x.numel() * weight[0].numel() >= compiled.MIN_PRODUCTS
-        )
-        if not (rank == 3 and is_large):
-            return False
-    elif not is_untraced(*tensors):
-        return False
-    is_float = x.dtype in (torch.float32, torch.float64) and all(
-        [t.dtype == x.dtype and t.is_cpu for t in tensors]
+    return (
+        len(job.pads) == 1
+        and x.ndim == rank + 2
+        and weight.shape[1] == 1
+        and job.stride == [1] * rank
+        and job.padding == [0] * rank
+        and _settings.engine == "native"
+        and (compiled.is_compiling(x) or is_untraced(*tensors))
+        and x.shape[1] == weight.shape[0] == job.groups
+        and x.dtype in (torch.float32, torch.float64)
+        and all(each.is_cpu and each.dtype == x.dtype for each in tensors)
+        and not torch.is_autocast_enabled("cpu")
+        and job.is_replayable
     )
-    is_dense = x.is_contiguous() and job.stride == [1] * rank and job.padding == [0] * rank
-    if not (
-        is_float and is_dense and x.shape[1] == job.groups and job.is_replayable
-    ) or torch.is_autocast_enabled("cpu"):
-        return False
-    is_training = rank == 3 and any([needs_gradient(each) for each in tensors])  # noqa: C419
-    return x.dtype == torch.float64 or is_training or x.shape[-1] >= _SHORTEST_ROWS[rank - 1]
+
+
+def _is_quicker_as_filter(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Our vectors lie along the rows, and oneDNN's across the channels. So rows must fill them.
+
+    But PyTorch has no quick kernel for double precision, or for the gradients in three dimensions.
+    """
+    rank = x.ndim - 2
+    if compiled.is_compiling(x):
+        products = x.numel() * weight[0].numel()
+        if rank < 3 or (is_static(products) and products < compiled.MIN_PRODUCTS):
+            return False
+    has_no_kernel = x.dtype == torch.float64 or (
+        rank == 3 and any(map(needs_gradient, (x, weight)))
+    )
+    return x.is_contiguous() and (has_no_kernel or x.shape[-1] >= _SHORTEST_ROWS[rank - 1])
 
 
 def _run_as_filter(
@@ -172,12 +174,11 @@ def _run_as_filter(
 ) -> torch.Tensor:
     ((pairs, modes),), rank, kernels = job.pads, len(job.stride), weight[:, 0]
     x = x.clone() if _must_copy(x, weight) else x
-    if not (compiled.is_compiling(x) or is_plain_tensor(x)):
-        # A dispatch mode must see a convolution. This saves what `correlate` does, as a checkpoint needs.
+    if not compiled.is_compiling(x) and is_observed():
+        # A dispatch mode must see a convolution, and a checkpoint must see the same tensors saved.
         return add_bias(_pad_again(x, kernels, None, job), bias, rank)
-    y: torch.Tensor = correlate_with(
-        x, [Weights(kernels)], modes, None, spatial_axes(rank), pairs, job.dilation
-    )
+    axes, weights = spatial_axes(rank), [Weights(kernels)]
+    y: torch.Tensor = correlate_with(x, weights, modes, None, axes, pairs, job.dilation)
     return y if bias is None else y.add_(bias.view(-1, *[1] * rank))
 
 
@@ -238,7 +239,7 @@ def _convolve(given: Call) -> torch.Tensor:
         if call.may_change_input and not job.pads and _must_copy(x, weight):
             x = x.clone()
     if is_unpadded(absent):
-        run = _run_as_filter if _is_quicker_as_filter(job, x, weight, bias) else _run
-        return run(job, x, weight, bias)
+        is_filter = _is_filter(job, x, weight, bias) and _is_quicker_as_filter(x, weight)
+        return (_run_as_filter if is_filter else _run)(job, x, weight, bias)
     y = discount_absent(_run(job, x, weight, None), windows, sizes, absent)
     return add_bias(y, bias, call.rank)

@@ -165,11 +165,13 @@ def _prepare(plan: Plan, fills: Fills) -> Callable[[Array], Array]:
 def _correlate(
     padding: Job, filter: Filter, x: Array, weights: Sequence[Weights], operands: Sequence[Array]
 ) -> Array:
-    job = filters.Job(padding, filter, tuple(each.nonzero() for each in weights))
+    job = filters.Filtering(padding, filter, tuple(each.nonzero() for each in weights))
     return _run(filters.compiled, job, x, *[each.cells for each in weights], *operands)
 
 
-def _run(program: Callable[..., Array], job: Job | filters.Job, x: Array, *operands: Any) -> Array:
+def _run(
+    program: Callable[..., Array], job: Job | filters.Filtering, x: Array, *operands: Any
+) -> Array:
     try:
         return program(job, x, *operands)
     except Exception as error:

@@ -33,7 +33,7 @@ _instantiated: Any = ad.instantiate_zeros
 
 
 @dataclass(frozen=True)
-class Job:
+class Filtering:
     """The static argument. The arrays are x, the kernels, and the operands of the padding."""
 
     padding: composed.Job
@@ -55,7 +55,7 @@ def is_tabulated(padding: composed.Job, operands: Sequence[Array]) -> bool:
     )
 
 
-def correlate(job: Job, x: Array, *arrays: Array) -> Array:
+def correlate(job: Filtering, x: Array, *arrays: Array) -> Array:
     """The padding must be tabulated. Half precision must have none."""
     kit, (kernels, operands) = toolkit_of(x), job.split(arrays)
     wide, plan = kit.for_sums(x), job.padding.plan
@@ -71,7 +71,7 @@ def correlate(job: Job, x: Array, *arrays: Array) -> Array:
     return kit.cast(_composed(job, wide, *arrays), x.dtype)
 
 
-def _composed(job: Job, x: Array, *arrays: Array) -> Array:
+def _composed(job: Filtering, x: Array, *arrays: Array) -> Array:
     kernels, operands = job.split(arrays)
     y = composed.differentiable_pad(job.padding, x, *operands) if job.padding.plan.borders else x
     for filter, kernel, nonzero in zip(job.filter.passes(), kernels, job.nonzero, strict=True):
@@ -79,11 +79,11 @@ def _composed(job: Job, x: Array, *arrays: Array) -> Array:
     return y
 
 
-def _describe(x: Any, *_: Any, job: Job) -> Any:
+def _describe(x: Any, *_: Any, job: Filtering) -> Any:
     return x.update(shape=job.filter.result_shape(job.padding.plan), weak_type=False)
 
 
-def _lower(context: Any, *values: Any, job: Job) -> Any:
+def _lower(context: Any, *values: Any, job: Filtering) -> Any:
     (x, *others), (result,) = context.avals_in, context.avals_out
     products = math.prod(result.shape) * math.prod(job.filter.taps)
     if products < MIN_PRODUCTS or not private.runs_whole_on_cpu(context):
@@ -92,28 +92,33 @@ def _lower(context: Any, *values: Any, job: Job) -> Any:
     operands = [SimpleNamespace(shape=each.shape) for each in job.split(others)[1]]
     padding = fills.Job(job.padding.plan, job.padding.fills(operands), operands)
     layouts = [Layout.dense(each.shape, range(x.ndim), x.dtype.itemsize) for each in (x, result)]
-    ((code, _),) = native.blocks_of(padding, job.filter, toolkit_of(x).info, *layouts)
+    ((code, _),) = native.sections_of(padding, job.filter, toolkit_of(x).info, *layouts)
     goal = native.Goal.RESULT_WITH_ZERO_TAPS if None in job.nonzero else native.Goal.RESULT
     program = np.array([goal, len(code), *code], np.int64).tobytes()
 
     def call(x: Array, *arrays: Array) -> Array:
         kernels, operands = job.split(arrays)
         weights = jnp.concatenate([kernel.ravel() for kernel in kernels])
-        return jax.ffi.ffi_call(_TARGET, result)(x, weights, *operands, program=program)
+        run: Any = jax.ffi.ffi_call(_TARGET, result)
+        return run(x, weights, *operands, program=program)
 
     return mlir.lower_fun(call, False)(context, *values)
 
 
-def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, job: Job) -> tuple[Array, int]:
+def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, job: Filtering) -> tuple[Array, int]:
     if any(axis is not None for axis in axes[1:]):
         return jax.vmap(functools.partial(_composed, job), tuple(axes))(*arrays), 0
     x = jnp.moveaxis(arrays[0], axes[0], 0)
     return correlate(
-        Job(job.padding.batched(x.shape[0]), job.filter.batched(), job.nonzero), x, *arrays[1:]
+        Filtering(job.padding.batched(x.shape[0]), job.filter.batched(), job.nonzero),
+        x,
+        *arrays[1:],
     ), 0
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, job: Job) -> tuple[Array, Array]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, job: Filtering
+) -> tuple[Array, Array]:
     """The engine gives the part of x, and JAX's own operations that of kernels and fills."""
     (x, *arrays), parts = primals, []
     if not isinstance(tangents[0], ad.Zero):
@@ -129,7 +134,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, job: Job) -> tupl
     return _CORRELATE.bind(*primals, job=job), sum(parts[1:], parts[0])
 
 
-def _transpose(gradient: Array, x: Any, *arrays: Array, job: Job) -> list[Array | None]:
+def _transpose(gradient: Array, x: Any, *arrays: Array, job: Filtering) -> list[Array | None]:
     if not ad.is_undefined_primal(x):
         raise NotImplementedError("correlate is transposed only in x. For the kernel, use jax.vjp")
     gradient, plan, filter = _instantiated(gradient), job.padding.plan, job.filter
@@ -138,7 +143,7 @@ def _transpose(gradient: Array, x: Any, *arrays: Array, job: Job) -> list[Array 
     passes = [*zip(filter.passes(), job.split(arrays)[0], job.nonzero, strict=True)]
     kernels = [jnp.flip(kernel, range(-len(own.axes), 0)) for own, kernel, _ in passes]
     nonzero = tuple(own.flipped(nonzero) for own, _, nonzero in passes)
-    sums = correlate(Job(back, filter, nonzero), gradient, *kernels)
+    sums = correlate(Filtering(back, filter, nonzero), gradient, *kernels)
     return [
         primitives.adjoint(composed.Job(plan), sums) if is_padded else sums,
         *[None] * len(arrays),

@@ -54,9 +54,7 @@ def prepare_filter(x: Array, job: Job, filter: Filter) -> Callable[..., Array] |
     """A correlation as our operator, or None if it is to be composed."""
     plan, shape = job.plan, filter.result_shape(job.plan)
     sizes = *plan.shape, *shape
-    if not (
-        x.is_cpu and x.dtype in _FILTERED and all(private.is_decidable(n == 1) for n in sizes)
-    ):
+    if not (x.is_cpu and x.dtype in _FILTERED and all(private.is_decidable(n == 1) for n in sizes)):
         return None
     if is_static(*sizes) and math.prod(shape) * math.prod(filter.taps) < MIN_PRODUCTS:
         return None
@@ -73,7 +71,7 @@ def prepare_filter(x: Array, job: Job, filter: Filter) -> Callable[..., Array] |
             [each.cells for each in weights],
             [TorchToolkit(x).as_array(f) for f in fills],
         )
-        skips_zeros = all([each.known is not None for each in weights])  # noqa: C419
+        skips_zeros = all(each.known is not None for each in weights)
         return torch.ops.anypad.correlate(
             x, kernels, cells, widths, modes, filter.axes, filter.dilations, skips_zeros
         )

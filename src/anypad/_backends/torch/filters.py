@@ -1,6 +1,7 @@
 """Correlations on tensors: their kernels, and the native engine with both of its gradients."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,13 +29,10 @@ _Part = TypeVar("_Part")
 def adopt(kernel: Any, x: Array) -> Weights:
     """A tensor, or under Dynamo any kernel. Dynamo knows the values of a list, but of no array."""
     known = _numbers(kernel) if isinstance(kernel, (list, tuple)) or is_number(kernel) else None
-    if known is None:
-        kernel = torch.as_tensor(kernel) if isinstance(kernel, np.ndarray) else kernel
-        kernel = (
-            torch.stack([adopt(k, x).cells for k in kernel])
-            if isinstance(kernel, (list, tuple))
-            else kernel
-        )
+    if known is None and isinstance(kernel, (list, tuple)):
+        kernel = torch.stack([adopt(row, x).cells for row in kernel])
+    elif isinstance(kernel, (np.ndarray, np.generic)):
+        kernel = torch.as_tensor(kernel)
     is_complex = kernel.is_complex() if known is None else complex in [type(n) for n in known]
     dtype = getattr(torch, weights_dtype(is_complex, describe_dtype(x.dtype)))
     if known is not None:
@@ -52,21 +50,17 @@ def _numbers(kernel: Any) -> list[complex] | None:
 
 
 def are_tracked(weights: Sequence[Weights]) -> bool:
-    return any([isinstance(w.cells, torch.Tensor) and needs_gradient(w.cells) for w in weights])  # noqa: C419
+    return any(isinstance(w.cells, torch.Tensor) and needs_gradient(w.cells) for w in weights)
 
 
 def is_one_call(weights: Sequence[Weights]) -> bool:
     """True if one call of the engine takes these kernels, now or from a compiled program."""
-    is_compiling = torch.compiler.is_dynamo_compiling()
-    for each in weights:
-        if not isinstance(each.cells, torch.Tensor):
-            continue
-        if not (
-            is_ordinary(each.cells) and not each.is_complex
-            if is_compiling
-            else is_plain(each.cells)
-        ):
+    tensors = [each.cells for each in weights if isinstance(each.cells, torch.Tensor)]
+    if torch.compiler.is_dynamo_compiling():
+        if not all(is_ordinary(each) and not each.is_complex() for each in tensors):
             return False
+    elif tensors and not is_plain(*tensors):
+        return False
     # It has no gradient for the kernels of a separable filter.
     return goal_of(weights) is not None and not (len(weights) > 1 and are_tracked(weights))
 
@@ -107,35 +101,26 @@ class Correlator:
         def prepare_transpose() -> tuple[OpenCall, bool]:
             pairs, modes, is_padded = filter.transposed(plan)
             back = make_plan(tuple(gradient.shape), pairs, modes, TorchToolkit(gradient))
-            return backend.prepare_filter(
-                gradient, Job.of(back, zero_fills(back)), filter, None
-            ), is_padded
+            job = Job.of(back, zero_fills(back))
+            return backend.prepare_filter(gradient, job, filter, None), is_padded
 
         transpose, is_padded = self._once("transpose", gradient, prepare_transpose)
-        flipped = [
-            Weights(
-                each.cells.conj().flip(tuple(range(-len(own.axes), 0))).resolve_conj(),
-                own.flipped(each.nonzero()),
-            )
-            for own, each in zip(filter.passes(), weights, strict=True)
-        ]
-        sums = transpose(gradient, None, flipped)
+        sums = transpose(gradient, None, [*map(_transposed, filter.passes(), weights)])
         if filter.channels:  # Several kernels may have read one channel.
             sums = sums.sum_to_size(plan.padded_shape if is_padded else plan.shape)
         if not is_padded:
             return sums
         back = Job.of(plan, factors_of(plan, self.job.fills))
         factors = [operands[operand_index(factor, self.job.operands)] for factor in back.operands]
-        back = back.with_values(factors)
-        return self._once(
-            "adjoint", sums, lambda: backend.prepare_open("pad_adjoint", sums, back, None)
-        )(sums, None, *factors)
+        prepare = partial(
+            backend.prepare_open, "pad_adjoint", sums, back.with_values(factors), None
+        )
+        return self._once("adjoint", sums, prepare)(sums, None, *factors)
 
     def weight_gradient(self, x: Array, gradient: Array, operands: Sequence[Any]) -> Array:
         if not is_plain(x, gradient) or needs_gradient(x) or needs_gradient(gradient):
-            padded = self.backend.prepare_open("pad", x, self.job.with_values(operands), None)(
-                x, None, *operands
-            )
+            job = self.job.with_values(operands)
+            padded = self.backend.prepare_pad(x, job.plan, job.fills, None)(x, None)
             return filters.weight_gradient(TorchToolkit(x), padded, gradient, self.filter)
         sums = np.zeros(self.filter.shapes[0])
         self._native(x, gradient).run(Goal.WEIGHT_GRADIENT, x, gradient, sums, operands)
@@ -157,6 +142,11 @@ class Correlator:
         return prepared
 
 
+def _transposed(filter: Filter, weights: Weights) -> Weights:
+    cells = weights.cells.conj().flip(tuple(range(-len(filter.axes), 0)))
+    return Weights(cells.resolve_conj(), filter.flipped(weights.nonzero()))
+
+
 class _Correlation(torch.autograd.Function):
     """It saves its input, where a convolution after a pad would save the padded copy."""
 
@@ -170,20 +160,18 @@ class _Correlation(torch.autograd.Function):
         *kernels: Array,
     ) -> Array:
         ctx.job, ctx.known, ctx.operands = job, known, operands
-        is_learned = (
-            ctx.needs_input_grad[4] or known[0] is None
-        )  # As a layer's kernel is, even while it is frozen.
+        # A layer's kernel is never known, so a layer saves alike whether or not it is frozen.
+        is_learned = ctx.needs_input_grad[4] or known[0] is None
         ctx.save_for_backward(x if is_learned else None, *kernels)
         return job.result(x, None, [*map(Weights, kernels, known)], operands)
 
     @staticmethod
     def backward(ctx: Any, gradient: Array) -> tuple[Array | None, ...]:
-        (x, *kernels), job, to_x = ctx.saved_tensors, ctx.job, None
+        (x, *kernels), job, to_x, to_kernel = ctx.saved_tensors, ctx.job, None, None
         if ctx.needs_input_grad[3]:
             to_x = job.input_gradient(gradient, [*map(Weights, kernels, ctx.known)], ctx.operands)
-        to_kernel = (
-            job.weight_gradient(x, gradient, ctx.operands) if ctx.needs_input_grad[4] else None
-        )
+        if ctx.needs_input_grad[4]:
+            to_kernel = job.weight_gradient(x, gradient, ctx.operands)
         return None, None, None, to_x, to_kernel, *[None] * len(kernels[1:])
 
 

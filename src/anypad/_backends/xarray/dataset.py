@@ -34,7 +34,7 @@ class DatasetBackend(Backend):
 
     def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
         """Each variable adopts it in turn."""
-        return Weights(kernel if hasattr(kernel, "shape") else as_kernel(kernel))
+        return Weights(as_kernel(kernel))
 
     shape = dimensions = device = toolkit = refuse
 

@@ -2,14 +2,14 @@
 
 The engine makes most ghost cells from tables. Any other side is read from a *slab*: that side's
 part of the extension, which the usual steps write. So that slabs stay small, a large job is cut
-into *blocks*, each a box of the result.
+into *sections*, each a box of the result.
 """
 
 import enum
 import math
 import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anypad._engines.native.programs import float_name
@@ -23,7 +23,7 @@ from anypad._steps.reaches import reaches_of
 from anypad._toolkit import DType, resized
 from anypad._types import Box, Shape
 
-SLAB_BYTES = 1 << 22  # What the slabs of one block may hold.
+SLAB_BYTES = 1 << 22  # What the slabs of one section may hold.
 _MAX_PACKET = 64  # As in csrc/extension.h.
 _SHORT_ROW = 8  # In floats. A shorter row leaves most of a vector idle.
 _FIRST_OPERAND = 3  # The buffers before it are x, the result and the weights.
@@ -35,7 +35,7 @@ class Goal(enum.IntEnum):
     RESULT, RESULT_WITH_ZERO_TAPS, RESULT_OF_COMPLEX_WEIGHTS, WEIGHT_GRADIENT = range(4)
 
 
-class Block(NamedTuple):
+class Section(NamedTuple):
     """Its buffers are x, the result, the weights, the job's operands and the slabs."""
 
     code: list[int]
@@ -61,18 +61,20 @@ def is_tabulated(job: Job, border: Border) -> bool:
     return has_table(border) and math.prod(shape_of(fill)) == 1
 
 
-def blocks_of(job: Job, filter: Filter, dtype: DType, x: Layout, result: Layout) -> Iterator[Block]:
-    """The blocks of a job on arrays that are not empty."""
+def sections_of(
+    job: Job, filter: Filter, dtype: DType, x: Layout, result: Layout
+) -> Iterator[Section]:
+    """The sections of a job on arrays that are not empty."""
     pending = [tuple((0, length) for length in result.shape)]
     while pending:
-        block = _Block(job, filter, x, result, pending.pop())
-        axis = block.axis_to_cut()
+        section = _Section(job, filter, x, result, pending.pop())
+        axis = section.axis_to_cut()
         if axis is None:
-            yield Block(block.encode(dtype), [*block.slabs.values()])
+            yield Section(section.encode(dtype), [*section.slabs.values()])
             continue
-        start, stop = block.box[axis]
+        start, stop = section.box[axis]
         middle = (start + stop) // 2
-        pending += [resized(block.box, axis, half) for half in ((middle, stop), (start, middle))]
+        pending += [resized(section.box, axis, half) for half in ((middle, stop), (start, middle))]
 
 
 @dataclass
@@ -88,7 +90,7 @@ class _Axis:
     dilation: int = 1
     first_weight: int = -1
     weight_stride: int = 0
-    borders: Sequence[Border] = field(default=())
+    borders: Sequence[Border] = ()
 
     @property
     def varies(self) -> bool:
@@ -102,7 +104,7 @@ class _Axis:
         return is_plain and self.length == self.size
 
 
-class _Block:
+class _Section:
     def __init__(self, job: Job, filter: Filter, x: Layout, result: Layout, box: Box) -> None:
         self.job, self.filter, self.x, self.result, self.box = job, filter, x, result, box
         self.spans = spans = filter.spans
@@ -127,7 +129,7 @@ class _Block:
             read[axis] = start, max(start, stop)
 
     def axis_to_cut(self) -> int | None:
-        """None if the slabs are small, or if halving the block would mostly repeat its halo."""
+        """None if the slabs are small, or if halving the section would mostly repeat its halo."""
         cells = sum(math.prod(layout.shape) for _, layout in self.slabs.values())
         if cells * self.x.itemsize <= SLAB_BYTES:
             return None
@@ -191,9 +193,10 @@ class _Block:
 
     def _in_packets(self, axes: list[_Axis], parts: int) -> tuple[list[_Axis], int]:
         """Takes a few adjacent channels as one cell, so that a row is the pixels."""
-        if len(axes) > 1 and (last := axes[-1]).is_carried and last.length * parts <= _MAX_PACKET:
-            if all(stride == self.x.itemsize for stride in last.strides):
-                return axes[:-1], last.length * parts
+        if len(axes) > 1 and axes[-1].is_carried:
+            floats, strides = axes[-1].length * parts, axes[-1].strides
+            if floats <= _MAX_PACKET and all(stride == self.x.itemsize for stride in strides):
+                return axes[:-1], floats
         return axes, parts
 
     def _table(self, border: Border) -> list[int]:
