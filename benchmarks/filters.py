@@ -139,7 +139,7 @@ def beside_numba() -> None:
 
 def beside_an_fft() -> None:
     header("Circular, float32: time over an FFT's", "Array", "Kernel", "FFT", "Ours", "Ratio")
-    cases = {(1 << 22,): (129, 513, 2049), (2048, 2048): (15, 31, 63), (128,) * 3: (5, 9, 13)}
+    cases = {(1 << 22,): (501, 1001), (2048, 2048): (21, 25), (128,) * 3: (7, 9)}
     for shape, size in [(shape, size) for shape, sizes in cases.items() for size in sizes]:
         x, kernel = cells(*shape), cells(*[size] * len(shape))
         spectrum = scipy.fft.rfftn(kernel, shape)
@@ -172,12 +172,14 @@ def at_new_sizes() -> None:
 
 
 MEMORY = """
-import resource, numpy as np, anypad
+import re, numpy as np
 from anypad import *
+def peak():
+    return int(re.search(r"VmHWM:(.*)kB", open("/proc/self/status").read())[1]) / 1e3
 x, out = np.ones({shape}, "f4"), np.ones({shape}, "f4")
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak()
 correlate(x, np.ones((3, 3, 3)), {mode}, out=out)
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3)
+print(peak() - before)
 """
 
 

@@ -67,17 +67,24 @@ FilterAxis Correlation::read_axis(Reader& reader, int rank) const {
     Ghosts& ghosts = axis.sides[is_after];
     ghosts.first = spans[is_after].begin;
     ghosts.count = std::max<Index>(0, spans[is_after].end - ghosts.first);
-    ghosts.buffer = ghosts.count ? int(reader.within(-1, passed_in - 1)) : -1;
-    ghosts.terms = ghosts.count ? reader.within(-1, kLimit) : 0;
-    require(ghosts.buffer >= kFirstOperand || (ghosts.buffer < 0 && ghosts.terms >= 0),
+    ghosts.buffer = -1;
+    if (ghosts.count == 0) continue;
+    ghosts.buffer = int(reader.within(-1, passed_in - 1));
+    const Index runs = reader.within(0, kLimit);
+    require(ghosts.buffer >= kFirstOperand || (ghosts.buffer < 0 && runs > 0),
             "ghost cells read the wrong buffer");
-    for (int a = 0; ghosts.terms < 0 && a < rank; ++a) ghosts.strides.push_back(any());
-    for (Index i = 0; ghosts.terms >= 0 && i < ghosts.count; ++i) {
-      ghosts.shares.push_back(reader.real());
-      for (Index term = 0; term < ghosts.terms; ++term) {
-        ghosts.sources.push_back(reader.within(0, axis.size - 1));
-        ghosts.weights.push_back(reader.real());
+    for (int a = 0; runs == 0 && a < rank; ++a) ghosts.strides.push_back(any());
+    for (Index i = 0, start = 0; i < runs; ++i) {
+      const Index length = reader.within(1, kLimit - start);
+      GhostRun run{start += length, reader.real(), {}};
+      for (Index terms = reader.within(0, kLimit); terms > 0; --terms) {
+        const GhostRun::Term term{reader.within(0, axis.size - 1), reader.within(-1, 1),
+                                  reader.real()};
+        const Index last = term.source + term.step * (length - 1);
+        require(0 <= last && last < axis.size, "ghost cells read outside their axis");
+        if (term.weight != 0) run.terms.push_back(term);
       }
+      ghosts.runs.push_back(std::move(run));
     }
   }
   return axis;
@@ -172,13 +179,20 @@ void Correlation::cut() {
   };
   for (const FilterAxis& axis : axes_) cuts_.push_back({1, axis.length, 1});
 
-  const Index halo = axes_[y].taps - 1, span = axes_[x].span();
+  const FilterAxis& cells = axes_[x];
+  const Index halo = axes_[y].taps - 1;
   const Index row =
-      std::min(kRowBytes, kRingBytes / checked_product(planes_, 2 * halo + kBlockRows));
-  const Index width = even_part(axes_[x].length, std::max(row / cell_, span), 64);
-  cuts_[x] = {width, divided_up(axes_[x].length, width), 1};
+      std::min(kRowBytes, kRingBytes / checked_product(planes_, 2 * halo + kBlockRows)) / cell_;
+  // Taps that lie far apart each get a piece of the row, and the cells between them are not read.
+  const bool is_sparse =
+      cells.dilation >= 64 && cells.span() > std::min(row, cells.taps * cells.length);
+  const Index width =
+      even_part(cells.length, is_sparse ? row / cells.taps : std::max(row, cells.span()), 64);
+  cuts_[x] = {width, divided_up(cells.length, width), 1};
+  between_taps_ = is_sparse ? std::min(width, cells.dilation) : cells.dilation;
   // An odd number of cache lines, so that the rows fall in different sets of the cache.
-  pitch_ = rounded_up(checked_product(width + span, cell_), kWidestVector) | kWidestVector;
+  const Index row_cells = width + (cells.taps - 1) * between_taps_;
+  pitch_ = rounded_up(checked_product(row_cells, cell_), kWidestVector) | kWidestVector;
 
   const Index row_bytes = width * cell_,
               room = kRingBytes / checked_product(planes_, pitch_) - halo;

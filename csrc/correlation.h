@@ -3,8 +3,8 @@
 //   correlation: is float64, floats per number, floats per cell, is separable, buffers, the
 //                result's offset in bytes, rank, axes
 //   axis:        the numbers of a FilterAxis, and the ghost cells of each side that has some
-//   ghost cells: buffer, terms, and for each cell a share, and a source and a weight per term. With
-//                -1 terms the buffer is a slab, and its strides follow.
+//   ghost cells: buffer, a count, runs. With no runs the buffer is a slab, and its strides follow.
+//   run:         length, share, a count, and for each term a source, a step and a weight
 //
 // The last three axes are planes, rows and cells. Those along which the kernel varies come first.
 // Nothing in the integers is trusted.
@@ -57,6 +57,7 @@ class Correlation {
   Index taps_ = 1, planes_ = 1;  // Of one window.
   std::vector<Cut> cuts_;
   Index tasks_ = 1, pitch_, plane_bytes_, band_;
+  Index between_taps_;  // The cells between two taps of a row in scratch.
 };
 
 }  // namespace anypad

@@ -57,16 +57,17 @@ void Extension::add(int level, const char* from, const Index* positions, const P
     const int a = order_[level];
     const FilterAxis& axis = axes_[a];
     if (positions[a] < 0 || positions[a] >= axis.size) {
-      return add_ghost(a, positions[a], patch, weight, adds,
-                       [&](Index source, double w, bool more) {
-                         add(level - 1, from + source * axis.stride, positions, patch, w, more);
-                       });
+      const auto add_source = [&](Index source, Index, const Patch& same, double w, bool more) {
+        add(level - 1, from + source * axis.stride, positions, same, w, more);
+      };
+      add_ghosts(a, positions[a], patch, weight, adds, add_source);
+      return;
     }
     from += positions[a] * axis.stride;
   }
   if (level < 0) {
     const Index row = axes_[rows_].stride * patch.lines[0].step;
-    return move(from, row, axes_[rows_ + 1].stride, patch, weight, adds);
+    return move(from, row, axes_[rows_ + 1].stride * patch.lines[1].step, patch, weight, adds);
   }
 
   const int a = order_[level], line = a - rows_;
@@ -77,36 +78,49 @@ void Extension::add(int level, const char* from, const Index* positions, const P
     const Patch data = part(patch, line, begin, end);
     add(level - 1, from + data.lines[line].first * axis.stride, positions, data, weight, adds);
   }
+  const auto add_source = [&](Index source, Index step, Patch ghosts, double w, bool more) {
+    Line& own = ghosts.lines[line];
+    own.step = own.count > 1 ? own.step * step : 1;
+    // The sources may be in the patch already.
+    const Index first = source - cells.first, last = first + (own.count - 1) * own.step;
+    if (adds || weight != 1 || cells.step != 1 || std::min(first, last) < begin ||
+        std::max(first, last) >= end) {
+      return add(level - 1, from + source * axis.stride, positions, ghosts, w, more);
+    }
+    const Index row = patch.pitch * (line == 0 ? own.step : 1),
+                cell = cell_ * (line == 1 ? own.step : 1);
+    move(part(patch, line, first, first + 1).to, row, cell, ghosts, w, more);
+  };
   for (const Range side : {Range{0, begin}, Range{end, cells.count}}) {
-    for (Index i = side.begin; i < side.end; ++i) {
-      const Patch ghost = part(patch, line, i, i + 1);
-      const auto add_source = [&](Index source, double w, bool more) {
-        const Index held = source - cells.first;  // Its place in the patch, if it is there already.
-        if (!adds && weight == 1 && cells.step == 1 && begin <= held && held < end) {
-          move(part(patch, line, held, held + 1).to, patch.pitch, cell_, ghost, w, more);
-        } else {
-          add(level - 1, from + source * axis.stride, positions, ghost, w, more);
-        }
-      };
-      add_ghost(a, ghost.lines[line].first, ghost, weight, adds, add_source);
+    for (Index i = side.begin; i < side.end;) {
+      const Patch rest = part(patch, line, i, side.end);
+      i += add_ghosts(a, rest.lines[line].first, rest, weight, adds, add_source);
     }
   }
 }
 
+// Writes as much of a patch as the run at a position covers, and returns how far that goes.
 template <class AddSource>
-void Extension::add_ghost(int axis, Index position, const Patch& patch, double weight, bool adds,
-                          AddSource&& add_source) const {
+Index Extension::add_ghosts(int axis, Index position, const Patch& patch, double weight, bool adds,
+                            AddSource&& add_source) const {
   const bool is_after = position >= 0;
   const Ghosts& ghosts = axes_[axis].sides[is_after];
-  const Index i = position - ghosts.first;
-  for (Index term = i * ghosts.terms; term < (i + 1) * ghosts.terms; ++term) {
-    if (ghosts.weights[term] == 0) continue;
-    add_source(ghosts.sources[term], weight * ghosts.weights[term], adds);
+  Index at = position - ghosts.first;
+  if (at >= ghosts.runs.back().end) at %= ghosts.runs.back().end;
+  const auto run = std::partition_point(ghosts.runs.begin(), ghosts.runs.end(),
+                                        [&](const GhostRun& each) { return each.end <= at; });
+  const int line = axis - rows_;
+  const Index count = line < 0 ? 1 : patch.lines[line].before(position + run->end - at);
+  const Patch covered = line < 0 ? patch : part(patch, line, 0, count);
+  at -= run == ghosts.runs.begin() ? 0 : run[-1].end;
+  for (const GhostRun::Term& term : run->terms) {
+    add_source(term.source + at * term.step, term.step, covered, weight * term.weight, adds);
     adds = true;
   }
   if (ghosts.buffer >= 0 || !adds) {
-    move(&fills_[(2 * axis + is_after) * cell_], 0, 0, patch, weight * ghosts.shares[i], adds);
+    move(&fills_[(2 * axis + is_after) * cell_], 0, 0, covered, weight * run->share, adds);
   }
+  return count;
 }
 
 void Extension::copy_slab(int axis, bool is_after, const Index* positions,

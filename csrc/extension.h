@@ -13,6 +13,18 @@ namespace anypad {
 // The buffers of a correlation. Fills and slabs follow these.
 enum { kInput, kResult, kWeights, kFirstOperand };
 
+// Consecutive ghost cells, each a sum of terms and of a share of the fill.
+struct GhostRun {
+  struct Term {
+    Index source, step;
+    double weight;
+  };
+
+  Index end;  // Counted from the side's first cell.
+  double share;
+  std::vector<Term> terms;
+};
+
 // The ghost cells on one side of an axis, from the lowest position to the highest.
 struct Ghosts {
   Index first, count;
@@ -20,9 +32,7 @@ struct Ghosts {
   // Only a slab has these, for each axis.
   std::vector<Index> strides;
   std::vector<Range> box;
-  Index terms;
-  std::vector<Index> sources;
-  std::vector<double> weights, shares;  // For each ghost cell, `terms` weights and one share.
+  std::vector<GhostRun> runs;  // A table, which repeats.
 
   bool is_slab() const { return !strides.empty(); }
 };
@@ -76,8 +86,8 @@ class Extension {
   void add(int level, const char* from, const Index* positions, const Patch& patch, double weight,
            bool adds) const;
   template <class AddSource>
-  void add_ghost(int axis, Index position, const Patch& patch, double weight, bool adds,
-                 AddSource&& add_source) const;
+  Index add_ghosts(int axis, Index position, const Patch& patch, double weight, bool adds,
+                   AddSource&& add_source) const;
   void copy_slab(int axis, bool is_after, const Index* positions, const Patch& patch) const;
   void move(const char* from, Index row, Index cell, const Patch& patch, double weight,
             bool adds) const;

@@ -73,7 +73,7 @@ bool TileWorker::find_tile(Index task) {
     result_ += first * axis.result_stride;
   }
   // The centre taps, of which stencils have most, get aligned loads. Streams start at a cache line.
-  const Index centre = axes_[x_].taps / 2 * axes_[x_].dilation * job_.cell_;
+  const Index centre = axes_[x_].taps / 2 * job_.between_taps_ * job_.cell_;
   lead_ = ((job_.streams_ ? address_of(result_) : 0) - centre) & (kWidestVector - job_.float_);
   return true;
 }
@@ -82,7 +82,7 @@ void TileWorker::list_columns() {
   const FilterAxis &rows = axes_[y_], &cells = axes_[x_];
   const bool is_gradient = goal_ == Goal::kWeightGradient;
   const bool is_complex = goal_ == Goal::kResultOfComplexWeights;
-  const Index apart = cells.dilation * job_.cell_;
+  const Index apart = job_.between_taps_ * job_.cell_;
   const auto own_weight = [&](const FilterAxis& axis, Index tap) {
     return job_.is_separable_ && axis.first_weight >= 0 ? weight(axis.first_weight + tap) : 1;
   };
@@ -152,7 +152,8 @@ void TileWorker::read_band(Index plane, Range rows) {
   const Index pitch = job_.pitch_, halo = axes_[y_].taps - 1,
               begin = rows.begin ? rows.begin + halo : 0;
   const Line lines{down.first + begin * down.step, down.step, rows.end + halo - begin};
-  const Line cells{across.first, 1, across.count + axes_[x_].span()};
+  const Index apart = job_.between_taps_, width = across.count + (axes_[x_].taps - 1) * apart;
+  const Index pieces = apart == axes_[x_].dilation ? 1 : axes_[x_].taps;
   positions_[z_] = tile_[z_].first + plane * tile_[z_].step;
   for (Index number = 0; number * axes_[z_].taps < job_.planes_; ++number) {
     for (Index a = z_ - 1, rest = number; a >= 0; rest /= axes_[a--].taps) {
@@ -160,11 +161,16 @@ void TileWorker::read_band(Index plane, Range rows) {
     }
     char* to =
         job_.is_separable_ ? scratch(kFirstRing + job_.planes_ + number) : ring(number, plane);
-    extension_.read(positions_.data(), {to + begin * pitch, pitch, {lines, cells}});
+    for (Index piece = 0; piece < pieces; ++piece) {
+      const Line cells{across.first + piece * axes_[x_].dilation, 1,
+                       pieces > 1 ? across.count : width};
+      char* start = to + begin * pitch + piece * apart * job_.cell_;
+      extension_.read(positions_.data(), {start, pitch, {lines, cells}});
+    }
     if (!job_.is_separable_) continue;
     const char *read = to + rows.begin * pitch, *half = scratch(kHalfSummed);
     const Index count = rows.end - rows.begin;
-    job_.kernels_->sum(windows(down_, &read, scratch(kHalfSummed), count, cells.count));
+    job_.kernels_->sum(windows(down_, &read, scratch(kHalfSummed), count, width));
     if (!job_.has_ring_) continue;
     char* sums = ring(number, plane) + rows.begin * pitch;
     job_.kernels_->sum(windows(across_, &half, sums, count, across.count));

@@ -113,6 +113,40 @@ def test_large_dilated_jobs_in_mixed_modes(shape, taps, dilation, is_separable):
     assert_close(correlate(x, kernel, modes, dilation=dilation, separable=is_separable), expected)
 
 
+@pytest.mark.parametrize("mode", [*SCIPY, "antisymmetric"])
+@pytest.mark.parametrize("dilation", [64, 150, 2900])
+def test_taps_far_apart(mode, dilation):
+    x, lines = distinct((3, 2100)), [distinct(2), distinct(5)]
+    padded = pad(x, [(2, 2), (2 * dilation,) * 2], mode)
+    expected = valid(padded, np.outer(*lines), (0, 1), (4, dilation))
+    assert_close(correlate(x, lines, mode, dilation=(4, dilation), separable=True), expected)
+    assert_close(correlate(x.T, np.outer(*lines).T, mode, dilation=(dilation, 4)).T, expected)
+    assert_close(
+        correlate(x.T.copy(), np.outer(*lines).T, mode, dilation=(dilation, 4)).T, expected
+    )
+
+
+def test_a_dilation_may_reach_further_than_any_memory():
+    x, kernel = distinct((7, 5)), distinct((3, 3))
+    assert_close(
+        correlate(x, kernel, "wrap", dilation=35 * 10**7 + 1), correlate(x, kernel, "wrap")
+    )
+    assert_close(correlate(x, kernel, dilation=10**8), x * kernel[1, 1])
+
+
+@pytest.mark.parametrize("mode", ["reflect", Dirichlet(1)])
+def test_a_separable_filter_of_many_axes_takes_one_at_a_time(asarray, monkeypatch, mode):
+    ranks, sections = [], filters.sections_of
+    monkeypatch.setattr(
+        filters, "sections_of", lambda *a: ranks.append(len(a[1].axes)) or sections(*a)
+    )
+    x, lines = distinct((3, 2, 3, 2)), [distinct(n, n) for n in (2, 3, 1, 2)]
+    padded = pad(x, [(1, 0), (1, 1), (0, 0), (1, 0)], mode)
+    expected = valid(padded, np.einsum("i,j,k,l", *lines), range(4), [1] * 4)
+    assert_close(correlate(asarray(x), lines, mode, separable=True), expected)
+    assert max(ranks, default=1) == 1
+
+
 @pytest.mark.parametrize(("width", "start"), [(512, 0), (512, 3), (509, 1)])
 def test_a_result_too_large_for_the_caches_lies_at_any_address(isa, width, start):
     """Such a result is streamed, which needs whole cache lines."""
@@ -246,6 +280,7 @@ def test_a_call_can_be_pickled():
         ([[1.0]], [[1], [1]], {"separable": True, "axes": 0}, ValueError, "there are 2 kernels"),
         ([1.0], [1], {"separable": "no"}, TypeError, "True or False"),
         ([1.0], [1, 2], {"padding": "valid"}, ValueError, "output would be empty"),
+        ([1.0], [1], {"mode": "full"}, ValueError, "give padding='full'"),
         ([1.0], [1], {"padding": "wrap"}, ValueError, "unknown padding"),
         ([1.0], [1], {"padding": -1}, ValueError, "cannot be negative"),
         ([1.0], [1], {"dilation": 0}, ValueError, "dilation"),

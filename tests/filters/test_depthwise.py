@@ -81,6 +81,26 @@ def test_the_input_may_change_and_a_counter_sees_a_convolution(is_frozen):
             assert_close(*pair, 1e-5)
 
 
+def test_a_function_mode_sees_a_convolution():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return 2 * result if function is torch.conv1d else result
+
+    layer, x = depthwise((1, 2, 40), "wrap"), torch.rand(1, 2, 40, requires_grad=True)
+    with Doubling():
+        doubled = layer(x)
+    assert_close(doubled, 2 * layer(x), 1e-6)
+    with torch.device("cpu"):  # That is a mode too, and a checkpoint's second run must match.
+        checkpoint(layer, x, use_reentrant=False).sum().backward()
+    assert_close(x.grad, torch.autograd.grad(layer(x).sum(), x)[0], 1e-6)
+
+
+def test_weights_with_the_channels_last_decide_the_layout():
+    layer = depthwise((1, 4, 3, 40), "wrap").to(memory_format=torch.channels_last)
+    assert layer(torch.rand(1, 4, 3, 40)).stride(1) == 1
+
+
 def test_autocast_keeps_its_dtype():
     with torch.autocast("cpu"):
         assert depthwise((1, 2, 40), "wrap")(torch.rand(1, 2, 40)).dtype == torch.bfloat16

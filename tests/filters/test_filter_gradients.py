@@ -90,6 +90,21 @@ def test_a_kernel_that_is_learned_keeps_its_zero_taps():
     assert_same(to_kernel, np.array([4.0, 7]))
 
 
+def test_a_list_may_hold_learned_weights():
+    def total(x, a):
+        return correlate(x, [[0, a, 0], [a, 1 - 3 * a, 2]], "wrap").sum()
+
+    a = torch.tensor(0.25, requires_grad=True)
+    total(torch.ones(2, 3), a).backward()
+    assert a.grad == jax.jit(jax.grad(total, 1))(jnp.ones((2, 3)), 0.25).item() == -6
+
+
+def test_a_trace_is_the_same_with_and_without_gradients():
+    arguments = torch.rand(5), torch.rand(3, requires_grad=True)
+    traced = torch.jit.trace(lambda x, k: correlate(x, k, "reflect"), arguments)  # It checks that.
+    assert_close(traced(*arguments), correlate(*arguments, "reflect"), 1e-6)
+
+
 def test_autograd_saves_no_padded_copy():
     x, kernel, saved = torch.rand(9, 9, requires_grad=True), torch.rand(3, 3), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):

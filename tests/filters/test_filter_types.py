@@ -76,6 +76,8 @@ def test_a_dataset_filters_each_variable_that_has_the_axes():
     xr.testing.assert_identical(y.u, correlate(x, KERNEL, modes, axes=("lat", "lon")))
     assert_close(y.t, correlate(data.t.values, KERNEL.T, "edge"))
     assert y.n.identical(data.n)
+    with pytest.raises(ValueError, match="one by one"):
+        correlate(data, np.ones((3, 3)), "wrap", axes="lon")
     with pytest.raises(ValueError, match="have no order"):
         correlate(data, np.ones((3, 3)), "wrap")
     with pytest.raises(ValueError, match="variable 'mean'.*lacks"):
@@ -106,6 +108,13 @@ def test_a_quantity_keeps_its_unit():
             correlate(x, np.ones(2) / metre)
     with pytest.raises(ValueError, match="to_base_units"):
         correlate(registry.Quantity(np.ones(3), "degC"), [1, -1])
+
+
+def test_a_subclass_says_what_its_sums_are():
+    from astropy.coordinates import Angle, Latitude
+
+    assert type(correlate(Latitude([60, 70, 80] * u.deg), [1, 1])) is Angle
+    assert correlate(np.ones(3) * u.ABmag, [0.5, 0.5]).unit == u.ABmag
 
 
 def test_a_metatensors_affine_follows_the_windows_centres():

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from anypad._api import calls
-from anypad._api.convolution_sizes import Integers, Padding, read_windows
+from anypad._api.convolution_sizes import RULES, Integers, Padding, read_windows
 from anypad._api.requests import Arguments, Request, Subject
 from anypad._backends import recognise
 from anypad._checks import check_flag
@@ -114,6 +114,10 @@ def _as_kernels(kernel: Any, separable: bool) -> list[Any]:
 def _read(subject: Subject, arguments: Arguments) -> Request:
     (padding, dilation, given), mode, value, axes = arguments
     shapes = tuple([tuple([_fixed(length) for length in shape]) for shape in given])
+    if isinstance(mode, str) and mode in RULES:  # NumPy's and SciPy's signal functions call it so.
+        raise ValueError(
+            f"mode is what lies beyond the data. For that shape, give padding={mode!r}"
+        )
     named = _filtered_axes(subject, shapes, axes)
     filter = Filter(len(subject.shape), tuple(named), (), shapes)
     windows = read_windows(len(named), filter.taps, padding, 1, dilation)

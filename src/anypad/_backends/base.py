@@ -13,10 +13,11 @@ from anypad._checks import type_name
 from anypad._engines.portable import filters
 from anypad._engines.portable.functional import Functional
 from anypad._spec.arguments import Dimensions, SideModes
-from anypad._spec.fills import Fills, Job, check_kind, read_values
+from anypad._spec.fills import Fills, Job, check_kind, read_values, zero_fills
 from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Plan
-from anypad._toolkit import Toolkit, describe
+from anypad._steps.ghosts import has_table
+from anypad._toolkit import Toolkit, describe, resized
 from anypad._types import Array, Pair, Shape
 
 # A prepared call. It serves every array with the signature that it was prepared for, and keeps no
@@ -196,11 +197,26 @@ class Backend:
 
     def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
         """Prepares a correlation. The call takes the kernels between `out` and the operands."""
-        pad = self.prepare_open("pad", x, job, None)
+        plan, kit = job.plan, self.toolkit(x)
+        # Each pass may pad its own axis if no border depends on what the other passes do.
+        is_late = (
+            filter.needs_passes
+            and not (job.operands or kit.info.is_half)
+            and all(map(has_table, plan.borders))
+        )
+        pad = None if is_late or not plan.borders else self.prepare_open("pad", x, job, None)
 
         def correlate(x: Array, out: Array, weights: Sequence[Weights], *operands: Any) -> Array:
-            padded = pad(x, None, *operands) if job.plan.borders else x
-            return self.deliver(self.slide(padded, filter, weights), x, out)
+            y = x if pad is None else pad(x, None, *operands)
+            if not filter.needs_passes or kit.info.is_half:
+                return self.deliver(self.slide(y, filter, weights), x, out)
+            for own, kernel in zip(filter.passes(), weights, strict=True):
+                (axis,), axes = own.axes, Plan.whole(self.shape(y)).axes
+                step = Plan(resized(axes, axis, plan.axes[axis]) if is_late else axes)
+                y = self.prepare_filter(y, Job.of(step, zero_fills(step)), own, None)(
+                    y, None, [kernel]
+                )
+            return self.deliver(y, x, out)
 
         return correlate
 
@@ -282,7 +298,7 @@ class Backend:
         """The error to raise when `what` would write in place to an immutable array."""
         return TypeError(
             f"{what} takes arrays of NumPy, PyTorch and CuPy, which can be written in place, "
-            f"but got a {type_name(x)}. Use the array that pad returns"
+            f"but got a {type_name(x)}. Use the array that is returned"
         )
 
 

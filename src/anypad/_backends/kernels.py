@@ -38,6 +38,15 @@ def host_weights(kernel: Any, data: DType) -> Weights:
     return Weights(cells, cells)
 
 
+def holds(kernel: Any, kind: type) -> bool:
+    """True for an array of that kind, or for a list with one in it, such as a learned weight."""
+    check_depth(kernel, "the kernel")
+    level = [kernel]
+    while level and not any(isinstance(item, kind) for item in level):
+        level = [item for row in level if isinstance(row, (list, tuple)) for item in row]
+    return bool(level)
+
+
 def refuse_meanings(kernel: Any) -> None:
     if has_own_arithmetic(kernel) or is_masked(kernel):
         raise TypeError(

@@ -19,7 +19,9 @@ def takes(backend: MutableBackend, x: Array, job: Job, filter: Filter) -> bool:
     """True if the engine takes such an array."""
     is_empty = 0 in (*job.plan.shape, *filter.result_shape(job.plan))
     return (
-        not is_empty and backend.exporter(x) is not None and filters.takes(backend.toolkit(x).info)
+        not (is_empty or filter.needs_passes)
+        and backend.exporter(x) is not None
+        and filters.takes(backend.toolkit(x).info)
     )
 
 

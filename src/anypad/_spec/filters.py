@@ -58,6 +58,11 @@ class Filter:
         return len(self.shapes) > 1
 
     @property
+    def needs_passes(self) -> bool:
+        """True if it is separable along more axes than the native engine keeps apart."""
+        return len(self.shapes) > 3
+
+    @property
     def taps(self) -> Shape:
         if self.is_separable:
             return tuple([shape[0] for shape in self.shapes])

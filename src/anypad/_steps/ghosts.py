@@ -4,46 +4,49 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anypad._spec.modes.base import Interpolation, Mode
+from anypad._spec.modes.base import Interpolation
 from anypad._spec.plan import Border
 from anypad._steps.tracks import cycles_of, segment_of
-from anypad._toolkit import LONG_SUM
+
+_MAX_WEIGHTED_CELLS = 1 << 13  # Each has an entry of its own.
 
 
 class Ghosts(NamedTuple):
-    """Each list has an entry for each cell of the border's span."""
+    """Consecutive ghost cells that have the same weights. A table repeats to cover its border."""
 
-    sources: list[list[int]]  # For each term.
-    weights: list[list[float]]
-    shares: list[float]  # The weights of the fill.
+    length: int
+    share: float  # The weight of the fill.
+    terms: list[tuple[int, int, float]]  # The first cell's source, the step to the next, a weight.
 
 
 def has_table(border: Border) -> bool:
-    """True if the border has real, known weights, and is narrow enough to list them."""
-    mode: Mode = border.mode
-    if border.width > LONG_SUM or mode.other_axes or mode.has_factor or mode.has_complex_weights:
+    """True if the border's weights are real and known, and few enough to list."""
+    mode = border.mode
+    if mode.other_axes or mode.has_factor or mode.has_complex_weights:
         return False
-    if isinstance(mode, Interpolation):
-        return mode.is_straight
-    return bool(cycles_of(border)) or not mode.reads_data
+    is_sum = mode.is_straight if isinstance(mode, Interpolation) else bool(cycles_of(border))
+    return mode.only_copies or (is_sum and border.width <= _MAX_WEIGHTED_CELLS)
 
 
-def ghosts_of(border: Border) -> Ghosts:
+def table_of(border: Border) -> list[Ghosts]:
     mode, (start, stop) = border.mode, border.span
-    count, sources = stop - start, []
-    for cycle in cycles_of(border):
-        runs = segment_of(border, cycle).runs()
-        period = [run.source + run.step * i for run in runs for i in range(run.length)]
-        sources.append((period * -(-count // len(period)))[:count])
+    reads, count = [segment_of(border, cycle).runs() for cycle in cycles_of(border)], stop - start
+    if not mode.reads_data:
+        return [Ghosts(count, 1, [])]
     if mode.only_copies:
-        return Ghosts(sources, [[1.0] * count] * len(sources), [float(not sources)] * count)
-    positions = np.arange(start, stop, dtype=float)
-    weights = border.weights(positions - border.size + 1 if border.is_after else -positions)
-    if isinstance(mode, Interpolation):
-        weights.append(1 - weights[0])
+        return [Ghosts(run.length, 0, [(run.source, run.step, 1)]) for run in reads[0]]
 
     def listed(weight: Any) -> list[float]:
         return [*map(float, weight)] if np.ndim(weight) else [float(weight)] * count
 
-    *terms, shares = map(listed, [*weights, 0][: len(sources) + 1])
-    return Ghosts(sources, terms, shares)
+    positions = np.arange(start, stop, dtype=float)
+    weights = border.weights(positions - border.size + 1 if border.is_after else -positions)
+    share = 1 - weights[0] if isinstance(mode, Interpolation) else [*weights, 0][len(reads)]
+    periods = [
+        [run.source + run.step * i for run in runs for i in range(run.length)] for runs in reads
+    ]
+    terms = [*zip(periods, map(listed, weights), strict=False)]
+    return [
+        Ghosts(1, own, [(period[i % len(period)], 0, weight[i]) for period, weight in terms])
+        for i, own in enumerate(listed(share))
+    ]

@@ -16,7 +16,7 @@ from anypad._api.correlate import correlate_with
 from anypad._api.padding import pad_adjoint
 from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch import compiled
-from anypad._backends.torch.private import is_observed, is_untraced
+from anypad._backends.torch.private import count_function_modes, is_observed, is_untraced
 from anypad._backends.torch.toolkit import is_static, needs_gradient
 from anypad._spec.filters import Weights
 from anypad._spec.modes.names import Sides, all_sides, resolve
@@ -144,6 +144,7 @@ def _is_filter(job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Ten
         and job.stride == [1] * rank
         and job.padding == [0] * rank
         and _settings.engine == "native"
+        and not count_function_modes()  # One may be there to change the convolution.
         and (compiled.is_compiling(x) or is_untraced(*tensors))
         and x.shape[1] == weight.shape[0] == job.groups
         and x.dtype in (torch.float32, torch.float64)
@@ -166,7 +167,8 @@ def _is_quicker_as_filter(x: torch.Tensor, weight: torch.Tensor) -> bool:
     has_no_kernel = x.dtype == torch.float64 or (
         rank == 3 and any(map(needs_gradient, (x, weight)))
     )
-    return x.is_contiguous() and (has_no_kernel or x.shape[-1] >= _SHORTEST_ROWS[rank - 1])
+    has_channels_first = x.is_contiguous() and weight.stride(1) > 1
+    return has_channels_first and (has_no_kernel or x.shape[-1] >= _SHORTEST_ROWS[rank - 1])
 
 
 def _run_as_filter(

@@ -15,6 +15,7 @@ from anypad._backends.base import Backend, Call, OpenCall
 from anypad._backends.jax import composed, filters, overlap, primitives, private
 from anypad._backends.jax.composed import Job
 from anypad._backends.jax.toolkit import toolkit_of
+from anypad._backends.kernels import holds
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Stencil
 from anypad._spec import fills as spec
@@ -86,6 +87,9 @@ class JaxBackend(Backend):
         job, operands = _job(plan, _as_arrays(factors, y))
         return lambda y, _: _run(_compiled_adjoint, job, y, *operands)
 
+    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
+        return super().adopt_kernel(jnp.asarray(kernel) if holds(kernel, jax.Array) else kernel, x)
+
     def known_weights(self, kernel: Array) -> Any:
         return None if _is_traced(kernel) else np.asarray(kernel)
 
@@ -94,6 +98,8 @@ class JaxBackend(Backend):
     ) -> OpenCall:
         if out is not None:
             raise self.immutable("out=", x)
+        if filter.needs_passes:
+            return super().prepare_filter(x, job, filter, out)
         plan, filled, is_half = job.plan, job.filler(), toolkit_of(x).info.is_half
 
         def correlate(x: Array, _: None, weights: Sequence[Weights], *values: Any) -> Array:

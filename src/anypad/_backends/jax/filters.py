@@ -62,7 +62,7 @@ def correlate(job: Filtering, x: Array, *arrays: Array) -> Array:
     if (
         native.takes(toolkit_of(wide).info)
         and is_tabulated(job.padding, operands)
-        and not job.filter.widens(plan)
+        and not (job.filter.widens(plan) or job.filter.needs_passes)
         and not any(jnp.iscomplexobj(kernel) for kernel in kernels)
         and primitives.may_call_engine(wide, arrays)
         and primitives.has_target(_TARGET, _native.xla_correlation_handler)

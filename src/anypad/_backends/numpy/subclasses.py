@@ -43,16 +43,18 @@ class SubclassBackend(NumpyBackend):
     def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
         """What an array carries is no part of its signature, so that is checked at each call."""
         plain = functools.partial(NUMPY.prepare_open, action, np.asarray(x), job)
-        return self._wrapping(plain, action == "fill_halo", x, job.plan, out)
+        return self._wrapping(
+            plain, (lambda x, _: x) if action == "fill_halo" else wrapped, x, job.plan, out
+        )
 
     def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
         plain = functools.partial(NUMPY.prepare_filter, np.asarray(x), job, filter)
-        return self._wrapping(plain, False, x, filter.placed(job.plan), out)
+        return self._wrapping(plain, _wrapped_sums, x, filter.placed(job.plan), out)
 
     def _wrapping(
         self,
         prepare: Callable[[Array], OpenCall],
-        is_in_place: bool,
+        finish: Callable[[Array, Array], Array],
         x: Array,
         plan: Plan,
         out: Array | None,
@@ -70,7 +72,7 @@ class SubclassBackend(NumpyBackend):
                 if has_own_arithmetic(x) and not has_own_arithmetic(out):
                     _warn_of_losses(x, out)
             y = plain(np.asarray(x), _plain(out), *operands)
-            return x if is_in_place else wrapped(x, y) if out is None else out
+            return finish(x, y) if out is None else out
 
         return call
 
@@ -129,6 +131,11 @@ def wrapped(x: Array, cells: np.ndarray) -> Array:
     result = x.__array_wrap__(cells, None, False)
     _warn_of_losses(x, result)
     return result
+
+
+def _wrapped_sums(x: Array, cells: np.ndarray) -> Array:
+    """The subclass says what a multiple of it is: a latitude's is only an angle."""
+    return wrapped(x[(slice(0),) * x.ndim] * 1.0 if has_own_arithmetic(x) else x, cells)
 
 
 def _in_terms_of(x: Array, other: Array, what: str) -> np.ndarray:

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from anypad import _settings
 from anypad._backends import native_filters
 from anypad._backends.base import Backend, Call, OpenCall, closed, is_host_data
+from anypad._backends.kernels import holds
 from anypad._backends.slots import Slots
 from anypad._backends.torch import accelerated, builtin, compiled, composed, filters, gathers
 from anypad._backends.torch.eager import EAGER
@@ -150,9 +151,8 @@ class TorchBackend(Backend):
         return _open(action, x, job, out)
 
     def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
-        if isinstance(kernel, torch.Tensor) or (
-            torch.compiler.is_dynamo_compiling() and is_host_data(kernel)
-        ):
+        is_traced = torch.compiler.is_dynamo_compiling() and is_host_data(kernel)
+        if is_traced or isinstance(kernel, torch.Tensor) or holds(kernel, torch.Tensor):
             return filters.adopt(
                 kernel.full_tensor() if hasattr(kernel, "device_mesh") else kernel, x
             )
@@ -394,7 +394,7 @@ def refuse_gradients(what: str, operands: Sequence[Any]) -> None:
     if is_dual or any(needs_gradient(tensor) for tensor in tensors):
         raise ValueError(
             f"{what} writes in place, which autograd cannot follow, but a tensor requires grad. "
-            "Use the tensor that pad returns, or torch.no_grad()"
+            "Use the tensor that is returned, or torch.no_grad()"
         )
 
 

@@ -52,6 +52,8 @@ def adjoint(y: Array, plan: Plan, factors: Fills) -> Array:
 
 def prepare_filter(x: Array, job: Job, filter: Filter) -> Callable[..., Array] | None:
     """A correlation as our operator, or None if it is to be composed."""
+    if filter.needs_passes:
+        return None
     plan, shape = job.plan, filter.result_shape(job.plan)
     sizes = *plan.shape, *shape
     if not (x.is_cpu and x.dtype in _FILTERED and all(private.is_decidable(n == 1) for n in sizes)):

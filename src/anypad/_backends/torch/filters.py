@@ -27,7 +27,7 @@ _Part = TypeVar("_Part")
 
 
 def adopt(kernel: Any, x: Array) -> Weights:
-    """A tensor, or under Dynamo any kernel. Dynamo knows the values of a list, but of no array."""
+    """A tensor, or a list with some in it. Under Dynamo any kernel, of which only a list is known."""
     known = _numbers(kernel) if isinstance(kernel, (list, tuple)) or is_number(kernel) else None
     if known is None and isinstance(kernel, (list, tuple)):
         kernel = torch.stack([adopt(row, x).cells for row in kernel])
@@ -37,7 +37,9 @@ def adopt(kernel: Any, x: Array) -> Weights:
     dtype = getattr(torch, weights_dtype(is_complex, describe_dtype(x.dtype)))
     if known is not None:
         return Weights(torch.tensor(kernel, dtype=dtype, device=x.device), known)
-    is_known = not (needs_gradient(kernel) or kernel.is_meta) and is_plain(kernel.resolve_conj())
+    if is_complex:
+        kernel = kernel.resolve_conj()
+    is_known = not (needs_gradient(kernel) or kernel.is_meta) and is_plain(kernel)
     is_ready = kernel.dtype == dtype and kernel.device == x.device
     return Weights(kernel if is_ready else kernel.to(x.device, dtype), kernel if is_known else None)
 

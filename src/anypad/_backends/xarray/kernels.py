@@ -26,7 +26,12 @@ def aligned_kernels(x: Array, kernels: list[Any], axes: Any) -> tuple[list[Any],
         axes = [name for kernel in kernels for name in kernel.dims]
     if isinstance(x, xr.Dataset):
         count = max(len(kernels), as_kernel(kernels[0]).ndim)
-        if axes is None or len(as_list(axes)) < count:
+        if axes is not None and len(as_list(axes)) < count:
+            raise ValueError(
+                f"the kernel has {count} axes, but slides along {len(as_list(axes))}. A kernel for "
+                "each channel needs a DataArray, so filter the variables one by one"
+            )
+        if axes is None:
             raise ValueError(
                 "a Dataset's dimensions have no order, so name one for each axis of the kernel, "
                 f"as in axes={dimensions_of(x)[-count:]}"

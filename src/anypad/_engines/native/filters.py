@@ -18,10 +18,10 @@ from anypad._spec.fills import Job, is_zero, operand_index, shape_of
 from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Border
 from anypad._steps.boxes import lengths
-from anypad._steps.ghosts import ghosts_of, has_table
+from anypad._steps.ghosts import has_table, table_of
 from anypad._steps.reaches import reaches_of
 from anypad._toolkit import DType, resized
-from anypad._types import Box, Shape
+from anypad._types import Box
 
 SLAB_BYTES = 1 << 22  # What the slabs of one section may hold.
 _MAX_PACKET = 64  # As in csrc/extension.h.
@@ -202,20 +202,21 @@ class _Section:
     def _table(self, border: Border) -> list[int]:
         fill = self.job.fills.get((*border.key, str(border.mode.fill_field)), 0)
         buffer = -1 if is_zero(fill) else _FIRST_OPERAND + operand_index(fill, self.job.operands)
-        sources, weights, shares = ghosts_of(border)
-        columns: list[Sequence[int]] = [_bits(shares)]
-        for term in zip(sources, map(_bits, weights), strict=True):
-            columns += term
-        return [buffer, len(sources), *[n for cell in zip(*columns, strict=True) for n in cell]]
+        table = table_of(border)
+        code = [buffer, len(table)]
+        for length, share, terms in table:
+            code += [length, _bits(share), len(terms)]
+            code += [n for source, step, weight in terms for n in (source, step, _bits(weight))]
+        return code
 
     def _slab(self, border: Border, axes: Sequence[_Axis]) -> list[int]:
         place = [*self.slabs].index(border.key)
         buffer = _FIRST_OPERAND + len(self.job.operands) + place
-        return [buffer, -1, *[axis.strides[2 + place] for axis in axes]]
+        return [buffer, 0, *[axis.strides[2 + place] for axis in axes]]
 
 
-def _bits(numbers: Sequence[float]) -> Shape:
-    return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+def _bits(number: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", number))[0])
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:
