@@ -139,13 +139,13 @@ def _is_filter(job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Ten
     rank, tensors = len(job.stride), [x, weight] if bias is None else [x, weight, bias]
     return (
         len(job.pads) == 1
+        and (compiled.is_compiling(x) or is_untraced(*tensors))
         and x.ndim == rank + 2
         and weight.shape[1] == 1
         and job.stride == [1] * rank
         and job.padding == [0] * rank
         and _settings.engine == "native"
         and not count_function_modes()  # One may be there to change the convolution.
-        and (compiled.is_compiling(x) or is_untraced(*tensors))
         and x.shape[1] == weight.shape[0] == job.groups
         and x.dtype in (torch.float32, torch.float64)
         and all(each.is_cpu and each.dtype == x.dtype for each in tensors)
