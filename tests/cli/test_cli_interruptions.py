@@ -11,6 +11,7 @@ import distributed
 import numpy as np
 import pytest
 import zarr
+from effort import pairs
 
 pytestmark = pytest.mark.slow
 
@@ -45,8 +46,9 @@ def assert_clean_end(process, status, message):
     assert (process.returncode, message in line, os.listdir()) == (status, True, ["in.zarr"]), line
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.parametrize("times", [1, 200])
+@pytest.mark.parametrize(
+    ("number", "times"), pairs({signal.SIGINT: [200], signal.SIGTERM: [1]}, [1, 200])
+)
 def test_a_signal_while_it_writes(number, times):
     with start("-m", "anypad", *LONG) as process:
         wait_for(".anypad-*/new/out.zarr/c", process)

@@ -213,9 +213,8 @@ class Backend:
             for own, kernel in zip(filter.passes(), weights, strict=True):
                 (axis,), axes = own.axes, Plan.whole(self.shape(y)).axes
                 step = Plan(resized(axes, axis, plan.axes[axis]) if is_late else axes)
-                y = self.prepare_filter(y, Job.of(step, zero_fills(step)), own, None)(
-                    y, None, [kernel]
-                )
+                one_pass = self.prepare_filter(y, Job.of(step, zero_fills(step)), own, None)
+                y = one_pass(y, None, [kernel])
             return self.deliver(y, x, out)
 
         return correlate

@@ -121,11 +121,8 @@ class _Section:
                 slab = resized(tuple(read), axis, border.span)
                 self.slabs[border.key] = slab, x.like(lengths(slab))
             # The corners are left to the earlier slab, which makes them from its own cells.
-            start, stop = read[axis]
-            start, stop = (
-                0 if (axis, False) in self.slabs else start,
-                reach.axis.size if (axis, True) in self.slabs else stop,
-            )
+            start = 0 if (axis, False) in self.slabs else read[axis][0]
+            stop = reach.axis.size if (axis, True) in self.slabs else read[axis][1]
             read[axis] = start, max(start, stop)
 
     def axis_to_cut(self) -> int | None:
@@ -148,15 +145,8 @@ class _Section:
         offset = sum(start * stride for (start, _), stride in starts)
         buffers = _FIRST_OPERAND + len(self.job.operands) + len(self.slabs)
         axes = _arranged(axes, packet, _Axis(strides=[0] * (2 + len(self.slabs))))
-        code = [
-            dtype.bits // 64,
-            parts,
-            packet,
-            int(self.filter.is_separable),
-            buffers,
-            offset,
-            len(axes),
-        ]
+        code = [dtype.bits // 64, parts, packet, int(self.filter.is_separable), buffers, offset]
+        code.append(len(axes))
         for a in axes:
             code += [a.number, a.size, a.first, a.length, *a.strides[:2], a.taps, a.dilation]
             code += [a.first_weight, a.weight_stride]
