@@ -27,7 +27,7 @@ _Part = TypeVar("_Part")
 
 
 def adopt(kernel: Any, x: Array) -> Weights:
-    """A tensor, or a list with some in it. Under Dynamo any kernel, of which only a list is known."""
+    """A tensor, or a list with some in it. Under Dynamo it takes any kernel, and knows a list."""
     known = _numbers(kernel) if isinstance(kernel, (list, tuple)) or is_number(kernel) else None
     if known is None and isinstance(kernel, (list, tuple)):
         kernel = torch.stack([adopt(row, x).cells for row in kernel])
