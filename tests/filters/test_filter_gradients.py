@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jobs import LINEAR, distinct
 from libraries import assert_close, assert_same
-from tracers import TRACERS, programs
+from tracers import TRACERS, jit_trace, onnx_by_torchscript, programs, strict_export
 
 import anypad
 from anypad import Circular, Dirichlet, Pole, Sides, correlate
@@ -185,7 +185,9 @@ class Filter(torch.nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tracer", only([t for t in TRACERS if t.__name__ != "export"], of=TRACERS))
+@pytest.mark.parametrize(
+    "tracer", only([jit_trace, onnx_by_torchscript, strict_export], of=TRACERS)
+)
 def test_a_traced_program_serves_other_sizes(tracer):
     module = Filter([Sides(Dirichlet(1.0), "edge"), "reflect"])
     for program in programs(tracer(module, torch.rand(4, 2, 6, 7))):

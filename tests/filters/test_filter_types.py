@@ -117,6 +117,7 @@ def test_a_subclass_says_what_its_sums_are():
     assert correlate(np.ones(3) * u.ABmag, [0.5, 0.5]).unit == u.ABmag
 
 
+@pytest.mark.slow  # MONAI takes seconds to import.
 def test_a_metatensors_affine_follows_the_windows_centres():
     from monai.data import MetaTensor
 
