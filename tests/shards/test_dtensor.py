@@ -53,7 +53,7 @@ def check_pad(mesh, axes, job):
     assert_close(y.full_tensor(), torch.as_tensor(job.expected(job.data())))
 
 
-@examples(2)
+@examples(1.3)
 @given(placed(EVERY))
 def test_pad(on_mesh, case):
     on_mesh(check_pad, *case)

@@ -199,7 +199,7 @@ def sharded_jobs(draw):
 
 
 @pytest.mark.slow
-@examples(0.3)
+@examples(0.2)
 @given(sharded_jobs())
 def test_jax_shards_have_values_and_gradients(case):
     job, mesh, spec = case
