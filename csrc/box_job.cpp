@@ -42,7 +42,7 @@ std::vector<Segment> segments_of(const Box::Axis& axis, const Cycle* const* cycl
     }
     if (cycle) {
       phase = part == 0 ? period - 1 - (-first - 1) % period : (first - size) % period;
-      most_reads = std::max(most_reads, (length * count + period - 1) / period);
+      most_reads = std::max(most_reads, divided_up(length * count, period));
     }
     segments.push_back(Segment::of_cycle(first - start, length, phase, runs, count));
   }

@@ -130,7 +130,7 @@ Geometry Geometry::merged(std::vector<Axis> axes, Index item, bool is_whole, Ind
 
 Tasks::Tasks(std::vector<Index> sizes, int level, Index positions)
     : sizes_(std::move(sizes)), level_(level), positions_(positions) {
-  count_ = cuts_ = (sizes_[level] + positions - 1) / positions;
+  count_ = cuts_ = divided_up(sizes_[level], positions);
   for (int outer = 0; outer < level; ++outer) count_ *= sizes_[outer];
 }
 

@@ -219,7 +219,7 @@ void Sweep::run(char* const* buffers, Team team) const {
       }
     }
   };
-  parallel_for((length + each - 1) / each, bytes, team, std::cref(run_task));
+  parallel_for(divided_up(length, each), bytes, team, std::cref(run_task));
 }
 
 }  // namespace anypad

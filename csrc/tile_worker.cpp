@@ -130,7 +130,10 @@ void TileWorker::add_tap(std::vector<Column>& columns, Index plane, Index offset
 
 double TileWorker::weight(Index index) const {
   const char* from = buffers_[kWeights] + index * job_.float_;
-  const auto read = [&](auto number) { return std::memcpy(&number, from, sizeof number), number; };
+  const auto read = [&](auto number) {
+    std::memcpy(&number, from, sizeof number);
+    return number;
+  };
   return job_.float_ == 4 ? read(float()) : read(double());
 }
 

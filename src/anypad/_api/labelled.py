@@ -108,8 +108,9 @@ def _on_dataset(
         result = filter.placed(make_plan(request.shape, request.pairs, {}, _ANY_DTYPE))
         moved = {name: placed(each, names, result) for name, each in own.items()}
         labels = DatasetPadding(x, placed(shared, names, result), moved)
+        along = [names[axis] for axis in filter.axes]
         return lambda weights: labels.assembled(
-            {name: _filtered(x, name, filter, weights, padding) for name in fields}
+            {name: _filtered(x, name, along, filter, weights, padding) for name in fields}
         )
     y = padding.assembled(
         {name: _field(run_call, x, name, request.action, padding) for name in fields}
@@ -194,11 +195,13 @@ def _field(
 def _filtered(
     x: xr.Dataset,
     name: Hashable,
+    names: list[Hashable],
     filter: Filter,
     weights: Sequence[Weights],
     padding: DatasetPadding,
 ) -> xr.Variable:
-    field, names = x.variables[name], [dimensions_of(x)[axis] for axis in filter.axes]
+    """One variable, filtered along the dimensions `names`."""
+    field = x.variables[name]
     lacking = [each for each in names if each not in field.dims]
     if lacking == names:
         return field.copy(deep=False)

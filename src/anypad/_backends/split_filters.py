@@ -1,6 +1,6 @@
 """A correlation on a split array, as `map_overlap` runs it: each block with its halo."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,12 +26,8 @@ def keeps_shape(job: Job, filter: Filter) -> bool:
     return filter.result_shape(job.plan) == job.plan.shape
 
 
-def suits_blocks(job: Job, filter: Filter, split: Collection[int]) -> bool:
-    """False if the kernel varies from block to block, since a block does not know its place."""
-    return not filter.widens(job.plan) and not any(axis in split for axis in filter.channels)
-
-
 def prepare(backend: Backend, of_blocks: Backend, x: Array, job: Job, filter: Filter) -> OpenCall:
+    """The kernel must be the same for all blocks, since a block does not know its place."""
     plan, filled, kit = job.plan, job.filler(), backend.toolkit(x)
     halos = plan
     if not keeps_shape(job, filter):  # The blocks' bounds move, so pad first, and crop afterwards.

@@ -72,8 +72,7 @@ class DTensorBackend(TorchBackend):
         return fill_halo
 
     def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
-        split = [axis for axis in filter.channels if Shards(x).is_split(axis)]
-        if split_filters.suits_blocks(job, filter, split):
+        if not (filter.widens(job.plan) or any(map(Shards(x).is_split, filter.channels))):
             return split_filters.prepare(self, TORCH, x, job, filter)
         filled = job.filler()
         return lambda x, out, weights, *operands: self.deliver(

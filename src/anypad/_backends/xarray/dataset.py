@@ -72,15 +72,13 @@ def naming(name: Hashable, dimensions: Names, remedy: str = "") -> Iterator[None
         yield
     except (TypeError, ValueError) as error:
         where = f"variable {name!r}, with dimensions {dimensions}:"
+        kind = TypeError if isinstance(error, TypeError) else ValueError
         if not remedy:
-            raise (TypeError if isinstance(error, TypeError) else ValueError)(
-                f"{where} {error}"
-            ) from None
+            raise kind(f"{where} {error}") from None
         own = f"A variable can have a mode of its own, as in {remedy}"
         if isinstance(error, AdvisedError):
             advice = f"{error.advice}. {own}", f"{error.for_command}. {own}"
             raise AdvisedError(f"{where} {error.finding}", *advice) from None
-        kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{where} {error}. {own}") from None
 
 

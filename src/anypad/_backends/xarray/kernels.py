@@ -15,9 +15,9 @@ from anypad._types import Array
 
 def aligned_kernels(x: Array, kernels: list[Any], axes: Any) -> tuple[list[Any], Any]:
     """The kernels' data and the axes to filter."""
-    is_labelled = [isinstance(each, xr.DataArray) and {*each.dims} <= {*x.dims} for each in kernels]
-    for kernel, has_names in zip(kernels, is_labelled, strict=True):
-        if isinstance(kernel, xr.DataArray) and not has_names:
+    is_labelled = [isinstance(each, xr.DataArray) for each in kernels]
+    for kernel in kernels:
+        if isinstance(kernel, xr.DataArray) and not {*kernel.dims} <= {*x.dims}:
             raise ValueError(
                 f"the kernel has dimensions {kernel.dims}, but x has {(*x.dims,)}. Rename them, or "
                 "give kernel.values"
