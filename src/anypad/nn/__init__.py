@@ -23,6 +23,7 @@ from anypad.nn._pads import (
     ZeroPad3d,
 )
 from anypad.nn._pools import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
+from anypad.nn._run_batch import run_batch
 from anypad.nn._run_tiled import run_tiled
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "ZeroPad3d",
     "convert",
     "revert",
+    "run_batch",
     "run_tiled",
 ]
 

@@ -362,3 +362,43 @@ def allowing_lengths_of_one() -> AbstractContextManager[Any]:
     if torch.compiler.is_dynamo_compiling() or not hasattr(config, "backed_size_oblivious"):
         return nullcontext()
     return config.patch(backed_size_oblivious=True)  # type: ignore[no-any-return]
+
+
+def without_dispatch_modes() -> Any:
+    return importlib.import_module("torch.utils._python_dispatch")._disable_current_modes()
+
+
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
+READS_A_NUMBER: Any = _find("ops.aten._local_scalar_dense.default")
+
+
+class Wrapper(torch.Tensor):
+    """A tensor that has a layout and a device, but no memory. Only a dispatch mode can use it."""
+
+    __torch_function__: Any = _find("_C._disabled_torch_function_impl")
+
+    def __new__(cls, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+        return cls._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+
+    def take_layout(self, other: "Wrapper") -> None:
+        with torch._C._DisableTorchDispatch():
+            self.data = other
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise RuntimeError(
+            f"{func} got a tensor that has no values. Under run_batch, a model must run in the "
+            "thread that calls it"
+        )
+
+
+def called_module(frame: FrameType) -> nn.Module | None:
+    """The module whose hooks and `forward` this frame calls, if it is such a frame."""
+    return frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    return x if x._base is None else x._base

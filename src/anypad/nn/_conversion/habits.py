@@ -21,10 +21,6 @@ from torch import Tensor, nn
 
 from anypad._backends.torch.private import CHILDREN, example_size, map_leaves, tree_leaves
 
-READS_VALUES = {
-    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item),
-    *(Tensor.tolist, Tensor.numpy, Tensor.equal, torch.equal, torch.allclose, torch.is_nonzero),
-}
 _SETTINGS = (Number, str, type(None), Enum, torch.dtype, torch.device, torch.Size)
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 _MAX_HABITS = 256

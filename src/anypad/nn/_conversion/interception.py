@@ -22,12 +22,12 @@ from anypad._backends.torch import private
 from anypad._backends.torch.private import function_modes, set_function_modes
 from anypad._backends.torch.unconverted import Rewriter
 from anypad._spec.modes.pole import OddLongitudesError
-from anypad.nn._conversion.habits import READS_VALUES, Habit, dice, shapes_in, signature_of
+from anypad.nn._conversion.habits import Habit, dice, shapes_in, signature_of
 from anypad.nn._layer import in_network, is_proxy
-from anypad.nn._model.operations import REORDERS
+from anypad.nn._model.operations import READS_VALUES, REORDERS
 from anypad.nn._model.table import SPELLINGS, read_call
+from anypad.nn._model.watching import APPLY
 
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _BORDERS = {function for function, spelling in SPELLINGS.items() if spelling.rule.has_border}
 _NOTED = READS_VALUES | REORDERS
 
@@ -86,7 +86,7 @@ class Run:
         """Refuses a new boundary in an `autograd.Function` whose backward pass would not get it."""
         is_checkpoint = False
         for frame in _callers() if self.is_differentiated and not is_dynamo_compiling() else ():
-            if frame.f_code is not _APPLY:
+            if frame.f_code is not APPLY:
                 is_checkpoint |= private.repeated_function(frame) is not None
             elif is_checkpoint:
                 is_checkpoint = False

@@ -68,6 +68,7 @@ class Reduce:
 
     dim: int | None = None
     can_merge: bool = False  # True if the rule can put it together from those of parts.
+    neutral: float | None = None  # Further cells of this value would not change it.
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,10 @@ class Mix:
     copies: bool = False  # True if each output is one of the cells.
     groups: int = field(default=1, compare=False)
     is_known: bool = True
+    neutral: float | None = None  # Further cells of this value, at the end, would change no output.
+    start: int | None = field(
+        default=None, compare=False
+    )  # If set, it copies round from this cell.
 
 
 Item: TypeAlias = Same | Window | Spread | Resample | Reduce | Scan | Regroup | Mix

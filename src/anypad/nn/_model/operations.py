@@ -1,8 +1,11 @@
 """The rules of the operations that have no boundary and are no statistic."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from anypad._api.convolution_sizes import Kernel
@@ -27,12 +30,17 @@ from anypad.nn._model.table import RULES, Rule, operation
 
 Tensor = torch.Tensor
 Reads = list[Read]
+move = partial(operation, family="move")
 
 # The functions that come down to a change in the order of axes.
 _REORDERS = "permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims", "rot90", "einsum"
 REORDERS = {
     *[getattr(owner, name, torch.permute) for owner in (torch, Tensor) for name in _REORDERS],
     *(Tensor.transpose_, Tensor.mT.__get__, Tensor.T.__get__),  # type: ignore[attr-defined]
+}
+READS_VALUES = {
+    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item),
+    *(Tensor.tolist, Tensor.numpy, Tensor.equal, torch.equal, torch.allclose, torch.is_nonzero),
 }
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "native_dropout", "multinomial", "exponential")
 _ATTENTION = "mixes cells along the whole axis, as attention does"
@@ -54,7 +62,7 @@ def is_factory(overload: Any) -> bool:
 
 
 def is_random(overload: Any) -> bool:
-    return bool(overload.__name__.startswith(_RANDOM))
+    return bool(getattr(overload, "__name__", "").startswith(_RANDOM))
 
 
 def unknown(y: Tensor, **arguments: Any) -> Reads:
@@ -67,24 +75,36 @@ def unknown(y: Tensor, **arguments: Any) -> Reads:
     ]
 
 
+def _range(end: Any, start: Any = 0, step: Any = 1, **_: Any) -> Any:
+    return start + step * np.arange(math.ceil((end - start) / step))
+
+
 @operation("zeros", "ones", "full", "empty", "scalar_tensor", "zero", is_uniform=True)
+@operation("arange", on_host=_range)
+@operation("linspace", on_host=lambda start, end, steps, **_: np.linspace(start, end, steps))
 def _nothing(**_: Any) -> Reads:
     return []
 
 
 @operation("fill", is_uniform=True)
-@operation("copy", "_to_copy", "clone", "alias", "detach", "lift_fresh", is_copy=True)
+@operation(
+    *("copy", "_to_copy", "clone", "alias", "detach", "lift_fresh"),
+    is_copy=True,
+    family="pointwise",
+)
 def _copy(y: Tensor, input: Tensor, **more: Any) -> Reads:
     return _pointwise(y, source=more.get("src", more.get("value", input)))
 
 
 # PyTorch tags most of the pointwise operations, but not these.
 @operation(
-    *("pointwise", "expand", "native_dropout", "_prelu_kernel", "rrelu_with_noise", "leaky_relu"),
+    *("pointwise", "native_dropout", "_prelu_kernel", "rrelu_with_noise", "leaky_relu"),
     *("hardswish", "hardsigmoid", "hardtanh", "gelu", "elu", "celu", "silu", "mish", "softplus"),
     *("log_sigmoid_forward", "threshold", "softshrink", "hardshrink", "masked_fill"),
     *("floor_divide", "complex", "polar", "_conj", "_neg_view"),
+    family="pointwise",
 )
+@move("expand")
 def _pointwise(y: Tensor, out: Any = None, **arguments: Any) -> Reads:
     return [read(x, shift=y.ndim - x.ndim) for x in tensors_in(arguments)]
 
@@ -99,7 +119,7 @@ def _without_the_last_axis(input: Tensor, **_: Any) -> Reads:
     return [read(input, {-1: Mix()})]
 
 
-@operation("view", "_unsafe_view", "_reshape_alias")
+@move("view", "_unsafe_view", "_reshape_alias")
 def _view(y: Tensor, input: Tensor, **_: Any) -> Reads | None:
     return [Read(input, reshaping(input.shape, y.shape))] if y.numel() == input.numel() else None
 
@@ -124,9 +144,10 @@ def _permute(input: Tensor, dims: Any = None, dim0: int = 0, dim1: int = -1, **_
     return [Read(input, tuple(Same(order.index(axis)) for axis in range(input.ndim)))]
 
 
-@operation("select", "unbind", is_linear=True)
-def _select(input: Tensor, dim: int, **_: Any) -> Reads:
-    return [removing(input, {dim % input.ndim}, Mix(None, "takes the axis apart", copies=True))]
+@move("select", "unbind", is_linear=True)
+def _select(nth: int, input: Tensor, dim: int, index: int = 0, **_: Any) -> Reads:
+    picked = Mix(None, "takes the axis apart", copies=True, start=index + nth)
+    return [removing(input, {dim % input.ndim}, picked)]
 
 
 def _part(x: Tensor, y: Tensor, dim: int, start: int, step: int = 1) -> Reads:
@@ -136,18 +157,18 @@ def _part(x: Tensor, y: Tensor, dim: int, start: int, step: int = 1) -> Reads:
     return [read(x, {dim: Window(dim % x.ndim, Kernel(1, step, 1, (-start, end - x.shape[dim])))})]
 
 
-@operation("slice")
+@move("slice")
 def _slice(y: Tensor, input: Tensor, dim: int, start: Any, end: Any, step: int, **_: Any) -> Reads:
     return _part(input, y, dim, slice(start, end).indices(input.shape[dim])[0], step)
 
 
-@operation("split", "unsafe_split", "split_with_sizes")
+@move("split", "unsafe_split", "split_with_sizes")
 def _split(y: Tensor, nth: int, input: Tensor, dim: int, **more: Any) -> Reads:
     sizes = more.get("split_sizes") or [more["split_size"]] * nth
     return _part(input, y, dim, sum(sizes[:nth]))
 
 
-@operation("cat")
+@move("cat")
 def _cat(y: Tensor, tensors: Sequence[Tensor], dim: int, **_: Any) -> Reads:
     reads, before = [], 0
     for x in [x for x in tensors if x.ndim == y.ndim]:  # PyTorch skips an empty vector.
@@ -158,16 +179,16 @@ def _cat(y: Tensor, tensors: Sequence[Tensor], dim: int, **_: Any) -> Reads:
     return reads
 
 
-@operation("repeat", is_linear=True)
+@move("repeat", is_linear=True)
 def _repeat(y: Tensor, input: Tensor, **_: Any) -> Reads:
     shift, copies = y.ndim - input.ndim, {}
     for axis, (size, length) in enumerate(zip(input.shape, y.shape[shift:], strict=True)):
         if 1 < size < length:
-            copies[axis] = Mix(axis + shift, copies=True)
+            copies[axis] = Mix(axis + shift, copies=True, start=0)
     return [read(input, {**copies}, shift=shift)]
 
 
-@operation("roll", is_linear=True)
+@move("roll", is_linear=True)
 def _roll(input: Tensor, shifts: Any, dims: Any, **_: Any) -> Reads | None:
     windows: dict[int, Item] = {}
     for axis in axes_of(dims, input.ndim):
@@ -176,12 +197,12 @@ def _roll(input: Tensor, shifts: Any, dims: Any, **_: Any) -> Reads | None:
     return [read(input, windows)] if dims else None
 
 
-@operation("flip")
+@move("flip")
 def _flip(input: Tensor, dims: Any, **_: Any) -> Reads:
     return [read(input, {dim: Same(dim % input.ndim, is_reversed=True) for dim in dims})]
 
 
-@operation("rot90")
+@move("rot90")
 def _rot90(input: Tensor, k: int, dims: Any, **_: Any) -> Reads:
     a, b = (dim % input.ndim for dim in dims)
     turned = Same(b if k % 2 else a, k % 4 in (2, 3)), Same(a if k % 2 else b, k % 4 in (1, 2))
@@ -212,26 +233,66 @@ def _shuffle(y: Tensor, input: Tensor, **more: Any) -> Reads:
 
 @operation("_softmax", "_log_softmax", "_safe_softmax")
 def _softmax(input: Tensor, dim: int, **_: Any) -> Reads:
-    return [read(input, {dim: Mix(dim % max(input.ndim, 1))})]
+    return [read(input, {dim: Mix(dim % max(input.ndim, 1), neutral=-math.inf)})]
 
 
-@operation("sort", "topk", "gather")
-@operation("index_select", is_linear=True)
+@operation("tril", "triu")
+def _triangle(input: Tensor, **_: Any) -> Reads:
+    return [read(input, {dim: Mix(input.ndim + dim, neutral=0) for dim in (-2, -1)})]
+
+
+@operation("sort", "topk")
+def _sort(input: Tensor, dim: int, **more: Any) -> Reads:
+    last = -math.inf if more.get("descending") or more.get("largest") else math.nan
+    ordered = Mix(dim % max(input.ndim, 1), copies=True, is_known=False, neutral=last)
+    return [read(input, {dim: ordered})]
+
+
+@operation("gather", family="pick")
+@operation("index_select", is_linear=True, family="pick")
 @operation("channel_shuffle", given={"dim": 1}, is_linear=True)
 def _pick(y: Tensor, input: Tensor, dim: int, index: Any = None, **_: Any) -> Reads:
-    picked = [read(input, {dim: Mix(dim % max(y.ndim, 1), copies=True, is_known=False)})]
-    return [*picked, read(index)] if index is not None and index.ndim == y.ndim else picked
+    dim %= max(y.ndim, 1)
+    picked = [read(input, {dim: Mix(dim, copies=True, is_known=False)})]
+    if index is None:
+        return picked
+    return [*picked, read(index, shift=0 if index.ndim == y.ndim else dim)]
 
 
-@operation("index", is_linear=True)
+@operation("index", is_linear=True, family="pick")
 def _index(y: Tensor, input: Tensor, indices: Sequence[Any], **_: Any) -> Reads | None:
-    """Knows one tensor of indices, whose axes take the place of the axis that it picks from."""
-    dim, index = len(indices) - 1, indices[-1]
-    if len(tensors_in(indices)) > 1 or index.dtype == torch.bool:
+    """Knows indices for adjacent axes. Their own axes take the place of those."""
+    given, stop = tensors_in(indices), len(indices)
+    start, rank = stop - len(given), y.ndim - input.ndim + len(given)
+    if tensors_in(indices[:start]) or any(index.dtype == torch.bool for index in given):
         return None
-    later = {axis: Same(axis + index.ndim - 1) for axis in range(dim + 1, input.ndim)}
-    picked = Mix(dim if index.ndim == 1 else None, copies=True, is_known=False)
-    return [read(input, {**later, dim: picked}), read(index, shift=dim)]
+    later = {axis: Same(axis + y.ndim - input.ndim) for axis in range(stop, input.ndim)}
+    picked = Mix(start if rank == len(given) == 1 else None, copies=True, is_known=False)
+    reads = [read(index, shift=start + rank - index.ndim) for index in given]
+    return [read(input, {**later, **dict.fromkeys(range(start, stop), picked)}), *reads]
+
+
+@operation("scatter", "scatter_add")
+def _scatter(input: Tensor, dim: int, index: Tensor, src: Any = None, **_: Any) -> Reads | None:
+    dim %= max(input.ndim, 1)
+    if resized(input.shape, dim, 1) != resized(index.shape, dim, 1):
+        return None
+    anywhere = Mix(dim, is_known=False)
+    return [read(x, {dim: anywhere}) for x in tensors_in([input, index, src])]
+
+
+def _masked_write(input: Tensor, indices: Any, values: Tensor, accumulate: bool, **_: Any) -> Any:
+    """`x[mask] = value`, where the value is the same at each place."""
+    mask, after = indices[-1], input.ndim - len(indices) + 1 - indices[-1].ndim
+    is_alike = math.prod(values.shape[: max(values.ndim - after, 0)]) == 1
+    if accumulate or mask.dtype != torch.bool or len(tensors_in(indices)) > 1 or not is_alike:
+        return None
+    return torch.where(mask.view(*mask.shape, *[1] * after), values, input)
+
+
+operation("index_put", parts=_masked_write)(unknown)
+operation("mv", parts=lambda input, vec, **_: (input @ vec[:, None])[:, 0])(unknown)
+operation("dot", parts=lambda input, tensor, **_: (input * tensor).sum())(unknown)
 
 
 @operation("grid_sampler_2d", "grid_sampler_3d")
@@ -259,7 +320,12 @@ def _in_one_step(function: Callable[..., Any], x: Tensor, *args: Any) -> Any:
     return y.new_empty(resized(y.shape, time, x.shape[time])), *states
 
 
-@operation("lstm", "gru", "rnn_tanh", "rnn_relu", level="whole", on_meta=_in_one_step)
+@operation(
+    *("lstm", "gru", "rnn_tanh", "rnn_relu"),
+    level="whole",
+    on_meta=_in_one_step,
+    family="recurrence",
+)
 def _recurrent(nth: int, input: Any = None, **more: Any) -> Reads | None:
     if input is None:  # A packed sequence.
         return None
@@ -269,9 +335,16 @@ def _recurrent(nth: int, input: Any = None, **more: Any) -> Reads | None:
     return [read(input, {time: Mix(time) if more["bidirectional"] else Scan(time), 2: Mix()})]
 
 
-@operation("argmax", "argmin", "logsumexp", "prod", "any", "all", "median", "nansum")
-def _reduction(input: Tensor, dim: Any = None, keepdim: bool = False, **_: Any) -> Reads:
-    return [removing(input, axes_of(dim, input.ndim), Reduce(), keepdim=keepdim)]
+@operation("argmax", "logsumexp", given={"neutral": -math.inf})
+@operation("argmin", given={"neutral": math.inf})
+@operation("prod", "all", given={"neutral": 1})
+@operation("any", "nansum", given={"neutral": 0})
+@operation("median")
+def _reduction(input: Tensor, dim: Any = None, keepdim: bool = False, **more: Any) -> Reads:
+    axes = axes_of(dim, input.ndim)
+    # Over several axes, an index would count the further cells too.
+    neutral = None if len(axes) > 1 and more["y"].dtype == torch.int64 else more.get("neutral")
+    return [removing(input, axes, Reduce(neutral=neutral), keepdim=keepdim)]
 
 
 @operation("nn.functional.local_response_norm", level="whole")
@@ -282,13 +355,14 @@ def _across_channels(input: Tensor, **_: Any) -> Reads:
 @operation("mm", "bmm", "addmm", "baddbmm")
 def _product(y: Tensor, **arguments: Any) -> Reads:
     *terms, left, right = tensors_in({**arguments, "out": None})
-    summed = Mix(None, _ATTENTION)
+    summed = Mix(None, _ATTENTION, neutral=0)
     return [*_pointwise(y, terms=terms), read(left, {-1: summed}), read(right, {-2: summed})]
 
 
 @operation(
     "_scaled_dot_product_flash_attention_for_cpu",
     *[f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")],
+    family="attention",
 )
 def _attention(nth: int, query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Reads | None:
     summed = Mix(None, _ATTENTION)

@@ -18,7 +18,7 @@ statistic = partial(operation, level="call")
 class Summary(NamedTuple):
     """The statistics of some cells, in float64 on the CPU, with length 1 on the reduced axes."""
 
-    cells: int
+    cells: Any  # Their number. In a batch, a tensor.
     value: Tensor  # Their mean, or their extreme.
     variance: Tensor
 
@@ -35,6 +35,10 @@ class Statistic(NamedTuple):
     settings: Any = None  # Whole numbers that change its values.
     extreme: str | None = None  # "amax" or "amin".
     power: float | None = None  # If set, the mean is of the magnitudes to this power.
+    neutral: float | None = None  # Further cells of this value would not change it.
+    needs_variance: bool = True
+    spans_batch: bool = False  # True for a batch norm in training.
+    keeps_average: bool = False  # True if it updates running statistics.
 
     def read(self, nth: int) -> Read:
         can_merge = self.finish is not None
@@ -93,12 +97,14 @@ def _group_norm(input: Tensor, num_groups: int, **more: Any) -> Statistic:
 
 @statistic("instance_norm", has_border=True)
 def _instance_norm(input: Tensor, use_input_stats: bool, **more: Any) -> Statistic:
-    return _normalised(input, set(range(2, input.ndim) if use_input_stats else ()), more)
+    found = _normalised(input, set(range(2, input.ndim) if use_input_stats else ()), more)
+    return found._replace(keeps_average=use_input_stats and more["running_mean"] is not None)
 
 
-@statistic("batch_norm")
+@statistic("batch_norm", on_meta=lambda _, x, *args, **kwargs: torch.empty_like(x))
 def _batch_norm(input: Tensor, training: bool, **more: Any) -> Statistic:
-    return _normalised(input, set(range(input.ndim) if training else ()) - {1}, more)
+    found = _normalised(input, set(range(input.ndim) if training else ()) - {1}, more)
+    return found._replace(spans_batch=training)
 
 
 @statistic("layer_norm")
@@ -116,7 +122,7 @@ def _other_norm(input: Tensor, **more: Any) -> Statistic:
     if "normalized_shape" in more or "group" in more:
         axes = set(range(input.ndim))
         axes -= {0} if "group" in more else set(range(input.ndim - len(more["normalized_shape"])))
-    return Statistic(input, axes, None, normalises=True)
+    return Statistic(input, axes, None, normalises=True, spans_batch=more.get("training", False))
 
 
 def _reduced(x: Tensor, arguments: dict[str, Any], formula: Callable[[Summary], Any]) -> Statistic:
@@ -137,7 +143,9 @@ def _reduced(x: Tensor, arguments: dict[str, Any], formula: Callable[[Summary], 
 @statistic("amax", given={"extreme": "amax"})
 @statistic("amin", given={"extreme": "amin"})
 def _mean(input: Tensor, extreme: str | None = None, **more: Any) -> Statistic:
-    return _reduced(input, more, lambda s: s.value)._replace(extreme=extreme)
+    neutral = {"amax": -math.inf, "amin": math.inf, None: None}[extreme]
+    found = _reduced(input, more, lambda s: s.value)
+    return found._replace(extreme=extreme, neutral=neutral, needs_variance=False)
 
 
 @statistic("max", given={"extreme": "amax"})
@@ -151,7 +159,7 @@ def _extreme(input: Any = None, **more: Any) -> Statistic | None:
 
 @statistic("sum")
 def _sum(input: Tensor, **more: Any) -> Statistic:
-    return _reduced(input, more, lambda s: s.value * s.cells)
+    return _reduced(input, more, lambda s: s.value * s.cells)._replace(neutral=0)
 
 
 @statistic("var", given={"exponent": 1})
@@ -162,7 +170,9 @@ def _variance(input: Tensor, exponent: float, has_mean: bool = False, **more: An
     lost = int(more.get("unbiased", True)) if more.get("correction") is None else more["correction"]
 
     def formula(s: Summary) -> Any:
-        spread = (s.variance * s.cells / max(s.cells - lost, 0)) ** exponent
+        variance = s.variance * s.cells / ((s.cells - lost) * (s.cells > lost))
+        is_flat = variance == 0  # PyTorch gives the root a gradient of 0 there.
+        spread = (variance.masked_fill(is_flat, 1) ** exponent).masked_fill(is_flat, 0)
         return (spread, s.value) if has_mean else spread
 
     return _reduced(input, more, formula)._replace(settings=lost)
@@ -173,6 +183,7 @@ def _norm(input: Tensor, p: Any = 2, ord: Any = None, **more: Any) -> Statistic:
     power = ord if ord is not None else 2 if p in ("fro", None) else p
     found = _reduced(input, more, lambda s: (s.value * s.cells) ** (1 / power))
     is_sum = not isinstance(power, str) and 0 < power < math.inf
+    found = found._replace(neutral=0 if is_sum or power == math.inf else None)
     return found._replace(power=power) if is_sum else found._replace(finish=None)
 
 
@@ -180,7 +191,8 @@ def _norm(input: Tensor, p: Any = 2, ord: Any = None, **more: Any) -> Statistic:
 def _any_norm(input: Tensor, ord: Any, **more: Any) -> Statistic:
     """Over two axes, any order but the default is that of a matrix."""
     found = _norm(input, ord, **more)
-    return found if ord in (None, "fro") or len(found.axes) != 2 else found._replace(finish=None)
+    is_of_cells = ord in (None, "fro") or len(found.axes) != 2
+    return found if is_of_cells else found._replace(finish=None, neutral=None)
 
 
 @statistic("nn.functional.normalize")

@@ -15,7 +15,7 @@ A tensor that a rule leaves out is a weight. A rule that returns None does not k
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,8 @@ import torch.nn.functional as F
 from anypad._backends.torch.private import schema_of
 
 Describe = TypeVar("Describe", bound=Callable[..., Any])
+# What items do not say. A "move" is all in its items. A "pick" has an operand of indices.
+Family: TypeAlias = Literal["pointwise", "move", "pick", "attention", "recurrence"]
 
 _SYNONYMS = {"self": "input", "x": "input", "A": "input", "axis": "dim", "keepdims": "keepdim"}
 _REQUIRED = inspect.Parameter.empty
@@ -37,6 +39,9 @@ class Rule(NamedTuple):
     is_linear: bool = False  # True if it is linear in its first operand, in ways that items blur.
     is_uniform: bool = False  # True if all the cells that it makes are alike.
     on_meta: Callable[..., Any] | None = None  # Gives the result's shapes, where PyTorch is slow.
+    family: Family | None = None
+    parts: Callable[..., Any] | None = None  # Gives the result by other operations, or None.
+    on_host: Callable[..., Any] | None = None  # Gives the values that it makes, with NumPy.
 
 
 class Signature(NamedTuple):

@@ -32,7 +32,7 @@ from anypad.nn._sliding import Call, Extending, Sliding
 
 _FROM_PYTHON = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 _TO_PYTHON = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
-_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # The arguments that may follow the input's size, and that items describe better.
 _SIZES = {
     *("size", "shape", "output_size", "normalized_shape", "stride", "kernel_size", "repeats"),
@@ -73,7 +73,7 @@ class Trace(Watcher):
         inputs = inputs_in((args, kwargs))
         graph.inputs = [graph.add(x, name="the input", is_constant=False) for x in inputs]
         hooks = hooked(self.model, self._on_exit, self._on_enter)
-        with hooks, self.watching(), _Operations(self._on_operation):
+        with hooks, self.watching(), Operations(self._on_operation):
             self.result = function(*args, **kwargs)
         # The last operation stands in for an output that is an opaque object.
         graph.outputs = [*map(graph.node, tensors_in(self.result))] or graph.nodes[-1:]
@@ -196,7 +196,7 @@ class Trace(Watcher):
             if (call := rule.describe(**bound)) is not None:
                 return self._record_call(name, call, bound, run)
             rule = rule._replace(describe=operations.unknown)
-        result = self.record(name, rule, bound, run, is_write=_is_write(overload))
+        result = self.record(name, rule, bound, run, is_write=writes(overload))
         rest = args[1:]
         if rule.is_linear and not any(x.is_meta for x in tensors_in(rest)):
             for nth, y in enumerate(tensors_in(result)):
@@ -219,10 +219,10 @@ class Trace(Watcher):
         try:
             result = overload(*given, **named)
         except Exception as error:
-            if isinstance(error, NotImplementedError) or _NEEDS_VALUES.intersection(overload.tags):
+            if isinstance(error, NotImplementedError) or NEEDS_VALUES.intersection(overload.tags):
                 raise NeedsValuesError(str(overload)) from error
             raise
-        if _is_write(overload) and result is named.get("out", given[0]):
+        if writes(overload) and result is named.get("out", given[0]):
             result = kwargs.get("out", args[0])  # And not the meta tensor that stood in for it.
             self._voided[storage_of(result)] = True
         return result
@@ -318,11 +318,11 @@ def _check_room(name: str, call: Any, x: torch.Tensor) -> None:
         ) from None
 
 
-def _is_write(overload: Any) -> bool:
+def writes(overload: Any) -> bool:
     return bool(schema_of(overload).is_mutable) and torch.Tag.inplace_view not in overload.tags
 
 
-class _Operations(dispatch_mode_class()):  # type: ignore[misc]
+class Operations(dispatch_mode_class()):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(self, handle: Callable[..., Any]) -> None:

@@ -20,6 +20,8 @@ from anypad.nn._sliding import CALL_OBSERVER, Call
 
 Run: TypeAlias = Callable[[], Any]
 
+# A frame with this code runs an `autograd.Function`.
+APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 OWN_LAYER = Rule("layer", lambda call: call, "call")  # Of a call that anypad carries out.
 
 

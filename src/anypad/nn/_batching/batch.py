@@ -1,0 +1,150 @@
+"""The tensors of all the items, and the loop that takes them through their programs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from anypad._backends.torch.private import base_of
+from anypad._types import Shape
+from anypad.nn._batching.expansion import Expansion, layout_of
+from anypad.nn._batching.joint import InexactError, Slot
+from anypad.nn._batching.merging import rounds
+from anypad.nn._batching.program import INPUT, Program, Ref, SizeRead, Step
+from anypad.nn._batching.ragged import Ragged, Workspace, stacked, view_of
+from anypad.nn._batching.steps import ItemError, Row, are_equal, expansions_of, run_expanded
+from anypad.nn._model.graph import storage_of
+from anypad.nn._model.operations import is_random
+
+
+class SizesMatterError(Exception):
+    """A program does not serve all the items that it was given to."""
+
+
+class StepError(Exception):
+    """A step has failed, for the reason that is its cause."""
+
+    def __init__(self, module: nn.Module | None, item: int | None = None) -> None:
+        self.module, self.item = module, item
+
+
+class Batch:
+    def __init__(self, items: Sequence[Tensor]) -> None:
+        self._workspace = Workspace(len(items), items[0].device.type)
+        data = stacked(items, self._workspace).data[:, None]
+        x = Ragged(data, [(1, *item.shape) for item in items], self._workspace)
+        self.layouts = [layout_of(items[0]).dense(shape) for shape in x.shapes]
+        self._values: list[dict[Ref, Any]] = [
+            {INPUT: Slot(x, *each)} for each in enumerate(self.layouts)
+        ]
+        self._shapes: list[dict[Ref, Shape]] = [{INPUT: shape} for shape in x.shapes]
+        self._done: list[dict[int, Step]] = [{} for _ in items]
+        # For memory that the items shared until one wrote to it, their copies and the views of those.
+        self._copies = WeakIdKeyDictionary()
+
+    def value(self, item: int, leaf: Any) -> Any:
+        """A `Slot` or a shared tensor for a leaf that names one. Any other leaf is itself."""
+        x = self._values[item][leaf] if type(leaf) is Ref else leaf
+        if isinstance(x, Tensor) and self._copies and storage_of(x) in self._copies:
+            return Slot(self._in_copies(x), item, layout_of(x))
+        return x
+
+    def advance(self, programs: Sequence[Program]) -> None:
+        """Runs each item's program to its end, from where that item stands."""
+        pending = [*map(self._pending, programs, self._done)]
+        for places in rounds([[step.key for step in steps] for steps in pending]):
+            steps = {item: pending[item][place] for item, place in places.items()}
+            for item, step in steps.items():
+                self._check(item, step.size_reads)
+            for item, step in steps.items():
+                for ref in step.dropped:
+                    self._values[item].pop(ref, None)
+            self._run(programs[next(iter(steps))], steps)
+        for item, program in enumerate(programs):
+            self._check(item, program.size_reads)
+
+    def _pending(self, program: Program, done: dict[int, Step]) -> list[Step]:
+        names = {step.name for step in program.steps}
+        for step in done.values():
+            if not (step.is_constant or step.name in names):
+                reason = "does something else when its code runs again, as it must for each size"
+                raise StepError(step.module) from InexactError(reason)
+        return [step for step in program.steps if step.name not in done]
+
+    def _check(self, item: int, reads: list[SizeRead]) -> None:
+        for ref, lengths in reads:
+            if any(self._shapes[item][ref][axis] != length for axis, length in lengths.items()):
+                raise SizesMatterError
+
+    def _run(self, program: Program, steps: dict[int, Step]) -> None:
+        first = next(iter(steps.values()))
+        try:
+            with first.context.entered(self._workspace.device_type):
+                results = self._results(program, steps, first)
+        except SizesMatterError:
+            raise
+        except ItemError as error:
+            raise StepError(first.module, [*steps][error.args[0]]) from error.__cause__
+        except Exception as error:
+            raise StepError(first.module) from error
+        for (item, step), row in zip(steps.items(), results, strict=True):
+            self._done[item][step.name] = step
+            for nth, y in enumerate(row):
+                ref = Ref(step.name, nth)
+                self._values[item][ref] = y
+                self._shapes[item][ref] = y.layout.shape if type(y) is Slot else y.shape
+
+    def _rows(self, steps: dict[int, Step]) -> list[Row]:
+        return [[self.value(item, x) for x in step.leaves] for item, step in steps.items()]
+
+    def _results(self, program: Program, steps: dict[int, Step], first: Step) -> list[Row]:
+        rows, written = self._rows(steps), first.expansion.written
+        is_kept = any(first.memories[number].is_kept for number in written)
+        # Each item draws its own noise. But a single number, which may skip a layer, is for all.
+        is_noise = is_random(first.function) and first.name not in program.ledger.draws
+        is_noise = is_noise and any(x.layout.shape for x in first.expansion.results[:1])
+        is_for_all = is_kept or not (is_noise or (written and len(steps) < len(self._values)))
+        if is_for_all and are_equal(rows):
+            self._workspace.writes += bool(written)
+            return [program.run(first, rows[0])] * len(rows)
+        if is_kept:
+            raise InexactError(
+                "writes to a tensor that it keeps, so each item would change the next"
+            )
+        expansions = expansions_of(first, rows)
+        for step, expansion in zip(steps.values(), expansions, strict=True):
+            if expansion.outline != step.expansion.outline:
+                raise SizesMatterError
+        for step, expansion, row in zip(steps.values(), expansions, rows, strict=True):
+            self._copy_shared(step, expansion, row)
+        return run_expanded(
+            expansions, self._rows(steps) if self._copies else rows, self._workspace
+        )
+
+    def _copy_shared(self, step: Step, expansion: Expansion, row: Row) -> None:
+        """Gives each item its own copy of a shared tensor that a call writes to, or takes a view of."""
+        tensors, count = [x for x in row if isinstance(x, (Slot, Tensor))], len(self._values)
+        for number in expansion.written | {expansion.memories[x.number] for x in expansion.made}:
+            x = tensors[number] if number < len(tensors) else None
+            is_new = isinstance(x, Tensor) and not step.memories[number].is_kept
+            if is_new and (storage := storage_of(x)) not in self._copies:
+                size = storage.nbytes() // x.element_size()
+                data = base_of(x).as_strided((size,), (1,), 0).repeat(count, 1)
+                memory = Ragged(data, [(size,)] * count, self._workspace)
+                self._copies[storage] = memory, WeakIdKeyDictionary()
+
+    def _in_copies(self, x: Tensor) -> Ragged:
+        memory, views = self._copies[storage_of(x)]
+        shape, strides, offset = tuple(x.shape), x.stride(), x.storage_offset()
+
+        def move(memory: Ragged) -> Ragged:
+            data, (count, size) = memory.data.contiguous(), memory.data.shape
+            view = data.as_strided(
+                (count, *shape), (size, *strides), data.storage_offset() + offset
+            )
+            return memory.like(view, [shape] * count)
+
+        if x not in views:
+            views[x] = view_of([memory.refreshed()], move)
+        return views[x]  # type: ignore[no-any-return]

@@ -1,0 +1,145 @@
+"""The calls that a model's code makes for one item, and the tensors that stand in for their results.
+
+Each step is named after all that its result depends on. So two programs have the same names for as
+long as they agree, and an item can change from one to the other on the way.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from anypad._backends.torch.private import Wrapper
+from anypad.nn._batching.expansion import Context, Expansion, Layout, Local
+from anypad.nn._batching.forms import Form, call, flatten
+from anypad.nn._model.operations import is_random
+
+
+class Ref(NamedTuple):
+    """One output of one step."""
+
+    step: int
+    nth: int
+
+
+INPUT = Ref(-1, 0)
+
+
+class SizeRead(NamedTuple):
+    ref: Ref
+    lengths: dict[int, int]  # By axis.
+
+
+@dataclass(eq=False)
+class Memory:
+    """What a tensor shares with its views."""
+
+    is_constant: bool  # True if no item has a part in its values.
+    is_kept: bool = False  # True if it was there before the run, as a buffer is.
+    last_write: int | None = None
+
+
+@dataclass(eq=False)
+class Step:
+    name: int
+    function: Any
+    form: Form
+    leaves: list[Any]  # Each tensor is a `Ref`, or one that the run has not made.
+    expansion: Expansion
+    context: Context
+    module: nn.Module | None
+    key: Any  # Steps of equal keys can be carried out together.
+    is_constant: bool
+    memories: list[Memory]  # Those of its operands.
+    changed: list[Memory]  # Those that it makes, views or writes to.
+    # What the code has done since the last step.
+    size_reads: list[SizeRead]
+    dropped: list[Ref]
+
+
+@dataclass
+class Ledger:
+    """What all the programs of one batch share."""
+
+    device_type: str
+    is_differentiated: bool
+    names: dict[Any, int] = field(default_factory=dict)
+    constants: dict[Any, Tensor] = field(default_factory=dict)
+    draws: dict[int, Tensor] = field(default_factory=dict)  # Random numbers that the code has seen.
+
+
+class StandIn(Wrapper):
+    ref: Ref
+    memory: Memory
+    program: "Program"
+    blank: Layout
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        """A copy of a model's result says in its memo what to put in the place of each."""
+        return memo[StandIn](self) if StandIn in memo else super().__deepcopy__(memo)
+
+
+class Program:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger, self.steps = ledger, list[Step]()
+        self.size_reads: list[SizeRead] = []  # Those since the last step.
+        self.dropped: list[Ref] = []
+        self.alive: dict[Ref, weakref.ref[StandIn]] = {}
+        self.result: Any = None
+        self.question: tuple[Any, Ref] | None = (
+            None  # The values that the code stopped to wait for.
+        )
+        self._values: dict[Any, Any] = {}
+
+    def adopt(self, x: StandIn, ref: Ref, layout: Layout, memory: Memory) -> StandIn:
+        """Makes a stand-in that of an output, whose values are needed for as long as it lives."""
+        x.ref, x.memory, x.program, x.blank = ref, memory, self, layout
+        self.alive[ref] = weakref.ref(x, partial(_drop, self.alive, self.dropped, ref))
+        return x
+
+    def evaluate(self, wanted: Any, memory: Memory) -> Tensor:
+        """Runs the steps that lead to a constant. A tensor that the model keeps is copied first."""
+        needed, steps, values = {memory}, list[Step](), self._values
+        for step in reversed(self.steps):
+            if needed.intersection(step.changed):
+                needed.update(step.memories)
+                steps.append(step)
+
+        def value(x: Any, memory: Memory) -> Any:
+            if isinstance(x, Tensor) and memory.last_write is not None:
+                return values.setdefault((id(x),), x.detach().clone())
+            return values[x] if isinstance(x, Ref) else x
+
+        for step in [step for step in reversed(steps) if step.name not in values]:
+            memories = iter(step.memories)
+            leaves = [
+                value(x, next(memories)) if isinstance(x, (Ref, Tensor)) else x for x in step.leaves
+            ]
+            outputs = values[step.name] = self.run(step, leaves, is_early=True)
+            values |= {Ref(step.name, nth): y for nth, y in enumerate(outputs)}
+        return value(wanted, memory)  # type: ignore[no-any-return]
+
+    def run(self, step: Step, leaves: list[Any], *, is_early: bool = False) -> list[Tensor]:
+        """Calls a step's function on plain tensors, and returns those that are new."""
+        places = [place for place, x in enumerate(leaves) if isinstance(x, Tensor)]
+        for number in step.expansion.reshaped:
+            leaves[places[number]] = leaves[places[number]][...]
+        is_literal = step.function is torch.ops.aten.lift_fresh.default
+        returned: list[Any] = []
+        flatten(call(Tensor.clone if is_literal else step.function, step.form, leaves), returned)
+        if step.name in self.ledger.draws:
+            returned[0].detach().copy_(self.ledger.draws[step.name])
+        elif is_early and is_random(step.function):
+            self.ledger.draws[step.name] = returned[0].detach().clone()
+        found = {
+            x: y for x, y in zip(step.expansion.results, returned, strict=True) if type(x) is Local
+        }
+        return [found[local] for local in step.expansion.made]
+
+
+def _drop(alive: dict[Ref, Any], dropped: list[Ref], ref: Ref, _: Any) -> None:
+    del alive[ref]
+    dropped.append(ref)

@@ -1,0 +1,273 @@
+"""Runs a model's code on a stand-in for one item, and records its calls as a program.
+
+Nothing is computed, unless the code asks for the values of a tensor that no item has a part in. If
+it asks for others, the recording ends there, and is made again once they are known.
+"""
+
+import collections
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anypad._backends.torch import private
+from anypad.nn._batching.expansion import Context, Expansion, Layout, Local, expand, layout_of
+from anypad.nn._batching.forms import Form, call, flatten, key_of, rebuild
+from anypad.nn._batching.joint import InexactError
+from anypad.nn._batching.program import INPUT, Ledger, Memory, Program, Ref, SizeRead, StandIn, Step
+from anypad.nn._batching.sizes import watched_size
+from anypad.nn._model.graph import storage_of
+from anypad.nn._model.operations import READS_VALUES
+from anypad.nn._model.trace import NeedsValuesError, Operations
+from anypad.nn._model.watching import APPLY, Functions, eagerly
+
+_aten = torch.ops.aten
+_SIZES = Tensor.shape.__get__, Tensor.size  # type: ignore[attr-defined]
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "data", "real", "imag")}
+_ASK_FOR_VALUES = READS_VALUES | {
+    *(Tensor.__array__, Tensor.__contains__, Tensor.__complex__, _aten.equal.default),
+    private.READS_A_NUMBER,
+}
+_NEED_NO_SIZE = {
+    *("__get__", "__set__", "dim", "ndimension", "element_size", "get_device", "is_contiguous"),
+    *("is_floating_point", "is_complex", "is_conj", "is_neg", "result_type", "data_ptr"),
+    *("requires_grad_", "register_hook", "retain_grad", "__repr__", "__format__"),
+}
+
+
+class _WaitsForValues(BaseException):
+    """Ends a recording. A model's own `except Exception` must not catch it."""
+
+
+class Recorder:
+    def __init__(self, ledger: Ledger, answers: dict[Any, Tensor], *, notes_sizes: bool) -> None:
+        self.program = Program(ledger)
+        self._ledger, self._answers, self._notes_sizes = ledger, answers, notes_sizes
+        self._counts: collections.Counter[Any] = collections.Counter()
+        self._memories: dict[Any, Memory] = {}  # Those of real tensors, by their storage.
+        self._is_busy = False
+        self._wants_gradient = torch.is_grad_enabled()  # As the code itself has last set it.
+
+    def run(self, function: Callable[[Tensor], Any], layout: Layout) -> None:
+        x = self.program.adopt(StandIn(*layout), INPUT, layout, Memory(is_constant=False))
+        try:
+            with eagerly(), Functions(self._on_function), Operations(self._on_operation):
+                self.program.result = function(x)
+        except _WaitsForValues:
+            pass
+
+    def _busy(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._is_busy = True
+        try:
+            return function(*args)
+        finally:
+            self._is_busy = False
+
+    def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if self._is_busy:
+            return function(*args, **kwargs)
+        if function in _SIZES:
+            return self._size(function(args[0]), *args, *kwargs.values())
+        if function == _SET_DATA and args[0].shape == args[1].shape:
+            with torch.no_grad():
+                return self._on_function(Tensor.copy_, args, {})
+        if getattr(function, "__name__", "") in _NEED_NO_SIZE and function not in _VIEWS:
+            return self._busy(_without_size, function, args, kwargs)
+        if isinstance(out := kwargs.get("out"), Tensor):
+            y = self._on_function(function, args, {**kwargs, "out": None})
+            return self._on_function(Tensor.copy_, (out, y), {})
+        leaves: list[Any] = []
+        form = flatten((args, kwargs), leaves)
+        if any(isinstance(x, Tensor) for x in leaves):
+            return self._busy(self._record, function, form, leaves)
+        before, result = torch.is_grad_enabled(), call(function, form, leaves)
+        if before != torch.is_grad_enabled():
+            self._wants_gradient = not before
+        return result  # If that has made a tensor, it is recorded as ATen's operation.
+
+    def _on_operation(self, overload: Any, args: Any, kwargs: Any) -> Any:
+        """Sees factories, and the operations of TorchScript, which reads sizes unseen."""
+        if self._is_busy or overload.namespace == "profiler":
+            return overload(*args, **kwargs)
+        leaves: list[Any] = []
+        form = flatten((args, kwargs), leaves)
+        with private.without_function_modes():
+            if overload is _aten.lift_fresh.default:
+                leaves = [self._busy(self._literal, *leaves)]
+            self._note_sizes(leaves)
+            return self._busy(self._record, overload, form, leaves)
+
+    def _literal(self, x: Tensor) -> Tensor:
+        """One tensor for all that have these values, so that the items can share it."""
+        return self._ledger.constants.setdefault(key_of(x), x.clone())
+
+    def _is_watched(self, x: Any) -> bool:
+        return self._notes_sizes and isinstance(x, StandIn) and x.program is self.program
+
+    def _size(self, size: torch.Size, x: Any, dim: Any = None) -> Any:
+        if self._is_watched(x):
+            size = watched_size(size, partial(_note, self.program.size_reads, x.ref))
+        return size if dim is None else size[dim]
+
+    def _note_sizes(self, leaves: list[Any]) -> None:
+        for x in filter(self._is_watched, leaves):
+            _note(self.program.size_reads, x.ref, dict(enumerate(x.blank.shape)))
+
+    def _memory(self, x: Tensor) -> Memory:
+        if isinstance(x, StandIn):
+            return x.memory
+        return self._memories.setdefault(storage_of(x), Memory(is_constant=True, is_kept=True))
+
+    def _name(self, x: Tensor) -> Any:
+        return x.ref if isinstance(x, StandIn) else id(x), self._memory(x).last_write
+
+    def _leaf(self, x: Any) -> Any:
+        """The model may have a stand-in from another recording, in a cache outside its modules."""
+        if not isinstance(x, StandIn):
+            return x
+        if x.program is self.program:
+            return x.ref
+        if not x.memory.is_constant:
+            raise InexactError("reads a tensor that it has kept from another item")
+        return x.program.evaluate(x.ref, x.memory)
+
+    def _record(self, function: Any, form: Form, leaves: list[Any]) -> Any:
+        if function in _ASK_FOR_VALUES:
+            return call(
+                function, form, [self._values(x) if isinstance(x, Tensor) else x for x in leaves]
+            )
+        context = Context.present(self._ledger.device_type)
+        blanks = [
+            x.blank if type(x) is StandIn else layout_of(x) if isinstance(x, Tensor) else x
+            for x in leaves
+        ]
+        try:
+            expansion = expand(function, form, blanks, context)
+        except NeedsValuesError as error:
+            return self._record_with_values(function, form, leaves, str(error))
+        if not (expansion.written or any(type(x) is Local for x in expansion.results)):
+            self._note_sizes(leaves)
+            return call(function, form, leaves)
+        step = self._add_step(function, form, leaves, blanks, expansion, context)
+        tensors: dict[int, Any] = dict(enumerate(x for x in leaves if isinstance(x, Tensor)))
+        reshaped = {local: tensors[number] for number, local in expansion.reshaped.items()}
+        for nth, (local, memory) in enumerate(zip(expansion.made, step.changed, strict=False)):
+            x = StandIn(*local.layout)
+            if local in reshaped:
+                x = self._become(reshaped[local], x)
+            tensors[local.number] = self.program.adopt(x, Ref(step.name, nth), local.layout, memory)
+        return rebuild(
+            expansion.form,
+            [tensors[x.number] if type(x) is Local else x for x in expansion.results],
+        )
+
+    def _add_step(
+        self,
+        function: Any,
+        form: Form,
+        leaves: list[Any],
+        blanks: list[Any],
+        expansion: Expansion,
+        context: Context,
+    ) -> Step:
+        program, names = self.program, self._ledger.names
+        asked = (
+            function,
+            form,
+            context,
+            *[self._name(x) if isinstance(x, Tensor) else key_of(x) for x in leaves],
+        )
+        self._counts[asked] += 1
+        name = names.setdefault((asked, self._counts[asked]), len(names))
+
+        memories = [self._memory(x) for x in leaves if isinstance(x, Tensor)]
+        is_constant, found = all(each.is_constant for each in memories), dict(enumerate(memories))
+        changed = [
+            found.setdefault(expansion.memories[x.number], Memory(is_constant))
+            for x in expansion.made
+        ]
+        for memory in [memories[number] for number in expansion.written]:
+            memory.is_constant, memory.last_write = is_constant, name
+            changed.append(memory)
+
+        module = self._module(context)
+        kinds = [(len(x.shape), x.dtype) if type(x) is Layout else None for x in blanks]
+        key = function, form, context, id(module), expansion.outline, *kinds
+        step = Step(
+            *(name, function, form, [*map(self._leaf, leaves)], expansion, context, module, key),
+            *(is_constant, memories, changed, [*program.size_reads], [*program.dropped]),
+        )
+        program.steps.append(step)
+        program.size_reads.clear()
+        program.dropped.clear()
+        return step
+
+    def _become(self, x: Tensor, view: StandIn) -> StandIn:
+        if not isinstance(x, StandIn):
+            raise InexactError("changes the shape of one of its own tensors in place")
+        del self.program.alive[x.ref]
+        self.program.dropped.append(x.ref)
+        x.take_layout(view)
+        return x
+
+    def _module(self, context: Context) -> nn.Module | None:
+        """The module that is running. A backward pass of its own would be given whole slots."""
+        is_suspect = self._ledger.is_differentiated and self._wants_gradient > context.has_gradient
+        found, frame = None, inspect.currentframe()
+        while frame and (found is None or is_suspect) and frame.f_code is not Recorder.run.__code__:
+            if is_suspect and frame.f_code is APPLY:
+                raise InexactError(
+                    f"calls {frame.f_locals['cls'].__name__}, whose own backward pass cannot "
+                    "follow the items. If you need no gradients, use torch.no_grad()"
+                )
+            found = private.called_module(frame) if found is None else found
+            frame = frame.f_back
+        return found
+
+    def _values(self, x: Tensor) -> Tensor:
+        name, memory, leaf = self._name(x), self._memory(x), self._leaf(x)
+        if isinstance(leaf, Tensor) and (leaf is not x or memory.last_write is None):
+            return leaf
+        if memory.is_constant:
+            if name not in self._ledger.constants:
+                self._ledger.constants[name] = self.program.evaluate(leaf, memory).detach().clone()
+            return self._ledger.constants[name]
+        if name not in self._answers:
+            self.program.question = name, leaf
+            raise _WaitsForValues
+        return self._answers[name].clone()
+
+    def _record_with_values(self, function: Any, form: Form, leaves: list[Any], cause: str) -> Any:
+        """A call that takes a tensor for a number, or whose result's size depends on values."""
+        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        numbers = {id(x) for x in tensors if x.numel() == 1 and not x.requires_grad}
+        if cause == private.READS_A_NUMBER.overloadpacket.__name__ and numbers:
+            given = [self._values(x).item() if id(x) in numbers else x for x in leaves]
+            if len(numbers) < len(tensors):
+                return self._record(function, form, given)
+            leaves = given
+        elif not all(self._memory(x).is_constant and not x.is_floating_point() for x in tensors):
+            raise InexactError(f"calls {cause}, whose result's size depends on the values")
+        result = call(
+            function, form, [self._values(x) if isinstance(x, Tensor) else x for x in leaves]
+        )
+        as_literal = partial(self._record, _aten.lift_fresh.default, flatten(((0,), {}), []))
+        return private.map_tensors(lambda y: as_literal([self._literal(y)]), result)
+
+
+def _note(reads: list[SizeRead], ref: Ref, lengths: dict[int, int]) -> None:
+    reads.append(SizeRead(ref, lengths))
+
+
+def _without_size(function: Any, args: Any, kwargs: Any) -> Any:
+    if function == _SET_DATA:
+        raise InexactError("gives a tensor data of another shape")
+    if isinstance(args[0], StandIn) and function.__name__ in ("__repr__", "__format__"):
+        return f"tensor(..., size={tuple(args[0].shape)})"
+    # Whether a tensor needs a gradient is settled when its step runs.
+    is_ignored = isinstance(args[0], StandIn) and function.__name__ in ("__set__", "requires_grad_")
+    return args[0] if is_ignored else function(*args, **kwargs)

@@ -1,0 +1,66 @@
+"""A tensor's size that notes which of its lengths the model's code reads."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+
+Note: TypeAlias = Callable[[dict[int, int]], None]
+
+
+class _Length:
+    """What C code finds in the tuple. It is no int, so that it cannot be read unseen."""
+
+    def __init__(self, read: Callable[[int], int], axis: int) -> None:
+        self._read = partial(read, axis)
+
+    def __index__(self) -> int:
+        return self._read()
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._read() == other)
+
+    def __hash__(self) -> int:
+        return hash(self._read())
+
+
+class _WatchedSize(tuple[Any, ...]):
+    read: Callable[[Any], Any]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return torch.Size
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read(index)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self[:])
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self[:]
+
+
+def _on_all_lengths(name: str) -> Callable[..., Any]:
+    def method(self: _WatchedSize, *others: Any) -> Any:
+        others = tuple(each[:] if type(each) is _WatchedSize else each for each in others)
+        return getattr(self[:], name)(*others)
+
+    return method
+
+
+for _name in ("add", "mul", "rmul", "eq", "ne", "lt", "le", "gt", "ge", "hash", "repr", "reduce"):
+    setattr(_WatchedSize, f"__{_name}__", _on_all_lengths(f"__{_name}__"))
+_WatchedSize.numel = _on_all_lengths("numel")  # type: ignore[attr-defined]
+
+
+def watched_size(size: torch.Size, note: Note) -> torch.Size:
+    def read(index: Any) -> Any:
+        found, axes = size[index], range(len(size))[index]
+        note({axis: size[axis] for axis in (axes if isinstance(axes, range) else [axes])})
+        return found
+
+    watched = _WatchedSize(_Length(read, axis) for axis in range(len(size)))
+    watched.read = read
+    return watched  # type: ignore[return-value]

@@ -1,0 +1,75 @@
+"""Reductions and norms that see only the cells of each item."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anypad.nn._batching.joint import InexactError, Joint
+from anypad.nn._batching.ragged import Ragged
+from anypad.nn._model.statistics import Statistic, Summary
+
+
+def summarise(joint: Joint, statistic: Statistic) -> list[Ragged]:
+    x = joint.batch(joint.operand(statistic.input))
+    joint.replace(statistic.input, x)
+    others = [each for each in joint.leaves if isinstance(each, Ragged) and each is not x]
+    if any(each.described.axes != statistic.axes for each in joint.operations):
+        joint.check_alike()
+    if any(each.varying for each in others) or (statistic.is_grouped and 1 in x.varying):
+        raise InexactError("has channels or weights whose number differs")
+    if statistic.keeps_average:
+        raise InexactError("updates its running statistics, which each item would do in turn")
+    if statistic.spans_batch:
+        return [_over_all_items(joint, statistic, x)]
+    axes = statistic.axes & x.varying
+    if not axes or statistic.neutral is not None:
+        joint.check_alike()
+        joint.replace(statistic.input, x.finite().filled(statistic.neutral, axes))
+        can_fold = len(joint.first.made) == 1 and x.room and 0 not in statistic.axes and not others
+        return joint.results(joint.folded() if can_fold else joint.mapped())
+    if statistic.finish is None:
+        raise InexactError("takes a statistic that anypad cannot keep the padding out of")
+    return _from_moments(joint, statistic, x)
+
+
+def _from_moments(joint: Joint, statistic: Statistic, x: Ragged) -> list[Ragged]:
+    if any(each.described.settings != statistic.settings for each in joint.operations):
+        joint.check_alike()
+    axes, x = [axis + 1 for axis in sorted(statistic.axes)], x.filled(0)
+    joint.replace(statistic.input, x)
+    data = x.data.to(torch.promote_types(x.data.dtype, torch.float32))
+    counts = np.array(x.shapes)[:, sorted(statistic.axes)].prod(1, keepdims=True)
+    cells = x.along(0, counts, data.dtype)
+    mean = variance = data.sum(axes, keepdim=True) / cells
+    if statistic.needs_variance:
+        deviations = x.like(data - mean).filled(0).data
+        variance = _sum_of_squares(deviations, axes) / cells
+
+    def finish(cells: Tensor, mean: Tensor, variance: Tensor, *leaves: Any) -> list[Tensor]:
+        own = joint.first.rule.describe(**joint.first.bound(leaves))
+        result = own.finish(Summary(cells, mean, variance))
+        return [*result] if isinstance(result, tuple) else [result]
+
+    parts = [x.like(each, [tuple(each.shape[1:])] * len(each)) for each in (cells, mean, variance)]
+    return joint.results(joint.mapped(finish, *parts))
+
+
+def _sum_of_squares(x: Tensor, axes: list[int]) -> Tensor:
+    return (x.square() if x.requires_grad else x.square_()).sum(axes, keepdim=True)
+
+
+def _over_all_items(joint: Joint, statistic: Statistic, x: Ragged) -> Ragged:
+    """Lists the real cells of all items as one batch, for PyTorch's own batch norm."""
+    if len(x.shapes) < joint.workspace.items:
+        raise InexactError("takes statistics over the batch, but only some of the items reach it")
+    joint.check_alike()
+    is_real, data = x.real_cells()[:, :, 0], x.data.movedim(2, -1)
+    joint.replace(statistic.input, data[is_real])
+    return joint.result(
+        data.new_zeros(data.shape)
+        .index_put_((is_real,), joint.run(*joint.leaves)[0].to(data.dtype))
+        .movedim(-1, 2)
+        .contiguous()
+    )
