@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anypad._backends.torch.private import Wrapper, schema_of, without_dispatch_modes
+from anypad._backends.torch.private import Wrapper, map_tensors, schema_of, without_dispatch_modes
 from anypad._types import Shape
 from anypad.nn._batching.forms import Form, call, flatten, key_of, rebuild
 from anypad.nn._model.operations import rule_of, unknown
@@ -118,6 +118,10 @@ class Operation:
     @cached_property
     def settings(self) -> Any:
         return [key_of(leaf) for leaf in self.leaves if not isinstance(leaf, Local)]
+
+    @cached_property
+    def named_settings(self) -> dict[str, Any]:
+        return map_tensors(lambda _: None, self.bound(self.blanks))  # type: ignore[no-any-return]
 
     @cached_property
     def key(self) -> Any:

@@ -54,9 +54,12 @@ class Joint:
     def first(self) -> Operation:
         return self.operations[0]
 
-    def check_alike(self) -> None:
+    def check_alike(self, *but: str) -> None:
+        """Raises `UnlikeError` if the items differ in an argument that is not named here."""
         if not self.is_alike:
-            raise UnlikeError
+            settings = [each.named_settings | dict.fromkeys(but) for each in self.operations]
+            if not but or any(each != settings[0] for each in settings):
+                raise UnlikeError
 
     def operand(self, blank: Tensor) -> Any:
         """The operand that a tensor in the first item's description stands for."""

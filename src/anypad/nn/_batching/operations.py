@@ -83,16 +83,15 @@ def _view(joint: Joint, x: Ragged) -> Ragged:
 
 
 def _move(joint: Joint, nth: int) -> Ragged:
+    joint.check_alike("size", "start", "end", "step", "index", "split_size", "split_sizes", "shifts", "repeats")
     reads: list[list[Read]] = [each.described[nth] for each in joint.operations]
     operands, shapes = [joint.batch(joint.operand(r.source)) for r in reads[0]], joint.shapes[nth]
     items = [[read.items for read in each] for each in reads]
     if any(isinstance(item, Mix) and item.start is None for each in items for item in each[0]):
         return _view(joint, operands[0]) if joint.first.is_view else _by_items(joint)[nth].guarded()
     if len(operands) > 1:
-        found = [i for each in items for own in each for i in own if isinstance(i, Window)]
-        return joint.result(
-            moves.joined(operands, found[0].dim if found else 0, shapes).data
-        ).guarded()
+        axis = joint.first.named_settings["dim"] % len(shapes[0])
+        return joint.result(moves.joined(operands, axis, shapes).data).guarded()
     move = partial(moves.moved, items=[each[0] for each in items], shapes=shapes)
     if joint.first.is_view:
         return view_of(operands, move)
@@ -161,11 +160,9 @@ def _made(joint: Joint) -> list[Ragged]:
         numbers = torch.from_numpy(np.array(fills)).to(layout.device, layout.dtype)
         return joint.results([numbers.view(-1, *[1] * len(room)).expand(count, *room).clone()])
     is_sized = "size" in bounds[0] and "stride" not in bounds[0]
-    settings = [{**each, "size": None, "input": None} for each in bounds]
     if not (is_sized or is_factory(first.function) or first.is_write):
         return _by_items(joint)
-    if any(each != settings[0] for each in settings):
-        raise UnlikeError
+    joint.check_alike("size")
     leaves = [
         joint.batch(x).filled(0).data if isinstance(x, (Ragged, Tensor)) else x
         for x in joint.leaves

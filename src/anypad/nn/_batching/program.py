@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from anypad._backends.torch.private import Wrapper
+from anypad._backends.torch.private import Wrapper, without_dispatch_modes
 from anypad.nn._batching.expansion import Context, Expansion, Layout, Local
 from anypad.nn._batching.forms import Form, call, flatten
 from anypad.nn._model.operations import is_random
@@ -68,6 +68,7 @@ class Ledger:
     is_differentiated: bool
     names: dict[Any, int] = field(default_factory=dict)
     constants: dict[Any, Tensor] = field(default_factory=dict)
+    originals: dict[int, Tensor] = field(default_factory=dict)  # Of buffers that a step changes.
     draws: dict[int, Tensor] = field(default_factory=dict)  # Random numbers that the code has seen.
 
 
@@ -76,6 +77,9 @@ class StandIn(Wrapper):
     memory: Memory
     program: "Program"
     blank: Layout
+
+    def evaluated(self) -> Tensor:
+        return self.program.evaluate(self.ref, self.memory).to(self.blank.device)
 
     def __deepcopy__(self, memo: Any) -> Any:
         """A copy of a model's result says in its memo what to put in the place of each."""
@@ -101,26 +105,27 @@ class Program:
         return x
 
     def evaluate(self, wanted: Any, memory: Memory) -> Tensor:
-        """Runs the steps that lead to a constant. A tensor that the model keeps is copied first."""
-        needed, steps, values = {memory}, list[Step](), self._values
+        """Runs the steps that lead to a constant, on the host, and with no effect on the model."""
+        needed, steps = {memory}, list[Step]()
         for step in reversed(self.steps):
             if needed.intersection(step.changed):
                 needed.update(step.memories)
                 steps.append(step)
+        with without_dispatch_modes():
+            for step in [step for step in reversed(steps) if step.name not in self._values]:
+                outputs = self.run(step, [*map(self._on_host, step.leaves)], is_early=True)
+                self._values[step.name] = None
+                self._values |= {Ref(step.name, nth): y.cpu() for nth, y in enumerate(outputs)}
+            return self._on_host(wanted)  # type: ignore[no-any-return]
 
-        def value(x: Any, memory: Memory) -> Any:
-            if isinstance(x, Tensor) and memory.last_write is not None:
-                return values.setdefault((id(x),), x.detach().clone())
-            return values[x] if isinstance(x, Ref) else x
-
-        for step in [step for step in reversed(steps) if step.name not in values]:
-            memories = iter(step.memories)
-            leaves = [
-                value(x, next(memories)) if isinstance(x, (Ref, Tensor)) else x for x in step.leaves
-            ]
-            outputs = values[step.name] = self.run(step, leaves, is_early=True)
-            values |= {Ref(step.name, nth): y for nth, y in enumerate(outputs)}
-        return value(wanted, memory)  # type: ignore[no-any-return]
+    def _on_host(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            if (key := (id(leaf),)) not in self._values:
+                self._values[key] = self.ledger.originals.get(id(leaf), leaf).to("cpu", copy=True)
+            return self._values[key]
+        if isinstance(leaf, torch.device):
+            return torch.device("cpu")
+        return self._values[leaf] if isinstance(leaf, Ref) else leaf
 
     def run(self, step: Step, leaves: list[Any], *, is_early: bool = False) -> list[Tensor]:
         """Calls a step's function on plain tensors, and returns those that are new."""

@@ -25,6 +25,7 @@ from anypad.nn._model.trace import NeedsValuesError, Operations
 from anypad.nn._model.watching import APPLY, Functions, eagerly
 
 _aten = torch.ops.aten
+_ONE = flatten(((0,), {}), [])  # The form of a call with one argument.
 _SIZES = Tensor.shape.__get__, Tensor.size  # type: ignore[attr-defined]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "data", "real", "imag")}
@@ -103,7 +104,8 @@ class Recorder:
 
     def _literal(self, x: Tensor) -> Tensor:
         """One tensor for all that have these values, so that the items can share it."""
-        return self._ledger.constants.setdefault(key_of(x), x.clone())
+        with private.without_dispatch_modes():
+            return self._ledger.constants.setdefault(key_of(x), x.clone())
 
     def _is_watched(self, x: Any) -> bool:
         return self._notes_sizes and isinstance(x, StandIn) and x.program is self.program
@@ -133,11 +135,11 @@ class Recorder:
             return x.ref
         if not x.memory.is_constant:
             raise InexactError("reads a tensor that it has kept from another item")
-        return x.program.evaluate(x.ref, x.memory)
+        return x.evaluated()
 
     def _record(self, function: Any, form: Form, leaves: list[Any]) -> Any:
         if function in _ASK_FOR_VALUES:
-            return call(
+            return _on_host(
                 function, form, [self._values(x) if isinstance(x, Tensor) else x for x in leaves]
             )
         context = Context.present(self._ledger.device_type)
@@ -184,13 +186,17 @@ class Recorder:
         self._counts[asked] += 1
         name = names.setdefault((asked, self._counts[asked]), len(names))
 
-        memories = [self._memory(x) for x in leaves if isinstance(x, Tensor)]
+        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        memories = [*map(self._memory, tensors)]
         is_constant, found = all(each.is_constant for each in memories), dict(enumerate(memories))
         changed = [
             found.setdefault(expansion.memories[x.number], Memory(is_constant))
             for x in expansion.made
         ]
-        for memory in [memories[number] for number in expansion.written]:
+        for x in [tensors[number] for number in expansion.written]:
+            if not isinstance(x, StandIn) and id(x) not in self._ledger.originals:
+                self._ledger.originals[id(x)] = x.detach().clone()
+            memory = self._memory(x)
             memory.is_constant, memory.last_write = is_constant, name
             changed.append(memory)
 
@@ -234,7 +240,10 @@ class Recorder:
             return leaf
         if memory.is_constant:
             if name not in self._ledger.constants:
-                self._ledger.constants[name] = self.program.evaluate(leaf, memory).detach().clone()
+                with private.without_dispatch_modes():
+                    self._ledger.constants[name] = (
+                        self.program.evaluate(leaf, memory).detach().clone()
+                    )
             return self._ledger.constants[name]
         if name not in self._answers:
             self.program.question = name, leaf
@@ -246,17 +255,27 @@ class Recorder:
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         numbers = {id(x) for x in tensors if x.numel() == 1 and not x.requires_grad}
         if cause == private.READS_A_NUMBER.overloadpacket.__name__ and numbers:
-            given = [self._values(x).item() if id(x) in numbers else x for x in leaves]
+            given = [
+                _on_host(Tensor.item, _ONE, [self._values(x)]) if id(x) in numbers else x
+                for x in leaves
+            ]
             if len(numbers) < len(tensors):
                 return self._record(function, form, given)
             leaves = given
         elif not all(self._memory(x).is_constant and not x.is_floating_point() for x in tensors):
             raise InexactError(f"calls {cause}, whose result's size depends on the values")
-        result = call(
+        result = _on_host(
             function, form, [self._values(x) if isinstance(x, Tensor) else x for x in leaves]
         )
-        as_literal = partial(self._record, _aten.lift_fresh.default, flatten(((0,), {}), []))
-        return private.map_tensors(lambda y: as_literal([self._literal(y)]), result)
+        as_literal = partial(self._record, _aten.lift_fresh.default, _ONE)
+        return private.map_tensors(
+            lambda y: as_literal([self._literal(y.to(tensors[0].device))]), result
+        )
+
+
+def _on_host(function: Any, form: Form, leaves: list[Any]) -> Any:
+    with private.without_dispatch_modes():
+        return call(function, form, [x.cpu() if isinstance(x, Tensor) else x for x in leaves])
 
 
 def _note(reads: list[SizeRead], ref: Ref, lengths: dict[int, int]) -> None:

@@ -152,11 +152,7 @@ class BatchRun:
 
     def _result(self, item: int, program: Program, programs: list[Program]) -> Any:
         def change(nth: int, x: Tensor) -> Tensor:
-            x = (
-                x.program.evaluate(x.ref, x.memory)
-                if isinstance(x, StandIn) and x.program is not program
-                else x
-            )
+            x = x.evaluated() if isinstance(x, StandIn) and x.program is not program else x
             y = self._batch.value(item, x.ref if isinstance(x, StandIn) else x)
             shape = y.layout.shape if type(y) is Slot else tuple(y.shape)
             axis = 0 if shape[:1] == (1,) else self._batch_axis(nth) if 1 in shape else None
@@ -193,11 +189,7 @@ class BatchRun:
                 try:
                     real = self._tensor(items[program], x)
                 except KeyError:
-                    real = (
-                        program.evaluate(x.ref, x.memory)
-                        if x.memory.is_constant
-                        else x.blank.on_meta()
-                    )
+                    real = x.evaluated() if x.memory.is_constant else x.blank.on_meta()
                 with contextlib.suppress(RuntimeError):  # Then it raises an error where it is used.
                     torch.utils.swap_tensors(x, real[...])
 

@@ -15,8 +15,7 @@ def summarise(joint: Joint, statistic: Statistic) -> list[Ragged]:
     x = joint.batch(joint.operand(statistic.input))
     joint.replace(statistic.input, x)
     others = [each for each in joint.leaves if isinstance(each, Ragged) and each is not x]
-    if any(each.described.axes != statistic.axes for each in joint.operations):
-        joint.check_alike()
+    joint.check_alike("normalized_shape")
     if any(each.varying for each in others) or (statistic.is_grouped and 1 in x.varying):
         raise InexactError("has channels or weights whose number differs")
     if statistic.keeps_average:
@@ -35,8 +34,6 @@ def summarise(joint: Joint, statistic: Statistic) -> list[Ragged]:
 
 
 def _from_moments(joint: Joint, statistic: Statistic, x: Ragged) -> list[Ragged]:
-    if any(each.described.settings != statistic.settings for each in joint.operations):
-        joint.check_alike()
     axes, x = [axis + 1 for axis in sorted(statistic.axes)], x.filled(0)
     joint.replace(statistic.input, x)
     data = x.data.to(torch.promote_types(x.data.dtype, torch.float32))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from anypad._backends.torch.private import without_dispatch_modes
 from anypad._toolkit import resized
 from anypad._types import Shape
 from anypad.nn._batching.joint import InexactError, UnlikeError
@@ -76,10 +77,11 @@ def _samples(call: Resizing, given: Shape, made: Shape, axis: int, real: Any) ->
     if item.method == "area":
         return _bins(size, count)
     outputs, scale, half = np.arange(count, dtype=real), real(item.scale), real(0.5)
+    radius = RADIUS.get(call.mode, 0)
     if item.method == "nearest":
-        centres = (outputs + (half if item.offset else 0)) * scale
-        cells = np.floor(centres.astype(np.float32)).astype(int)
-        return Taps(np.minimum(cells, size - 1)[None], np.ones((1, count)))
+        return Taps(_nearest(call, given, axis, real)[None], np.ones((1, count)))
+    if size == count and (radius == 1 or call.antialias):
+        return Taps(np.arange(count)[None], np.ones((1, count)))
     if call.antialias:
         reach, centres = real(item.radius), (outputs + half) * scale
         starts = np.maximum((centres - reach + half).astype(int), 0)
@@ -87,12 +89,17 @@ def _samples(call: Resizing, given: Shape, made: Shape, axis: int, real: Any) ->
         cells = starts + np.arange((stops - starts).max())[:, None]
         weights = _filter(call, (cells + half - centres) / max(scale, 1)) * (cells < stops)
         return Taps(np.minimum(cells, size - 1), weights / weights.sum(0))
-    radius = RADIUS[call.mode]
-    if size == count and radius == 1:
-        return Taps(np.arange(count)[None], np.ones((1, count)))
     centres = outputs * scale if call.align_corners else (outputs + half) * scale - half
     cells = np.floor(centres).astype(int) + np.arange(1 - radius, 1 + radius)[:, None]
     return Taps(cells.clip(0, size - 1), _filter(call, cells - centres))
+
+
+def _nearest(call: Resizing, given: Shape, axis: int, real: Any) -> Any:
+    """Each of PyTorch's kernels rounds in its own way, so it is asked, on one channel of places."""
+    places = np.indices(given[2:], real, sparse=True)[axis - 2] + np.zeros(given[2:], real)
+    with without_dispatch_modes():
+        found = call.run(torch.from_numpy(places)[None, None]).numpy()
+    return np.moveaxis(found, axis, -1).reshape(-1, found.shape[axis])[0].astype(int)
 
 
 def _filter(call: Resizing, offsets: Any) -> Any:

@@ -1,7 +1,6 @@
 """Pads, convolutions, pools and resizes that meet each item's boundary at its own end."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from anypad._toolkit import resized
 from anypad._types import Pair
 from anypad.compat._torch import torch_pad
 from anypad.nn._batching import taps
-from anypad.nn._batching.joint import InexactError, Joint, UnlikeError
+from anypad.nn._batching.joint import InexactError, Joint
 from anypad.nn._batching.moves import reshaped
 from anypad.nn._batching.ragged import Ragged, with_room
 from anypad.nn._resizing import Resizing
@@ -27,8 +26,7 @@ def slide(joint: Joint, call: Call) -> list[Ragged]:
     if any(isinstance(each, Ragged) and each is not x and each.varying for each in joint.leaves):
         raise InexactError("has weights whose size differs")
     if isinstance(call.what, Extending):
-        if any(each.settings != call.what.settings for each in whats):
-            raise UnlikeError
+        joint.check_alike("pad", "padding")
         return [joint.result(extended(x, [w.pairs for w in whats], call.what.sides[0][0]).data)]
     if isinstance(call.what, Resizing):
         return [joint.result(taps.resize(x, whats, joint.shapes[0]).data)]
@@ -83,10 +81,9 @@ def _convolution(joint: Joint, call: Call, x: Ragged, _: list[Sliding]) -> list[
     return _on_slots(joint, call, x.finite() if is_pointwise else x.filled(0))
 
 
-def _transposed(joint: Joint, call: Call, x: Ragged, whats: list[Sliding]) -> list[Ragged]:
+def _transposed(joint: Joint, call: Call, x: Ragged, _: list[Sliding]) -> list[Ragged]:
     """Items may differ in `output_padding`, and the largest serves them all."""
-    if any(replace(w, output_padding=0) != replace(whats[0], output_padding=0) for w in whats):
-        raise UnlikeError
+    joint.check_alike("output_padding")
     for place, leaf in enumerate(joint.leaves):
         if type(leaf) is int:
             joint.leaves[place] = max(each.leaves[place] for each in joint.operations)
@@ -132,8 +129,7 @@ def _unfold(joint: Joint, call: Call, x: Ragged, _: list[Sliding]) -> list[Ragge
 
 
 def _fold(joint: Joint, call: Call, x: Ragged, whats: list[Sliding]) -> list[Ragged]:
-    if any(each.windows != call.what.windows for each in whats):
-        raise UnlikeError
+    joint.check_alike("output_size")
     pairs = zip(x.shapes, whats, strict=True)
     blocks = reshaped(x, [(*s[:-1], *w.counts(w.output_size)) for s, w in pairs]).filled(0).data
     room = tuple(map(max, zip(*[each.output_size for each in whats], strict=True)))
@@ -141,26 +137,27 @@ def _fold(joint: Joint, call: Call, x: Ragged, whats: list[Sliding]) -> list[Rag
     return [joint.result(y.view(*blocks.shape[:-3], -1, *room))]
 
 
-def _options(joint: Joint, call: Call, whats: list[Sliding]) -> dict[str, Any]:
+def _options(joint: Joint, call: Call) -> dict[str, Any]:
     """The arguments of an STFT that have nothing to do with its ends."""
+    joint.check_alike("length")
     given = call.what.options
     window = None if given["window"] is None else joint.operand(given["window"])
-    if isinstance(window, Ragged) or any(each.windows != call.what.windows for each in whats):
+    if isinstance(window, Ragged):
         raise InexactError("has a window that depends on the item")
     return {**given, "window": window}
 
 
-def _stft(joint: Joint, call: Call, x: Ragged, whats: list[Sliding]) -> list[Ragged]:
+def _stft(joint: Joint, call: Call, x: Ragged, _: list[Sliding]) -> list[Ragged]:
     (window,), ((side, _),) = call.what.windows, call.what.sides
     x = extended(x, [[window.widths]] * len(x.shapes), "zeros" if side == "constant" else side)
-    frames = {"center": False, **_options(joint, call, whats)}
+    frames = {"center": False, **_options(joint, call)}
     y = torch.stft(x.filled(0).data.flatten(0, -2), window.kernel_size, window.stride, **frames)
     return [joint.result(y.unflatten(0, x.data.shape[:-1]))]
 
 
-def _istft(joint: Joint, call: Call, x: Ragged, whats: list[Sliding]) -> list[Ragged]:
+def _istft(joint: Joint, call: Call, x: Ragged, _: list[Sliding]) -> list[Ragged]:
     """It divides by the overlap of its windows, and near an item's end that is less."""
-    (kernel,), options = call.what.windows, _options(joint, call, whats)
+    (kernel,), options = call.what.windows, _options(joint, call)
     size, start, last = kernel.kernel_size, kernel.widths[0], len(x.room) - 1
     length = min(max(s[-1] for s in joint.shapes[0]), kernel.covered(x.room[-1]) - start)
     spectra = x.filled(0).data.flatten(0, -3)

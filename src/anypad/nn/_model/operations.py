@@ -291,7 +291,7 @@ def _masked_write(input: Tensor, indices: Any, values: Tensor, accumulate: bool,
 
 
 operation("index_put", parts=_masked_write)(unknown)
-operation("mv", parts=lambda input, vec, **_: (input @ vec[:, None])[:, 0])(unknown)
+operation("mv", parts=lambda input, vec, **_: input.mm(vec[:, None])[:, 0])(unknown)
 operation("dot", parts=lambda input, tensor, **_: (input * tensor).sum())(unknown)
 
 
@@ -357,6 +357,12 @@ def _product(y: Tensor, **arguments: Any) -> Reads:
     *terms, left, right = tensors_in({**arguments, "out": None})
     summed = Mix(None, _ATTENTION, neutral=0)
     return [*_pointwise(y, terms=terms), read(left, {-1: summed}), read(right, {-2: summed})]
+
+
+@operation("_cdist_forward", "_euclidean_dist")
+def _distances(y: Tensor, x1: Tensor, x2: Tensor, **_: Any) -> Reads:
+    rows = read(x1, {-1: Mix()}, shift=y.ndim - x1.ndim)
+    return [rows, read(x2, {-2: Same(y.ndim - 1), -1: Mix()}, shift=y.ndim - x2.ndim)]
 
 
 @operation(
