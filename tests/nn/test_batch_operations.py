@@ -334,12 +334,14 @@ def test_its_work_does_not_grow_with_the_items(name):
 )
 def test_a_resize_samples_where_pytorch_does(options, dtype):
     def resizes(x):
-        ways = [{"scale_factor": factor} for factor in (2, 0.7, (1.1, 3.3), 1)]
+        # With antialias, PyTorch's gradient is not that of its result if a length stays the same.
+        least = 1.6 if options.get("antialias") else 1.1
+        ways = [{"scale_factor": factor} for factor in (2, 0.7, (least, 3.3), 1)]
         ways += [{"scale_factor": 1.7, "recompute_scale_factor": True}, {"size": (1, 82)}]
         ways += [{"size": [2 * n - 1 for n in x.shape[2:]]}]
         return [F.interpolate(x, **way, **options) for way in ways]
 
-    items = items_of((1, 2, 26), (1, 9, 5), (1, 21, 14), (1, 6, 2), dtype=dtype)
+    items = items_of((1, 2, 26), (1, 9, 5), (1, 21, 14), (1, 6, 3), dtype=dtype)
     assert_like_the_loop(Net(resizes), items, 1e-10 if dtype == torch.float64 else 1e-5)
 
 

@@ -28,9 +28,9 @@ def alone(model, x, args=(), kwargs=None):
     return [y[0] if y.shape[:1] == (1,) else y for y in found if isinstance(y, torch.Tensor)]
 
 
-def assert_like_the_loop(model, items, tolerance=1e-10, **arguments):
+def assert_like_the_loop(model, items, tolerance=1e-10, spoil=True, **arguments):
     """Compares the results with and without autograd, and the gradients of items and weights."""
-    model = Spoiled(model)
+    model = Spoiled(model) if spoil else model
     expected = [y for x in items for y in alone(model, x, **arguments)]
     with torch.inference_mode():
         assert_close(tree_leaves(run_batch(model, items, **arguments)), expected, tolerance)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from anypad.nn._batching.run import BatchRun
+from anypad.nn._batching.run import BatchRun, without_collection
 from anypad.nn._model.subject import check_further_arguments, check_model
 
 
@@ -52,7 +52,8 @@ def run_batch(
         _check_item(index, x, given[0])
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         raise ValueError("the model has lazy layers. Call it once, so that they get their weights")
-    return BatchRun(model, given, (tuple(args), dict(kwargs or {}))).results() if given else []
+    with without_collection():
+        return BatchRun(model, given, (tuple(args), dict(kwargs or {}))).results() if given else []
 
 
 def _check_item(index: int, x: Any, first: Any) -> None:

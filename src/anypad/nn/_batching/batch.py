@@ -11,9 +11,10 @@ from anypad._types import Shape
 from anypad.nn._batching.expansion import Expansion, layout_of
 from anypad.nn._batching.joint import InexactError, Slot
 from anypad.nn._batching.merging import rounds
+from anypad.nn._batching.predicting import expand
 from anypad.nn._batching.program import INPUT, Program, Ref, SizeRead, Step
 from anypad.nn._batching.ragged import Ragged, Workspace, stacked, view_of
-from anypad.nn._batching.steps import ItemError, Row, are_equal, expansions_of, run_expanded
+from anypad.nn._batching.steps import Row, are_equal, run_expanded
 from anypad.nn._model.graph import storage_of
 from anypad.nn._model.operations import is_random
 
@@ -60,7 +61,7 @@ class Batch:
             for item, step in steps.items():
                 for ref in step.dropped:
                     self._values[item].pop(ref, None)
-            self._run(programs[next(iter(steps))], steps)
+            self._run(programs, steps)
         for item, program in enumerate(programs):
             self._check(item, program.size_reads)
 
@@ -77,15 +78,13 @@ class Batch:
             if any(self._shapes[item][ref][axis] != length for axis, length in lengths.items()):
                 raise SizesMatterError
 
-    def _run(self, program: Program, steps: dict[int, Step]) -> None:
+    def _run(self, programs: Sequence[Program], steps: dict[int, Step]) -> None:
         first = next(iter(steps.values()))
         try:
             with first.context.entered(self._workspace.device_type):
-                results = self._results(program, steps, first)
-        except SizesMatterError:
+                results = self._results(programs, steps, first)
+        except (SizesMatterError, StepError):
             raise
-        except ItemError as error:
-            raise StepError(first.module, [*steps][error.args[0]]) from error.__cause__
         except Exception as error:
             raise StepError(first.module) from error
         for (item, step), row in zip(steps.items(), results, strict=True):
@@ -98,8 +97,14 @@ class Batch:
     def _rows(self, steps: dict[int, Step]) -> list[Row]:
         return [[self.value(item, x) for x in step.leaves] for item, step in steps.items()]
 
-    def _results(self, program: Program, steps: dict[int, Step], first: Step) -> list[Row]:
-        rows, written = self._rows(steps), first.expansion.written
+    def _results(
+        self, programs: Sequence[Program], steps: dict[int, Step], first: Step
+    ) -> list[Row]:
+        program, rows, written = (
+            programs[next(iter(steps))],
+            self._rows(steps),
+            first.expansion.written,
+        )
         is_kept = any(first.memories[number].is_kept for number in written)
         # Each item draws its own noise. But a single number, which may skip a layer, is for all.
         is_noise = is_random(first.function) and first.name not in program.ledger.draws
@@ -112,15 +117,31 @@ class Batch:
             raise InexactError(
                 "writes to a tensor that it keeps, so each item would change the next"
             )
-        expansions = expansions_of(first, rows)
-        for step, expansion in zip(steps.values(), expansions, strict=True):
-            if expansion.outline != step.expansion.outline:
-                raise SizesMatterError
+        expansions = [
+            step.expansion
+            if programs[item].input == self.layouts[item]
+            else self._expansion(item, step, row)
+            for (item, step), row in zip(steps.items(), rows, strict=True)
+        ]
         for step, expansion, row in zip(steps.values(), expansions, rows, strict=True):
             self._copy_shared(step, expansion, row)
         return run_expanded(
             expansions, self._rows(steps) if self._copies else rows, self._workspace
         )
+
+    def _expansion(self, item: int, step: Step, row: Row) -> Expansion:
+        """That of a step which was recorded for another size."""
+        blanks = [
+            x.layout if type(x) is Slot else layout_of(x) if isinstance(x, Tensor) else x
+            for x in row
+        ]
+        try:
+            expansion = expand(step.function, step.form, blanks, step.context)
+        except Exception as error:
+            raise StepError(step.module, item) from error
+        if expansion.outline != step.expansion.outline:
+            raise SizesMatterError
+        return expansion
 
     def _copy_shared(self, step: Step, expansion: Expansion, row: Row) -> None:
         """Gives each item its own copy of a shared tensor that a call writes to, or takes a view of."""

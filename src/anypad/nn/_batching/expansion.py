@@ -1,6 +1,6 @@
 """What one call of a function comes down to for one item: ATen's operations, and their layouts.
 
-It is found on the meta device, and kept, since it depends only on the arguments and layouts.
+It is found on the meta device, and depends only on the arguments and the layouts of the operands.
 """
 
 import contextlib
@@ -20,7 +20,6 @@ from anypad.nn._model.operations import rule_of, unknown
 from anypad.nn._model.table import SPELLINGS, Rule, Signature, bind, signature_of
 from anypad.nn._model.trace import NEEDS_VALUES, NeedsValuesError, Operations, writes
 
-_MAX_KEPT = 1 << 13
 _aten = torch.ops.aten
 
 
@@ -98,7 +97,8 @@ class Operation:
 
     @cached_property
     def blanks(self) -> list[Any]:
-        return [x.layout.on_meta() if isinstance(x, Local) else x for x in self.leaves]
+        with without_dispatch_modes():
+            return [x.layout.on_meta() if isinstance(x, Local) else x for x in self.leaves]
 
     def place_of(self, blank: Tensor) -> int:
         return next(place for place, leaf in enumerate(self.blanks) if leaf is blank)
@@ -154,20 +154,11 @@ class Expansion:
         return self.form, (*kept,), *[(len(x.layout.shape), x.layout.dtype) for x in self.made]
 
 
-_kept: dict[Any, Expansion] = {}
-
-
-def expand(function: Any, form: Form, leaves: Sequence[Any], context: Context) -> Expansion:
-    """The expansion of a call whose tensors are given as layouts, in PyTorch's present `context`."""
-    key = function, form, context, *[x if type(x) is Layout else key_of(x) for x in leaves]
-    if (found := _kept.get(key)) is None:
-        # In inference mode, no function would come down to its parts.
-        with without_dispatch_modes(), torch.inference_mode(False):
-            found = _Expander().run(function, form, leaves)
-        if len(_kept) >= _MAX_KEPT:
-            _kept.clear()
-        _kept[key] = found
-    return found
+def expanded(function: Any, form: Form, leaves: Sequence[Any]) -> Expansion:
+    """The expansion of a call whose tensors are given as layouts."""
+    # In inference mode, no function would come down to its parts.
+    with without_dispatch_modes(), torch.inference_mode(False):
+        return _Expander().run(function, form, leaves)
 
 
 class _Blank(Wrapper):

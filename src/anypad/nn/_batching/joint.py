@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -99,6 +100,21 @@ class Joint:
         leaves = [x.data.flatten(0, 1) if isinstance(x, Ragged) else x for x in self.leaves]
         rows = len(self.operations), max(shape[0] for shape in self.shapes[0])
         return [y.unflatten(0, rows) for y in self.run(*leaves)]
+
+    def packed(self, x: Ragged) -> list[Tensor]:
+        """Runs it on the real rows alone of its one batch, whose items differ only in their number."""
+        is_real = (np.arange(x.room[0]) < np.array(x.lengths[0])[:, None]).ravel()
+        rows, places = (
+            torch.from_numpy(each).to(x.data.device)
+            for each in (is_real.nonzero()[0], np.maximum(is_real.cumsum() - 1, 0))
+        )
+        outputs = self.run(
+            *[
+                x.data.flatten(0, 1).index_select(0, rows) if each is x else each
+                for each in self.leaves
+            ]
+        )
+        return [y.index_select(0, places).unflatten(0, x.data.shape[:2]) for y in outputs]
 
     def mapped(self, run: Callable[..., Any] | None = None, *more: Ragged) -> list[Tensor]:
         """Runs it on each slot, as though the whole slot were the item."""

@@ -19,6 +19,7 @@ from anypad.nn._model.operations import is_factory, is_random
 from anypad.nn._model.statistics import Statistic
 from anypad.nn._sliding import Call
 
+_MAX_FULLNESS = 0.85  # Of a batch whose rows are packed.
 _UNKNOWN = "is an operation that anypad cannot follow along an axis whose length differs"
 
 
@@ -83,7 +84,9 @@ def _view(joint: Joint, x: Ragged) -> Ragged:
 
 
 def _move(joint: Joint, nth: int) -> Ragged:
-    joint.check_alike("size", "start", "end", "step", "index", "split_size", "split_sizes", "shifts", "repeats")
+    joint.check_alike(
+        "size", "start", "end", "step", "index", "split_size", "split_sizes", "shifts", "repeats"
+    )
     reads: list[list[Read]] = [each.described[nth] for each in joint.operations]
     operands, shapes = [joint.batch(joint.operand(r.source)) for r in reads[0]], joint.shapes[nth]
     items = [[read.items for read in each] for each in reads]
@@ -185,7 +188,15 @@ def _by_items(joint: Joint) -> list[Ragged]:
         joint.leaves[place] = joint.batch(joint.leaves[place])
     if joint.first.rule.family == "pick":
         _check_indices(joint, reads)
-    return joint.results(joint.folded() if _can_fold(joint, reads) else joint.mapped())
+    if not _can_fold(joint, reads):
+        return joint.results(joint.mapped())
+    x, *others = [x for x in joint.leaves if isinstance(x, Ragged)]
+    # In a product with a matrix of weights, each row of padding would cost far more than its copy.
+    is_product = any(isinstance(each, Tensor) and each.ndim == 2 for each in joint.leaves)
+    is_sparse = (
+        not others and x.varying == {0} and np.mean(x.lengths[0]) < _MAX_FULLNESS * x.room[0]
+    )
+    return joint.results(joint.packed(x) if is_product and is_sparse else joint.folded())
 
 
 def _prepare(joint: Joint) -> list[Read]:
@@ -206,7 +217,10 @@ def _prepare(joint: Joint) -> list[Read]:
         ]
         is_index = x.data.dtype in (torch.int32, torch.int64) and not first.is_view
         fills = {axis: _neutral(joint, [each[axis] for each in items]) for axis in x.varying}
-        x = x if first.is_view else x.filled(0) if is_index else x.finite()
+        if is_index or is_random(first.function):  # These check their operands' values.
+            x = x.filled(int(not is_index))
+        elif not first.is_view:
+            x = x.finite()
         for axis, fill in fills.items():
             x = x if fill is None else x.filled(fill, [axis])
         joint.leaves[place] = x

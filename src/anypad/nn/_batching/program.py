@@ -89,6 +89,7 @@ class StandIn(Wrapper):
 class Program:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.steps = ledger, list[Step]()
+        self.input: Layout | None = None
         self.size_reads: list[SizeRead] = []  # Those since the last step.
         self.dropped: list[Ref] = []
         self.alive: dict[Ref, weakref.ref[StandIn]] = {}

@@ -4,7 +4,6 @@ Nothing is computed, unless the code asks for the values of a tensor that no ite
 it asks for others, the recording ends there, and is made again once they are known.
 """
 
-import collections
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -14,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from anypad._backends.torch import private
-from anypad.nn._batching.expansion import Context, Expansion, Layout, Local, expand, layout_of
+from anypad.nn._batching.expansion import Context, Expansion, Layout, Local, layout_of
 from anypad.nn._batching.forms import Form, call, flatten, key_of, rebuild
 from anypad.nn._batching.joint import InexactError
+from anypad.nn._batching.predicting import expand
 from anypad.nn._batching.program import INPUT, Ledger, Memory, Program, Ref, SizeRead, StandIn, Step
 from anypad.nn._batching.sizes import watched_size
 from anypad.nn._model.graph import storage_of
@@ -25,10 +25,14 @@ from anypad.nn._model.trace import NeedsValuesError, Operations
 from anypad.nn._model.watching import APPLY, Functions, eagerly
 
 _aten = torch.ops.aten
+_NO_GRADIENTS = "If you need no gradients, use torch.no_grad()"
 _ONE = flatten(((0,), {}), [])  # The form of a call with one argument.
 _SIZES = Tensor.shape.__get__, Tensor.size  # type: ignore[attr-defined]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_VIEWS = {getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "data", "real", "imag")}
+_OTHER_GETTERS = {
+    getattr(Tensor, name).__get__
+    for name in ("T", "mT", "H", "mH", "data", "real", "imag", "nbytes")
+}
 _ASK_FOR_VALUES = READS_VALUES | {
     *(Tensor.__array__, Tensor.__contains__, Tensor.__complex__, _aten.equal.default),
     private.READS_A_NUMBER,
@@ -48,15 +52,22 @@ class Recorder:
     def __init__(self, ledger: Ledger, answers: dict[Any, Tensor], *, notes_sizes: bool) -> None:
         self.program = Program(ledger)
         self._ledger, self._answers, self._notes_sizes = ledger, answers, notes_sizes
-        self._counts: collections.Counter[Any] = collections.Counter()
+        self._latest: dict[int, int] = {}
         self._memories: dict[Any, Memory] = {}  # Those of real tensors, by their storage.
+        self._detached: set[Ref] = set()
         self._is_busy = False
         self._wants_gradient = torch.is_grad_enabled()  # As the code itself has last set it.
 
     def run(self, function: Callable[[Tensor], Any], layout: Layout) -> None:
+        self.program.input = layout
         x = self.program.adopt(StandIn(*layout), INPUT, layout, Memory(is_constant=False))
         try:
-            with eagerly(), Functions(self._on_function), Operations(self._on_operation):
+            with (
+                eagerly(),
+                torch.jit.optimized_execution(False),
+                Functions(self._on_function),
+                Operations(self._on_operation),
+            ):
                 self.program.result = function(x)
         except _WaitsForValues:
             pass
@@ -76,7 +87,7 @@ class Recorder:
         if function == _SET_DATA and args[0].shape == args[1].shape:
             with torch.no_grad():
                 return self._on_function(Tensor.copy_, args, {})
-        if getattr(function, "__name__", "") in _NEED_NO_SIZE and function not in _VIEWS:
+        if getattr(function, "__name__", "") in _NEED_NO_SIZE and function not in _OTHER_GETTERS:
             return self._busy(_without_size, function, args, kwargs)
         if isinstance(out := kwargs.get("out"), Tensor):
             y = self._on_function(function, args, {**kwargs, "out": None})
@@ -100,7 +111,17 @@ class Recorder:
             if overload is _aten.lift_fresh.default:
                 leaves = [self._busy(self._literal, *leaves)]
             self._note_sizes(leaves)
-            return self._busy(self._record, overload, form, leaves)
+            result = self._busy(self._record, overload, form, leaves)
+        # Once optimised, TorchScript detaches its inputs, and adds a backward pass of its own.
+        if any(type(x) is StandIn and x.ref in self._detached for x in leaves):
+            raise InexactError(f"runs TorchScript that detaches its tensors. {_NO_GRADIENTS}")
+        if (
+            overload is _aten.detach.default
+            and self._ledger.is_differentiated
+            and torch.is_grad_enabled()
+        ):
+            self._detached.add(result.ref)
+        return result
 
     def _literal(self, x: Tensor) -> Tensor:
         """One tensor for all that have these values, so that the items can share it."""
@@ -122,7 +143,9 @@ class Recorder:
     def _memory(self, x: Tensor) -> Memory:
         if isinstance(x, StandIn):
             return x.memory
-        return self._memories.setdefault(storage_of(x), Memory(is_constant=True, is_kept=True))
+        if (storage := storage_of(x)) not in self._memories:
+            self._memories[storage] = Memory(is_constant=True, is_kept=True)
+        return self._memories[storage]
 
     def _name(self, x: Tensor) -> Any:
         return x.ref if isinstance(x, StandIn) else id(x), self._memory(x).last_write
@@ -153,7 +176,12 @@ class Recorder:
             return self._record_with_values(function, form, leaves, str(error))
         if not (expansion.written or any(type(x) is Local for x in expansion.results)):
             self._note_sizes(leaves)
-            return call(function, form, leaves)
+            is_own = any(isinstance(x, StandIn) for x in leaves) and expansion.operations
+            return (
+                rebuild(expansion.form, expansion.results)
+                if is_own
+                else call(function, form, leaves)
+            )
         step = self._add_step(function, form, leaves, blanks, expansion, context)
         tensors: dict[int, Any] = dict(enumerate(x for x in leaves if isinstance(x, Tensor)))
         reshaped = {local: tensors[number] for number, local in expansion.reshaped.items()}
@@ -177,14 +205,19 @@ class Recorder:
         context: Context,
     ) -> Step:
         program, names = self.program, self._ledger.names
-        asked = (
-            function,
-            form,
-            context,
-            *[self._name(x) if isinstance(x, Tensor) else key_of(x) for x in leaves],
+        if (kind := names.get(expansion)) is None:
+            ranks = [(len(x.shape), x.dtype) if type(x) is Layout else None for x in blanks]
+            key = function, form, context, expansion.outline, *ranks
+            kind = names[expansion] = names.setdefault(key, len(names))
+        asked = kind, *[self._name(x) if isinstance(x, Tensor) else key_of(x) for x in leaves]
+        first = names.setdefault(asked, len(names))
+        # A call that the code repeats is named after its last time.
+        name = (
+            first
+            if first not in self._latest
+            else names.setdefault(self._latest[first], len(names))
         )
-        self._counts[asked] += 1
-        name = names.setdefault((asked, self._counts[asked]), len(names))
+        self._latest[first] = name
 
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         memories = [*map(self._memory, tensors)]
@@ -201,8 +234,7 @@ class Recorder:
             changed.append(memory)
 
         module = self._module(context)
-        kinds = [(len(x.shape), x.dtype) if type(x) is Layout else None for x in blanks]
-        key = function, form, context, id(module), expansion.outline, *kinds
+        key = kind, id(module)
         step = Step(
             *(name, function, form, [*map(self._leaf, leaves)], expansion, context, module, key),
             *(is_constant, memories, changed, [*program.size_reads], [*program.dropped]),
@@ -228,7 +260,7 @@ class Recorder:
             if is_suspect and frame.f_code is APPLY:
                 raise InexactError(
                     f"calls {frame.f_locals['cls'].__name__}, whose own backward pass cannot "
-                    "follow the items. If you need no gradients, use torch.no_grad()"
+                    f"follow the items. {_NO_GRADIENTS}"
                 )
             found = private.called_module(frame) if found is None else found
             frame = frame.f_back

@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import gc
+import operator
 import random
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -28,23 +31,44 @@ class _Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         held = [x for module in model.modules() for x in (vars(module), *vars(module).values())]
-        self._containers = [(x, _entries(x)) for x in held if isinstance(x, (dict, list))]
+        self._containers = [x for x in held if isinstance(x, (dict, list))]
+        self._copies = [{**x} if isinstance(x, dict) else [*x] for x in self._containers]
+        self._entries = _entries(self._containers)
         self._random = random.getstate(), np.random.get_state()
 
+    def has_changed(self) -> bool:
+        return _differ(_entries(self._containers), self._entries)
+
     def restore(self) -> None:
-        for container, old in self._containers:
-            if (container or old) and [*map(id, _entries(container))] != [*map(id, old)]:
+        for container, old in (
+            zip(self._containers, self._copies, strict=True) if self.has_changed() else ()
+        ):
+            if _differ(_entries([container]), _entries([old])):
                 container.clear()
-                if isinstance(container, list):
-                    container.extend(old)
-                else:
-                    container.update(zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True))
+                (container.extend if isinstance(container, list) else container.update)(old)
         random.setstate(self._random[0])
         np.random.set_state(self._random[1])
 
 
-def _entries(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+def _entries(containers: list[Any]) -> list[Any]:
+    full = [*filter(None, containers)]
+    return [*chain(*full, *[x.values() for x in full if isinstance(x, dict)])]
+
+
+def _differ(a: list[Any], b: list[Any]) -> bool:
+    return len(a) != len(b) or any(map(operator.is_not, a, b))
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Programs are many small objects in no cycle. Each batch would set off a full collection."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class BatchRun:
@@ -119,7 +143,7 @@ class BatchRun:
             modules = [called_module(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
             module = next((each for each in modules[::-1] if each is not None), None)
             raise self._error(module, item, error) from error
-        for module in self._model.modules():
+        for module in self._model.modules() if self._start.has_changed() else ():
             if any(
                 isinstance(x, StandIn) and not x.memory.is_constant for x in module.buffers(False)
             ):
@@ -143,6 +167,7 @@ class BatchRun:
         """One item's own tensor, without its batch `axis`."""
         x = self._batch.value(item, leaf.ref if isinstance(leaf, StandIn) else leaf)
         if type(x) is not Slot:
+            x = x.clone() if isinstance(leaf, StandIn) else x  # All the items share it.
             return x if axis is None else x.squeeze(axis)  # type: ignore[no-any-return]
         if x.batch not in self._cells:
             self._cells[x.batch] = unstacked(x.batch.refreshed())

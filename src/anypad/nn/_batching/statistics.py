@@ -39,22 +39,21 @@ def _from_moments(joint: Joint, statistic: Statistic, x: Ragged) -> list[Ragged]
     data = x.data.to(torch.promote_types(x.data.dtype, torch.float32))
     counts = np.array(x.shapes)[:, sorted(statistic.axes)].prod(1, keepdims=True)
     cells = x.along(0, counts, data.dtype)
-    mean = variance = data.sum(axes, keepdim=True) / cells
+    mean = data.sum(axes, keepdim=True) / cells
+    parts = [cells, mean, mean]
     if statistic.needs_variance:
         deviations = x.like(data - mean).filled(0).data
-        variance = _sum_of_squares(deviations, axes) / cells
+        squares = deviations.square() if torch.is_grad_enabled() else deviations.square_()
+        parts[2:] = squares.sum(axes, keepdim=True) / cells, squares
 
-    def finish(cells: Tensor, mean: Tensor, variance: Tensor, *leaves: Any) -> list[Tensor]:
-        own = joint.first.rule.describe(**joint.first.bound(leaves))
-        result = own.finish(Summary(cells, mean, variance))
+    def finish(*given: Any) -> list[Tensor]:
+        own = joint.first.rule.describe(**joint.first.bound(given[len(parts) :]))
+        summary = Summary(*given[: len(parts)])
+        result = own.finish(summary._replace(spare=None) if torch.is_grad_enabled() else summary)
         return [*result] if isinstance(result, tuple) else [result]
 
-    parts = [x.like(each, [tuple(each.shape[1:])] * len(each)) for each in (cells, mean, variance)]
-    return joint.results(joint.mapped(finish, *parts))
-
-
-def _sum_of_squares(x: Tensor, axes: list[int]) -> Tensor:
-    return (x.square() if x.requires_grad else x.square_()).sum(axes, keepdim=True)
+    batches = [x.like(each, [tuple(each.shape[1:])] * len(each)) for each in parts]
+    return joint.results(joint.mapped(finish, *batches))
 
 
 def _over_all_items(joint: Joint, statistic: Statistic, x: Ragged) -> Ragged:

@@ -1,105 +1,24 @@
 """Carries out one recorded call for several items, as a whole or as the operations that it makes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from anypad._types import Shape
 from anypad.nn._batching.expansion import (
     Context,
     Expansion,
-    Layout,
     Local,
     Operation,
-    expand,
-    layout_of,
 )
 from anypad.nn._batching.forms import key_of
 from anypad.nn._batching.joint import InexactError, Joint, Slot, UnlikeError, gathered
 from anypad.nn._batching.merging import rounds
 from anypad.nn._batching.operations import carry_out
-from anypad.nn._batching.program import Step
 from anypad.nn._batching.ragged import Ragged, Workspace
 from anypad.nn._model.operations import is_factory, is_random
-from anypad.nn._model.statistics import Statistic
-from anypad.nn._sliding import Call, Sliding
 
 Row = list[Any]  # One item's arguments or results. A tensor is a `Slot`, or else shared.
-
-
-class ItemError(Exception):
-    """The call would fail on one item alone. The argument is its place among the rows."""
-
-
-def expansions_of(step: Step, rows: Sequence[Row]) -> list[Expansion]:
-    """Each item's expansion. In the commonest calls, those of all follow from the first."""
-    found: list[Expansion] = []
-    is_alike = all(_settings(row) == _settings(rows[0]) for row in rows)
-    for place, row in enumerate(rows):
-        layouts = [
-            x.layout if type(x) is Slot else layout_of(x) if isinstance(x, Tensor) else x
-            for x in row
-        ]
-        try:
-            derived = _derived(found[0], layouts) if found and is_alike else None
-            found.append(derived or expand(step.function, step.form, layouts, step.context))
-        except Exception as error:
-            raise ItemError(place) from error
-    return found
-
-
-def _settings(row: Row) -> list[Any]:
-    return [key_of(x) for x in row if not isinstance(x, (Slot, Tensor))]
-
-
-def _derived(first: Expansion, leaves: list[Any]) -> Expansion | None:
-    """The expansion for other sizes, where the items say what they become."""
-    operation = first.whole or (first.operations[0] if len(first.operations) == 1 else None)
-    layouts: list[Layout] = [x for x in leaves if type(x) is Layout]
-    if operation is None or len(operation.made) != 1 or operation.is_view:
-        return None
-    if first.whole is None:
-        if operation.rule.family != "pointwise" or any(x != x.dense(x.shape) for x in layouts):
-            return None
-        shapes = [layouts[x.number].shape for x in operation.leaves if isinstance(x, Local)]
-        shape = shapes[0] if shapes else None
-        if shape is None or any(each not in (shape, ()) for each in shapes):
-            return None
-    elif (found := _shape_after(operation, layouts)) is not None:
-        shape = found
-    else:
-        return None
-    (old,) = operation.made
-    new = Local(old.number, old.layout.dense(shape))
-    twin = replace(operation, made=[new])
-    vars(twin).update(settings=operation.settings, key=operation.key, described=operation.described)
-    results = [new if x == old else x for x in first.results]
-    return replace(
-        first, operations=[] if first.whole else [twin], whole=first.whole and twin, results=results
-    )
-
-
-def _shape_after(operation: Operation, layouts: list[Layout]) -> Shape | None:
-    described = operation.described
-    given = [x.layout.shape for x in operation.leaves if isinstance(x, Local)]
-    shape = layouts[0].shape
-    if (
-        given[1:] != [x.shape for x in layouts[1:]]
-        or getattr(described, "input", None) is not operation.blanks[0]
-    ):
-        return None
-    changed = {axis for axis, n in enumerate(shape) if n != given[0][axis]}
-    if isinstance(described, Statistic):
-        is_plain = operation.made[0].layout.shape == given[0] and described.normalises
-        return shape if is_plain and 1 not in changed and not changed & described.axes else None
-    what = described.what if isinstance(described, Call) else None
-    if not (isinstance(what, Sliding) and what.kind in ("convolution", "max")):
-        return None
-    if min(changed, default=len(shape)) < len(shape) - what.rank or 0 in shape:
-        return None
-    return (*operation.made[0].layout.shape[: -what.rank], *what.counts(shape[-what.rank :]))
 
 
 def are_equal(rows: Sequence[Row]) -> bool:

@@ -83,7 +83,8 @@ def _samples(call: Resizing, given: Shape, made: Shape, axis: int, real: Any) ->
     if size == count and (radius == 1 or call.antialias):
         return Taps(np.arange(count)[None], np.ones((1, count)))
     if call.antialias:
-        reach, centres = real(item.radius), (outputs + half) * scale
+        scale *= count > 1 or not call.align_corners
+        reach, centres = radius * max(scale, real(1)), (outputs + half) * scale
         starts = np.maximum((centres - reach + half).astype(int), 0)
         stops = np.minimum((centres + reach + half).astype(int), size)
         cells = starts + np.arange((stops - starts).max())[:, None]

@@ -105,6 +105,7 @@ def _copy(y: Tensor, input: Tensor, **more: Any) -> Reads:
     family="pointwise",
 )
 @move("expand")
+@operation("bernoulli", "normal", "poisson")
 def _pointwise(y: Tensor, out: Any = None, **arguments: Any) -> Reads:
     return [read(x, shift=y.ndim - x.ndim) for x in tensors_in(arguments)]
 
@@ -234,6 +235,11 @@ def _shuffle(y: Tensor, input: Tensor, **more: Any) -> Reads:
 @operation("_softmax", "_log_softmax", "_safe_softmax")
 def _softmax(input: Tensor, dim: int, **_: Any) -> Reads:
     return [read(input, {dim: Mix(dim % max(input.ndim, 1), neutral=-math.inf)})]
+
+
+@operation("multinomial")
+def _draw(input: Tensor, **_: Any) -> Reads:
+    return [read(input, {-1: Mix(neutral=0)})]
 
 
 @operation("tril", "triu")

@@ -21,6 +21,7 @@ class Summary(NamedTuple):
     cells: Any  # Their number. In a batch, a tensor.
     value: Tensor  # Their mean, or their extreme.
     variance: Tensor
+    spare: Tensor | None = None  # Memory of the input's shape, which the result may take.
 
 
 class Statistic(NamedTuple):
@@ -84,7 +85,9 @@ def _normalised(x: Tensor, axes: set[int], arguments: dict[str, Any], groups: in
             mean, variance = (each.expand_as(means).flatten(1, 2) for each in (centres, spreads))
         wide = x.device, torch.promote_types(x.dtype, torch.float32)
         scale, per_channel = (variance + eps).rsqrt().to(*wide), (-1, *[1] * (x.ndim - 2))
-        y = (x - mean.to(*wide)).mul_(scale if weight is None else scale * weight.view(per_channel))
+        spare, mean = summary.spare, mean.to(*wide)
+        y = x - mean if spare is None else spare.copy_(x).sub_(mean)
+        y.mul_(scale if weight is None else scale * weight.view(per_channel))
         return (y if bias is None else y.add_(bias.view(per_channel))).to(x.dtype)
 
     return Statistic(x, axes, finish, normalises=True, is_grouped=bool(groups))
