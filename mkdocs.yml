@@ -26,6 +26,7 @@ nav:
       - Filter an array: filters.md
       - Make a model seamless: models.md
       - Tile a large image: tiles.md
+      - Batch mixed sizes: batches.md
       - Use a sphere: spheres.md
       - Split a field: shards.md
       - Pad a file: command-line.md

@@ -50,6 +50,9 @@ def pad_batch(
     array([[False, False,  True],
            [ True,  True,  True]])
 
+    A model reads the padding, so an item's result depends on the rest of such a batch. To give each
+    item its own answer, use `anypad.nn.run_batch`.
+
     Args:
         arrays: Arrays of one library, rank, dtype and device, or lists.
         size: The lengths to reach: one integer per named axis, or one for all of `axes`. By

@@ -41,7 +41,7 @@ class Batch:
         ]
         self._shapes: list[dict[Ref, Shape]] = [{INPUT: shape} for shape in x.shapes]
         self._done: list[dict[int, Step]] = [{} for _ in items]
-        # For memory that the items shared until one wrote to it, their copies and the views of those.
+        # For memory that the items shared until one wrote to it: their copies, and views of those.
         self._copies = WeakIdKeyDictionary()
 
     def value(self, item: int, leaf: Any) -> Any:
@@ -144,10 +144,10 @@ class Batch:
         return expansion
 
     def _copy_shared(self, step: Step, expansion: Expansion, row: Row) -> None:
-        """Gives each item its own copy of a shared tensor that a call writes to, or takes a view of."""
+        """Gives each item its own copy of a shared tensor that a call writes to or views."""
         tensors, count = [x for x in row if isinstance(x, (Slot, Tensor))], len(self._values)
         for number in expansion.written | {expansion.memories[x.number] for x in expansion.made}:
-            x = tensors[number] if number < len(tensors) else None
+            x: Any = tensors[number] if number < len(tensors) else None
             is_new = isinstance(x, Tensor) and not step.memories[number].is_kept
             if is_new and (storage := storage_of(x)) not in self._copies:
                 size = storage.nbytes() // x.element_size()

@@ -174,7 +174,8 @@ class _Expander:
         self._operations = Operations(self._on_operation)
 
     def _blank(self, layout: Layout, viewed: Local | None = None) -> _Blank:
-        blank, memories = _Blank(*layout), self.found.memories
+        blank: _Blank = _Blank(*layout)
+        memories = self.found.memories
         blank.local = Local(len(memories), layout)
         memories.append(len(memories) if viewed is None else memories[viewed.number])
         return blank

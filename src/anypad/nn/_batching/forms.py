@@ -42,7 +42,7 @@ def call(function: Any, form: Form, leaves: Sequence[Any]) -> Any:
     return function(*args, **kwargs)
 
 
-def key_of(leaf: Any) -> Hashable:
+def key_of(leaf: Any) -> Any:
     """A key for a leaf's value. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
     if leaf is None or type(leaf) in (int, str):
         return leaf

@@ -102,7 +102,7 @@ class Joint:
         return [y.unflatten(0, rows) for y in self.run(*leaves)]
 
     def packed(self, x: Ragged) -> list[Tensor]:
-        """Runs it on the real rows alone of its one batch, whose items differ only in their number."""
+        """Runs it on the real rows of its one batch, whose items differ only in their number."""
         is_real = (np.arange(x.room[0]) < np.array(x.lengths[0])[:, None]).ravel()
         rows, places = (
             torch.from_numpy(each).to(x.data.device)

@@ -1,4 +1,4 @@
-"""Puts the steps of several items into rounds, each of which is one call for those that share it."""
+"""Puts the steps of several items into rounds. A round is one call, for the items that share it."""
 
 import difflib
 from collections.abc import Hashable, Sequence

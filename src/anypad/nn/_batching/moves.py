@@ -19,10 +19,10 @@ def moved(x: Ragged, items: Sequence[tuple[Item, ...]], shapes: Sequence[Shape])
     every = [item for each in items for item in each]
     is_whole = [*map(math.prod, shapes)] == [*map(math.prod, x.shapes)]
     is_same = all(isinstance(item, Same) and not item.is_reversed for item in every)
-    dims = [getattr(item, "dim", None) for item in items[0]]
+    dims: list[Any] = [getattr(item, "dim", None) for item in items[0]]
     if any(isinstance(item, Regroup) for item in every) or (
         is_whole and is_same and dims == sorted(dims)
-    ):  # type: ignore[type-var]
+    ):
         return reshaped(x, shapes)
     for axis, dim in enumerate(dims):
         lengths = [1 if dim is None else shape[dim] for shape in shapes]
@@ -118,7 +118,7 @@ def _is_packed(shapes: Any) -> bool:
 def _sources(old: Any, new: Any) -> Any:
     """For each cell of a slot of the new shape, its place in one of the old. Both are flat."""
     sources, room = np.zeros((len(new), *new.max(0)), int), old.max(0)
-    places = np.arange(math.prod(room)).reshape(room)
+    places: Any = np.arange(math.prod(room)).reshape(room)
     for slot, before, after in zip(sources, old, new, strict=True):
         slot[*map(slice, after), ...] = places[*map(slice, before), ...].reshape(after)
     return sources.reshape(len(new), -1)

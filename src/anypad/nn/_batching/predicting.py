@@ -61,7 +61,7 @@ def _shape_after(operation: Operation, old: Shape, new: Shape) -> Shape | None:
     if operation.rule.family == "pointwise":
         first, *rest = [x.layout for x in operation.leaves if type(x) is Local]
         return new if made == old and all(x == first or not x.shape for x in rest) else None
-    described = operation.described if operation.rule.level == "call" else None
+    described: Any = operation.described if operation.rule.level == "call" else None
     if old in others or getattr(described, "input", None) is not operation.blanks[0]:
         return None
     if isinstance(described, Statistic):

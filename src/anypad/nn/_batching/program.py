@@ -1,4 +1,4 @@
-"""The calls that a model's code makes for one item, and the tensors that stand in for their results.
+"""The calls that a model's code makes for one item, and the stand-ins for their results.
 
 Each step is named after all that its result depends on. So two programs have the same names for as
 long as they agree, and an item can change from one to the other on the way.
@@ -83,7 +83,7 @@ class StandIn(Wrapper):
 
     def __deepcopy__(self, memo: Any) -> Any:
         """A copy of a model's result says in its memo what to put in the place of each."""
-        return memo[StandIn](self) if StandIn in memo else super().__deepcopy__(memo)
+        return memo[StandIn](self) if StandIn in memo else Tensor.__deepcopy__(self, memo)
 
 
 class Program:

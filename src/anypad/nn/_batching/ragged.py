@@ -212,7 +212,7 @@ def stacked(tensors: Sequence[Tensor], workspace: Workspace) -> Ragged:
 def unstacked(x: Ragged) -> list[Tensor]:
     """The cells of each item, flat and in memory of their own."""
     cells = x.data.masked_select(x.real_cells()) if x.varying else x.data.flatten()
-    return [*torch.split_with_sizes_copy(cells, [*map(math.prod, x.shapes)])]
+    return [*torch.ops.aten.split_with_sizes_copy(cells, [*map(math.prod, x.shapes)])]
 
 
 def chosen(slots: Sequence[tuple[Ragged, int]]) -> Ragged:

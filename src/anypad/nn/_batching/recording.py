@@ -5,8 +5,9 @@ it asks for others, the recording ends there, and is made again once they are kn
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -55,6 +56,8 @@ class Recorder:
         self._latest: dict[int, int] = {}
         self._memories: dict[Any, Memory] = {}  # Those of real tensors, by their storage.
         self._detached: set[Ref] = set()
+        self._refusal: InexactError | None = None
+        self.culprit: nn.Module | None = None  # The module that was refused.
         self._is_busy = False
         self._wants_gradient = torch.is_grad_enabled()  # As the code itself has last set it.
 
@@ -64,18 +67,25 @@ class Recorder:
         try:
             with (
                 eagerly(),
-                torch.jit.optimized_execution(False),
+                torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
                 Functions(self._on_function),
                 Operations(self._on_operation),
             ):
                 self.program.result = function(x)
-        except _WaitsForValues:
-            pass
+        except (Exception, _WaitsForValues):
+            if not (self._refusal or self.program.question):  # TorchScript wraps these too.
+                raise
+        if self._refusal:  # Even if the model has caught it.
+            raise self._refusal
 
     def _busy(self, function: Callable[..., Any], *args: Any) -> Any:
         self._is_busy = True
         try:
             return function(*args)
+        except InexactError as refusal:
+            self._refusal = self._refusal or refusal
+            self.culprit = self._running_module() if self.culprit is None else self.culprit
+            raise
         finally:
             self._is_busy = False
 
@@ -113,8 +123,6 @@ class Recorder:
             self._note_sizes(leaves)
             result = self._busy(self._record, overload, form, leaves)
         # Once optimised, TorchScript detaches its inputs, and adds a backward pass of its own.
-        if any(type(x) is StandIn and x.ref in self._detached for x in leaves):
-            raise InexactError(f"runs TorchScript that detaches its tensors. {_NO_GRADIENTS}")
         if (
             overload is _aten.detach.default
             and self._ledger.is_differentiated
@@ -233,7 +241,8 @@ class Recorder:
             memory.is_constant, memory.last_write = is_constant, name
             changed.append(memory)
 
-        module = self._module(context)
+        self._check_gradients(tensors, context)
+        module = self._running_module()
         key = kind, id(module)
         step = Step(
             *(name, function, form, [*map(self._leaf, leaves)], expansion, context, module, key),
@@ -252,19 +261,20 @@ class Recorder:
         x.take_layout(view)
         return x
 
-    def _module(self, context: Context) -> nn.Module | None:
-        """The module that is running. A backward pass of its own would be given whole slots."""
-        is_suspect = self._ledger.is_differentiated and self._wants_gradient > context.has_gradient
-        found, frame = None, inspect.currentframe()
-        while frame and (found is None or is_suspect) and frame.f_code is not Recorder.run.__code__:
-            if is_suspect and frame.f_code is APPLY:
+    def _running_module(self) -> nn.Module | None:
+        modules = map(private.called_module, _frames())
+        return next((module for module in modules if module is not None), None)
+
+    def _check_gradients(self, operands: list[Tensor], context: Context) -> None:
+        """Refuses a backward pass that is not autograd's, since it would never be called."""
+        if self._detached and any(getattr(x, "ref", None) in self._detached for x in operands):
+            raise InexactError(f"runs TorchScript that detaches its tensors. {_NO_GRADIENTS}")
+        if self._ledger.is_differentiated and self._wants_gradient and not context.has_gradient:
+            for frame in filter(lambda frame: frame.f_code is APPLY, _frames()):
                 raise InexactError(
                     f"calls {frame.f_locals['cls'].__name__}, whose own backward pass cannot "
                     f"follow the items. {_NO_GRADIENTS}"
                 )
-            found = private.called_module(frame) if found is None else found
-            frame = frame.f_back
-        return found
 
     def _values(self, x: Tensor) -> Tensor:
         name, memory, leaf = self._name(x), self._memory(x), self._leaf(x)
@@ -303,6 +313,13 @@ class Recorder:
         return private.map_tensors(
             lambda y: as_literal([self._literal(y.to(tensors[0].device))]), result
         )
+
+
+def _frames() -> Iterator[FrameType]:
+    """Those of the model's code, innermost first."""
+    frame = inspect.currentframe()
+    while frame and (frame := frame.f_back) and frame.f_code is not Recorder.run.__code__:
+        yield frame
 
 
 def _on_host(function: Any, form: Form, leaves: list[Any]) -> Any:

@@ -141,7 +141,7 @@ class BatchRun:
             recorder.run(lambda x: self._model(x, *args, **kwargs), layout)
         except Exception as error:
             modules = [called_module(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
-            module = next((each for each in modules[::-1] if each is not None), None)
+            module = next((m for m in [recorder.culprit, *modules[::-1]] if m is not None), None)
             raise self._error(module, item, error) from error
         for module in self._model.modules() if self._start.has_changed() else ():
             if any(
@@ -186,7 +186,7 @@ class BatchRun:
         return _with_tensors(program.result, change)
 
     def _batch_axis(self, nth: int) -> int | None:
-        """The axis of an output that would have length 2 in a batch of two, as a state's second does."""
+        """The axis of an output that would have length 2 in a batch of two."""
         if not hasattr(self, "_shapes"):
             end, layout, self._shapes = _Snapshot(self._model), self._batch.layouts[0], list[Any]()
             for count in (1, 2):
@@ -231,6 +231,7 @@ def _with_tensors(result: Any, change: Callable[[int, Tensor], Tensor]) -> Any:
     def on_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return changed(leaf)
-        return copy.deepcopy(leaf, {StandIn: changed})
+        memo: dict[Any, Any] = {StandIn: changed}
+        return copy.deepcopy(leaf, memo)
 
     return map_leaves(on_leaf, result)

@@ -15,7 +15,7 @@ _SATURATING = 1e4  # The sigmoid of this is exactly 1, and half precision holds 
 
 
 def attend(joint: Joint) -> list[Ragged]:
-    """Gives only the first output. The others are for a backward pass that is not the one in use."""
+    """Gives only the first output. The others serve the kernel's own backward pass."""
     bound = joint.first.bound(joint.leaves)
     joint.check_alike()
     query, key, value = (joint.batch(bound[name]) for name in ("query", "key", "value"))
@@ -23,7 +23,7 @@ def attend(joint: Joint) -> list[Ragged]:
         raise InexactError("has heads or features whose number differs")
     count, rows = len(query.shapes), query.room[0]
     bias, is_causal = bound.get("attn_mask", bound.get("attn_bias")), bound["is_causal"]
-    mask = None
+    mask: Any = None
     if bias is not None:
         mask = joint.broadcast(
             bias, [(*q[:3], k[2]) for q, k in zip(query.shapes, key.shapes, strict=True)]
@@ -38,9 +38,9 @@ def attend(joint: Joint) -> list[Ragged]:
             mask = ~is_absent if mask is None else torch.where(is_absent, -math.inf, mask)
     if mask is not None:
         mask = mask.expand(count, rows, *mask.shape[2:]).flatten(0, 1)
-    operands = [x.data.flatten(0, 1) for x in (query.finite(), key.filled(0), value.filled(0))]
+    q, k, v = [x.data.flatten(0, 1) for x in (query.finite(), key.filled(0), value.filled(0))]
     options = {"scale": bound["scale"], "enable_gqa": query.room[1] != key.room[1]}
-    y = F.scaled_dot_product_attention(*operands, mask, bound["dropout_p"], is_causal, **options)
+    y = F.scaled_dot_product_attention(q, k, v, mask, bound["dropout_p"], is_causal, **options)
     return [joint.result(y.unflatten(0, (count, rows)))]
 
 
@@ -81,7 +81,7 @@ def _one_pass(joint: Joint, bound: Any, x: Ragged, states: list[Tensor], weights
     """The outputs of one layer in one direction, and for an LSTM each item's last cell state."""
     data, starts = x.filled(0).data, [each.flatten(0, 1)[None] for each in states]
     if len(states) > 1 and 1 in x.varying:
-        # One more input shuts the input gate and opens the forget gate, so the state stays as it is.
+        # One more input shuts the input gate and opens the forget gate, which keeps the state.
         is_past = x.padding([1]).expand(*data.shape[:-1], 1).to(data.dtype)
         gates = weights[0].new_tensor([-_SATURATING, _SATURATING, 0, 0])
         column = gates.repeat_interleave(len(weights[0]) // 4)[:, None]

@@ -36,7 +36,7 @@ class _WatchedSize(tuple[Any, ...]):
         return self.read(index)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self[:])
+        yield from self[:]
 
     def __radd__(self, other: Any) -> Any:
         return other + self[:]

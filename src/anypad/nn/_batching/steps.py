@@ -1,4 +1,4 @@
-"""Carries out one recorded call for several items, as a whole or as the operations that it makes."""
+"""Carries out one recorded call for several items, whole or as the operations that it makes."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -22,7 +22,7 @@ from anypad.nn._sliding import Sliding
 
 
 class Taps(NamedTuple):
-    """One item's table for one axis. Both arrays have a row for each tap, and a column per output."""
+    """One item's table for one axis, with a row for each tap and a column for each output."""
 
     cells: Any
     weights: Any
@@ -120,7 +120,7 @@ def _applied(x: Ragged, axis: int, tables: Sequence[Taps], *, is_max: bool = Fal
     shape = len(tables), max(len(table.cells) for table in tables), max(counts)
     cells, weights = np.zeros(shape, int), np.zeros(shape)
     for item, table in enumerate(tables):
-        box = item, *map(slice, table.cells.shape)
+        box: Any = item, *map(slice, table.cells.shape)
         cells[box], weights[box] = table
     shapes = [resized(own, axis, count) for own, count in zip(x.shapes, counts, strict=True)]
     cells, weights = cells.reshape(len(tables), -1), weights.reshape(len(tables), -1)
