@@ -34,6 +34,7 @@ SUITES = {
     "networks": "compiled",
     "functional": "models",
     "tiles": "models",
+    "mixed_sizes": "mixed_sizes",
     "zarr": "on_dask",
     "files": "on_dask",
     "shards": "on_shards",

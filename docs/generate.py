@@ -10,6 +10,7 @@ from anypad.audit import audit
 from examples import (
     advection,
     bands,
+    batches,
     demo,
     faces,
     heat,
@@ -62,7 +63,7 @@ def main() -> None:
 
     write_tables()
     save(demo.picture(), "modes.png", DOCS / "images")
-    for example in (heat, periodic_filter, advection, bands, sphere, texture, tiles, wave):
+    for example in (heat, periodic_filter, advection, bands, sphere, texture, tiles, batches, wave):
         save(example.picture(), f"{example.__name__.rpartition('.')[2]}.png", DOCS / "images")
     for name in faces.PICTURES:
         save(faces.picture(name), f"{name}.png", DOCS / "images")

@@ -17,6 +17,7 @@ from anypad import Faces, HEALPix, pad
 from examples import (
     advection,
     bands,
+    batches,
     demo,
     faces,
     heat,
@@ -79,6 +80,13 @@ def test_only_zero_padding_shows_the_edges_of_the_equators_faces():
 
     zeros, converted = (sphere.errors(is_spherical, 300) for is_spherical in (False, True))
     assert edge_over_middle(zeros) > 2 and edge_over_middle(converted) < 1.4
+
+
+@pytest.mark.network
+def test_only_a_plain_batch_changes_a_photographs_features(resnet):
+    plain, exact = batches.errors(resnet, step=5)
+    assert all(pooled > 0.05 for _, pooled in plain)
+    assert all(places.max() < 1e-4 and pooled < 1e-5 for places, pooled in exact)
 
 
 @pytest.mark.network

@@ -83,7 +83,9 @@ class StandIn(Wrapper):
 
     def __deepcopy__(self, memo: Any) -> Any:
         """A copy of a model's result says in its memo what to put in the place of each."""
-        return memo[StandIn](self) if StandIn in memo else Tensor.__deepcopy__(self, memo)
+        if StandIn in memo:
+            return memo[StandIn](self)
+        return super().__deepcopy__(memo)  # type: ignore[no-untyped-call]
 
 
 class Program:
