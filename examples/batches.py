@@ -28,7 +28,7 @@ def scaled(photograph: Any) -> torch.Tensor:
 
 @torch.no_grad()
 def errors(model: torch.nn.Module, step: int = 1) -> list[list[tuple[torch.Tensor, float]]]:
-    """For each way and photograph, the error of the last features at each place, and when pooled."""
+    """For each way and photograph, the error of the last features at each place, and pooled."""
     items = [scaled(photograph[::step, ::step]) for photograph in PHOTOGRAPHS.values()]
     alone = [[y[0] for y in model(x[None]).values()] for x in items]
     plain = zip(*model(pad_batch(items)[0]).values(), strict=True)

@@ -91,6 +91,38 @@ def accumulated(x):
     return total, total * 2
 
 
+def into_a_constant(x, w):
+    """The slice covers all of one item, and nothing needs a gradient before the write."""
+    y = x.detach().clone()
+    y[..., :5] += w
+    return y
+
+
+def into_a_detached(x, w):
+    y = x * w
+    z = y.detach()
+    z += w
+    z[..., -1:] += x[..., :1]
+    return z, y + 0
+
+
+def masks(x):
+    mask = torch.zeros(x.shape[1:])
+    mask[:, :-2], mask[0, 0] = 1, torch.div(x.shape[-1], 2, rounding_mode="trunc")
+    mask[1, 1] = x.shape[-1]
+    return x * mask
+
+
+def packed(x, lstm):
+    steps = nn.utils.rnn.pack_padded_sequence(x.mT, [x.shape[-1] - 1], batch_first=True)
+    return nn.utils.rnn.pad_packed_sequence(lstm(steps)[0], True, 7.0, x.shape[-1])[0]
+
+
+def overlap_and_add(x):
+    places = torch.arange(x.shape[-1]) // 2
+    return x.new_zeros(1, 4, x.shape[-1] // 2 + 1).index_add_(2, places, x)
+
+
 def set_item(index, value):
     return written(lambda x: x.__setitem__(index, value(x) if callable(value) else value))
 
@@ -206,6 +238,37 @@ ON_CLIPS = {
     "a write past autograd": written(lambda x: x.data.clamp_(-1, 1)),
     "a write with out": written(lambda x: torch.mul(x.detach(), 2, out=x.detach())),
     "a copy is no view": lambda x: (x.mT.contiguous().add_(1), x),
+    "a write into a constant": weighted(into_a_constant, (1,)),
+    "a write into a detached tensor": weighted(into_a_detached, (1,)),
+    "a write of numbers": masks,
+    "a write at indices": set_item((..., [0, -1]), lambda x: x[..., 1:3] * 2),
+    "a running sum in place": written(lambda x: x.mT.cumsum_(1)),
+    "overlap and add": overlap_and_add,
+    "a scatter over time": lambda x: x.scatter(2, x.argsort(-1), x.sin()),
+    "indices apart": lambda x: x[torch.arange(1), :, torch.tensor([x.shape[-1] - 1])],
+    "the place of the largest": lambda x: (x.argmax(), x.argmin(keepdim=True), *x.aminmax()),
+    "ties": lambda x: x.gather(-1, (x > 9).byte().topk(5)[1]).isfinite(),
+    "a term with one cell": lambda x: torch.baddbmm(x[..., 4:], x[..., :3], x[:, :3, 4:].cos()),
+    "a term that is broadcast": lambda x: torch.baddbmm(
+        x[..., : 1 if x.shape[-1] < 10 else None], x[..., :3], x[:, :3]
+    ),
+    "losses": lambda x: [
+        *[
+            loss(x.sigmoid(), x.cos().abs().detach())
+            for loss in (F.mse_loss, F.huber_loss, F.binary_cross_entropy)
+        ],
+        *(F.cross_entropy(x, x.argmin(1)), F.cross_entropy(x[0].T, x[0].argmin(0), ignore_index=1)),
+    ],
+    "packed sequences": Net(packed, nn.LSTM(4, 3, bidirectional=True)),
+    "an instance norm by batch_norm": lambda x: F.batch_norm(x, None, None, training=True),
+    "a batch norm with no averages": layer(nn.BatchNorm1d(4, track_running_stats=False).eval()),
+    "a window from the length": lambda x: x * torch.hann_window(x.shape[-1]),
+    "a test for gradients": lambda x: (
+        x * (x.detach().requires_grad + torch.ones_like(x).requires_grad + 1)
+    ),
+    "numbers from tensors": lambda x: (
+        x + torch.tensor([x.detach().mean()]) + float(f"{x.sum():.1f}")
+    ),
     "no gradient": lambda x: x * torch.no_grad()(torch.sin)(x),
     "values": lambda x: x * 2 if x.mean() > 0 else x[..., : int(x.abs().max() * 2)],
     "NumPy": lambda x: x + torch.from_numpy(x.detach().numpy().cumsum(-1)),
@@ -241,6 +304,10 @@ ON_IMAGES = {
         lambda x, w: F.conv1d(x[0].transpose(0, 1), w, padding=1)[None], (2, 4, 3)
     ),
     "blocks": lambda x: F.fold(F.unfold(x, 3, 1, 1, 2).cos(), x.shape[2:], 3, 1, 1, 2),
+    "unpooling": lambda x: F.max_unpool2d(
+        *F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape
+    ),
+    "warping": lambda x: F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1).sin(), align_corners=False),
     "branches": padded_to_even,
     "a write to the tokens": written(lambda x: x.flatten(2)[..., 5:].mul_(3)),
     "a write to a turned view": written(lambda x: x.mT.relu_()),
@@ -291,7 +358,16 @@ CASES = {
     for name, case in cases.items()
 }
 # These do other things at each size.
-GROW = {"pieces of a fixed length", "a loop over time", "values", "NumPy", "squeeze"}
+GROW = {
+    "pieces of a fixed length",
+    "a loop over time",
+    "values",
+    "NumPy",
+    "squeeze",
+    "numbers from tensors",
+    "a window from the length",
+    "a write of numbers",
+}
 
 
 def model_of(case):
@@ -312,7 +388,7 @@ def test_an_operation_gives_each_item_its_own_answer(name):
 def test_its_work_does_not_grow_with_the_items(name):
     case, shapes = CASES[name]
     more = [(s[0], *[n + 12 * k for n in s[1:]]) for k in range(3) for s in shapes]
-    if name in ("learned positions", "biased attention"):
+    if name in ("learned positions", "biased attention", "packed sequences"):
         more = [(s[0], *[n - k for n in s[1:]]) for k in range(3) for s in shapes]
     few, many = (operations_of(model_of(case), items_of(*each)) for each in (shapes, more))
     assert many <= few + 3
@@ -371,9 +447,10 @@ def test_a_recurrence_starts_and_stops_at_the_items_ends(make, bidirectional, ba
     [
         torch.fft.rfft,
         lambda x: x.median(-1),
-        lambda x: x.argmax(),
+        lambda x: x.mode(-1),
+        lambda x: F.embedding((x > 0).long(), torch.ones(2, 2), scale_grad_by_freq=True),
+        lambda x: F.ctc_loss(x.permute(2, 0, 1), torch.ones(1, 2).long(), [4], [2]),
         lambda x: x[x > 0],
-        lambda x: F.grid_sample(x[:, None], x.new_zeros(1, 2, 2, 2), align_corners=True),
         lambda x: F.adaptive_max_pool1d(x, 2, return_indices=True),
         lambda x: torch.linalg.matrix_norm(x, "nuc"),
         nn.InstanceNorm1d(4, track_running_stats=True).double(),

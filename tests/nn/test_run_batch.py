@@ -184,6 +184,13 @@ def test_a_model_that_reads_sizes_runs_once_for_each():
     assert lengths == [9, 14, 5]
 
 
+def pairs_or_none(x):
+    try:
+        return x.view(1, 2, -1, 2).ndim
+    except RuntimeError:
+        return 0
+
+
 @pytest.mark.parametrize(
     "read",
     [
@@ -208,11 +215,84 @@ def test_a_model_that_reads_sizes_runs_once_for_each():
         lambda x: len([*x[0].T]),
         lambda x: x[..., 4:].squeeze().ndim,
         lambda x: torch.zeros(x.shape).add(1).sum(),
+        lambda x: x[..., 4:].mT.is_contiguous(),
+        lambda x: torch.FloatTensor(x.size()).fill_(1).sum(),
+        pairs_or_none,
         lambda x: x.is_same_size(torch.zeros(1, 2, 9)),
     ],
 )
 def test_every_way_to_read_a_size_gets_the_items_own(read):
-    assert_like_the_loop(Net(lambda x: x * (1 + read(x))), items_of(*CLIPS))
+    model = Net(lambda x: x * (1 + read(x)))
+    for shapes in (CLIPS, CLIPS[1:]):
+        assert_like_the_loop(model, items_of(*shapes))
+
+
+def test_a_size_that_is_returned_is_the_items_own():
+    found = run_batch(Net(lambda x: (x, x.shape)), items_of(*CLIPS))
+    assert [(type(size), size) for _, size in found] == [(torch.Size, (1, *s)) for s in CLIPS]
+
+
+def test_whether_a_call_copies_does_not_depend_on_earlier_ones():
+    def forward(x):
+        x.mT.contiguous()
+        y = x.clone()
+        y.contiguous().add_(1)
+        return y
+
+    assert_like_the_loop(Net(forward), items_of(*CLIPS))
+
+
+def test_the_gradient_of_a_norm_on_one_item():
+    """PyTorch's own may be wrong here, so the loop is no truth."""
+    layers = nn.BatchNorm2d(2).eval(), nn.Linear(2, 2)
+    model = Net(lambda x, norm, linear: linear(norm(x).flatten(2).mT), *layers).double()
+    assert torch.autograd.gradcheck(lambda x: run_batch(model, [x])[0], items_of((2, 3, 2)))
+
+
+def test_a_spectral_norm_takes_one_step_for_the_batch():
+    model, items = nn.utils.parametrizations.spectral_norm(conv()), items_of(*CLIPS)
+    twins = [copy.deepcopy(model) for _ in items]
+    expected = [twin(x[None])[0] for twin, x in zip(twins, items, strict=True)]
+    assert_close(run_batch(model, items), expected, 1e-10)
+    torch.testing.assert_close(model.state_dict(), twins[0].state_dict())
+
+
+def test_a_transformer_with_a_mask_of_its_own():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 4, batch_first=True), 1)
+    model = Net(
+        lambda x, m: m(x.mT, src_key_padding_mask=torch.arange(x.shape[-1])[None] > 3)[:, :4],
+        encoder,
+    )
+    with warnings.catch_warnings(action="ignore"):
+        assert_like_the_loop(model.double().eval(), items_of(*CLIPS))
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def hooked():
+    layer = conv()
+    layer.register_full_backward_hook(lambda *_: None)
+    return layer
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Net(Reversed.apply),
+        Net(lambda x: x.register_hook(torch.neg) and x if x.requires_grad else x),
+        Net(lambda x: torch.autograd.grad(x.sum(), x)[0] if x.grad_fn else x),
+        hooked(),
+    ],
+)
+def test_code_that_changes_gradients_is_refused_only_where_there_are_any(layer):
+    model, items = nn.Sequential(conv(), layer), items_of(*CLIPS)
+    with pytest.raises(ValueError, match=r"cannot be exact: 1 \("):
+        run_batch(model, items)
+    with torch.no_grad():
+        assert_close(run_batch(model, items), [model(x[None])[0] for x in items], 1e-10)
 
 
 def test_the_work_of_a_model_does_not_grow_with_the_items():
@@ -259,6 +339,7 @@ def test_a_batch_norm_that_some_items_skip_is_refused():
         lambda x: x.new_empty(1, 30).bernoulli_(0.5),
         lambda x: torch.bernoulli(x + 0.5),
         lambda x: torch.randint(9, x.shape),
+        lambda x: torch.randperm(x.shape[-1])[None],
     ],
 )
 def test_each_item_draws_its_own_noise(noise):
@@ -312,14 +393,14 @@ def test_further_arguments_are_those_of_one_item():
 @dataclasses.dataclass
 class Found:
     features: torch.Tensor
-    name: str
+    weight: torch.Tensor
 
 
 def test_results_have_the_models_own_structure():
     def forward(x, lstm):
         _, (state, _) = lstm(x.permute(2, 0, 1))
         return {
-            "all": Found(x, "x"),
+            "all": Found(x, lstm.weight_hh_l0),
             "loss": x.sum(),
             "more": [None, 3, state, lstm.bias_ih_l0, x[0, :, :1]],
         }
@@ -327,7 +408,8 @@ def test_results_have_the_models_own_structure():
     model, items = Net(forward, nn.LSTM(2, 3, 2)).double(), items_of(*CLIPS)
     for x, found in zip(items, run_batch(model, items), strict=True):
         nothing, number, state, bias, unbatched = found["more"]
-        assert (nothing, number, found["all"].name, unbatched.shape) == (None, 3, "x", (2, 1))
+        assert (nothing, number, unbatched.shape) == (None, 3, (2, 1))
+        assert found["all"].weight is model.layers[0].weight_hh_l0
         assert bias is model.layers[0].bias_ih_l0
         expected = [x, x.sum(), model(x[None])["more"][2][:, 0]]
         assert_close([found["all"].features, found["loss"], state], expected, 1e-10)
@@ -380,7 +462,7 @@ class Cached(nn.Module):
         self.calls += 1
         self.weight.data = self.weight.data.clamp(max=2)
         if len(self.table) != x.shape[-1]:
-            self.table = torch.arange(x.shape[-1]) * 2.0
+            self.table = torch.arange(x.shape[-1]).to(x) * 2 + self.table[:0].sum()
         return x * self.table * self.weight * self.calls
 
 
@@ -427,7 +509,11 @@ class Stateful(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "update", [lambda self, x: self.average.add_(x), lambda self, x: setattr(self, "average", x)]
+    "update",
+    [
+        lambda self, x: self.average.add_(x),
+        lambda self, x: setattr(self, "average", self.average + x),
+    ],
 )
 def test_a_buffer_that_follows_the_items_is_refused(update):
     model = nn.Sequential(Stateful(update))

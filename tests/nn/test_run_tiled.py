@@ -360,7 +360,7 @@ REFUSED = {
     "attention": (lambda: Net(attention), "attention"),
     "a running sum": (lambda: Net(lambda x: x.cumsum(-1)), "whole axis"),
     "a transform": (lambda: Net(lambda x: torch.fft.fft(x).real), "whole axis"),
-    "an unknown": (lambda: Net(lambda x: x.triu()), "cannot follow"),
+    "an unknown": (lambda: Net(lambda x: x.renorm(2, 0, 1)), "cannot follow"),
     "mixed": (lambda: in_mode("zeros", "circular"), r"Conv2d. wraps it, but 0 \(Conv2d\) does"),
     "one side": (lambda: in_mode("zeros", Sides("circular", "zeros")), "wraps it"),
     "a factor": (lambda: in_mode("zeros", "antiperiodic"), "antiperiodic"),

@@ -348,8 +348,8 @@ def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(torch.Tensor, change, tree)
 
 
-def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
-    return _pytree.tree_map(change, tree)
+def map_leaves(change: Callable[[Any], Any], tree: Any, *whole: type) -> Any:
+    return _pytree.tree_map(change, tree, is_leaf=lambda x: type(x) in whole)
 
 
 def dispatch_mode_class() -> Any:
@@ -372,6 +372,10 @@ def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+PACK_SEQUENCE = _find("_pack_padded_sequence")
+UNPACK_SEQUENCE = _find("_pad_packed_sequence")
+IS_LEFT_ALIGNED = _find("_nested_tensor_from_mask_left_aligned")
+BATCH_NORM: Any = _find("nn.modules.batchnorm._BatchNorm")
 READS_A_NUMBER: Any = _find("ops.aten._local_scalar_dense.default")
 
 
@@ -395,6 +399,11 @@ class Wrapper(torch.Tensor):
         )
 
 
+def is_about_memory(error: RuntimeError) -> bool:
+    """True if C++ has tried to read the cells of a `Wrapper`. The error has no type of its own."""
+    return "data is not allocated" in str(error)
+
+
 def called_module(frame: FrameType) -> nn.Module | None:
     """The module whose hooks and `forward` this frame calls, if it is such a frame."""
     return frame.f_locals.get("self") if frame.f_code.co_name == "_call_impl" else None
@@ -402,3 +411,11 @@ def called_module(frame: FrameType) -> nn.Module | None:
 
 def base_of(x: torch.Tensor) -> torch.Tensor:
     return x if x._base is None else x._base
+
+
+def has_backward_hooks(layer: nn.Module) -> bool:
+    return bool(layer._backward_hooks or layer._backward_pre_hooks)
+
+
+def decomposition_of(overload: Any) -> Callable[..., Any] | None:
+    return importlib.import_module("torch._decomp").decomposition_table.get(overload)  # type: ignore[no-any-return]

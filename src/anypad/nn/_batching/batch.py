@@ -6,28 +6,22 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from anypad._backends.torch.private import base_of
+from anypad._backends.torch.private import BATCH_NORM, base_of
 from anypad._types import Shape
 from anypad.nn._batching.expansion import Expansion, layout_of
 from anypad.nn._batching.joint import InexactError, Slot
 from anypad.nn._batching.merging import rounds
 from anypad.nn._batching.predicting import expand
-from anypad.nn._batching.program import INPUT, Program, Ref, SizeRead, Step
-from anypad.nn._batching.ragged import Ragged, Workspace, stacked, view_of
-from anypad.nn._batching.steps import Row, are_equal, run_expanded
+from anypad.nn._batching.program import INPUT, Program, Ref, SizeRead, SizesMatterError, Step
+from anypad.nn._batching.ragged import Ragged, Workspace, repeated, stacked, view_of
+from anypad.nn._batching.steps import Row, are_equal, blanks_of, run_expanded
 from anypad.nn._model.graph import storage_of
 from anypad.nn._model.operations import is_random
 
 
-class SizesMatterError(Exception):
-    """A program does not serve all the items that it was given to."""
-
-
 class StepError(Exception):
-    """A step has failed, for the reason that is its cause."""
-
-    def __init__(self, module: nn.Module | None, item: int | None = None) -> None:
-        self.module, self.item = module, item
+    def __init__(self, module: nn.Module | None, cause: Exception) -> None:
+        self.module, self.cause = module, cause
 
 
 class Batch:
@@ -43,13 +37,31 @@ class Batch:
         self._done: list[dict[int, Step]] = [{} for _ in items]
         # For memory that the items shared until one wrote to it: their copies, and views of those.
         self._copies = WeakIdKeyDictionary()
+        self._repeated: dict[Tensor, Ragged] = {}
+
+    def has(self, item: int, ref: Ref) -> bool:
+        return ref in self._values[item]
 
     def value(self, item: int, leaf: Any) -> Any:
         """A `Slot` or a shared tensor for a leaf that names one. Any other leaf is itself."""
-        x = self._values[item][leaf] if type(leaf) is Ref else leaf
-        if isinstance(x, Tensor) and self._copies and storage_of(x) in self._copies:
+        x = self._values[item].get(leaf) if type(leaf) is Ref else leaf
+        if x is None and leaf is not None:
+            raise InexactError("uses a tensor that a kernel makes for its own backward pass")
+        if (
+            self._copies
+            and isinstance(x, Tensor)
+            and x.requires_grad in self._copies.get(storage_of(x), ())
+        ):
             return Slot(self._in_copies(x), item, layout_of(x))
         return x
+
+    def slot(self, item: int, ref: Ref) -> Slot:
+        """The same, but each item has cells of its own."""
+        if type(x := self.value(item, ref)) is Slot:
+            return x
+        if x not in self._repeated:
+            self._repeated[x] = repeated(x, len(self._values), self._workspace)
+        return Slot(self._repeated[x], item, layout_of(x))
 
     def advance(self, programs: Sequence[Program]) -> None:
         """Runs each item's program to its end, from where that item stands."""
@@ -70,7 +82,7 @@ class Batch:
         for step in done.values():
             if not (step.is_constant or step.name in names):
                 reason = "does something else when its code runs again, as it must for each size"
-                raise StepError(step.module) from InexactError(reason)
+                raise StepError(step.module, InexactError(reason))
         return [step for step in program.steps if step.name not in done]
 
     def _check(self, item: int, reads: list[SizeRead]) -> None:
@@ -83,13 +95,13 @@ class Batch:
         try:
             with first.context.entered(self._workspace.device_type):
                 results = self._results(programs, steps, first)
-        except (SizesMatterError, StepError):
+        except SizesMatterError:
             raise
         except Exception as error:
-            raise StepError(first.module) from error
+            raise StepError(first.module, error) from None
         for (item, step), row in zip(steps.items(), results, strict=True):
             self._done[item][step.name] = step
-            for nth, y in enumerate(row):
+            for nth, y in [each for each in enumerate(row) if each[1] is not None]:
                 ref = Ref(step.name, nth)
                 self._values[item][ref] = y
                 self._shapes[item][ref] = y.layout.shape if type(y) is Slot else y.shape
@@ -108,7 +120,10 @@ class Batch:
         is_kept = any(first.memories[number].is_kept for number in written)
         # Each item draws its own noise. But a single number, which may skip a layer, is for all.
         is_noise = is_random(first.function) and first.name not in program.ledger.draws
-        is_noise = is_noise and any(x.layout.shape for x in first.expansion.results[:1])
+        is_noise = is_noise and any(
+            is_random(part.function) and part.made[0].layout.shape
+            for part in first.expansion.operations
+        )
         is_for_all = is_kept or not (is_noise or (written and len(steps) < len(self._values)))
         if is_for_all and are_equal(rows):
             self._workspace.writes += bool(written)
@@ -120,25 +135,22 @@ class Batch:
         expansions = [
             step.expansion
             if programs[item].input == self.layouts[item]
-            else self._expansion(item, step, row)
+            else self._expansion(step, row)
             for (item, step), row in zip(steps.items(), rows, strict=True)
         ]
         for step, expansion, row in zip(steps.values(), expansions, rows, strict=True):
             self._copy_shared(step, expansion, row)
+        self._workspace.is_batch_norm = _is_batch_norm(first)
         return run_expanded(
             expansions, self._rows(steps) if self._copies else rows, self._workspace
         )
 
-    def _expansion(self, item: int, step: Step, row: Row) -> Expansion:
+    def _expansion(self, step: Step, row: Row) -> Expansion:
         """That of a step which was recorded for another size."""
-        blanks = [
-            x.layout if type(x) is Slot else layout_of(x) if isinstance(x, Tensor) else x
-            for x in row
-        ]
         try:
-            expansion = expand(step.function, step.form, blanks, step.context)
-        except Exception as error:
-            raise StepError(step.module, item) from error
+            expansion = expand(step.function, step.form, blanks_of(row), step.context)
+        except Exception:
+            raise SizesMatterError from None  # The model may catch the error.
         if expansion.outline != step.expansion.outline:
             raise SizesMatterError
         return expansion
@@ -149,14 +161,17 @@ class Batch:
         for number in expansion.written | {expansion.memories[x.number] for x in expansion.made}:
             x: Any = tensors[number] if number < len(tensors) else None
             is_new = isinstance(x, Tensor) and not step.memories[number].is_kept
-            if is_new and (storage := storage_of(x)) not in self._copies:
+            # A detached tensor has the memory of another, but must not have its gradient.
+            if is_new and x.requires_grad not in self._copies.setdefault(
+                storage := storage_of(x), {}
+            ):
                 size = storage.nbytes() // x.element_size()
                 data = base_of(x).as_strided((size,), (1,), 0).repeat(count, 1)
                 memory = Ragged(data, [(size,)] * count, self._workspace)
-                self._copies[storage] = memory, WeakIdKeyDictionary()
+                self._copies[storage][x.requires_grad] = memory, WeakIdKeyDictionary()
 
     def _in_copies(self, x: Tensor) -> Ragged:
-        memory, views = self._copies[storage_of(x)]
+        memory, views = self._copies[storage_of(x)][x.requires_grad]
         shape, strides, offset = tuple(x.shape), x.stride(), x.storage_offset()
 
         def move(memory: Ragged) -> Ragged:
@@ -169,3 +184,16 @@ class Batch:
         if x not in views:
             views[x] = view_of([memory.refreshed()], move)
         return views[x]  # type: ignore[no-any-return]
+
+
+def _is_batch_norm(step: Step) -> bool:
+    """False for a call that only borrows the function, as an adaptive instance norm does."""
+    whole, module = step.expansion.whole, step.module
+    if module is None or (whole is not None and not getattr(whole.described, "spans_batch", False)):
+        return False
+    if isinstance(module, BATCH_NORM):
+        return bool(module.training)
+    is_norm = whole is not None or any(
+        part.rule.level == "call" for part in step.expansion.operations
+    )
+    return is_norm and any(x is buffer for buffer in module.buffers() for x in step.leaves)

@@ -13,7 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anypad._backends.torch.private import Wrapper, map_tensors, schema_of, without_dispatch_modes
+from anypad._backends.torch.private import (
+    Wrapper,
+    is_about_memory,
+    map_tensors,
+    schema_of,
+    without_dispatch_modes,
+)
 from anypad._types import Shape
 from anypad.nn._batching.forms import Form, call, flatten, key_of, rebuild
 from anypad.nn._model.operations import rule_of, unknown
@@ -158,7 +164,10 @@ def expanded(function: Any, form: Form, leaves: Sequence[Any]) -> Expansion:
     """The expansion of a call whose tensors are given as layouts."""
     # In inference mode, no function would come down to its parts.
     with without_dispatch_modes(), torch.inference_mode(False):
-        return _Expander().run(function, form, leaves)
+        try:
+            return _Expander().run(function, form, leaves)
+        except RuntimeError as error:
+            raise NeedsValuesError(function.__name__) if is_about_memory(error) else error from None
 
 
 class _Blank(Wrapper):
@@ -208,17 +217,9 @@ class _Expander:
             args[0].take_layout(view)
             args[0].local = view.local
             return args[0]
-        if (
-            overload is _aten.lift_fresh.default
-        ):  # The expansion is kept, so its numbers are copied.
+        if overload is _aten.lift_fresh.default:  # An expansion is kept, so this must not change.
             overload = _aten.clone.default
         rule, signatures = rule_of(overload), (signature_of(overload),)
-        if rule.parts is not None:
-            with self._operations:
-                y = rule.parts(**bind(signatures, args, kwargs))  # type: ignore[arg-type]
-                if y is not None:
-                    return args[0].copy_(y) if name.endswith("_") else y
-
         form = flatten((args, kwargs), leaves)
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         metas = [layout_of(x).on_meta() if isinstance(x, Tensor) else x for x in leaves]
@@ -230,9 +231,10 @@ class _Expander:
         try:
             result = overload(*given, **named)
         except (RuntimeError, ValueError) as error:
-            if NEEDS_VALUES.intersection(overload.tags):
-                is_of_values = isinstance(error, NotImplementedError) or "meta" in str(error)
-                raise (NeedsValuesError(name) if is_of_values else error) from None
+            if isinstance(error, NotImplementedError) or (
+                NEEDS_VALUES.intersection(overload.tags) and not _is_plain_index(overload, tensors)
+            ):
+                raise NeedsValuesError(name) from None
             if overload is not _aten.view.default:
                 raise
             result = given[0].reshape(given[1])  # The real strides may well allow a view.
@@ -265,3 +267,8 @@ def _out_of_place(overload: Any) -> Any:
     name, _, variant = overload.__name__.partition(".")
     packet = getattr(_aten, name.removesuffix("_"))
     return getattr(packet, variant or "default", None) or getattr(packet, packet.overloads()[0])
+
+
+def _is_plain_index(overload: Any, tensors: list[Tensor]) -> bool:
+    """Indexing needs values only if it has a mask."""
+    return rule_of(overload).family == "pick" and all(x.dtype != torch.bool for x in tensors[1:])

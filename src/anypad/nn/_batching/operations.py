@@ -3,19 +3,20 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from anypad.nn._batching import moves, sequences, statistics, windows
+from anypad._toolkit import resized
+from anypad._types import Shape
+from anypad.nn._batching import cells, moves, sequences, statistics, windows
 from anypad.nn._batching.expansion import Local
-from anypad.nn._batching.forms import key_of
-from anypad.nn._batching.joint import InexactError, Joint, UnlikeError
-from anypad.nn._batching.ragged import Ragged, view_of
+from anypad.nn._batching.joint import InexactError, Joint
+from anypad.nn._batching.ragged import Ragged, view_of, with_room
+from anypad.nn._model.graph import storage_of
 from anypad.nn._model.items import Item, Mix, Read, Reduce, Same, Scan, Spread, Window
-from anypad.nn._model.operations import is_factory, is_random
+from anypad.nn._model.operations import is_random
 from anypad.nn._model.statistics import Statistic
 from anypad.nn._sliding import Call
 
@@ -31,7 +32,7 @@ def carry_out(joint: Joint) -> list[Ragged]:
     target: Ragged = joint.leaves[0]
     joint.leaves[0] = target if target.is_writable() else target.like(target.data.clone())
     (result,) = _outputs(joint)
-    if result.data is target.data:
+    if storage_of(result.data) is storage_of(target.data):
         joint.workspace.writes += 1
     else:
         target.assign(result.data)
@@ -40,30 +41,31 @@ def carry_out(joint: Joint) -> list[Ragged]:
 
 def _outputs(joint: Joint) -> list[Ragged]:
     first, family = joint.first, joint.first.rule.family
-    if first.is_view and family != "move":
-        x = joint.batch(joint.leaves[0])
-        return [view_of([x], partial(_view, joint))]
     if family == "move":
         return [_move(joint, nth) for nth in range(len(first.made))]
-    if family == "pointwise" and not any(isinstance(x, Ragged) for x in _values(joint)):
-        return _pointwise(joint)
+    if first.is_view:
+        view = view_of([joint.batch(joint.leaves[0])], partial(_view, joint))
+        view.is_detached = first.rule.stops_gradient
+        return [view]
+    # An operand such as `masked_fill`'s value cannot have the axis of the items.
+    has_value = "value" in first.signatures[0].names and isinstance(
+        first.bound(joint.leaves)["value"], Ragged
+    )
+    if family == "pointwise" and not has_value:
+        return cells.pointwise(joint)
+    # Noise that is drawn in place reads no cells, unless it has a tensor of probabilities.
+    is_noise = is_random(first.function) and sum(type(x) is Local for x in first.leaves) == 1
     if family == "attention":
         outputs = sequences.attend(joint)
     elif family == "recurrence":
         outputs = sequences.recur(joint)
     elif first.rule.level == "call":
         outputs = _described(joint)
-    elif not first.described[0] or is_random(first.function):
-        outputs = _made(joint)
+    elif not first.described[0] or (first.is_write and is_noise):
+        outputs = cells.make(joint)
     else:
         outputs = _by_items(joint)
     return [y.guarded() for y in outputs]
-
-
-def _values(joint: Joint) -> list[Any]:
-    """An operand such as `masked_fill`'s value cannot have the axis of the items."""
-    is_named = "value" in joint.first.signatures[0].names
-    return [joint.first.bound(joint.leaves)["value"]] if is_named else []
 
 
 def _described(joint: Joint) -> list[Ragged]:
@@ -91,7 +93,7 @@ def _move(joint: Joint, nth: int) -> Ragged:
     operands, shapes = [joint.batch(joint.operand(r.source)) for r in reads[0]], joint.shapes[nth]
     items = [[read.items for read in each] for each in reads]
     if any(isinstance(item, Mix) and item.start is None for each in items for item in each[0]):
-        return _view(joint, operands[0]) if joint.first.is_view else _by_items(joint)[nth].guarded()
+        raise InexactError(_UNKNOWN)
     if len(operands) > 1:
         axis = joint.first.named_settings["dim"] % len(shapes[0])
         return joint.result(moves.joined(operands, axis, shapes).data).guarded()
@@ -101,93 +103,18 @@ def _move(joint: Joint, nth: int) -> Ragged:
     return joint.result(move(operands[0]).data.clone(), nth).guarded()
 
 
-def _pointwise(joint: Joint) -> list[Ragged]:
-    first, shapes, leaves = joint.first, joint.shapes[0], joint.leaves
-    function = first.function
-    if not joint.is_alike:
-        function = function.overloadpacket  # It has another overload for tensors.
-        leaves = _with_numbers_as_tensors(joint)
-    elif not any(isinstance(x, Ragged) for x in leaves):
-        leaves[0] = joint.batch(leaves[0])
-    given = []
-    for place, x in enumerate(leaves):
-        is_spread = isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
-        if isinstance(x, Ragged) or (is_spread and len({*shapes}) > 1):
-            x = joint.broadcast(x, shapes)
-            is_whole = not (x.data.is_floating_point() or x.data.is_complex())
-            # A whole number may be a divisor.
-            x = (x.filled(1) if place and is_whole and x.data.dtype != torch.bool else x).data
-        elif isinstance(x, torch.memory_format):  # An item's own strides are in its layout.
-            x = torch.contiguous_format if x == torch.contiguous_format else torch.preserve_format
-        given.append(x)
-    args, kwargs = first.arguments(given)
-    outputs = function(*args, **kwargs)
-    return joint.results(outputs if isinstance(outputs, tuple) else [outputs])
-
-
-def _with_numbers_as_tensors(joint: Joint) -> list[Any]:
-    """The leaves, with a tensor for a number that differs, as in `x / length`."""
-    first, leaves = joint.first, [*joint.leaves]
-    names = {
-        place: name
-        for name, place in first.bound(range(len(leaves))).items()
-        if isinstance(place, int) and name in ("other", "exponent")
-    }
-    like = next(leaf.layout for leaf in first.leaves if isinstance(leaf, Local))
-    for place, numbers in enumerate(zip(*[each.leaves for each in joint.operations], strict=True)):
-        if not isinstance(numbers[0], Local) and len({*map(key_of, numbers)}) > 1:
-            if place not in names or isinstance(numbers[0], Tensor):
-                raise UnlikeError
-            data = torch.from_numpy(np.array(numbers))
-            if data.is_floating_point() or like.dtype.is_floating_point:
-                dtype = torch.promote_types(like.dtype, first.made[0].layout.dtype)
-                data = data.to(torch.promote_types(dtype, torch.float32))
-            leaves[place] = Ragged(data.to(like.device), [()] * len(numbers), joint.workspace)
-    return leaves
-
-
-def _made(joint: Joint) -> list[Ragged]:
-    """Carries out an operation that reads no cells, or that draws random numbers."""
-    first, shapes, count = joint.first, joint.shapes[0], len(joint.operations)
-    bounds = [each.bound(each.leaves) for each in joint.operations]
-    layout, room = first.made[0].layout, [*map(max, zip(*shapes, strict=True))]
-    fills = [each[name] for each in bounds for name in ("fill_value", "s", "value") if name in each]
-    if first.rule.on_host is not None:
-        table = np.zeros(
-            (count, *room), np.result_type(*[np.array(first.rule.on_host(**b)) for b in bounds])
-        )
-        for row, each, (length,) in zip(table, bounds, shapes, strict=True):
-            row[:length] = first.rule.on_host(**each)
-        return joint.results([torch.from_numpy(table).to(layout.device, layout.dtype)])
-    if first.rule.is_uniform and fills and not isinstance(fills[0], Local):
-        numbers = torch.from_numpy(np.array(fills)).to(layout.device, layout.dtype)
-        return joint.results([numbers.view(-1, *[1] * len(room)).expand(count, *room).clone()])
-    is_sized = "size" in bounds[0] and "stride" not in bounds[0]
-    if not (is_sized or is_factory(first.function) or first.is_write):
-        return _by_items(joint)
-    joint.check_alike("size")
-    leaves = [
-        joint.batch(x).filled(0).data if isinstance(x, (Ragged, Tensor)) else x
-        for x in joint.leaves
-    ]
-    args, kwargs = first.arguments(leaves)
-    kwargs.pop("memory_format", None)
-    if is_sized:
-        args = [*args]
-        args[first.signatures[0].names.index("size")] = [count, *room]
-    return joint.results([first.function(*args, **kwargs)])
-
-
 def _by_items(joint: Joint) -> list[Ragged]:
     """Carries out an operation whose real outputs can be kept from reading the padding."""
     reads = _prepare(joint)
-    if not any(isinstance(x, Ragged) for x in joint.leaves):
-        place = next((p for p, x in enumerate(joint.leaves) if isinstance(x, Tensor)), None)
-        if place is None:
-            raise UnlikeError
-        joint.leaves[place] = joint.batch(joint.leaves[place])
+    if joint.first.named_settings.get("scale_grad_by_freq"):
+        raise InexactError("would count each index over all the items")
+    if not any(isinstance(x, Ragged) for x in joint.leaves):  # It draws random numbers.
+        joint.replace(reads[0].source, joint.batch(joint.operand(reads[0].source)))
     if joint.first.rule.family == "pick":
         _check_indices(joint, reads)
+    if joint.first.rule.family == "put":
+        _make_room_for_padding(joint, reads)
+        return joint.results(joint.mapped())
     if not _can_fold(joint, reads):
         return joint.results(joint.mapped())
     x, *others = [x for x in joint.leaves if isinstance(x, Ragged)]
@@ -217,6 +144,7 @@ def _prepare(joint: Joint) -> list[Read]:
         ]
         is_index = x.data.dtype in (torch.int32, torch.int64) and not first.is_view
         fills = {axis: _neutral(joint, [each[axis] for each in items]) for axis in x.varying}
+        x = _stretched(x, items[0], joint.shapes[0])
         if is_index or is_random(first.function):  # These check their operands' values.
             x = x.filled(int(not is_index))
         elif not first.is_view:
@@ -228,6 +156,19 @@ def _prepare(joint: Joint) -> list[Read]:
     return reads
 
 
+def _stretched(x: Ragged, items: tuple[Item, ...], shapes: list[Shape]) -> Ragged:
+    """An operand that is broadcast along any axis on which only some items have one cell."""
+    for axis in [axis for axis in x.varying if 1 in x.lengths[axis]]:
+        if isinstance(item := items[axis], Same):
+            own = [
+                resized(a, axis, b[item.dim]) if a[axis] == 1 else a
+                for a, b in zip(x.shapes, shapes, strict=True)
+            ]
+            whole = [tuple(map(Same, range(len(items))))] * len(own)
+            x = x if own == x.shapes else moves.moved(x, whole, own).guarded()
+    return x
+
+
 def _neutral(joint: Joint, items: list[Item]) -> float | None:
     """The value that the padding of an axis needs. None if no real output reads it."""
     item = items[0]
@@ -237,7 +178,10 @@ def _neutral(joint: Joint, items: list[Item]) -> float | None:
         return None
     if isinstance(item, (Mix, Reduce)) and item.neutral is not None:
         return item.neutral
-    if joint.first.rule.family == "pick" and isinstance(item, Mix) and item.copies:
+    family = joint.first.rule.family
+    if isinstance(item, Mix) and (
+        item.copies if family == "pick" else family == "put" and item.dim is not None
+    ):
         return None
     if isinstance(item, Mix) and not item.is_known:
         raise InexactError(_UNKNOWN)
@@ -255,6 +199,20 @@ def _check_indices(joint: Joint, reads: list[Read]) -> None:
             cells = torch.where(index.data < 0, index.data + ends, index.data)
             cells = cells.masked_fill((cells < 0) | (cells >= ends), x.room[axis])
             joint.replace(read.source, index.like(cells).filled(0))
+
+
+def _make_room_for_padding(joint: Joint, reads: list[Read]) -> None:
+    """Sends the padding of a scatter's indices to one more cell, which the result drops."""
+    x, index = (joint.batch(joint.operand(read.source)) for read in reads[:2])
+    axes = [axis for axis, item in enumerate(reads[0].items) if isinstance(item, Mix)]
+    for axis in (x.varying | index.varying).intersection(axes):
+        spare, ends = x.room[axis], index.along(0, np.array(x.lengths[axis])[:, None])
+        places = index.data.masked_fill(index.data >= ends, spare + 1)  # So that these fail.
+        index = index.like(places.masked_fill(index.padding(), spare))
+        room = resized(x.room, axis, spare + 1)
+        x = x.like(with_room(x.data, room), [room] * len(x.shapes))
+    joint.replace(reads[0].source, x)
+    joint.replace(reads[1].source, index)
 
 
 def _can_fold(joint: Joint, reads: list[Read]) -> bool:

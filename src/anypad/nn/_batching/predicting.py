@@ -42,7 +42,7 @@ def _resized(other: Expansion, x: Layout) -> Expansion | None:
     (old,), first = operation.made, operation.leaves[0]
     if type(first) is not Local or first.number or min(*x.shape, *first.layout.shape, 2) == 0:
         return None
-    is_dense = x == x.dense(x.shape) and old.layout == old.layout.dense(old.layout.shape)
+    is_dense = all(each == each.dense(each.shape) for each in (x, first.layout, old.layout))
     shape = _shape_after(operation, first.layout.shape, x.shape) if is_dense else None
     if shape is None:
         return None

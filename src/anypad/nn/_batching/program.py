@@ -18,6 +18,10 @@ from anypad.nn._batching.forms import Form, call, flatten
 from anypad.nn._model.operations import is_random
 
 
+class SizesMatterError(Exception):
+    """A program does not serve all the items that it was given to."""
+
+
 class Ref(NamedTuple):
     """One output of one step."""
 

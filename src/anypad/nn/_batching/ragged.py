@@ -27,6 +27,7 @@ class Workspace:
         self.items, self.device_type = items, device_type
         self.may_overwrite = not torch.is_grad_enabled()  # Or autograd may have saved a tensor.
         self.writes = 0
+        self.is_batch_norm = False  # True while a step may take statistics over all the items.
         self.masks: dict[Any, Tensor] = {}
 
 
@@ -46,6 +47,7 @@ class Ragged:
         self.data = data
         self.source: Source | None = None
         self.owns_padding = True  # False if its padding may be real cells of another tensor.
+        self.is_detached = False  # True if it shares its source's cells, but not their gradient.
         self._writes = workspace.writes
 
     def like(self, data: Tensor, shapes: Sequence[Shape] | None = None) -> "Ragged":
@@ -92,7 +94,7 @@ class Ragged:
         if not chosen:
             return self
         mask, value = self.padding(chosen), _in_range(value, self.data.dtype)
-        if not (self.owns_padding and self.workspace.may_overwrite):
+        if not self.is_writable():
             return self.like(self.data.masked_fill(mask, value))
         data = self.data
         for axis in sorted(chosen):  # Up to the shortest item's end, this axis needs nothing.
@@ -126,25 +128,30 @@ class Ragged:
         if self.source is not None and self._writes != self.workspace.writes:
             parents, move, has_gradient = self.source
             with torch.set_grad_enabled(has_gradient):
-                self.data = view_of([each.refreshed() for each in parents], move).data
+                data = view_of([each.refreshed() for each in parents], move).data
+            has_history = self.is_detached and self.data.requires_grad
+            self.data = _overwritten(self.data, data) if has_history else data
             self._writes = self.workspace.writes
         return self
 
     def is_writable(self) -> bool:
         """True if an operation may write to all of `data`."""
-        return self.owns_padding and not torch.is_grad_enabled()
+        return self.owns_padding and self.workspace.may_overwrite and not torch.is_grad_enabled()
 
     def assign(self, values: Tensor) -> None:
         """Gives the items new values, which all their views will see."""
-        self.workspace.writes += 1
+        has_gradient = torch.is_grad_enabled()
         if self.is_writable():
             self.data.copy_(values)
-        elif self.source is None:
-            self.data = values  # Autograd may have saved the old tensor.
-        elif not torch.is_grad_enabled() and self._is_real_view():
+        elif self.source is None:  # Autograd may have saved the old tensor.
+            self.data = values if has_gradient else _overwritten(self.data, values)
+        elif self.workspace.may_overwrite and not has_gradient and self._is_real_view():
             self.data.copy_(torch.where(self.padding(), self.data, values))
         else:
-            self._pass_back(values)
+            with torch.set_grad_enabled(has_gradient and not self.is_detached):
+                self._pass_back(values)
+            self.data = values if has_gradient and self.is_detached else self.data
+        self.workspace.writes += 1
 
     def _is_real_view(self) -> bool:
         parents = self.source.parents if self.source else []
@@ -162,10 +169,16 @@ class Ragged:
         places, is_real = move(*numbers).data, self.real_cells()
         for parent, start, stop in zip(parents, starts, starts[1:], strict=False):
             old, chosen = parent.refreshed().data, is_real & (places >= start) & (places < stop)
-            is_detached = old.requires_grad and not self.data.requires_grad
-            with torch.set_grad_enabled(torch.is_grad_enabled() and not is_detached):
-                new = old.flatten().index_put((places[chosen] - start,), values[chosen])
-                parent.assign(parent.like(new.view(old.shape)).guarded().data)
+            new = old.flatten().index_put((places[chosen] - start,), values[chosen])
+            parent.assign(parent.like(new.view(old.shape)).guarded().data)
+
+
+def _overwritten(x: Tensor, values: Tensor) -> Tensor:
+    """Other values with the gradient of `x`, as a write leaves them that autograd does not see."""
+    with torch.enable_grad():
+        y = x.clone()
+    y.detach().copy_(values.detach())
+    return y
 
 
 def view_of(parents: list[Ragged], move: Callable[..., Ragged]) -> Ragged:

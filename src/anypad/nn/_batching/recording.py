@@ -5,6 +5,7 @@ it asks for others, the recording ends there, and is made again once they are kn
 """
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
@@ -14,14 +15,26 @@ import torch
 from torch import Tensor, nn
 
 from anypad._backends.torch import private
+from anypad._toolkit import resized
 from anypad.nn._batching.expansion import Context, Expansion, Layout, Local, layout_of
 from anypad.nn._batching.forms import Form, call, flatten, key_of, rebuild
 from anypad.nn._batching.joint import InexactError
 from anypad.nn._batching.predicting import expand
-from anypad.nn._batching.program import INPUT, Ledger, Memory, Program, Ref, SizeRead, StandIn, Step
+from anypad.nn._batching.program import (
+    INPUT,
+    Ledger,
+    Memory,
+    Program,
+    Ref,
+    SizeRead,
+    SizesMatterError,
+    StandIn,
+    Step,
+)
+from anypad.nn._batching.rewrites import REWRITES
 from anypad.nn._batching.sizes import watched_size
 from anypad.nn._model.graph import storage_of
-from anypad.nn._model.operations import READS_VALUES
+from anypad.nn._model.operations import READS_VALUES, is_factory
 from anypad.nn._model.trace import NeedsValuesError, Operations
 from anypad.nn._model.watching import APPLY, Functions, eagerly
 
@@ -39,9 +52,16 @@ _ASK_FOR_VALUES = READS_VALUES | {
     private.READS_A_NUMBER,
 }
 _NEED_NO_SIZE = {
-    *("__get__", "__set__", "dim", "ndimension", "element_size", "get_device", "is_contiguous"),
+    *(
+        "__get__",
+        "__set__",
+        "dim",
+        "ndimension",
+        "element_size",
+        "get_device",
+    ),
     *("is_floating_point", "is_complex", "is_conj", "is_neg", "result_type", "data_ptr"),
-    *("requires_grad_", "register_hook", "retain_grad", "__repr__", "__format__"),
+    *("requires_grad_", "register_hook", "retain_grad", "__repr__"),
 }
 
 
@@ -55,15 +75,17 @@ class Recorder:
         self._ledger, self._answers, self._notes_sizes = ledger, answers, notes_sizes
         self._latest: dict[int, int] = {}
         self._memories: dict[Any, Memory] = {}  # Those of real tensors, by their storage.
+        self._sizes: weakref.WeakSet[Any] = weakref.WeakSet()
         self._detached: set[Ref] = set()
-        self._refusal: InexactError | None = None
+        self._refusal: Exception | None = None
         self.culprit: nn.Module | None = None  # The module that was refused.
         self._is_busy = False
         self._wants_gradient = torch.is_grad_enabled()  # As the code itself has last set it.
 
-    def run(self, function: Callable[[Tensor], Any], layout: Layout) -> None:
+    def run(self, function: Callable[[Tensor], Any], layout: Layout, needs_gradient: bool) -> None:
         self.program.input = layout
         x = self.program.adopt(StandIn(*layout), INPUT, layout, Memory(is_constant=False))
+        x.requires_grad = needs_gradient
         try:
             with (
                 eagerly(),
@@ -77,12 +99,15 @@ class Recorder:
                 raise
         if self._refusal:  # Even if the model has caught it.
             raise self._refusal
+        for read in self._sizes:  # The code has returned or kept these.
+            read(slice(None))
 
-    def _busy(self, function: Callable[..., Any], *args: Any) -> Any:
-        self._is_busy = True
+    def _busy(self, function: Callable[..., Any], *args: Any, is_recorded: bool = False) -> Any:
+        """Calls a function of our own. Its calls are no steps, unless `is_recorded`."""
+        self._is_busy = not is_recorded
         try:
             return function(*args)
-        except InexactError as refusal:
+        except (InexactError, SizesMatterError) as refusal:
             self._refusal = self._refusal or refusal
             self.culprit = self._running_module() if self.culprit is None else self.culprit
             raise
@@ -92,13 +117,22 @@ class Recorder:
     def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if self._is_busy:
             return function(*args, **kwargs)
+        if function in REWRITES:
+            with Functions(self._on_function):
+                rewrite = partial(REWRITES[function], function, *args, **kwargs)
+                if (result := self._busy(rewrite, is_recorded=True)) is not NotImplemented:
+                    return result
         if function in _SIZES:
             return self._size(function(args[0]), *args, *kwargs.values())
         if function == _SET_DATA and args[0].shape == args[1].shape:
             with torch.no_grad():
                 return self._on_function(Tensor.copy_, args, {})
-        if getattr(function, "__name__", "") in _NEED_NO_SIZE and function not in _OTHER_GETTERS:
+        name = getattr(function, "__name__", "")
+        if name in _NEED_NO_SIZE and function not in _OTHER_GETTERS:
             return self._busy(_without_size, function, args, kwargs)
+        place = 0 if name.startswith("new") else 1 if name in ("to", "type_as") else len(args)
+        if place < len(args) and isinstance(args[place], StandIn):
+            args = resized(args, place, self._busy(self._template, args[place].blank))
         if isinstance(out := kwargs.get("out"), Tensor):
             y = self._on_function(function, args, {**kwargs, "out": None})
             return self._on_function(Tensor.copy_, (out, y), {})
@@ -119,15 +153,12 @@ class Recorder:
         form = flatten((args, kwargs), leaves)
         with private.without_function_modes():
             if overload is _aten.lift_fresh.default:
+                self._busy(self._check_sizes_as_data, *leaves)
                 leaves = [self._busy(self._literal, *leaves)]
             self._note_sizes(leaves)
-            result = self._busy(self._record, overload, form, leaves)
+            result = self._busy(self._record, overload, form, leaves, False)
         # Once optimised, TorchScript detaches its inputs, and adds a backward pass of its own.
-        if (
-            overload is _aten.detach.default
-            and self._ledger.is_differentiated
-            and torch.is_grad_enabled()
-        ):
+        if overload is _aten.detach.default and leaves[0].requires_grad and torch.is_grad_enabled():
             self._detached.add(result.ref)
         return result
 
@@ -136,12 +167,28 @@ class Recorder:
         with private.without_dispatch_modes():
             return self._ledger.constants.setdefault(key_of(x), x.clone())
 
+    def _template(self, layout: Layout) -> Tensor:
+        """In place of a tensor that gives only its dtype and device, so that no item has a part."""
+        with private.without_dispatch_modes():
+            return self._literal(torch.empty(0, dtype=layout.dtype, device=layout.device))
+
+    def _check_sizes_as_data(self, x: Tensor) -> None:
+        """`torch.Tensor(x.shape)` takes a watched size for its data, and a real one for its shape."""
+        reads = self.program.size_reads
+        if (
+            reads
+            and x.ndim == 1
+            and x.is_floating_point()
+            and x.tolist()[-1:] == [*reads[-1].lengths.values()][-1:]
+        ):
+            raise SizesMatterError
+
     def _is_watched(self, x: Any) -> bool:
         return self._notes_sizes and isinstance(x, StandIn) and x.program is self.program
 
     def _size(self, size: torch.Size, x: Any, dim: Any = None) -> Any:
         if self._is_watched(x):
-            size = watched_size(size, partial(_note, self.program.size_reads, x.ref))
+            size = watched_size(size, partial(_note, self.program.size_reads, x.ref), self._sizes)
         return size if dim is None else size[dim]
 
     def _note_sizes(self, leaves: list[Any]) -> None:
@@ -168,7 +215,9 @@ class Recorder:
             raise InexactError("reads a tensor that it has kept from another item")
         return x.evaluated()
 
-    def _record(self, function: Any, form: Form, leaves: list[Any]) -> Any:
+    def _record(
+        self, function: Any, form: Form, leaves: list[Any], is_above_autograd: bool = True
+    ) -> Any:
         if function in _ASK_FOR_VALUES:
             return _on_host(
                 function, form, [self._values(x) if isinstance(x, Tensor) else x for x in leaves]
@@ -182,6 +231,9 @@ class Recorder:
             expansion = expand(function, form, blanks, context)
         except NeedsValuesError as error:
             return self._record_with_values(function, form, leaves, str(error))
+        except Exception:
+            self._note_sizes(leaves)  # The code may catch it, and go on in another way.
+            raise
         if not (expansion.written or any(type(x) is Local for x in expansion.results)):
             self._note_sizes(leaves)
             is_own = any(isinstance(x, StandIn) for x in leaves) and expansion.operations
@@ -198,6 +250,15 @@ class Recorder:
             if local in reshaped:
                 x = self._become(reshaped[local], x)
             tensors[local.number] = self.program.adopt(x, Ref(step.name, nth), local.layout, memory)
+        if is_above_autograd and context.has_gradient and _passes_gradient(expansion, leaves):
+            for number in [*[x.number for x in expansion.made], *expansion.written]:
+                y = tensors[number]
+                if (
+                    type(y) is StandIn
+                    and not y.requires_grad
+                    and (y.is_floating_point() or y.is_complex())
+                ):
+                    y.requires_grad = True
         return rebuild(
             expansion.form,
             [tensors[x.number] if type(x) is Local else x for x in expansion.results],
@@ -241,8 +302,9 @@ class Recorder:
             memory.is_constant, memory.last_write = is_constant, name
             changed.append(memory)
 
-        self._check_gradients(tensors, context)
         module = self._running_module()
+        if self._ledger.is_differentiated:
+            self._check_gradients(tensors, context)
         key = kind, id(module)
         step = Step(
             *(name, function, form, [*map(self._leaf, leaves)], expansion, context, module, key),
@@ -269,12 +331,13 @@ class Recorder:
         """Refuses a backward pass that is not autograd's, since it would never be called."""
         if self._detached and any(getattr(x, "ref", None) in self._detached for x in operands):
             raise InexactError(f"runs TorchScript that detaches its tensors. {_NO_GRADIENTS}")
-        if self._ledger.is_differentiated and self._wants_gradient and not context.has_gradient:
+        if self._wants_gradient and not context.has_gradient:
             for frame in filter(lambda frame: frame.f_code is APPLY, _frames()):
-                raise InexactError(
-                    f"calls {frame.f_locals['cls'].__name__}, whose own backward pass cannot "
-                    f"follow the items. {_NO_GRADIENTS}"
-                )
+                if any(getattr(x, "requires_grad", False) for x in frame.f_locals["args"]):
+                    raise InexactError(
+                        f"calls {frame.f_locals['cls'].__name__}, whose own backward pass cannot "
+                        f"follow the items. {_NO_GRADIENTS}"
+                    )
 
     def _values(self, x: Tensor) -> Tensor:
         name, memory, leaf = self._name(x), self._memory(x), self._leaf(x)
@@ -305,7 +368,7 @@ class Recorder:
                 return self._record(function, form, given)
             leaves = given
         elif not all(self._memory(x).is_constant and not x.is_floating_point() for x in tensors):
-            raise InexactError(f"calls {cause}, whose result's size depends on the values")
+            raise InexactError(f"calls {cause}, which needs values to tell the size of its result")
         result = _on_host(
             function, form, [self._values(x) if isinstance(x, Tensor) else x for x in leaves]
         )
@@ -313,6 +376,12 @@ class Recorder:
         return private.map_tensors(
             lambda y: as_literal([self._literal(y.to(tensors[0].device))]), result
         )
+
+
+def _passes_gradient(expansion: Expansion, leaves: list[Any]) -> bool:
+    parts = expansion.operations
+    is_cut = len(parts) == 1 and (parts[0].rule.stops_gradient or is_factory(parts[0].function))
+    return not is_cut and any(isinstance(x, Tensor) and x.requires_grad for x in leaves)
 
 
 def _frames() -> Iterator[FrameType]:
@@ -332,10 +401,14 @@ def _note(reads: list[SizeRead], ref: Ref, lengths: dict[int, int]) -> None:
 
 
 def _without_size(function: Any, args: Any, kwargs: Any) -> Any:
+    x, name = args[0], function.__name__
     if function == _SET_DATA:
         raise InexactError("gives a tensor data of another shape")
-    if isinstance(args[0], StandIn) and function.__name__ in ("__repr__", "__format__"):
-        return f"tensor(..., size={tuple(args[0].shape)})"
-    # Whether a tensor needs a gradient is settled when its step runs.
-    is_ignored = isinstance(args[0], StandIn) and function.__name__ in ("__set__", "requires_grad_")
-    return args[0] if is_ignored else function(*args, **kwargs)
+    if isinstance(x, StandIn):
+        if name in ("register_hook", "retain_grad") and x.requires_grad:
+            raise InexactError(f"calls {name}, but no item has a gradient apart. {_NO_GRADIENTS}")
+        if function == Tensor.grad_fn.__get__ and x.requires_grad:  # type: ignore[union-attr]
+            return x.grad_fn or "a step of run_batch"
+        if name == "__repr__":
+            return f"tensor(..., size={tuple(x.shape)})"
+    return function(*args, **kwargs)

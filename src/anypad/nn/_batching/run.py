@@ -3,60 +3,26 @@
 import contextlib
 import copy
 import gc
-import operator
-import random
+import itertools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from anypad._backends.torch.private import called_module, map_leaves
-from anypad.nn._batching.batch import Batch, SizesMatterError, StepError
+from anypad._backends.torch.private import called_module, has_backward_hooks, map_leaves
+from anypad.nn._batching.batch import Batch, StepError
 from anypad.nn._batching.expansion import Layout
 from anypad.nn._batching.forms import key_of
 from anypad.nn._batching.joint import InexactError, Slot
-from anypad.nn._batching.program import Ledger, Program, StandIn
+from anypad.nn._batching.program import Ledger, Program, SizesMatterError, StandIn
 from anypad.nn._batching.ragged import Ragged, unstacked
 from anypad.nn._batching.recording import Recorder
+from anypad.nn._batching.state import Snapshot
 from anypad.nn._layer import label
 from anypad.nn._model.graph import tensors_in
-
-
-class _Snapshot:
-    """What a run may change in Python: the attributes of modules, and the random state."""
-
-    def __init__(self, model: nn.Module) -> None:
-        held = [x for module in model.modules() for x in (vars(module), *vars(module).values())]
-        self._containers = [x for x in held if isinstance(x, (dict, list))]
-        self._copies = [{**x} if isinstance(x, dict) else [*x] for x in self._containers]
-        self._entries = _entries(self._containers)
-        self._random = random.getstate(), np.random.get_state()
-
-    def has_changed(self) -> bool:
-        return _differ(_entries(self._containers), self._entries)
-
-    def restore(self) -> None:
-        for container, old in (
-            zip(self._containers, self._copies, strict=True) if self.has_changed() else ()
-        ):
-            if _differ(_entries([container]), _entries([old])):
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(old)
-        random.setstate(self._random[0])
-        np.random.set_state(self._random[1])
-
-
-def _entries(containers: list[Any]) -> list[Any]:
-    full = [*filter(None, containers)]
-    return [*chain(*full, *[x.values() for x in full if isinstance(x, dict)])]
-
-
-def _differ(a: list[Any], b: list[Any]) -> bool:
-    return len(a) != len(b) or any(map(operator.is_not, a, b))
 
 
 @contextlib.contextmanager
@@ -74,43 +40,46 @@ def without_collection() -> Iterator[None]:
 class BatchRun:
     def __init__(self, model: nn.Module, items: Sequence[Tensor], arguments: Any) -> None:
         self._model, self._items, self._arguments = model, items, arguments
-        tensors = [*items, *tensors_in(arguments), *model.parameters()]
-        is_differentiated = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        self._ledger = Ledger(items[0].device.type, is_differentiated)
-        self._batch, self._start = Batch(items), _Snapshot(model)
+        self._given = [*tensors_in(arguments), *model.parameters()]
+        needs_gradient = any(x.requires_grad for x in [*items, *self._given])
+        self._ledger = Ledger(items[0].device.type, needs_gradient and torch.is_grad_enabled())
+        self._batch, self._start = Batch(items), Snapshot(model)
         self._answers: list[dict[Any, Tensor]] = [{} for _ in items]  # What its code has asked for.
-        self._programs: dict[Any, tuple[Program, int]] = {}  # Each with the item that it is of.
-        self._recorded: list[Program] = []
+        self._programs: dict[Any, Program] = {}
+        self._recorded: dict[Program, int] = {}  # Each with the item that it is of.
         self._cells: dict[Ragged, list[Tensor]] = {}
         self._sizes_matter = False
 
     def results(self) -> list[Any]:
+        for module in self._model.modules() if self._ledger.is_differentiated else ():
+            if has_backward_hooks(module):
+                raise self._error(
+                    module, InexactError("has backward hooks, which no item would call")
+                )
         try:
             programs = self._finished()
-            results = [
-                self._result(item, program, programs) for item, program in enumerate(programs)
+            return [
+                self._changed(program.result, partial(self._output, item, program))
+                for item, program in enumerate(programs)
             ]
         except BaseException:
             self._start.restore()
-            self._hand_over(is_complete=False)
             raise
-        self._hand_over(is_complete=True)
-        return results
+        finally:
+            self._hand_over()
 
     def _finished(self) -> list[Program]:
         while True:
-            programs = [*map(self._program, range(len(self._items)))]
             self._cells = {}
             try:
+                programs = [*map(self._program, range(len(self._items)))]
                 self._batch.advance(programs)
             except SizesMatterError:
                 assert not self._sizes_matter
                 self._sizes_matter = True
                 continue
             except StepError as failure:
-                raise self._error(
-                    failure.module, failure.item, failure.__cause__
-                ) from failure.__cause__
+                raise self._error(failure.module, failure.cause) from failure.cause.__cause__
             questions = {item: each.question for item, each in enumerate(programs) if each.question}
             if not questions:
                 return programs
@@ -118,120 +87,115 @@ class BatchRun:
                 self._answers[item][name] = self._tensor(item, ref).detach()
 
     def _program(self, item: int) -> Program:
-        """One that an earlier item has is shared, if nothing that the code reads differs."""
+        """That of an earlier item is shared, if nothing that the code has read differs."""
         told = tuple((name, key_of(x)) for name, x in self._answers[item].items())
         layout = self._batch.layouts[item]
-        found = self._programs.get((told, layout)) or (
-            None if self._sizes_matter else self._programs.get((told, None))
-        )
+        found = self._programs.get((told, layout if self._sizes_matter else None))
         if found is None:
-            found = self._programs[told, layout] = self._programs[told, None] = (
-                self._record(item, layout),
-                item,
-            )
-        return found[0]
+            found = self._programs[told, layout] = self._record(item, layout)
+        return self._programs.setdefault((told, None), found) if not self._sizes_matter else found
 
     def _record(self, item: int, layout: Layout) -> Program:
         if self._recorded:
             self._start.restore()
         recorder = Recorder(self._ledger, self._answers[item], notes_sizes=not self._sizes_matter)
-        args, kwargs = map_leaves(lambda leaf: leaf, self._arguments)  # It may change a list.
-        self._recorded.append(recorder.program)
+        args, kwargs = map_leaves(
+            lambda leaf: leaf, self._arguments, torch.Size
+        )  # It may change a list.
+        self._recorded[recorder.program] = item
+        needs_gradient = self._ledger.is_differentiated and any(
+            x.requires_grad for x in self._items
+        )
         try:
-            recorder.run(lambda x: self._model(x, *args, **kwargs), layout)
+            recorder.run(lambda x: self._model(x, *args, **kwargs), layout, needs_gradient)
+        except SizesMatterError:
+            raise
         except Exception as error:
             modules = [called_module(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
             module = next((m for m in [recorder.culprit, *modules[::-1]] if m is not None), None)
-            raise self._error(module, item, error) from error
-        for module in self._model.modules() if self._start.has_changed() else ():
-            if any(
-                isinstance(x, StandIn) and not x.memory.is_constant for x in module.buffers(False)
-            ):
-                reason = "sets a buffer from the item, so each item would change the next"
-                raise self._error(module, item, InexactError(reason))
+            raise self._error(module, error, item) from error
+        self._check_state(recorder.program)
         return recorder.program
 
-    def _error(self, module: nn.Module | None, item: int | None, cause: Any) -> Exception:
+    def _check_state(self, program: Program) -> None:
+        """Refuses a tensor that the model reads, and then replaces by one from the item."""
+        for module, new, old in self._start.changes():
+            read = {id(x) for step in program.steps for x in step.leaves}
+            for key, x in old.items() if isinstance(old, dict) else ():
+                y = new.get(key)
+                is_state = isinstance(x, Tensor) and id(x) in read
+                if is_state and isinstance(y, StandIn) and not y.memory.is_constant:
+                    reason = f"updates {key} from the item, so each item would change the next"
+                    raise self._error(module, InexactError(reason))
+
+    def _error(
+        self, module: nn.Module | None, cause: Exception, item: int | None = None
+    ) -> Exception:
         names = {id(each): name for name, each in self._model.named_modules()}
         place = label(names.get(id(module), ""), self._model if module is None else module)
         if isinstance(cause, InexactError):
             return ValueError(f"run_batch cannot be exact: {place} {cause}")
         if item is None:
             cause.add_note(f"It arose in {place}, under run_batch.")
-            return cause  # type: ignore[no-any-return]
-        return ValueError(
-            f"item {item}, of shape {tuple(self._items[item].shape)}, fails in {place}: {cause}"
-        )
+            return cause
+        shape = tuple(self._items[item].shape)
+        return ValueError(f"item {item}, of shape {shape}, fails in {place}: {cause}")
 
     def _tensor(self, item: int, leaf: Any, axis: int | None = None) -> Tensor:
         """One item's own tensor, without its batch `axis`."""
-        x = self._batch.value(item, leaf.ref if isinstance(leaf, StandIn) else leaf)
-        if type(x) is not Slot:
-            x = x.clone() if isinstance(leaf, StandIn) else x  # All the items share it.
-            return x if axis is None else x.squeeze(axis)  # type: ignore[no-any-return]
+        if isinstance(leaf, Tensor):  # The model has returned one of its own.
+            return leaf if axis is None else leaf.squeeze(axis)
+        x = self._batch.slot(item, leaf)
         if x.batch not in self._cells:
             self._cells[x.batch] = unstacked(x.batch.refreshed())
-        return self._cells[x.batch][x.place].view(
-            [n for a, n in enumerate(x.layout.shape) if a != axis]
-        )
+        shape = [length for other, length in enumerate(x.layout.shape) if other != axis]
+        return self._cells[x.batch][x.place].view(shape)
 
-    def _result(self, item: int, program: Program, programs: list[Program]) -> Any:
-        def change(nth: int, x: Tensor) -> Tensor:
-            x = x.evaluated() if isinstance(x, StandIn) and x.program is not program else x
-            y = self._batch.value(item, x.ref if isinstance(x, StandIn) else x)
-            shape = y.layout.shape if type(y) is Slot else tuple(y.shape)
-            axis = 0 if shape[:1] == (1,) else self._batch_axis(nth) if 1 in shape else None
-            return self._tensor(item, x, axis)
+    def _output(self, item: int, program: Program, nth: int, x: Tensor) -> Tensor:
+        leaf = x if not isinstance(x, StandIn) else x.ref if x.program is program else x.evaluated()
+        y = self._batch.value(item, leaf)
+        shape = y.layout.shape if type(y) is Slot else tuple(y.shape)
+        axis = 0 if shape[:1] == (1,) else self._batch_axes[nth] if 1 in shape else None
+        return self._tensor(item, leaf, axis)
 
-        return _with_tensors(program.result, change)
+    @cached_property
+    def _batch_axes(self) -> list[int | None]:
+        """For each output, the axis that would have length 2 in a batch of two."""
+        end, layout, outputs = Snapshot(self._model), self._batch.layouts[0], list[list[Tensor]]()
+        for count in (1, 2):
+            outputs.append([])
+            program = self._record(0, layout.dense((count, *layout.shape[1:])))
+            self._recorded[program] = -1
+            self._changed(program.result, lambda _, x: outputs[-1].append(x))
+        end.restore()
+        lengths = [[*zip(a.shape, b.shape, strict=False)] for a, b in zip(*outputs, strict=True)]
+        return [pairs.index((1, 2)) if (1, 2) in pairs else None for pairs in lengths]
 
-    def _batch_axis(self, nth: int) -> int | None:
-        """The axis of an output that would have length 2 in a batch of two."""
-        if not hasattr(self, "_shapes"):
-            end, layout, self._shapes = _Snapshot(self._model), self._batch.layouts[0], list[Any]()
-            for count in (1, 2):
-                shapes: list[Any] = []
-                result = self._record(0, layout.dense((count, *layout.shape[1:]))).result
-                _with_tensors(result, lambda _, x, shapes=shapes: shapes.append(x.shape) or x)  # type: ignore[misc]
-                self._shapes.append(shapes)
-            end.restore()
-        one, two = (shapes[nth] for shapes in self._shapes)
-        if len(one) != len(two):
-            return None
-        return next(
-            (axis for axis, pair in enumerate(zip(one, two, strict=True)) if pair == (1, 2)), None
-        )
+    def _changed(self, result: Any, change: Callable[[int, Tensor], Any]) -> Any:
+        """A copy of a result, of any type, with each tensor changed. They are numbered in order."""
+        numbers = itertools.count()
 
-    def _hand_over(self, *, is_complete: bool) -> None:
+        def on_leaf(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return change(next(numbers), leaf)
+            if leaf is None:
+                return None
+            memo: dict[Any, Any] = {id(x): x for x in [*self._given, *self._model.modules()]}
+            return copy.deepcopy(leaf, memo | {StandIn: on_leaf})
+
+        return map_leaves(on_leaf, result, torch.Size)
+
+    def _hand_over(self) -> None:
         """Turns each stand-in that the model or a hook has kept into a real tensor."""
-        items = dict(self._programs.values())
         for program in self._recorded:
             program.result = None
-        for program in self._recorded:
+        for program, item in self._recorded.items():
             kept = [x for ref in [*program.alive.values()] if (x := ref()) is not None]
             program.alive.clear()
             for x in kept:
-                try:
-                    real = self._tensor(items[program], x)
-                except KeyError:
+                if item >= 0 and self._batch.has(item, x.ref):
+                    real = self._tensor(item, x.ref)
+                else:
                     real = x.evaluated() if x.memory.is_constant else x.blank.on_meta()
                 with contextlib.suppress(RuntimeError):  # Then it raises an error where it is used.
                     torch.utils.swap_tensors(x, real[...])
-
-
-def _with_tensors(result: Any, change: Callable[[int, Tensor], Tensor]) -> Any:
-    """A copy of a result, of any type, with each tensor changed. They are numbered in order."""
-    count = 0
-
-    def changed(x: Tensor) -> Tensor:
-        nonlocal count
-        count += 1
-        return change(count - 1, x)
-
-    def on_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return changed(leaf)
-        memo: dict[Any, Any] = {StandIn: changed}
-        return copy.deepcopy(leaf, memo)
-
-    return map_leaves(on_leaf, result)

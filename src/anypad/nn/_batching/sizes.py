@@ -55,7 +55,9 @@ for _name in ("add", "mul", "rmul", "eq", "ne", "lt", "le", "gt", "ge", "hash", 
 _WatchedSize.numel = _on_all_lengths("numel")  # type: ignore[attr-defined]
 
 
-def watched_size(size: torch.Size, note: Note) -> torch.Size:
+def watched_size(size: torch.Size, note: Note, alive: Any) -> torch.Size:
+    """`alive` is a weak set. It gets a function that reads the size, for as long as that lives."""
+
     def read(index: Any) -> Any:
         found, axes = size[index], range(len(size))[index]
         note({axis: size[axis] for axis in (axes if isinstance(axes, range) else [axes])})
@@ -63,4 +65,5 @@ def watched_size(size: torch.Size, note: Note) -> torch.Size:
 
     watched = _WatchedSize(_Length(read, axis) for axis in range(len(size)))
     watched.read = read
+    alive.add(read)
     return watched  # type: ignore[return-value]

@@ -20,14 +20,18 @@ def summarise(joint: Joint, statistic: Statistic) -> list[Ragged]:
         raise InexactError("has channels or weights whose number differs")
     if statistic.keeps_average:
         raise InexactError("updates its running statistics, which each item would do in turn")
-    if statistic.spans_batch:
+    if statistic.spans_batch and joint.workspace.is_batch_norm:
         return [_over_all_items(joint, statistic, x)]
     axes = statistic.axes & x.varying
-    if not axes or statistic.neutral is not None:
+    if (not axes and not statistic.spans_batch) or statistic.neutral is not None:
         joint.check_alike()
         joint.replace(statistic.input, x.finite().filled(statistic.neutral, axes))
         can_fold = len(joint.first.made) == 1 and x.room and 0 not in statistic.axes and not others
-        return joint.results(joint.folded() if can_fold else joint.mapped())
+        return [
+            *map(
+                _with_dense_gradient, joint.results(joint.folded() if can_fold else joint.mapped())
+            )
+        ]
     if statistic.finish is None:
         raise InexactError("takes a statistic that anypad cannot keep the padding out of")
     return _from_moments(joint, statistic, x)
@@ -69,3 +73,12 @@ def _over_all_items(joint: Joint, statistic: Statistic, x: Ragged) -> Ragged:
         .movedim(-1, 2)
         .contiguous()
     )
+
+
+def _with_dense_gradient(y: Ragged) -> Ragged:
+    """PyTorch's batch norm may misread a gradient for a batch of one, if it has its channels last."""
+    if len(y.shapes) == 1 and y.data.requires_grad and torch.is_grad_enabled():
+        y.data.register_hook(
+            lambda g: g if g is None else g.clone(memory_format=torch.contiguous_format)
+        )
+    return y

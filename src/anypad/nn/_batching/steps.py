@@ -10,15 +10,19 @@ from anypad.nn._batching.expansion import (
     Expansion,
     Local,
     Operation,
+    layout_of,
 )
 from anypad.nn._batching.forms import key_of
 from anypad.nn._batching.joint import InexactError, Joint, Slot, UnlikeError, gathered
 from anypad.nn._batching.merging import rounds
 from anypad.nn._batching.operations import carry_out
+from anypad.nn._batching.predicting import expand
 from anypad.nn._batching.ragged import Ragged, Workspace
-from anypad.nn._model.operations import is_factory, is_random
+from anypad.nn._model.operations import is_random, unknown
+from anypad.nn._model.parts import parts_of
 
 Row = list[Any]  # One item's arguments or results. A tensor is a `Slot`, or else shared.
+Values = list[dict[int, Any]]  # For each item, the tensors of an expansion by their numbers.
 
 
 def are_equal(rows: Sequence[Row]) -> bool:
@@ -30,21 +34,23 @@ def are_equal(rows: Sequence[Row]) -> bool:
 
 
 def run_expanded(
-    expansions: Sequence[Expansion], rows: Sequence[Row], workspace: Workspace
+    expansions: Sequence[Expansion], rows: Sequence[Row], workspace: Workspace, tried: Any = ()
 ) -> list[Row]:
-    """For each item, the new tensors that the call gives it."""
+    """For each item, the new tensors that the call gives it. None for a kernel's by-product."""
     values = [dict(enumerate(x for x in row if isinstance(x, (Slot, Tensor)))) for row in rows]
     wholes = [each.whole for each in expansions if each.whole]
+    is_done = len(wholes) == len(rows)
     try:
-        if len(wholes) < len(rows):
-            raise NotImplementedError
-        _run_alike(wholes, values, workspace)
-    except (InexactError, NotImplementedError):
-        if not all(each.operations or not each.whole for each in expansions):
+        if is_done:
+            _run_alike(wholes, values, workspace)
+    except InexactError:
+        if not all(each.operations for each in expansions):
             raise
-        _run_parts(expansions, values, workspace)
+        is_done = False
+    if not is_done:
+        _run_parts(expansions, values, workspace, tried)
     results = [
-        [own[x.number] for x in each.made] for each, own in zip(expansions, values, strict=True)
+        [own.get(x.number) for x in each.made] for each, own in zip(expansions, values, strict=True)
     ]
     for local, x in zip(expansions[0].made, results[0], strict=True):
         is_new = expansions[0].memories[local.number] >= expansions[0].operands
@@ -54,22 +60,62 @@ def run_expanded(
 
 
 def _run_parts(
-    expansions: Sequence[Expansion], values: list[dict[int, Any]], workspace: Workspace
+    expansions: Sequence[Expansion], values: Values, workspace: Workspace, tried: Any
 ) -> None:
+    """Runs the operations of a call. One that cannot be followed is split in turn, if it can be."""
     uncast = Context.present(workspace.device_type)._replace(autocast=None)
     with uncast.entered(workspace.device_type):  # The casts are among the parts.
         for places in rounds([[part.key for part in each.operations] for each in expansions]):
             parts = [expansions[item].operations[place] for item, place in places.items()]
-            _run_alike(parts, [values[item] for item in places], workspace)
+            own, function = [values[item] for item in places], parts[0].function
+            is_whole = function in tried or parts[0].is_view or workspace.is_batch_norm
+            split = None if is_whole else parts_of(function)
+            try:
+                _run_alike(parts, own, workspace, may_split=split is not None)
+            except InexactError as refusal:
+                try:
+                    _run_split(split, parts, own, workspace, (*tried, function))
+                except Exception:
+                    raise refusal from None
+
+
+def _run_split(
+    split: Any, operations: Sequence[Operation], values: Values, workspace: Workspace, tried: Any
+) -> None:
+    context = Context.present(workspace.device_type)
+    rows = [
+        [own[x.number] if type(x) is Local else x for x in each.leaves]
+        for each, own in zip(operations, values, strict=True)
+    ]
+    expansions = [
+        expand(split, each.form, blanks_of(row), context)
+        for each, row in zip(operations, rows, strict=True)
+    ]
+    results = run_expanded(expansions, rows, workspace, tried)
+    for operation, own, made in zip(operations, values, results, strict=True):
+        for local, y in [] if operation.is_write else zip(operation.made, made, strict=True):
+            own[local.number] = y._replace(layout=local.layout) if type(y) is Slot else y
+
+
+def blanks_of(row: Row) -> list[Any]:
+    return [
+        x.layout if type(x) is Slot else layout_of(x) if isinstance(x, Tensor) else x for x in row
+    ]
 
 
 def _run_alike(
-    operations: Sequence[Operation], values: list[dict[int, Any]], workspace: Workspace
+    operations: Sequence[Operation],
+    values: Values,
+    workspace: Workspace,
+    *,
+    may_split: bool = False,
 ) -> None:
     """Runs operations of one key, once for each set of arguments if one call cannot serve all."""
     try:
         _run(operations, values, workspace)
     except UnlikeError:
+        if may_split and operations[0].rule.describe is unknown:
+            raise InexactError(f"calls {operations[0].name} with arguments that differ") from None
         groups: dict[Any, list[int]] = {}
         for item, operation in enumerate(operations):
             groups.setdefault(tuple(operation.settings), []).append(item)
@@ -77,9 +123,7 @@ def _run_alike(
             _run([operations[item] for item in group], [values[item] for item in group], workspace)
 
 
-def _run(
-    operations: Sequence[Operation], values: list[dict[int, Any]], workspace: Workspace
-) -> None:
+def _run(operations: Sequence[Operation], values: Values, workspace: Workspace) -> None:
     first = operations[0]
     is_alike = all(each.settings == first.settings for each in operations)
     rows = [
@@ -97,15 +141,6 @@ def _run(
         for column in zip(*rows, strict=True)
     ]
     joint = Joint([*operations], leaves, shapes, workspace, is_alike)
-    if (
-        is_alike
-        and first.rule.level == "aten"
-        and is_factory(first.function)
-        and len({*shapes[0]}) == 1
-    ):
-        leaves = [
-            x.data[0] if isinstance(x, Ragged) else x for x in leaves
-        ]  # Its cells are not read.
     outputs: Sequence[Any]
     if is_alike and not (is_random(first.function) or any(isinstance(x, Ragged) for x in leaves)):
         outputs = joint.run(*leaves)

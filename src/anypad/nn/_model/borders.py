@@ -134,6 +134,9 @@ def _interpolate(input: Tensor, size: Any, scale_factor: Any, mode: str, **more:
 @border("_upsample_bicubic2d_aa", given={"mode": "bicubic", "antialias": True})
 def _upsample(input: Tensor, mode: str, output_size: Any, **more: Any) -> Call:
     flags = more.get("align_corners", False), False, more.get("antialias", False)
+    factors = [factor for name, factor in more.items() if name.startswith("scales")]
+    if all(factors) and any(factor % 1 for factor in factors):  # These place the samples.
+        return Call(Resizing(None, factors, mode, *flags), input)
     return Call(Resizing(output_size, more.get("scale_factors"), mode, *flags), input)
 
 

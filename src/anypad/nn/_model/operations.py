@@ -87,8 +87,9 @@ def _nothing(**_: Any) -> Reads:
 
 
 @operation("fill", is_uniform=True)
+@operation("detach", is_copy=True, family="pointwise", stops_gradient=True)
 @operation(
-    *("copy", "_to_copy", "clone", "alias", "detach", "lift_fresh"),
+    *("copy", "_to_copy", "clone", "alias", "lift_fresh"),
     is_copy=True,
     family="pointwise",
 )
@@ -110,8 +111,9 @@ def _pointwise(y: Tensor, out: Any = None, **arguments: Any) -> Reads:
     return [read(x, shift=y.ndim - x.ndim) for x in tensors_in(arguments)]
 
 
-@operation("view_as_real", "embedding")
-def _with_a_last_axis(input: Any = None, indices: Any = None, **_: Any) -> Reads:
+@operation("view_as_real", "embedding", "bucketize")
+def _cell_by_cell(input: Any = None, indices: Any = None, **_: Any) -> Reads:
+    """The result may have one more axis, at the end."""
     return [read(input if indices is None else indices)]
 
 
@@ -249,8 +251,9 @@ def _triangle(input: Tensor, **_: Any) -> Reads:
 
 @operation("sort", "topk")
 def _sort(input: Tensor, dim: int, **more: Any) -> Reads:
-    last = -math.inf if more.get("descending") or more.get("largest") else math.nan
-    ordered = Mix(dim % max(input.ndim, 1), copies=True, is_known=False, neutral=last)
+    last = -math.inf if more.get("descending") else math.nan
+    neutral = last if more.get("stable") else None  # Or a further cell might win a tie.
+    ordered = Mix(dim % max(input.ndim, 1), copies=True, is_known=False, neutral=neutral)
     return [read(input, {dim: ordered})]
 
 
@@ -278,27 +281,13 @@ def _index(y: Tensor, input: Tensor, indices: Sequence[Any], **_: Any) -> Reads 
     return [read(input, {**later, **dict.fromkeys(range(start, stop), picked)}), *reads]
 
 
-@operation("scatter", "scatter_add")
+@operation("scatter", "scatter_add", family="put")
 def _scatter(input: Tensor, dim: int, index: Tensor, src: Any = None, **_: Any) -> Reads | None:
     dim %= max(input.ndim, 1)
     if resized(input.shape, dim, 1) != resized(index.shape, dim, 1):
         return None
     anywhere = Mix(dim, is_known=False)
     return [read(x, {dim: anywhere}) for x in tensors_in([input, index, src])]
-
-
-def _masked_write(input: Tensor, indices: Any, values: Tensor, accumulate: bool, **_: Any) -> Any:
-    """`x[mask] = value`, where the value is the same at each place."""
-    mask, after = indices[-1], input.ndim - len(indices) + 1 - indices[-1].ndim
-    is_alike = math.prod(values.shape[: max(values.ndim - after, 0)]) == 1
-    if accumulate or mask.dtype != torch.bool or len(tensors_in(indices)) > 1 or not is_alike:
-        return None
-    return torch.where(mask.view(*mask.shape, *[1] * after), values, input)
-
-
-operation("index_put", parts=_masked_write)(unknown)
-operation("mv", parts=lambda input, vec, **_: input.mm(vec[:, None])[:, 0])(unknown)
-operation("dot", parts=lambda input, tensor, **_: (input * tensor).sum())(unknown)
 
 
 @operation("grid_sampler_2d", "grid_sampler_3d")
@@ -343,8 +332,8 @@ def _recurrent(nth: int, input: Any = None, **more: Any) -> Reads | None:
 
 @operation("argmax", "logsumexp", given={"neutral": -math.inf})
 @operation("argmin", given={"neutral": math.inf})
-@operation("prod", "all", given={"neutral": 1})
-@operation("any", "nansum", given={"neutral": 0})
+@operation("prod", "all", "_is_all_true", given={"neutral": 1})
+@operation("any", "_is_any_true", "nansum", given={"neutral": 0})
 @operation("median")
 def _reduction(input: Tensor, dim: Any = None, keepdim: bool = False, **more: Any) -> Reads:
     axes = axes_of(dim, input.ndim)

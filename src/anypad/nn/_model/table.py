@@ -23,8 +23,8 @@ import torch.nn.functional as F
 from anypad._backends.torch.private import schema_of
 
 Describe = TypeVar("Describe", bound=Callable[..., Any])
-# What items do not say. A "move" is all in its items. A "pick" has an operand of indices.
-Family: TypeAlias = Literal["pointwise", "move", "pick", "attention", "recurrence"]
+# What items do not say. A "move" is all in its items. A "pick" or a "put" has indices.
+Family: TypeAlias = Literal["pointwise", "move", "pick", "put", "attention", "recurrence"]
 
 _SYNONYMS = {"self": "input", "x": "input", "A": "input", "axis": "dim", "keepdims": "keepdim"}
 _REQUIRED = inspect.Parameter.empty
@@ -40,7 +40,7 @@ class Rule(NamedTuple):
     is_uniform: bool = False  # True if all the cells that it makes are alike.
     on_meta: Callable[..., Any] | None = None  # Gives the result's shapes, where PyTorch is slow.
     family: Family | None = None
-    parts: Callable[..., Any] | None = None  # Gives the result by other operations, or None.
+    stops_gradient: bool = False
     on_host: Callable[..., Any] | None = None  # Gives the values that it makes, with NumPy.
 
 
