@@ -331,3 +331,23 @@ def test_every_dtype(tensors, setting, is_forced, mode):
         own = mode if name != "bool" or isinstance(mode, str) else Sides(True, "wrap")
         found, expected = pad(x.cuda(), 2, own, axes=(1, 2)), pad(x, 2, own, axes=(1, 2))
         assert torch.equal(found.cpu().view(torch.uint8), expected.view(torch.uint8)), name
+
+
+def test_a_batch_of_mixed_sizes(device):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            conv = torch.nn.Conv1d(2, 8, 3, padding=1, padding_mode="reflect")
+            self.front = torch.nn.Sequential(conv, torch.nn.GroupNorm(2, 8))
+            self.lstm = torch.nn.LSTM(8, 4, bidirectional=True, batch_first=True)
+
+        def forward(self, x):
+            y = self.lstm(self.front(x).mT / torch.tensor(x.shape[-1]))[0][:, None]
+            return F.scaled_dot_product_attention(y, y, y)
+
+    model = Model().to(device, torch.float64)
+    items = [torch.randn(2, n, dtype=torch.float64, device=device) for n in (9, 4, 14)]
+    results = nn.run_batch(model, items), [model(x[None])[0] for x in items]
+    torch.testing.assert_close(*results)
+    losses = [sum(y.square().sum() for y in each) for each in results]
+    torch.testing.assert_close(*[torch.autograd.grad(x, [*model.parameters()]) for x in losses])

@@ -218,6 +218,7 @@ def pairs_or_none(x):
         lambda x: x[..., 4:].mT.is_contiguous(),
         lambda x: torch.FloatTensor(x.size()).fill_(1).sum(),
         pairs_or_none,
+        lambda x: torch.ones(1).expand_as(x).sum().item(),
         lambda x: x.is_same_size(torch.zeros(1, 2, 9)),
     ],
 )
@@ -571,7 +572,7 @@ def test_torchscript_with_a_backward_pass_of_its_own_is_refused():
         items_of(*CLIPS),
     )
     expected = [model(x[None])[0] for x in items]  # It is optimised after two calls.
-    with pytest.raises(ValueError, match="runs TorchScript that detaches"):
+    with pytest.raises(ValueError, match="as optimised TorchScript does"):
         run_batch(model, items)
     with torch.no_grad():
         assert_close(run_batch(model, items), expected, 1e-10)

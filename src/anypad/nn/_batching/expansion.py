@@ -117,9 +117,10 @@ class Operation:
             if self.rule.level == "call":
                 return self.rule.describe(**bound) if bound else None
             outputs = [each.layout.on_meta() for each in self.made]
-            found = [self.rule.describe(y=y, nth=nth, **bound) for nth, y in enumerate(outputs)]
+            describe = self.rule.describe if bound else lambda **_: None
+            found = [describe(y=y, nth=nth, **bound) for nth, y in enumerate(outputs)]
             pairs = zip(found, outputs, strict=True)
-            return [unknown(y, **bound) if reads is None else reads for reads, y in pairs]
+            return [unknown(y, all=self.blanks) if reads is None else reads for reads, y in pairs]
 
     @cached_property
     def settings(self) -> Any:
@@ -211,7 +212,7 @@ class _Expander:
     def _on_operation(self, overload: Any, args: Any, kwargs: Any) -> Any:
         name, leaves = overload.overloadpacket.__name__, list[Any]()
         if torch.Tag.inplace_view in overload.tags:
-            view = self._on_operation(_out_of_place(overload), args, kwargs)
+            view = self._on_operation(out_of_place(overload), args, kwargs)
             if args[0].local.number < self.found.operands:
                 self.found.reshaped[args[0].local.number] = view.local
             args[0].take_layout(view)
@@ -263,10 +264,11 @@ def _locals(leaves: Sequence[Any]) -> list[Any]:
     return [x.local if isinstance(x, _Blank) else x for x in leaves]
 
 
-def _out_of_place(overload: Any) -> Any:
+def out_of_place(overload: Any) -> Any:
+    """The twin of an operation that works in place. Itself, if it has none."""
     name, _, variant = overload.__name__.partition(".")
-    packet = getattr(_aten, name.removesuffix("_"))
-    return getattr(packet, variant or "default", None) or getattr(packet, packet.overloads()[0])
+    packet = getattr(_aten, name.removesuffix("_"), None)
+    return getattr(packet, variant or "default", getattr(packet, "int", overload))
 
 
 def _is_plain_index(overload: Any, tensors: list[Tensor]) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anypad._types import Shape
-from anypad.nn._batching.expansion import Layout, Operation
+from anypad.nn._batching.expansion import Layout, Operation, out_of_place
 from anypad.nn._batching.forms import call, flatten
 from anypad.nn._batching.moves import moved, reshaped
 from anypad.nn._batching.ragged import Ragged, Workspace, chosen, repeated, stacked, view_of
@@ -92,7 +92,9 @@ class Joint:
 
     def run(self, *leaves: Any) -> list[Tensor]:
         returned: list[Any] = []
-        flatten(call(self.first.function, self.first.form, leaves), returned)
+        # `vmap` would run most operations that work in place on one slot at a time.
+        function = out_of_place(self.first.function) if self.first.is_write else self.first.function
+        flatten(call(function, self.first.form, leaves), returned)
         return [y for y in returned if isinstance(y, Tensor)]
 
     def folded(self) -> list[Tensor]:

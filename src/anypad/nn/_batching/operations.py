@@ -48,10 +48,7 @@ def _outputs(joint: Joint) -> list[Ragged]:
         view.is_detached = first.rule.stops_gradient
         return [view]
     # An operand such as `masked_fill`'s value cannot have the axis of the items.
-    has_value = "value" in first.signatures[0].names and isinstance(
-        first.bound(joint.leaves)["value"], Ragged
-    )
-    if family == "pointwise" and not has_value:
+    if family == "pointwise" and not isinstance(first.bound(joint.leaves).get("value"), Ragged):
         return cells.pointwise(joint)
     # Noise that is drawn in place reads no cells, unless it has a tensor of probabilities.
     is_noise = is_random(first.function) and sum(type(x) is Local for x in first.leaves) == 1
@@ -106,6 +103,8 @@ def _move(joint: Joint, nth: int) -> Ragged:
 def _by_items(joint: Joint) -> list[Ragged]:
     """Carries out an operation whose real outputs can be kept from reading the padding."""
     reads = _prepare(joint)
+    if joint.first.rule.is_uniform:  # Its value is a tensor, which its parts copy.
+        raise InexactError(_UNKNOWN)
     if joint.first.named_settings.get("scale_grad_by_freq"):
         raise InexactError("would count each index over all the items")
     if not any(isinstance(x, Ragged) for x in joint.leaves):  # It draws random numbers.
@@ -176,14 +175,16 @@ def _neutral(joint: Joint, items: list[Item]) -> float | None:
         return None
     if isinstance(item, (Window, Spread)) and item.kernel.widths == (0, 0) and {*items} == {item}:
         return None
-    if isinstance(item, (Mix, Reduce)) and item.neutral is not None:
+    if {*items} == {item} and isinstance(item, (Mix, Reduce)) and item.neutral is not None:
         return item.neutral
-    family = joint.first.rule.family
-    if isinstance(item, Mix) and (
-        item.copies if family == "pick" else family == "put" and item.dim is not None
+    mixes = [each for each in items if isinstance(each, Mix)]
+    if (
+        joint.first.rule.family in ("pick", "put")
+        and len(mixes) == len(items)
+        and all(each.copies or each.is_known for each in mixes)
     ):
-        return None
-    if isinstance(item, Mix) and not item.is_known:
+        return None  # Its indices are kept within each item.
+    if not all(each.is_known for each in mixes):
         raise InexactError(_UNKNOWN)
     raise InexactError("mixes cells along an axis whose length differs, so it would read padding")
 

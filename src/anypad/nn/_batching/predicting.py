@@ -3,9 +3,12 @@
 PyTorch's meta kernels are mostly Python, and take a third of a millisecond each.
 """
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+
+import torch.nn.functional as F
 
 from anypad._types import Shape
 from anypad.nn._batching.expansion import Context, Expansion, Layout, Local, Operation, expanded
@@ -25,7 +28,9 @@ def expand(function: Any, form: Form, leaves: Sequence[Any], context: Context) -
     if len(_kept) >= _MAX_KEPT:
         _kept.clear()
     x = given[0] if given else None
-    if type(x) is not Layout:
+    # Other Python functions may read sizes.
+    is_known = not inspect.isfunction(function) or function.__module__ == F.__name__
+    if type(x) is not Layout or not is_known:
         return _kept.setdefault(key, expanded(function, form, leaves))
     kind = len(x.shape), x.dtype, x.device
     any_size = function, form, context, kind, *[... if each == x else each for each in given]
@@ -59,6 +64,8 @@ def _shape_after(operation: Operation, old: Shape, new: Shape) -> Shape | None:
     made, changed = operation.made[0].layout.shape, {a for a, n in enumerate(new) if n != old[a]}
     others = [x.layout.shape for x in operation.leaves[1:] if type(x) is Local]
     if operation.rule.family == "pointwise":
+        if any(1 in (old[axis], new[axis]) for axis in changed):
+            return None
         first, *rest = [x.layout for x in operation.leaves if type(x) is Local]
         return new if made == old and all(x == first or not x.shape for x in rest) else None
     described: Any = operation.described if operation.rule.level == "call" else None
@@ -73,4 +80,7 @@ def _shape_after(operation: Operation, old: Shape, new: Shape) -> Shape | None:
         return None
     if min(changed, default=len(new)) < len(new) - what.rank:
         return None
-    return (*made[: -what.rank], *what.counts(new[-what.rank :]))
+    try:
+        return (*made[: -what.rank], *what.counts(new[-what.rank :]))
+    except ValueError:
+        return None  # The model must get PyTorch's own error.

@@ -81,6 +81,11 @@ class StandIn(Wrapper):
     memory: Memory
     program: "Program"
     blank: Layout
+    has_own_shape: bool = False  # True if an item has given it that, as by `expand_as`.
+
+    @property
+    def is_constant(self) -> bool:
+        return self.memory.is_constant and not self.has_own_shape
 
     def evaluated(self) -> Tensor:
         return self.program.evaluate(self.ref, self.memory).to(self.blank.device)
@@ -115,7 +120,7 @@ class Program:
         """Runs the steps that lead to a constant, on the host, and with no effect on the model."""
         needed, steps = {memory}, list[Step]()
         for step in reversed(self.steps):
-            if needed.intersection(step.changed):
+            if step.is_constant and needed.intersection(step.changed):
                 needed.update(step.memories)
                 steps.append(step)
         with without_dispatch_modes():

@@ -88,6 +88,8 @@ class Recorder:
         x.requires_grad = needs_gradient
         try:
             with (
+                torch.inference_mode(False),  # TorchScript's calls would come whole.
+                torch.set_grad_enabled(self._wants_gradient),
                 eagerly(),
                 torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
                 Functions(self._on_function),
@@ -173,7 +175,7 @@ class Recorder:
             return self._literal(torch.empty(0, dtype=layout.dtype, device=layout.device))
 
     def _check_sizes_as_data(self, x: Tensor) -> None:
-        """`torch.Tensor(x.shape)` takes a watched size for its data, and a real one for its shape."""
+        """`torch.Tensor(x.shape)` takes a watched size for its data, and not for its shape."""
         reads = self.program.size_reads
         if (
             reads
@@ -202,6 +204,9 @@ class Recorder:
             self._memories[storage] = Memory(is_constant=True, is_kept=True)
         return self._memories[storage]
 
+    def _is_constant(self, x: Tensor) -> bool:
+        return x.is_constant if isinstance(x, StandIn) else self._memory(x).is_constant
+
     def _name(self, x: Tensor) -> Any:
         return x.ref if isinstance(x, StandIn) else id(x), self._memory(x).last_write
 
@@ -211,7 +216,7 @@ class Recorder:
             return x
         if x.program is self.program:
             return x.ref
-        if not x.memory.is_constant:
+        if not x.is_constant:
             raise InexactError("reads a tensor that it has kept from another item")
         return x.evaluated()
 
@@ -249,6 +254,7 @@ class Recorder:
             x = StandIn(*local.layout)
             if local in reshaped:
                 x = self._become(reshaped[local], x)
+            x.has_own_shape = not step.is_constant
             tensors[local.number] = self.program.adopt(x, Ref(step.name, nth), local.layout, memory)
         if is_above_autograd and context.has_gradient and _passes_gradient(expansion, leaves):
             for number in [*[x.number for x in expansion.made], *expansion.written]:
@@ -290,7 +296,7 @@ class Recorder:
 
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         memories = [*map(self._memory, tensors)]
-        is_constant, found = all(each.is_constant for each in memories), dict(enumerate(memories))
+        is_constant, found = all(map(self._is_constant, tensors)), dict(enumerate(memories))
         changed = [
             found.setdefault(expansion.memories[x.number], Memory(is_constant))
             for x in expansion.made
@@ -330,7 +336,7 @@ class Recorder:
     def _check_gradients(self, operands: list[Tensor], context: Context) -> None:
         """Refuses a backward pass that is not autograd's, since it would never be called."""
         if self._detached and any(getattr(x, "ref", None) in self._detached for x in operands):
-            raise InexactError(f"runs TorchScript that detaches its tensors. {_NO_GRADIENTS}")
+            raise InexactError(f"detaches a tensor, as optimised TorchScript does. {_NO_GRADIENTS}")
         if self._wants_gradient and not context.has_gradient:
             for frame in filter(lambda frame: frame.f_code is APPLY, _frames()):
                 if any(getattr(x, "requires_grad", False) for x in frame.f_locals["args"]):
@@ -343,7 +349,7 @@ class Recorder:
         name, memory, leaf = self._name(x), self._memory(x), self._leaf(x)
         if isinstance(leaf, Tensor) and (leaf is not x or memory.last_write is None):
             return leaf
-        if memory.is_constant:
+        if self._is_constant(x):
             if name not in self._ledger.constants:
                 with private.without_dispatch_modes():
                     self._ledger.constants[name] = (
@@ -367,7 +373,7 @@ class Recorder:
             if len(numbers) < len(tensors):
                 return self._record(function, form, given)
             leaves = given
-        elif not all(self._memory(x).is_constant and not x.is_floating_point() for x in tensors):
+        elif not all(self._is_constant(x) and not x.is_floating_point() for x in tensors):
             raise InexactError(f"calls {cause}, which needs values to tell the size of its result")
         result = _on_host(
             function, form, [self._values(x) if isinstance(x, Tensor) else x for x in leaves]
@@ -406,7 +412,7 @@ def _without_size(function: Any, args: Any, kwargs: Any) -> Any:
         raise InexactError("gives a tensor data of another shape")
     if isinstance(x, StandIn):
         if name in ("register_hook", "retain_grad") and x.requires_grad:
-            raise InexactError(f"calls {name}, but no item has a gradient apart. {_NO_GRADIENTS}")
+            raise InexactError(f"calls {name}, but the items share one gradient. {_NO_GRADIENTS}")
         if function == Tensor.grad_fn.__get__ and x.requires_grad:  # type: ignore[union-attr]
             return x.grad_fn or "a step of run_batch"
         if name == "__repr__":

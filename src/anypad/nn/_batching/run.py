@@ -54,7 +54,7 @@ class BatchRun:
         for module in self._model.modules() if self._ledger.is_differentiated else ():
             if has_backward_hooks(module):
                 raise self._error(
-                    module, InexactError("has backward hooks, which no item would call")
+                    module, InexactError("has backward hooks, but the items share one gradient")
                 )
         try:
             programs = self._finished()
@@ -124,7 +124,7 @@ class BatchRun:
             for key, x in old.items() if isinstance(old, dict) else ():
                 y = new.get(key)
                 is_state = isinstance(x, Tensor) and id(x) in read
-                if is_state and isinstance(y, StandIn) and not y.memory.is_constant:
+                if is_state and isinstance(y, StandIn) and not y.is_constant:
                     reason = f"updates {key} from the item, so each item would change the next"
                     raise self._error(module, InexactError(reason))
 
@@ -181,7 +181,8 @@ class BatchRun:
             if leaf is None:
                 return None
             memo: dict[Any, Any] = {id(x): x for x in [*self._given, *self._model.modules()]}
-            return copy.deepcopy(leaf, memo | {StandIn: on_leaf})
+            memo[StandIn] = on_leaf
+            return copy.deepcopy(leaf, memo)
 
         return map_leaves(on_leaf, result, torch.Size)
 
@@ -196,6 +197,6 @@ class BatchRun:
                 if item >= 0 and self._batch.has(item, x.ref):
                     real = self._tensor(item, x.ref)
                 else:
-                    real = x.evaluated() if x.memory.is_constant else x.blank.on_meta()
+                    real = x.evaluated() if x.is_constant else x.blank.on_meta()
                 with contextlib.suppress(RuntimeError):  # Then it raises an error where it is used.
                     torch.utils.swap_tensors(x, real[...])

@@ -76,7 +76,7 @@ def _over_all_items(joint: Joint, statistic: Statistic, x: Ragged) -> Ragged:
 
 
 def _with_dense_gradient(y: Ragged) -> Ragged:
-    """PyTorch's batch norm may misread a gradient for a batch of one, if it has its channels last."""
+    """PyTorch's batch norm may misread the gradient of a batch of one with its channels last."""
     if len(y.shapes) == 1 and y.data.requires_grad and torch.is_grad_enabled():
         y.data.register_hook(
             lambda g: g if g is None else g.clone(memory_format=torch.contiguous_format)

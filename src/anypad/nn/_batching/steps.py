@@ -142,7 +142,10 @@ def _run(operations: Sequence[Operation], values: Values, workspace: Workspace) 
     ]
     joint = Joint([*operations], leaves, shapes, workspace, is_alike)
     outputs: Sequence[Any]
-    if is_alike and not (is_random(first.function) or any(isinstance(x, Ragged) for x in leaves)):
+    is_own = (
+        first.is_write or is_random(first.function) or any(isinstance(x, Ragged) for x in leaves)
+    )
+    if is_alike and not is_own:
         outputs = joint.run(*leaves)
         if first.is_overwritten:
             outputs = [

@@ -51,7 +51,9 @@ def rule_of(overload: Any) -> Rule:
     name = overload.overloadpacket.__name__.removesuffix("_")
     if torch.Tag.pointwise in overload.tags and name not in ("clone", "fill"):
         return RULES["pointwise"]
-    known = RULES.get(name.removeprefix("new_").removesuffix("_like"))
+    known = overload.namespace == "aten" and RULES.get(
+        name.removeprefix("new_").removesuffix("_like")
+    )
     return known or Rule(name, _nothing if is_factory(overload) else unknown)
 
 
@@ -286,7 +288,7 @@ def _scatter(input: Tensor, dim: int, index: Tensor, src: Any = None, **_: Any) 
     dim %= max(input.ndim, 1)
     if resized(input.shape, dim, 1) != resized(index.shape, dim, 1):
         return None
-    anywhere = Mix(dim, is_known=False)
+    anywhere = Mix(dim)
     return [read(x, {dim: anywhere}) for x in tensors_in([input, index, src])]
 
 
