@@ -616,6 +616,12 @@ def test_an_item_unlike_the_others_is_named(item, error, message):
         run_batch(nn.Conv1d(2, 2, 1), [torch.ones(2, 4), item])
 
 
+def test_an_item_that_a_weight_does_not_fit_is_named():
+    weight = torch.ones(1, 2, 9)
+    with pytest.raises(ValueError, match=r"item 1, of shape \(2, 5\)"):
+        run_batch(Net(lambda x: x + weight), items_of((2, 9), (2, 5)))
+
+
 def test_other_bad_arguments():
     items = [torch.ones(2, 4)]
     with pytest.raises(TypeError, match="must be a torch.nn.Module"):

@@ -8,10 +8,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from anypad._backends.torch.private import BATCH_NORM, base_of
 from anypad._types import Shape
-from anypad.nn._batching.expansion import Expansion, layout_of
-from anypad.nn._batching.joint import InexactError, Slot
+from anypad.nn._batching.expansion import Expansion, Local, layout_of
+from anypad.nn._batching.joint import InexactError, Joint, Slot, gathered
 from anypad.nn._batching.merging import rounds
-from anypad.nn._batching.predicting import expand
+from anypad.nn._batching.operations import carry_out
+from anypad.nn._batching.predicting import expand, layout_after
 from anypad.nn._batching.program import INPUT, Program, Ref, SizeRead, SizesMatterError, Step
 from anypad.nn._batching.ragged import Ragged, Workspace, repeated, stacked, view_of
 from anypad.nn._batching.steps import Row, are_equal, blanks_of, run_expanded
@@ -36,7 +37,8 @@ class Batch:
         self._shapes: list[dict[Ref, Shape]] = [{INPUT: shape} for shape in x.shapes]
         self._done: list[dict[int, Step]] = [{} for _ in items]
         # For memory that the items shared until one wrote to it: their copies, and views of those.
-        self._copies = WeakIdKeyDictionary()
+        self._copies, self._has_copies = WeakIdKeyDictionary(), False
+        self._layouts: dict[Any, list[Any]] = {}  # What a template has made of a batch.
         self._repeated: dict[Tensor, Ragged] = {}
 
     def has(self, item: int, ref: Ref) -> bool:
@@ -47,11 +49,8 @@ class Batch:
         x = self._values[item].get(leaf) if type(leaf) is Ref else leaf
         if x is None and leaf is not None:
             raise InexactError("uses a tensor that a kernel makes for its own backward pass")
-        if (
-            self._copies
-            and isinstance(x, Tensor)
-            and x.requires_grad in self._copies.get(storage_of(x), ())
-        ):
+        is_suspect = self._has_copies and isinstance(x, Tensor)
+        if is_suspect and x.requires_grad in self._copies.get(storage_of(x), ()):
             return Slot(self._in_copies(x), item, layout_of(x))
         return x
 
@@ -94,7 +93,7 @@ class Batch:
         first = next(iter(steps.values()))
         try:
             with first.context.entered(self._workspace.device_type):
-                results = self._results(programs, steps, first)
+                results = self._at_once(steps, first) or self._results(programs, steps, first)
         except SizesMatterError:
             raise
         except Exception as error:
@@ -109,14 +108,44 @@ class Batch:
     def _rows(self, steps: dict[int, Step]) -> list[Row]:
         return [[self.value(item, x) for x in step.leaves] for item, step in steps.items()]
 
+    def _at_once(self, steps: dict[int, Step], step: Step) -> list[Row] | None:
+        """The results of the commonest steps, with little work for each item. None for others."""
+        operation, x = step.expansion.template, step.leaves[0] if step.leaves else None
+        if operation is None or type(x) is not Ref or self._has_copies:
+            return None
+        if any(each.name != step.name for each in steps.values()):
+            return None
+        refs = [leaf for leaf in step.leaves if type(leaf) is Ref]
+        columns = {ref: [self.value(item, ref) for item in steps] for ref in refs}
+        if not all(type(each) is Slot for column in columns.values() for each in column):
+            return None
+        given = [tuple([slot.layout for slot in column]) for column in columns.values()]
+        # A pointwise operation may have other operands of its shape, and any other has weights.
+        has_weights = any(isinstance(leaf, Tensor) and leaf.ndim for leaf in step.leaves)
+        if len({*given}) > 1 or (len(refs) > 1 if step.expansion.whole else has_weights):
+            return None
+        if (layouts := self._layouts.get((operation, given[0]))) is None:
+            layouts = [layout_after(step.expansion, each) for each in given[0]]
+            self._layouts[operation, given[0]] = layouts
+        if None in layouts:
+            return None
+        batches = {ref: gathered(column, self._workspace) for ref, column in columns.items()}
+        tensors = [
+            batches[t] if type(t) is Ref else t for t in step.leaves if isinstance(t, (Ref, Tensor))
+        ]
+        leaves = [
+            tensors[each.number] if type(each) is Local else each for each in operation.leaves
+        ]
+        shapes = [[each.shape for each in layouts]]
+        self._workspace.is_batch_norm = _is_batch_norm(step)
+        (y,) = carry_out(Joint([operation] * len(steps), leaves, shapes, self._workspace, True))
+        return [[] if operation.is_write else [Slot(y, *each)] for each in enumerate(layouts)]
+
     def _results(
         self, programs: Sequence[Program], steps: dict[int, Step], first: Step
     ) -> list[Row]:
-        program, rows, written = (
-            programs[next(iter(steps))],
-            self._rows(steps),
-            first.expansion.written,
-        )
+        program, rows = programs[next(iter(steps))], self._rows(steps)
+        written = first.expansion.written
         is_kept = any(first.memories[number].is_kept for number in written)
         # Each item draws its own noise. But a single number, which may skip a layer, is for all.
         is_noise = is_random(first.function) and first.name not in program.ledger.draws
@@ -138,12 +167,12 @@ class Batch:
             else self._expansion(step, row)
             for (item, step), row in zip(steps.items(), rows, strict=True)
         ]
-        for step, expansion, row in zip(steps.values(), expansions, rows, strict=True):
-            self._copy_shared(step, expansion, row)
+        if any(each.reached for each in expansions):
+            for step, expansion, row in zip(steps.values(), expansions, rows, strict=True):
+                self._copy_shared(step, expansion, row)
+            rows = self._rows(steps) if self._has_copies else rows
         self._workspace.is_batch_norm = _is_batch_norm(first)
-        return run_expanded(
-            expansions, self._rows(steps) if self._copies else rows, self._workspace
-        )
+        return run_expanded(expansions, rows, self._workspace)
 
     def _expansion(self, step: Step, row: Row) -> Expansion:
         """That of a step which was recorded for another size."""
@@ -158,13 +187,13 @@ class Batch:
     def _copy_shared(self, step: Step, expansion: Expansion, row: Row) -> None:
         """Gives each item its own copy of a shared tensor that a call writes to or views."""
         tensors, count = [x for x in row if isinstance(x, (Slot, Tensor))], len(self._values)
-        for number in expansion.written | {expansion.memories[x.number] for x in expansion.made}:
-            x: Any = tensors[number] if number < len(tensors) else None
-            is_new = isinstance(x, Tensor) and not step.memories[number].is_kept
+        for number in expansion.reached:
+            x = tensors[number]
+            if not isinstance(x, Tensor) or step.memories[number].is_kept:
+                continue
+            storage, self._has_copies = storage_of(x), True
             # A detached tensor has the memory of another, but must not have its gradient.
-            if is_new and x.requires_grad not in self._copies.setdefault(
-                storage := storage_of(x), {}
-            ):
+            if x.requires_grad not in self._copies.setdefault(storage, {}):
                 size = storage.nbytes() // x.element_size()
                 data = base_of(x).as_strided((size,), (1,), 0).repeat(count, 1)
                 memory = Ragged(data, [(size,)] * count, self._workspace)

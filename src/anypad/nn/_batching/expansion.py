@@ -7,7 +7,7 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -39,8 +39,12 @@ class Layout(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
     def dense(self, shape: Shape) -> "Layout":
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        return Layout(shape, tuple(strides), self.dtype, self.device)
+        return Layout(shape, _dense_strides(shape), self.dtype, self.device)
+
+
+@lru_cache(1 << 10)
+def _dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def layout_of(x: Tensor) -> Layout:
@@ -147,6 +151,13 @@ class Expansion:
     memories: list[int] = field(default_factory=list)  # For each tensor, the one that it views.
     written: set[int] = field(default_factory=set)  # The operands whose cells change.
     reshaped: dict[int, Local] = field(default_factory=dict)  # As by `squeeze_`.
+    template: Operation | None = None  # Its one operation, if other sizes may follow from that.
+
+    @cached_property
+    def reached(self) -> set[int]:
+        """The operands that it writes to, or returns a view of."""
+        viewed = {self.memories[x.number] for x in self.made}
+        return self.written | viewed.intersection(range(self.operands))
 
     @cached_property
     def made(self) -> list[Local]:

@@ -34,28 +34,43 @@ def expand(function: Any, form: Form, leaves: Sequence[Any], context: Context) -
         return _kept.setdefault(key, expanded(function, form, leaves))
     kind = len(x.shape), x.dtype, x.device
     any_size = function, form, context, kind, *[... if each == x else each for each in given]
-    if (other := _kept.get(any_size)) is None or (found := _resized(other, x)) is None:
+    if (other := _kept.get(any_size)) is None or (layout := layout_after(other, x)) is None:
         found = _kept[any_size] = expanded(function, form, leaves)
+        found.template = _template(found)
+    else:
+        found = _resized(other, layout)
     return _kept.setdefault(key, found)
 
 
-def _resized(other: Expansion, x: Layout) -> Expansion | None:
-    """The expansion for another first operand, if the items of one operation say what it makes."""
-    operation = other.whole or (other.operations[0] if len(other.operations) == 1 else None)
-    if operation is None or len(operation.made) != 1 or operation.is_view:
+def _template(expansion: Expansion) -> Operation | None:
+    parts = [expansion.whole] if expansion.whole else expansion.operations
+    if len(parts) != 1 or len(parts[0].made) != 1 or parts[0].is_view:
         return None
-    (old,), first = operation.made, operation.leaves[0]
-    if type(first) is not Local or first.number or min(*x.shape, *first.layout.shape, 2) == 0:
+    first, made = parts[0].leaves[0], parts[0].made[0]
+    is_first = type(first) is Local and first.number == 0
+    return parts[0] if is_first and _is_dense(first.layout) and _is_dense(made.layout) else None
+
+
+def _is_dense(x: Layout) -> bool:
+    return 0 not in x.shape and x == x.dense(x.shape)
+
+
+def layout_after(expansion: Expansion, x: Layout) -> Layout | None:
+    """What a call makes of another first operand, if the items of its one operation tell."""
+    if (operation := expansion.template) is None or not _is_dense(x):
         return None
-    is_dense = all(each == each.dense(each.shape) for each in (x, first.layout, old.layout))
-    shape = _shape_after(operation, first.layout.shape, x.shape) if is_dense else None
-    if shape is None:
-        return None
-    new = Local(old.number, old.layout.dense(shape))
-    twin = replace(operation, made=[new])
+    shape = _shape_after(operation, operation.leaves[0].layout.shape, x.shape)
+    return None if shape is None else operation.made[0].layout.dense(shape)
+
+
+def _resized(other: Expansion, layout: Layout) -> Expansion:
+    operation = other.template
+    assert operation is not None
+    (old,) = operation.made
+    twin = replace(operation, made=[Local(old.number, layout)])
     # Those who read a description take its sizes from the batch.
     vars(twin).update(blanks=operation.blanks, described=operation.described)
-    results = [new if each == old else each for each in other.results]
+    results = [twin.made[0] if each == old else each for each in other.results]
     parts = [] if other.whole else [twin]
     return replace(other, operations=parts, whole=other.whole and twin, results=results)
 
