@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from batches import assert_like_the_loop, items_of, operations_of
+from effort import only
 from networks import Net
 from torch import nn
 
@@ -358,6 +359,8 @@ CASES = {
     for cases, shapes in [(ON_CLIPS, CLIPS), (ON_IMAGES, IMAGES), (ON_VOLUMES, VOLUMES)]
     for name, case in cases.items()
 }
+# These have a longest length, or loop over it.
+LIMITED_LENGTH = {"learned positions", "biased attention", "packed sequences"}
 # These do other things at each size.
 GROW = {
     "pieces of a fixed length",
@@ -379,23 +382,20 @@ def model_of(case):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_an_operation_gives_each_item_its_own_answer(name):
+def test_an_operation_is_exact_and_its_work_does_not_grow_with_the_items(name):
     case, shapes = CASES[name]
-    assert_like_the_loop(model_of(case), items_of(*shapes))
+    model, step = model_of(case), -1 if name in LIMITED_LENGTH else 12
+    assert_like_the_loop(model, items_of(*shapes))
+    if name not in GROW:
+        more = [(shape[0], *[n + step for n in shape[1:]]) for shape in dict.fromkeys(shapes)]
+        few, many = (operations_of(model, items_of(*each)) for each in (shapes, [*shapes, *more]))
+        assert many - few < len(more)
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - GROW))
-def test_its_work_does_not_grow_with_the_items(name):
-    case, shapes = CASES[name]
-    more = [(s[0], *[n + 12 * k for n in s[1:]]) for k in range(3) for s in shapes]
-    if name in ("learned positions", "biased attention", "packed sequences"):
-        more = [(s[0], *[n - k for n in s[1:]]) for k in range(3) for s in shapes]
-    few, many = (operations_of(model_of(case), items_of(*each)) for each in (shapes, more))
-    assert many - few < len(more) - len(shapes)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", only([torch.float32], of=[torch.float32, torch.float64]))
 @pytest.mark.parametrize(
     "options",
     [

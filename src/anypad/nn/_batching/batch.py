@@ -46,7 +46,7 @@ class Batch:
 
     def value(self, item: int, leaf: Any) -> Any:
         """A `Slot` or a shared tensor for a leaf that names one. Any other leaf is itself."""
-        x = self._values[item].get(leaf) if type(leaf) is Ref else leaf
+        x: Any = self._values[item].get(leaf) if type(leaf) is Ref else leaf
         if x is None and leaf is not None:
             raise InexactError("uses a tensor that a kernel makes for its own backward pass")
         is_suspect = self._has_copies and isinstance(x, Tensor)

@@ -73,6 +73,8 @@ def _run_parts(
             try:
                 _run_alike(parts, own, workspace, may_split=split is not None)
             except InexactError as refusal:
+                if split is None:
+                    raise
                 try:
                     _run_split(split, parts, own, workspace, (*tried, function))
                 except Exception:
