@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from anypad._backends.torch.private import Wrapper, without_dispatch_modes
-from anypad.nn._batching.expansion import Context, Expansion, Layout, Local
-from anypad.nn._batching.forms import Form, call, flatten
+from anypad.nn._batching.expansion import Context, Expansion, Layout, Local, layout_of
+from anypad.nn._batching.forms import Form, call, flatten, key_of, rebuild
+from anypad.nn._batching.joint import InexactError
+from anypad.nn._model.graph import storage_of
 from anypad.nn._model.operations import is_random
 
 
@@ -75,6 +77,10 @@ class Ledger:
     originals: dict[int, Tensor] = field(default_factory=dict)  # Of buffers that a step changes.
     draws: dict[int, Tensor] = field(default_factory=dict)  # Random numbers that the code has seen.
 
+    def number(self, key: Any) -> int:
+        """A short name for a key, which is the same in all the programs."""
+        return self.names.setdefault(key, len(self.names))
+
 
 class StandIn(Wrapper):
     ref: Ref
@@ -97,6 +103,10 @@ class StandIn(Wrapper):
         return super().__deepcopy__(memo)  # type: ignore[no-untyped-call]
 
 
+def blank_of(x: Tensor) -> Layout:
+    return x.blank if isinstance(x, StandIn) else layout_of(x)
+
+
 class Program:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.steps = ledger, list[Step]()
@@ -109,6 +119,113 @@ class Program:
             None  # The values that the code stopped to wait for.
         )
         self._values: dict[Any, Any] = {}
+        self._latest: dict[int, int] = {}  # For each call, the name that it last had.
+        self._memories: dict[Any, Memory] = {}  # Those of real tensors, by their storage.
+
+    def memory_of(self, x: Tensor) -> Memory:
+        if isinstance(x, StandIn):
+            return x.memory
+        if (storage := storage_of(x)) not in self._memories:
+            self._memories[storage] = Memory(is_constant=True, is_kept=True)
+        return self._memories[storage]
+
+    def is_constant(self, x: Tensor) -> bool:
+        return x.is_constant if isinstance(x, StandIn) else self.memory_of(x).is_constant
+
+    def name_of(self, x: Tensor) -> Any:
+        return x.ref if isinstance(x, StandIn) else id(x), self.memory_of(x).last_write
+
+    def leaf_of(self, x: Any) -> Any:
+        """The model may have a stand-in from another program, in a cache outside its modules."""
+        if not isinstance(x, StandIn):
+            return x
+        if x.program is self:
+            return x.ref
+        if not x.is_constant:
+            raise InexactError("reads a tensor that it has kept from another item")
+        return x.evaluated()
+
+    def append(
+        self,
+        function: Any,
+        form: Form,
+        leaves: list[Any],
+        expansion: Expansion,
+        context: Context,
+        module: nn.Module | None,
+    ) -> Step:
+        tensors, number = [x for x in leaves if isinstance(x, Tensor)], self.ledger.number
+        if (kind := self.ledger.names.get(expansion)) is None:
+            ranks = [(x.ndim, x.dtype) if isinstance(x, Tensor) else None for x in leaves]
+            kind = number((function, form, context, expansion.outline, *ranks))
+            self.ledger.names[expansion] = kind
+        asked = number(
+            (kind, *[self.name_of(x) if isinstance(x, Tensor) else key_of(x) for x in leaves])
+        )
+        # A call that the code repeats is named after its last time.
+        name = self._latest[asked] = number(self._latest[asked]) if asked in self._latest else asked
+
+        memories, is_constant = [*map(self.memory_of, tensors)], all(map(self.is_constant, tensors))
+        found = dict(enumerate(memories))
+        changed = [
+            found.setdefault(expansion.memories[x.number], Memory(is_constant))
+            for x in expansion.made
+        ]
+        for place in expansion.written:
+            x, memory = tensors[place], memories[place]
+            if not isinstance(x, StandIn) and id(x) not in self.ledger.originals:
+                self.ledger.originals[id(x)] = x.detach().clone()
+            memory.is_constant, memory.last_write = is_constant, name
+            changed.append(memory)
+
+        step = Step(
+            name=name,
+            function=function,
+            form=form,
+            leaves=[*map(self.leaf_of, leaves)],
+            expansion=expansion,
+            context=context,
+            module=module,
+            key=(kind, id(module)),
+            is_constant=is_constant,
+            memories=memories,
+            changed=changed,
+            size_reads=[*self.size_reads],
+            dropped=[*self.dropped],
+        )
+        self.steps.append(step)
+        self.size_reads.clear()
+        self.dropped.clear()
+        return step
+
+    def result_of(self, step: Step, leaves: list[Any], *, needs_gradient: bool) -> Any:
+        """What a step's call returns, with a stand-in for each new tensor."""
+        expansion = step.expansion
+        tensors: dict[int, Any] = dict(enumerate(x for x in leaves if isinstance(x, Tensor)))
+        reshaped = {local: tensors[place] for place, local in expansion.reshaped.items()}
+        for nth, (local, memory) in enumerate(zip(expansion.made, step.changed, strict=False)):
+            x = StandIn(*local.layout)
+            x = self._become(reshaped[local], x) if local in reshaped else x
+            x.has_own_shape = not step.is_constant
+            tensors[local.number] = self.adopt(x, Ref(step.name, nth), local.layout, memory)
+        for place in (
+            [*[x.number for x in expansion.made], *expansion.written] if needs_gradient else ()
+        ):
+            y = tensors[place]
+            if type(y) is StandIn and not y.requires_grad:
+                y.requires_grad = y.is_floating_point() or y.is_complex()
+        return rebuild(
+            expansion.form,
+            [tensors[x.number] if type(x) is Local else x for x in expansion.results],
+        )
+
+    def _become(self, x: Tensor, view: StandIn) -> StandIn:
+        if not isinstance(x, StandIn):
+            raise InexactError("changes the shape of one of its own tensors in place")
+        del self.alive[x.ref]
+        self.dropped.append(x.ref)
+        x.take_layout(view)
+        return x
 
     def adopt(self, x: StandIn, ref: Ref, layout: Layout, memory: Memory) -> StandIn:
         """Makes a stand-in that of an output, whose values are needed for as long as it lives."""

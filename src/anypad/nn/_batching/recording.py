@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from anypad._backends.torch import private
 from anypad._toolkit import resized
-from anypad.nn._batching.expansion import Context, Expansion, Layout, Local, layout_of
+from anypad.nn._batching.expansion import Context, Expansion, Layout, Local
 from anypad.nn._batching.forms import Form, call, flatten, key_of, rebuild
 from anypad.nn._batching.joint import InexactError
 from anypad.nn._batching.predicting import expand
@@ -29,11 +29,10 @@ from anypad.nn._batching.program import (
     SizeRead,
     SizesMatterError,
     StandIn,
-    Step,
+    blank_of,
 )
 from anypad.nn._batching.rewrites import REWRITES
 from anypad.nn._batching.sizes import watched_size
-from anypad.nn._model.graph import storage_of
 from anypad.nn._model.operations import READS_VALUES, is_factory
 from anypad.nn._model.trace import NeedsValuesError, Operations
 from anypad.nn._model.watching import APPLY, Functions, eagerly
@@ -52,16 +51,9 @@ _ASK_FOR_VALUES = READS_VALUES | {
     private.READS_A_NUMBER,
 }
 _NEED_NO_SIZE = {
-    *(
-        "__get__",
-        "__set__",
-        "dim",
-        "ndimension",
-        "element_size",
-        "get_device",
-    ),
+    *("__get__", "__set__", "__repr__", "dim", "ndimension", "element_size", "get_device"),
     *("is_floating_point", "is_complex", "is_conj", "is_neg", "result_type", "data_ptr"),
-    *("requires_grad_", "register_hook", "retain_grad", "__repr__"),
+    *("requires_grad_", "register_hook", "retain_grad"),
 }
 
 
@@ -73,8 +65,6 @@ class Recorder:
     def __init__(self, ledger: Ledger, answers: dict[Any, Tensor], *, notes_sizes: bool) -> None:
         self.program = Program(ledger)
         self._ledger, self._answers, self._notes_sizes = ledger, answers, notes_sizes
-        self._latest: dict[int, int] = {}
-        self._memories: dict[Any, Memory] = {}  # Those of real tensors, by their storage.
         self._sizes: weakref.WeakSet[Any] = weakref.WeakSet()
         self._detached: set[Ref] = set()
         self._refusal: Exception | None = None
@@ -111,7 +101,7 @@ class Recorder:
             return function(*args)
         except (InexactError, SizesMatterError) as refusal:
             self._refusal = self._refusal or refusal
-            self.culprit = self._running_module() if self.culprit is None else self.culprit
+            self.culprit = _running_module() if self.culprit is None else self.culprit
             raise
         finally:
             self._is_busy = False
@@ -197,29 +187,6 @@ class Recorder:
         for x in filter(self._is_watched, leaves):
             _note(self.program.size_reads, x.ref, dict(enumerate(x.blank.shape)))
 
-    def _memory(self, x: Tensor) -> Memory:
-        if isinstance(x, StandIn):
-            return x.memory
-        if (storage := storage_of(x)) not in self._memories:
-            self._memories[storage] = Memory(is_constant=True, is_kept=True)
-        return self._memories[storage]
-
-    def _is_constant(self, x: Tensor) -> bool:
-        return x.is_constant if isinstance(x, StandIn) else self._memory(x).is_constant
-
-    def _name(self, x: Tensor) -> Any:
-        return x.ref if isinstance(x, StandIn) else id(x), self._memory(x).last_write
-
-    def _leaf(self, x: Any) -> Any:
-        """The model may have a stand-in from another recording, in a cache outside its modules."""
-        if not isinstance(x, StandIn):
-            return x
-        if x.program is self.program:
-            return x.ref
-        if not x.is_constant:
-            raise InexactError("reads a tensor that it has kept from another item")
-        return x.evaluated()
-
     def _record(
         self, function: Any, form: Form, leaves: list[Any], is_above_autograd: bool = True
     ) -> Any:
@@ -228,10 +195,7 @@ class Recorder:
                 function, form, [self._values(x) if isinstance(x, Tensor) else x for x in leaves]
             )
         context = Context.present(self._ledger.device_type)
-        blanks = [
-            x.blank if type(x) is StandIn else layout_of(x) if isinstance(x, Tensor) else x
-            for x in leaves
-        ]
+        blanks = [blank_of(x) if isinstance(x, Tensor) else x for x in leaves]
         try:
             expansion = expand(function, form, blanks, context)
         except NeedsValuesError as error:
@@ -247,93 +211,15 @@ class Recorder:
                 if is_own
                 else call(function, form, leaves)
             )
-        step = self._add_step(function, form, leaves, blanks, expansion, context)
-        tensors: dict[int, Any] = dict(enumerate(x for x in leaves if isinstance(x, Tensor)))
-        reshaped = {local: tensors[number] for number, local in expansion.reshaped.items()}
-        for nth, (local, memory) in enumerate(zip(expansion.made, step.changed, strict=False)):
-            x = StandIn(*local.layout)
-            if local in reshaped:
-                x = self._become(reshaped[local], x)
-            x.has_own_shape = not step.is_constant
-            tensors[local.number] = self.program.adopt(x, Ref(step.name, nth), local.layout, memory)
-        if is_above_autograd and context.has_gradient and _passes_gradient(expansion, leaves):
-            for number in [*[x.number for x in expansion.made], *expansion.written]:
-                y = tensors[number]
-                if (
-                    type(y) is StandIn
-                    and not y.requires_grad
-                    and (y.is_floating_point() or y.is_complex())
-                ):
-                    y.requires_grad = True
-        return rebuild(
-            expansion.form,
-            [tensors[x.number] if type(x) is Local else x for x in expansion.results],
-        )
-
-    def _add_step(
-        self,
-        function: Any,
-        form: Form,
-        leaves: list[Any],
-        blanks: list[Any],
-        expansion: Expansion,
-        context: Context,
-    ) -> Step:
-        program, names = self.program, self._ledger.names
-        if (kind := names.get(expansion)) is None:
-            ranks = [(len(x.shape), x.dtype) if type(x) is Layout else None for x in blanks]
-            key = function, form, context, expansion.outline, *ranks
-            kind = names[expansion] = names.setdefault(key, len(names))
-        asked = kind, *[self._name(x) if isinstance(x, Tensor) else key_of(x) for x in leaves]
-        first = names.setdefault(asked, len(names))
-        # A call that the code repeats is named after its last time.
-        name = (
-            first
-            if first not in self._latest
-            else names.setdefault(self._latest[first], len(names))
-        )
-        self._latest[first] = name
-
-        tensors = [x for x in leaves if isinstance(x, Tensor)]
-        memories = [*map(self._memory, tensors)]
-        is_constant, found = all(map(self._is_constant, tensors)), dict(enumerate(memories))
-        changed = [
-            found.setdefault(expansion.memories[x.number], Memory(is_constant))
-            for x in expansion.made
-        ]
-        for x in [tensors[number] for number in expansion.written]:
-            if not isinstance(x, StandIn) and id(x) not in self._ledger.originals:
-                self._ledger.originals[id(x)] = x.detach().clone()
-            memory = self._memory(x)
-            memory.is_constant, memory.last_write = is_constant, name
-            changed.append(memory)
-
-        module = self._running_module()
         if self._ledger.is_differentiated:
-            self._check_gradients(tensors, context)
-        key = kind, id(module)
-        step = Step(
-            *(name, function, form, [*map(self._leaf, leaves)], expansion, context, module, key),
-            *(is_constant, memories, changed, [*program.size_reads], [*program.dropped]),
+            self._check_gradients(leaves, context)
+        step = self.program.append(function, form, leaves, expansion, context, _running_module())
+        passes_gradient = (
+            is_above_autograd and context.has_gradient and _passes_gradient(expansion, leaves)
         )
-        program.steps.append(step)
-        program.size_reads.clear()
-        program.dropped.clear()
-        return step
+        return self.program.result_of(step, leaves, needs_gradient=passes_gradient)
 
-    def _become(self, x: Tensor, view: StandIn) -> StandIn:
-        if not isinstance(x, StandIn):
-            raise InexactError("changes the shape of one of its own tensors in place")
-        del self.program.alive[x.ref]
-        self.program.dropped.append(x.ref)
-        x.take_layout(view)
-        return x
-
-    def _running_module(self) -> nn.Module | None:
-        modules = map(private.called_module, _frames())
-        return next((module for module in modules if module is not None), None)
-
-    def _check_gradients(self, operands: list[Tensor], context: Context) -> None:
+    def _check_gradients(self, operands: list[Any], context: Context) -> None:
         """Refuses a backward pass that is not autograd's, since it would never be called."""
         if self._detached and any(getattr(x, "ref", None) in self._detached for x in operands):
             raise InexactError(f"detaches a tensor, as optimised TorchScript does. {_NO_GRADIENTS}")
@@ -346,10 +232,14 @@ class Recorder:
                     )
 
     def _values(self, x: Tensor) -> Tensor:
-        name, memory, leaf = self._name(x), self._memory(x), self._leaf(x)
+        name, memory, leaf = (
+            self.program.name_of(x),
+            self.program.memory_of(x),
+            self.program.leaf_of(x),
+        )
         if isinstance(leaf, Tensor) and (leaf is not x or memory.last_write is None):
             return leaf
-        if self._is_constant(x):
+        if self.program.is_constant(x):
             if name not in self._ledger.constants:
                 with private.without_dispatch_modes():
                     self._ledger.constants[name] = (
@@ -373,7 +263,7 @@ class Recorder:
             if len(numbers) < len(tensors):
                 return self._record(function, form, given)
             leaves = given
-        elif not all(self._is_constant(x) and not x.is_floating_point() for x in tensors):
+        elif not all(self.program.is_constant(x) and not x.is_floating_point() for x in tensors):
             raise InexactError(f"calls {cause}, which needs values to tell the size of its result")
         result = _on_host(
             function, form, [self._values(x) if isinstance(x, Tensor) else x for x in leaves]
@@ -395,6 +285,12 @@ def _frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame and (frame := frame.f_back) and frame.f_code is not Recorder.run.__code__:
         yield frame
+
+
+def _running_module() -> nn.Module | None:
+    return next(
+        (module for module in map(private.called_module, _frames()) if module is not None), None
+    )
 
 
 def _on_host(function: Any, form: Form, leaves: list[Any]) -> Any:
