@@ -144,7 +144,7 @@ ON_CLIPS = {
     "pad by a tensor": lambda x: F.pad(x, (1, torch.tensor(x.shape[-1]) % 3), "reflect"),
     "pad before": lambda x: F.pad(x, (x.shape[-1] % 3 - 1, 1), value=-2.0),
     "crop": lambda x: (x[..., 1:-2], x[..., -3:], x[..., 1::3], x[..., :10], x[..., 7:]),
-    "crop by a tensor": lambda x: x[..., : torch.tensor(x.shape[-1]) // 2],
+    "crop by a tensor": lambda x: x[:, torch.tensor([3]), : torch.tensor(x.shape[-1]) // 2],
     "first and last": lambda x: (x[..., 0], x[..., -1], x[:, 1], x[..., x.shape[-1] // 2]),
     "halves": lambda x: (*x.chunk(2, -1), *x.chunk(2, 1), *x.unbind(1)),
     "pieces of a fixed length": lambda x: torch.stack([p.sum(-1) for p in x.split(4, -1)], -1),

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from anypad._backends.torch.private import (
+    READS_A_NUMBER,
     Wrapper,
     is_about_memory,
     map_tensors,
@@ -27,6 +28,10 @@ from anypad.nn._model.table import SPELLINGS, Rule, Signature, bind, signature_o
 from anypad.nn._model.trace import NEEDS_VALUES, NeedsValuesError, Operations, writes
 
 _aten = torch.ops.aten
+
+
+class NeedsNumberError(NeedsValuesError):
+    """A call takes one of its operands for a number. The argument says which."""
 
 
 class Layout(NamedTuple):
@@ -231,6 +236,12 @@ class _Expander:
             return args[0]
         if overload is _aten.lift_fresh.default:  # An expansion is kept, so this must not change.
             overload = _aten.clone.default
+        if (
+            overload is READS_A_NUMBER
+            and isinstance(args[0], _Blank)
+            and args[0].local.number < self.found.operands
+        ):
+            raise NeedsNumberError(args[0].local.number)
         rule, signatures = rule_of(overload), (signature_of(overload),)
         form = flatten((args, kwargs), leaves)
         tensors = [x for x in leaves if isinstance(x, Tensor)]

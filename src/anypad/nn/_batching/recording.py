@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from anypad._backends.torch import private
 from anypad._toolkit import resized
-from anypad.nn._batching.expansion import Context, Expansion, Layout, Local
+from anypad.nn._batching.expansion import Context, Expansion, Layout, Local, NeedsNumberError
 from anypad.nn._batching.forms import Form, call, flatten, key_of, rebuild
 from anypad.nn._batching.joint import InexactError
 from anypad.nn._batching.predicting import expand
@@ -198,8 +198,12 @@ class Recorder:
         blanks = [blank_of(x) if isinstance(x, Tensor) else x for x in leaves]
         try:
             expansion = expand(function, form, blanks, context)
-        except NeedsValuesError as error:
-            return self._record_with_values(function, form, leaves, str(error))
+        except NeedsNumberError as error:
+            place = [p for p, x in enumerate(leaves) if isinstance(x, Tensor)][error.args[0]]
+            number = _on_host(Tensor.item, _ONE, [self._values(leaves[place])])
+            return self._record(function, form, [*resized((*leaves,), place, number)])
+        except NeedsValuesError:
+            return self._record_as_literal(function, form, leaves)
         except Exception:
             self._note_sizes(leaves)  # The code may catch it, and go on in another way.
             raise
@@ -251,20 +255,11 @@ class Recorder:
             raise _WaitsForValues
         return self._answers[name].clone()
 
-    def _record_with_values(self, function: Any, form: Form, leaves: list[Any], cause: str) -> Any:
-        """A call that takes a tensor for a number, or whose result's size depends on values."""
+    def _record_as_literal(self, function: Any, form: Form, leaves: list[Any]) -> Any:
+        """A call that cannot be made without values. It is made now, if they are constant."""
         tensors = [x for x in leaves if isinstance(x, Tensor)]
-        numbers = {id(x) for x in tensors if x.numel() == 1 and not x.requires_grad}
-        if cause == private.READS_A_NUMBER.overloadpacket.__name__ and numbers:
-            given = [
-                _on_host(Tensor.item, _ONE, [self._values(x)]) if id(x) in numbers else x
-                for x in leaves
-            ]
-            if len(numbers) < len(tensors):
-                return self._record(function, form, given)
-            leaves = given
-        elif not all(self.program.is_constant(x) and not x.is_floating_point() for x in tensors):
-            raise InexactError(f"calls {cause}, which needs values to tell the size of its result")
+        if not all(self.program.is_constant(x) and not x.is_floating_point() for x in tensors):
+            raise InexactError(f"calls {function.__name__}, whose work or size depends on values")
         result = _on_host(
             function, form, [self._values(x) if isinstance(x, Tensor) else x for x in leaves]
         )
