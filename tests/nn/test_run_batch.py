@@ -419,6 +419,11 @@ def test_results_have_the_models_own_structure():
         assert_close([found["all"].features, found["loss"], state], expected, 1e-10)
 
 
+def test_a_batch_axis_that_cannot_be_found_is_refused():
+    with pytest.raises(ValueError, match="whose batch axis cannot be found"):
+        run_batch(Net(lambda x: x.view(2, 1, x.shape[-1])), items_of(*CLIPS))
+
+
 def test_results_can_be_changed_and_items_are_not():
     items = [torch.ones(2, 3), torch.ones(2, 5)]
     found = run_batch(Net(lambda x, bias: (x.mul_(2), torch.ones(1, 2)), conv()), items)

@@ -164,7 +164,11 @@ class BatchRun:
         end, layout, outputs = Snapshot(self._model), self._batch.layouts[0], list[list[Tensor]]()
         for count in (1, 2):
             outputs.append([])
-            program = self._record(0, layout.dense((count, *layout.shape[1:])))
+            try:
+                program = self._record(0, layout.dense((count, *layout.shape[1:])))
+            except ValueError as error:
+                reason = "returns a tensor whose batch axis cannot be found. Put that axis first"
+                raise self._error(None, InexactError(reason)) from error
             self._recorded[program] = -1
             self._changed(program.result, lambda _, x: outputs[-1].append(x))
         end.restore()
