@@ -4,7 +4,6 @@ It is found on the meta device, and depends only on the arguments and the layout
 """
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -23,11 +22,13 @@ from anypad._backends.torch.private import (
 )
 from anypad._types import Shape
 from anypad.nn._batching.forms import Form, call, flatten, key_of, rebuild
+from anypad.nn._model.items import dense_strides
 from anypad.nn._model.operations import rule_of, unknown
 from anypad.nn._model.table import SPELLINGS, Rule, Signature, bind, signature_of
 from anypad.nn._model.trace import NEEDS_VALUES, NeedsValuesError, Operations, writes
 
 _aten = torch.ops.aten
+_dense_strides = lru_cache(1 << 10)(dense_strides)
 
 
 class NeedsNumberError(NeedsValuesError):
@@ -45,11 +46,6 @@ class Layout(NamedTuple):
 
     def dense(self, shape: Shape) -> "Layout":
         return Layout(shape, _dense_strides(shape), self.dtype, self.device)
-
-
-@lru_cache(1 << 10)
-def _dense_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def layout_of(x: Tensor) -> Layout:

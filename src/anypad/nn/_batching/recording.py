@@ -236,11 +236,8 @@ class Recorder:
                     )
 
     def _values(self, x: Tensor) -> Tensor:
-        name, memory, leaf = (
-            self.program.name_of(x),
-            self.program.memory_of(x),
-            self.program.leaf_of(x),
-        )
+        program = self.program
+        name, memory, leaf = program.name_of(x), program.memory_of(x), program.leaf_of(x)
         if isinstance(leaf, Tensor) and (leaf is not x or memory.last_write is None):
             return leaf
         if self.program.is_constant(x):

@@ -43,6 +43,7 @@ class BatchRun:
         self._given = [*tensors_in(arguments), *model.parameters()]
         needs_gradient = any(x.requires_grad for x in [*items, *self._given])
         self._ledger = Ledger(items[0].device.type, needs_gradient and torch.is_grad_enabled())
+        self._items_need_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in items)
         self._batch, self._start = Batch(items), Snapshot(model)
         self._answers: list[dict[Any, Tensor]] = [{} for _ in items]  # What its code has asked for.
         self._programs: dict[Any, Program] = {}
@@ -99,15 +100,13 @@ class BatchRun:
         if self._recorded:
             self._start.restore()
         recorder = Recorder(self._ledger, self._answers[item], notes_sizes=not self._sizes_matter)
-        args, kwargs = map_leaves(
-            lambda leaf: leaf, self._arguments, torch.Size
-        )  # It may change a list.
+        # The model may change a list that it is given.
+        args, kwargs = map_leaves(lambda leaf: leaf, self._arguments, torch.Size)
         self._recorded[recorder.program] = item
-        needs_gradient = self._ledger.is_differentiated and any(
-            x.requires_grad for x in self._items
-        )
         try:
-            recorder.run(lambda x: self._model(x, *args, **kwargs), layout, needs_gradient)
+            recorder.run(
+                lambda x: self._model(x, *args, **kwargs), layout, self._items_need_gradient
+            )
         except SizesMatterError:
             raise
         except Exception as error:
@@ -119,8 +118,9 @@ class BatchRun:
 
     def _check_state(self, program: Program) -> None:
         """Refuses a tensor that the model reads, and then replaces by one from the item."""
-        for module, new, old in self._start.changes():
-            read = {id(x) for step in program.steps for x in step.leaves}
+        changes = [*self._start.changes()]
+        read = {id(x) for step in program.steps for x in step.leaves} if changes else set()
+        for module, new, old in changes:
             for key, x in old.items() if isinstance(old, dict) else ():
                 y = new.get(key)
                 is_state = isinstance(x, Tensor) and id(x) in read
@@ -152,7 +152,7 @@ class BatchRun:
         return self._cells[x.batch][x.place].view(shape)
 
     def _output(self, item: int, program: Program, nth: int, x: Tensor) -> Tensor:
-        leaf = x if not isinstance(x, StandIn) else x.ref if x.program is program else x.evaluated()
+        leaf = program.leaf_of(x)
         y = self._batch.value(item, leaf)
         shape = y.layout.shape if type(y) is Slot else tuple(y.shape)
         axis = 0 if shape[:1] == (1,) else self._batch_axes[nth] if 1 in shape else None
@@ -175,6 +175,11 @@ class BatchRun:
         lengths = [[*zip(a.shape, b.shape, strict=False)] for a, b in zip(*outputs, strict=True)]
         return [pairs.index((1, 2)) if (1, 2) in pairs else None for pairs in lengths]
 
+    @cached_property
+    def _uncopied(self) -> dict[Any, Any]:
+        """A memo for `deepcopy`, so that a result keeps the model's and the caller's objects."""
+        return {id(x): x for x in [*self._given, *self._model.modules()]}
+
     def _changed(self, result: Any, change: Callable[[int, Tensor], Any]) -> Any:
         """A copy of a result, of any type, with each tensor changed. They are numbered in order."""
         numbers = itertools.count()
@@ -184,8 +189,7 @@ class BatchRun:
                 return change(next(numbers), leaf)
             if leaf is None:
                 return None
-            memo: dict[Any, Any] = {id(x): x for x in [*self._given, *self._model.modules()]}
-            memo[StandIn] = on_leaf
+            memo: dict[Any, Any] = {**self._uncopied, StandIn: on_leaf}
             return copy.deepcopy(leaf, memo)
 
         return map_leaves(on_leaf, result, torch.Size)

@@ -98,9 +98,8 @@ class Mix:
     groups: int = field(default=1, compare=False)
     is_known: bool = True
     neutral: float | None = None  # Further cells of this value, at the end, would change no output.
-    start: int | None = field(
-        default=None, compare=False
-    )  # If set, it copies round from this cell.
+    # If set, it copies round the axis from this cell.
+    start: int | None = field(default=None, compare=False)
 
 
 Item: TypeAlias = Same | Window | Spread | Resample | Reduce | Scan | Regroup | Mix
@@ -134,7 +133,7 @@ def axes_of(given: Any, ndim: int) -> set[int]:
 
 def reshaping(given: Shape, made: Shape) -> tuple[Item, ...]:
     """The items of a reshape. An axis that it leaves whole is `Same`."""
-    regroup = Regroup(_dense_strides(given), _dense_strides(made))
+    regroup = Regroup(dense_strides(given), dense_strides(made))
     free = [*zip(made, regroup.made, strict=True)]
     items: list[Item] = []
     for axis in reversed([*zip(given, regroup.given, strict=True)]):
@@ -144,7 +143,7 @@ def reshaping(given: Shape, made: Shape) -> tuple[Item, ...]:
     return tuple(reversed(items))
 
 
-def _dense_strides(shape: Shape) -> Shape:
+def dense_strides(shape: Shape) -> Shape:
     strides = [1]
     for length in reversed(shape):
         strides.append(strides[-1] * length)
