@@ -400,6 +400,7 @@ def test_an_operation_is_exact_and_its_work_does_not_grow_with_the_items(name):
     "options",
     [
         *[{"mode": mode} for mode in ("nearest", "nearest-exact", "area")],
+        {"mode": "lanczos", "antialias": True},
         *[
             {"mode": mode, "align_corners": corners, "antialias": antialias}
             for mode, corners, antialias in itertools.product(
@@ -480,6 +481,8 @@ def test_an_index_past_an_items_end_fails():
 MODES = [
     *("zeros", "reflect", "symmetric", "replicate", "circular", "extrapolate"),
     *("mean", "median", "maximum", "minimum", "linear_ramp", 2.5),
+    *("antireflect", "antisymmetric"),
+    anypad.Statistic("mean", 2),
     anypad.Circular(-1, 3),
     anypad.Circular(on_grid=True),
     anypad.Dirichlet(2),
@@ -501,6 +504,14 @@ def test_each_item_meets_any_boundary_at_its_own_end(mode):
     assert_like_the_loop(model_of(nn.Sequential(*layers)), items_of(*GLOBES))
 
 
+@pytest.mark.parametrize("mode", MODES, ids=str)
+def test_the_work_of_a_boundary_does_not_grow_with_the_items(mode):
+    model = model_of(anypad.nn.Conv2d(2, 2, 3, padding=1, padding_mode=mode))
+    more = [(2, rows + 4, columns + 8) for _, rows, columns in GLOBES]
+    few, many = (operations_of(model, items_of(*each)) for each in (GLOBES, [*GLOBES, *more]))
+    assert many - few < len(more)
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -519,6 +530,9 @@ def test_anypads_own_functions_and_layers(case):
     assert_like_the_loop(model_of(case), items_of(*GLOBES))
 
 
-def test_a_grid_of_faces():
-    model = Net(lambda x: anypad.pad(x, {-2: 1, -1: 1}, anypad.HEALPix(1)))
-    assert_like_the_loop(model, items_of((12, 4, 4), (12, 2, 2), (12, 3, 3)))
+@pytest.mark.parametrize(
+    ("grid", "faces"), [(anypad.HEALPix(1), 12), (anypad.CubedSphere(1, "fv3"), 6)]
+)
+def test_a_grid_of_faces(grid, faces):
+    model = Net(lambda x: anypad.pad(x, {-2: 1, -1: 1}, grid))
+    assert_like_the_loop(model, items_of(*[(faces, n, n) for n in (4, 2, 3)]))
