@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from anypad.nn._batching.run import BatchRun, without_collection
-from anypad.nn._model.subject import check_further_arguments, check_model
+from anypad.nn._batching.run import BatchRun
+from anypad.nn._model.subject import check_further_arguments, check_initialised, check_model
+from anypad.nn._recording.program import without_collection
 
 
 def run_batch(
@@ -50,8 +51,7 @@ def run_batch(
     given = [*items]
     for index, x in enumerate(given):
         _check_item(index, x, given[0])
-    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
-        raise ValueError("the model has lazy layers. Call it once, so that they get their weights")
+    check_initialised(model)
     with without_collection():
         return BatchRun(model, given, (tuple(args), dict(kwargs or {}))).results() if given else []
 

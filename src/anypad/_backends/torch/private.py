@@ -394,8 +394,8 @@ class Wrapper(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise RuntimeError(
-            f"{func} got a tensor that has no values. Under run_batch, a model must run in the "
-            "thread that calls it"
+            f"{func} got a tensor that has no values. Under run_batch or stream, a model must run "
+            "in the thread that calls it"
         )
 
 

@@ -8,16 +8,24 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from anypad._backends.torch.private import BATCH_NORM, base_of
 from anypad._types import Shape
-from anypad.nn._batching.expansion import Expansion, Local, layout_of
-from anypad.nn._batching.joint import InexactError, Joint, Slot, gathered
+from anypad.nn._batching.joint import Joint, Slot, gathered
 from anypad.nn._batching.merging import rounds
 from anypad.nn._batching.operations import carry_out
-from anypad.nn._batching.predicting import expand, layout_after
-from anypad.nn._batching.program import INPUT, Program, Ref, SizeRead, SizesMatterError, Step
 from anypad.nn._batching.ragged import Ragged, Workspace, repeated, stacked, view_of
 from anypad.nn._batching.steps import Row, are_equal, blanks_of, run_expanded
 from anypad.nn._model.graph import storage_of
 from anypad.nn._model.operations import is_random
+from anypad.nn._recording.expansion import Expansion, Local, layout_of
+from anypad.nn._recording.predicting import expand, layout_after
+from anypad.nn._recording.program import (
+    INPUT,
+    InexactError,
+    Program,
+    Ref,
+    SizeRead,
+    SizesMatterError,
+    Step,
+)
 
 
 class StepError(Exception):

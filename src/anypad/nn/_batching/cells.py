@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anypad.nn._batching.expansion import Local
-from anypad.nn._batching.forms import key_of
 from anypad.nn._batching.joint import Joint, UnlikeError
 from anypad.nn._batching.ragged import Ragged, stacked
+from anypad.nn._recording.expansion import Local
+from anypad.nn._recording.forms import key_of
 
 _OPERANDS = "other", "exponent"  # The numbers in whose place PyTorch also takes a tensor.
 _FILLS = "fill_value", "s", "value"

@@ -10,15 +10,11 @@ import torch
 from torch import Tensor
 
 from anypad._types import Shape
-from anypad.nn._batching.expansion import Layout, Operation, out_of_place
-from anypad.nn._batching.forms import call, flatten
 from anypad.nn._batching.moves import moved, reshaped
 from anypad.nn._batching.ragged import Ragged, Workspace, chosen, repeated, stacked, view_of
 from anypad.nn._model.items import Same
-
-
-class InexactError(ValueError):
-    """Says why an operation cannot give each item its own answer."""
+from anypad.nn._recording.expansion import Layout, Operation, out_of_place
+from anypad.nn._recording.forms import call, flatten
 
 
 class UnlikeError(Exception):

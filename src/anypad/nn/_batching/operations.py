@@ -11,13 +11,14 @@ from torch import Tensor
 from anypad._toolkit import resized
 from anypad._types import Shape
 from anypad.nn._batching import cells, moves, sequences, statistics, windows
-from anypad.nn._batching.expansion import Local
-from anypad.nn._batching.joint import InexactError, Joint
+from anypad.nn._batching.joint import Joint
 from anypad.nn._batching.ragged import Ragged, view_of, with_room
 from anypad.nn._model.graph import storage_of
 from anypad.nn._model.items import Item, Mix, Read, Reduce, Same, Scan, Spread, Window
 from anypad.nn._model.operations import is_random
 from anypad.nn._model.statistics import Statistic
+from anypad.nn._recording.expansion import Local
+from anypad.nn._recording.program import InexactError
 from anypad.nn._sliding import Call
 
 _MAX_FULLNESS = 0.85  # Of a batch whose rows are packed.

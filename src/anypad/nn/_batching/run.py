@@ -1,40 +1,32 @@
 """Records the programs that a batch needs, has them run, and hands each item its result."""
 
-import contextlib
 import copy
-import gc
 import itertools
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anypad._backends.torch.private import called_module, has_backward_hooks, map_leaves
+from anypad._backends.torch.private import has_backward_hooks, map_leaves
 from anypad.nn._batching.batch import Batch, StepError
-from anypad.nn._batching.expansion import Layout
-from anypad.nn._batching.forms import key_of
-from anypad.nn._batching.joint import InexactError, Slot
-from anypad.nn._batching.program import Ledger, Program, SizesMatterError, StandIn
+from anypad.nn._batching.joint import Slot
 from anypad.nn._batching.ragged import Ragged, unstacked
-from anypad.nn._batching.recording import Recorder
-from anypad.nn._batching.state import Snapshot
 from anypad.nn._layer import label
 from anypad.nn._model.graph import tensors_in
-
-
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Programs are many small objects in no cycle. Each batch would set off a full collection."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+from anypad.nn._recording.expansion import Layout
+from anypad.nn._recording.forms import key_of
+from anypad.nn._recording.program import (
+    InexactError,
+    Ledger,
+    Program,
+    Ref,
+    SizesMatterError,
+    StandIn,
+)
+from anypad.nn._recording.recorder import Recorder
+from anypad.nn._recording.state import Snapshot
 
 
 class BatchRun:
@@ -110,9 +102,7 @@ class BatchRun:
         except SizesMatterError:
             raise
         except Exception as error:
-            modules = [called_module(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
-            module = next((m for m in [recorder.culprit, *modules[::-1]] if m is not None), None)
-            raise self._error(module, error, item) from error
+            raise self._error(recorder.blamed(error), error, item) from error
         self._check_state(recorder.program)
         return recorder.program
 
@@ -195,16 +185,10 @@ class BatchRun:
         return map_leaves(on_leaf, result, torch.Size)
 
     def _hand_over(self) -> None:
-        """Turns each stand-in that the model or a hook has kept into a real tensor."""
         for program in self._recorded:
             program.result = None
         for program, item in self._recorded.items():
-            kept = [x for ref in [*program.alive.values()] if (x := ref()) is not None]
-            program.alive.clear()
-            for x in kept:
-                if item >= 0 and self._batch.has(item, x.ref):
-                    real = self._tensor(item, x.ref)
-                else:
-                    real = x.evaluated() if x.is_constant else x.blank.on_meta()
-                with contextlib.suppress(RuntimeError):  # Then it raises an error where it is used.
-                    torch.utils.swap_tensors(x, real[...])
+            program.hand_over(partial(self._kept, item))
+
+    def _kept(self, item: int, ref: Ref) -> Tensor | None:
+        return self._tensor(item, ref) if item >= 0 and self._batch.has(item, ref) else None

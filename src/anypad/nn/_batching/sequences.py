@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anypad.nn._batching.joint import InexactError, Joint
+from anypad.nn._batching.joint import Joint
 from anypad.nn._batching.ragged import Ragged
+from anypad.nn._recording.program import InexactError
 
 _SATURATING = 1e4  # The sigmoid of this is exactly 1, and half precision holds it.
 

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anypad.nn._batching.joint import InexactError, Joint
+from anypad.nn._batching.joint import Joint
 from anypad.nn._batching.ragged import Ragged
 from anypad.nn._model.statistics import Statistic, Summary
+from anypad.nn._recording.program import InexactError
 
 
 def summarise(joint: Joint, statistic: Statistic) -> list[Ragged]:

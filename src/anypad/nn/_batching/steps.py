@@ -5,21 +5,22 @@ from typing import Any
 
 from torch import Tensor
 
-from anypad.nn._batching.expansion import (
+from anypad.nn._batching.joint import Joint, Slot, UnlikeError, gathered
+from anypad.nn._batching.merging import rounds
+from anypad.nn._batching.operations import carry_out
+from anypad.nn._batching.ragged import Ragged, Workspace
+from anypad.nn._model.operations import is_random, unknown
+from anypad.nn._model.parts import parts_of
+from anypad.nn._recording.expansion import (
     Context,
     Expansion,
     Local,
     Operation,
     layout_of,
 )
-from anypad.nn._batching.forms import key_of
-from anypad.nn._batching.joint import InexactError, Joint, Slot, UnlikeError, gathered
-from anypad.nn._batching.merging import rounds
-from anypad.nn._batching.operations import carry_out
-from anypad.nn._batching.predicting import expand
-from anypad.nn._batching.ragged import Ragged, Workspace
-from anypad.nn._model.operations import is_random, unknown
-from anypad.nn._model.parts import parts_of
+from anypad.nn._recording.forms import key_of
+from anypad.nn._recording.predicting import expand
+from anypad.nn._recording.program import InexactError
 
 Row = list[Any]  # One item's arguments or results. A tensor is a `Slot`, or else shared.
 Values = list[dict[int, Any]]  # For each item, the tensors of an expansion by their numbers.

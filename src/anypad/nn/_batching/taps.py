@@ -14,9 +14,10 @@ import torch
 from anypad._backends.torch.private import without_dispatch_modes
 from anypad._toolkit import resized
 from anypad._types import Shape
-from anypad.nn._batching.joint import InexactError, UnlikeError
+from anypad.nn._batching.joint import UnlikeError
 from anypad.nn._batching.ragged import Ragged
 from anypad.nn._model.borders import resampling
+from anypad.nn._recording.program import InexactError
 from anypad.nn._resizing import RADIUS, Resizing
 from anypad.nn._sliding import Sliding
 

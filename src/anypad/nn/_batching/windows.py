@@ -12,9 +12,10 @@ from anypad._toolkit import resized
 from anypad._types import Pair
 from anypad.compat._torch import torch_pad
 from anypad.nn._batching import taps
-from anypad.nn._batching.joint import InexactError, Joint
+from anypad.nn._batching.joint import Joint
 from anypad.nn._batching.moves import reshaped
 from anypad.nn._batching.ragged import Ragged, with_room
+from anypad.nn._recording.program import InexactError
 from anypad.nn._resizing import Resizing
 from anypad.nn._sliding import Call, Extending, Sliding
 

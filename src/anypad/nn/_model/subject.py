@@ -38,6 +38,11 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model must be a torch.nn.Module, but got a {type(model).__name__}")
 
 
+def check_initialised(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        raise ValueError("the model has lazy layers. Call it once, so that they get their weights")
+
+
 def check_further_arguments(args: Any, kwargs: Any) -> None:
     if not isinstance(args, (tuple, list)):
         raise TypeError(

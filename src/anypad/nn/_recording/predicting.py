@@ -11,9 +11,9 @@ from typing import Any
 import torch.nn.functional as F
 
 from anypad._types import Shape
-from anypad.nn._batching.expansion import Context, Expansion, Layout, Local, Operation, expanded
-from anypad.nn._batching.forms import Form, key_of
 from anypad.nn._model.statistics import Statistic
+from anypad.nn._recording.expansion import Context, Expansion, Layout, Local, Operation, expanded
+from anypad.nn._recording.forms import Form, key_of
 from anypad.nn._sliding import Sliding
 
 _MAX_KEPT = 1 << 12

@@ -28,10 +28,13 @@ class Snapshot:
                 if _differ(_entries([container]), _entries([old])):
                     yield module, container, old
 
-    def restore(self) -> None:
+    def restore_attributes(self) -> None:
         for _, container, old in self.changes():
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(old)
+
+    def restore(self) -> None:
+        self.restore_attributes()
         random.setstate(self._random[0])
         np.random.set_state(self._random[1])
 

@@ -21,11 +21,11 @@ from anypad._backends.torch.private import (
     without_dispatch_modes,
 )
 from anypad._types import Shape
-from anypad.nn._batching.forms import Form, call, flatten, key_of, rebuild
 from anypad.nn._model.items import dense_strides
 from anypad.nn._model.operations import rule_of, unknown
 from anypad.nn._model.table import SPELLINGS, Rule, Signature, bind, signature_of
 from anypad.nn._model.trace import NEEDS_VALUES, NeedsValuesError, Operations, writes
+from anypad.nn._recording.forms import Form, call, flatten, key_of, rebuild
 
 _aten = torch.ops.aten
 _dense_strides = lru_cache(1 << 10)(dense_strides)

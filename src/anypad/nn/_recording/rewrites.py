@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from anypad._backends.torch.private import IS_LEFT_ALIGNED, PACK_SEQUENCE, UNPACK_SEQUENCE
-from anypad.nn._batching.joint import InexactError
 from anypad.nn._model.graph import tensors_in
 from anypad.nn._model.table import SPELLINGS
+from anypad.nn._recording.program import InexactError
 
 
 def _pack(_: Any, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:

@@ -4,7 +4,10 @@ Each step is named after all that its result depends on. So two programs have th
 long as they agree, and an item can change from one to the other on the way.
 """
 
+import contextlib
+import gc
 import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,11 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from anypad._backends.torch.private import Wrapper, without_dispatch_modes
-from anypad.nn._batching.expansion import Context, Expansion, Layout, Local, layout_of
-from anypad.nn._batching.forms import Form, call, flatten, key_of, rebuild
-from anypad.nn._batching.joint import InexactError
 from anypad.nn._model.graph import storage_of
 from anypad.nn._model.operations import is_random
+from anypad.nn._recording.expansion import Context, Expansion, Layout, Local, layout_of
+from anypad.nn._recording.forms import Form, call, flatten, key_of, rebuild
+
+
+class InexactError(ValueError):
+    """Says why an operation cannot be carried out as the model alone would."""
 
 
 class SizesMatterError(Exception):
@@ -101,6 +107,18 @@ class StandIn(Wrapper):
         if StandIn in memo:
             return memo[StandIn](self)
         return super().__deepcopy__(memo)  # type: ignore[no-untyped-call]
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Programs are many small objects in no cycle. Each would set off a full collection."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def blank_of(x: Tensor) -> Layout:
@@ -232,6 +250,16 @@ class Program:
         x.ref, x.memory, x.program, x.blank = ref, memory, self, layout
         self.alive[ref] = weakref.ref(x, partial(_drop, self.alive, self.dropped, ref))
         return x
+
+    def hand_over(self, computed: Callable[[Ref], Tensor | None] = lambda _: None) -> None:
+        """Turns each stand-in that the model or a hook has kept into a real tensor."""
+        kept = [x for ref in [*self.alive.values()] if (x := ref()) is not None]
+        self.alive.clear()
+        for x in kept:
+            if (real := computed(x.ref)) is None:
+                real = x.evaluated() if x.is_constant else x.blank.on_meta()
+            with contextlib.suppress(RuntimeError):  # Then it raises an error where it is used.
+                torch.utils.swap_tensors(x, real[...])
 
     def evaluate(self, wanted: Any, memory: Memory) -> Tensor:
         """Runs the steps that lead to a constant, on the host, and with no effect on the model."""

@@ -5,6 +5,7 @@ it asks for others, the recording ends there, and is made again once they are kn
 """
 
 import inspect
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,12 +17,15 @@ from torch import Tensor, nn
 
 from anypad._backends.torch import private
 from anypad._toolkit import resized
-from anypad.nn._batching.expansion import Context, Expansion, Layout, Local, NeedsNumberError
-from anypad.nn._batching.forms import Form, call, flatten, key_of, rebuild
-from anypad.nn._batching.joint import InexactError
-from anypad.nn._batching.predicting import expand
-from anypad.nn._batching.program import (
+from anypad.nn._model.operations import READS_VALUES, is_factory
+from anypad.nn._model.trace import NeedsValuesError, Operations
+from anypad.nn._model.watching import APPLY, Functions, eagerly
+from anypad.nn._recording.expansion import Context, Expansion, Layout, Local, NeedsNumberError
+from anypad.nn._recording.forms import Form, call, flatten, key_of, rebuild
+from anypad.nn._recording.predicting import expand
+from anypad.nn._recording.program import (
     INPUT,
+    InexactError,
     Ledger,
     Memory,
     Program,
@@ -31,11 +35,8 @@ from anypad.nn._batching.program import (
     StandIn,
     blank_of,
 )
-from anypad.nn._batching.rewrites import REWRITES
-from anypad.nn._batching.sizes import watched_size
-from anypad.nn._model.operations import READS_VALUES, is_factory
-from anypad.nn._model.trace import NeedsValuesError, Operations
-from anypad.nn._model.watching import APPLY, Functions, eagerly
+from anypad.nn._recording.rewrites import REWRITES
+from anypad.nn._recording.sizes import watched_size
 
 _aten = torch.ops.aten
 _NO_GRADIENTS = "If you need no gradients, use torch.no_grad()"
@@ -62,6 +63,8 @@ class _WaitsForValues(BaseException):
 
 
 class Recorder:
+    rewrites = REWRITES
+
     def __init__(self, ledger: Ledger, answers: dict[Any, Tensor], *, notes_sizes: bool) -> None:
         self.program = Program(ledger)
         self._ledger, self._answers, self._notes_sizes = ledger, answers, notes_sizes
@@ -94,6 +97,12 @@ class Recorder:
         for read in self._sizes:  # The code has returned or kept these.
             read(slice(None))
 
+    def blamed(self, error: Exception) -> nn.Module | None:
+        """The module that was refused, or in which `run` has failed."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        modules = [self.culprit, *map(private.called_module, reversed(frames))]
+        return next((module for module in modules if module is not None), None)
+
     def _busy(self, function: Callable[..., Any], *args: Any, is_recorded: bool = False) -> Any:
         """Calls a function of our own. Its calls are no steps, unless `is_recorded`."""
         self._is_busy = not is_recorded
@@ -109,9 +118,9 @@ class Recorder:
     def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if self._is_busy:
             return function(*args, **kwargs)
-        if function in REWRITES:
+        if function in self.rewrites:
             with Functions(self._on_function):
-                rewrite = partial(REWRITES[function], function, *args, **kwargs)
+                rewrite = partial(self.rewrites[function], function, *args, **kwargs)
                 if (result := self._busy(rewrite, is_recorded=True)) is not NotImplemented:
                     return result
         if function in _SIZES:
@@ -248,7 +257,7 @@ class Recorder:
                     )
             return self._ledger.constants[name]
         if name not in self._answers:
-            self.program.question = name, leaf
+            self.program.question, self.culprit = (name, leaf), _running_module()
             raise _WaitsForValues
         return self._answers[name].clone()
 
@@ -302,7 +311,7 @@ def _without_size(function: Any, args: Any, kwargs: Any) -> Any:
         if name in ("register_hook", "retain_grad") and x.requires_grad:
             raise InexactError(f"calls {name}, but the items share one gradient. {_NO_GRADIENTS}")
         if function == Tensor.grad_fn.__get__ and x.requires_grad:  # type: ignore[union-attr]
-            return x.grad_fn or "a step of run_batch"
+            return x.grad_fn or "a recorded step"
         if name == "__repr__":
             return f"tensor(..., size={tuple(x.shape)})"
     return function(*args, **kwargs)
