@@ -25,6 +25,7 @@ from anypad.nn._pads import (
 from anypad.nn._pools import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 from anypad.nn._run_batch import run_batch
 from anypad.nn._run_tiled import run_tiled
+from anypad.nn._stream import stream
 
 __all__ = [
     "AvgPool1d",
@@ -59,6 +60,7 @@ __all__ = [
     "revert",
     "run_batch",
     "run_tiled",
+    "stream",
 ]
 
 _migrations.keep_old_names(__name__)

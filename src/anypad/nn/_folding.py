@@ -24,7 +24,7 @@ from anypad.nn._sliding import (
     spatial_axes,
 )
 
-_CONVOLVE = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+CONVOLVE_TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 SCALING_RULES = ("same", "same_lower", "centered", SAME_AFTER)  # They give `size * stride` cells.
 
 
@@ -37,7 +37,7 @@ def convolve_and_fold(given: Call) -> Any:
 def _fold_shards(given: Call) -> Any:
     call, lengths = given.what, spread_lengths(given.what, given.input)
     pairs = [window.pair(n) for window, n in zip(call.windows, lengths, strict=True)]
-    return fold(_CONVOLVE[call.rank - 1], given, lengths, pairs)
+    return fold(CONVOLVE_TRANSPOSED[call.rank - 1], given, lengths, pairs)
 
 
 def _convolve_and_fold(given: Call) -> torch.Tensor:
@@ -47,7 +47,7 @@ def _convolve_and_fold(given: Call) -> torch.Tensor:
         windows = shortened(windows, lengths, call.sides)
     pairs, extras = _margins(call, windows, sizes, lengths, is_default=call.output_size is None)
     strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
-    convolve = _CONVOLVE[call.rank - 1]
+    convolve = CONVOLVE_TRANSPOSED[call.rank - 1]
 
     if is_unpadded(pairs) or all(is_zeros(side) for pair in call.sides for side in pair):
         crops = [before for before, _ in pairs]

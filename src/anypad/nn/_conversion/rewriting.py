@@ -77,7 +77,7 @@ def rewritten(call: Call, new: list[SidePair], axes: Axes) -> Any:
     if what.spreads:
         return spread(Call(what, *call[1:]), margins)
     if is_unpadded(margins):
-        return _slide(Call(what, *call[1:]))
+        return run_window(Call(what, *call[1:]))
     windows, sizes = [], what.sizes(call.input)
     for window, size, count, (lead, tail) in zip(
         what.windows, sizes, what.counts(sizes), margins, strict=True
@@ -85,7 +85,7 @@ def rewritten(call: Call, new: list[SidePair], axes: Axes) -> Any:
         start, stop = window.at(size).cells(0, count)
         wider = replace(window, padding=(lead - start, maximum(stop - size + tail, 0)))
         windows.append(wider if lead or tail else window)
-    return _slide(Call(replace(what, windows=windows), without(call.input, margins), *call[2:]))
+    return run_window(Call(replace(what, windows=windows), without(call.input, margins), *call[2:]))
 
 
 def prepared_pad(call: Call, new: list[SidePair], axes: Axes) -> Callable[[Any], Any]:
@@ -118,7 +118,8 @@ def _are_one(modes: Sequence[Any]) -> bool:
     return all(each is modes[0] or (isinstance(each, str) and each == modes[0]) for each in modes)
 
 
-def _slide(call: Call) -> Any:
+def run_window(call: Call) -> Any:
+    """Runs a convolution, a pool, an `unfold` or an STFT, whose windows have their widths."""
     what = call.what
     if what.kind in _RUNNERS:
         return run_whole(_RUNNERS[what.kind], call)

@@ -82,7 +82,7 @@ def _range(end: Any, start: Any = 0, step: Any = 1, **_: Any) -> Any:
 
 
 @operation("zeros", "ones", "full", "empty", "scalar_tensor", "zero", is_uniform=True)
-@operation("arange", on_host=_range)
+@operation("arange", on_host=_range, is_ramp=True)
 @operation("linspace", on_host=lambda start, end, steps, **_: np.linspace(start, end, steps))
 def _nothing(**_: Any) -> Reads:
     return []

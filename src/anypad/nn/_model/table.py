@@ -38,6 +38,7 @@ class Rule(NamedTuple):
     is_copy: bool = False  # True if it changes at most the dtype or the device.
     is_linear: bool = False  # True if it is linear in its first operand, in ways that items blur.
     is_uniform: bool = False  # True if all the cells that it makes are alike.
+    is_ramp: bool = False  # True if it counts from `start` by `step`, however many cells it makes.
     on_meta: Callable[..., Any] | None = None  # Gives the result's shapes, where PyTorch is slow.
     family: Family | None = None
     stops_gradient: bool = False

@@ -1,0 +1,105 @@
+"""Turns the description of a pad, a window, a spread or a resize into a function of tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anypad._spec.modes.base import Map, Mode, Reduction
+from anypad._spec.modes.cycles import cut
+from anypad._spec.modes.names import Sides
+from anypad._types import Pair
+from anypad.nn._boundary import is_zeros
+from anypad.nn._conversion.rewriting import run_window
+from anypad.nn._convolving import CONVOLVE
+from anypad.nn._folding import CONVOLVE_TRANSPOSED, convolve_and_fold
+from anypad.nn._model.items import SidePair
+from anypad.nn._resizing import Resizing, resize
+from anypad.nn._sliding import Call, Extending, Sliding, pad_space
+
+Function: TypeAlias = Callable[..., Any]
+
+ENDLESS = 1 << 40  # The length of an axis whose end is out of sight.
+
+
+@dataclass(frozen=True)
+class OwnCall:
+    """A call of one of anypad's layers, or of its `pad`, as one step of a recording."""
+
+    what: Sliding | Extending | Resizing = field(compare=False)
+    text: str
+
+    def __call__(self, *operands: Tensor) -> Any:
+        what = self.what
+        if isinstance(what, Sliding) and what.kind == "transposed":
+            return convolve_and_fold(Call(what, *operands))
+        return function_of(what)(*operands)
+
+
+def function_of(what: Sliding | Extending | Resizing) -> Function:
+    """It takes the input, and any weight and bias. Blocks are counted along two axes."""
+    if isinstance(what, Extending):
+        return partial(pad_space, pairs=tuple(what.pairs), mode=modes_of(what.sides))
+    if isinstance(what, Resizing):
+        return (lambda x: resize(Call(what, x))) if what.sides else what.run
+    if what.kind == "fold":
+        return lambda x: F.fold(x.flatten(-2), what.output_size, **what.blocks)
+    if what.kind == "unfold":
+        return lambda x: run_window(Call(what, x)).unflatten(-1, what.counts(x.shape[-2:]))
+    if what.kind in ("convolution", "transposed") and _is_pytorchs(what):
+        return _convolution(what)
+    run = convolve_and_fold if what.spreads else run_window
+    return lambda *operands: run(Call(what, *operands))
+
+
+def modes_of(sides: Sequence[SidePair]) -> tuple[Sides, ...]:
+    return tuple(Sides(*pair) for pair in sides)
+
+
+def _is_pytorchs(what: Sliding) -> bool:
+    """True if PyTorch's own function can pad as the call does."""
+    return all(
+        window.padding == (0, 0)
+        or (isinstance(window.padding, tuple) and len({*window.padding}) == 1 and all(zeros))
+        for window, sides in zip(what.windows, what.sides, strict=True)
+        for zeros in [map(is_zeros, sides)]
+    )
+
+
+def _convolution(what: Sliding) -> Function:
+    stride, padding, dilation = (what.blocks[name] for name in ("stride", "padding", "dilation"))
+    convolve: Function = (CONVOLVE_TRANSPOSED if what.spreads else CONVOLVE)[what.rank - 1]
+    options: Any = stride, padding, dilation, what.groups
+    if what.spreads:
+        options = stride, padding, what.output_padding, what.groups, dilation
+    return lambda x, weight, bias=None: convolve(x, weight, bias, *options)
+
+
+def with_pairs(what: Sliding, pairs: Sequence[Pair]) -> Sliding:
+    """The call with these widths. The mode of an axis that has none no longer counts."""
+    windows = [replace(w, padding=pair) for w, pair in zip(what.windows, pairs, strict=True)]
+    return replace(what, windows=windows, sides=padded_sides(pairs, what.sides))
+
+
+def padded_sides(pairs: Sequence[Pair], sides: Sequence[SidePair]) -> list[SidePair]:
+    return [
+        (None if first is None else first if before > 0 else "zeros",
+         None if last is None else last if after > 0 else "zeros")
+        for (before, after), (first, last) in zip(pairs, sides, strict=True)
+    ]  # fmt: skip
+
+
+def depth_of(mode: Mode, width: int) -> int:
+    """How many cells next to an edge a border is made from."""
+    if not (width and mode.reads_data):
+        return 0
+    if isinstance(mode, Reduction):
+        return mode.depth(ENDLESS)
+    terms = mode.terms(ENDLESS, width, np.arange(1, width + 1)) if isinstance(mode, Map) else ()
+    runs = [run for term in terms for run in cut(term.cycle, 0, width)]
+    return max([mode.shortest_axis, *[run.span()[1] for run in runs]])
