@@ -35,6 +35,7 @@ SUITES = {
     "functional": "models",
     "tiles": "models",
     "mixed_sizes": "mixed_sizes",
+    "streams": "streams",
     "zarr": "on_dask",
     "files": "on_dask",
     "shards": "on_shards",

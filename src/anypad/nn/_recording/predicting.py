@@ -5,7 +5,7 @@ PyTorch's meta kernels are mostly Python, and take a third of a millisecond each
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import torch.nn.functional as F
@@ -28,8 +28,9 @@ def expand(function: Any, form: Form, leaves: Sequence[Any], context: Context) -
     if len(_kept) >= _MAX_KEPT:
         _kept.clear()
     x = given[0] if given else None
-    # Other Python functions may read sizes.
-    is_known = not inspect.isfunction(function) or function.__module__ == F.__name__
+    # Other Python code may read sizes.
+    is_python = inspect.isfunction(function) or is_dataclass(function)
+    is_known = not is_python or function.__module__ == F.__name__
     if type(x) is not Layout or not is_known:
         return _kept.setdefault(key, expanded(function, form, leaves))
     kind = len(x.shape), x.dtype, x.device

@@ -20,7 +20,6 @@ from anypad._toolkit import resized
 from anypad._types import Shape
 from anypad.nn._model.borders import items_of
 from anypad.nn._model.items import ZERO_SIDES, Item, Mix, Regroup, Same, Window, reshaping
-from anypad.nn._model.operations import is_random
 from anypad.nn._model.statistics import Statistic, statistic_of
 from anypad.nn._recording.expansion import (
     Context,
@@ -234,7 +233,7 @@ class _Builder:
         return self._applied(pure, operands, twin)[0]
 
     def _write(self, tensor: _Tensor, new: Node) -> None:
-        if tensor.base is not None:
+        if tensor.base is not None and 0 not in new.shape:
             self._write(tensor.base, self._restored(tensor, new))
             tensor.seen = tensor.base.node
         tensor.latest = new
@@ -265,6 +264,9 @@ class _Builder:
     def _replaced(self, base: Node, dim: int, start: int, new: Node) -> Node:
         new = new if len(new.shape) == len(base.shape) else self._call(torch.unsqueeze, new, dim)
         stop, size = start + new.shape[dim], base.shape[dim]
+        if new.settings == _EXPAND:  # A fill has its cells only where the base has some.
+            old, items = self._call(torch.narrow, base, dim, start, stop - start), _all_same(new)
+            new = self._node(new.layout, _second, [old, new], [items, items], "a fill")
         before = [self._call(torch.narrow, base, dim, 0, start)] if start else []
         after = [self._call(torch.narrow, base, dim, stop, size - stop)] if stop < size else []
         return self._call(torch.cat, [*before, new, *after], dim)
@@ -329,6 +331,8 @@ class _Builder:
             if _only_moves(operation, operands, items, layout):
                 nodes.append(self._moved(operands[0], layout.shape))
                 continue
+            if not _takes_any_strides(operation, items):
+                part = partial(_on_contiguous, part)
             node = self._node(layout, part, operands, items, f"{settings} {nth}")
             node.operation, node.is_random = operation, _draws(operation)
             nodes.append(node)
@@ -415,9 +419,18 @@ def _only_moves(operation: Operation, operands: list[Node], items: Any, made: La
 
 
 def _draws(operation: Operation) -> bool:
-    if operation.rule.family == "recurrence":
-        return bool(operation.named_settings["train"] and operation.named_settings["dropout"])
-    return is_random(operation.function)
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(operation.function, "tags", ())
+    if not (is_seeded or operation.rule.family == "recurrence"):
+        return False
+    switches = "train", "training", "dropout", "dropout_p"
+    return all(operation.named_settings.get(name, True) for name in switches)
+
+
+def _takes_any_strides(operation: Operation, items: Sequence[Any]) -> bool:
+    """Some of ATen's kernels rely on the function that calls them to lay out their operands."""
+    is_product = any(getattr(item, "neutral", None) == 0 for each in items for item in each or ())
+    is_kernel = hasattr(operation.function, "overloadpacket") and not operation.is_view
+    return not is_kernel or is_product or operation.rule.family in ("pointwise", "move")
 
 
 def of_tensors(function: Function, form: Form, leaves: list[Any]) -> Function:
@@ -446,9 +459,21 @@ def _same(x: Tensor) -> Tensor:
     return x
 
 
+def _second(_: Tensor, x: Tensor) -> Tensor:
+    return x
+
+
+def _all_same(x: Node) -> tuple[Item, ...]:
+    return (*map(Same, range(len(x.shape))),)
+
+
 def _nth(function: Function, nth: int, *operands: Tensor) -> Any:
     result = function(*operands)
     return result if isinstance(result, Tensor) else getitem(result, nth)
+
+
+def _on_contiguous(function: Function, *operands: Tensor) -> Any:
+    return function(*map(Tensor.contiguous, operands))
 
 
 def _on_a_copy(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:

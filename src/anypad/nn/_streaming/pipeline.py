@@ -157,7 +157,7 @@ class _Builder:
         x = self.values[node]
         if isinstance(x, Fixed):
             if not x.is_constant:
-                _refuse(node, "returns only a few cells from one end of the clip")
+                raise RefusalError(_cut_by(x), "keeps only some cells from one end of the clip")
             return x
         if x.axis.outer > 1:
             _refuse(node, _APART)
@@ -498,6 +498,13 @@ class _Builder:
         return self.stage(
             Scanned, node, axis, operands, node.settings, function_for=_always(function)
         )
+
+
+def _cut_by(stage: Fixed) -> torch.nn.Module | None:
+    """The module that has made a fixed tensor of a running one."""
+    while found := [x for x in stage.operands if isinstance(x, Fixed) and not x.is_constant]:
+        stage = found[0]
+    return stage.module
 
 
 def _in_training(node: Node) -> str:
