@@ -92,7 +92,7 @@ def _cases() -> Iterator[tuple[str, str, Any, Any, tuple[int, int], int, int]]:
         name = f"TCN, {channels} channels"
         yield name, "10 ms at 16 kHz", tcn, tcn_by_hand, (channels, 160), tcn.reach, 1
     yield name, "1 sample", tcn, tcn_by_hand, (channels, 1), tcn.reach, 1
-    mimi = transformers.AutoModel.from_pretrained("kyutai/mimi").decoder
+    mimi = transformers.AutoModel.from_pretrained("kyutai/mimi").decoder.decoder_seanet
     # Its transformer runs at 25 Hz, so a frame of codes is two cells here.
     yield "Mimi's decoder", "1 frame, 80 ms", mimi, mimi_by_hand, (512, 2), 8, 960
     yield "Mimi's decoder", "half a frame", mimi, mimi_by_hand, (512, 1), 8, 960
