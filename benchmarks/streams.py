@@ -118,7 +118,12 @@ def streams() -> None:
             torch.testing.assert_close(others, [ours, ours], atol=1e-3, rtol=1e-3)
         runs = [race({way: partial(push, x) for way, push in pushes.items()}) for _ in range(RUNS)]
         ratios = [[run["stream"] / run[way] for run in runs] for way in ("by hand", "overlap")]
-        row(name, chunk, duration(statistics.median(r["stream"] for r in runs)), *map(_spread, ratios))
+        row(
+            name,
+            chunk,
+            duration(statistics.median(r["stream"] for r in runs)),
+            *map(_spread, ratios),
+        )
 
     columns = "Model", "First push", "Flush", "Chunks of new lengths, over the hand-written cache's"
     header("What is planned", *columns)
@@ -126,7 +131,9 @@ def streams() -> None:
         s, push, x = stream(model), by_hand(model), torch.randn(1, channels, length)
         first, flushes, ratios = seconds(partial(s.push, x), 1), [], []
         for run in range(RUNS):
-            chunks = [torch.randn(1, channels, length + more) for more in range(run, 8 * RUNS, RUNS)]
+            chunks = [
+                torch.randn(1, channels, length + more) for more in range(run, 8 * RUNS, RUNS)
+            ]
             ours, theirs = (seconds(partial(_each, way, chunks), 1) for way in (s.push, push))
             ratios.append(ours / theirs)
             flushes.append(seconds(s.flush, 1))

@@ -351,3 +351,13 @@ def test_a_batch_of_mixed_sizes(device):
     torch.testing.assert_close(*results)
     losses = [sum(y.square().sum() for y in each) for each in results]
     torch.testing.assert_close(*[torch.autograd.grad(x, [*model.parameters()]) for x in losses])
+
+
+def test_a_stream(device):
+    model = torch.nn.Sequential(
+        torch.nn.Conv1d(2, 4, 5, 2, 2, padding_mode="reflect"),
+        torch.nn.ConvTranspose1d(4, 2, 4, 2, 1),
+    ).to(device, torch.float64)
+    x, s = torch.randn(3, 2, 25, dtype=torch.float64, device=device), nn.stream(model)
+    results = [*map(s.push, x.split(4, -1)), s.flush()]
+    torch.testing.assert_close(torch.cat(results, -1), model(x).detach())

@@ -99,7 +99,9 @@ def and_back(x, length=None, **options):
 
 
 def recurrent(kind, **options):
-    return Net(lambda x, layer: layer(x.permute(2, 0, 1))[0].permute(1, 2, 0), kind(4, 5, **options))
+    return Net(
+        lambda x, layer: layer(x.permute(2, 0, 1))[0].permute(1, 2, 0), kind(4, 5, **options)
+    )
 
 
 TABLE = torch.linspace(0, 9, 4 * 300, dtype=torch.float64).view(4, 300).sin()
@@ -114,7 +116,9 @@ SOUNDS = {
     "advance": lambda: between(lambda x: F.pad(x, (-5, 5), value=2.0)),
     "difference": lambda: between(torch.diff),
     "every third": lambda: between(lambda x: x[..., 1::3]),
-    "halves": lambda: between(lambda x: x[..., : x.shape[-1] // 2 * 2].unflatten(2, (-1, 2)).amax(3)),
+    "halves": lambda: between(
+        lambda x: x[..., : x.shape[-1] // 2 * 2].unflatten(2, (-1, 2)).amax(3)
+    ),
     "first cell": lambda: between(lambda x: x - x[..., :1] * x[:, :, 2, None]),
     "by hand": lambda: between(
         lambda x: torch.cat([x[..., :1].repeat(1, 1, 3), x, x[..., -3:-1].flip(2)], 2)
@@ -146,7 +150,9 @@ SOUNDS = {
     "linear": lambda: between(nn.Upsample(scale_factor=4, mode="linear")),
     "linear down": lambda: between(nn.Upsample(scale_factor=0.5, mode="linear")),
     "three for two": lambda: between(nn.Upsample(scale_factor=1.5, mode="nearest-exact")),
-    "to thrice the size": lambda: between(lambda x: F.interpolate(x, 3 * x.shape[2], mode="linear")),
+    "to thrice the size": lambda: between(
+        lambda x: F.interpolate(x, 3 * x.shape[2], mode="linear")
+    ),
     "repeats": lambda: between(lambda x: x.repeat_interleave(3, 2)),
     "subpixel": lambda: chain(conv(), lambda x: x.unflatten(1, (2, 2)).mT.flatten(2)),
     "frames": lambda: chain(lambda x: F.pad(x, (2, 0)).unfold(2, 5, 2).std(3)),
@@ -273,7 +279,9 @@ def layers(draw, depth=0):
     if kind == "pool" or depth:
         return nn.AvgPool1d(size, stride, size // 2, count_include_pad=draw(st.booleans()))
     return Net(
-        lambda x, a: a(F.pad(x, (width - 1, size + 1 - width), "replicate"))[..., : x.shape[-1]] + x,
+        lambda x, a: (
+            a(F.pad(x, (width - 1, size + 1 - width), "replicate"))[..., : x.shape[-1]] + x
+        ),
         conv(size, padding=0),
     )
 
@@ -313,7 +321,10 @@ REFUSED = {
     "peak": (lambda: Net(lambda x: x / x.abs().max()), STATISTIC),
     "mean as a mode": (lambda: anypad.nn.Pad({-1: (1, 1)}, "mean"), "statistic of the whole"),
     "attention": (lambda: Net(lambda x: x @ (x.mT @ x)), "attention"),
-    "fused attention": (lambda: Net(lambda x: F.scaled_dot_product_attention(*[x.mT] * 3).mT), "atten"),
+    "fused attention": (
+        lambda: Net(lambda x: F.scaled_dot_product_attention(*[x.mT] * 3).mT),
+        "atten",
+    ),
     "softmax": (lambda: nn.Softmax(2), "mixes cells"),
     "Fourier": (lambda: Net(lambda x: torch.fft.fft(x).real), "mixes cells"),
     "circular": (lambda: conv(padding_mode="circular"), "wraps"),
@@ -323,7 +334,10 @@ REFUSED = {
     "flip": (lambda: Net(lambda x: x.flip(2)), "reverses"),
     "twice": (lambda: Net(lambda x: torch.cat([x, x], 2)), "one part of the clip after"),
     "last cell": (lambda: Net(lambda x: x - x[..., -1:]), "last cells"),
-    "both ways": (lambda: Net(lambda x, a: a(x.mT)[0].mT, nn.GRU(4, 2, 1, True, True, 0, True)), "back"),
+    "both ways": (
+        lambda: Net(lambda x, a: a(x.mT)[0].mT, nn.GRU(4, 2, 1, True, True, 0, True)),
+        "back",
+    ),
     "dropout": (nn.Dropout, r"random numbers.*model\.eval\(\)"),
     "noise": (lambda: Net(lambda x: x + torch.randn_like(x)), "random numbers"),
     "values": (lambda: Net(lambda x: x if x[0, 0, 0] > 0 else -x), "values into Python"),

@@ -17,7 +17,8 @@ def chunks_of(x, cuts=CUTS, axis=-1):
     for size in itertools.cycle(cuts):
         sizes.append(min(size, left))
         if not (left := left - sizes[-1]):
-            return x.split(sizes, axis)
+            break
+    return x.split(sizes, axis)
 
 
 def fed(s, x, cuts=CUTS, axis=-1):

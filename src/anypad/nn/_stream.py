@@ -162,7 +162,8 @@ def _mismatch(chunk: Tensor, recordings: Recordings) -> Exception:
         return ValueError(f"the chunk is on {chunk.device}, but the clip is on {device}. {advice}")
     expected = ", ".join(map(str, resized(shape, recordings.dim, "n")))
     return ValueError(
-        f"the chunk has shape {tuple(chunk.shape)}, but those of the clip have ({expected}). {advice}"
+        f"the chunk has shape {tuple(chunk.shape)}, but those of the clip have ({expected}). "
+        + advice
     )
 
 

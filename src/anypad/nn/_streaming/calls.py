@@ -1,15 +1,16 @@
 """Turns the description of a pad, a window, a spread or a resize into a function of tensors."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anypad._api.convolution_sizes import Kernel
 from anypad._spec.modes.base import Map, Mode, Reduction
 from anypad._spec.modes.cycles import cut
 from anypad._spec.modes.names import Sides
@@ -25,6 +26,8 @@ from anypad.nn._sliding import Call, Extending, Sliding, pad_space
 Function: TypeAlias = Callable[..., Any]
 
 ENDLESS = 1 << 40  # The length of an axis whose end is out of sight.
+# On a CPU, a convolution first reorders its weights. For so few windows, that is most of its time.
+_FEW_WINDOWS = 8
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,30 @@ def _convolution(what: Sliding) -> Function:
     options: Any = stride, padding, dilation, what.groups
     if what.spreads:
         options = stride, padding, what.output_padding, what.groups, dilation
-    return lambda x, weight, bias=None: convolve(x, weight, bias, *options)
+    if what.rank > 1 or what.groups > 1 or any(padding) or np.any(what.output_padding):
+        return lambda x, weight, bias=None: convolve(x, weight, bias, *options)
+    (window,), product = what.windows, _spread_by_product if what.spreads else _slide_by_product
+    most = _FEW_WINDOWS if what.spreads else window.covered(_FEW_WINDOWS)
+
+    def convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        if x.shape[-1] <= most and x.is_cpu and x.is_floating_point():
+            windows = x.shape[-1] if what.spreads else window.output_size(x.shape[-1])
+            if 0 < windows * math.prod(x.shape[:-2]) <= _FEW_WINDOWS:
+                return product(window, x, weight, bias)
+        return convolve(x, weight, bias, *options)
+
+    return convolution
+
+
+def _slide_by_product(window: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = x.unfold(-1, window.span + 1, window.stride)[..., :: window.dilation].transpose(-3, -2)
+    return F.linear(rows.flatten(-2), weight.flatten(1), bias).mT
+
+
+def _spread_by_product(window: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    size, windows = (1, window.covered(x.shape[-1])), (x.mT @ weight.flatten(1)).mT
+    y = F.fold(windows, size, (1, window.kernel_size), window.dilation, 0, window.stride)[..., 0, :]
+    return y if bias is None else y + bias[:, None]
 
 
 def with_pairs(what: Sliding, pairs: Sequence[Pair]) -> Sliding:

@@ -58,6 +58,7 @@ class Node:
     what: Any = None  # The description of a pad, a window, a spread or a resize.
     operation: Operation | None = None
     is_random: bool = False
+    is_further_result: bool = False  # Such as the indices of a maximum.
 
     @property
     def shape(self) -> Shape:
@@ -178,9 +179,9 @@ class _Builder:
 
     def _as_autocast_has_them(self, operands: list[Node], step: Step) -> list[Node]:
         """A stream runs with autocast off, so each cast must be a node."""
-        dtype, parts = step.expansion.made[0].layout.dtype, step.expansion.operations
-        if not (step.context.autocast and any(part.rule.is_copy for part in parts)):
+        if not step.context.autocast:
             return operands
+        dtype = step.expansion.made[0].layout.dtype.to_real()
         return [self._cast(x, dtype) if x.layout.dtype.is_floating_point else x for x in operands]
 
     def _cast(self, x: Node, dtype: torch.dtype) -> Node:
@@ -201,7 +202,7 @@ class _Builder:
         tensors = dict(enumerate(operands))
         for part in expansion.operations:
             given = [
-                tensors[x.number] if type(x) is Local else self.tensor(x)
+                tensors[x.number] if isinstance(x, Local) else self.tensor(x)
                 for x in part.leaves
                 if isinstance(x, (Local, Tensor))
             ]
@@ -242,14 +243,15 @@ class _Builder:
         """The base of a view, once the view has new cells."""
         assert tensor.base is not None
         base = tensor.base.node
-        view = tensor.view_of(replace(base, settings="a base"))
-        items = view.items[0] if view.operands and view.operands[0].settings == "a base" else None
-        if view.is_reshape or view.settings == "a base":
+        plain = replace(base, settings="")  # So that no move of the base merges with the view's.
+        view = tensor.view_of(plain)
+        if view.is_reshape or view is plain:
             return self._moved(new, base.shape)
+        items = view.items[0] if plain in view.operands[:1] else None
         changed = [(a, item) for a, item in enumerate(items or ()) if not isinstance(item, Same)]
         match changed:
             case [] if items and new.layout.dtype == base.layout.dtype and view.resized is None:
-                return self._call(_aten.permute.default, new, [each.dim for each in items])  # type: ignore[union-attr]
+                return self._call(_aten.permute.default, new, [each.dim for each in items])
             case [(dim, Mix(start=int(start)))]:
                 return self._replaced(base, dim, start % base.shape[dim], new)
             case [(dim, Window(kernel=kernel))] if not kernel.span and view.is_move:
@@ -335,6 +337,7 @@ class _Builder:
                 part = partial(_on_contiguous, part)
             node = self._node(layout, part, operands, items, f"{settings} {nth}")
             node.operation, node.is_random = operation, _draws(operation)
+            node.is_further_result = nth > 0
             nodes.append(node)
         return nodes
 
@@ -404,7 +407,7 @@ def _with_widths(what: Sliding, items: Sequence[Any], given: Shape, made: Shape)
 
 
 def _only_moves(operation: Operation, operands: list[Node], items: Any, made: Layout) -> bool:
-    """True for a reshape or a broadcast under any name, and for any move of cells that are alike."""
+    """True for a reshape or a broadcast under any name, and for a move of cells that are alike."""
     if len(operands) != 1 or items[0] is None or operands[0].layout.dtype != made.dtype:
         return False
     x, family = operands[0], operation.rule.family

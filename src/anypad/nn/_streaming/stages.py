@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -57,7 +57,7 @@ class Axis(NamedTuple):
         return torch.cat([*map(self._apart, parts)], self.dim + 1).flatten(self.dim, self.dim + 1)
 
     def _apart(self, x: Tensor) -> Tensor:
-        return x.unflatten(self.dim, (self.outer, -1))
+        return torch.unflatten(x, self.dim, (self.outer, -1))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -108,11 +108,11 @@ class Cells:
     tail: tuple[Piece, ...] = ()
     is_late: bool = False  # Without a body: True if its place is counted from the end.
 
-    @property
+    @cached_property
     def lead(self) -> int:
         return sum(piece.length for piece in self.head)
 
-    @property
+    @cached_property
     def end(self) -> int:
         """Where its tail starts."""
         return self.lead + (self.body.length if self.body else 0)
@@ -168,7 +168,7 @@ class Running(Stage):
     def size(self) -> int:
         return self.axis.length(self.layout.shape)
 
-    @property
+    @cached_property
     def inputs(self) -> list[Cells]:
         return [each for each in self.operands if isinstance(each, Cells)]
 
@@ -205,7 +205,7 @@ class Source(Running):
 
 @dataclass(eq=False, kw_only=True)
 class Slid(Running):
-    """A pool or a convolution. Padding that is absent, and has no cells, is left to its function."""
+    """A pool or a convolution. Padding that has no cells is left to its function."""
 
     padded: Callable[[int, int], Function]  # For the widths before and after.
     may_overhang: bool
@@ -241,7 +241,7 @@ class Overlapped(Running):
         missing = self.axis.shape(self.layout.shape, max(length - max(made, 0), 0))
         overlap = max(self.window.span + 1 - self.spread, 0)
 
-        def overlapped(carry: Tensor | None, x: Tensor, *weights: Tensor) -> Any:
+        def overlapped(carry: Any, x: Tensor, *weights: Tensor) -> Any:
             y = spread(x, *weights[:1]) if cells > 0 else carry
             if cells > 0 and carry is not None:
                 y.narrow(dim, 0, overlap).add_(carry)

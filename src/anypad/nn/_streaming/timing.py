@@ -166,7 +166,7 @@ class Timing:
         for index, cells in enumerate(stage.inputs):
             source, start, _ = body_of(cells)
             whole = Measure(source.name)
-            stop, length = (Measure(stage.name, kind, index) for kind in ("stop", "length"))  # type: ignore[arg-type]
+            stop, length = (Measure(stage.name, kind, index) for kind in ("stop", "length"))
             if self._values[stop] != self._values[whole]:
                 self._fit(stage, stop, whole)
                 if self._rates[whole] not in (0, self._rates[stop]):
