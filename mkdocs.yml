@@ -27,6 +27,7 @@ nav:
       - Make a model seamless: models.md
       - Tile a large image: tiles.md
       - Batch mixed sizes: batches.md
+      - Stream a model: streams.md
       - Use a sphere: spheres.md
       - Split a field: shards.md
       - Pad a file: command-line.md

@@ -17,6 +17,7 @@ from examples import (
     periodic_filter,
     save,
     sphere,
+    streams,
     texture,
     tiles,
     wave,
@@ -63,7 +64,8 @@ def main() -> None:
 
     write_tables()
     save(demo.picture(), "modes.png", DOCS / "images")
-    for example in (heat, periodic_filter, advection, bands, sphere, texture, tiles, batches, wave):
+    solvers = heat, periodic_filter, advection, bands, wave
+    for example in (*solvers, sphere, texture, tiles, batches, streams):
         save(example.picture(), f"{example.__name__.rpartition('.')[2]}.png", DOCS / "images")
     for name in faces.PICTURES:
         save(faces.picture(name), f"{name}.png", DOCS / "images")

@@ -24,6 +24,7 @@ from examples import (
     patches,
     periodic_filter,
     sphere,
+    streams,
     texture,
     tiles,
     wave,
@@ -93,6 +94,14 @@ def test_only_a_plain_batch_changes_a_photographs_features(resnet):
 def test_only_blended_tiles_differ_from_the_whole_run():
     blended, tiled = tiles.errors(tiles.features())
     assert blended.max() > 0.05 and tiled.max() < 1e-4
+
+
+@pytest.mark.slow
+def test_only_naive_chunks_click():
+    run = streams.compared(streams.hifigan(channels=16, frames=30), frames=5)
+    assert run.latency == 24
+    assert (run.naive - run.whole).abs().max() > 0.1 * run.whole.std()
+    assert (run.streamed - run.whole).abs().max() < 1e-4 * run.whole.std()
 
 
 def test_the_generator_loses_its_seam():

@@ -29,6 +29,7 @@ def on_tensors(x: torch.Tensor, model: torch.nn.Sequential) -> None:
     assert_type(anypad.compat.torch_pad(x, (1, 1)), torch.Tensor)
     assert_type(anypad.nn.convert(model, "circular"), torch.nn.Sequential)
     anypad.nn.run_batch(model, [x, x], args=(1,), kwargs={"scale": 2})
+    assert_type(anypad.nn.stream(model, axis=2).latency, int | None)
     assert_type(anypad.audit.audit(model, x.shape).plot(), Figure)
 
 
