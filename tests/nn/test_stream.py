@@ -1,6 +1,7 @@
 """`stream` on whole models: their answers, their work, and the life of a stream."""
 
 import copy
+import dataclasses
 import gc
 import itertools
 import threading
@@ -108,7 +109,7 @@ def test_an_architecture_gives_the_answer_of_the_whole_clip_for_the_same_work(na
     else:
         (model, x, _), axis = architectures.build(name), -1
     s = assert_like_the_whole(model, x, axis=axis)
-    work = multiplications(lambda: fed(s, x, axis=axis))
+    work = multiplications(lambda: fed(stream(model, axis=axis), x, axis=axis))
     assert work <= 1.02 * multiplications(lambda: model(x))
     assert_like_the_whole(model, x.narrow(axis, 0, x.shape[axis] // 5 | 1), [2], axis, s)
 
@@ -254,6 +255,51 @@ def test_a_new_clip_may_have_another_kind_and_other_weights(model, x):
     assert_like_the_whole(model.float(), x.float(), s=s)
 
 
+def test_a_new_clip_sees_a_change_to_anything_that_the_code_reads(x):
+    config, gain = types.SimpleNamespace(shift=1), torch.ones(())
+    model = Net(lambda x: F.pad(x, (config.shift, 0)) * gain.item())
+    s = assert_like_the_whole(model, x)
+    config.shift = 3
+    assert_like_the_whole(model, x, s=s)
+    gain.data.fill_(2)
+    assert_like_the_whole(model, x, s=s)
+
+
+def test_a_later_clip_runs_the_code_only_at_its_start_and_its_end(model, x):
+    s, runs = stream(model), []
+    model.register_forward_hook(lambda *_: runs.append(1))
+    fed(s, x)
+    runs.clear()
+    fed(s, x)
+    assert len(runs) == 2
+
+
+def test_a_result_may_be_a_dataclass():
+    @dataclasses.dataclass(frozen=True)
+    class Result:
+        sound: list
+        rate: int
+
+    result = stream(Net(lambda x: Result([2 * x], 16_000))).push(torch.ones(2))
+    assert (type(result), result.sound[0].tolist(), result.rate) == (Result, [2, 2], 16_000)
+
+
+def test_a_reach_of_seconds():
+    model = nn.Conv1d(1, 1, 3, padding=50_000, dilation=50_000).double()
+    assert assert_like_the_whole(model, clip((1, 0), 70_000), [30_000]).latency == 50_000
+
+
+def test_a_part_of_the_model_may_turn_autocast_off():
+    def forward(x, first, second):
+        y = first(x).float()
+        with torch.autocast("cpu", enabled=False):
+            return second(y)
+
+    model = Net(forward, *[nn.Conv1d(2, 2, 3, padding=1) for _ in range(2)])
+    with torch.autocast("cpu"):
+        assert_like_the_whole(model, torch.randn(1, 2, 20), atol=0.02, rtol=0)
+
+
 def test_further_arguments_hold_for_the_whole_clip(x):
     class Conditioned(nn.Conv1d):
         def forward(self, x, speaker, *, gain=1):
@@ -305,7 +351,7 @@ def test_bad_arguments(model):
         stream(torch.relu)
     with pytest.raises(TypeError, match="axis"):
         stream(model, axis=1.0)
-    with pytest.raises(ValueError, match=r"fails on clips of every length.*layers.0"):
+    with pytest.raises(ValueError, match=r"fails on a clip of 60 cells.*layers.0"):
         stream(model).push(clip((1, 3, 0), 5))
 
 

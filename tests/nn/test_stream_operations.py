@@ -1,5 +1,7 @@
 """Each kind of operation in a stream: its values at any length, and what is refused."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -88,6 +90,23 @@ def attention_within_frames(x):
     return F.scaled_dot_product_attention(tokens, tokens, tokens).permute(0, 3, 2, 1)
 
 
+def resampled(x, taps):
+    """From three cells to two."""
+    y = taps(F.pad(x, (2, 5))).unflatten(1, (2, 2)).mT.flatten(2)
+    return y[..., : math.ceil(2 * x.shape[-1] / 3)]
+
+
+def alternating(x):
+    signs = torch.ones_like(x)
+    signs[:, 1::2, ::2] = -1
+    return x * signs
+
+
+def within_frames(x, layer):
+    frames = x.permute(0, 3, 2, 1)
+    return layer(frames.flatten(0, 1))[0].unflatten(0, frames.shape[:2]).permute(0, 3, 2, 1)
+
+
 def spectrum(x, **options):
     window = torch.hamming_window(options.get("win_length", 8), dtype=x.dtype)
     return torch.stft(x.flatten(0, 1), 8, 3, window=window, return_complex=True, **options)
@@ -162,6 +181,14 @@ SOUNDS = {
     "and back, not centred": lambda: chain(lambda x: and_back(x, center=False)),
     "running sum": lambda: between(lambda x: x.cumsum(2) + x.cummax(2).values + x.logcumsumexp(2)),
     "running mean": lambda: between(lambda x: x.cumsum(2) / torch.arange(1, x.shape[2] + 1)),
+    "NumPy's count": lambda: between(lambda x: x / torch.from_numpy(np.arange(x.shape[2]) + 2)),
+    "resampler": lambda: Net(resampled, conv(7, stride=3, padding=0)),
+    "alternating signs": lambda: between(alternating),
+    "every other in place": lambda: writes(lambda x: x[..., 1::2].mul_(2)),
+    "mask in place": lambda: writes(lambda x: x.__setitem__(x < 0, 3)),
+    "delay by hand": lambda: chain(
+        lambda x: torch.cat([torch.zeros_like(x[..., :3]), x[..., :-3]], 2)
+    ),
     "LSTM": lambda: recurrent(nn.LSTM, num_layers=2, dropout=0.5),
     "GRU": lambda: Net(lambda x, gru: gru(x.mT)[0], nn.GRU(4, 3, batch_first=True)),
     "RNN with no batch": lambda: Net(lambda x, rnn: rnn(x[0].T, TABLE[:1, :3])[0], nn.RNN(4, 3)),
@@ -216,6 +243,7 @@ IMAGES = {
     ),
     "frame by frame": lambda: Net(by_frames, chain(conv(stride=2), nn.GroupNorm(2, 4))),
     "attention within frames": lambda: chain(attention_within_frames),
+    "recurrence within frames": lambda: Net(within_frames, nn.LSTM(4, 2, 1, True, True, 0, True)),
     "flattened": lambda: chain(nn.Flatten(1, 2), nn.Conv1d(24, 2, 3)),
 }
 
@@ -236,6 +264,25 @@ def test_an_operation_gives_the_answer_of_the_whole_clip_at_any_length(name):
             assert_like_the_whole(model, x, s=s)
             lengths.append(length)
     assert lengths[-3:] == [*LENGTHS[-3:]]
+
+
+@pytest.mark.parametrize(("factor", "mode"), [(0.7, "nearest"), (1.4, "linear"), (2.56, "linear")])
+def test_a_resize_ends_where_pytorchs_rounding_ends_it(factor, mode):
+    model = between(nn.Upsample(scale_factor=factor, mode=mode)).double()
+    s = stream(model)
+    for length, cuts in (90, [10]), (170, [170]), (501, [171, 85]):
+        assert_like_the_whole(model, clip(SOUND, length), cuts, s=s)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_running_sum_does_not_drift(dtype):
+    x = torch.full((1, 3000), 0.0275, dtype=dtype)
+    assert_like_the_whole(Net(lambda x: x.cumsum(1)), x, [1], rtol=torch.finfo(dtype).eps, atol=0)
+
+
+def test_a_strided_slice_returns_each_cell_at_once():
+    s = stream(Net(lambda x: x[1::3]))
+    assert [len(s.push(torch.ones(1))) for _ in range(9)] == [0, 1, 0] * 3
 
 
 MODES = [

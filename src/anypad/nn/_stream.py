@@ -130,11 +130,10 @@ class Stream:
         return Kind(resized((*shape,), self._axis % len(shape), 0), chunk.dtype, chunk.device)
 
     def _started(self, chunk: Tensor, kind: Kind) -> _Clip:
-        plan, dim = self._plan, self._axis % chunk.ndim
-        if plan is None or not plan.recordings.are_of(self._model, kind):
-            recordings = Recordings(self._model, self._args, self._kwargs, kind, dim)
-            plan = Plan(recordings, chunk.shape[dim])
-        return _begun(plan)
+        dim = self._axis % chunk.ndim
+        recordings = Recordings(self._model, self._args, self._kwargs, kind, dim)
+        plan = self._plan and self._plan.renewed(recordings)
+        return _begun(plan or Plan(recordings, chunk.shape[dim]))
 
 
 def _begun(plan: Plan) -> _Clip:

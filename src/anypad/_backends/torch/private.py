@@ -419,8 +419,3 @@ def has_backward_hooks(layer: nn.Module) -> bool:
 
 def decomposition_of(overload: Any) -> Callable[..., Any] | None:
     return importlib.import_module("torch._decomp").decomposition_table.get(overload)  # type: ignore[no-any-return]
-
-
-def writes_to(x: torch.Tensor) -> int:
-    """How often a tensor has been changed in place. PyTorch does not count in inference mode."""
-    return 0 if x.is_inference() else x._version

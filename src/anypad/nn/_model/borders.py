@@ -167,7 +167,7 @@ def items_of(call: Call, made: Shape, nth: int = 0) -> Geometry:
             replay = lambda x: F.fold(x.flatten(-2), made[-2:], **what.blocks)  # noqa: E731
         items = _sliding_items(what, given, made)
     if nth:
-        reason = "gives indices, which would count from each tile's corner"
+        reason = "gives indices, which would count from the start of each piece"
         items = [Mix(dim, reason) for dim in range(len(given) - len(items), len(given))]
     return Geometry(given, (*map(Same, range(len(given) - len(items))), *items), made, replay)
 

@@ -327,9 +327,12 @@ def _recurrent(nth: int, input: Any = None, **more: Any) -> Reads | None:
     if input is None:  # A packed sequence.
         return None
     time, batch = (1, 0) if more["batch_first"] else (0, 1)
+    states = more["hx"] if isinstance(more["hx"], Sequence) else [more["hx"]]
+    starts = [read(x, {0: Mix(), 1: Same(1 if nth else batch), 2: Mix()}) for x in states]
     if nth:
-        return [read(input, {time: Mix(), batch: Same(1), 2: Mix()})]
-    return [read(input, {time: Mix(time) if more["bidirectional"] else Scan(time), 2: Mix()})]
+        return [read(input, {time: Mix(), batch: Same(1), 2: Mix()}), *starts]
+    along = Mix(time) if more["bidirectional"] else Scan(time)
+    return [read(input, {time: along, 2: Mix()}), *starts]
 
 
 @operation("argmax", "logsumexp", given={"neutral": -math.inf})

@@ -48,7 +48,9 @@ class Assembly:
         sources = [*operands, *[piece.source for each in cells for piece in each.head]]
         is_constant = all(getattr(x, "is_constant", isinstance(x, Cells)) for x in sources)
         stage = Fixed(
-            name=self._name((settings, layout.shape), operands, is_constant=is_constant),
+            name=self._name(
+                (settings, layout.dense(layout.shape)), operands, is_constant=is_constant
+            ),
             layout=layout,
             module=node.module,
             operands=operands,
@@ -74,7 +76,7 @@ class Assembly:
             refuse(node, "uses the clip's last cells all along the axis")
         layout = node.layout if shape is None else node.layout.dense(shape)
         fields.setdefault("function_for", partial(_function_for, node, axis))
-        name = self._name((settings, axis, axis.shape(layout.shape, 0)), operands)
+        name = self._name((settings, axis, layout.dense(axis.shape(layout.shape, 0))), operands)
         stage = kind(
             name=name, layout=layout, module=node.module, operands=operands, axis=axis, **fields
         )

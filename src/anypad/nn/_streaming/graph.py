@@ -4,22 +4,25 @@ What a model does at the end of a clip changes which tensors are views, and so w
 None of that is left here.
 """
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
 from numbers import Number
 from operator import getitem
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from anypad._backends.torch.private import map_leaves, tree_leaves
+from anypad._backends.torch.private import map_leaves
 from anypad._toolkit import resized
 from anypad._types import Shape
 from anypad.nn._model.borders import items_of
 from anypad.nn._model.items import ZERO_SIDES, Item, Mix, Regroup, Same, Window, reshaping
+from anypad.nn._model.parts import parts_of
 from anypad.nn._model.statistics import Statistic, statistic_of
 from anypad.nn._recording.expansion import (
     Context,
@@ -57,6 +60,7 @@ class Node:
     resized: Callable[[Shape], Function] | None = None
     what: Any = None  # The description of a pad, a window, a spread or a resize.
     operation: Operation | None = None
+    ramp: tuple[Any, Any] | None = None  # Its first value and its step.
     is_random: bool = False
     is_further_result: bool = False  # Such as the indices of a maximum.
 
@@ -72,12 +76,43 @@ class Node:
     def is_reshape(self) -> bool:
         return self.settings == _RESHAPE
 
+    @property
+    def is_uniform(self) -> bool:
+        return self.settings == _EXPAND and not self.operands[0].shape
+
 
 class Graph(NamedTuple):
     input: Node
     nodes: list[Node]  # Those that lead to the result, each after its operands.
     result: Any  # What the model returns, with a node for each tensor.
     outputs: list[Node]
+
+    @property
+    def outline(self) -> Any:
+        """Graphs with equal outlines compute the same."""
+        numbers = {node: number for number, node in enumerate(self.nodes)}
+        nodes = [(n.settings, n.layout, [numbers[x] for x in n.operands]) for n in self.nodes]
+        return nodes, repr(map_result(lambda x: numbers[x] if type(x) is Node else x, self.result))
+
+
+def map_result(change: Callable[[Any], Any], result: Any) -> Any:
+    """A model's result, with each leaf changed. PyTorch's trees do not look into dataclasses."""
+
+    def on_leaf(leaf: Any) -> Any:
+        if type(leaf) is Node or not is_dataclass(type(leaf)):
+            return change(leaf)
+        twin = copy.copy(leaf)
+        for each in fields(leaf):
+            object.__setattr__(twin, each.name, map_leaves(on_leaf, getattr(leaf, each.name)))
+        return twin
+
+    return map_leaves(on_leaf, result)
+
+
+def leaves_of(result: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_result(lambda leaf: leaves.append(leaf) or leaf, result)  # type: ignore[func-returns-value]
+    return leaves
 
 
 @dataclass(eq=False)
@@ -99,20 +134,21 @@ class _Tensor:
 def graph_of(program: Program, held: Mapping[int, Tensor]) -> Graph:
     """`held` has the tensors that are the same objects in every recording."""
     builder = _Builder(program, held)
-    for leaf in tree_leaves(program.result):
+    leaves = leaves_of(program.result)
+    for leaf in leaves:
         if not (leaf is None or isinstance(leaf, (Tensor, Number, str))):
             raise TypeError(
                 f"the model returns a {type(leaf).__name__}, whose chunks cannot be joined. Wrap "
                 "it in a module that returns tensors"
             )
-    ends = [program.leaf_of(x) for x in tree_leaves(program.result) if isinstance(x, Tensor)]
+    ends = [program.leaf_of(x) for x in leaves if isinstance(x, Tensor)]
     for step in _steps_to(ends, program.steps):
         builder.add(step)
     outputs = [builder.tensor(end).node for end in ends]
     wanted, found = {*outputs}, iter(outputs)
     for node in reversed(builder.nodes):
         wanted.update(node.operands if node in wanted else ())
-    result = map_leaves(lambda x: next(found) if isinstance(x, Tensor) else x, program.result)
+    result = map_result(lambda x: next(found) if isinstance(x, Tensor) else x, program.result)
     return Graph(builder.nodes[0], [n for n in builder.nodes if n in wanted], result, outputs)
 
 
@@ -135,8 +171,8 @@ class _Builder:
         x = self._node(program.input, _same, [], [], "the input")
         self._tensors: dict[Any, _Tensor] = {INPUT: _Tensor(x)}
 
-    def _node(self, layout: Layout, *fields: Any, **named: Any) -> Node:
-        function, operands, items, settings = fields
+    def _node(self, layout: Layout, *given: Any, **named: Any) -> Node:
+        function, operands, items, settings = given
         dense = layout.dense(layout.shape)
         self.nodes.append(Node(dense, function, operands, items, settings, self._module, **named))
         return self.nodes[-1]
@@ -144,8 +180,12 @@ class _Builder:
     def tensor(self, leaf: Ref | Tensor) -> _Tensor:
         key = leaf if type(leaf) is Ref else id(leaf)
         if isinstance(leaf, Tensor) and key not in self._tensors:
-            identity = key if key in self._held else hash(key_of(leaf))
-            node = self._node(layout_of(leaf), leaf.detach, [], [], f"tensor {identity}")
+            layout, ramp = layout_of(leaf), None if key in self._held else _as_ramp(leaf)
+            if key in self._held:  # Another copy of the model has other tensors on this memory.
+                settings = f"the tensor at {leaf.data_ptr() or key} {layout}"
+            else:
+                settings = f"a ramp {ramp}" if ramp else f"the values {hash(key_of(leaf))}"
+            node = self._node(layout, leaf.detach, [], [], settings, ramp=ramp)
             self._tensors[key] = _Tensor(node)
         return self._tensors[key]
 
@@ -192,9 +232,13 @@ class _Builder:
         form = flatten((args, {}), leaves)
         return self._results(function, form, leaves)[0]  # type: ignore[no-any-return]
 
+    def _expanded(self, function: Function, form: Form, leaves: list[Any]) -> Expansion:
+        leaves = [layout_of(x) if isinstance(x, Tensor) else x for x in leaves]
+        layouts = [x.layout if isinstance(x, (Node, Local)) else x for x in leaves]
+        return expand(function, form, layouts, Context.present(self._device_type))
+
     def _results(self, function: Function, form: Form, leaves: list[Any]) -> list[Any]:
-        layouts = [x.layout if isinstance(x, Node) else x for x in leaves]
-        expansion = expand(function, form, layouts, Context.present(self._device_type))
+        expansion = self._expanded(function, form, leaves)
         tensors = self._inlined(expansion, [_Tensor(x) for x in leaves if isinstance(x, Node)])
         return [tensors[x.number].node if type(x) is Local else x for x in expansion.results]
 
@@ -207,6 +251,9 @@ class _Builder:
                 if isinstance(x, (Local, Tensor))
             ]
             nodes = [x.node for x in given]
+            if part.is_write and (parts := _parts_of_masked(part)):
+                self._inlined(self._expanded(parts, part.form, part.leaves), given)
+                continue
             if part.is_write:
                 self._write(given[0], self._written(part, nodes))
                 continue
@@ -258,10 +305,24 @@ class _Builder:
                 start, step = -kernel.widths[0], kernel.stride
                 if step == 1:
                     return self._replaced(base, dim, start, new)
-                if start < step and new.shape[dim] * step == base.shape[dim]:
-                    blocks = self._moved(base, resized(base.shape, dim, new.shape[dim], step))
-                    return self._moved(self._replaced(blocks, dim + 1, start, new), base.shape)
+                if new.shape[dim] == len(range(start, base.shape[dim], step)) and start < step:
+                    return self._interleaved(base, dim, start, step, new)
         raise RefusalError(self._module, "writes in place to a view that anypad cannot follow")
+
+    def _interleaved(self, base: Node, dim: int, start: int, step: int, new: Node) -> Node:
+        """Replaces one cell in each block of `step`."""
+        size = base.shape[dim]
+        count = -(-size // step)
+        whole = self._extended(base, dim, count * step)
+        blocks = self._moved(whole, resized(base.shape, dim, count, step))
+        blocks = self._replaced(blocks, dim + 1, start, self._extended(new, dim, count))
+        return self._call(torch.narrow, self._moved(blocks, whole.shape), dim, 0, size)
+
+    def _extended(self, x: Node, dim: int, size: int) -> Node:
+        if x.is_uniform:
+            return self._moved(x, resized(x.shape, dim, size))
+        widths = [0, 0] * (len(x.shape) - dim - 1) + [0, size - x.shape[dim]]
+        return self._call(nn.functional.pad, x, widths)
 
     def _replaced(self, base: Node, dim: int, start: int, new: Node) -> Node:
         new = new if len(new.shape) == len(base.shape) else self._call(torch.unsqueeze, new, dim)
@@ -277,7 +338,7 @@ class _Builder:
         """A reshape, or else a broadcast."""
         if x.shape == shape:
             return x
-        if x.settings == _EXPAND and not x.operands[0].shape:  # All its cells are alike.
+        if x.is_uniform:
             return self._moved(x.operands[0], shape)
         settings, made = _RESHAPE, x.layout._replace(shape=shape)
         items = reshaping(x.shape, shape)
@@ -308,8 +369,8 @@ class _Builder:
             return [self._moved(self._one_cell(operation, layouts[0]), layouts[0].shape)]
         if rule.is_ramp:
             bound = operation.bound(leaves)
-            settings = f"a ramp {bound.get('start', 0)} {bound.get('step', 1)}"
-            return [self._node(layouts[0], function, [], [], settings, operation=operation)]
+            ramp = bound.get("start", 0), bound.get("step", 1)
+            return [self._node(layouts[0], function, [], [], f"a ramp {ramp}", ramp=ramp)]
         blanks = [x for x in operation.blanks if isinstance(x, Tensor)]
         named = [x for x in leaves if type(x) is not Local]
         settings, nodes = repr((operation.name, operation.form, named)), []
@@ -413,12 +474,30 @@ def _only_moves(operation: Operation, operands: list[Node], items: Any, made: La
     x, family = operands[0], operation.rule.family
     if not (family == "move" or (operation.is_view and family is None)):
         return False
-    if x.settings == _EXPAND and not x.operands[0].shape:
+    if x.is_uniform:
         return True
     kept = [item for item, length in zip(items[0], x.shape, strict=True) if length != 1]
     dims = [item.dim for item in kept if isinstance(item, Same) and not item.is_reversed]
     regroups = sum(isinstance(item, Regroup) for item in kept)
     return dims == sorted(dims) and len(dims) + regroups == len(kept)
+
+
+def _parts_of_masked(operation: Operation) -> Function | None:
+    """For a write such as `x[x < 0] = 0`, which the table of operations knows only in parts."""
+    tensors = [x for x in operation.blanks if isinstance(x, Tensor)]
+    is_masked = len(tensors) == 3 and tensors[1].dtype == torch.bool and tensors[2].numel() == 1
+    if not is_masked or all(type(x) is Same for x in operation.described[0][0].items):
+        return None
+    return parts_of(operation.function)
+
+
+def _as_ramp(x: Tensor) -> tuple[Any, Any] | None:
+    """The first value and the step of a vector that has even steps, as from NumPy's `arange`."""
+    if x.ndim != 1 or len(x) < 2 or x.dtype not in (torch.int64, torch.float32, torch.float64):
+        return None
+    first, second = x[:2].tolist()
+    ramp = first + (second - first) * np.arange(len(x))
+    return (first, second - first) if np.array_equal(ramp, x.numpy(force=True)) else None
 
 
 def _draws(operation: Operation) -> bool:

@@ -184,12 +184,10 @@ class _Builder(Assembly):
                 return self._scanned(node, axis, operands)
 
     def _source(self, node: Node, axis: Axis, operands: list[Value]) -> Cells:
-        operation = node.operation
         if node.resized and node.what is None:
             return self.stage(Source, node, axis, operands, node.settings)
-        if operation and operation.rule.is_ramp and axis.outer == 1:
-            bound = operation.bound(operation.leaves)
-            ramp = partial(_ramp, bound.get("start", 0), bound.get("step", 1), node.layout)
+        if node.ramp and axis.outer == 1:
+            ramp = partial(_ramp, *node.ramp, node.layout)
             return self.stage(Source, node, axis, [], node.settings, cells_of=ramp)
         return self.stage(Source, node, axis, [self.values[node]], "stored", cells_of=axis.part)
 
@@ -252,7 +250,7 @@ class _Builder(Assembly):
             whole = of_tensors(operation.function, operation.form, operation.leaves)
             function = partial(_recur, whole, len(operation.made) - 1)
         elif not node.is_further_result:
-            function = partial(_accumulate, node.function, axis.dim)
+            function = partial(_accumulate, operation.function, axis.dim, node.layout.dtype)
         else:
             refuse(node, "gives indices along the axis")
         return self.stage(
@@ -315,10 +313,11 @@ def _recur(function: Function, count: int, carry: Any, x: Tensor, *others: Tenso
     return y, (*state,)
 
 
-def _accumulate(function: Function, dim: int, carry: Tensor | None, x: Tensor) -> Any:
-    """The last result so far stands for all the cells before."""
-    if carry is None:
-        y = function(x)
-    else:
-        y = function(torch.cat([carry, x], dim)).narrow(dim, 1, x.shape[dim])
-    return y, y.narrow_copy(dim, y.shape[dim] - 1, 1)
+def _accumulate(scan: Function, dim: int, dtype: torch.dtype, carry: Any, x: Tensor) -> Any:
+    """The last result so far stands for all the cells before. Rounded, it would drift or stall."""
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    wide = torch.promote_types(dtype, torch.float32 if x.is_mps else torch.float64)
+    y = scan(torch.cat([*(carry or ()), x.to(dtype).to(wide if is_inexact else dtype)], dim), dim)
+    y = y if isinstance(y, Tensor) else y[0]
+    last = y.narrow_copy(dim, y.shape[dim] - 1, 1)
+    return y.narrow(dim, -x.shape[dim], x.shape[dim]).to(dtype), [last]

@@ -1,5 +1,7 @@
 """Finds out how to stream a model, from recordings of it on clips of several lengths."""
 
+import contextlib
+import copy
 import functools
 import math
 from collections.abc import Iterator
@@ -9,8 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from anypad._backends.torch.private import map_leaves, tree_leaves
-from anypad.nn._streaming.graph import Graph, Node, RefusalError
+from anypad.nn._streaming.graph import Graph, Node, RefusalError, leaves_of, map_result
 from anypad.nn._streaming.pipeline import Pipeline, pipeline_of
 from anypad.nn._streaming.recording import LoopError, ModelError, Recordings
 from anypad.nn._streaming.schedule import (
@@ -32,7 +33,8 @@ from anypad.nn._streaming.timing import (
     running_in,
 )
 
-_LENGTHS = 60, 960, 15_360, 245_760  # To try, until one is long enough. Most strides divide them.
+# To try, until one is long enough. Most strides divide them.
+_LENGTHS = 60, 960, 15_360, 245_760, 3_932_160
 _FAR = 1 << 21  # Models that work out their sizes in single precision are still right here.
 _FEWEST_CELLS = 8
 _MAX_INSTRUCTIONS = 1 << 15  # Roughly, in the schedules that are kept.
@@ -61,7 +63,17 @@ class Plan:
         most = max(_MAX_INSTRUCTIONS // (3 * len(pipeline.stages)), 16)
         self._repeated = functools.lru_cache(min(most, 512))(self._schedule)
         self._first: dict[tuple[int, int], Schedule] = {}
-        self._ending = functools.lru_cache(4)(self._ending_at)
+        self._place, self._outline = recordings.place, self._graph.outline
+
+    def renewed(self, recordings: Recordings) -> "Plan | None":
+        """This plan for a later clip. Only a run of the code tells whether that has changed."""
+        if recordings.kind == self.recordings.kind:
+            with contextlib.suppress(ModelError, RefusalError):
+                if recordings.graph(self._pipeline.input.size).outline == self._outline:
+                    plan = copy.copy(self)
+                    plan.recordings = recordings
+                    return plan
+        return None
 
     def __deepcopy__(self, memo: Any) -> "Plan":
         return self
@@ -86,7 +98,7 @@ class Plan:
                         return pipeline
                     refusal = RefusalError(None, f"reaches further than {length // 4} cells")
                 except ModelError as error:
-                    failure = error
+                    failure = failure or error
                     continue
                 except LoopError:
                     raise
@@ -98,7 +110,8 @@ class Plan:
         assert failure is not None
         module, cause = failure.args
         raise ValueError(
-            f"the model fails on clips of every length that was tried, in "
+            f"the model fails on a clip of {_LENGTHS[0]} cells, and on all the longer ones that "
+            f"were tried, in "
             f"{self.recordings.place(module)}: {cause}"
         ) from cause
 
@@ -119,12 +132,17 @@ class Plan:
         """At a multiple of the period, next to that, between, and far out. The model may fail."""
         whole = _rounded(length, period)
         odd = whole + period + period * 5 // 13 + 2
-        far = length + _rounded(max(_FAR, 2 * length), math.lcm(length, period))
-        for each in dict.fromkeys([whole, length, whole + 1, whole - 1, odd, whole + length, far]):
-            try:
-                yield self._recorded(each)
-            except ModelError:
-                continue
+        far = _rounded(max(_FAR, 2 * length), math.lcm(length, period))
+        for each in dict.fromkeys([whole, length, whole + 1, whole - 1, odd]):
+            yield from self._if_it_runs(each)
+        yield from self._if_it_runs(whole + length + period)
+        yield from self._if_it_runs(far + whole) or self._if_it_runs(far + length)
+
+    def _if_it_runs(self, length: int) -> list[tuple[Graph, Pipeline]]:
+        try:
+            return [self._recorded(length)]
+        except ModelError:
+            return []
 
     def start(self) -> Tensors:
         """The state of a new clip."""
@@ -135,7 +153,7 @@ class Plan:
         if type(self._graph.result) is Node:
             return outputs[0]
         found = iter(outputs)
-        return map_leaves(lambda x: next(found) if type(x) is Node else x, self._graph.result)
+        return map_result(lambda x: next(found) if type(x) is Node else x, self._graph.result)
 
     def push(self, cells: int, more: int) -> Schedule:
         timing = self._timing
@@ -150,15 +168,14 @@ class Plan:
 
     def _schedule(self, cells: int, more: int) -> Schedule:
         if stage := self._timing.outgrown(cells + more):
-            place = self.recordings.place(stage.module)
+            place = self._place(stage.module)
             raise ValueError(f"{place} has a table that is too short for {cells + more} cells")
         before, after = self._progress(cells), self._progress(cells + more)
         return schedule_of(self._pipeline, before, after, self._names)
 
     def flush(self, cells: int) -> Schedule:
-        return self._ending(cells) if cells else self.push(0, 0)
-
-    def _ending_at(self, cells: int) -> Schedule:
+        if not cells:
+            return self.push(0, 0)
         before = self._progress(cells)
         try:
             pipeline = pipeline_of(self._graph_at(cells), self.recordings.dim, self._pipeline.crops)
@@ -230,7 +247,7 @@ def _check_alike(graph: Graph, first: Pipeline, other_graph: Graph, other: Pipel
         if {stage.name for stage in running_in(a)} - {stage.name for stage in b.stages}:
             raise RefusalError(_first_new(a, b), VARIES)
     plain = [
-        [None if type(x) is Node else x for x in tree_leaves(each.result)]
+        [None if type(x) is Node else x for x in leaves_of(each.result)]
         for each in (graph, other_graph)
     ]
     if plain[0] != plain[1] or [s.name for s in first.outputs] != [s.name for s in other.outputs]:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anypad._backends.torch.backend import PADDING_OBSERVER
-from anypad._backends.torch.private import map_leaves, without_dispatch_modes, writes_to
+from anypad._backends.torch.private import map_leaves, without_dispatch_modes
 from anypad._spec.fills import Fills
 from anypad._spec.modes.base import Mode
 from anypad._spec.plan import Plan
@@ -61,26 +61,14 @@ class Recordings:
     ) -> None:
         check_initialised(model)
         self.kind, self.dim, self.context = kind, dim, Context.present(kind.device.type)
-        self._original, self._arguments = model, (args, kwargs)
-        self._attributes, self._versions = Snapshot(model), self._present_versions()
+        self._arguments = args, kwargs
         self._model = copy_of(model, lambda x: x, keeps_hooks=True)
+        # A profiler's hooks follow whatever needs a gradient.
+        for parameter in {*self._model.parameters()} - {*model.parameters()}:
+            parameter.requires_grad = False
         self._start, self._most_steps = Snapshot(self._model), _MAX_STEPS
         held = [self._arguments, *map(vars, self._model.modules())]
         self._held = {id(x): x for x in [*tensors_in(held), *self._model.parameters()]}
-
-    def _present_versions(self) -> list[Any]:
-        tensors = *self._original.parameters(), *self._original.buffers()
-        tensors += (*tensors_in(self._arguments),)
-        return [(x.data_ptr(), x.dtype, x.shape, writes_to(x)) for x in tensors]
-
-    def are_of(self, model: nn.Module, kind: Kind) -> bool:
-        """True if the model, the chunks and PyTorch's settings are as they were."""
-        return (
-            model is self._original
-            and (kind, self.context[1:]) == (self.kind, Context.present(kind.device.type)[1:])
-            and next(self._attributes.changes(), None) is None
-            and self._versions == self._present_versions()
-        )
 
     def place(self, module: nn.Module | None) -> str:
         names = {id(each): name for name, each in self._model.named_modules()}

@@ -260,17 +260,19 @@ class Resampled(Running):
     """It resizes whole blocks of cells, with a margin, and keeps the middle of the result."""
 
     item: Resample
+    shortfall: int = 0  # 1 if rounding may cost a whole block its last cell.
 
     def count(self, cells: Count) -> Count:
         whole, item = cells // self.kernel.stride, self.item
+        most = whole * self.spread - self.shortfall
         if not item.radius:
-            return whole * self.spread
+            return larger(most, 0)
         unit = math.lcm(item.scale.denominator, (item.offset + item.radius).denominator)
         room = whole * self.kernel.stride * unit - int((item.offset + item.radius) * unit)
-        return larger(smaller(room // int(item.scale * unit) + 1, whole * self.spread), 0)
+        return larger(smaller(room // int(item.scale * unit) + 1, most), 0)
 
     def length(self, cells: Count) -> Count:
-        return cells * self.spread // self.kernel.stride
+        return (cells * self.spread - self.shortfall) // self.kernel.stride
 
     def reads(self, start: int, stop: int) -> Span:
         item, block, (first, last) = self.item, self.kernel.stride, super().reads(start, stop)
@@ -282,7 +284,8 @@ class Resampled(Running):
     def function(self, start: int, stop: int, *, is_last: bool) -> Function:
         first, last = self.reads(start, stop)
         first, last = max(first, 0), min(last, self.inputs[0].length) if is_last else last
-        resize, skipped = self.function_for(self.length(last - first)), self.length(first)
+        skipped, cells = (n * self.spread // self.kernel.stride for n in (first, last - first))
+        resize = self.function_for(cells)
         part = self.axis.part(start - skipped, stop - skipped)
         return lambda x: part(resize(x))
 

@@ -10,11 +10,12 @@ import bisect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from anypad.nn._streaming.calls import ENDLESS
 from anypad.nn._streaming.graph import RefusalError
 from anypad.nn._streaming.pipeline import Pipeline
 from anypad.nn._streaming.stages import (
@@ -31,6 +32,7 @@ from anypad.nn._streaming.stages import (
 
 VARIES = "does something that depends on the clip's length, which a stream does not know"
 _LONGEST_START = 1 << 26
+_MAX_DENOMINATOR = 1024
 _BLOCK = 1 << 14  # Counts that are worked out at a time.
 
 
@@ -47,14 +49,16 @@ Counts: TypeAlias = dict[int, Count]  # By the stage's name.
 
 
 class Law(NamedTuple):
-    """The least of some measures, each with a shift, rounded down to a step."""
+    """The least of some measures, each with a shift, rounded down to a step. Or a ratio of one."""
 
     shifts: dict[Measure, int]
     step: int = 1
     offset: int = 0
+    ratio: Fraction = Fraction(1)
 
     def value(self, measures: Mapping[Measure, Count]) -> Count:
-        terms = [measures[each] + shift for each, shift in self.shifts.items()]
+        above, below = self.ratio.as_integer_ratio()
+        terms = [(measures[each] * above + shift) // below for each, shift in self.shifts.items()]
         return reduce(smaller, terms or [0]) // self.step * self.step + self.offset
 
 
@@ -152,8 +156,7 @@ class Timing:
             for stage in self._stages
             if self.rate(stage)
         }
-        # Below this, a recording may be ambiguous: an axis of one cell looks like a broadcast.
-        self.long = self._first(lambda at: all(at.done[name] >= n for name, n in needed.items()))
+        self.long = self._first(partial(self._is_long, needed))
 
     def rate(self, stage: Stage) -> Fraction:
         """Its cells for each cell of the clip."""
@@ -193,8 +196,8 @@ class Timing:
         if (law := self._law(self._values[measure], own) or otherwise) is None:
             raise RefusalError(stage.module, VARIES)
         rate = min([self._rates[each] for each in law.shifts], default=Fraction(0))
-        self._laws[measure], self._rates[measure] = law, rate
-        self._repeat(rate / law.step)
+        self._laws[measure], self._rates[measure] = law, rate * law.ratio
+        self._repeat(rate / law.step / law.ratio.denominator)
         self._known += [measure] if law.step > 1 else []
 
     def _law(self, values: Values, own: Measure | None) -> Law | None:
@@ -218,7 +221,18 @@ class Timing:
         sizes = [m for m in self._rates if m.kind == "size"]
         shifts = {m: 0 for m in sizes if min(np.subtract(self._values[m], values)) == 0}
         shortest = tuple(map(min, zip(*[self._values[m] for m in shifts], strict=True)))
-        return Law(shifts) if shortest == values else None
+        return Law(shifts) if shortest == values else self._by_ratio(values)
+
+    def _by_ratio(self, values: Values) -> Law | None:
+        """As a resampler ends its result, at `ceil(441 * length / 160)`."""
+        for measure in self._known:
+            given = self._values[measure]
+            ratio = Fraction(values[-1] - values[0], given[-1] - given[0] or 1)
+            above, below = (ratio := ratio.limit_denominator(_MAX_DENOMINATOR)).as_integer_ratio()
+            gap = [a * below - b * above for a, b in zip(values, given, strict=True)]
+            if ratio > 0 and max(gap) - min(gap) < below:
+                return Law({measure: max(gap)}, ratio=ratio)
+        return None
 
     def _tail_depths(self, pipelines: Sequence[Pipeline]) -> Counts:
         """A border may be wider at a length that was not recorded, if it varies at all."""
@@ -284,8 +298,19 @@ class Timing:
                     return stage
         return None
 
-    def _is_steady(self, at: Progress) -> bool:
+    def _is_long(self, needed: Counts, cells: int) -> bool:
+        """If not, a recording may be ambiguous: an axis of one cell looks like a broadcast."""
+        done, lengths = self.progress(cells).done, self._least_lengths(cells)
+        return all(done[name] >= count for name, count in needed.items()) and all(
+            lengths.get(Measure(stage.name, "stop", index), ENDLESS) - body_of(each).start > 1
+            for stage in self._stages
+            if self.rate(stage)
+            for index, each in enumerate(stage.inputs)
+        )
+
+    def _is_steady(self, cells: int) -> bool:
         """True if no stage still feels the start of the clip."""
+        at = self.progress(cells)
         early = [s for s in self.pipeline.stages if isinstance(s, Fixed) and not s.is_late]
         return all(at.done[stage.name] for stage in early) and all(
             at.kept[stage.name] > 0
@@ -295,13 +320,13 @@ class Timing:
             for done in [at.done[stage.name]]
         )
 
-    def _first(self, holds: Callable[[Progress], bool]) -> int:
+    def _first(self, holds: Callable[[int], bool]) -> int:
         """The fewest cells after which something holds, which then holds for good."""
         most = 1
-        while not holds(self.progress(most)):
+        while not holds(most):
             if (most := most * 4) > _LONGEST_START:
                 raise RefusalError(None, f"reaches further than {_LONGEST_START} cells")
-        return bisect.bisect(range(most), False, most // 4, key=lambda n: holds(self.progress(n)))
+        return bisect.bisect(range(most), False, most // 4, key=holds)
 
     def latency(self) -> int:
         """The most cells that an output cell waits for, after those at its own place."""

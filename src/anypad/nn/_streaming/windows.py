@@ -1,5 +1,6 @@
 """The stages of a pad, a window, a spread and a resize along the streamed axis."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -22,6 +23,7 @@ from anypad.nn._model.items import (
     Spread,
     Window,
 )
+from anypad.nn._resizing import Resizing
 from anypad.nn._sliding import Extending, Sliding, is_absent, spatial_axes
 from anypad.nn._streaming.assembly import APART, WRAPS, Assembly, always, refuse
 from anypad.nn._streaming.calls import (
@@ -46,6 +48,7 @@ from anypad.nn._streaming.stages import (
 )
 
 _MAX_BLOCK = 16  # A resize must repeat after so many cells of its input or of its output.
+_MAX_FACTORS_BLOCK = 1024  # The same, if its ratio is given and no accident of two sizes.
 
 
 def check_modes(node: Node, x: Cells, sides: Sequence[SidePair]) -> None:
@@ -192,8 +195,11 @@ def resampled(assembly: Assembly, node: Node, x: Cells, item: Resample) -> Cells
     if is_by_size and length > x.length > 1 and (length + 1) % x.length == 0:
         ratio = Fraction(length + 1, x.length)  # One cell fewer takes the same cells.
     is_aligned = item.radius and item.offset != item.scale / 2 - Fraction(1, 2)
-    is_regular = min(ratio.numerator, ratio.denominator) <= _MAX_BLOCK
-    if item.method == "bins" or is_aligned or not is_regular:
+    factor = _factor(node.what, item.dim, len(node.shape))
+    most = _MAX_BLOCK if factor is None else _MAX_FACTORS_BLOCK
+    if factor is not None and not is_aligned and min(ratio.numerator, ratio.denominator) > most:
+        refuse(node, f"resizes by {factor}, which is no ratio of whole numbers up to {most}")
+    if item.method == "bins" or is_aligned or min(ratio.numerator, ratio.denominator) > most:
         refuse(
             node,
             "resizes the axis by no fixed ratio, so its samples move with the clip's length. "
@@ -201,14 +207,25 @@ def resampled(assembly: Assembly, node: Node, x: Cells, item: Resample) -> Cells
         )
     if item.method == "nearest" and not _rounds_alike(ratio, item.offset):
         refuse(node, f"resizes by {ratio}, where PyTorch's rounding takes other cells now and then")
-    item, shape = (
-        replace(item, scale=1 / ratio),
-        x.axis.shape(node.shape, int(x.length * ratio)),
-    )
-    y = assembly.stage(
-        Resampled, node, x.axis, [x], (node.settings, ratio), shape, item=item, **blocks(ratio)
-    )
+    fields = {"item": replace(item, scale=1 / ratio), **blocks(ratio)}
+    if factor is not None:
+        # PyTorch resizes 170 cells by 0.7 to 118. So blocks are made whole, and a cell waits.
+        counts = np.arange(1, _MAX_FACTORS_BLOCK)
+        is_short = (counts * ratio.denominator * factor < counts * ratio.numerator).any()
+        factors = [*node.what.factors(len(node.shape) - 2)]
+        factors[item.dim - 2] = math.nextafter(factor, math.inf) if is_short else factor
+        function = function_of(replace(node.what, scale_factor=factors))
+        fields |= {"function_for": always(function), "shortfall": int(is_short)}
+    shape = x.axis.shape(node.shape, length if factor else int(x.length * ratio))
+    y = assembly.stage(Resampled, node, x.axis, [x], (node.settings, ratio), shape, **fields)
     return y.cropped(0, length)
+
+
+def _factor(what: Any, dim: int, ndim: int) -> float | None:
+    """The scale factor that places the samples along an axis, if any does."""
+    if not isinstance(what, Resizing) or what.size is not None or what.recompute_scale_factor:
+        return None
+    return None if what.mode == "area" else float(what.factors(ndim - 2)[dim - 2])
 
 
 def _rounds_alike(ratio: Fraction, offset: Fraction) -> bool:
