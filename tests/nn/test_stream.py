@@ -108,9 +108,9 @@ def test_an_architecture_gives_the_answer_of_the_whole_clip_for_the_same_work(na
         model, x = make().double().eval(), torch.randn(shape, dtype=torch.float64)
     else:
         (model, x, _), axis = architectures.build(name), -1
-    s = assert_like_the_whole(model, x, axis=axis)
-    work = multiplications(lambda: fed(stream(model, axis=axis), x, axis=axis))
-    assert work <= 1.02 * multiplications(lambda: model(x))
+    s, whole = stream(model, axis=axis), multiplications(lambda: model(x))
+    both = multiplications(lambda: assert_like_the_whole(model, x, axis=axis, s=s))
+    assert whole < both <= whole + 1.02 * whole
     assert_like_the_whole(model, x.narrow(axis, 0, x.shape[axis] // 5 | 1), [2], axis, s)
 
 
@@ -282,6 +282,14 @@ def test_a_result_may_be_a_dataclass():
 
     result = stream(Net(lambda x: Result([2 * x], 16_000))).push(torch.ones(2))
     assert (type(result), result.sound[0].tolist(), result.rate) == (Result, [2, 2], 16_000)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("wrap", [torch.jit.script, nn.utils.parametrizations.weight_norm])
+def test_a_model_that_is_in_training_keeps_its_gradients(wrap, x):
+    model = wrap(nn.Conv1d(2, 2, 3).double())
+    assert_close(fed(stream(model), x), model(x))
+    assert all(parameter.requires_grad for parameter in model.parameters())
 
 
 def test_a_reach_of_seconds():

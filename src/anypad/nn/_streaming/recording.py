@@ -65,7 +65,7 @@ class Recordings:
         self._model = copy_of(model, lambda x: x, keeps_hooks=True)
         # A profiler's hooks follow whatever needs a gradient.
         for parameter in {*self._model.parameters()} - {*model.parameters()}:
-            parameter.requires_grad = False
+            parameter.detach_()
         self._start, self._most_steps = Snapshot(self._model), _MAX_STEPS
         held = [self._arguments, *map(vars, self._model.modules())]
         self._held = {id(x): x for x in [*tensors_in(held), *self._model.parameters()]}
