@@ -7,18 +7,9 @@ from typing import Any, NoReturn, TypeAlias
 
 from anypad._types import Shape
 from anypad.nn._recording.expansion import Layout
-from anypad.nn._streaming.calls import (
-    Function,
-)
+from anypad.nn._streaming.calls import Function
 from anypad.nn._streaming.graph import Node, RefusalError
-from anypad.nn._streaming.stages import (
-    Axis,
-    Cells,
-    Fixed,
-    Piece,
-    Running,
-    Stage,
-)
+from anypad.nn._streaming.stages import Axis, Cells, Fixed, Piece, Running, Stage
 
 Value: TypeAlias = Fixed | Cells
 

@@ -14,7 +14,7 @@ from anypad._api.convolution_sizes import Kernel
 from anypad._spec.modes.base import Map, Mode, Reduction
 from anypad._spec.modes.cycles import cut
 from anypad._spec.modes.names import Sides
-from anypad._types import Pair
+from anypad._types import Pair, Shape
 from anypad.nn._boundary import is_zeros
 from anypad.nn._conversion.rewriting import run_window
 from anypad.nn._convolving import CONVOLVE
@@ -58,6 +58,14 @@ def function_of(what: Sliding | Extending | Resizing) -> Function:
         return _convolution(what)
     run = convolve_and_fold if what.spreads else run_window
     return lambda *operands: run(Call(what, *operands))
+
+
+def unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+def with_shape(method: Function, shape: Shape) -> Function:
+    return lambda x: method(x, shape)
 
 
 def modes_of(sides: Sequence[SidePair]) -> tuple[Sides, ...]:

@@ -38,7 +38,15 @@ from anypad.nn._recording.predicting import expand
 from anypad.nn._recording.program import INPUT, Program, Ref, Step
 from anypad.nn._resizing import Resizing
 from anypad.nn._sliding import Call, Extending, Sliding
-from anypad.nn._streaming.calls import Function, OwnCall, function_of, padded_sides, with_pairs
+from anypad.nn._streaming.calls import (
+    Function,
+    OwnCall,
+    function_of,
+    padded_sides,
+    unchanged,
+    with_pairs,
+    with_shape,
+)
 
 _aten = torch.ops.aten
 _RESHAPE, _EXPAND = "reshape", "expand"
@@ -168,7 +176,7 @@ class _Builder:
         self._held, self._device_type = held, program.ledger.device_type
         self._module: nn.Module | None = None
         self.nodes: list[Node] = []
-        x = self._node(program.input, _same, [], [], "the input")
+        x = self._node(program.input, unchanged, [], [], "the input")
         self._tensors: dict[Any, _Tensor] = {INPUT: _Tensor(x)}
 
     def _node(self, layout: Layout, *given: Any, **named: Any) -> Node:
@@ -344,7 +352,7 @@ class _Builder:
         items = reshaping(x.shape, shape)
         if math.prod(shape) != math.prod(x.shape):
             settings, items = _EXPAND, (*map(Same, range(len(shape) - len(x.shape), len(shape))),)
-        to_shape = partial(_to_shape, getattr(Tensor, settings))
+        to_shape = partial(with_shape, getattr(Tensor, settings))
         return self._node(made, to_shape(shape), [x], [items], settings, resized=to_shape)
 
     def _applied(self, operation: Any, operands: list[Node], function: Any = None) -> list[Node]:
@@ -537,10 +545,6 @@ def of_tensors(function: Function, form: Form, leaves: list[Any]) -> Function:
     return with_tensors
 
 
-def _same(x: Tensor) -> Tensor:
-    return x
-
-
 def _second(_: Tensor, x: Tensor) -> Tensor:
     return x
 
@@ -560,10 +564,6 @@ def _on_contiguous(function: Function, *operands: Tensor) -> Any:
 
 def _on_a_copy(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return function(x.clone(memory_format=torch.contiguous_format), *args, **kwargs)
-
-
-def _to_shape(method: Function, shape: Shape) -> Function:
-    return lambda x: method(x, shape)
 
 
 def _resizing(what: Resizing, shape: Shape) -> Function:

@@ -12,24 +12,12 @@ from torch import Tensor
 
 from anypad._api.convolution_sizes import Kernel
 from anypad._types import Shape
-from anypad.nn._model.items import (
-    Item,
-    Mix,
-    Reduce,
-    Regroup,
-    Resample,
-    Same,
-    Scan,
-    Spread,
-    Window,
-)
+from anypad.nn._model.items import Item, Mix, Reduce, Regroup, Resample, Same, Scan, Spread, Window
 from anypad.nn._recording.expansion import Layout
 from anypad.nn._sliding import Extending, Sliding
 from anypad.nn._streaming import windows
 from anypad.nn._streaming.assembly import APART, WRAPS, Assembly, Value, always, refuse
-from anypad.nn._streaming.calls import (
-    Function,
-)
+from anypad.nn._streaming.calls import Function, unchanged
 from anypad.nn._streaming.graph import Graph, Node, RefusalError, of_tensors
 from anypad.nn._streaming.stages import (
     Axis,
@@ -85,7 +73,8 @@ class _Builder(Assembly):
             return x
         if x.axis.outer > 1:
             refuse(node, APART)
-        return _source(self.stage(Running, node, x.axis, [x], "output", function_for=always(_same)))
+        y = self.stage(Running, node, x.axis, [x], "output", function_for=always(unchanged))
+        return _source(y)
 
     def add(self, node: Node) -> None:
         if node.is_random:
@@ -296,10 +285,6 @@ def _regrouped(node: Node, axis: Axis, given: Shape, made: Shape) -> Axis:
             return Axis(dim, outer)
         outer //= max(length, 1)
     raise RefusalError(node.module, APART)
-
-
-def _same(x: Tensor) -> Tensor:
-    return x
 
 
 def _ramp(first: Any, step: Any, layout: Layout, start: int, stop: int) -> Function:

@@ -17,12 +17,7 @@ from anypad._spec.modes.names import resolve
 from anypad._toolkit import resized
 from anypad._types import Pair, Shape
 from anypad.nn._boundary import has_zero_fill, is_plain, is_zeros
-from anypad.nn._model.items import (
-    Resample,
-    SidePair,
-    Spread,
-    Window,
-)
+from anypad.nn._model.items import Resample, SidePair, Spread, Window
 from anypad.nn._resizing import Resizing
 from anypad.nn._sliding import Extending, Sliding, is_absent, spatial_axes
 from anypad.nn._streaming.assembly import APART, WRAPS, Assembly, always, refuse
@@ -34,6 +29,7 @@ from anypad.nn._streaming.calls import (
     modes_of,
     padded_sides,
     with_pairs,
+    with_shape,
 )
 from anypad.nn._streaming.graph import Node
 from anypad.nn._streaming.stages import (
@@ -161,11 +157,11 @@ def spread(assembly: Assembly, node: Node, axis: Axis, operands: list[Any], item
         size = axis.shape(shape, kernel.covered(cells))[-what.rank :]
         return function_of(replace(inner, output_size=size) if what.kind == "fold" else inner)
 
-    bias = [
-        assembly.fixed(node, each.layout.dense(column), _reshape(column), [each], "a column")
-        for each in operands[2:]
-        for column in [(*each.layout.shape, *[1] * what.rank)]
-    ]
+    bias = []
+    for each in operands[2:]:
+        column = *each.layout.shape, *[1] * what.rank
+        reshape = with_shape(torch.Tensor.reshape, column)
+        bias.append(assembly.fixed(node, each.layout.dense(column), reshape, [each], "a column"))
     needed = before + shape[dim] + after
     y = assembly.stage(
         Overlapped,
@@ -234,10 +230,6 @@ def _rounds_alike(ratio: Fraction, offset: Fraction) -> bool:
     found = ((outputs + 0.5 * bool(offset)).astype("f") * np.float32(1 / ratio)).astype(int)
     exact = (2 * outputs + bool(offset)) * ratio.denominator // (2 * ratio.numerator)
     return bool((found == exact).all())
-
-
-def _reshape(shape: Shape) -> Function:
-    return lambda x: x.reshape(shape)
 
 
 def _adjoint(what: Extending) -> Function:
