@@ -79,6 +79,8 @@ void weighted_sum(const Plane& plane) {
   if (is_steady && terms == 1) return add_terms<T, 1>(plane);
   if (is_steady && terms == 2) return add_terms<T, 2>(plane);
   if (is_steady && terms == 3) return add_terms<T, 3>(plane);
+  if (is_steady && terms == 4) return add_terms<T, 4>(plane);
+  if (is_steady && terms == 5) return add_terms<T, 5>(plane);
   for (Index line = 0; line < plane.lines->count; ++line) add_any_terms<T>(plane, line);
 }
 

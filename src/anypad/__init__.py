@@ -37,6 +37,7 @@ from anypad._spec.modes.pytrees import register as _register_pytrees
 from anypad._spec.modes.reductions import LinearRamp, Statistic
 from anypad._spec.modes.scaled import Circular, Reflect, Symmetric
 from anypad._spec.modes.walls import Dirichlet, Neumann, Robin
+from anypad._spec.modes.weighted import Extrapolate, Linear
 from anypad._version import __version__ as __version__
 
 __all__ = [
@@ -44,8 +45,10 @@ __all__ = [
     "Constant",
     "CubedSphere",
     "Dirichlet",
+    "Extrapolate",
     "Faces",
     "HEALPix",
+    "Linear",
     "LinearRamp",
     "Neumann",
     "NorthFold",

@@ -47,6 +47,10 @@ def continuing(side, axis, profile, rise):
         return name, arguments[0], arguments[1] * rise, arguments[2]
     if name == "grid" and arguments[2] != "blend":
         return name, *arguments[:2], arguments[2] * rise, arguments[3]
+    if name == "fitted":
+        return "polynomial", min(arguments[0], profile.shape[axis] - 1)
+    if name == "linear":
+        return name, arguments[0], arguments[1] * rise
     return ("extrapolate",) if name in WALLS else side
 
 

@@ -1,5 +1,6 @@
 """Hypothesis strategies for padding jobs, in the reference's terms and in anypad's."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ COPYING = ["constant", "replicate", "reflect", "symmetric", "circular"]
 WALLS = ["dirichlet", "neumann", "robin"]
 WEIGHTED = [
     *("antireflect", "antisymmetric", "extrapolate", "signed_reflect", "signed_symmetric"),
-    *WALLS,
+    *(*WALLS, "polynomial", "linear", "fitted"),
 ]
 ACROSS = ["pole", "fold", "grid"]  # Each needs other axes to suit it.
 LINEAR = [*COPYING, *WEIGHTED, "bloch", "linear_ramp", "mean", *ACROSS]
@@ -22,6 +23,9 @@ CLASSES = {
     "dirichlet": lambda *given: anypad.Dirichlet(*given[:-1], on_grid=given[-1]),
     "neumann": lambda *given: anypad.Neumann(*given[:-1], on_grid=given[-1]),
     "robin": lambda *given: anypad.Robin(*given[:-1], on_grid=given[-1]),
+    "polynomial": anypad.Extrapolate,
+    "linear": anypad.Linear,
+    "fitted": lambda degree, wall: replace(to_mode(wall), degree=degree),
     "bloch": lambda factor, offset, on_grid=False: anypad.Circular(factor, offset, on_grid=on_grid),
     "signed_reflect": anypad.Reflect,
     "signed_symmetric": anypad.Symmetric,
@@ -80,6 +84,8 @@ def is_possible(name, size, width):
     if width <= 0 or name == "constant":
         return True
     shortest = 2 if name in ("reflect", "signed_reflect", "antireflect", "extrapolate") else 1
+    if name in ("polynomial", "fitted"):  # Far from the edge they magnify rounding.
+        return size > 1 and width <= 3
     return size >= shortest and (width <= size or name not in WALLS)
 
 
@@ -90,6 +96,13 @@ def sides(draw, names, size, width):
     )
     if name in reference.STATISTICS:
         return name, draw(st.none() | st.integers(1, 4))
+    if name == "polynomial":
+        return name, draw(st.integers(0, max(0, min(size - 1, 3))))
+    if name == "linear":
+        row = st.lists(st.sampled_from([1, -0.5, 0, 2]), min_size=1, max_size=max(1, min(size, 3)))
+        return name, [draw(row) for _ in range(max(1, width))], draw(st.integers(0, 2))
+    if name == "fitted":
+        return name, draw(st.integers(1, max(1, min(size - 1, 3)))), draw(sides(WALLS, 2, 1))
     if name in WALLS:
         weights = draw(st.sampled_from([(2, 3), (0, 1), (1, 0.5)])) if name == "robin" else ()
         spacing = [] if name == "dirichlet" else [draw(st.sampled_from([1, 0.25]))]

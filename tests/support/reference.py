@@ -31,6 +31,8 @@ def cell(line, p, side, width):
     if name in ("dirichlet", "neumann", "robin"):
         mirror = about_edge if arguments[-1] else about_wall
         return wall_cell(side, line[mirror], line[edge], abs(mirror - p), inward)
+    if name in ("polynomial", "linear", "fitted"):
+        return weighted_cell(side, line[::inward], k, inward)
     if name == "bloch":
         factor, offset, *on_grid = arguments
         other = at(p + inward * (n - sum(on_grid)))
@@ -61,6 +63,31 @@ def wall_cell(side, mirror, edge, cells_apart, inward):
     if on_grid:
         return mirror + gap * (value - a * edge) / b
     return (2 * gap * value + (2 * b - a * gap) * mirror) / (2 * b + a * gap)
+
+
+def weighted_cell(side, cells, k, inward):
+    """`cells` start at the edge. A polynomial is found by solving for its coefficients."""
+    name, first, *rest = side
+    if name == "linear":
+        return rest[0] + sum(w * c for w, c in zip(first[k - 1], cells, strict=False) if w)
+    powers, rows, values, ghost = np.arange(first + 1.0), [], [], k
+    positions = -np.arange(first + 1.0)
+    if name == "fitted":
+        (wall, *arguments, on_grid), skipped = (
+            rest[0],
+            int(rest[0][0] == "dirichlet" and rest[0][-1]),
+        )
+        a, b, value, spacing = {
+            "dirichlet": lambda: (1, 0, *arguments, 1),
+            "neumann": lambda: (0, -inward, *arguments),
+            "robin": lambda: arguments,
+        }[wall]()
+        rows, values = [a * (powers == 0) + b / spacing * (powers == 1)], [value]
+        inset, cells = 0 if on_grid else 0.5, cells[skipped:]
+        positions, ghost = positions[skipped:][:first] - inset, k - inset
+    matrix = np.array([*rows, *[position**powers for position in positions]])
+    weights = np.linalg.solve(matrix.T, ghost**powers)
+    return sum(w * c for w, c in zip(weights, [*values, *cells], strict=False))
 
 
 def pole_cell(x, index, axis, p, side, longitudes_before, longitudes):

@@ -1,4 +1,4 @@
-"""Calls with fills or factors. They are prepared once, and take new values each time."""
+"""Calls with operands. They are prepared once, and take new values each time."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from anypad._api.requests import Arguments, Reader, prepare
 from anypad._backends.base import Backend, OpenCall
 from anypad._backends.once import check_factor
 from anypad._spec.fills import read_factor, read_fill, read_number
-from anypad._spec.modes.base import Mode
+from anypad._spec.modes.base import AnyNumber, Mode
 from anypad._spec.modes.names import Sides, all_sides, map_sides
 from anypad._toolkit import is_number
 from anypad._types import Array
@@ -38,10 +38,6 @@ class _Kinds(dict[type, Any]):
 KINDS = _Kinds()
 
 
-class _Number(float):
-    """Stands for a number. Operands are told apart by identity, which equal numbers may share."""
-
-
 class WithOperands:
     """The calls that differ only in their operands. Each layout of those is prepared once."""
 
@@ -50,13 +46,14 @@ class WithOperands:
     ) -> None:
         self.read, self.backend, self.kit = read, backend, backend.toolkit(x)
         self.calls: dict[Hashable, OpenCall] = {}
-        # The mode of each operand that is a factor, which knows what values it refuses.
+        # The mode and the field of each operand that is not a fill.
         self.factors = {
-            index: side.without_operands()
+            index: (side.without_operands(), field)
             for index, operand in enumerate(_native.split(arguments, KINDS)[1])  # type: ignore[index]
             for side in all_sides(arguments[1])
-            if isinstance(side, Mode) and side.has_factor
-            if operand is side.operands[str(side.factor_field)]
+            if isinstance(side, Mode)
+            for field, own in side.possible_operands.items()
+            if own is operand and not side.is_fill(field)
         }
 
     def __call__(self, x: Array, out: Array | None, arguments: Arguments, given: list[Any]) -> Any:
@@ -64,7 +61,7 @@ class WithOperands:
             operands, layouts = self._checked(x, given)
             call = self.calls.get(layouts)
             if call is None:
-                stand_ins = [_Number(1) if is_number(each) else each for each in operands]
+                stand_ins = [AnyNumber(1) if is_number(each) else each for each in operands]
                 own = _with_operands(arguments, given, stand_ins)
                 call = self.calls[layouts] = prepare(
                     self.read, self.backend, x, own, out, stand_ins
@@ -87,13 +84,16 @@ class WithOperands:
             def read(fill: Any) -> Any:
                 return read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
 
-            mode = self.factors.get(index)
-            operands.append(found := read_factor(mode, operand, read) if mode else read(operand))
+            mode, field = self.factors.get(index, (None, ""))
+            if mode and type(operand) is complex and field in mode.coefficient_fields:
+                operand = np.asarray(operand)  # Engines take `AnyNumber` for a real one.
+            found = read_factor(mode, field, operand, read) if mode else read(operand)
+            operands.append(found)
             if not is_number(found):
                 layouts += index, backend.signature(found)
                 if layouts[-1] is None or backend.is_tracked(found):
                     raise TypeError
-                if mode:
+                if mode and field == mode.factor_field:
                     check_factor(mode, found)
         return operands, layouts
 
@@ -104,7 +104,7 @@ def _with_operands(arguments: Arguments, old: Sequence[Any], new: Sequence[Any])
 
     def filled(mode: Any) -> Any:
         if isinstance(mode, Mode):
-            return mode.with_operands({field: replaced(x) for field, x in mode.operands.items()})
+            return mode.with_operands({f: replaced(x) for f, x in mode.possible_operands.items()})
         return mode if mode is None or isinstance(mode, str) else replaced(mode)
 
     sizes, mode, value, options = arguments

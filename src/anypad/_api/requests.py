@@ -5,21 +5,28 @@ always four: the integers that are sizes, the mode, the value, and all other opt
 passes the operands on as they are, so that what is prepared from it serves other values of them.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from anypad._backends import recognise
 from anypad._backends.base import Backend, OpenCall
-from anypad._backends.once import fills_of
+from anypad._backends.once import check_coefficients, fills_of
 from anypad._spec.arguments import Dimensions, SideModes, read_modes, read_widths
-from anypad._spec.fills import Fills, Job, distinct_fills, factors_of, operand_index
+from anypad._spec.fills import (
+    Fills,
+    Job,
+    coefficients_of,
+    distinct_fills,
+    factors_of,
+    operand_index,
+)
 from anypad._spec.filters import Filter
 from anypad._spec.modes.base import Mode
-from anypad._spec.plan import Plan
+from anypad._spec.plan import Border, Plan
 from anypad._spec.planning import check_size, make_plan, unpadded_shape
 from anypad._symbolic import holds_now
-from anypad._toolkit import Toolkit
+from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array, AxisName, Pair, Shape
 
 Arguments: TypeAlias = tuple[Any, Any, Any, Any]
@@ -201,7 +208,25 @@ def _with_operands(prepare_open: Callable[[Job], OpenCall], job: Job) -> OpenCal
     used = distinct_fills(job.fills)
     fixed = [fill for fill in used if not any(fill is operand for operand in job.operands)]
     places = [operand_index(fill, [*job.operands, *fixed]) for fill in used]
-    call = prepare_open(job._replace(operands=used))
+    own = job._replace(operands=used)
+    call = _checking_walls(own, prepare_open(own)) if job.operands else prepare_open(own)
     if places == [*range(len(job.operands))] and not fixed:
         return call
     return lambda x, out, *values: call(x, out, *[[*values, *fixed][i] for i in places])
+
+
+def _checking_walls(job: Job, call: OpenCall) -> OpenCall:
+    """Checks new coefficients. For a width of 1, numbers were checked when their wall was made."""
+    walls: dict[Hashable, tuple[Border, dict[str, int]]] = {}
+    for border in job.plan.borders:
+        given = coefficients_of(border, job.fills)
+        if given and (holds_now(border.width > 1) or not all(map(is_number, given.values()))):
+            places = {field: operand_index(each, job.operands) for field, each in given.items()}
+            walls[border.mode, border.width, *places.values()] = border, places
+
+    def checked(x: Array, out: Array, *values: Any) -> Any:
+        for border, places in walls.values():
+            check_coefficients(border, {field: values[i] for field, i in places.items()})
+        return call(x, out, *values)
+
+    return checked if walls else call

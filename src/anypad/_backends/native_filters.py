@@ -25,6 +25,20 @@ def takes(backend: MutableBackend, x: Array, job: Job, filter: Filter) -> bool:
     )
 
 
+def _runner(section: filters.Section) -> Callable[[Sequence[Any]], Callable[..., None]]:
+    """Gives the engine's function for a section, with the weights of the operands' walls."""
+    latest = None, _native.Correlation(section.code, _settings.isa).run
+
+    def with_walls(operands: Sequence[Any]) -> Callable[..., None]:
+        nonlocal latest
+        table, known = section.walls.table(operands) if section.walls else None, latest
+        if table is not None and table is not known[0]:
+            known = latest = table, _native.Correlation(section.code_for(table), _settings.isa).run  # type: ignore[assignment]
+        return known[1]
+
+    return with_walls
+
+
 class NativeFilter:
     """One job, prepared for the layouts of `x` and of the result."""
 
@@ -46,10 +60,8 @@ class NativeFilter:
             return backend.layout_allocator(layout), write
 
         self.sections = [
-            (_native.Correlation(code, _settings.isa).run, [slab(*each) for each in slabs])
-            for code, slabs in filters.sections_of(
-                job, filter, backend.toolkit(x).info, source, result
-            )
+            (_runner(section), [slab(*each) for each in section.slabs])
+            for section in filters.sections_of(job, filter, backend.toolkit(x).info, source, result)
         ]
 
     def result(
@@ -69,9 +81,9 @@ class NativeFilter:
         buffers = [export(x), export(y), weights]
         for each in operands:
             buffers.append(fill_bytes(each, self.dtype) if is_number(each) else export(each))
-        for run, slabs in self.sections:
+        for runner, slabs in self.sections:
             made = []
             for allocate, write in slabs:
                 write(x, slab := allocate(x), *operands)
                 made.append(export(slab))
-            run(self.team, goal, *buffers, *made)
+            runner(operands)(self.team, goal, *buffers, *made)

@@ -1,5 +1,6 @@
 """Pads with no cache, for the backends that pad arrays of their own, such as labels."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 from anypad._backends.arrays import recognise_array
 from anypad._backends.base import Backend
 from anypad._spec.arguments import Dimensions, SideModes, read_modes
-from anypad._spec.fills import Fills, read_fill, read_fills, shape_of
+from anypad._spec.fills import Fills, coefficients_of, read_fill, read_fills, shape_of
 from anypad._spec.modes.base import Mode, Scaled
 from anypad._spec.modes.names import Sides
-from anypad._spec.plan import Plan
+from anypad._spec.modes.walls import Wall
+from anypad._spec.plan import Border, Plan
 from anypad._spec.planning import make_plan
 from anypad._symbolic import holds_now, is_compiling
 from anypad._toolkit import Toolkit, is_number
@@ -46,6 +48,7 @@ def fills_of(
 
     fills = read_fills(plan, backend.aligned(x, plan, modes), read, check_factor)
     for wall in [border for border in plan.borders if border.mode.fill_per_level is not None]:
+        check_coefficients(wall, coefficients_of(wall, fills))
         key = *wall.key, str(wall.mode.fill_field)
         lengths = zip(plan.axes[::-1], shape_of(fills[key])[::-1], strict=False)
         for axis, length in lengths:
@@ -61,9 +64,30 @@ def fills_of(
 def check_factor(mode: Mode, factor: Any) -> None:
     """For one that was read as a fill. A number was checked when its mode was made."""
     assert isinstance(mode, Scaled)
-    if is_number(factor) or is_compiling():
-        return
-    is_host = isinstance(factor, np.ndarray)
-    values = factor if is_host else recognise_array(factor)[0].host_values(factor)
+    values = None if is_number(factor) else _host_values(factor)
     if values is not None:
         mode.check_factor(values)
+
+
+def check_coefficients(wall: Border, coefficients: Mapping[str, Any]) -> None:
+    """Checks those that are operands, as far as their values are at hand."""
+    if not coefficients or is_compiling():
+        return
+    assert isinstance(wall.mode, Wall)
+    shapes = [shape_of(each)[::-1] for each in coefficients.values()]
+    for lengths in itertools.zip_longest(*shapes, fillvalue=1):
+        if all(isinstance(length, int) for length in lengths) and len({*lengths} - {1}) > 1:
+            raise ValueError(
+                f"the coefficients of mode {wall.mode.name!r} must broadcast against each other, "
+                f"but their shapes are {[shape[::-1] for shape in shapes]}"
+            )
+    found = {f: c if is_number(c) else _host_values(c) for f, c in coefficients.items()}
+    known = {field: values for field, values in found.items() if values is not None}
+    wall.mode.check_coefficients(wall.width if isinstance(wall.width, int) else 1, known)
+
+
+def _host_values(operand: Array) -> np.ndarray | None:
+    if is_compiling():
+        return None
+    is_host = isinstance(operand, np.ndarray)
+    return operand if is_host else recognise_array(operand)[0].host_values(operand)

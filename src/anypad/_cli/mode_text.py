@@ -17,6 +17,7 @@ from anypad._spec.modes.pole import NorthFold, Pole
 from anypad._spec.modes.reductions import STATISTICS, LinearRamp, Statistic
 from anypad._spec.modes.scaled import Circular, Reflect, Symmetric
 from anypad._spec.modes.walls import Dirichlet, Neumann, Robin
+from anypad._spec.modes.weighted import Extrapolate, Linear
 
 WITH_OPTIONS: dict[str, Callable[..., Mode]] = {
     "constant": Constant,
@@ -25,6 +26,8 @@ WITH_OPTIONS: dict[str, Callable[..., Mode]] = {
     "symmetric": Symmetric,
     "linear_ramp": LinearRamp,
     **{kind: functools.partial(Statistic, kind) for kind in STATISTICS},
+    "extrapolate": Extrapolate,
+    "linear": Linear,
     "dirichlet": Dirichlet,
     "neumann": Neumann,
     "robin": Robin,

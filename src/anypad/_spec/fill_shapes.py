@@ -10,7 +10,7 @@ def fill_spans(
     shape: Shape, border: Border, plan: Plan, what: str = "fill"
 ) -> list[tuple[Span | None, bool]]:
     """For each axis, where a fill lies (None if it broadcasts), and whether it lacks corners."""
-    rank = len(plan.axes)
+    rank, what = len(plan.axes), what if len(what) > 1 else f"coefficient {what}"
     if len(shape) > rank:
         raise ValueError(
             f"the {what} has shape {shape}, but the array has {rank} axes. A {what} is a number, "

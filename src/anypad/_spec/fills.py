@@ -5,6 +5,7 @@ import math
 import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ from anypad._checks import check_depth, type_name
 from anypad._spec.arguments import SideModes
 from anypad._spec.fill_shapes import fill_spans
 from anypad._spec.modes.base import Mode
-from anypad._spec.plan import Plan
+from anypad._spec.plan import Border, Plan
 from anypad._toolkit import DType, Toolkit, is_number
 from anypad._types import Array, Shape
 
@@ -32,9 +33,28 @@ def zero_fills(plan: Plan) -> Fills:
 
 
 def factors_of(plan: Plan, fills: Fills) -> Fills:
-    """The factors among a job's operands. The adjoint needs those, but not the fills."""
-    keys = [(*b.key, str(b.mode.factor_field)) for b in plan.borders if b.mode.has_factor]
+    """The operands that multiply the data: factors, and the coefficients of walls.
+
+    The adjoint needs those, but not the fills.
+    """
+    keys = [(*b.key, f) for b in plan.borders for f in b.mode.operands if not b.mode.is_fill(f)]
     return {key: fills[key] for key in keys}
+
+
+def coefficients_of(border: Border, fills: Fills) -> dict[str, Any]:
+    return {field: fills[(*border.key, field)] for field in border.mode.coefficients}
+
+
+def with_fixed_numbers(plan: Plan, fills: Fills) -> tuple[Plan, Fills]:
+    """Moves the coefficients that are numbers from the operands into the plan."""
+    rest = dict(fills)
+
+    def fixed(border: Border) -> Border:
+        found = [f for f, value in coefficients_of(border, fills).items() if is_number(value)]
+        mode = border.mode.with_operands({f: rest.pop((*border.key, f)) for f in found})
+        return replace(border, mode=mode)
+
+    return Plan(tuple(replace(a, borders=tuple(map(fixed, a.borders))) for a in plan.axes)), rest
 
 
 def is_zero(fill: Any) -> bool:
@@ -102,22 +122,23 @@ def read_fills(
     for axis, sides in modes.items():
         for is_after, mode in zip((False, True), sides, strict=True):
             for field, operand in mode.operands.items():
-                is_factor = field == mode.factor_field
+                is_fill = mode.is_fill(field)
                 if not any(given is operand for given, _ in known):
-                    found = read_factor(mode, operand, read) if is_factor else read(operand)
+                    found = read(operand) if is_fill else read_factor(mode, field, operand, read)
                     known.append((operand, found))
                 fill = [found for given, found in known if given is operand][0]  # noqa: RUF015
-                if is_factor and check_factor is not None:
+                if field == mode.factor_field and check_factor is not None:
                     check_factor(mode, fill)
                 border = borders.get((axis, is_after))
                 if border is not None:
                     fills[axis, is_after, field] = fill
-                    fill_spans(shape_of(fill), border, plan, field if is_factor else "fill")
+                    fill_spans(shape_of(fill), border, plan, "fill" if is_fill else field)
     return fills
 
 
-def read_factor(mode: Mode, factor: Any, read: Callable[[Any], Any]) -> Any:
-    what = f"{type(mode).__name__}'s {mode.factor_field}"
+def read_factor(mode: Mode, field: str, factor: Any, read: Callable[[Any], Any]) -> Any:
+    """Reads a factor or a coefficient."""
+    what = f"{type(mode).__name__}'s {field}"
     if has_own_arithmetic(factor) or is_masked(factor):
         raise TypeError(f"{what} must be plain numbers, with no unit or mask, but got {factor!r}")
     try:

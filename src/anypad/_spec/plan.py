@@ -8,12 +8,14 @@ The classes are not named tuples, because Dynamo cannot read their properties in
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from anypad._spec.modes.base import Copying, Interpolation, Map, Mode, Scaled, Term
 from anypad._spec.modes.cycles import period_of
 from anypad._spec.modes.grids import FaceGrid
+from anypad._spec.modes.walls import Wall
 from anypad._symbolic import maximum, minimum
 from anypad._toolkit import LONG_SUM
 from anypad._types import Array, Box, Pair, Shape, Span
@@ -57,9 +59,11 @@ class Border:
         assert isinstance(self.mode, Map)
         return self.mode.terms(self.size, self.width if self.can_branch else None, k)
 
-    def weights(self, k: Array) -> list[Any]:
+    def weights(self, k: Array, coefficients: Mapping[str, Any] | None = None) -> list[Any]:
         """For the cells at distances `k`, the weight of each term, and then that of any fill."""
         mode = self.mode
+        if isinstance(mode, Wall):
+            return mode.weights(self.size, k, self.outward, coefficients or {})
         if isinstance(mode, Interpolation):
             return [mode.weight(self.divisor, k)]
         assert isinstance(mode, Map)
@@ -174,7 +178,7 @@ class Plan:
     @property
     def has_real_weights(self) -> bool:
         """True if its weights are known and real, so that its adjoint is its plain transpose."""
-        return not any(b.mode.has_factor or b.mode.has_complex_weights for b in self.borders)
+        return all(border.mode.has_real_weights for border in self.borders)
 
     @property
     def grid(self) -> FaceGrid | None:

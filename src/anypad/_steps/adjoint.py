@@ -5,7 +5,7 @@ harmless in a library that never writes in place. For the others, `in_place` mov
 elsewhere, so that the gradient is never copied whole: the part that lies on the data becomes the
 result, and each border that is added to gets a thin scratch buffer.
 
-A factor is the only operand that an adjoint has. The steps that prepare it run forwards, and first.
+An adjoint has every operand but the fills. The steps that prepare them run forwards, and first.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ from anypad._steps.kinds import (
     Read,
     Segment,
     Step,
+    TermScaling,
     Transposed,
     X,
     Y,
@@ -55,16 +56,29 @@ def prepares_operand(step: Step) -> bool:
     return step.target.role == "fill"
 
 
-def split_factor(step: Affine, number: int) -> tuple[Affine, Copy]:
-    """Splits the adjoint of an affine step into a scaling and a copy.
+def split_scalings(step: Step, number: int) -> list[tuple[Step, Copy]]:
+    """Splits the adjoint of a step that multiplies by operands into pairs: a scaling and a copy.
 
-    The scaling runs forwards, and writes the scaled gradient into the new buffer `number`. The copy
-    is a plain one into that buffer, and the caller transposes it.
+    A scaling runs forwards, and writes the scaled gradient into a new buffer. Those are numbered
+    from `number`. The copy is a plain one into that buffer, and the caller transposes it. The list
+    is empty for any other step.
     """
-    scaled = Buffer(number, "scratch", step.box)
-    reads = Read(step.target), step.reads[1]
-    scale = replace(step, target=scaled, reads=reads, conjugates=True)
-    return scale, Copy(scaled, step.box, step.reads[:1], step.axis, step.is_after, 0, step.border)
+    scalings: list[Step] = []
+    if isinstance(step, Affine):
+        scalings = [replace(step, reads=(Read(step.target), step.reads[1]), conjugates=True)]
+    elif step.coefficients:
+        reads = Read(step.target), *step.reads[step.addends :]
+        where = step.axis, step.is_after, step.spare, step.border
+        scalings = [
+            TermScaling(step.target, step.box, reads, *where, term, coefficients=step.coefficients)
+            for term in range(step.addends - 1)  # The last addend is the fill.
+        ]
+    pairs = []
+    for term, scaling in enumerate(scalings):
+        scaled, read = Buffer(number + term, "scratch", step.box), step.reads[term]
+        copy = Copy(scaled, step.box, (read,), step.axis, step.is_after, 0, step.border)
+        pairs.append((replace(scaling, target=scaled), copy))
+    return pairs
 
 
 def transposed(group: Sequence[Step]) -> list[Transposed]:
@@ -152,12 +166,12 @@ def in_place(
 
     for group in reversed(grouped([step for step in steps if step is not first])):
         moved = [replace(s, target=next((b for p, b in parts if p is s), s.target)) for s in group]
-        for index, step in enumerate(moved):
-            if isinstance(step, Affine):
-                number += 1
-                scale, moved[index] = split_factor(step, number)
-                actions.append(scale)
-        reads = transposed(moved)
+        reads = []
+        for step in moved:
+            pairs = split_scalings(step, number + 1)
+            number += len(pairs)
+            actions += [scaling for scaling, _ in pairs]
+            reads += transposed([copy for _, copy in pairs] or [step])
         actions += [each for each in reads if each.read.buffer.number != Y]
         for part, buffer in parts:
             for each in reads:

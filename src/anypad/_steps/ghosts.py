@@ -22,7 +22,7 @@ class Ghosts(NamedTuple):
 def has_table(border: Border) -> bool:
     """True if the border's weights are real and known, and few enough to list."""
     mode = border.mode
-    if mode.other_axes or mode.has_factor or mode.has_complex_weights:
+    if mode.other_axes or not mode.has_real_weights:
         return False
     is_sum = mode.is_straight if isinstance(mode, Interpolation) else bool(cycles_of(border))
     return mode.only_copies or (is_sum and border.width <= _MAX_WEIGHTED_CELLS)

@@ -6,7 +6,7 @@ same position in the input, in the output, and in any scratch buffer that holds 
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from anypad._spec.modes.cycles import Cycle, Run, cut
@@ -31,6 +31,7 @@ class Buffer:
     number: int
     role: Literal["x", "y", "fill", "scratch"]
     box: tuple[Span | None, ...]
+    is_number: bool = False  # True for a coefficient that is a number. It is not rounded.
 
     @property
     def shape(self) -> Shape:
@@ -95,6 +96,8 @@ class Step:
     is_after: bool = True
     spare: int = 0  # Cells at its outer end that lie beyond the buffer, and are cut off again.
     border: Border | None = None  # The border whose mode the step carries out, if any.
+    _: KW_ONLY
+    coefficients: tuple[str, ...] = ()  # The coefficients of a wall that its last reads are.
 
     @property
     def shape(self) -> Shape:
@@ -107,10 +110,16 @@ class Step:
             return count(border.axis, start - border.size + 1, stop - border.size + 1)
         return 0 - count(border.axis, start, stop)
 
-    def weights(self, count: Count) -> list[Any]:
-        """The weight of each read: a number, or an array that broadcasts to the box."""
+    @property
+    def addends(self) -> int:
+        """How many of its reads are not coefficients."""
+        return len(self.reads) - len(self.coefficients)
+
+    def weights(self, count: Count, *coefficients: Any) -> list[Any]:
+        """The weight of each addend: a number, or an array that broadcasts to the box."""
         assert self.border is not None
-        return self.border.weights(self.distances(self.border, count))
+        given = dict(zip(self.coefficients, coefficients, strict=False))
+        return self.border.weights(self.distances(self.border, count), given)
 
     def sources(self, read: Read) -> list[Box]:
         """The boxes of a read's buffer that the step needs."""
@@ -145,12 +154,22 @@ class WeightedSum(Step):
 
 @dataclass(frozen=True)
 class Scaling(WeightedSum):
-    """Multiplies its one read by a number."""
+    """Multiplies its first read by a number, or by a coefficient."""
 
     weight: complex = 1
 
-    def weights(self, count: Count) -> list[Any]:
-        return [self.weight]
+    def weights(self, count: Count, *coefficients: Any) -> list[Any]:
+        return [*coefficients] or [self.weight]
+
+
+@dataclass(frozen=True)
+class TermScaling(WeightedSum):
+    """Multiplies a gradient by the complex conjugate of the weight of one of a wall's terms."""
+
+    term: int = 0
+
+    def weights(self, count: Count, *coefficients: Any) -> list[Any]:
+        return [super().weights(count, *coefficients)[self.term]]
 
 
 @dataclass(frozen=True)
@@ -165,7 +184,7 @@ class FaceSum(WeightedSum):
     vector_axis: int | None = None
     other: Border | None = None
 
-    def weights(self, count: Count) -> list[Any]:
+    def weights(self, count: Count, *coefficients: Any) -> list[Any]:
         weights: list[Any] = []
         for first, second in self.signs:
             if first == second or self.vector_axis is None:

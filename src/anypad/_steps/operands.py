@@ -1,4 +1,4 @@
-"""Reads a border's fills and factors, and extends them into the corners that they lack.
+"""Reads a border's operands, and extends them into the corners that they lack.
 
 A border lies across the borders of earlier axes, but an operand of the input's length does not. A
 wall's profile is continued there as its field is, by scheduling it as if it were the data: any
@@ -17,9 +17,9 @@ from anypad._spec.modes.cycles import Run, cell_at
 from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.plan import Border, Plan
 from anypad._steps.kinds import FIRST_FILL, Buffer, Copy, Read, Scaling, Segment, Step, zero_of
-from anypad._steps.reaches import Reach, Reaches
+from anypad._steps.reaches import Reach, Reaches, box_of
 from anypad._steps.tracks import segment_of
-from anypad._toolkit import resized
+from anypad._toolkit import is_number, resized
 from anypad._types import Box, Span
 
 
@@ -60,14 +60,15 @@ class Operands:
         number = FIRST_FILL + operand_index(fill, self.listed)
         spans = fill_spans(shape_of(fill), border, self.scheduler.plan)
         short = [axis for axis, (_, lacks_corners) in enumerate(spans) if lacks_corners]
-        return Buffer(number, "fill", tuple(span for span, _ in spans)), short
+        is_exact = is_number(fill) and field in border.mode.coefficient_fields
+        return Buffer(number, "fill", tuple(span for span, _ in spans), is_exact), short
 
     def read(self, across: Reaches, border: Border, field: str | None) -> Read:
         """A read of a border's operand, for a border that lies across these reaches."""
         fill, short = self.buffer(border, field)
         if self._profile is not None:
             return Read(self._for_profile(self._profile, fill, short, across, border, field))
-        if border.mode.fill_per_level is not None:
+        if border.mode.fill_per_level is not None and field == border.mode.fill_field:
             return Read(self._continued(fill, short, across, border))
         layers, fill = fill.box[border.axis], self._repeated(fill, short, across, border)
         if layers is None or not border.spare:
@@ -87,7 +88,7 @@ class Operands:
 
     def _continued(self, fill: Buffer, short: list[int], across: Reaches, wall: Border) -> Buffer:
         """A wall's profile, whose corners follow the modes of the earlier axes."""
-        varied = [axis for axis, span in enumerate(fill.box) if span is not None]
+        varied = sorted(_varied(fill))
         cornered = [axis for axis in varied if axis < wall.axis and axis not in short]
         sides = [side for reach in across for side in reach.borders]
         followed = {s.key: s for s in sides if _is_followed(s, wall, varied, cornered)}
@@ -95,11 +96,13 @@ class Operands:
             return self._repeated(fill, short, across, wall)
 
         def continuing(side: Border) -> Border:
-            mode = side.mode.for_profile if side.key in followed else None
+            mode = side.mode.for_profile(side.size) if side.key in followed else None
             return _repeating(side) if mode is None else replace(side, mode=mode)
 
         # A sign for each channel, or a seam, makes the corners vary where the profile does not.
         spread = {axis for side in followed.values() for axis in self._axes_of(side)}
+        if "a" in wall.mode.coefficients and any(side.mode.fills for side in followed.values()):
+            spread |= _varied(self.buffer(wall, "a")[0])
         spread -= {wall.axis, *varied}
         if spread:
             box = tuple((0, r.axis.size) if r.axis.number in spread else None for r in across)
@@ -118,8 +121,7 @@ class Operands:
 
     def _axes_of(self, side: Border) -> list[int]:
         """The axes along which a side's cells may vary, even if its source's do not."""
-        boxes = [self.buffer(side, field)[0].box for field in side.mode.operands]
-        axes = [axis for box in boxes for axis, span in enumerate(box) if span is not None]
+        axes = [a for field in side.mode.operands for a in _varied(self.buffer(side, field)[0])]
         return [side.axis, *axes, *(side.mode.other_axes * isinstance(side.mode, FaceGrid))]
 
     def _for_profile(
@@ -140,18 +142,32 @@ class Operands:
         weight = 1 if is_factor or fill is self.zero else wall.mode.fill_per_level
         if weight == 0:
             return self.zero
-        if weight != 1 or fill.box[wall.axis] is not None:
+        number = 1 if weight is ... else weight
+        if number != 1 or fill.box[wall.axis] is not None:
             edge = replace(segment_of(wall, cell_at(0)), span=(0, 1), limit=None)
             read = Read(fill, () if fill.box[wall.axis] is None else ((wall.axis, (edge,)),))
             fill = self._scratch(resized(fill.box, wall.axis, None))
-            step = Scaling(fill, _cells_of(fill), (read,), border=wall, weight=weight or 1)
+            step = Scaling(fill, _cells_of(fill), (read,), border=wall, weight=number or 1)
             self.scheduler.steps.append(step)
-        for axis in profile.cornered:  # There the profile has corners that the operand may lack.
-            outer, lacks = profile.across[axis], axis in short or axis > side.axis
-            if fill.box[axis] is not None and lacks and outer.borders:
-                own = outer if outer.axis.is_symbolic else outer.within(across[axis].span)
-                across, short = resized(across, axis, own), [*short, axis]
-        return self._repeated(fill, short, across, side)
+        short = [*short, *[a for a in profile.cornered if a > side.axis and fill.box[a]]]
+        fill = self._repeated(fill, short, _with_corners(profile, fill, short, across), side)
+        return self._times_a(profile, fill, across, side) if weight is ... else fill
+
+    def _times_a(self, profile: _Profile, fill: Buffer, across: Reaches, side: Border) -> Buffer:
+        """An earlier side's fill, times the wall's coefficient `a` where the two meet."""
+        a, short = self.buffer(profile.wall, "a")
+        box = resized(box_of(across), side.axis, side.span)
+        across = _with_corners(profile, a, short, across)
+        inner = (side.span[0],) * 2 if side.is_after else (side.span[1],) * 2
+        own = Reach(across[side.axis].axis, side.span, inner, (side,), is_narrowed=True)
+        a = self._repeated(a, short, resized(across, side.axis, own), profile.wall)
+        spans = zip(box, fill.box, a.box, strict=True)
+        product = self._scratch(tuple(span if one or other else None for span, one, other in spans))
+        reads, wall = (Read(fill), Read(a)), profile.wall
+        self.scheduler.steps.append(
+            Scaling(product, _cells_of(product), reads, border=wall, coefficients=("a",))
+        )
+        return product
 
     def _scratch(self, box: tuple[Span | None, ...]) -> Buffer:
         return replace(self.scheduler.scratch(box), role="fill")
@@ -172,11 +188,25 @@ def _is_followed(side: Border, wall: Border, varied: list[int], cornered: list[i
     A length of 1 holds all along its axis, corners included, as a number does.
     """
     mode, others = side.mode, side.mode.other_axes
-    if mode.for_profile is None or side.axis in cornered or wall.axis in others:
+    if mode.for_profile(side.size) is None or side.axis in cornered or wall.axis in others:
         return False
     if isinstance(mode, FaceGrid) and any(axis in cornered for axis in others):
         return False
     return any(axis in varied for axis in (side.axis, *others))
+
+
+def _with_corners(profile: _Profile, operand: Buffer, short: list[int], across: Reaches) -> Reaches:
+    """Gives the reaches their borders back where a profile has corners that an operand lacks."""
+    for axis in profile.cornered:
+        outer = profile.across[axis]
+        if axis in short and operand.box[axis] is not None and outer.borders:
+            own = outer if outer.axis.is_symbolic else outer.within(across[axis].span)
+            across = resized(across, axis, own)
+    return across
+
+
+def _varied(buffer: Buffer) -> set[int]:
+    return {axis for axis, span in enumerate(buffer.box) if span is not None}
 
 
 def _repeating(side: Border) -> Border:

@@ -43,6 +43,9 @@ def _line(action: Action) -> str:
         return f"{written} = affine({', '.join([reads[0], factor, *reads[2:]])})"
     if isinstance(step, (Ramp, Summary)):
         return f"{written} = {step.border.mode.name}({', '.join(reads)})"
+    if step.coefficients:
+        given = ", ".join(reads[step.addends :])
+        return f"{written} = {' + '.join(f'w({given}) * {r}' for r in reads[: step.addends])}"
     terms = [f"{weight} * {read}" for weight, read in zip(_weights(step), reads, strict=True)]
     return f"{written} = {' + '.join(terms)}"
 

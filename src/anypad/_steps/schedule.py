@@ -238,10 +238,12 @@ class _Scheduler:
             return [Affine(target, box, (*reads, *operands), *where, border)]
         if mode.fill_field or isinstance(mode, Interpolation):
             reads.append(self.operands.read(across, border, mode.fill_field))
+        fields = tuple(mode.coefficients)
+        reads += [self.operands.read(across, border, field) for field in fields]
         kind = (
             Ramp if isinstance(mode, Interpolation) else Copy if mode.only_copies else WeightedSum
         )
-        return [kind(target, box, tuple(reads), *where, border)]
+        return [kind(target, box, tuple(reads), *where, border, coefficients=fields)]
 
     def read(self, x: Buffer, across: Reaches, box: Box, read: Read, held: Buffer | None) -> Read:
         """Points a read of the extension at a buffer that holds its cells.

@@ -67,7 +67,7 @@ class JaxBackend(Backend):
             raise TypeError(
                 f"{x.dtype} has no constants to fill with. Use a mode that copies, such as 'edge'"
             )
-        operands = _as_arrays(fills, x)
+        plan, operands = _as_arrays(plan, fills, x)
         pad = _prepare(plan, operands)
         inside = _axes_to_cut_first(plan, operands)
         if not inside:
@@ -84,7 +84,7 @@ class JaxBackend(Backend):
         return cut_and_pad
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
-        job, operands = _job(plan, _as_arrays(factors, y))
+        job, operands = _job(*_as_arrays(plan, factors, y))
         return lambda y, _: _run(_compiled_adjoint, job, y, *operands)
 
     def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
@@ -110,7 +110,7 @@ class JaxBackend(Backend):
                 and not any(map(shards.names, filter.channels))
             ):
                 return split_filters.prepare(self, self, x, job, filter)(x, None, weights, *values)
-            padding, operands = _job(plan, _as_arrays(filled(values), x))
+            padding, operands = _job(*_as_arrays(plan, filled(values), x))
             if is_half or not filters.is_tabulated(padding, operands):
                 return self.slide(
                     self.prepare_pad(x, plan, filled(values), None)(x, None), filter, weights
@@ -144,9 +144,17 @@ class JaxBackend(Backend):
         return jnp.asarray(slots.mask(named), device=devices[0] if len(devices) == 1 else None)
 
 
-def _as_arrays(fills: Fills, x: Array) -> Fills:
-    return {
-        key: np.full((1,) * x.ndim, fill, x.dtype) if is_number(fill) else fill
+def _as_arrays(plan: Plan, fills: Fills, x: Array) -> tuple[Plan, Fills]:
+    """Under `jit` a number is a constant, so a wall keeps it. Else it must compile nothing new."""
+    has_walls = any(border.mode.coefficients for border in plan.borders)
+    if has_walls and private.concrete_value(x) is None:
+        plan, fills = spec.with_fixed_numbers(plan, fills)
+    exact = {(*border.key, field) for border in plan.borders for field in border.mode.coefficients}
+    wide = np.float32 if has_walls and toolkit_of(x).info.is_half else x.dtype
+    return plan, {
+        key: np.full((1,) * x.ndim, fill, wide if key in exact else x.dtype)
+        if is_number(fill)
+        else fill
         for key, fill in fills.items()
     }
 

@@ -92,9 +92,9 @@ def _lower(context: Any, *values: Any, job: Filtering) -> Any:
     operands = [SimpleNamespace(shape=each.shape) for each in job.split(others)[1]]
     padding = fills.Job(job.padding.plan, job.padding.fills(operands), operands)
     layouts = [Layout.dense(each.shape, range(x.ndim), x.dtype.itemsize) for each in (x, result)]
-    ((code, _),) = native.sections_of(padding, job.filter, toolkit_of(x).info, *layouts)
+    (section,) = native.sections_of(padding, job.filter, toolkit_of(x).info, *layouts)
     goal = native.Goal.RESULT_WITH_ZERO_TAPS if None in job.nonzero else native.Goal.RESULT
-    program = np.array([goal, len(code), *code], np.int64).tobytes()
+    program = np.array([goal, len(section.code), *section.code], np.int64).tobytes()
 
     def call(x: Array, *arrays: Array) -> Array:
         kernels, operands = job.split(arrays)

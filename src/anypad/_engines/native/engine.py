@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from anypad import _native, _settings
 from anypad._engines.base import Memory, Stage
-from anypad._engines.native.programs import FORMATS, encode, float_name
+from anypad._engines.native.programs import FORMATS, encode, float_name, has_numbers
 from anypad._engines.native.teams import Team
 from anypad._spec.modes.cycles import period_of
 from anypad._spec.plan import Plan
@@ -15,6 +15,8 @@ from anypad._steps.kinds import (
     Action,
     Copy,
     Ramp,
+    Read,
+    Step,
     Summary,
     Transposed,
     X,
@@ -64,6 +66,8 @@ class NativeSteps:
         mode: Any = border and border.mode
         if border is not None and mode.has_complex_weights:
             return False
+        if step.coefficients and not has_numbers(step):
+            return False
         if isinstance(step, Summary) and not mode.averages:
             return False
         if isinstance(action, Ramp) and not mode.is_straight:
@@ -76,7 +80,7 @@ class NativeSteps:
             return False
         if border is not None and not isinstance(step, Summary) and border.width > LONG_SUM:
             return False  # The weights are stored in a table, which grows with the width.
-        return len(step.reads) <= _MAX_TERMS and all(
+        return step.addends <= _MAX_TERMS and all(
             len(track) == 1
             and (
                 (border is not None and axis == border.axis)
@@ -104,12 +108,20 @@ class Native(NativeSteps):
         self, actions: Sequence[Action], memory: Memory, fills: Sequence[Any], *, is_whole: bool
     ) -> Stage:
         count = FIRST_FILL + len(fills) if is_whole else len(memory.strides)
-        code, constants = encode(actions, memory, self.dtype, self.itemsize, count)
+        code, constants, walls = encode(actions, memory, self.dtype, self.itemsize, count)
         run, (export, team) = _native.Program(code, constants, _settings.isa).run, self.exporter
         # x may be a stored array or None, so it is exported only if it is read.
         export_x = export if any(map(touches_x, actions)) else lambda _: None
         exports = [self.fill_bytes if is_number(fill) else export for fill in fills]
         exports += [export] * (count - FIRST_FILL - len(fills))
+        if walls:
+            # A number that is only a coefficient needs no bytes, since it goes into the table.
+            read = [r.buffer for action in actions for r in _all_reads(step_of(action))]
+            cells = {buffer.number - FIRST_FILL for buffer in read if not buffer.is_number}
+            exports = [e if i in cells or i >= len(fills) else type for i, e in enumerate(exports)]
+            return lambda x, y, *more: run(
+                team, export_x(x), export(y), *map(call, exports, more), walls.table(more)
+            )
         if not exports:
             return lambda x, y: run(team, export_x(x), export(y))
         return lambda x, y, *more: run(team, export_x(x), export(y), *map(call, exports, more))
@@ -125,6 +137,11 @@ def _addends(action: Transposed) -> int:
         elif axis in tracks:
             count *= 1 + length // period_of(tracks[axis][0].cycle)
     return count
+
+
+def _all_reads(step: Step) -> list[Read]:
+    fills = [s.fill for read in step.reads for _, track in read.tracks for s in track if s.fill]
+    return [*step.reads, *map(Read, fills)]
 
 
 def touches_x(action: Action) -> bool:

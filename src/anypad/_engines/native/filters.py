@@ -12,15 +12,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from anypad._engines.native.programs import float_name
+from anypad._engines.native.walls import WallWeights
 from anypad._layout import Layout, dense_strides
-from anypad._spec.fills import Job, is_zero, operand_index, shape_of
+from anypad._spec.fills import Job, coefficients_of, is_zero, operand_index, shape_of
 from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Border
 from anypad._steps.boxes import lengths
 from anypad._steps.ghosts import has_table, table_of
 from anypad._steps.reaches import reaches_of
-from anypad._toolkit import DType, resized
+from anypad._toolkit import DType, is_number, resized
 from anypad._types import Box
 
 SLAB_BYTES = 1 << 22  # What the slabs of one section may hold.
@@ -40,6 +43,14 @@ class Section(NamedTuple):
 
     code: list[int]
     slabs: list[tuple[Box, Layout]]
+    walls: WallWeights
+    weights: dict[int, int]  # Each place in the code that `walls` decides, and that in its table.
+
+    def code_for(self, table: np.ndarray) -> list[int]:
+        code, bits = self.code.copy(), table.view(np.int64).tolist()
+        for place, entry in self.weights.items():
+            code[place] = bits[entry]
+        return code
 
 
 def takes(dtype: DType) -> bool:
@@ -58,6 +69,10 @@ def goal_of(weights: Sequence[Weights]) -> Goal | None:
 
 def is_tabulated(job: Job, border: Border) -> bool:
     fill = job.fills.get((*border.key, str(border.mode.fill_field)), 0)
+    if given := coefficients_of(border, job.fills):
+        if not all(map(is_number, given.values())):
+            return False
+        border = replace(border, mode=border.mode.with_operands(given))
     return has_table(border) and math.prod(shape_of(fill)) == 1
 
 
@@ -70,7 +85,8 @@ def sections_of(
         section = _Section(job, filter, x, result, pending.pop())
         axis = section.axis_to_cut()
         if axis is None:
-            yield Section(section.encode(dtype), [*section.slabs.values()])
+            code = section.encode(dtype)
+            yield Section(code, [*section.slabs.values()], section.walls, section.weights)
             continue
         start, stop = section.box[axis]
         middle = (start + stop) // 2
@@ -108,6 +124,8 @@ class _Section:
     def __init__(self, job: Job, filter: Filter, x: Layout, result: Layout, box: Box) -> None:
         self.job, self.filter, self.x, self.result, self.box = job, filter, x, result, box
         self.spans = spans = filter.spans
+        self.walls = WallWeights("float64")
+        self.weights: dict[int, int] = {}
         read = [
             (start - axis.before, stop - axis.before + spans.get(axis.number, 0))
             if axis.number in spans or axis.size == result.shape[axis.number]
@@ -151,9 +169,10 @@ class _Section:
             code += [a.number, a.size, a.first, a.length, *a.strides[:2], a.taps, a.dilation]
             code += [a.first_weight, a.weight_stride]
             for border in a.borders:
-                code += (
-                    self._slab(border, axes) if border.key in self.slabs else self._table(border)
-                )
+                if border.key in self.slabs:
+                    code += self._slab(border, axes)
+                else:
+                    self._add_table(code, border)
         return code
 
     def _axes(self) -> list[_Axis]:
@@ -189,15 +208,21 @@ class _Section:
                 return axes[:-1], floats
         return axes, parts
 
-    def _table(self, border: Border) -> list[int]:
+    def _add_table(self, code: list[int], border: Border) -> None:
         fill = self.job.fills.get((*border.key, str(border.mode.fill_field)), 0)
         buffer = -1 if is_zero(fill) else _FIRST_OPERAND + operand_index(fill, self.job.operands)
         table = table_of(border)
-        code = [buffer, len(table)]
-        for length, share, terms in table:
+        code += [buffer, len(table)]
+        given = coefficients_of(border, self.job.fills).items()
+        places = {field: operand_index(each, self.job.operands) for field, each in given}
+        for position, (length, share, terms) in enumerate(table, border.span[0]):
+            if places:  # Each of its entries is one cell.
+                distance = position - border.size if border.is_after else -position - 1
+                first = self.walls.start_of(border, places) + distance
+                slots = [*[len(code) + 5 + 3 * term for term in range(len(terms))], len(code) + 1]
+                self.weights |= {slot: first + row * border.width for row, slot in enumerate(slots)}
             code += [length, _bits(share), len(terms)]
             code += [n for source, step, weight in terms for n in (source, step, _bits(weight))]
-        return code
 
     def _slab(self, border: Border, axes: Sequence[_Axis]) -> list[int]:
         place = [*self.slabs].index(border.key)

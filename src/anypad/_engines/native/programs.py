@@ -4,15 +4,17 @@ The format is described in csrc/program.h.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anypad._engines.base import Memory
 from anypad._engines.native.slices import first_slice, sliced_axes
+from anypad._engines.native.walls import WallWeights
 from anypad._spec.modes.cycles import period_of
 from anypad._spec.plan import Border
 from anypad._steps.kinds import (
+    FIRST_FILL,
     ZERO,
     Action,
     Affine,
@@ -23,6 +25,7 @@ from anypad._steps.kinds import (
     Scaling,
     Step,
     Summary,
+    TermScaling,
     Transposed,
     step_of,
     zero_of,
@@ -46,22 +49,36 @@ def float_name(dtype: DType) -> str:
     return f"float{dtype.bits}" if is_complex else dtype.name
 
 
+def has_numbers(step: Step) -> bool:
+    """True if a step is a wall's, and all its coefficients are numbers."""
+    reads = step.reads[step.addends :]
+    return not isinstance(step, Scaling) and all(read.buffer.is_number for read in reads)
+
+
+class Encoded(NamedTuple):
+    code: list[int]
+    constants: bytes
+    walls: WallWeights  # If there are any, their table is passed in too, after the other buffers.
+
+
 def encode(
     actions: Sequence[Action], memory: Memory, dtype: DType, itemsize: int, buffers: int
-) -> tuple[list[int], bytes]:
-    """Encodes actions as a program: its integers and its constants.
+) -> Encoded:
+    """Encodes actions as a program.
 
     `buffers` says how many buffers will be passed in. The program allocates the others itself.
     """
     name = float_name(dtype)
-    writer = _Writer(memory, dtype, itemsize)
-    code = [itemsize, FORMATS.index(name) if name in FORMATS else -1, buffers, ROWS_BEFORE_TABLES]
+    has_table = any(step_of(action).coefficients for action in actions)
+    writer = _Writer(memory, dtype, itemsize, buffers if has_table else None)
+    code = [itemsize, FORMATS.index(name) if name in FORMATS else -1]
+    code += [buffers + has_table, ROWS_BEFORE_TABLES]
     if axes := sliced_axes(actions, memory, itemsize):
         code += writer.slices(actions, axes)
         actions = [first_slice(action, axes) for action in actions]
     for previous, action in zip([None, *actions], actions, strict=False):
         code += writer.job(action, previous is not None and _run_together(previous, action))
-    return code, bytes(writer.constants)
+    return Encoded(code, bytes(writer.constants), writer.walls)
 
 
 def _box(step: Step) -> Box:
@@ -97,21 +114,29 @@ def _run_together(first: Action, second: Action) -> bool:
 class _Writer:
     """Encodes actions as the jobs of a program, and collects the constants that they use."""
 
-    def __init__(self, memory: Memory, dtype: DType, itemsize: int) -> None:
-        self.memory, self.dtype = memory, dtype
+    def __init__(self, memory: Memory, dtype: DType, itemsize: int, table: int | None) -> None:
+        """`table` is the number of the buffer with the weights of walls, if there is one."""
+        self.memory, self.dtype, self.table_number = memory, dtype, table
         self.constants = bytearray(itemsize)  # Buffer ZERO comes first.
+        self.walls = WallWeights("float32" if dtype.bits == 32 else "float64")
+
+    def number(self, buffer: int) -> int:
+        """The scratch buffers move up to make room for the table."""
+        return buffer + (self.table_number is not None and buffer >= self.table_number)
 
     def slices(self, actions: Sequence[Action], axes: Sequence[int]) -> list[int]:
         """The job that moves each buffer from one slice to the next."""
         steps = [*map(step_of, actions)]
-        reads = [read for step in steps for read in (Read(step.target), *step.reads)]
+        reads = [
+            read for step in steps for read in (Read(step.target), *step.reads[: step.addends])
+        ]
         buffers = {ZERO: zero_of(len(steps[0].box)), **{r.buffer.number: r.buffer for r in reads}}
         lengths = [steps[0].shape[axis] for axis in axes]
         code = [_SLICES, 0, -1, 0, len(axes), *lengths, len(buffers)]
         for number, buffer in buffers.items():
             given, rank = self.memory.strides[number], len(buffer.box)
             strides = [0 if buffer.box[axis] is None else given[axis - rank] for axis in axes]
-            code += _plain_view(number, 0, strides, lengths)
+            code += _plain_view(self.number(number), 0, strides, lengths)
         return code
 
     def job(self, action: Action, joins: bool) -> list[int]:
@@ -136,7 +161,7 @@ class _Writer:
             kind, views = _COPY, [target, *[self.view(read, box) for read in reads]]
         else:
             assert border is not None
-            reads_ = [self.view(read, box) for read in step.reads]
+            reads_ = [self.view(read, box) for read in step.reads[: step.addends]]
             if isinstance(step, Summary):
                 kind, views = _MEAN, [target, *reads_]
             elif isinstance(step, Ramp):
@@ -154,14 +179,15 @@ class _Writer:
         lengths = [box[a][1] - box[a][0] for a in order]
         if self.dtype.kind == "complex" and kind not in (_COPY, _ADJOINT_SUM, _AFFINE):
             lengths.append(2)  # Real weights act alike on the two parts of a number.
-            views = [[*v, 0 if v[0] == ZERO else self.dtype.bits // 8, 2, 0, 0] for v in views]
+            real = ZERO, self.table_number
+            views = [[*v, 0 if v[0] in real else self.dtype.bits // 8, 2, 0, 0] for v in views]
         head = [kind, int(joins), -1 if axis is None else order.index(axis), parameter]
         return [*head, len(lengths), *lengths, len(views), *[n for view in views for n in view]]
 
     def view(self, read: Read, box: Box) -> list[int]:
         """Encodes a read of a box as a view, in the format of csrc/program.h."""
         buffer, tracks = read.buffer, dict(read.tracks)
-        code = [buffer.number, 0]
+        code = [self.number(buffer.number), 0]
         for axis in self.memory.order:
             source, (start, stop) = read.source_axis(axis), box[axis]
             held = buffer.box[source]
@@ -192,8 +218,20 @@ class _Writer:
             return [self.constant(share, step, step.read_box)]
         if isinstance(step, (FaceSum, Scaling)):
             return [self.table(weight, step.box) for weight in step.weights(self.count)]
+        if step.coefficients:
+            return self.wall_weights(step, border)
         weights = border.weights(self.distances(border))
         return [self.constant(weight, step, step.box) for weight in weights]
+
+    def wall_weights(self, step: Step, border: Border) -> list[list[int]]:
+        numbers = [read.buffer.number - FIRST_FILL for read in step.reads[step.addends :]]
+        start = self.walls.start_of(border, dict(zip(step.coefficients, numbers, strict=True)))
+        item, views = self.walls.dtype.itemsize, []
+        offset, strides = _by_distance(border, step.box, item)
+        for row in [step.term] if isinstance(step, TermScaling) else range(step.addends):
+            first = (start + row * border.width) * item + offset
+            views.append(self.plain(self.table_number or 0, first, strides, step.box))
+        return views
 
     def count(self, axis: int, start: int, stop: int) -> np.ndarray:
         line = np.arange(start, stop)
@@ -210,17 +248,26 @@ class _Writer:
         table, border = np.asarray(values, dtype or float_name(self.dtype)), step.border
         offset, strides = 0, [0] * len(box)
         if table.ndim and border is not None:
-            start = box[border.axis][0]
-            offset = (start - border.size if border.is_after else -start - 1) * table.itemsize
-            strides[border.axis] = border.outward * table.itemsize
+            offset, strides = _by_distance(border, box, table.itemsize)
         return self.stored(table, offset, strides, box)
 
     def stored(self, table: np.ndarray, offset: int, strides: list[int], box: Box) -> list[int]:
         """Adds a table to the constants, and gives a view of it."""
-        order, start = self.memory.order, len(self.constants) + offset
+        start = len(self.constants) + offset
         self.constants += table.tobytes()
+        return self.plain(ZERO, start, strides, box)
+
+    def plain(self, buffer: int, offset: int, strides: list[int], box: Box) -> list[int]:
+        order = self.memory.order
         lengths = [box[axis][1] - box[axis][0] for axis in order]
-        return _plain_view(ZERO, start, [strides[axis] for axis in order], lengths)
+        return _plain_view(buffer, offset, [strides[axis] for axis in order], lengths)
+
+
+def _by_distance(border: Border, box: Box, item: int) -> tuple[int, list[int]]:
+    """The offset and the strides with which a box reads a table of one item for each distance."""
+    start, strides = box[border.axis][0], [0] * len(box)
+    strides[border.axis] = border.outward * item
+    return (start - border.size if border.is_after else -start - 1) * item, strides
 
 
 def _plain_view(buffer: int, offset: int, strides: list[int], lengths: list[int]) -> list[int]:

@@ -42,7 +42,8 @@ def program_of(
         return None
     result = layouts[X if action == "pad_adjoint" else Y]
     memory = memory_of(actions, [layout.strides for layout in layouts], result)
-    return encode(actions, memory, kit.info, itemsize, len(layouts))
+    code, constants, walls = encode(actions, memory, kit.info, itemsize, len(layouts))
+    return None if walls else (code, constants)
 
 
 def dense_program(

@@ -12,7 +12,18 @@ from anypad._engines.portable import affine, indexed, masked
 from anypad._engines.portable.held import Held, Spans, static_spans
 from anypad._spec.modes.base import Interpolation, Reduction
 from anypad._spec.modes.cycles import Run, period_of
-from anypad._steps.kinds import Affine, Buffer, Copy, Ramp, Read, Step, Summary, Track, Transposed
+from anypad._steps.kinds import (
+    Affine,
+    Buffer,
+    Copy,
+    Ramp,
+    Read,
+    Step,
+    Summary,
+    TermScaling,
+    Track,
+    Transposed,
+)
 from anypad._toolkit import Toolkit, is_number, resized
 from anypad._types import Array, Span
 
@@ -23,7 +34,12 @@ Addend: TypeAlias = tuple[Spans, Array]  # A box of the buffer that was read, an
 def cells(kit: Toolkit, step: Step, find: Find) -> Array:
     """What a step writes, as an array that broadcasts to its box."""
     box = _wanted(kit, step)
-    found = [_follow(kit, find, read, box, read.tracks) for read in step.reads]
+    found = [
+        find(read.buffer).array
+        if read.buffer.is_number
+        else _follow(kit, find, read, box, read.tracks)
+        for read in step.reads
+    ]
     if isinstance(step, Copy):
         return found[0]
     if isinstance(kit, masked.MaskedToolkit):
@@ -45,11 +61,14 @@ def _computed(kit: Toolkit, step: Step, found: Sequence[Array]) -> Array:
         assert isinstance(mode, Interpolation)
         k = step.distances(border, kit.count)
         return kit.cast(mode.interpolate(kit, found[0], border.divisor, k, found[1]), kit.dtype)
-    total = None
-    for weight, array in zip(step.weights(kit.count), found, strict=True):
-        product = _times(kit, weight, array)
+    coefficients = [c if is_number(c) else kit.for_sums(c) for c in found[step.addends :]]
+    weights, total = step.weights(kit.count, *coefficients), None
+    if isinstance(step, TermScaling):
+        weights = [kit.conj(weights[0])]
+    for weight, array in zip(weights, found[: step.addends], strict=True):
+        product = _times(kit, weight, array, may_be_tracked=bool(coefficients))
         total = product if total is None else total + product
-    return kit.cast(total, kit.dtype)
+    return total if isinstance(step, TermScaling) else kit.cast(total, kit.dtype)
 
 
 def spread(kit: Toolkit, action: Transposed, gradient: Array, held: Spans) -> list[Addend]:
@@ -99,13 +118,16 @@ def _wanted(kit: Toolkit, step: Step) -> Spans:
     return resized(box, step.border.axis, step.read_box[step.border.axis])
 
 
-def _times(kit: Toolkit, weight: Any, array: Array) -> Array:
+def _times(kit: Toolkit, weight: Any, array: Array, *, may_be_tracked: bool = False) -> Array:
     """Multiplies by a weight. A zero weight gives zero, not NaN, even for an infinite cell."""
     array = kit.for_sums(array)
     if is_number(weight):
         return kit.xp.zeros_like(array) if weight == 0 else array * weight
     weight = kit.cast(weight, array.dtype)
-    return kit.xp.where(weight == 0, weight, array) * weight
+    is_dropped = weight == 0
+    if may_be_tracked:  # The gradient of a weight is its cell, even where the weight is zero.
+        is_dropped = is_dropped & ~kit.xp.isfinite(array)
+    return kit.xp.where(is_dropped, weight, array) * weight
 
 
 def _follow(kit: Toolkit, find: Find, read: Read, box: Spans, tracks: Sequence[Track]) -> Array:

@@ -7,8 +7,8 @@ from anypad._engines.portable import cells
 from anypad._engines.portable.held import Held, Spans, offsets, static_spans
 from anypad._spec.fills import Fills, distinct_fills
 from anypad._spec.plan import Plan
-from anypad._steps.adjoint import prepares_operand, split_factor, transposed
-from anypad._steps.kinds import FIRST_FILL, ZERO, Affine, Buffer, Step, Transposed, X, Y, grouped
+from anypad._steps.adjoint import prepares_operand, split_scalings, transposed
+from anypad._steps.kinds import FIRST_FILL, ZERO, Buffer, Step, Transposed, X, Y, grouped
 from anypad._steps.schedule import input_of, schedule
 from anypad._steps.spheres import Spheres, spheres_of
 from anypad._toolkit import Toolkit, resized
@@ -54,7 +54,7 @@ class Functional:
         if buffer.number in self.made:
             return self.made[buffer.number]
         fill = 0 if buffer.number == ZERO else self.operands[buffer.number - FIRST_FILL]
-        return Held(self.as_array(fill), buffer.box)
+        return Held(fill if buffer.is_number else self.as_array(fill), buffer.box)
 
     def run(self, steps: list[Step]) -> None:
         made = self.made
@@ -134,9 +134,8 @@ class Functional:
             boxes[number] = _box_after(group, boxes.get(number))
         for group, box in history[::-1]:
             gradients = self.shrink(sums, group, box)
-            for step, gradient in zip(group, gradients, strict=True):
-                if isinstance(step, Affine):
-                    step, gradient = self.scaled(step, gradient)
+            pairs = zip(group, gradients, strict=True)
+            for step, gradient in [each for pair in pairs for each in self.scaled(*pair)]:
                 for action in transposed([step]):
                     buffer = action.read.buffer
                     if buffer.number == X:
@@ -148,15 +147,16 @@ class Functional:
                     sums[buffer.number] = Held(self.add(held, action, gradient), held.box)
         return pending
 
-    def scaled(self, step: Affine, gradient: Array) -> tuple[Step, Array]:
-        """Applies an affine step's factor to its gradient.
+    def scaled(self, step: Step, gradient: Array) -> list[tuple[Step, Array]]:
+        """Applies a step's factor or coefficients to its gradient, if it has any.
 
-        Returns the copy that remains to be transposed, and the scaled gradient.
+        Returns the steps that remain to be transposed, each with its gradient.
         """
-        scale, copy = split_factor(step, step.target.number)
         held = Held(gradient, step.box)
-        found = self.make(scale, lambda b: self.find(b) if b.role == "fill" else held, None)
-        return copy, found
+        return [
+            (copy, self.make(scaling, lambda b: self.find(b) if b.role == "fill" else held, None))
+            for scaling, copy in split_scalings(step, step.target.number)
+        ] or [(step, gradient)]
 
     def shrink(self, sums: dict[int, Held], group: list[Step], box: Spans | None) -> list[Array]:
         """The transpose of `grow`. It leaves `box` in the buffer, and returns each step's part."""

@@ -24,7 +24,8 @@ def prepare(kit: Toolkit, actions: Sequence[Action]) -> Callable[..., None]:
 
         def find(buffer: Buffer) -> Sliced:
             array = arrays[buffer.number]
-            return Sliced(kit.as_array(array) if buffer.role == "fill" else array, buffer.box)
+            is_ready = buffer.role != "fill" or buffer.is_number
+            return Sliced(array if is_ready else kit.as_array(array), buffer.box)
 
         for action, cut in zip(actions, cuts, strict=True):
             if isinstance(action, Transposed):

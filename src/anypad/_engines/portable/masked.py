@@ -11,7 +11,7 @@ import numpy as np
 
 from anypad._spec.modes.base import Reduction
 from anypad._steps.kinds import Step, Summary, WeightedSum
-from anypad._toolkit import HostToolkit, Toolkit
+from anypad._toolkit import HostToolkit, Toolkit, is_number
 from anypad._types import Array, Shape
 
 
@@ -36,10 +36,12 @@ def computed(
     if isinstance(step, Summary):
         assert step.border is not None and isinstance(step.border.mode, Reduction)
         return summarised(kit, step.border.mode, reads[0], step.border.axis)
-    masks = [*map(np.ma.getmaskarray, reads)]
+    masks = [*map(np.ma.getmaskarray, reads[: step.addends])]
+    plain = [read if is_number(read) else np.ma.filled(read, 0) for read in reads]
     if isinstance(step, WeightedSum):
-        masks = [mask & (w != 0) for mask, w in zip(masks, step.weights(kit.count), strict=True)]
-    data = compute(kit, step, [np.ma.filled(read, 0) for read in reads])
+        weights = step.weights(kit.count, *plain[step.addends :])
+        masks = [mask & (weight != 0) for mask, weight in zip(masks, weights, strict=True)]
+    data = compute(kit, step, plain)
     mask = functools.reduce(np.logical_or, masks)
     shape = np.broadcast_shapes(data.shape, mask.shape)
     return np.ma.MaskedArray(np.broadcast_to(data, shape), np.broadcast_to(mask, shape))

@@ -22,6 +22,13 @@ SIGNS = 1, -1
 Choices: TypeAlias = tuple[int | str | None, ...]
 
 
+class AnyNumber(float):
+    """Stands for an operand that is a number, while a call is prepared for all its values.
+
+    Operands are told apart by identity, which equal numbers may share.
+    """
+
+
 class Term(NamedTuple):
     """Each border cell gets the cell at the depth that the cycle names, times a weight."""
 
@@ -50,7 +57,9 @@ class Mode(Pytree):
     """A boundary.
 
     Its *operands* are the fields that a plan leaves out, so that one plan serves any values of
-    them: fills, which are added to the border, and a factor, which multiplies it.
+    them: fills, which are added to the border, a factor, which multiplies it, and a wall's
+    coefficients, which decide its weights. A coefficient that is a Python number stays in the plan,
+    where every engine is quickest with it, unless a cached call has put `AnyNumber` in its place.
 
     Only a subclass that adds fields repeats the decorator, since each use slows the import.
     """
@@ -64,6 +73,7 @@ class Mode(Pytree):
     takes_integers: ClassVar[bool] = False  # Asked only of a mode that computes.
     fill_field: ClassVar[str | None] = None
     factor_field: ClassVar[str | None] = None
+    coefficient_fields: ClassVar[dict[str, Choices]] = {}
 
     @property
     def name(self) -> str:
@@ -89,6 +99,11 @@ class Mode(Pytree):
         return False
 
     @property
+    def has_real_weights(self) -> bool:
+        """True if its weights are real, and depend on no operand."""
+        return not (self.has_factor or self.coefficients or self.has_complex_weights)
+
+    @property
     def is_linear(self) -> bool:
         """True if it is linear in the data once its fill is zero, and so has an adjoint."""
         return True
@@ -98,12 +113,11 @@ class Mode(Pytree):
         return getattr(self, self.fill_field) if self.fill_field else None
 
     @property
-    def fill_per_level(self) -> complex | None:
+    def fill_per_level(self) -> Any:
         """For a wall, how much its fill rises when the whole field rises by 1. Else None."""
         return None
 
-    @property
-    def for_profile(self) -> "Mode | None":
+    def for_profile(self, size: int) -> "Mode | None":
         """The mode that continues a later wall's profile past this side. None repeats its edge."""
         return None
 
@@ -111,11 +125,21 @@ class Mode(Pytree):
     def operand_fields(cls) -> dict[str, Choices]:
         """The fields that may hold an operand, each with the values that select a variant."""
         fields: dict[str, Choices] = {cls.fill_field: ()} if cls.fill_field else {}
+        fields = {**fields, **cls.coefficient_fields}
         return {**fields, cls.factor_field: (*SIGNS, None)} if cls.factor_field else fields
 
     @property
     def operands(self) -> dict[str, Any]:
-        """Its fills and its factor, by the name of their field."""
+        """Its operands, by the name of their field."""
+        return {
+            field: value
+            for field, value in self.possible_operands.items()
+            if field not in self.coefficient_fields or type(value) not in (int, float, complex)
+        }
+
+    @property
+    def possible_operands(self) -> dict[str, Any]:
+        """Its operands, and the coefficients that are numbers."""
         found = {}
         for field, choices in self.operand_fields().items():
             value = getattr(self, field)
@@ -126,7 +150,16 @@ class Mode(Pytree):
 
     @property
     def fills(self) -> dict[str, Any]:
-        return {field: fill for field, fill in self.operands.items() if field != self.factor_field}
+        return {field: fill for field, fill in self.operands.items() if self.is_fill(field)}
+
+    @property
+    def coefficients(self) -> dict[str, Any]:
+        """The coefficients that are operands."""
+        return {f: value for f, value in self.operands.items() if f in self.coefficient_fields}
+
+    def is_fill(self, field: str) -> bool:
+        """False for an operand that multiplies the data, and so is part of the adjoint too."""
+        return field != self.factor_field and field not in self.coefficient_fields
 
     @property
     def has_factor(self) -> bool:
@@ -134,8 +167,13 @@ class Mode(Pytree):
         return self.factor_field is not None and self.factor_field in self.operands
 
     def _children(self) -> dict[str, Any]:
-        """Its operands. A list becomes an array."""
-        operands = {f: value for f, value in self.operands.items() if not isinstance(value, str)}
+        """Its operands. A list becomes an array, and a coefficient that is an integer is static."""
+        operands = {
+            field: value
+            for field, value in self.possible_operands.items()
+            if not isinstance(value, str)
+            and not (type(value) is int and field in self.coefficient_fields)
+        }
         return {f: np.asarray(v) if isinstance(v, list) else v for f, v in operands.items()}
 
     def with_operands(self, operands: dict[str, Any]) -> Self:
@@ -146,8 +184,8 @@ class Mode(Pytree):
         return self.with_operands(dict.fromkeys(self.fills, 0))
 
     def without_operands(self) -> Self:
-        """The mode as a plan holds it. `...` replaces a factor, since 1 would make it a copy."""
-        blanks = {field: ... if field == self.factor_field else 0 for field in self.operands}
+        """The mode as a plan holds it. `...` replaces all but fills, since 1 has a meaning."""
+        blanks = {field: 0 if self.is_fill(field) else ... for field in self.operands}
         return self.with_operands(blanks)
 
     def simplified(self) -> "Mode":
@@ -191,8 +229,7 @@ class Mode(Pytree):
 class Map(Mode):
     """Each border cell is a sum of terms, plus a share of the fill if the mode has one."""
 
-    @property
-    def for_profile(self) -> Mode:
+    def for_profile(self, size: int) -> Mode:
         return self
 
     def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:

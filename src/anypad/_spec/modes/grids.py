@@ -102,8 +102,7 @@ class FaceGrid(Mode):
     def faces(self) -> int:
         raise NotImplementedError
 
-    @property
-    def for_profile(self) -> Mode:
+    def for_profile(self, size: int) -> Mode:
         return self
 
     @property

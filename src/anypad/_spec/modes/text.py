@@ -14,9 +14,10 @@ from anypad._spec.modes.names import NAMED, AxisMode, Sides
 from anypad._spec.modes.pole import NorthFold, Pole
 from anypad._spec.modes.scaled import Reflect, Symmetric
 from anypad._spec.modes.walls import Dirichlet, Neumann, Robin
+from anypad._spec.modes.weighted import Linear
 
 _UNNAMED = (
-    *(Dirichlet, Neumann, Robin, Reflect, Symmetric, PlainCircularOnGrid),
+    *(Dirichlet, Neumann, Robin, Linear, Reflect, Symmetric, PlainCircularOnGrid),
     *(Pole, NorthFold, HEALPix, CubedSphere, Faces),
 )
 _CLASSES = {kind.__name__: kind for kind in (*map(type, NAMED.values()), *_UNNAMED)}

@@ -1,59 +1,155 @@
-"""The walls of a solver, each accurate to second order.
+"""The walls of a solver.
 
-A wall lies half a cell outside the edge cell, or with `on_grid` on the edge cell itself. Each
-ghost cell is made from its mirror cell, which lies as far inside the wall as it lies outside.
+A wall lies half a cell outside the edge cell, or with `on_grid` on the edge cell itself. All three
+hold a `Condition` there. Without a degree, each ghost cell is made from its mirror cell, which lies
+as far inside the wall as it lies outside. With one, the ghost cells lie on a polynomial.
 """
 
 import math
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from anypad._checks import check_flag
-from anypad._spec.modes.base import Map, Mode, Term
+from anypad._spec.modes.base import AnyNumber, Choices, Map, Mode, Term
 from anypad._spec.modes.copying import REFLECT, SYMMETRIC
 from anypad._spec.modes.cycles import Cycle, cell_at
+from anypad._spec.modes.polynomials import (
+    lagrange,
+    lagrange_slope,
+    read_degree,
+    vanishing,
+    vanishing_slope,
+)
 from anypad._spec.modes.weighted import Extrapolate
 from anypad._symbolic import holds_now, minimum
+from anypad._toolkit import is_number
 from anypad._types import Array
 
 
-class _Wall(Map):
+class Condition(NamedTuple):
+    """`level * u + slope * du/dn = fill * (the wall's fill)`, where n counts cells outwards."""
+
+    level: Any
+    slope: Any
+    fill: Any
+
+
+class Fractions(NamedTuple):
+    """A wall's weights before they are divided. Each part is linear in the `Condition`."""
+
+    terms: tuple[Term, ...]
+    share: Any
+    divisor: Any
+
+
+class Wall(Map):
+    on_grid: bool
+    degree: int | None
+
     def __post_init__(self) -> None:
         """Checks the options, the usual types first, since a solver may make a wall each step."""
         super().__post_init__()
-        on_grid, spacing = self.on_grid, getattr(self, "spacing", 1)  # type: ignore[attr-defined]
-        if type(on_grid) is bool and type(spacing) in (int, float) and 0 < spacing < math.inf:
-            return
         name = type(self).__name__
-        check_flag(on_grid, f"{name}'s on_grid")
-        if not isinstance(spacing, numbers.Real):
-            raise TypeError(
-                f"{name}'s spacing must be a real number, such as float(dx), but got {spacing!r}"
-            )
-        if not 0 < float(spacing) < math.inf:
-            raise ValueError(f"{name}'s spacing must be positive, but got {spacing}")
+        if type(self.on_grid) is not bool:
+            check_flag(self.on_grid, f"{name}'s on_grid")
+        if self.degree is not None:
+            object.__setattr__(self, "degree", read_degree(self.degree, name, 1))
+        for each in self.coefficient_fields:
+            given = getattr(self, each)
+            if not (type(given) in (int, float) and 0 < given < math.inf):
+                object.__setattr__(self, each, _read_coefficient(given, name, each))
+
+    def condition(self, coefficients: Mapping[str, Any]) -> Condition:
+        """What holds on the wall, for these values of the coefficients that are operands."""
+        raise NotImplementedError
+
+    def _coefficient(self, name: str, given: Mapping[str, Any]) -> Any:
+        """One that is an operand and is not given counts as 1, for those who ask what is read."""
+        own = given[name] if name in given else getattr(self, name)
+        return own if name in given or is_number(own) else 1
+
+    def fill_sign(self, outward: int) -> int:
+        return 1
 
     @property
-    def _is_on_grid(self) -> bool:
-        return self.on_grid  # type: ignore[attr-defined, no-any-return]
+    def _first_depth(self) -> int:
+        """The depth of the nearest cell that its polynomial passes through."""
+        return 0
 
     @property
-    def for_profile(self) -> Mode:
-        return Extrapolate()
+    def shortest_axis(self) -> int:  # type: ignore[override]
+        return 1 if self.degree is None else self.degree + self._first_depth
 
-    def widest_border(self, size: int) -> int:
-        return size - 1 if self._is_on_grid else size
+    def widest_border(self, size: int) -> int | None:
+        if self.degree is not None:
+            return None
+        return size - 1 if self.on_grid else size
+
+    def for_profile(self, size: int) -> Mode:
+        degree = self.degree or 1
+        return Extrapolate(degree - 1 if degree > 1 and holds_now(size <= degree) else degree)
 
     def mirror(self, size: int) -> Cycle:
-        return (REFLECT if self._is_on_grid else SYMMETRIC).cycle(size)
+        return (REFLECT if self.on_grid else SYMMETRIC).cycle(size)
 
     def cells_to_mirror(self, k: Array) -> Array:
-        return 2 * k if self._is_on_grid else 2 * k - 1
+        return 2 * k if self.on_grid else 2 * k - 1
+
+    def fractions(self, size: int, k: Array, condition: Condition) -> Fractions:
+        if self.degree is not None:
+            return self._on_polynomial(self.degree, k, condition)
+        (level, slope, fill), gap = condition, self.cells_to_mirror(k)
+        if not self.on_grid:
+            term = Term(self.mirror(size), 2 * slope - level * gap)
+            return Fractions((term,), 2 * fill * gap, 2 * slope + level * gap)
+        terms = Term(self.mirror(size), slope), Term(cell_at(0), -level * gap)
+        return Fractions(terms, fill * gap, slope)
+
+    def _on_polynomial(self, degree: int, k: Array, condition: Condition) -> Fractions:
+        """The polynomial through the nearest cells, plus a multiple of the one that is zero there.
+
+        The condition decides the multiple. The wall is at position 0.
+        """
+        (level, slope, fill), inset = condition, 0.0 if self.on_grid else 0.5
+        depths = range(self._first_depth, self._first_depth + degree)
+        nodes, ghost = [-depth - inset for depth in depths], k - inset
+        scale = vanishing_slope(nodes, 0)
+        excess, divisor = vanishing(nodes, ghost) / scale, level * (vanishing(nodes, 0) / scale)
+        divisor, terms = divisor + slope, []
+        for depth, node in zip(depths, nodes, strict=True):
+            on_wall = level * lagrange(nodes, node, 0) + slope * lagrange_slope(nodes, node, 0)
+            weight = lagrange(nodes, node, ghost) * divisor - excess * on_wall
+            terms.append(Term(cell_at(depth), weight))
+        return Fractions(tuple(terms), fill * excess, divisor)
+
+    def weights(
+        self, size: int, k: Array, outward: int, coefficients: Mapping[str, Any]
+    ) -> list[Any]:
+        """The weight of each term, and then the fill's."""
+        terms, share, divisor = self.fractions(size, k, self.condition(coefficients))
+        signed = share if self.fill_sign(outward) == 1 else -share
+        return [weight / divisor for weight in (*[term.weight for term in terms], signed)]
+
+    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
+        terms, _, divisor = self.fractions(size, k, self.condition({}))
+        return tuple([Term(cycle, weight / divisor) for cycle, weight in terms])
+
+    def check_coefficients(self, width: int, values: Mapping[str, Any]) -> None:
+        """Raises if it refuses these numbers or NumPy arrays. One that is unknown is left out."""
+        name = type(self).__name__
+        for each, given in values.items():
+            if not np.isfinite(given).all():
+                raise ValueError(f"{name}'s {each} must be finite, but got {given}")
+            if each == "spacing" and not np.all((np.real(given) > 0) & (np.imag(given) == 0)):
+                raise ValueError(f"{name}'s spacing must be positive, but got {given}")
 
 
 @dataclass(frozen=True)
-class Dirichlet(_Wall):
+class Dirichlet(Wall):
     """A wall at which the field has a given value.
 
     >>> pad([2.0, 3.0, 7.0, 20.0], (3, 0), Dirichlet(1))
@@ -67,23 +163,33 @@ class Dirichlet(_Wall):
         on_grid: False puts the wall half a cell outside the edge cell, as on a grid of cell
             centres. True puts it on the edge cell, as on a grid of nodes. Padding never changes the
             data, so set that cell to `value` yourself.
+        degree: If given, the ghost cells lie on the polynomial of this degree that has the value,
+            and passes through the `degree` nearest cells, at any width. On the grid, those are the
+            nearest after the edge cell.
     """
 
     value: Any
     on_grid: bool = field(default=False, kw_only=True)
+    degree: int | None = field(default=None, kw_only=True)
 
     fill_field: ClassVar[str] = "value"
     fill_per_level: ClassVar[int] = 1
 
-    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
-        return (Term(self.mirror(size), -1),)
+    @property
+    def _first_depth(self) -> int:
+        return 1 if self.on_grid else 0
 
-    def share(self, k: Array, outward: int) -> float:
-        return 2
+    def condition(self, coefficients: Mapping[str, Any]) -> Condition:
+        return Condition(1, 0, 1)
+
+    def fractions(self, size: int, k: Array, condition: Condition) -> Fractions:
+        if self.degree is None:
+            return Fractions((Term(self.mirror(size), -1),), 2, 1)
+        return super().fractions(size, k, condition)
 
 
 @dataclass(frozen=True)
-class Neumann(_Wall):
+class Neumann(Wall):
     """A wall at which the field has a given slope. A slope of 0 insulates.
 
     >>> pad([2.0, 3.0, 7.0, 20.0], (3, 0), Neumann(2))
@@ -91,85 +197,109 @@ class Neumann(_Wall):
 
     Args:
         slope: The derivative along increasing index, on either side: a number or an array.
-        spacing: The distance between two cells.
+        spacing: The distance between two cells: a number or an array.
         on_grid: False puts the wall half a cell outside the edge cell, as on a grid of cell
             centres. True puts it on the edge cell, as on a grid of nodes.
+        degree: If given, the ghost cells lie on the polynomial of this degree that has the slope,
+            and passes through the `degree` nearest cells.
 
     Raises:
         ValueError: If `spacing` is not positive.
     """
 
     slope: Any
-    spacing: float = 1
+    spacing: Any = 1
     on_grid: bool = field(default=False, kw_only=True)
+    degree: int | None = field(default=None, kw_only=True)
 
     fill_field: ClassVar[str] = "slope"
     fill_per_level: ClassVar[int] = 0
+    coefficient_fields: ClassVar[dict[str, Choices]] = {"spacing": (1,)}
 
-    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
-        return (Term(self.mirror(size)),)
+    def fill_sign(self, outward: int) -> int:
+        return outward
 
-    def share(self, k: Array, outward: int) -> Array:
-        return self.cells_to_mirror(k) * (outward * float(self.spacing))
+    def condition(self, coefficients: Mapping[str, Any]) -> Condition:
+        return Condition(0, 1, self._coefficient("spacing", coefficients))
+
+    def fractions(self, size: int, k: Array, condition: Condition) -> Fractions:
+        if self.degree is not None:
+            return super().fractions(size, k, condition)
+        _, slope, fill = condition
+        return Fractions((Term(self.mirror(size), slope),), fill * self.cells_to_mirror(k), slope)
 
 
 @dataclass(frozen=True)
-class Robin(_Wall):
+class Robin(Wall):
     """A wall at which `a * u + b * du/dn = value`, where n points outward on both sides.
 
     >>> pad([3.0, 5.0, 9.0], 1, Robin(2, 3, 4))
     array([2.5, 3. , 5. , 9. , 5.5])
 
     A wall that loses heat to air at temperature T, with transfer coefficient h and conductivity c,
-    is `Robin(h, c, h * T, spacing)`.
+    is `Robin(h, c, h * T, spacing)`. Each of the four may be a number or an array.
 
     Args:
-        a: The coefficient of the field: a real or complex number.
-        b: The coefficient of its outward derivative: a real or complex number.
-        value: The right-hand side: a number or an array.
+        a: The coefficient of the field, real or complex.
+        b: The coefficient of its outward derivative, real or complex.
+        value: The right-hand side.
         spacing: The distance between two cells.
         on_grid: False puts the wall half a cell outside the edge cell, as on a grid of cell
             centres. True puts it on the edge cell, as on a grid of nodes.
+        degree: If given, the ghost cells lie on the polynomial of this degree that meets the
+            condition, and passes through the `degree` nearest cells.
 
     Raises:
         ValueError: If `spacing` is not positive, or the coefficients give a ghost cell a zero
             divisor.
     """
 
-    a: complex
-    b: complex
+    a: Any
+    b: Any
     value: Any
-    spacing: float = 1
+    spacing: Any = 1
     on_grid: bool = field(default=False, kw_only=True)
+    degree: int | None = field(default=None, kw_only=True)
 
     fill_field: ClassVar[str] = "value"
+    coefficient_fields: ClassVar[dict[str, Choices]] = {"a": (), "b": (), "spacing": (1,)}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("a", "b"):
-            object.__setattr__(self, name, _read_coefficient(getattr(self, name), name))
-        if self.b == 0 and (self.on_grid or self.a == 0):
+        a, b = self.a, self.b
+        if type(a) in (int, float) and type(b) in (int, float) and a >= 0 and b > 0:
+            return
+        if is_number(b) and b == 0 and (self.on_grid or (is_number(a) and a == 0)):
             raise ValueError(
                 "Robin's a and b are both zero, so its ghost cells have a zero divisor"
-                if self.a == 0
+                if is_number(a) and a == 0
                 else "on the grid Robin divides by b, which is zero. Such a wall holds a value: "
                 "use Dirichlet(value / a, on_grid=True)"
             )
         self.check_border(0, 1, True)
 
     @property
-    def fill_per_level(self) -> complex:
+    def fill_per_level(self) -> Any:
         return self.a
 
     @property
     def has_complex_weights(self) -> bool:
         return isinstance(self.a, complex) or isinstance(self.b, complex)
 
+    def condition(self, coefficients: Mapping[str, Any]) -> Condition:
+        spacing = self._coefficient("spacing", coefficients)
+        a, b = self._coefficient("a", coefficients), self._coefficient("b", coefficients)
+        return Condition(a * spacing, b, spacing)
+
     def _singular_distance(self) -> int | None:
-        """The k at which the divisor is zero, to rounding."""
-        if self.on_grid or self.a == 0:
+        """The first k whose divisor is zero, to rounding, if no coefficient is an operand."""
+        if self.on_grid or self.coefficients or self.a == 0:
             return None
-        k = 0.5 - self.b / self.a / self.spacing
+        level, slope, _ = self.condition({})
+        if self.degree is not None:
+            part = self._on_polynomial(self.degree, 1, Condition(level, 0, 0)).divisor
+            return 1 if abs(part + slope) <= 1e-12 * abs(slope) else None
+        k = 0.5 - slope / self.a / self.spacing
         real = k.real if isinstance(k, complex) else k
         if not 0.5 < real < 2.0**62:
             return None
@@ -178,42 +308,61 @@ class Robin(_Wall):
     def check_border(self, axis: int, width: int, is_after: bool) -> None:
         k = self._singular_distance()
         if k is not None and holds_now(width >= k):
-            raise ValueError(
-                f"Robin's ghost cell {k} has a zero divisor, 2 * b + {2 * k - 1} * a * spacing, "
-                f"for a={self.a}, b={self.b} and spacing={self.spacing}. Note that n points "
-                "outward on both sides, so a and b usually have the same sign"
-            )
+            raise _zero_divisor(k, self.a, self.b, self.spacing)
 
-    def widest_border(self, size: int) -> int:
+    def check_coefficients(self, width: int, values: Mapping[str, Any]) -> None:
+        if all(map(is_number, values.values())) and values.keys() == self.coefficients.keys():
+            if not (values.get("a", -1).real >= 0 and values.get("b", -1).real > 0):
+                self.with_operands(dict(values)).check_border(0, width, True)
+            return
+        super().check_coefficients(width, values)
+        if values.keys() != self.coefficients.keys():
+            return
+        given = np.broadcast_arrays(*[self._coefficient(n, values) for n in ("a", "b", "spacing")])
+        a, b, spacing = [each.ravel().astype(complex) for each in given]
+        k = np.arange(1, 2 if self.degree or self.on_grid else width + 1)[:, None]
+        by_level = self.fractions(2, k, Condition(a * spacing, 0, 0)).divisor
+        by_slope = self.fractions(2, k, Condition(0, b, 0)).divisor
+        inexact = [np.finfo(each.dtype).eps for each in given if each.dtype.kind in "fc"]
+        rounding = min(1e-6, 4 * float(max(inexact, default=0))) * abs(by_slope)
+        for row, place in np.argwhere(np.atleast_2d(abs(by_level + by_slope) <= rounding))[:1]:
+            raise _zero_divisor(row + 1, *[each.flat[place] for each in given])
+
+    def widest_border(self, size: int) -> int | None:
         k = self._singular_distance()
         return super().widest_border(size) if k is None else minimum(size, k - 1)
 
-    def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
-        if self.on_grid:
-            return Term(self.mirror(size)), Term(cell_at(0), self.share(k, 1) * -self.a)
-        gap = self.cells_to_mirror(k) * float(self.spacing)
-        return (Term(self.mirror(size), (2 * self.b - self.a * gap) / self._divisor(k)),)
-
-    def share(self, k: Array, outward: int) -> Array:
-        gap = self.cells_to_mirror(k) * float(self.spacing)
-        return gap / self.b if self.on_grid else 2 * gap / self._divisor(k)
-
-    def _divisor(self, k: Array) -> Array:
-        singular = self._singular_distance()
+    def fractions(self, size: int, k: Array, condition: Condition) -> Fractions:
+        singular = None if self.degree else self._singular_distance()
         if singular is not None:  # A tracer's spare cells may lie there, and must be finite.
             k = k + 1 // (1 + abs(k - singular))
-        return 2 * self.b + self.a * (self.cells_to_mirror(k) * float(self.spacing))
+        return super().fractions(size, k, condition)
 
 
-def _read_coefficient(given: Any, name: str) -> complex:
-    """One of Robin's coefficients as a Python number. NumPy's would widen float32 weights."""
+def _zero_divisor(k: int, a: Any, b: Any, spacing: Any) -> ValueError:
+    return ValueError(
+        f"Robin's ghost cell {k} has a zero divisor, for a={a}, b={b} and spacing={spacing}. Note "
+        "that n points outward on both sides, so a and b usually have the same sign. On the grid, "
+        "b cannot be zero"
+    )
+
+
+def _read_coefficient(given: Any, owner: str, name: str) -> Any:
+    """A number becomes a Python number, since NumPy's would widen float32 weights.
+
+    An array is checked with the other operands, when it is used.
+    """
+    if given is ... or type(given) is AnyNumber:
+        return given
+    if not isinstance(given, numbers.Complex):
+        if not (isinstance(given, (list, tuple, Mapping)) or hasattr(given, "shape")):
+            raise TypeError(f"{owner}'s {name} must be a number or an array, but got {given!r}")
+        return given
+    number: Any = given
     if type(given) not in (int, float):
-        if not isinstance(given, numbers.Complex):
-            raise TypeError(
-                f"Robin's {name} must be a number, but got {given!r}. "
-                "Only its value may be an array"
-            )
-        given = complex(given) if given.imag else float(given.real)
-    if not abs(given) < math.inf:
-        raise ValueError(f"Robin's {name} must be finite, but got {given}")
-    return given  # type: ignore[no-any-return]
+        number = complex(given) if given.imag else float(given.real)
+    if name == "spacing" and (isinstance(number, complex) or not 0 < number < math.inf):
+        raise ValueError(f"{owner}'s spacing must be positive, but got {given}")
+    if not abs(number) < math.inf:
+        raise ValueError(f"{owner}'s {name} must be finite, but got {given}")
+    return number
