@@ -13,6 +13,7 @@ import typing as _typing
 from anypad import _migrations
 from anypad._api.convolution_sizes import conv_output_size, conv_padding
 from anypad._api.correlate import correlate
+from anypad._api.matrices import correlate_matrix, pad_matrix
 from anypad._api.overlap import map_overlap
 from anypad._api.pad_batch import pad_batch
 from anypad._api.pad_to import pad_to
@@ -61,12 +62,14 @@ __all__ = [
     "conv_output_size",
     "conv_padding",
     "correlate",
+    "correlate_matrix",
     "fill_halo",
     "get_num_threads",
     "map_overlap",
     "pad",
     "pad_adjoint",
     "pad_batch",
+    "pad_matrix",
     "pad_to",
     "pad_with_circular",
     "pad_with_constant",

@@ -1,6 +1,5 @@
 """Modes pass through JAX's transformations as arguments."""
 
-import operator
 import pickle
 import subprocess
 import sys
@@ -22,8 +21,11 @@ MODES = [
     (anypad.LinearRamp(PROFILE), 1),
     (anypad.Statistic("mean", 2), 0),
     (Dirichlet(PROFILE, on_grid=True), 1),
-    (anypad.Neumann(PROFILE, 0.5), 1),
-    (Robin(1, 2, PROFILE, 0.5), 1),
+    (anypad.Neumann(PROFILE, 0.5), 2),
+    (Robin(1, 2, PROFILE, 3), 1),
+    (Robin(abs(PROFILE), 2.0, PROFILE, 0.5, degree=2), 4),
+    (anypad.Linear([[2, -1], [3, -2]], PROFILE), 1),
+    (anypad.Extrapolate(2), 0),
     (Circular(), 0),
     (Circular(PROFILE, SIGNS), 2),
     (anypad.Symmetric(SIGNS), 1),
@@ -46,7 +48,7 @@ def test_every_class_is_tried():
 def test_a_mode_is_an_argument_of_a_compiled_function(mode, leaves):
     assert len(jax.tree.leaves(mode)) == leaves
     compiled = jax.jit(lambda x, mode: pad(x, 2, mode, axes=(1, 2)))
-    for each in (mode, jax.tree.map(operator.neg, mode)):
+    for each in (mode, jax.tree.map(lambda leaf: 3 * leaf if np.all(leaf > 0) else -leaf, mode)):
         assert_close(compiled(X, each), pad(X, 2, each, axes=(1, 2)))
     assert compiled._cache_size() == 1
 

@@ -109,7 +109,7 @@ def test_a_wall_whose_value_changes_at_each_step(mutable):
         (lambda: Robin(1, 0, 1, on_grid=True), ValueError, "use Dirichlet"),
         (lambda: Robin(-2, 1, 0), ValueError, "ghost cell 1 has a zero divisor"),
         (lambda: pad(A, 2, Robin(-2, 0.3, 0, 0.1)), ValueError, "ghost cell 2 has a zero divisor"),
-        (lambda: Robin(A, 1, 0), TypeError, "Only its value may be an array"),
+        (lambda: Robin("1", 1, 0), TypeError, "number"),
         (lambda: Robin(np.nan, 1, 0), ValueError, "finite"),
         (lambda: Robin(1, 1, 0, -1), ValueError, "spacing must be positive"),
         (lambda: Dirichlet(1, True), TypeError, "positional"),

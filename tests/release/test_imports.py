@@ -100,7 +100,8 @@ def test_no_engine_or_backend_knows_a_single_mode():
         for module in our_modules(tree)
         if module.startswith("anypad._spec.modes")
     }
-    assert known == {f"anypad._spec.modes.{name}" for name in ("base", "cycles", "pytrees", "text")}
+    kinds = "base", "conditions", "cycles", "pytrees", "text"
+    assert known == {f"anypad._spec.modes.{name}" for name in kinds}
 
 
 def is_private(name):

@@ -96,7 +96,7 @@ def correlate_with(
 ) -> Array:
     """`correlate`, with kernels that a backend has adopted."""
     sizes = padding, dilation, [each.cells.shape for each in weights]
-    return calls.run(_read, x, (sizes, mode, value, axes), out)(weights)
+    return calls.run(read_correlation, x, (sizes, mode, value, axes), out)(weights)
 
 
 def _as_kernels(kernel: Any, separable: bool) -> list[Any]:
@@ -111,7 +111,7 @@ def _as_kernels(kernel: Any, separable: bool) -> list[Any]:
     raise ValueError(f"{_SEPARABLE}, as in [k, k], but got {found}")
 
 
-def _read(subject: Subject, arguments: Arguments) -> Request:
+def read_correlation(subject: Subject, arguments: Arguments) -> Request:
     (padding, dilation, given), mode, value, axes = arguments
     shapes = tuple([tuple([_fixed(length) for length in shape]) for shape in given])
     if isinstance(mode, str) and mode in RULES:  # NumPy's and SciPy's signal functions call it so.

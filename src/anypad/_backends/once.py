@@ -11,8 +11,8 @@ from anypad._backends.base import Backend
 from anypad._spec.arguments import Dimensions, SideModes, read_modes
 from anypad._spec.fills import Fills, coefficients_of, read_fill, read_fills, shape_of
 from anypad._spec.modes.base import Mode, Scaled
+from anypad._spec.modes.conditions import Wall
 from anypad._spec.modes.names import Sides
-from anypad._spec.modes.walls import Wall
 from anypad._spec.plan import Border, Plan
 from anypad._spec.planning import make_plan
 from anypad._symbolic import holds_now, is_compiling

@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anypad._spec.modes.base import Copying, Interpolation, Map, Mode, Scaled, Term
+from anypad._spec.modes.conditions import Wall
 from anypad._spec.modes.cycles import period_of
 from anypad._spec.modes.grids import FaceGrid
-from anypad._spec.modes.walls import Wall
 from anypad._symbolic import maximum, minimum
 from anypad._toolkit import LONG_SUM
 from anypad._types import Array, Box, Pair, Shape, Span

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from anypad._spec.modes.walls import Condition, Wall
+from anypad._spec.modes.conditions import Condition, Wall
 from anypad._spec.plan import Border
 
-_PARTS = len(Condition._fields)
+_PARTS = 3  # Of a condition.
 
 
 class WallWeights:

@@ -33,21 +33,26 @@ Addend: TypeAlias = tuple[Spans, Array]  # A box of the buffer that was read, an
 
 def cells(kit: Toolkit, step: Step, find: Find) -> Array:
     """What a step writes, as an array that broadcasts to its box."""
+    found = read_by(kit, step, find)
+    if isinstance(step, Copy):
+        return found[0]
+    if isinstance(kit, masked.MaskedToolkit):
+        return masked.computed(computed, kit, step, found)
+    return computed(kit, step, found)
+
+
+def read_by(kit: Toolkit, step: Step, find: Find) -> list[Array]:
+    """The cells of each of a step's reads."""
     box = _wanted(kit, step)
-    found = [
+    return [
         find(read.buffer).array
         if read.buffer.is_number
         else _follow(kit, find, read, box, read.tracks)
         for read in step.reads
     ]
-    if isinstance(step, Copy):
-        return found[0]
-    if isinstance(kit, masked.MaskedToolkit):
-        return masked.computed(_computed, kit, step, found)
-    return _computed(kit, step, found)
 
 
-def _computed(kit: Toolkit, step: Step, found: Sequence[Array]) -> Array:
+def computed(kit: Toolkit, step: Step, found: Sequence[Array]) -> Array:
     border = step.border
     assert border is not None
     mode, axis = border.mode, border.axis
@@ -126,7 +131,7 @@ def _times(kit: Toolkit, weight: Any, array: Array, *, may_be_tracked: bool = Fa
     weight = kit.cast(weight, array.dtype)
     is_dropped = weight == 0
     if may_be_tracked:  # The gradient of a weight is its cell, even where the weight is zero.
-        is_dropped = is_dropped & ~kit.xp.isfinite(array)
+        is_dropped = is_dropped & kit.xp.logical_not(kit.xp.isfinite(array))
     return kit.xp.where(is_dropped, weight, array) * weight
 
 

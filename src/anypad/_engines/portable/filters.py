@@ -19,12 +19,12 @@ def correlate(kit: Toolkit, padded: Array, filter: Filter, weights: Weights) -> 
     numbers = cells.ravel().tolist() if is_constant else []
     is_zero = nonzero is not None and not any(nonzero)
     total = None
-    for number, tap in enumerate(_taps(filter)):
+    for number, tap in enumerate(taps_of(filter)):
         used = (True,) if nonzero is None else nonzero[number::count]
         if not (any(used) or (is_zero and number == 0)):
             continue
-        view = _view(kit, padded, filter, tap)
-        weight: Any = numbers[number] if is_constant else _of_tap(kit, cells, filter, tap)
+        view = view_of_tap(kit, padded, filter, tap)
+        weight: Any = numbers[number] if is_constant else weight_of_tap(kit, cells, filter, tap)
         if not all(used):  # A zero skips its cell, even one that is not finite.
             zero = kit.zeros(view, (1,) * filter.rank)
             view = kit.xp.where(zero != 0 if is_zero else weight != 0, view, zero)
@@ -36,16 +36,17 @@ def weight_gradient(kit: Toolkit, padded: Array, gradient: Array, filter: Filter
     """The gradient of a real kernel, given that of the result."""
     others = tuple(axis for axis in range(filter.rank) if axis not in filter.channels)
     sums = [
-        (kit.conj(_view(kit, padded, filter, tap)) * gradient).sum(others) for tap in _taps(filter)
+        (kit.conj(view_of_tap(kit, padded, filter, tap)) * gradient).sum(others)
+        for tap in taps_of(filter)
     ]
     return kit.xp.stack(sums, axis=-1).real.reshape(filter.shapes[0])
 
 
-def _taps(filter: Filter) -> Iterator[Shape]:
+def taps_of(filter: Filter) -> Iterator[Shape]:
     return itertools.product(*[range(count) for count in filter.taps])
 
 
-def _view(kit: Toolkit, padded: Array, filter: Filter, tap: Shape) -> Array:
+def view_of_tap(kit: Toolkit, padded: Array, filter: Filter, tap: Shape) -> Array:
     """The cells that one tap reads."""
     for axis, index, dilation in zip(filter.axes, tap, filter.dilations, strict=True):
         if span := filter.spans[axis]:
@@ -54,7 +55,7 @@ def _view(kit: Toolkit, padded: Array, filter: Filter, tap: Shape) -> Array:
     return padded
 
 
-def _of_tap(kit: Toolkit, cells: Array, filter: Filter, tap: Shape) -> Array:
+def weight_of_tap(kit: Toolkit, cells: Array, filter: Filter, tap: Shape) -> Array:
     channels = filter.channels
     return kit.xp.reshape(
         cells[(..., *tap)], tuple([channels.get(a, 1) for a in range(filter.rank)])

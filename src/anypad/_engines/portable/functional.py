@@ -31,7 +31,14 @@ class Functional:
         """The engine, the array and the operands, with the face axis split."""
         operands = distinct_fills(fills)
         split = spheres.fills(fills, operands, [self.split(spheres, fill) for fill in operands])
-        return Functional(self.kit.with_rank(self.kit.rank + 1)), self.split(spheres, array), split
+        return (
+            self.with_kit(self.kit.with_rank(self.kit.rank + 1)),
+            self.split(spheres, array),
+            split,
+        )
+
+    def with_kit(self, kit: Toolkit) -> "Functional":
+        return Functional(kit)
 
     def split(self, spheres: Spheres, array: Array) -> Array:
         return spheres.view(self.kit, array)
@@ -68,9 +75,12 @@ class Functional:
     def as_array(self, fill: Any) -> Array:
         return self.kit.as_array(fill)
 
+    def compute(self, step: Step, find: cells.Find) -> Array:
+        return cells.cells(self.kit, step, find)
+
     def make(self, step: Step, find: cells.Find, beside: Held | None) -> Array:
         """Computes the cells of a step's whole box. `beside` is what its buffer holds so far."""
-        found = cells.cells(self.kit, step, find)
+        found = self.compute(step, find)
         if beside is not None and step.axis is not None:
             shape = resized(tuple(beside.array.shape), step.axis, step.shape[step.axis])
             return self.kit.broadcast(found, shape)
