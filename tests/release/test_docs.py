@@ -21,7 +21,7 @@ from ranks import LOOPBACK
 import anypad
 from anypad._api.requests import plan_call, read_pad
 from anypad._steps.boxes import Blocks
-from anypad._steps.halos import halos_of, with_halos
+from anypad._steps.halos import halos_of, stand_ins, with_halos
 from anypad._toolkit import describe
 from docs import generate
 
@@ -123,7 +123,9 @@ def test_the_traffic_of_1024_ranks_is_what_would_be_sent(mesh):
     x = np.broadcast_to(np.float32(0), (4096,) * 3)
     _, plan, fills = plan_call(x, read_pad, (1, "circular", None, None))
     blocks, info = Blocks.of([(4096 // n,) * n for n in mesh]), describe(np, x.dtype)
-    halos = halos_of(plan, fills, blocks, with_halos(blocks, plan), info, is_tracked=False)
+    halos = halos_of(
+        plan, stand_ins(fills), blocks, with_halos(blocks, plan), info, is_tracked=False
+    )
     messages = halos.outgoing((0, 0, 0)).values()
     cells = sum(piece.size for pieces in messages for piece in pieces)
     shard, share = " x ".join(str(4096 // n) for n in mesh), 100 * 1024 * cells / x.size

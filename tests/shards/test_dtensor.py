@@ -11,8 +11,8 @@ from effort import examples
 from filterings import filterings
 from hypothesis import given
 from hypothesis import strategies as st
-from jobs import COPYING, EVERY, LINEAR, distinct, grid_jobs, jobs
-from ranks import Ranks, mesh_of, split, traffic
+from jobs import COPYING, EVERY, LINEAR, distinct
+from ranks import MESHES, Ranks, mesh_of, placed, split, traffic
 from stencils import Smear, laplacian
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Shard
 from torch.testing import assert_close
@@ -21,16 +21,6 @@ import anypad.nn
 from anypad import Circular, Constant, Dirichlet, Sides, map_overlap, pad, pad_adjoint, unpad
 
 pytestmark = pytest.mark.slow
-MESHES = [(2,), (4,), (2, 2)]
-
-
-@st.composite
-def placed(draw, names, least=-2):
-    """A job, a mesh, and the axis that each of its dimensions splits."""
-    some = jobs(names, ranks=(1, 3), sizes=(1, 9), widths=(least, 7))
-    job = draw(st.one_of(some, some, some, grid_jobs(names, least=least)))
-    mesh, axes = draw(st.sampled_from(MESHES)), [*range(len(job.shape)), None]
-    return mesh, [draw(st.sampled_from(axes)) for _ in mesh], job
 
 
 def compare(function, x, mesh, axes, *weights):

@@ -9,8 +9,8 @@ from effort import examples
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import LAYERS, geometries, layer_of, noise
-from ranks import mesh_of, split, traffic
-from test_dtensor import MESHES, compare
+from ranks import MESHES, mesh_of, split, traffic
+from test_dtensor import compare
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_module
 from torch.testing import assert_close

@@ -13,10 +13,11 @@ import xarray as xr
 from effort import examples, slow
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from jobs import COPYING, EVERY, chunked, distinct, grid_jobs, jobs
 from libraries import assert_close, assert_same, to_numpy
+from meshes import sharded, sharded_jobs
 from scipy import ndimage
 from stencils import Smear, laplacian
 
@@ -170,32 +171,6 @@ def test_dask_on_a_cluster_reads_only_halos_of_other_chunks(client):
     others = [*graph[y.name, 0, 0].dependencies - {(lazy.name, 0, 0)}]
     sent = [cells for pieces in client.get(graph, others) for cells in pieces.values()]
     assert len(others) == 3 and sum(cells.size for cells in sent) == 32 * 42 - 30 * 40
-
-
-SPLITS = [((4,), ["a"]), ((2, 2), ["a", "b"]), ((2, 2), ["b", "a"]), ((2, 2), [("b", "a")])]
-SPLITS += [((2, 2), ["b"])]
-
-
-def sharded(x, mesh, spec, kind=AxisType.Auto):
-    mesh = jax.make_mesh(mesh, ("a", "b")[: len(mesh)], axis_types=(kind,) * len(mesh))
-    return jax.device_put(x, NamedSharding(mesh, spec))
-
-
-@st.composite
-def sharded_jobs(draw):
-    mesh, entries = draw(st.sampled_from(SPLITS))
-    count = 4 if len(mesh) == 1 or isinstance(entries[0], tuple) else 2
-
-    def axes(job):
-        return [axis for axis, size in enumerate(job.shape) if size % count == 0]
-
-    # XLA takes many seconds to compile faces that are cut into four.
-    grids = grid_jobs(EVERY, ranks=(3, 4), least=0, edges=(3, 1, 2))
-    others = [name for name in EVERY if name != "grid"]
-    halos = jobs(others, ranks=(1, 3), sizes=(2, 8), widths=(0, 5)) | grids
-    job = draw(halos.filter(lambda job: len(axes(job)) >= len(entries)))
-    chosen = dict(zip(draw(st.permutations(axes(job))), entries, strict=False))
-    return job, mesh, P(*map(chosen.get, range(len(job.shape))))
 
 
 @pytest.mark.slow

@@ -13,10 +13,13 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from hypothesis import strategies as st
+from jobs import grid_jobs, jobs
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+MESHES = [(2,), (4,), (2, 2)]
 
 
 class Ranks:
@@ -87,3 +90,12 @@ def traffic():
     with mock.patch.object(dist, "batch_isend_irecv", watched), CommDebugMode() as mode:
         yield seen
     seen["collectives"] += [str(name) for name, count in mode.get_comm_counts().items() if count]
+
+
+@st.composite
+def placed(draw, names, least=-2):
+    """A job, a mesh, and the axis that each of its dimensions splits."""
+    some = jobs(names, ranks=(1, 3), sizes=(1, 9), widths=(least, 7))
+    job = draw(st.one_of(some, some, some, grid_jobs(names, least=least)))
+    mesh, axes = draw(st.sampled_from(MESHES)), [*range(len(job.shape)), None]
+    return mesh, [draw(st.sampled_from(axes)) for _ in mesh], job

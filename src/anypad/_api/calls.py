@@ -12,6 +12,8 @@ from anypad._api.operands import KINDS, WithOperands
 from anypad._api.requests import Arguments, Reader, plan_call, prepare
 from anypad._backends import recognise
 from anypad._backends.base import Backend
+from anypad._spec.fills import Fills
+from anypad._spec.plan import Plan
 from anypad._symbolic import is_compiling
 from anypad._types import Array
 
@@ -82,6 +84,16 @@ def _run_uncached(
         if found is not None:
             return found
     return prepare(read, backend, x, arguments, out)(x, out)
+
+
+def planned(read: Reader, backend: Backend, x: Array, arguments: Arguments) -> tuple[Plan, Fills]:
+    """Runs a call whose action is "plan". An array that is split may have a signature for that."""
+    signature, parts = backend.plan_signature(x), _native.split(arguments, KINDS)
+    if signature is None or parts is None:
+        return prepare(read, backend, x, arguments, None)(x, None)  # type: ignore[no-any-return]
+    key, operands = (read, backend, signature, parts[0]), parts[1]
+    call = remembered(key, WithOperands if operands else prepare, read, backend, x, arguments, None)
+    return call(x, None, arguments, operands) if operands else call(x, None)  # type: ignore[no-any-return]
 
 
 def define_operators() -> None:

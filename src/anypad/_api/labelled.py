@@ -90,19 +90,9 @@ def _on_dataset(
     run_call: Run, read: Reader, x: xr.Dataset, arguments: Arguments, out: Array | None
 ) -> Any:
     names, fields = dimensions_of(x), fields_of(x)
-    sizes, mode, value, options = arguments
-    shared_mode, own_modes = _split(mode, x, fields)
-
-    def read_mode(own: Any) -> tuple[Request, Paddings]:
-        is_for_others = takes_value(mode) and not takes_value(own) if own_modes else False
-        found = _read(read, x, names, (sizes, own, None if is_for_others else value, options))
-        check_names(found[1], fields)
-        return found
-
-    request, shared = read_mode(shared_mode)
+    request, shared, own = read_dataset(read, x, arguments)
     if out is not None or request.action == "fill_halo":
         DATASET.refuse()
-    own = {name: read_mode(each)[1] for name, each in own_modes.items()}
     padding = DatasetPadding(x, shared, own, is_reversed=request.action != "pad")
     if (filter := request.filter) is not None:
         result = filter.placed(make_plan(request.shape, request.pairs, {}, _ANY_DTYPE))
@@ -116,6 +106,23 @@ def _on_dataset(
         {name: _field(run_call, x, name, request.action, padding) for name in fields}
     )
     return y if request.reported is None else (y, {n: p.widths for n, p in shared.items()})
+
+
+def read_dataset(
+    read: Reader, x: xr.Dataset, arguments: Arguments
+) -> tuple[Request, Paddings, dict[Hashable, Paddings]]:
+    """The request, the paddings that the variables share, and those of single ones."""
+    names, fields = dimensions_of(x), fields_of(x)
+    sizes, mode, value, options = arguments
+    shared_mode, own_modes = _split(mode, x, fields)
+
+    def read_mode(own: Any) -> tuple[Request, Paddings]:
+        is_for_others = takes_value(mode) and not takes_value(own) if own_modes else False
+        found = _read(read, x, names, (sizes, own, None if is_for_others else value, options))
+        check_names(found[1], fields)
+        return found
+
+    return *read_mode(shared_mode), {name: read_mode(each)[1] for name, each in own_modes.items()}
 
 
 def _split(mode: Any, x: xr.Dataset, fields: list[Hashable]) -> tuple[Any, dict[Hashable, Any]]:

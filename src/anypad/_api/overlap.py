@@ -5,69 +5,128 @@
 
 from __future__ import annotations  # So that `help` shows the aliases' names.
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from anypad._api import calls
-from anypad._api.requests import Arguments, plan_call, read_overlap
+from anypad._api.fields import Fields, OnArray, OnDict, naming, read_array, read_dict
+from anypad._api.requests import read_field, read_overlap
 from anypad._backends import recognise
-from anypad._backends.stencil import Stencil
+from anypad._backends.arrays import is_instance
+from anypad._backends.blocks import map_fields
+from anypad._backends.stencil import Field, Results, Stencil
 from anypad._checks import check_flag, type_name
-from anypad._spec.arguments import read_widths
 from anypad._spec.modes.names import Modes
-from anypad._types import Array, ArrayT, Axes, PlainData, Widths
+from anypad._types import ArrayT, Axes, PlainData, Widths
 
 
 def map_overlap(
     function: Callable[[Any], Any],
-    x: ArrayT | PlainData,
+    x: ArrayT | PlainData | Mapping[Any, Any],
     widths: Widths,
     mode: Modes = "constant",
     *,
     value: Any = None,
     axes: Axes = None,
     trim: bool = True,
-) -> ArrayT:
+) -> Any:
     """Apply a function to each block of an array, with a halo of its neighbours' cells.
 
     >>> map_overlap(lambda u: u[2:] - u[:-2], [1, 4, 9, 16], 1, "circular", trim=False)
     array([-12,   8,  12,  -8])
+
+    Several fields go in a dict or a `Dataset`, and may have their own modes:
+
+    >>> fields = {"u": [1, 4, 9], "k": [2, 2, 3]}
+    >>> modes = {"u": "constant", "k": "replicate"}
+    >>> map_overlap(lambda b: b["k"][2:] * b["u"][:-2], fields, 1, modes, trim=False)
+    array([ 0,  3, 12])
 
     If the function reads no further than the widths, this is `unpad(function(pad(x, ...)), ...)`.
     The blocks are the chunks of a Dask array, or the shards of a `DTensor` or a JAX array. They
     exchange only their halos. Any other array is one block.
 
     Args:
-        function: Takes a block with its halo, as a plain local array. It may change the dtype,
-            and the length of any axis that is neither padded nor split.
-        x: Anything that `pad` takes. Of a `DataArray`, the function gets the data.
+        function: Takes a block with its halo, as a plain local array, or a dict of such blocks.
+            It returns one array or a dict. It may change the dtype, add axes in front, and change
+            the length of any axis that is neither padded nor split.
+        x: Anything that `pad` takes, or a dict of fields. Those are matched from their last axes,
+            and get no halo along an axis that they lack or on which they have length 1. Of
+            xarray's types, the function gets the data.
         widths: The widths of the halo, as for `pad`. They may exceed a block or the axis. On two
             axes an unequal flat pair is refused, since Dask would read it as one width per axis.
-        mode: What lies beyond the ends of the whole array, as for `pad`.
+        mode: What lies beyond the ends of the whole array, as for `pad`. In a dict of modes, or
+            of a mode's values, a key that names a field gives that field its own.
         value: The fill of sides whose mode is "constant", as for `pad`.
         axes: The axes that `widths` and `mode` refer to. All of them by default.
         trim: True if the function keeps the halo, which is then cut off. False if it drops the
             halo itself, as a convolution without padding does.
 
     Returns:
-        The results of all blocks as one array, which is split as `x` is.
+        The results of all blocks as one array, which is split as `x` is, or as a dict of
+        such arrays. For a `Dataset`, that dict is a `Dataset`.
 
     Raises:
         ValueError: If a width is negative, or the function returns another shape.
+        TypeError: If `x` is a list of arrays that are split.
     """
     if not callable(function):
         raise TypeError(f"map_overlap takes the function first, but got a {type_name(function)}")
     check_flag(trim, "trim")
-    (backend, array), arguments = recognise(x), (widths, mode, value, axes)
-    pairs = read_widths(backend.dimensions(array), widths, axes, may_be_per_axis=True)
-    stencil = Stencil(function, tuple(pairs.get(a, (0, 0)) for a in range(array.ndim)), bool(trim))
-    if backend.is_one_block(array):
-        return stencil(calls.run(read_overlap, array, arguments))
-    return backend.eagerly(_map_blocks)(stencil, array, arguments)
+    arguments = widths, mode, value, axes
+    if _has_labels(x):
+        from anypad._api.labelled_overlap import map_labelled
+
+        return map_labelled(function, x, arguments, bool(trim))
+    if isinstance(x, Mapping):
+        fields = read_dict(x, arguments)
+        stencil = Stencil(OnDict(function, fields.added), fields.widths, bool(trim))
+    else:
+        _refuse_list_of_split_arrays(x)
+        backend, array = recognise(x)
+        fields = read_array(backend.dimensions(array), array, arguments)
+        stencil = Stencil(OnArray(function), fields.widths, bool(trim))
+    results = _map(stencil, fields)
+    return results.get(None, results)
 
 
-def _map_blocks(stencil: Stencil, x: Array, arguments: Arguments) -> Array:
-    planned = plan_call(x, read_overlap, arguments)
-    assert planned is not None
-    _, plan, fills = planned
-    return recognise(x)[0].map_blocks(stencil, x, plan, fills)
+def _has_labels(x: Any) -> bool:
+    if is_instance(x, "xarray", "Dataset") or is_instance(x, "xarray", "DataArray"):
+        return True
+    return isinstance(x, Mapping) and True in [_has_labels(each) for each in x.values()]
+
+
+def _refuse_list_of_split_arrays(x: Any) -> None:
+    """NumPy would gather them, to make one array of the list."""
+    for item in x if isinstance(x, (list, tuple)) else ():
+        if isinstance(item, (int, float, complex)):
+            return
+        _refuse_list_of_split_arrays(item)
+        if hasattr(item, "shape") and recognise(item)[0].is_split(item):
+            raise TypeError(
+                "map_overlap takes several fields as a dict, as in {'u': u, 'v': v}, and not as "
+                "a list. The function then gets a dict of blocks"
+            )
+
+
+def _map(stencil: Stencil, fields: Fields) -> Results:
+    backends = [recognise(x)[0] for x in fields.arrays]
+    for backend, x in zip(backends, fields.arrays, strict=True):
+        if backend.is_split(x):
+            return backend.eagerly(_map_split)(stencil, fields)
+    blocks = []
+    for name, x, arguments in zip(fields.added, fields.arrays, fields.arguments, strict=True):
+        with naming(name):
+            blocks.append(calls.run(read_overlap, x, arguments))
+    results = stencil(blocks)
+    for backend, x in zip(backends, fields.arrays, strict=True):
+        results = {name: backend.in_place_of(y, x) for name, y in results.items()}
+    return results
+
+
+def _map_split(stencil: Stencil, fields: Fields) -> Results:
+    planned = []
+    for name, x, arguments in zip(fields.added, fields.arrays, fields.arguments, strict=True):
+        with naming(name):
+            planned.append(Field(x, *calls.planned(read_field, recognise(x)[0], x, arguments)))
+    return map_fields(stencil, planned)

@@ -43,7 +43,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class Request:
-    action: Literal["pad", "fill_halo", "pad_adjoint", "unpad"]
+    action: Literal["pad", "fill_halo", "pad_adjoint", "unpad", "plan"]
     shape: Shape  # Before padding.
     pairs: Mapping[int, Pair]
     modes: Mapping[int, SideModes]
@@ -65,7 +65,7 @@ def _read(subject: Subject, arguments: Arguments) -> tuple[dict[int, Pair], dict
     return pairs, read_modes(subject.dimensions, pairs, mode, value, by_dict=by_dict)
 
 
-def _refuse_crops(pairs: Mapping[int, Pair], function: str) -> None:
+def refuse_crops(pairs: Mapping[int, Pair], function: str) -> None:
     for axis, (before, after) in pairs.items():
         if holds_now(before < 0) or holds_now(after < 0):
             raise ValueError(
@@ -98,19 +98,24 @@ def _linear(mode: Mode) -> Mode:
 
 def read_halo(subject: Subject, arguments: Arguments) -> Request:
     pairs, modes = _read(subject, arguments)
-    _refuse_crops(pairs, "fill_halo")
+    refuse_crops(pairs, "fill_halo")
     return Request("fill_halo", unpadded_shape(subject.shape, pairs), pairs, modes)
 
 
 def read_overlap(subject: Subject, arguments: Arguments) -> Request:
     pairs, modes = _read(subject, arguments)
-    _refuse_crops(pairs, "map_overlap")
+    refuse_crops(pairs, "map_overlap")
     return Request("pad", subject.shape, pairs, modes)
+
+
+def read_field(subject: Subject, arguments: Arguments) -> Request:
+    """The call returns the plan and fills of an array's halo, for blocks to share."""
+    return replace(read_overlap(subject, arguments), action="plan")
 
 
 def read_unpad(subject: Subject, arguments: Arguments) -> Request:
     pairs, modes = _read(subject, arguments)
-    _refuse_crops(pairs, "unpad")
+    refuse_crops(pairs, "unpad")
     return Request("unpad", unpadded_shape(subject.shape, pairs), pairs, modes)
 
 
@@ -175,6 +180,8 @@ def prepare(
         return lambda y, _: backend.unpad(y, plan)
     fills = fills_of(backend, x, plan, request.modes, kit, operands)
     fills = factors_of(plan, fills) if action == "pad_adjoint" else fills
+    if action == "plan":
+        return _with_operands(_planned, Job(plan, fills, operands))
     x = x if prelude is None else prelude(x)
     if (filter := request.filter) is not None:
         check_size(filter.result_shape(plan), kit)
@@ -197,6 +204,11 @@ def prepare(
         return y if request.reported is None else (y, dict(widths))
 
     return call
+
+
+def _planned(job: Job) -> OpenCall:
+    plan, filled = job.plan, job.filler()
+    return lambda _, out, *operands: (plan, filled(operands))
 
 
 def _awaiting_kernels(call: OpenCall) -> OpenCall:

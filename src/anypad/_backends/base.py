@@ -8,7 +8,7 @@ import numpy as np
 
 from anypad._backends.kernels import host_weights, refuse_meanings, weights_dtype
 from anypad._backends.slots import Slots
-from anypad._backends.stencil import Stencil
+from anypad._backends.stencil import Field, Results, Stencil
 from anypad._checks import type_name
 from anypad._engines.portable import filters
 from anypad._engines.portable.functional import Functional
@@ -250,13 +250,21 @@ class Backend:
     def unpad(self, y: Array, plan: Plan) -> Array:
         return y[plan.interior]
 
-    def is_one_block(self, x: Array) -> bool:
-        """True if `map_overlap` may pad all of `x` at once, and pass that to the function."""
-        return True
+    def is_split(self, x: Array) -> bool:
+        """True if `x` lies in blocks, which `map_overlap` must not gather."""
+        return False
 
-    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
-        """Runs `map_overlap`: calls the stencil on each block of `x`, with its halo."""
-        return stencil(self.prepare_pad(x, plan, fills, None)(x, None))
+    def plan_signature(self, x: Array) -> Hashable | None:
+        """Like `signature`, for a call that is only planned."""
+        return self.signature(x)
+
+    def map_blocks(self, stencil: Stencil, fields: Sequence[Field]) -> Results:
+        """Calls the stencil on each block of fields, of which at least one is split here."""
+        raise NotImplementedError
+
+    def in_place_of(self, y: Array, x: Array) -> Array:
+        """Gives what was computed from the padded `x` the place in the world that `x` has."""
+        return y
 
     def unify(self, items: list[Array]) -> list[Array]:
         """Converts the items of a batch to match the first, such as to its unit."""

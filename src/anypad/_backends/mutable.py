@@ -64,6 +64,9 @@ class MutableBackend(Backend):
 
     def engine(self, x: Array, fills: Sequence[Any] = ()) -> Engine | None:
         """The compiled engine for such an array and such fills, if there is one."""
+        return self.native_engine(x)
+
+    def native_engine(self, x: Array) -> Engine | None:
         exporter = self.exporter(x)
         if exporter is None:
             return None

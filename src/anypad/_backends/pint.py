@@ -1,7 +1,6 @@
 """pint's quantities: the magnitude goes to its own library's backend, and the unit follows."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from anypad._backends.base import Backend, Call, OpenCall
 from anypad._backends.slots import Slots
-from anypad._backends.stencil import Stencil
+from anypad._backends.stencil import Field, Results, Stencil
 from anypad._checks import type_name
 from anypad._spec.fills import Fills, Job, is_pint, read_fill
 from anypad._spec.filters import Filter, Weights
@@ -71,23 +70,8 @@ class PintBackend(Backend):
     def unpad(self, y: Array, plan: Plan) -> Array:
         return type(y)(self._inner(y).unpad(y.magnitude, plan), y.units)
 
-    def is_one_block(self, x: Array) -> bool:
-        return self._inner(x).is_one_block(x.magnitude)
-
-    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
-        """Gives the function each block with its unit. The result has the unit that it returns."""
-        kind, unit, function = type(x), x.units, stencil.function
-        units: list[Any] = []  # Dask tries the function at once, so this is known in time.
-
-        def on_magnitudes(block: Array) -> Array:
-            result = function(kind(block, unit))
-            if not units:
-                units.append(result.units if is_pint(result) else None)
-            return result.m_as(units[0]) if is_pint(result) else result
-
-        inner = replace(stencil, function=on_magnitudes)
-        y = self._inner(x).map_blocks(inner, x.magnitude, plan, fills)
-        return y if units[0] is None else kind(y, units[0])
+    def is_split(self, x: Array) -> bool:
+        return self._inner(x).is_split(x.magnitude)
 
     def unify(self, items: list[Array]) -> list[Array]:
         first, unified = items[0], []
@@ -150,3 +134,32 @@ def _in_unit_of(x: Array, other: Array, what: str) -> Any:
             f"{what} is in {other.units}, whose zero is not that of {x.units}. Convert it first"
         )
     return cells
+
+
+def map_magnitudes(
+    map_fields: Callable[[Stencil, Sequence[Field]], Results],
+    stencil: Stencil,
+    fields: Sequence[Field],
+) -> Results:
+    """Gives the function each block with its unit. A result has the unit that it returns."""
+    given, function = [_unit_of(field.array) for field in fields], stencil.function
+    units: dict[Hashable, Any] = {}  # Dask tries the function at once, so these are known in time.
+
+    def on_magnitudes(blocks: Sequence[Array]) -> Results:
+        results = function([*map(_as_quantity, blocks, given)])
+        for name, y in results.items():
+            units.setdefault(name, _unit_of(y))
+        return {name: y.m_as(units[name][1]) if is_pint(y) else y for name, y in results.items()}
+
+    plain = [f._replace(array=f.array.magnitude) if is_pint(f.array) else f for f in fields]
+    results = map_fields(stencil._replace(function=on_magnitudes), plain)
+    return {name: _as_quantity(y, units[name]) for name, y in results.items()}
+
+
+def _unit_of(x: Any) -> tuple[type, Any] | None:
+    """The class of a quantity, which belongs to a registry, and its unit."""
+    return (type(x), x.units) if is_pint(x) else None
+
+
+def _as_quantity(cells: Array, unit: tuple[type, Any] | None) -> Array:
+    return cells if unit is None else unit[0](cells, unit[1])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anypad._backends.base import Backend, OpenCall
-from anypad._backends.stencil import Stencil
+from anypad._backends.stencil import Field, Results, Stencil
 from anypad._spec.fills import Job, zero_fills
 from anypad._spec.filters import Filter, Weights
 from anypad._spec.planning import make_plan
@@ -18,8 +18,8 @@ class _OnBlock:
     filter: Filter
     weights: Sequence[Weights]
 
-    def __call__(self, block: Array) -> Array:
-        return self.backend.slide(block, self.filter, self.weights)
+    def __call__(self, blocks: Sequence[Array]) -> Results:
+        return {None: self.backend.slide(blocks[0], self.filter, self.weights)}
 
 
 def keeps_shape(job: Job, filter: Filter) -> bool:
@@ -37,9 +37,10 @@ def prepare(backend: Backend, of_blocks: Backend, x: Array, job: Job, filter: Fi
     def correlate(x: Array, out: Array | None, weights: Sequence[Weights], *operands: Any) -> Array:
         stencil = Stencil(_OnBlock(of_blocks, filter, weights), widths, trims=False)
         if halos is plan:
-            return backend.deliver(backend.map_blocks(stencil, x, plan, filled(operands)), x, out)
+            y = backend.map_blocks(stencil, [Field(x, plan, filled(operands))])[None]
+            return backend.deliver(y, x, out)
         padded = backend.prepare_pad(x, plan, filled(operands), None)(x, None)
-        y = backend.map_blocks(stencil, padded, halos, zero_fills(halos))
+        y = backend.map_blocks(stencil, [Field(padded, halos, zero_fills(halos))])[None]
         crop = make_plan(backend.shape(y), {a: (0, -n) for a, n in filter.spans.items()}, {}, kit)
         return backend.deliver(backend.prepare_pad(y, crop, {}, None)(y, None), x, out)
 

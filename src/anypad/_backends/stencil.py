@@ -1,60 +1,105 @@
-"""The function that `map_overlap` calls on each block, with the check of what it returns."""
+"""The function that `map_overlap` calls on the blocks, with the check of what it returns."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from anypad._checks import type_name
-from anypad._steps.boxes import Blocks
+from anypad._spec.fills import Fills
+from anypad._spec.plan import Plan
 from anypad._symbolic import holds_now
 from anypad._types import Array, Pair, Shape
 
+# What a function gives, by name. If that is one array, its name is None.
+Results: TypeAlias = dict[Hashable, Array]
 
-@dataclass(frozen=True)
-class Stencil:
-    function: Callable[[Array], Array]
+
+class Field(NamedTuple):
+    """An array with the job that pads it. It has every axis of the grid, if only with length 1."""
+
+    array: Array
+    plan: Plan
+    fills: Fills
+
+
+class Stencil(NamedTuple):
+    """A function of one block of each field. Its results are matched to the grid from the end."""
+
+    function: Callable[[Sequence[Array]], Results]
     widths: tuple[Pair, ...]
     trims: bool
     counts: Shape = ()  # The number of blocks along each axis, if there are several.
 
-    def on(self, blocks: Blocks) -> "Stencil":
-        return replace(self, counts=blocks.counts)
-
     def is_free(self, axis: int) -> bool:
         """True if the function may change an axis's length, as a convolution does the channels'."""
         is_split = bool(self.counts) and self.counts[axis] > 1
-        return not (is_split or any(holds_now(width > 0) for width in self.widths[axis]))
+        before, after = self.widths[axis]
+        return not (is_split or holds_now(before > 0) or holds_now(after > 0))
 
-    def __call__(self, block: Array) -> Array:
-        """Calls the function on a padded block, and returns the result without its border.
+    def grid_axes(self, result: Array) -> list[int | None]:
+        """For each axis of a result, the axis of the grid whose blocks it follows, if any."""
+        rank = len(self.widths)
+        axes = range(rank - len(result.shape), rank)
+        return [None if axis < 0 or self.is_free(axis) else axis for axis in axes]
 
-        The result may be a view.
+    def __call__(self, blocks: Sequence[Array]) -> Results:
+        """Calls the function on padded blocks, and returns the results without their borders.
+
+        They may be views.
         """
-        shape, result = tuple(block.shape), self.function(block)
-        self.check(shape, result)
-        if not self.trims:
-            return result
-        pairs = zip(self.widths, result.shape, strict=True)
-        return result[(*[slice(before, size - after) for (before, after), size in pairs], ...)]
+        shape, results = grid_shape([block.shape for block in blocks]), self.function(blocks)
+        for name, result in results.items():
+            self._check(shape, name, result)
+        return {name: self._trimmed(y) for name, y in results.items()} if self.trims else results
 
-    def check(self, shape: Shape, result: Array) -> None:
+    def _trimmed(self, result: Array) -> Array:
+        pairs = zip(self.widths[::-1], tuple(result.shape)[::-1], strict=False)
+        return result[(..., *[slice(first, size - last) for (first, last), size in pairs][::-1])]
+
+    def _check(self, shape: Shape, name: Hashable, result: Array) -> None:
         if not hasattr(result, "shape"):
-            raise TypeError(f"the function must return an array, but gave a {type_name(result)}")
+            wanted = "an array or a dict of arrays" if name is None else f"an array for {name!r}"
+            raise TypeError(f"the function must return {wanted}, but gave a {type_name(result)}")
         found = tuple(result.shape)
-        inner = tuple(size - sum(pair) for size, pair in zip(shape, self.widths, strict=True))
+        inner = tuple([size - sum(pair) for size, pair in zip(shape, self.widths, strict=True)])
         expected, other = (shape, inner) if self.trims else (inner, shape)
         if self._fits(found, expected):
             return
-        advice = "Only an axis that is neither padded nor split may change its length"
+        advice = (
+            "Only an axis that is neither padded nor split may change its length or be left out, "
+            "and new axes go in front"
+        )
         if self._fits(found, other):
             advice = f"For a function that {'drops' if self.trims else 'keeps'} the border, "
             advice += f"give trim={not self.trims}"
         raise ValueError(
             f"the function took a block of shape {shape}, with its halo, and returned shape "
-            f"{found}, but trim={self.trims} needs {expected}. {advice}"
+            f"{found}{'' if name is None else f' for {name!r}'}, but trim={self.trims} needs "
+            f"{expected}. {advice}"
         )
 
     def _fits(self, found: Shape, expected: Shape) -> bool:
-        return len(found) == len(expected) and not any(
-            not self.is_free(axis) and holds_now(found[axis] != expected[axis])
-            for axis in range(len(found))
+        for axis in range(-len(expected), 0):
+            differs = axis < -len(found) or holds_now(found[axis] != expected[axis])
+            # If axes are left out, a changed length suggests that they are not the first ones.
+            is_strict = len(found) < len(expected) and axis >= -len(found) and found[axis] != 1
+            if differs and (is_strict or not self.is_free(axis)):
+                return False
+        return True
+
+
+def grid_shape(shapes: Sequence[Shape]) -> Shape:
+    """The shape that fields of one rank share. A length of 1 stands for any."""
+    shape = [*shapes[0]]
+    for other in shapes[1:]:
+        shape = [b if holds_now(a == 1) else a for a, b in zip(shape, other, strict=True)]
+    return tuple(shape)
+
+
+def check_lengths(shapes: Sequence[Shape], axis: int, why: str) -> None:
+    """Raises unless fields lie on one grid along an axis."""
+    length = grid_shape(shapes)[axis]
+    if any([holds_now(shape[axis] != 1) and holds_now(shape[axis] != length) for shape in shapes]):  # noqa: C419
+        raise ValueError(
+            f"axis {axis} is {why}, so the fields need one length along it, or 1, but they have "
+            f"{[shape[axis] for shape in shapes]}. Their axes are matched from the last"
         )

@@ -1,7 +1,8 @@
 """A job by the names of its dimensions, for variables that each have only some of them."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from anypad._spec.arguments import SideModes
@@ -174,6 +175,33 @@ def for_labels(paddings: Paddings, names: Names, missing: Any) -> Paddings:
         for name, p in paddings.items()
         if name in names
     }
+
+
+def operands_for(mode: Mode, name: Hashable, constant: Any) -> Mode:
+    """With one variable's entry of each operand that is given by name.
+
+    A variable with no entry gets the operand's default, which for a `Constant` is `constant`.
+    """
+    chosen = {}
+    for field, operand in mode.operands.items():
+        if isinstance(operand, Mapping):
+            if name is None:
+                raise ValueError(f"{field} is given by variable name, but the array has no name")
+            default = constant if isinstance(mode, Constant) else _default(mode, field)
+            chosen[field] = operand.get(name, default)
+    return mode.with_operands(chosen).simplified() if chosen else mode
+
+
+def _default(mode: Mode, name: str) -> Any:
+    default = next(field.default for field in dataclasses.fields(mode) if field.name == name)
+    return 0 if default is dataclasses.MISSING else default
+
+
+def check_operand_names(mode: Mode, names: Sequence[Hashable]) -> None:
+    for field, operand in mode.operands.items():
+        unknown = [n for n in operand if n not in names] if isinstance(operand, dict) else []
+        if unknown:
+            raise ValueError(f"{field} names {unknown[0]!r}, but the variables are {names}")
 
 
 def has_fills(paddings: Paddings) -> bool:

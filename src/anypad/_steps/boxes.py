@@ -91,6 +91,10 @@ class Blocks:
     def indices(self) -> Iterator[Shape]:
         return itertools.product(*map(range, self.counts))
 
+    def own_index(self, index: Shape) -> Shape:
+        """Its block at an index of a finer grid, along whose other axes it is broadcast."""
+        return tuple(min(place, n - 1) for place, n in zip(index, self.counts, strict=True))
+
     def box(self, index: Shape) -> Box:
         return tuple(
             (b[i], b[i + 1]) if b else (0, 1) for b, i in zip(self.bounds, index, strict=True)

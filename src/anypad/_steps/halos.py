@@ -20,10 +20,10 @@ import functools
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from anypad._spec.fills import Fills, Key, distinct_fills, is_zero, operand_index, shape_of
-from anypad._spec.modes.base import Reduction
+from anypad._spec.modes.base import AnyNumber, Reduction
 from anypad._spec.plan import Plan
 from anypad._steps.boxes import (
     Blocks,
@@ -36,7 +36,7 @@ from anypad._steps.boxes import (
 )
 from anypad._steps.kinds import FIRST_FILL, Buffer, Read, Step, Summary, X
 from anypad._steps.schedule import input_of, schedule_box
-from anypad._toolkit import DType, resized
+from anypad._toolkit import DType, is_number, resized
 from anypad._types import Box, Shape, Span
 
 Wanted: TypeAlias = tuple[tuple[Span, ...], ...]  # For each axis, the span of each block along it.
@@ -88,10 +88,14 @@ class Slab:
 
 @dataclass(frozen=True)
 class _Operand:
-    """A stand-in for a fill in a cache key. The steps depend only on its number and shape."""
+    """A stand-in for a fill in a cache key. The steps depend on nothing else about it."""
 
     number: int
     shape: Shape
+    is_real_number: bool
+
+
+StandIns: TypeAlias = tuple[tuple[Key, _Operand], ...]
 
 
 class Halo:
@@ -102,7 +106,7 @@ class Halo:
 
     def __init__(self, halos: "Halos", index: Shape) -> None:
         self.box, self._index, self._blocks = halos.box(index), index, halos.blocks
-        self.data = input_of(halos.plan)
+        self.data, self.block = input_of(halos.plan), halos.blocks.box(index)
         self.pieces: list[Piece] = []
         # For each buffer that steps only read, the pieces that make it up, and their boxes in it.
         self.places: dict[int, list[tuple[int, Box]]] = {X: []}
@@ -211,13 +215,14 @@ class Halos:
     def __init__(
         self,
         plan: Plan,
-        fills: tuple[tuple[Key, _Operand], ...],
+        fills: StandIns,
         blocks: Blocks,
         wanted: Wanted,
         shared: frozenset[Reduction],
     ) -> None:
         self.plan, self.blocks, self.wanted, self._shared = plan, blocks, wanted, shared
-        self.operands = sorted({operand for _, operand in fills}, key=lambda each: each.number)
+        operands = sorted({operand for _, operand in fills}, key=lambda each: each.number)
+        self.operands = [AnyNumber(1) if each.is_real_number else each for each in operands]
         self.fills: Fills = {key: self.operands[operand.number] for key, operand in fills}
         self._kinds = [self._kinds_along(axis) for axis in range(len(wanted))]
         self._halos: dict[Shape, Halo] = {}
@@ -226,7 +231,7 @@ class Halos:
     def _kinds_along(self, axis: int) -> list[int]:
         """For each place on an axis, the first place whose blocks do the same work as its own."""
         rank, size, spans = len(self.wanted), self.plan.shape[axis], self.blocks.spans[axis]
-        varies = any(((1,) * rank + operand.shape)[axis - rank] > 1 for operand in self.operands)
+        varies = any(((1,) * rank + shape_of(each))[axis - rank] > 1 for each in self.operands)
         if varies or any(axis in border.mode.other_axes for border in self.plan.borders):
             return [*range(len(spans))]
         first: dict[Hashable, int] = {}
@@ -278,9 +283,20 @@ class Halos:
 _remembered = functools.lru_cache(maxsize=256)(Halos)
 
 
+def stand_ins(fills: Fills) -> StandIns:
+    """The steps of a halo number the operands in the order of `distinct_fills`."""
+    operands = distinct_fills(fills)
+
+    def stand_in(fill: Any) -> _Operand:
+        is_real_number = is_number(fill) and not isinstance(fill, complex)
+        return _Operand(operand_index(fill, operands), shape_of(fill), is_real_number)
+
+    return tuple([(key, stand_in(fill)) for key, fill in fills.items() if not is_zero(fill)])
+
+
 def halos_of(
     plan: Plan,
-    fills: Fills,
+    fills: StandIns,
     blocks: Blocks,
     wanted: Wanted,
     dtype: DType,
@@ -288,17 +304,11 @@ def halos_of(
     is_tracked: bool,
     is_masked: bool = False,
 ) -> Halos:
-    """The cached halos of a job. Their steps number the operands in `distinct_fills` order."""
-    operands = distinct_fills(fills)
-    stand_ins = tuple(
-        (key, _Operand(operand_index(fill, operands), shape_of(fill)))
-        for key, fill in fills.items()
-        if not is_zero(fill)
-    )
+    """The cached halos of a job."""
     modes = [border.mode for border in plan.borders if isinstance(border.mode, Reduction)]
     modes = [] if is_masked else modes  # An owner's share would depend on its mask.
     shared = frozenset(mode for mode in modes if _is_made_of_shares(mode, dtype, is_tracked))
-    return _remembered(plan, stand_ins, blocks, wanted, shared)
+    return _remembered(plan, fills, blocks, wanted, shared)
 
 
 def _is_made_of_shares(mode: Reduction, dtype: DType, is_tracked: bool) -> bool:

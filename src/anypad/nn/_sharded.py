@@ -21,7 +21,8 @@ from anypad._api.padding import pad
 from anypad._api.requests import Subject, plan_of, read_pad
 from anypad._api.windows import window
 from anypad._backends.dtensor import backend as dtensors
-from anypad._backends.dtensor.exchange import Exchange
+from anypad._backends.dtensor.exchange import pad_shard
+from anypad._backends.dtensor.shards import member_shards
 from anypad._backends.once import fills_of
 from anypad._spec.fills import Fills, factors_of
 from anypad._spec.plan import Plan
@@ -137,7 +138,7 @@ def slide(run: Callable[[Call], Any], given: Call) -> Any:
 
 def _slide(run: Callable[[Call], Any], given: Call) -> Any:
     call, x, weight, bias = given
-    shards, sizes, channel = dtensors.member_shards(x), call.sizes(x), x.ndim - call.rank - 1
+    shards, sizes, channel = member_shards(x), call.sizes(x), x.ndim - call.rank - 1
     windows, shape = call.windows, (*x.shape[: channel + 1], *call.counts(sizes))
     if weight is not None:
         _check_operands(x, weight, weight.shape[1] * call.groups, call.rank)
@@ -165,12 +166,12 @@ def _slide(run: Callable[[Call], Any], given: Call) -> Any:
         outputs = [_some(span, count) for span in blocks.spans[data.number]]
         each = replace(each, padding=(before, after))
         covers.append([_cover(each, span, count, padded, data.span, least) for span in outputs])
-    own = [each[place] for each, place in zip(covers, shards.index, strict=True)]
+    own = [each[place] for each, place in zip(covers, shards.split.index, strict=True)]
     wanted = tuple(tuple(cover.cells for cover in each) for each in covers)
 
     box = shards.local(x)
     if wanted != shards.blocks(plan.shape).spans:
-        box = Exchange(shards, box, plan, fills, wanted).pad(box, fills)
+        box = pad_shard(shards, box, plan, fills, wanted)
     spatial = zip(windows, own[channel + 1 :], strict=True)
     local = replace(call, windows=[replace(w, padding=cover.padding) for w, cover in spatial])
     local = replace(local, sides=sides, pads_overhang=False)
@@ -180,7 +181,7 @@ def _slide(run: Callable[[Call], Any], given: Call) -> Any:
         local = replace(local, groups=box.shape[channel] // weight.shape[1])
     found = run(Call(local, box, weight, bias))
 
-    kept = relative(blocks.box(shards.index), [cover.outputs for cover in own])
+    kept = relative(blocks.box(shards.split.index), [cover.outputs for cover in own])
     if not call.return_indices:
         return shards.whole(_part(found, kept), shape)
     sources = _sources(x, sizes, tuple(cover.cells for cover in own[channel + 1 :]), modes)
@@ -218,7 +219,7 @@ def fold(
     """
     call: Sliding = given.what
     _, x, weight, bias = given
-    shards, channel = dtensors.member_shards(x), x.ndim - call.rank - 1
+    shards, channel = member_shards(x), x.ndim - call.rank - 1
     _check_operands(x, weight, weight.shape[0], call.rank)
     shape = (*x.shape[:channel], weight.shape[1] * call.groups, *sizes)
     plan, fills = _job(x, shape, pairs, call.edges(pairs).modes)
@@ -230,17 +231,17 @@ def fold(
     for axis, (each, size) in enumerate(zip(call.windows, sizes, strict=True), channel + 1):
         inputs = [_some(span, x.shape[axis]) for span in blocks.spans[axis]]
         covers.append([_Cover(span, each.at(size).cells(*span)) for span in inputs])
-    own = [each[place].outputs for each, place in zip(covers, shards.index, strict=True)]
+    own = [each[place].outputs for each, place in zip(covers, shards.split.index, strict=True)]
     wanted = tuple(tuple(cover.cells for cover in each) for each in covers)
 
     local, (weight, bias) = shards.local(x), shards.shared(weight, bias)
     weight = _rows(weight, own[channel])
-    spans = zip(blocks.box(shards.index), own, strict=True)
+    spans = zip(blocks.box(shards.split.index), own, strict=True)
     zeros = [(start - first, last - stop) for (start, stop), (first, last) in spans]
     local = pad(local, zeros) if any(map(any, zeros)) else local
     groups = math.ceil(len(weight) * call.groups / x.shape[channel])
     strides, dilations = [w.stride for w in call.windows], [w.dilation for w in call.windows]
     box = convolve(local, weight, None, strides, 0, 0, groups, dilations)
     y = dtensors.adjoint(shards, box, plan, factors_of(plan, fills), wanted)
-    bias = _rows(bias, shards.blocks(shape).box(shards.index)[channel])
+    bias = _rows(bias, shards.blocks(shape).box(shards.split.index)[channel])
     return shards.whole(add_bias(y, bias, call.rank), shape)

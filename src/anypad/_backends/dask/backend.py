@@ -19,7 +19,7 @@ from anypad._backends.dask.steps import OnDask
 from anypad._backends.numpy.backend import NUMPY, numpy_toolkit
 from anypad._backends.numpy.masked import MASKED
 from anypad._backends.slots import Slots
-from anypad._backends.stencil import Stencil
+from anypad._backends.stencil import Field, Results, Stencil
 from anypad._checks import type_name
 from anypad._spec.fills import MASKED_FILL, Fills, Job, check_kind, has_own_arithmetic, zero_fills
 from anypad._spec.filters import Filter, Weights
@@ -105,11 +105,11 @@ class DaskBackend(Backend):
         correlate = split_filters.prepare(self, of_chunks, x, job, filter)
         return lambda x, *others: correlate(x.rechunk(chunks) if is_split else x, *others)
 
-    def is_one_block(self, x: Array) -> bool:
-        return False
+    def is_split(self, x: Array) -> bool:
+        return True
 
-    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
-        return map_chunks(stencil, x, plan, fills)
+    def map_blocks(self, stencil: Stencil, fields: Sequence[Field]) -> Results:
+        return map_chunks(stencil, fields)
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         return _stack(items, plans, fills, items[0].dtype.itemsize)

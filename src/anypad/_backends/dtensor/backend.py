@@ -1,17 +1,17 @@
 """DTensors. A result has the placements of its input, so each rank makes only its own shard."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from anypad._backends import split_filters
 from anypad._backends.base import Backend, Call, OpenCall
-from anypad._backends.dtensor.exchange import Exchange
+from anypad._backends.dtensor.exchange import fill_shard, pad_shard, sum_back
+from anypad._backends.dtensor.overlap import map_shards
 from anypad._backends.dtensor.shards import Shards, is_dtensor
-from anypad._backends.dtensor.weights import call_on_block
-from anypad._backends.stencil import Stencil
+from anypad._backends.stencil import Field, Results, Stencil
 from anypad._backends.torch import private
 from anypad._backends.torch.backend import TORCH, TorchBackend, refuse_gradients
 from anypad._backends.torch.eager import EAGER
@@ -21,9 +21,9 @@ from anypad._spec.fills import Fills, Job
 from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Plan
 from anypad._spec.planning import reversed_plan
-from anypad._steps.boxes import Blocks, as_index, lengths
-from anypad._steps.halos import Wanted, with_halos
-from anypad._toolkit import Toolkit, is_number, resized
+from anypad._steps.boxes import Blocks, lengths
+from anypad._steps.halos import Wanted
+from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array
 
 
@@ -66,7 +66,7 @@ class DTensorBackend(TorchBackend):
             local, blocks = shards.local(y), _of_result(shards, plan)
             if shards.is_member:
                 EAGER.check_distinct_cells(local, "the array")
-                Exchange(shards, local, plan, fills, blocks.spans, blocks).fill_halo(local, fills)
+                fill_shard(shards, local, plan, fills, blocks)
             return y
 
         return fill_halo
@@ -91,22 +91,14 @@ class DTensorBackend(TorchBackend):
             y = y.narrow(axis.number, axis.before, axis.size)
         return y
 
-    def is_one_block(self, x: Array) -> bool:
-        return False
+    def is_split(self, x: Array) -> bool:
+        return True
 
-    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
-        shards = member_shards(x)
-        local, blocks = shards.local(x), shards.blocks(plan.shape)
-        stencil = stencil.on(blocks)
-        block = Exchange(shards, local, plan, fills, with_halos(blocks, plan)).pad(local, fills)
-        result = call_on_block(lambda block: _plain(stencil(block)), block, shards)
-        del block  # Free it before a trimmed result is copied.
-        shape, own = plan.shape, lengths(blocks.box(shards.index))
-        for axis, length in enumerate(result.shape):
-            if stencil.is_free(axis):
-                shape, own = resized(shape, axis, length), resized(own, axis, length)
-        # Drop the cell that an empty shard borrowed.
-        return shards.whole(result[as_index(tuple((0, length) for length in own))], shape)
+    def plan_signature(self, x: Array) -> Hashable | None:
+        return x.dtype, x.device, x.shape
+
+    def map_blocks(self, stencil: Stencil, fields: Sequence[Field]) -> Results:
+        return map_shards(stencil, fields)
 
 
 def _slide(padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
@@ -115,23 +107,6 @@ def _slide(padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
     kernels = [torch.as_tensor(cells, device=padded.device) for cells, _ in weights]
     replicated = [w._replace(cells=kit.adopt(k)) for w, k in zip(weights, kernels, strict=True)]
     return Backend.slide(TORCH, padded, filter, replicated)
-
-
-def member_shards(x: Array) -> Shards:
-    """The shards of `x`. Raises if this rank is not in its mesh."""
-    shards = Shards(x)
-    if not shards.is_member:
-        raise ValueError(
-            "this rank is not in the DTensor's mesh, so it has no shard to compute on. "
-            "Make the call only on the ranks of the mesh"
-        )
-    return shards
-
-
-def _plain(result: Any) -> Array:
-    if is_dtensor(result) or not isinstance(result, torch.Tensor):
-        raise TypeError(f"the function must return a local tensor, not a {type_name(result)}")
-    return result
 
 
 def _of_result(shards: Shards, plan: Plan) -> Blocks:
@@ -145,7 +120,7 @@ def _pad(x: Array, plan: Plan, fills: Fills) -> Array:
     local = shards.local(x)
     if shards.is_member:
         wanted = _of_result(shards, plan).spans
-        local = Exchange(shards, local, plan, fills, wanted).pad(local, fills)
+        local = pad_shard(shards, local, plan, fills, wanted)
     return shards.whole(local, plan.padded_shape)
 
 
@@ -154,7 +129,7 @@ def adjoint(shards: Shards, box: Array, plan: Plan, factors: Fills, wanted: Want
     kit = TorchToolkit(box)
     wide = for_addition(kit.for_sums(box))
     factors = {key: f if is_number(f) else kit.cast(f, wide.dtype) for key, f in factors.items()}
-    sums = Exchange(shards, wide, plan, factors, wanted).adjoint(wide, factors)
+    sums = sum_back(shards, wide, plan, factors, wanted)
     return kit.cast(sums, box.dtype) if kit.info.is_inexact else sums.view(box.dtype)
 
 
@@ -174,8 +149,8 @@ class TracedDTensorBackend(TorchBackend):
     def eagerly(self, function: Callable[..., Array]) -> Callable[..., Array]:
         return torch.compiler.disable(function)  # type: ignore[no-any-return]
 
-    def is_one_block(self, x: Array) -> bool:
-        return False
+    def is_split(self, x: Array) -> bool:
+        return True
 
     def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
         return _slide(padded, filter, weights)

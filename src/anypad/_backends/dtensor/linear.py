@@ -21,20 +21,28 @@ Map: TypeAlias = Callable[..., Sequence[Array]]
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: Map, transpose: Map, *tensors: Array) -> tuple[Array, ...]:
+    def forward(
+        ctx: Any, now: Map, forward: Map, transpose: Map, *tensors: Array
+    ) -> tuple[Array, ...]:
         ctx.maps = transpose, forward
-        return tuple(forward(*tensors))
+        return tuple(now(*tensors))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Array) -> tuple[Array | None, ...]:
-        return None, None, *linear(*ctx.maps, *gradients)
+        return None, None, None, *linear(*ctx.maps, *gradients)
 
 
-def linear(forward: Map, transpose: Map, *tensors: Array) -> Sequence[Array]:
-    """Applies `forward` as an autograd node whose backward pass is `transpose`, to any order."""
+def linear(
+    forward: Map, transpose: Map, *tensors: Array, now: Map | None = None
+) -> Sequence[Array]:
+    """Applies `forward` as an autograd node whose backward pass is `transpose`, to any order.
+
+    `now` stands in for it this once, if its messages have been exchanged already.
+    """
+    now = now or forward
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-        return forward(*tensors)
-    return _Linear.apply(forward, transpose, *tensors)  # type: ignore[no-any-return,no-untyped-call]
+        return now(*tensors)
+    return _Linear.apply(now, forward, transpose, *tensors)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def empty(like: Array, shape: Shape, order: Shape) -> Array:

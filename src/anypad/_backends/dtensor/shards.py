@@ -1,7 +1,7 @@
-"""Where a DTensor's cells lie: the block of each rank, and the rank of each block."""
+"""A DTensor on its mesh: its shard on this rank, and the ranks that hold the others."""
 
+import copy
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from anypad._backends.dtensor.linear import empty, linear
+from anypad._backends.dtensor.splits import Split, own_shape, split_of
 from anypad._backends.torch.private import set_shard_strides, timeout_of
 from anypad._backends.torch.toolkit import needs_gradient
 from anypad._layout import dense_strides, stride_order
-from anypad._steps.boxes import Blocks, lengths
+from anypad._steps.boxes import Blocks
 from anypad._types import Array, Shape
 
 # Each mesh's ranks, cached because a mesh is slow to list them.
@@ -33,46 +34,38 @@ class Shards:
     """
 
     def __init__(self, x: Array) -> None:
-        from torch.distributed.tensor import Replicate, Shard  # Slow, and not in every build.
+        self.mesh = x.device_mesh
+        coordinate = self.mesh.get_coordinate()
+        self.is_member = coordinate is not None
+        where = tuple(self.mesh.shape), tuple(coordinate or (0,) * self.mesh.ndim)
+        self.split, self.placements = _read(*where, tuple(x.placements), x.shape, x.stride())
 
-        self.mesh, self.shape = x.device_mesh, tuple(x.shape)
-        self.placements = tuple(p if type(p) is Shard else Replicate() for p in x.placements)
-        self.order = stride_order(self.shape, tuple(x.stride()), 1)
-        # For each axis, the dimensions of the mesh that split it, outermost first.
-        self._dimensions: list[list[int]] = [[] for _ in self.shape]
-        for dimension, placement in enumerate(self.placements):
-            if isinstance(placement, Shard) and self.mesh.size(dimension) > 1:
-                self._dimensions[placement.dim].append(dimension)
-        self._counts = tuple(tuple(map(self.mesh.size, each)) for each in self._dimensions)
-        self.is_member = self.mesh.get_coordinate() is not None
-        self._coordinate = tuple(self.mesh.get_coordinate() or (0,) * self.mesh.ndim)
-        self.index = tuple(map(self._place, self._dimensions))
+    def along(self, axes: Sequence[int | None], order: Shape | None = None) -> "Shards":
+        """Shards on the same mesh, whose dimensions split these axes."""
+        other, split = copy.copy(self), self.split
+        order = split.order if order is None else order
+        other.split = split_of(split.mesh_shape, split.coordinate, tuple(axes), order)
+        other.placements = _placements(other.split)
+        return other
 
-    def _place(self, dimensions: list[int]) -> int:
-        place = 0
-        for dimension in dimensions:
-            place = place * self.mesh.size(dimension) + self._coordinate[dimension]
-        return place
+    def for_rank(self, rank: int) -> "Shards":
+        """The shards of a tensor that has more or fewer axes in front."""
+        more = rank - len(self.split.order)
+        axes = [None if a is None or a + more < 0 else a + more for a in self.split.axes]
+        order = *range(more), *[axis + more for axis in self.split.order if axis + more >= 0]
+        return self.along(axes, order)
 
     def is_split(self, axis: int) -> bool:
-        return bool(self._dimensions[axis])
+        return bool(self.split.dimensions[axis])
 
     def blocks(self, shape: Shape) -> Blocks:
         """The blocks of a tensor that has this shape and these placements."""
-        return Blocks.of([*map(_chunks, shape, self._counts)])
+        return self.split.blocks(shape)
 
-    def rank_of(self, index: Shape) -> int:
-        """The global rank that holds a block.
-
-        Among replicas, it picks the one with this rank's coordinates on the other mesh dimensions.
-        """
-        coordinate = [*self._coordinate]
-        for place, dimensions in zip(index, self._dimensions, strict=True):
-            for dimension in reversed(dimensions):
-                place, coordinate[dimension] = divmod(place, self.mesh.size(dimension))
+    def rank_at(self, coordinate: Shape) -> int:
         if self.mesh not in _RANKS:
             _RANKS[self.mesh] = self.mesh.mesh.numpy()
-        return int(_RANKS[self.mesh][tuple(coordinate)])
+        return int(_RANKS[self.mesh][coordinate])
 
     def group(self, device: torch.device) -> Any:
         """A process group of the mesh's own backend that holds all blocks. All ranks must ask.
@@ -80,7 +73,7 @@ class Shards:
         A group's first operation needs all its ranks on NCCL, and in an exchange some may have
         nothing to send. So it is started with a barrier.
         """
-        splitting = tuple(sorted(each for axis in self._dimensions for each in axis))
+        splitting = self.split.splitting
         if not splitting:
             return None
         groups, key = (
@@ -106,7 +99,7 @@ class Shards:
     def local(self, x: Array) -> Array:
         if tuple(x.placements) != self.placements:
             x = x.redistribute(placements=self.placements)
-        local, expected = x.to_local(), lengths(self.blocks(tuple(x.shape)).box(self.index))
+        local, expected = x.to_local(), own_shape(self.split, tuple(x.shape))
         if self.is_member and tuple(local.shape) != expected:
             raise ValueError(
                 f"this rank's shard has shape {tuple(local.shape)}, but a DTensor of shape "
@@ -119,36 +112,42 @@ class Shards:
         """The DTensor of the given shape whose shard on this rank is `local`."""
         from torch.distributed.tensor import DTensor
 
-        assert not self.is_member or local.shape == lengths(self.blocks(shape).box(self.index))
-        if self.is_member and not local.permute(self.order).is_contiguous():
-            local = empty(local, tuple(local.shape), self.order).copy_(local)
-        strides = dense_strides(shape, self.order, 1)
+        assert not self.is_member or local.shape == own_shape(self.split, shape)
+        order = self.split.order
+        if self.is_member and not local.permute(order).is_contiguous():
+            local = empty(local, tuple(local.shape), order).copy_(local)
+        strides = dense_strides(shape, order, 1)
         y = DTensor.from_local(
             local, self.mesh, self.placements, shape=torch.Size(shape), stride=strides
         )
         if self.is_member and 1 in local.shape:
             # `from_local` changes the stride of such an axis, and norms read the format from it.
-            set_shard_strides(y, dense_strides(tuple(local.shape), self.order, 1))
+            set_shard_strides(y, dense_strides(tuple(local.shape), order, 1))
         return y
 
-    def shared(self, *operands: Any) -> list[Any]:
-        """Weights or fills that all ranks use, as local tensors with all-reduced gradients."""
+    def shared(self, *operands: Any, over: Sequence[int] | None = None) -> list[Any]:
+        """Weights or fills that all ranks use, as local tensors with all-reduced gradients.
+
+        `over` has the dimensions of the mesh to sum over, if not all that split the tensor.
+        """
         found = [each.full_tensor() if is_dtensor(each) else each for each in operands]
         places = [i for i, each in enumerate(found) if each is not None and needs_gradient(each)]
-        if places and any(self._dimensions):
-            tracked = linear(_same, self._sums, *[found[place] for place in places])
+        dimensions = self.split.splitting if over is None else over
+        if places and dimensions:
+            sums = functools.partial(self._sums, dimensions)
+            tracked = linear(_same, sums, *[found[place] for place in places])
             for place, tensor in zip(places, tracked, strict=True):
                 found[place] = tensor
         return found
 
     def sum(self, local: Array) -> Array:
         """All-reduces a tensor over the blocks. It is the transpose of `shared`."""
-        return linear(self._sums, _same, local)[0]
+        return linear(functools.partial(self._sums, self.split.splitting), _same, local)[0]
 
-    def _sums(self, *tensors: Array) -> Sequence[Array]:
+    def _sums(self, dimensions: Sequence[int], *tensors: Array) -> Sequence[Array]:
         """All-reduces several tensors as one, since small messages have a fixed cost."""
         total = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        for dimension in sorted(each for axis in self._dimensions for each in axis):
+        for dimension in dimensions:
             dist.all_reduce(total, group=self.mesh.get_group(dimension))
         parts = zip(total.split([tensor.numel() for tensor in tensors]), tensors, strict=True)
         return [part.view(like.shape).to(like.dtype, copy=True) for part, like in parts]
@@ -158,14 +157,29 @@ def _same(*tensors: Array) -> Sequence[Array]:
     return [tensor.view_as(tensor) for tensor in tensors]
 
 
-@functools.lru_cache(maxsize=256)
-def _chunks(size: int, counts: Shape) -> Shape:
-    """The lengths that `torch.chunk` gives, when applied once for each count in turn.
+def member_shards(x: Array) -> Shards:
+    """The shards of `x`. Raises if this rank is not in its mesh."""
+    shards = Shards(x)
+    if not shards.is_member:
+        raise ValueError(
+            "this rank is not in the DTensor's mesh, so it has no shard to compute on. "
+            "Make the call only on the ranks of the mesh"
+        )
+    return shards
 
-    The last chunks may be short or empty.
-    """
-    if not counts:
-        return (size,)
-    most = math.ceil(size / counts[0])
-    outer = [min(most, max(0, size - place * most)) for place in range(counts[0])]
-    return tuple(length for each in outer for length in _chunks(each, counts[1:]))
+
+@functools.lru_cache(maxsize=256)
+def _read(
+    mesh_shape: Shape, coordinate: Shape, placements: tuple[Any, ...], shape: Shape, strides: Shape
+) -> tuple[Split, tuple[Any, ...]]:
+    from torch.distributed.tensor import Shard  # Slow, and not in every build.
+
+    axes = tuple(p.dim % len(shape) if type(p) is Shard else None for p in placements)
+    split = split_of(mesh_shape, coordinate, axes, stride_order(tuple(shape), strides, 1))
+    return split, _placements(split)
+
+
+def _placements(split: Split) -> tuple[Any, ...]:
+    from torch.distributed.tensor import Replicate, Shard
+
+    return tuple(Replicate() if axis is None else Shard(axis) for axis in split.axes)

@@ -9,33 +9,40 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from anypad._backends.dtensor.shards import Shards
+from anypad._backends.stencil import Results
 from anypad._backends.torch import private
 from anypad._types import Array
 
 _MARK = "anypad sums gradients here"
 
 
-def call_on_block(function: Callable[[Array], Array], block: Array, shards: Shards) -> Array:
-    """Calls the function on a block, and hooks the gradient of each weight that it used."""
-    own, start = block.grad_fn, private.next_node_number()
+def call_on_blocks(
+    function: Callable[[Sequence[Array]], Results], blocks: Sequence[Array], shards: Shards
+) -> Results:
+    """Calls the function on the blocks, and hooks the gradient of each weight that it used."""
+    own, start = [block.grad_fn for block in blocks], private.next_node_number()
+    results = function(blocks)
+    if not any(result.requires_grad for result in results.values()):
+        return results
     # Indexing adds a new autograd node, even if the function returns a weight itself.
-    result = function(block)[...]
+    results = {name: result[...] for name, result in results.items()}
 
     def is_inside(node: Any) -> bool:
         is_new = not hasattr(node, "variable") and private.node_number(node) >= start
-        return is_new and node is not own and private.is_shard_node(node) is None
+        return is_new and node not in own and private.is_shard_node(node) is None
 
     def is_weight(node: Any) -> bool:
-        if hasattr(node, "variable"):  # The function may have made a leaf of its block.
-            return not (type(node.variable) is type(block) and node.variable.is_set_to(block))
-        return node is not own and not _differs_by_rank(node)
+        if hasattr(node, "variable"):  # The function may have made a leaf of a block.
+            leaf = node.variable
+            return not any(type(leaf) is type(each) and leaf.is_set_to(each) for each in blocks)
+        return node not in own and not _differs_by_rank(node)
 
-    inside = _reached([result.grad_fn], is_inside)
+    inside = _reached([result.grad_fn for result in results.values()], is_inside)
     outside = {source for node in inside for source in _sources(node)} - {None, *inside}
     weights = {*filter(is_weight, outside)}
     for node in inside:
         _sum_gradients(node, weights, shards)
-    return result
+    return results
 
 
 def _sources(node: Any) -> list[Any]:

@@ -14,10 +14,11 @@ from anypad._backends import split_filters
 from anypad._backends.base import Backend, Call, OpenCall
 from anypad._backends.jax import composed, filters, overlap, primitives, private
 from anypad._backends.jax.composed import Job
+from anypad._backends.jax.shards import shards_of
 from anypad._backends.jax.toolkit import toolkit_of
 from anypad._backends.kernels import holds
 from anypad._backends.slots import Slots
-from anypad._backends.stencil import Stencil
+from anypad._backends.stencil import Field, Results, Stencil
 from anypad._spec import fills as spec
 from anypad._spec.fills import Fills
 from anypad._spec.filters import Filter, Weights
@@ -103,7 +104,7 @@ class JaxBackend(Backend):
         plan, filled, is_half = job.plan, job.filler(), toolkit_of(x).info.is_half
 
         def correlate(x: Array, _: None, weights: Sequence[Weights], *values: Any) -> Array:
-            shards = None if self.is_one_block(x) else overlap.shards_of(x)
+            shards = shards_of(x) if self.is_split(x) else None
             if (
                 shards
                 and split_filters.keeps_shape(job, filter)
@@ -129,13 +130,13 @@ class JaxBackend(Backend):
                 y = kit.part(y, axis.number, axis.before, axis.before + axis.size)
         return y
 
-    def is_one_block(self, x: Array) -> bool:
-        return self.signature(x) is None or overlap.shards_of(x) is None
+    def is_split(self, x: Array) -> bool:
+        return self.signature(x) is not None and shards_of(x) is not None
 
-    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
-        if self.is_one_block(x):
-            return super().map_blocks(stencil, x, plan, fills)
-        return overlap.map_shards(stencil, x, plan, fills)
+    def map_blocks(self, stencil: Stencil, fields: Sequence[Field]) -> Results:
+        arrays = [overlap.as_jax_array(field.array) for field in fields]
+        pairs = zip(arrays, fields, strict=True)
+        return overlap.map_shards(stencil, [Field(x, *_as_arrays(*f[1:], x)) for x, f in pairs])
 
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
         if any(self.signature(x) is None for x in items):

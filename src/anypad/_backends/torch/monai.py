@@ -8,7 +8,6 @@ from monai.data import MetaTensor, list_data_collate
 
 from anypad._backends.base import Backend, Call, OpenCall
 from anypad._backends.slots import Slots
-from anypad._backends.stencil import Stencil
 from anypad._backends.torch.backend import TORCH, TorchBackend
 from anypad._spec.fills import Fills, Job
 from anypad._spec.filters import Filter, Weights
@@ -51,12 +50,7 @@ class MetaTensorBackend(TorchBackend):
         x = TORCH.unpad(_plain(y), plan).as_subclass(type(y))
         return _placed(x, y, _moved_affine(y, plan, 1))
 
-    def is_one_block(self, x: Array) -> bool:
-        return False
-
-    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
-        """The function's block has the padded affine, and its result that of `x` again."""
-        y = super().map_blocks(stencil, x, plan, fills)
+    def in_place_of(self, y: Array, x: Array) -> Array:
         return _placed(y, y, x.affine.clone()) if isinstance(y, MetaTensor) else y
 
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:

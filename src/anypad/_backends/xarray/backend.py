@@ -1,7 +1,6 @@
 """xarray's DataArray: its data goes to that library's backend, and its labels follow."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from anypad._backends.base import Backend, Call, OpenCall
 from anypad._backends.numpy.stored import STORED, Stored
 from anypad._backends.packed import pad_packed
 from anypad._backends.slots import Slots
-from anypad._backends.stencil import Stencil
+from anypad._backends.stencil import Field, Results, Stencil
 from anypad._backends.xarray.batches import BATCH, check_same_labels, stacked
 from anypad._backends.xarray.encoding import padded_variable, unpack_unless_held, without_ranges
 from anypad._backends.xarray.fields import declared_packing, for_field, with_fill
@@ -159,21 +158,8 @@ class XarrayBackend(Backend):
                 labels.attrs = positions.moved(labels.attrs, name)
         return y
 
-    def is_one_block(self, x: Array) -> bool:
-        return False
-
-    def map_blocks(self, stencil: Stencil, x: Array, plan: Plan, fills: Fills) -> Array:
-        """Runs `map_overlap` on the data. A dimension that changes length loses its coordinates."""
-        data, function, packing = x.data, stencil.function, _packing_to_undo(x, plan)
-        if packing is not None:
-            data, fills = packing.unpack(data), _as_values(fills, packing)
-            stencil = replace(stencil, function=lambda block: function(packing.pack(block)))
-        data = self._inner(x).map_blocks(stencil, data, plan, fills)
-        sizes = zip(x.dims, x.shape, data.shape, strict=True)
-        changed = {name for name, old, new in sizes if old != new}
-        stale = [name for name, labels in x.coords.items() if changed & set(labels.dims)]
-        coordinates = x.drop_vars(stale).coords
-        return xr.DataArray(data, coordinates, x.dims, attrs=without_ranges(x.attrs)).rename(x.name)
+    def is_split(self, x: Array) -> bool:
+        return self._inner(x).is_split(x.data)
 
     def check_labels(self, items: Sequence[Array], axes: Sequence[int]) -> None:
         check_same_labels(items, [items[0].dims[axis] for axis in axes])
@@ -187,6 +173,26 @@ class XarrayBackend(Backend):
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
         mask = self._inner(items[0]).mask([x.data for x in items], slots, named)
         return xr.DataArray(mask, dims=(BATCH, *items[0].dims))
+
+
+def without_labels(stencil: Stencil, fields: Sequence[Field]) -> tuple[Stencil, list[Field]]:
+    """The same job on the data. Markers of missing cells are NaN while a mode computes."""
+    packings = [_packing_to_undo(x, plan) for x, plan, _ in fields]
+    plain = [
+        Field(x.data, plan, fills)
+        if p is None
+        else Field(p.unpack(x.data), plan, _as_values(fills, p))
+        for (x, plan, fills), p in zip(fields, packings, strict=True)
+    ]
+    function = stencil.function
+
+    def on_packed(blocks: Sequence[Array]) -> Results:
+        return function(
+            [b if p is None else p.pack(b) for b, p in zip(blocks, packings, strict=True)]
+        )
+
+    is_packed = any(packing is not None for packing in packings)
+    return stencil._replace(function=on_packed) if is_packed else stencil, plain
 
 
 def _packing_to_undo(x: xr.DataArray, plan: Plan) -> Packing | None:

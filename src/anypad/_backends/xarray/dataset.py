@@ -19,7 +19,7 @@ from anypad._spec.filters import Weights
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import MISSING
 from anypad._spec.modes.pole import Fold, NorthFold, Pole
-from anypad._spec.named import Names, Padding, Paddings, undone, with_modes
+from anypad._spec.named import Names, Padding, Paddings, check_operand_names, undone, with_modes
 from anypad._types import Array
 
 
@@ -28,8 +28,8 @@ class DatasetBackend(Backend):
 
     def refuse(self, x: Array = None) -> NoReturn:
         raise TypeError(
-            "only pad, pad_adjoint, unpad, pad_to, window and correlate take a Dataset, and "
-            "without out=. Give one of its DataArrays"
+            "only pad, pad_adjoint, unpad, pad_to, window, correlate and map_overlap take a "
+            "Dataset, and without out=. Give one of its DataArrays"
         )
 
     def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
@@ -57,12 +57,8 @@ def fields_of(x: xr.Dataset) -> list[Hashable]:
 
 
 def check_names(paddings: Paddings, fields: list[Hashable]) -> None:
-    known = set(fields)
     for mode in [mode for padding in paddings.values() for mode in padding.modes]:
-        for field, operand in mode.operands.items():
-            unknown = [n for n in operand if n not in known] if isinstance(operand, dict) else []
-            if unknown:
-                raise ValueError(f"{field} names {unknown[0]!r}, but the variables are {fields}")
+        check_operand_names(mode, fields)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """What a mode means for one variable: its own operands, its sign, and its missing value."""
 
-import dataclasses
 import re
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from anypad._packing import MARKERS, Packing, markers_in
 from anypad._spec.modes.base import Mode, Scaled
 from anypad._spec.modes.copying import Constant, is_missing
 from anypad._spec.modes.pole import Fold, Pole
+from anypad._spec.named import operands_for
 
 # The words with which CF's standard names point along the grid, and along the compass.
 _ALONG_GRID = r"(?<![a-z])(?:[xy]|grid_(?:east|north)ward)(?![a-z])"
@@ -23,23 +23,10 @@ _SPREADS = r":\s*(variance|standard_deviation|range|\w*square\w*|\w*absolute\w*)
 
 def for_field(mode: Mode, name: Hashable, attributes: Mapping[Any, Any]) -> Mode:
     """With this variable's entry of each operand that is given by name, and with its sign."""
-    chosen = {}
-    for field, operand in mode.operands.items():
-        if isinstance(operand, Mapping):
-            if name is None:
-                raise ValueError(f"{field} is given by variable name, but the array has no name")
-            chosen[field] = operand.get(name, _default(mode, field))
-    mode = mode.with_operands(chosen).simplified() if chosen else mode
+    mode = operands_for(mode, name, None)
     if isinstance(mode, Fold) and getattr(mode, mode.factor_field) is None:
         return mode.with_operands({mode.factor_field: _sign(mode, attributes)})
     return mode
-
-
-def _default(mode: Mode, name: str) -> Any:
-    if isinstance(mode, Constant):
-        return None
-    default = next(field.default for field in dataclasses.fields(mode) if field.name == name)
-    return 0 if default is dataclasses.MISSING else default
 
 
 def _sign(mode: Fold, attributes: Mapping[Hashable, Any]) -> int:

@@ -128,10 +128,12 @@ class Pole(Fold):
 
     def across(self, axis: int, size: int) -> Across:
         period = self._period(size)
+        if isinstance(size, int) and size == 1:  # One longitude stands for all, as a mean does.
+            return Across((Run(0, 1, 1),), 0, 0)
         return Across((Run(0, 1, period),), -(period // 2), -(period % 2))
 
     def check_other_axis(self, own: int, other: int, size: int, modes: Sequence[Mode]) -> None:
-        if other != own and holds_now(self._period(size) % 2 != 0):
+        if other != own and holds_now(self._period(size) % 2 != 0) and holds_now(size != 1):
             raise OddLongitudesError(
                 f"Pole needs an even number of longitudes, but axis {other} has "
                 f"{self._period(size)}.",

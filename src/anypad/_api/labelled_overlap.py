@@ -1,0 +1,146 @@
+"""`map_overlap` on xarray's types: the function works on the data, and the labels stay."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from anypad._api import requests
+from anypad._api.fields import OnArray, OnDict, read_array
+from anypad._api.labelled import read_dataset
+from anypad._api.requests import Arguments, Request, read_field
+from anypad._backends import recognise
+from anypad._backends.blocks import map_fields
+from anypad._backends.stencil import Field, Results, Stencil
+from anypad._backends.xarray.backend import XarrayBackend, without_labels
+from anypad._backends.xarray.dataset import DatasetPadding, fields_of, naming
+from anypad._backends.xarray.encoding import without_ranges
+from anypad._backends.xarray.fields import with_fill
+from anypad._spec.modes.base import Mode
+from anypad._spec.named import Names, for_variable, with_modes
+from anypad._types import Array
+
+
+def map_labelled(function: Callable[[Any], Any], x: Any, arguments: Arguments, trims: bool) -> Any:
+    """`x` is a DataArray, a Dataset, or a dict of DataArrays."""
+    if isinstance(x, xr.DataArray):
+        return _on_array(function, x, arguments, trims)
+    if isinstance(x, xr.Dataset):
+        found = _on_dataset(function, x, arguments, trims)
+        return found[None] if None in found else xr.Dataset(found, attrs=x.attrs)
+    others = [name for name, field in x.items() if not isinstance(field, xr.DataArray)]
+    if others:
+        raise TypeError(f"some fields are DataArrays, so all must be, but {others} are not")
+    dataset = xr.Dataset(dict(zip(x, xr.align(*x.values(), join="exact", copy=False), strict=True)))
+    found = _on_dataset(function, dataset, arguments, trims)
+    return found.get(None, found)
+
+
+def _on_array(
+    function: Callable[[Any], Any], x: xr.DataArray, arguments: Arguments, trims: bool
+) -> Any:
+    backend, x = recognise(x)
+    widths = read_array(backend.dimensions(x), x, arguments).widths
+    field = Field(x, *requests.prepare(read_field, backend, x, arguments, None)(x, None))
+    results = map_fields(*without_labels(Stencil(OnArray(function), widths, trims), [field]))
+    found = {name: _labelled(y, name, x, x.dims) for name, y in results.items()}
+    if None in found:
+        return found[None].rename(x.name).assign_attrs(without_ranges(x.attrs))
+    return found
+
+
+def _on_dataset(
+    function: Callable[[Any], Any], x: xr.Dataset, arguments: Arguments, trims: bool
+) -> dict[Hashable, xr.DataArray]:
+    names, grid = fields_of(x), _grid_of(x)
+    _, shared, own = read_dataset(read_field, x, arguments)
+    if unused := [dim for dim, each in shared.items() if any(each.widths) and dim not in grid]:
+        raise ValueError(f"widths names {unused[0]!r}, which no variable of the Dataset has")
+    padding, fields, added = DatasetPadding(x, shared, own), [], {}
+    for name in names:
+        dims = x.variables[name].dims
+        added[name] = min(map(grid.index, dims), default=len(grid))
+        with naming(name, dims):
+            fields.append(_field(x, name, grid, padding))
+    widths = tuple(shared[dim].widths if dim in shared else (0, 0) for dim in grid)
+    results = map_fields(*without_labels(Stencil(OnDict(function, added), widths, trims), fields))
+    found = {}
+    for name, y in _without_broadcast_axes(results, x, grid).items():
+        found[name] = _labelled(y[0], name, x, y[1])
+        found[name].attrs = without_ranges(x.variables[name].attrs) if name in names else {}
+    return found
+
+
+def _grid_of(x: xr.Dataset) -> Names:
+    """The dimensions of the blocks: those of the first variable that has all."""
+    each = {name: x.variables[name].dims for name in fields_of(x)}
+    if not each:
+        raise ValueError("map_overlap needs at least one variable, but the Dataset has none")
+    grid = max(each.values(), key=len)
+    for name, dims in each.items():
+        if not {*dims} <= {*grid}:
+            raise ValueError(
+                f"the variables must lie on one grid, but {name!r} has the dimensions {dims}, "
+                f"and another has {grid}. Select those that the function needs, as in "
+                "x[['u', 'v']]. On a staggered grid, rename the dimensions to match"
+            )
+    return grid
+
+
+def _field(x: xr.Dataset, name: Hashable, grid: Names, padding: DatasetPadding) -> Field:
+    """One variable, with the grid's dimensions in the grid's order."""
+    variable = x.variables[name]
+
+    def own(mode: Mode) -> Mode:
+        operands = {f: _with_dimensions(o, variable.dims, grid) for f, o in mode.operands.items()}
+        return with_fill(mode.with_operands(operands), variable)
+
+    added, pairs, modes = for_variable(with_modes(padding.of_field(name), own), variable.dims)
+    dims = *added, *variable.dims
+
+    def in_grid(axis: Any, _: str = "") -> int:
+        return grid.index(dims[axis])
+
+    labels = {dim: x.variables[dim] for dim in variable.dims if dim in x.variables}
+    array = xr.DataArray(variable.set_dims(grid), labels)
+    array.encoding, array = variable.encoding, recognise(array)[1]
+    sides = {
+        in_grid(axis): (before.with_axis_numbers(in_grid), after.with_axis_numbers(in_grid))
+        for axis, (before, after) in modes.items()
+    }
+    request = Request("plan", array.shape, {in_grid(a): pair for a, pair in pairs.items()}, sides)
+    backend = XarrayBackend(keeps_labels=False)
+    plan = requests.prepare(lambda *_: request, backend, array, (None,) * 4, None)
+    return Field(array, *plan(array, None))
+
+
+def _with_dimensions(operand: Any, dims: Names, grid: Names) -> Any:
+    """A plain array is shaped for its variable, whose axes may lie otherwise in the blocks."""
+    is_plain = isinstance(operand, (list, np.ndarray)) and 0 < np.ndim(operand) <= len(dims)
+    if not is_plain or dims == grid[-len(dims) :]:
+        return operand
+    return xr.DataArray(operand, dims=dims[-np.ndim(operand) :])
+
+
+def _without_broadcast_axes(
+    results: Results, x: xr.Dataset, grid: Names
+) -> Mapping[Hashable, tuple[Array, Names]]:
+    """A variable that lacks a dimension gets it with length 1. So a result loses such a one."""
+    found = {}
+    for name, y in results.items():
+        lengths = dict(zip(grid[::-1], y.shape[::-1], strict=False))
+        dims = tuple(dim for dim in grid if lengths.get(dim) != 1 or x.sizes[dim] == 1)
+        index = [slice(None) if dim in dims else 0 for dim in grid if dim in lengths]
+        found[name] = y if dims == grid else y[(..., *index)], dims
+    return found
+
+
+def _labelled(y: Array, name: Hashable, x: xr.DataArray | xr.Dataset, grid: Names) -> xr.DataArray:
+    """A result with the labels of `x`. A dimension that changed its length loses them."""
+    prefix = "dim" if name is None else f"{name}_dim"
+    unused = (new for n in range(y.ndim + len(x.sizes)) if (new := f"{prefix}_{n}") not in x.sizes)
+    dims = *[next(unused) for _ in range(y.ndim - len(grid))], *grid[max(0, len(grid) - y.ndim) :]
+    kept = {dim for dim, size in zip(dims, y.shape, strict=True) if x.sizes.get(dim) == size}
+    stale = [each for each, labels in x.coords.variables.items() if not {*labels.dims} <= kept]
+    return xr.DataArray(y, x.drop_vars(stale).coords, dims).rename(name)
