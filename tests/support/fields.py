@@ -40,7 +40,7 @@ class Fields(NamedTuple):
         return Coupled({name: job.widths for name, job in self.jobs.items()})
 
     def data(self):
-        dtypes = {"n": "int16", "k": "float64", "u": "float64"}
+        dtypes = {"n": "int32", "k": "float64", "u": "float64"}
         return {name: self.jobs[name].data(dtype) for name, dtype in dtypes.items()}
 
     def expected(self):

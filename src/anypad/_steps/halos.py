@@ -27,6 +27,7 @@ from anypad._spec.modes.base import AnyNumber, Reduction
 from anypad._spec.plan import Plan
 from anypad._steps.boxes import (
     Blocks,
+    as_index,
     difference,
     disjoint,
     intersection,
@@ -67,6 +68,10 @@ class Piece:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @functools.cached_property
+    def index(self) -> tuple[Any, ...]:
+        return as_index(self.box)
 
 
 @dataclass(frozen=True)

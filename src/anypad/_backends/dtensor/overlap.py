@@ -11,6 +11,7 @@ from anypad._backends.dtensor.shards import Shards, is_dtensor, member_shards
 from anypad._backends.dtensor.splits import own_shape
 from anypad._backends.dtensor.weights import call_on_blocks
 from anypad._backends.stencil import Field, Results, Stencil, check_lengths, grid_shape
+from anypad._backends.torch import private
 from anypad._checks import type_name
 from anypad._steps.boxes import as_index
 from anypad._types import Array, Shape
@@ -28,7 +29,31 @@ def map_shards(stencil: Stencil, fields: Sequence[Field]) -> Results:
     padded = Exchange(grid, routes).pad(blocks, [field.fills for field in fields])
     results = call_on_blocks(lambda padded: _plain(stencil(padded)), padded, grid)
     del padded  # Free them before a trimmed result is copied.
-    return {name: _whole(y, stencil, grid, shape) for name, y in results.items()}
+    x, local = arrays[0], blocks[0]
+    is_template = (
+        is_dtensor(x)
+        and x.placements == grid.placements
+        and shapes[0] == shape
+        and x.is_contiguous()
+    )
+    return {
+        name: private.with_shard(x, y)
+        if is_template and _is_alike(y, local)
+        else _whole(y, stencil, grid, shape)
+        for name, y in results.items()
+    }
+
+
+def _is_alike(y: Array, local: Array) -> bool:
+    """True if a result could stand in place of a shard, and needs no gradient."""
+    is_dense = y.is_contiguous() and local.is_contiguous() and min(y.shape, default=0) > 1
+    return (
+        is_dense
+        and y.shape == local.shape
+        and y.dtype == local.dtype
+        and y.device == local.device
+        and not y.requires_grad
+    )  # type: ignore[no-any-return]
 
 
 def _grid_of(arrays: Sequence[Array], shapes: Sequence[Shape]) -> Shards:

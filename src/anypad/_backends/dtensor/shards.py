@@ -63,9 +63,10 @@ class Shards:
         return self.split.blocks(shape)
 
     def rank_at(self, coordinate: Shape) -> int:
-        if self.mesh not in _RANKS:
-            _RANKS[self.mesh] = self.mesh.mesh.numpy()
-        return int(_RANKS[self.mesh][coordinate])
+        ranks = _RANKS.get(self.mesh)
+        if ranks is None:
+            ranks = _RANKS[self.mesh] = self.mesh.mesh.numpy()
+        return int(ranks[coordinate])
 
     def group(self, device: torch.device) -> Any:
         """A process group of the mesh's own backend that holds all blocks. All ranks must ask.
@@ -76,15 +77,15 @@ class Shards:
         splitting = self.split.splitting
         if not splitting:
             return None
-        groups, key = (
-            _GROUPS.setdefault(dist.group.WORLD, WeakValueDictionary()),
-            (self.mesh, splitting),
-        )
-        if key not in groups:
+        groups = _GROUPS.get(dist.group.WORLD)
+        if groups is None:
+            groups = _GROUPS[dist.group.WORLD] = WeakValueDictionary()
+        group = groups.get((self.mesh, splitting))
+        if group is None:
             group = self._spanning_group(splitting, device)
             dist.barrier(group, device_ids=None if device.type == "cpu" else [device.index])
-            groups[key] = group
-        return groups[key]
+            groups[self.mesh, splitting] = group
+        return group
 
     def _spanning_group(self, splitting: Shape, device: torch.device) -> Any:
         first = self.mesh.get_group(splitting[0])
@@ -99,7 +100,12 @@ class Shards:
     def local(self, x: Array) -> Array:
         if tuple(x.placements) != self.placements:
             x = x.redistribute(placements=self.placements)
-        local, expected = x.to_local(), own_shape(self.split, tuple(x.shape))
+        if x.requires_grad:
+            local = x.to_local()
+        else:
+            with torch.no_grad():  # It is quicker.
+                local = x.to_local()
+        expected = own_shape(self.split, tuple(x.shape))
         if self.is_member and tuple(local.shape) != expected:
             raise ValueError(
                 f"this rank's shard has shape {tuple(local.shape)}, but a DTensor of shape "

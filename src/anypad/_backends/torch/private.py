@@ -237,6 +237,11 @@ def set_shard_strides(x: Any, strides: tuple[int, ...]) -> None:
     shard.data = shard.detach().as_strided(shard.shape, strides)
 
 
+def with_shard(x: Any, shard: torch.Tensor) -> Any:
+    """A DTensor that is split as `x` is, outside autograd. `from_local` takes ten times as long."""
+    return type(x)(shard, x._spec, requires_grad=False)
+
+
 def timeout_of(group: Any, device: torch.device) -> Any:
     return group._get_backend(device).options._timeout
 

@@ -23,7 +23,7 @@ def cut(kit: Toolkit, block: Array, piece: Piece) -> Array:
 
     The result may be a view.
     """
-    found, share = block[as_index(piece.box)], piece.share
+    found, share = block[piece.index], piece.share
     if share is None:
         return found
     row = share.mode.summarise(kit, found, share.axis)
