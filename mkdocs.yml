@@ -36,7 +36,7 @@ nav:
       - labels.md
       - convolutions.md
       - audit.md
-      - Moving from NumPy and PyTorch: migrating.md
+      - Moving from other libraries: migrating.md
       - backends.md
       - compilers.md
       - gpus.md

@@ -29,6 +29,7 @@ DEFAULT = {
 }
 SUITES = {
     **DEFAULT,
+    "matrices": "matrices",
     "compiled": "compiled",
     "compiled_filters": "filters",
     "networks": "compiled",

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from anypad import Dirichlet, HEALPix, fill_halo, pad, pad_to, window
+from anypad import Dirichlet, HEALPix, Robin, fill_halo, pad, pad_to, window
 from anypad._api import calls
 from benchmarks.timing import duration, fastest, header, race, row, seconds, times
 
@@ -96,6 +96,16 @@ def profile_by_hand(grid: np.ndarray, profile: np.ndarray) -> np.ndarray:
     return grid
 
 
+def robin_by_hand(grid: np.ndarray, a: float, value: float) -> np.ndarray:
+    """For b = 2 and a spacing of 1."""
+    weight, offset = (4 - a) / (4 + a), 2 * value / (4 + a)
+    grid[0, 1:-1] = weight * grid[1, 1:-1] + offset
+    grid[-1, 1:-1] = weight * grid[-2, 1:-1] + offset
+    grid[:, 0] = weight * grid[:, 1] + offset
+    grid[:, -1] = weight * grid[:, -2] + offset
+    return grid
+
+
 def walls() -> list[Job]:
     grid, cold = RNG.random((66, 66)), Dirichlet(0)
     return [
@@ -110,6 +120,18 @@ def walls() -> list[Job]:
             [(grid, profile) for profile in RNG.random((COUNT, 1, 64))],
             lambda grid, profile: fill_halo(grid, 1, [Dirichlet(profile), cold]),
             {"By hand": profile_by_hand},
+        ),
+        Job(
+            "`fill_halo`, Robin with a new value",
+            [(grid, value) for value in RNG.random(COUNT).tolist()],
+            lambda grid, value: fill_halo(grid, 1, Robin(1.0, 2.0, value)),
+            {"By hand": lambda grid, value: robin_by_hand(grid, 1.0, value)},
+        ),
+        Job(
+            "`fill_halo`, Robin with a new `a`",
+            [(grid, a) for a in RNG.random(COUNT).tolist()],
+            lambda grid, a: fill_halo(grid, 1, Robin(a, 2.0, 3.0)),
+            {"By hand": lambda grid, a: robin_by_hand(grid, a, 3.0)},
         ),
     ]
 

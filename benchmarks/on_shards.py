@@ -34,10 +34,10 @@ def shards() -> None:
             depth, "x".join(map(str, shape)), duration(alone), duration(split), times(alone / split)
         )
 
-    header("One exchange on two ranks", "Field", "By hand", "Ours", "Speed")
-    for size in (16, 256):
-        by_hand, ours = on_ranks(2, exchange, size)[0]
-        row(f"{size}^3", duration(by_hand), duration(ours), times(by_hand / ours))
+    header("One exchange on two ranks", "Fields", "By hand", "Ours", "Speed")
+    for size, count in (16, 1), (16, 3), (64, 1), (256, 1):
+        by_hand, ours = on_ranks(2, exchange, size, count)[0]
+        row(f"{count} of {size}^3", duration(by_hand), duration(ours), times(by_hand / ours))
 
     header("Peak memory of a rank, 512^3 on four", "Call", "Padded shard and result", "Peak")
     for name in ("trim=False", "trim=True", "pad"):
@@ -118,27 +118,36 @@ def training(mesh: Any, depth: int, shape: tuple[int, ...]) -> list[float]:
     return in_turns([lambda: dist.get_rank() or step(whole), lambda: step(split)], 9)
 
 
-def exchange(mesh: Any, size: int) -> list[float]:
-    x, peer = (
-        distribute_tensor(torch.randn(size, size, size), mesh, [Shard(0)]),
-        1 - dist.get_rank(),
-    )
+def exchange(mesh: Any, size: int, count: int) -> list[float]:
+    fields = {
+        name: distribute_tensor(torch.randn(size, size, size), mesh, [Shard(0)])
+        for name in "uvw"[:count]
+    }
+    peer = 1 - dist.get_rank()
 
-    def by_hand() -> torch.Tensor:
-        local = x.to_local()
-        sent = torch.stack([local[-1], local[0]])
+    def by_hand() -> list[torch.Tensor]:
+        shards = [x.to_local() for x in fields.values()]
+        sent = torch.stack([plane for local in shards for plane in (local[-1], local[0])])
         received = torch.empty_like(sent)
         operations = [dist.P2POp(dist.irecv, received, peer), dist.P2POp(dist.isend, sent, peer)]
         for work in dist.batch_isend_irecv(operations):
             work.wait()
-        block = torch.cat([received[:1], local, received[1:]])
-        return stencil(F.pad(block[None], (1, 1, 1, 1), "circular")[0])
+        blocks = [
+            torch.cat([received[2 * n : 2 * n + 1], local, received[2 * n + 1 : 2 * n + 2]])
+            for n, local in enumerate(shards)
+        ]
+        return [stencil(F.pad(block[None], (1, 1, 1, 1), "circular")[0]) for block in blocks]
 
-    def ours() -> Any:
-        return map_overlap(stencil, x, 1, "circular", trim=False)
+    def on_each(blocks: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {name: stencil(block) for name, block in blocks.items()}
 
-    torch.testing.assert_close(ours().to_local(), by_hand())
-    return in_turns([by_hand, ours], 9, 50 if size < 100 else 3)
+    def ours() -> list[Any]:
+        if count == 1:
+            return [map_overlap(stencil, fields["u"], 1, "circular", trim=False)]
+        return [*map_overlap(on_each, fields, 1, "circular", trim=False).values()]
+
+    torch.testing.assert_close([y.to_local() for y in ours()], by_hand())
+    return in_turns([by_hand, ours], *((41, 50) if size < 100 else (9, 3)))
 
 
 def memory(mesh: Any, name: str) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from examples import (
     faces,
     heat,
     periodic_filter,
+    poisson,
     save,
     sphere,
     streams,
@@ -64,7 +65,7 @@ def main() -> None:
 
     write_tables()
     save(demo.picture(), "modes.png", DOCS / "images")
-    solvers = heat, periodic_filter, advection, bands, wave
+    solvers = heat, poisson, periodic_filter, advection, bands, wave
     for example in (*solvers, sphere, texture, tiles, batches, streams):
         save(example.picture(), f"{example.__name__.rpartition('.')[2]}.png", DOCS / "images")
     for name in faces.PICTURES:

@@ -398,6 +398,8 @@ REFUSED = {
     "the edge": (lambda: Net(written_to_the_edge), "different places"),
     "rows alone": (lambda: Net(lambda x: x - x.mean(-1, keepdim=True)), "not the other axes"),
     "noise": (lambda: Net(lambda x: x + torch.randn(())), "random"),
+    "shot noise": (lambda: Net(lambda x: torch.poisson(x.abs())), "random"),
+    "random slopes": (lambda: Net(lambda x: F.rrelu(x, training=True)), "random"),
     "values": (lambda: Net(lambda x: x if x.max() > 0 else -x), "values"),
     "indices": (lambda: nn.MaxPool2d(2, return_indices=True), "indices"),
     "a transpose": (lambda: Net(lambda x: x + x.mT), "different places"),

@@ -23,6 +23,7 @@ from examples import (
     heat,
     patches,
     periodic_filter,
+    poisson,
     sphere,
     streams,
     texture,
@@ -38,6 +39,12 @@ def test_the_demo():
 def test_the_heat_solver_converges_at_second_order():
     orders = -np.diff(np.log2([heat.error(n) for n in (8, 16, 32)]))
     np.testing.assert_allclose(orders, 2, atol=0.2)
+
+
+@pytest.mark.parametrize("order", poisson.SCHEMES)
+def test_the_poisson_solver_converges_at_the_order_of_its_stencil(order):
+    orders = -np.diff(np.log2([poisson.error(n, order) for n in (16, 32, 64)]))
+    np.testing.assert_allclose(orders, order, atol=0.4)
 
 
 @pytest.mark.parametrize("stencil", wave.STENCILS.values())

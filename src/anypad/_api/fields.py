@@ -17,7 +17,7 @@ from anypad._spec.arguments import (
     takes_value,
 )
 from anypad._spec.modes.base import Mode
-from anypad._spec.modes.names import Sides
+from anypad._spec.modes.names import Sides, all_sides
 from anypad._spec.named import check_operand_names, operands_for
 from anypad._symbolic import holds_now
 from anypad._types import Array, Pair, Shape
@@ -85,9 +85,9 @@ def read_dict(given: Mapping[Hashable, Any], arguments: Arguments) -> Fields:
     shapes = [(*[1] * (rank - len(shape)), *shape) for shape in shapes]
     pairs = read_widths(Dimensions(rank), widths, axes, may_be_per_axis=True)
     refuse_crops(pairs, "map_overlap")
-    for axis, pair in pairs.items():
-        if holds_now(sum(pair) > 0):
-            check_lengths(shapes, axis, "padded")
+    check_lengths(
+        shapes, [axis for axis, pair in pairs.items() if holds_now(sum(pair) > 0)], "padded"
+    )
     own, grid = [], grid_shape(shapes)
     for name, shape in zip(given, shapes, strict=True):
         with naming(name):
@@ -110,7 +110,7 @@ def _arguments_of(
     padded: Sequence[int],
     arguments: Arguments,
 ) -> Arguments:
-    widths, shared, value, _ = arguments
+    widths, shared, value, axes = arguments
     mode = shared
     if isinstance(mode, Mapping):
         mode = mode_of_variable(
@@ -118,6 +118,8 @@ def _arguments_of(
         )
     if takes_value(shared) and not takes_value(mode):
         value = None  # It is meant for the other fields.
+    if len(padded) == len(pairs) and not _has_operands_by_name(mode, value):
+        return widths, mode, value, axes  # A cached call reads these.
     own = {axis: pair if axis in padded else (0, 0) for axis, pair in pairs.items()}
     modes = read_modes(Dimensions(rank), own, mode, value, by_dict=isinstance(widths, Mapping))
 
@@ -127,6 +129,12 @@ def _arguments_of(
 
     sides = {axis: Sides(for_field(modes[axis][0]), for_field(modes[axis][1])) for axis in padded}
     return {axis: pairs[axis] for axis in padded}, sides, None, None
+
+
+def _has_operands_by_name(mode: Any, value: Any) -> bool:
+    modes = [side for side in all_sides(mode) if isinstance(side, Mode)]
+    operands = [value, *[operand for each in modes for operand in each.operands.values()]]
+    return True in [isinstance(operand, Mapping) for operand in operands]
 
 
 def _check_names(names: Sequence[Hashable], mode: Any) -> None:

@@ -6,7 +6,7 @@
 from __future__ import annotations  # So that `help` shows the aliases' names.
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, overload
 
 from anypad._api import calls
 from anypad._api.fields import Fields, OnArray, OnDict, naming, read_array, read_dict
@@ -20,9 +20,42 @@ from anypad._spec.modes.names import Modes
 from anypad._types import ArrayT, Axes, PlainData, Widths
 
 
+@overload
 def map_overlap(
     function: Callable[[Any], Any],
-    x: ArrayT | PlainData | Mapping[Any, Any],
+    x: Mapping[Any, Any],
+    widths: Widths,
+    mode: Modes = ...,
+    *,
+    value: Any = ...,
+    axes: Axes = ...,
+    trim: bool = ...,
+) -> Any: ...
+@overload
+def map_overlap(
+    function: Callable[[Any], dict[Any, Any]],
+    x: ArrayT | PlainData,
+    widths: Widths,
+    mode: Modes = ...,
+    *,
+    value: Any = ...,
+    axes: Axes = ...,
+    trim: bool = ...,
+) -> dict[Any, ArrayT]: ...
+@overload
+def map_overlap(
+    function: Callable[[Any], Any],
+    x: ArrayT | PlainData,
+    widths: Widths,
+    mode: Modes = ...,
+    *,
+    value: Any = ...,
+    axes: Axes = ...,
+    trim: bool = ...,
+) -> ArrayT: ...
+def map_overlap(
+    function: Callable[[Any], Any],
+    x: Any,
     widths: Widths,
     mode: Modes = "constant",
     *,

@@ -74,6 +74,10 @@ def check_coefficients(wall: Border, coefficients: Mapping[str, Any]) -> None:
     if not coefficients or is_compiling():
         return
     assert isinstance(wall.mode, Wall)
+    width = wall.width if isinstance(wall.width, int) else 1
+    if all(map(is_number, coefficients.values())):
+        wall.mode.check_coefficients(width, coefficients)
+        return
     shapes = [shape_of(each)[::-1] for each in coefficients.values()]
     for lengths in itertools.zip_longest(*shapes, fillvalue=1):
         if all(isinstance(length, int) for length in lengths) and len({*lengths} - {1}) > 1:
@@ -83,7 +87,7 @@ def check_coefficients(wall: Border, coefficients: Mapping[str, Any]) -> None:
             )
     found = {f: c if is_number(c) else _host_values(c) for f, c in coefficients.items()}
     known = {field: values for field, values in found.items() if values is not None}
-    wall.mode.check_coefficients(wall.width if isinstance(wall.width, int) else 1, known)
+    wall.mode.check_coefficients(width, known)
 
 
 def _host_values(operand: Array) -> np.ndarray | None:

@@ -95,11 +95,13 @@ def grid_shape(shapes: Sequence[Shape]) -> Shape:
     return tuple(shape)
 
 
-def check_lengths(shapes: Sequence[Shape], axis: int, why: str) -> None:
-    """Raises unless fields lie on one grid along an axis."""
-    length = grid_shape(shapes)[axis]
-    if any([holds_now(shape[axis] != 1) and holds_now(shape[axis] != length) for shape in shapes]):  # noqa: C419
-        raise ValueError(
-            f"axis {axis} is {why}, so the fields need one length along it, or 1, but they have "
-            f"{[shape[axis] for shape in shapes]}. Their axes are matched from the last"
-        )
+def check_lengths(shapes: Sequence[Shape], axes: Sequence[int], why: str) -> None:
+    """Raises unless fields lie on one grid along some axes."""
+    grid = grid_shape(shapes)
+    for axis in axes:
+        for shape in shapes:
+            if holds_now(shape[axis] != grid[axis]) and holds_now(shape[axis] != 1):
+                raise ValueError(
+                    f"axis {axis} is {why}, so the fields need one length along it, or 1, but they "
+                    f"have {[each[axis] for each in shapes]}. Their axes are matched from the last"
+                )

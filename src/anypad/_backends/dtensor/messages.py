@@ -6,9 +6,10 @@ halo.
 """
 
 import functools
+import os
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -64,9 +65,9 @@ def swap(shards: Shards, routes: tuple[Route, ...], sent: Parcels, *, is_back: b
     device = routes[0].kit.device
     group, operations = shards.group(device), []
 
-    def post(function: object, peer: Shape, envelope: _Envelope) -> Array:
+    def post(function: Any, peer: Shape, envelope: _Envelope) -> Array:
         message = torch.empty(envelope.size, dtype=torch.uint8, device=device)
-        operations.append(dist.P2POp(function, message, shards.rank_at(peer), group, tag))  # type: ignore[arg-type]
+        operations.append(dist.P2POp(function, message, shards.rank_at(peer), group, tag))
         return message
 
     messages = {peer: post(dist.irecv, peer, envelope) for peer, envelope in incoming.items()}
@@ -75,7 +76,7 @@ def swap(shards: Shards, routes: tuple[Route, ...], sent: Parcels, *, is_back: b
         for field in envelope.slots:
             for room, cells in zip(envelope.views(message, field), sent[field][peer], strict=True):
                 room.copy_(cells)
-    works = dist.batch_isend_irecv(operations) if operations else []
+    works = _start(operations, device)
     received: list[dict[Shape, Sequence[Array]]] = [{} for _ in routes]
     for peer, envelope in incoming.items():
         for field in envelope.slots:
@@ -83,6 +84,21 @@ def swap(shards: Shards, routes: tuple[Route, ...], sent: Parcels, *, is_back: b
     for work in works:
         work.wait()
     return received
+
+
+def _start(operations: list[dist.P2POp], device: torch.device) -> list[Any]:
+    """NCCL needs one batch. On a CPU, gloo's own thread is let run before each operation.
+
+    That thread spins while an operation holds its lock. With no core to spare, it then keeps the
+    holder waiting for a whole tick of the scheduler, which is ten times a small exchange.
+    """
+    if device.type != "cpu" or not hasattr(os, "sched_yield"):
+        return dist.batch_isend_irecv(operations) if operations else []
+    works = []
+    for operation in operations:
+        os.sched_yield()
+        works += dist.batch_isend_irecv([operation])
+    return works
 
 
 @functools.lru_cache(maxsize=256)

@@ -20,10 +20,14 @@ from anypad._types import Array, Shape
 def map_shards(stencil: Stencil, fields: Sequence[Field]) -> Results:
     arrays = [field.array for field in fields]
     shapes = [tuple(x.shape) for x in arrays]
-    grid, shape = _grid_of(arrays, shapes), grid_shape(shapes)
+    given = [member_shards(x) if is_dtensor(x) else None for x in arrays]
+    grid, shape = _grid_of(arrays, given, shapes), grid_shape(shapes)
     stencil, routes, blocks = stencil._replace(counts=grid.split.counts), [], []
-    for x, plan, fills in fields:
-        shards, local = _on_grid(x, grid, shape) if len(fields) > 1 else (grid, grid.local(x))
+    for (x, plan, fills), own, own_lengths in zip(fields, given, shapes, strict=True):
+        if own is not None and own.split is grid.split and own_lengths == shape:
+            shards, local = own, own.local(x)
+        else:
+            shards, local = _on_grid(x, own, grid, shape)
         routes.append(route_of(shards.split, local, plan, fills))
         blocks.append(local)
     padded = Exchange(grid, routes).pad(blocks, [field.fills for field in fields])
@@ -53,12 +57,14 @@ def _is_alike(y: Array, local: Array) -> bool:
         and y.dtype == local.dtype
         and y.device == local.device
         and not y.requires_grad
-    )  # type: ignore[no-any-return]
+    )
 
 
-def _grid_of(arrays: Sequence[Array], shapes: Sequence[Shape]) -> Shards:
+def _grid_of(
+    arrays: Sequence[Array], given: Sequence[Shards | None], shapes: Sequence[Shape]
+) -> Shards:
     """How the grid is split: along each axis that any field is split along."""
-    first, *others = [member_shards(x) for x in arrays if is_dtensor(x)]
+    first, *others = [shards for shards in given if shards is not None]
     if len(arrays) == 1:
         return first
     for x in arrays:
@@ -69,19 +75,19 @@ def _grid_of(arrays: Sequence[Array], shapes: Sequence[Shape]) -> Shards:
     if any(other.mesh != first.mesh for other in others):
         raise ValueError("the fields lie on different meshes. Put them all on one")
     axes = zip(*[each.split.axes for each in (first, *others)], strict=True)
-    grid = first.along([next((a for a in each if a is not None), None) for each in axes])
-    for axis in filter(grid.is_split, range(len(shapes[0]))):
-        check_lengths(shapes, axis, "split")
+    merged = tuple(next((a for a in each if a is not None), None) for each in axes)
+    grid = first if merged == first.split.axes else first.along(merged)
+    check_lengths(shapes, [*filter(grid.is_split, range(len(shapes[0])))], "split")
     return grid
 
 
-def _on_grid(x: Array, grid: Shards, shape: Shape) -> tuple[Shards, Array]:
+def _on_grid(x: Array, own: Shards | None, grid: Shards, shape: Shape) -> tuple[Shards, Array]:
     """How a field is split once it follows the grid, and this rank's shard of it.
 
     A field that every rank holds whole is sliced, which needs no message.
     """
-    given = Shards(x) if is_dtensor(x) else grid.along([None] * grid.mesh.ndim)
-    local = given.local(x) if is_dtensor(x) else x
+    given = own or grid.along([None] * grid.mesh.ndim)
+    local = x if own is None else own.local(x)
     follows = [axis is not None and x.shape[axis] == shape[axis] for axis in grid.split.axes]
     axes = [axis if each else None for axis, each in zip(grid.split.axes, follows, strict=True)]
     shards = given.along(axes)

@@ -75,8 +75,7 @@ def _grid_of(arrays: Sequence[Array]) -> Shards:
             "different meshes. Reshard them first"
         )
     grid = first.along([each.pop() if each else () for each in names])
-    for axis in filter(grid.names, axes):
-        check_lengths([x.shape for x in arrays], axis, "split")
+    check_lengths([x.shape for x in arrays], [*filter(grid.names, axes)], "split")
     return grid
 
 

@@ -1,7 +1,7 @@
 """The rules of the operations that have no boundary and are no statistic."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from anypad.nn._model.items import (
     removing,
     reshaping,
 )
-from anypad.nn._model.table import RULES, Rule, operation
+from anypad.nn._model.table import RULES, Rule, operation, signature_of
 
 Tensor = torch.Tensor
 Reads = list[Read]
@@ -42,6 +42,7 @@ READS_VALUES = {
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item),
     *(Tensor.tolist, Tensor.numpy, Tensor.equal, torch.equal, torch.allclose, torch.is_nonzero),
 }
+_SWITCHES = "train", "training", "dropout", "dropout_p"
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "native_dropout", "multinomial", "exponential")
 _ATTENTION = "mixes cells along the whole axis, as attention does"
 
@@ -63,8 +64,14 @@ def is_factory(overload: Any) -> bool:
     return bool(name.endswith("_like") or name.startswith("new_"))
 
 
-def is_random(overload: Any) -> bool:
-    return bool(getattr(overload, "__name__", "").startswith(_RANDOM))
+def is_random(overload: Any, arguments: Mapping[str, Any] | None = None) -> bool:
+    """True if it draws random numbers. One with a switch for that is told only by `arguments`."""
+    if getattr(overload, "__name__", "").startswith(_RANDOM):
+        return True
+    if torch.Tag.nondeterministic_seeded not in getattr(overload, "tags", ()):
+        return False
+    names = [name for name in _SWITCHES if name in signature_of(overload).names]
+    return all((arguments or {}).get(name) for name in names)
 
 
 def unknown(y: Tensor, **arguments: Any) -> Reads:

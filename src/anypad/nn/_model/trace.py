@@ -186,12 +186,12 @@ class Trace(Watcher):
             return self.record(name, Rule(name, operations.unknown), {"all": (args, kwargs)}, run)
         run = partial(self._run_operation, overload, args, kwargs)
         name = f"{overload.overloadpacket} in {self.place}"
-        if operations.is_random(overload):
+        rule, bound = operations.rule_of(overload), bind((signature_of(overload),), args, kwargs)
+        assert bound is not None
+        if operations.is_random(overload, bound):
             self.random.append(name)
         if self._depth:
             return run()
-        rule, bound = operations.rule_of(overload), bind((signature_of(overload),), args, kwargs)
-        assert bound is not None
         if rule.level == "call":
             if (call := rule.describe(**bound)) is not None:
                 return self._record_call(name, call, bound, run)

@@ -1,0 +1,106 @@
+"""Robin's `a` and `b`, and the spacings, as operands: arrays, traced, and new at each call."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jobs import distinct
+from libraries import assert_close
+
+from anypad import Circular, Neumann, Robin, correlate, fill_halo, pad, pad_adjoint
+from anypad._api import requests
+
+X = distinct((3, 5))
+A, B, H = (0.5 + abs(distinct((3, 1), seed)) for seed in (1, 2, 3))
+KINDS = pytest.mark.parametrize(
+    "options", [{}, {"on_grid": True}, {"degree": 3}, {"on_grid": True, "degree": 2}], ids=str
+)
+WALLS = pytest.mark.parametrize(
+    "wall",
+    [
+        lambda a, b, h, **more: Robin(a, b, 4, h, **more),
+        lambda a, b, h, **more: Neumann(a, h, **more),
+    ],
+    ids=["robin", "neumann"],
+)
+
+
+@KINDS
+@WALLS
+def test_each_row_has_its_own(asarray, wall, options):
+    rows = [wall(*numbers, **options) for numbers in np.hstack([A, B, H]).tolist()]
+    mode, y = wall(A, B, H, **options), distinct((3, 9), 4)
+    expected = [pad(row, 2, each) for row, each in zip(X, rows, strict=True)]
+    assert_close(pad(asarray(X), {1: 2}, mode), np.stack(expected))
+    sums = [pad_adjoint(row, 2, each) for row, each in zip(y, rows, strict=True)]
+    assert_close(pad_adjoint(asarray(y), {1: 2}, mode), np.stack(sums))
+    filtered = [np.correlate(row, [1, 2, 3, 4, 5]) for row in expected]
+    assert_close(correlate(asarray(X), [1, 2, 3, 4, 5], mode), np.stack(filtered))
+
+
+@KINDS
+@WALLS
+@pytest.mark.parametrize("a", [A, np.zeros(())], ids=["profile", "zero"])
+def test_gradients(wall, options, a):
+    given = X, a, B, np.array(0.5)
+    leaves = [torch.tensor(each, requires_grad=True) for each in given]
+
+    def padded(x, *coefficients):
+        return pad(x, 1, ["reflect", wall(*coefficients, **options)])
+
+    assert torch.autograd.gradcheck(padded, leaves)
+    wanted = torch.autograd.grad((padded(*leaves) ** 2).sum(), leaves, materialize_grads=True)
+    found = jax.jit(jax.grad(lambda each: (padded(*each) ** 2).sum()))([*map(jnp.asarray, given)])
+    for pair in zip(found, wanted, strict=True):
+        assert_close(*pair)
+
+
+@KINDS
+def test_new_numbers_are_not_planned(mutable, options):
+    buffer = mutable(distinct((7, 7)))
+    expected = [
+        pad(np.array(buffer.tolist())[2:-2, 2:-2], 2, Robin(a, 2, 3, 1, **options))
+        for a in (7, 0, 5)
+    ]
+    fill_halo(buffer, 2, Robin(0.25, 4.0, 6.0, 0.5, **options))
+    with mock.patch.object(requests, "make_plan", side_effect=AssertionError):
+        for a, wanted in zip((7.0, 0.0, 5.0), expected, strict=True):
+            assert_close(fill_halo(buffer, 2, Robin(a, 2.0, 3.0, 1.0, **options)), wanted)
+
+
+def test_an_offset_along_the_wall_adds_a_times_itself_to_its_value():
+    """The field is y + x, and its Robin walls hold it, so the corners are exact."""
+    y, x = np.meshgrid(np.arange(-1.0, 4), np.arange(-1, 4) + 0.5, indexing="ij", sparse=True)
+    for a in 2.0, np.full((3, 1), 2.0):
+        modes = [Circular(offset=3), Robin(a, 1.0, 2 * y[1:-1] - 1)]
+        assert_close(pad((y + x)[1:-1, 1:-1], [(1, 1), (1, 0)], modes), (y + x)[:, :-1])
+
+
+@pytest.mark.slow
+def test_a_learned_coefficient_compiles():
+    a, x = torch.tensor(2.0, dtype=torch.float64, requires_grad=True), torch.tensor(X)
+
+    def loss(x, a):
+        return pad(x, 1, Robin(a, 1.0, 3.0, 0.5)).square().sum()
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    assert_close(*[torch.autograd.grad(each(x, a), a)[0] for each in (compiled, loss)])
+
+
+@pytest.mark.parametrize(
+    ("mode", "message"),
+    [
+        (Robin(-2 * B, B, 0), "ghost cell 1 has a zero divisor"),
+        (Robin(1, 0 * B, 0, on_grid=True), "zero divisor"),
+        (Robin(A * np.nan, 1, 0), "finite"),
+        (Neumann(1, -H), "spacing must be positive"),
+        (Robin(np.ones((4, 1)), 1, 0), "length"),
+    ],
+)
+def test_errors(mode, message):
+    pad(X, {1: 1}, Robin(A, B, 0))  # A call that is cached checks its operands too.
+    with pytest.raises(ValueError, match=message):
+        pad(X, {1: 1}, mode)
