@@ -28,6 +28,7 @@ def nested(depth, copies=1):
 
 
 CALLS = {
+    "blocks": lambda cells: map_overlap(abs, cells, 1),
     "data": lambda bad: pad(bad, 1),
     "item": lambda bad: pad_batch([bad]),
     "fill": lambda bad: pad(X, 1, value=bad),

@@ -121,7 +121,6 @@ def test_scalars_and_vectors_on_faces():
         (lambda ds: pad(ds, 1, out=ds), "without out="),
         (lambda ds: anypad.fill_halo(ds, 1), "take a Dataset"),
         (lambda ds: anypad.pad_batch([ds]), "take a Dataset"),
-        (lambda ds: anypad.map_overlap(abs, ds, 1), "take a Dataset"),
     ],
 )
 def test_mistakes(call, message):

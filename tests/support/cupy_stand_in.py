@@ -68,7 +68,7 @@ def _on_device(function):
 _OPERATORS = "add sub mul truediv floordiv mod pow and or"
 for _name in [
     *[side + name for name in _OPERATORS.split() for side in ("", "r", "i")],
-    *"neg eq ne lt le gt ge getitem setitem bool".split(),
+    *"neg abs eq ne lt le gt ge getitem setitem bool".split(),
 ]:
     setattr(ndarray, f"__{_name}__", _on_device(getattr(np.ndarray, f"__{_name}__")))
 

@@ -15,7 +15,7 @@ from anypad._backends import recognise
 from anypad._backends.arrays import is_instance
 from anypad._backends.blocks import map_fields
 from anypad._backends.stencil import Field, Results, Stencil
-from anypad._checks import check_flag, type_name
+from anypad._checks import check_depth, check_flag, type_name
 from anypad._spec.modes.names import Modes
 from anypad._types import ArrayT, Axes, PlainData, Widths
 
@@ -131,11 +131,14 @@ def _has_labels(x: Any) -> bool:
 
 def _refuse_list_of_split_arrays(x: Any) -> None:
     """NumPy would gather them, to make one array of the list."""
-    for item in x if isinstance(x, (list, tuple)) else ():
-        if isinstance(item, (int, float, complex)):
-            return
-        _refuse_list_of_split_arrays(item)
-        if hasattr(item, "shape") and recognise(item)[0].is_split(item):
+    if not isinstance(x, (list, tuple)):
+        return
+    check_depth(x, "the list")
+    items = x
+    while items and isinstance(items[0], (list, tuple)):
+        items = [item for row in items if isinstance(row, (list, tuple)) for item in row]
+    for item in items:
+        if hasattr(item, "ndim") and item.ndim and recognise(item)[0].is_split(item):
             raise TypeError(
                 "map_overlap takes several fields as a dict, as in {'u': u, 'v': v}, and not as "
                 "a list. The function then gets a dict of blocks"
