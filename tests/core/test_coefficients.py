@@ -10,7 +10,21 @@ import torch
 from jobs import distinct
 from libraries import assert_close
 
-from anypad import Circular, Neumann, Robin, correlate, fill_halo, pad, pad_adjoint
+from anypad import (
+    Circular,
+    Dirichlet,
+    Extrapolate,
+    HEALPix,
+    Linear,
+    Neumann,
+    Pole,
+    Reflect,
+    Robin,
+    correlate,
+    fill_halo,
+    pad,
+    pad_adjoint,
+)
 from anypad._api import requests
 
 X = distinct((3, 5))
@@ -77,6 +91,51 @@ def test_an_offset_along_the_wall_adds_a_times_itself_to_its_value():
     for a in 2.0, np.full((3, 1), 2.0):
         modes = [Circular(offset=3), Robin(a, 1.0, 2 * y[1:-1] - 1)]
         assert_close(pad((y + x)[1:-1, 1:-1], [(1, 1), (1, 0)], modes), (y + x)[:, :-1])
+
+
+@pytest.mark.parametrize(
+    "side",
+    [
+        *("replicate", "reflect", "circular", "antireflect", "extrapolate", "mean"),
+        *(Dirichlet(7), Dirichlet(7, degree=2), Neumann(0), Linear([[2, -1], [3, -2]])),
+        [Pole(2), "circular"],
+        HEALPix(0),
+        HEALPix(0, corners=7),
+    ],
+    ids=str,
+)
+def test_a_field_at_the_air_s_temperature_stays_there_in_the_corners(asarray, side):
+    transfer = 1 + abs(distinct((12, 4, 4, 1)))
+    modes = [*(side if isinstance(side, list) else [side] * 2), Robin(transfer, 2, 7 * transfer)]
+    y = pad(asarray(np.full((12, 4, 4, 3), 7.0)), 2, modes, axes=(1, 2, 3))
+    assert_close(y, np.full((12, 8, 8, 7), 7.0))
+
+
+@pytest.mark.parametrize(
+    ("side", "plain"),
+    [
+        ("antisymmetric", "symmetric"),
+        (Reflect(-1), "reflect"),
+        ([Pole(2, sign=-1), "circular"], [Pole(2), "circular"]),
+        (HEALPix(0), HEALPix(0)),
+        (Extrapolate(2), Extrapolate(2)),
+    ],
+    ids=str,
+)
+def test_coefficients_go_with_the_value_but_take_no_sign(side, plain):
+    x, value = distinct((12, 4, 4, 3)), distinct((12, 4, 4, 1), 1)
+    a, b = (100 + distinct(value.shape, seed) for seed in (2, 3))
+    across = {"widths": 2, "axes": (1, 2)}
+    wall = Robin(
+        *[pad(each, mode=plain, **across) for each in (a, b)], pad(value, mode=side, **across)
+    )
+    modes = [*(side if isinstance(side, list) else [side] * 2), Robin(a, b, value)]
+    assert_close(pad(x, 2, modes, axes=(1, 2, 3)), pad(pad(x, mode=side, **across), {3: 2}, wall))
+
+
+def test_a_coefficient_that_half_precision_cannot_hold_is_refused():
+    with pytest.raises(ValueError, match="too small"):
+        pad(torch.ones(3, 2).half(), {1: 1}, Robin(torch.full((3, 1), 1e-7), 1e-9, 0))
 
 
 @pytest.mark.slow

@@ -155,6 +155,7 @@ def test_each_field_and_result_has_its_own_unit(split):
         ({"u": U}, {"value": {"w": 1}}, ValueError, "value names 'w'"),
         ({"u": U, "v": V}, {"mode": {"u": "wrap"}}, ValueError, "(?s)no entry.*field 'v'"),
         ({"u": U, "n": U > 0}, {"mode": Dirichlet(1)}, TypeError, "field 'n'"),
+        ({"u": U, "v": V}, {"mode": Robin({"u": 1}, 1, 0)}, ValueError, "not for 'v'"),
         ({"u": U}, {"widths": -1}, ValueError, "widths of 0 or more"),
         ({"u": U, "row": V[0]}, {}, ValueError, r"\(\d+,\) for 'row'"),
         ({"u": U}, {"function": lambda b: {}}, ValueError, "at least one array"),

@@ -16,7 +16,7 @@ from anypad._backends.kernels import as_kernel, host_weights
 from anypad._backends.numpy.backend import NUMPY
 from anypad._backends.once import fills_of
 from anypad._checks import as_integer, as_plain
-from anypad._spec.fills import Fills, factors_of
+from anypad._spec.fills import Fills, factors_of, is_pint
 from anypad._spec.filters import Filter
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.names import Modes, all_sides
@@ -130,7 +130,7 @@ def _is_complex(argument: Any) -> bool:
         return argument.has_complex_weights or any(map(_is_complex, argument.operands.values()))
     if isinstance(argument, (list, tuple)):
         return any(map(_is_complex, argument))
-    return bool(np.iscomplexobj(argument))
+    return bool(np.iscomplexobj(argument.magnitude if is_pint(argument) else argument))
 
 
 class _LinearJob(NamedTuple):

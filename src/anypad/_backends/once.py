@@ -87,6 +87,13 @@ def check_coefficients(wall: Border, coefficients: Mapping[str, Any]) -> None:
             )
     found = {f: c if is_number(c) else _host_values(c) for f, c in coefficients.items()}
     known = {field: values for field, values in found.items() if values is not None}
+    for field, values in known.items():
+        is_half = str(getattr(coefficients[field], "dtype", "")) in ("float16", "torch.float16")
+        if is_half and np.any((values != 0) & (abs(values) < np.finfo(np.float16).tiny)):
+            raise ValueError(
+                f"the {field} of mode {wall.mode.name!r} is too small to keep its digits in "
+                "float16. Scale the condition, give a number, or convert the array to float32"
+            )
     wall.mode.check_coefficients(width, known)
 
 

@@ -68,6 +68,8 @@ class Stencil(NamedTuple):
             "Only an axis that is neither padded nor split may change its length or be left out, "
             "and new axes go in front"
         )
+        if name is not None:
+            advice += ". Do not return a field that lacks such an axis, or broadcast it first"
         if self._fits(found, other):
             advice = f"For a function that {'drops' if self.trims else 'keeps'} the border, "
             advice += f"give trim={not self.trims}"

@@ -187,13 +187,18 @@ def operands_for(mode: Mode, name: Hashable, constant: Any) -> Mode:
         if isinstance(operand, Mapping):
             if name is None:
                 raise ValueError(f"{field} is given by variable name, but the array has no name")
-            default = constant if isinstance(mode, Constant) else _default(mode, field)
-            chosen[field] = operand.get(name, default)
+            chosen[field] = (
+                operand[name] if name in operand else _default(mode, field, name, constant)
+            )
     return mode.with_operands(chosen).simplified() if chosen else mode
 
 
-def _default(mode: Mode, name: str) -> Any:
-    default = next(field.default for field in dataclasses.fields(mode) if field.name == name)
+def _default(mode: Mode, field: str, name: Hashable, constant: Any) -> Any:
+    if isinstance(mode, Constant):
+        return constant
+    default = next(each.default for each in dataclasses.fields(mode) if each.name == field)
+    if default is dataclasses.MISSING and not mode.is_fill(field):
+        raise ValueError(f"{type(mode).__name__}'s {field} is given by name, but not for {name!r}")
     return 0 if default is dataclasses.MISSING else default
 
 

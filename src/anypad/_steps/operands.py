@@ -2,8 +2,9 @@
 
 A border lies across the borders of earlier axes, but an operand of the input's length does not. A
 wall's profile is continued there as its field is, by scheduling it as if it were the data: any
-other rule would leave a jump in the corner, which a mixed derivative divides by the spacing. Other
-operands wrap along a circular axis, and repeat their edge along any other.
+other rule would leave a jump in the corner, which a mixed derivative divides by the spacing. The
+wall's coefficients go with it, but take no sign or offset. Other operands wrap along a
+circular axis, and repeat their edge along any other.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import Any, Literal, Protocol
 
 from anypad._spec.fill_shapes import fill_spans
 from anypad._spec.fills import Fills, is_zero, operand_index, shape_of
+from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import REPLICATE
 from anypad._spec.modes.cycles import Run, cell_at
 from anypad._spec.modes.grids import FaceGrid
@@ -68,8 +70,9 @@ class Operands:
         fill, short = self.buffer(border, field)
         if self._profile is not None:
             return Read(self._for_profile(self._profile, fill, short, across, border, field))
-        if border.mode.fill_per_level is not None and field == border.mode.fill_field:
-            return Read(self._continued(fill, short, across, border))
+        if border.mode.fill_per_level is not None:
+            is_fill = field == border.mode.fill_field
+            return Read(self._continued(fill, short, across, border, is_fill=is_fill))
         layers, fill = fill.box[border.axis], self._repeated(fill, short, across, border)
         if layers is None or not border.spare:
             return Read(fill)
@@ -86,18 +89,28 @@ class Operands:
             reaches[axis] = replace(across[axis], borders=sides)
         return self._extended(fill, tuple(reaches))
 
-    def _continued(self, fill: Buffer, short: list[int], across: Reaches, wall: Border) -> Buffer:
-        """A wall's profile, whose corners follow the modes of the earlier axes."""
+    def _continued(
+        self, fill: Buffer, short: list[int], across: Reaches, wall: Border, *, is_fill: bool
+    ) -> Buffer:
+        """A wall's profile or coefficient, whose corners follow the modes of the earlier axes."""
         varied = sorted(_varied(fill))
         cornered = [axis for axis in varied if axis < wall.axis and axis not in short]
         sides = [side for reach in across for side in reach.borders]
-        followed = {s.key: s for s in sides if _is_followed(s, wall, varied, cornered)}
+        # Robin's value is a multiple of `a` and `b`, so it goes no further than they can.
+        terms = [self.buffer(wall, name)[0] for name in ("a", "b")] if is_fill else [fill]
+        bound = {axis for term in terms for axis in _varied(term)}
+        followed = {
+            side.key: side
+            for side in sides
+            if _is_followed(side, wall, varied, cornered)
+            and (_for_coefficients(side) or bound.isdisjoint([side.axis, *side.mode.other_axes]))
+        }
         if not followed:
             return self._repeated(fill, short, across, wall)
 
         def continuing(side: Border) -> Border:
-            mode = side.mode.for_profile(side.size) if side.key in followed else None
-            return _repeating(side) if mode is None else replace(side, mode=mode)
+            mode = side.mode.for_profile(side.size) if is_fill else _for_coefficients(side)
+            return replace(side, mode=mode) if mode and side.key in followed else _repeating(side)
 
         # A sign for each channel, or a seam, makes the corners vary where the profile does not.
         spread = {axis for side in followed.values() for axis in self._axes_of(side)}
@@ -193,6 +206,11 @@ def _is_followed(side: Border, wall: Border, varied: list[int], cornered: list[i
     if isinstance(mode, FaceGrid) and any(axis in cornered for axis in others):
         return False
     return any(axis in varied for axis in (side.axis, *others))
+
+
+def _for_coefficients(side: Border) -> Mode | None:
+    mode = side.mode.for_profile(side.size)
+    return mode and mode.for_coefficients()
 
 
 def _with_corners(profile: _Profile, operand: Buffer, short: list[int], across: Reaches) -> Reaches:

@@ -121,6 +121,13 @@ class Mode(Pytree):
         """The mode that continues a later wall's profile past this side. None repeats its edge."""
         return None
 
+    def for_coefficients(self) -> "Mode | None":
+        """Of a mode from `for_profile`: the one that continues the same wall's coefficients.
+
+        None repeats their edge, since a straight line could take them to a zero divisor.
+        """
+        return self.plain_copy(0)
+
     @classmethod
     def operand_fields(cls) -> dict[str, Choices]:
         """The fields that may hold an operand, each with the values that select a variant."""

@@ -105,6 +105,9 @@ class FaceGrid(Mode):
     def for_profile(self, size: int) -> Mode:
         return self
 
+    def for_coefficients(self) -> Mode | None:
+        return None if self.operands else self.within(())
+
     @property
     def has_wedges(self) -> bool:
         """True if three faces meet at some corner."""

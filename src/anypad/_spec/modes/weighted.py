@@ -32,6 +32,9 @@ class Antireflect(Map):
 
 
 class Antisymmetric(Map):
+    def for_coefficients(self) -> Mode:
+        return SYMMETRIC
+
     def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         is_narrow = width is not None and width <= size
         sign = -1 if is_narrow else 2 * ((k - 1) // size % 2) - 1
@@ -64,6 +67,9 @@ class Extrapolate(Map):
     @property
     def shortest_axis(self) -> int:  # type: ignore[override]
         return self.degree + 1
+
+    def for_coefficients(self) -> Mode | None:
+        return self if self.degree > 1 else None
 
     def simplified(self) -> Mode:
         return self if self.degree else REPLICATE
