@@ -1,5 +1,6 @@
 """DTensors on real processes. Each `check_` function runs on every rank."""
 
+import functools
 import os
 import warnings
 
@@ -16,6 +17,7 @@ from ranks import MESHES, Ranks, mesh_of, placed, split, traffic
 from stencils import Smear, laplacian
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Shard
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import anypad.nn
 from anypad import Circular, Constant, Dirichlet, Sides, map_overlap, pad, pad_adjoint, unpad
@@ -205,6 +207,36 @@ def check_dtypes_and_layouts(mesh):
 
 def test_dtypes_and_layouts(on_mesh):
     on_mesh(check_dtypes_and_layouts, (2,))
+
+
+def check_kept_weights(mesh):
+    torch.manual_seed(0)
+    layer, gain = torch.nn.Conv1d(1, 1, 3, padding=1), torch.tensor(1.5, requires_grad=True)
+    cells = torch.tensor(distinct((1, 1, 8), 0, "f4"))
+
+    def rollout(x):
+        scale = functools.cache(gain.exp)  # The first call makes it, and the others use it.
+        for _ in range(3):
+            x = map_overlap(lambda block: block * scale(), x, {2: 1})
+        return x
+
+    compare(rollout, cells, mesh, [2], gain)
+
+    def gradient(x):
+        with torch.autocast("cpu"):
+            y = map_overlap(layer, map_overlap(layer, x, {2: 1}), {2: 1})
+            y = y.full_tensor() if isinstance(y, DTensor) else y
+            loss = y.float().sum() + layer(cells.abs()).float().sum()
+        return torch.autograd.grad(loss, layer.weight)
+
+    assert_close(gradient(split(cells, mesh, [2])), gradient(cells), rtol=0.02, atol=0.05)
+    x = split(cells.requires_grad_(), mesh, [2])
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        map_overlap(lambda block: checkpoint(layer, block, use_reentrant=True), x, {2: 1})
+
+
+def test_a_weight_that_is_kept_between_calls_is_summed_once(on_mesh):
+    on_mesh(check_kept_weights, (2,))
 
 
 def check_weights(mesh, axes):

@@ -8,12 +8,15 @@ node that was made before the call. Hooks sum those gradients over the blocks.
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
+
 from anypad._backends.dtensor.shards import Shards
 from anypad._backends.stencil import Results
 from anypad._backends.torch import private
 from anypad._types import Array
 
 _MARK = "anypad sums gradients here"
+_INSIDE = "anypad sums the gradients that pass through here"
 
 
 def call_on_blocks(
@@ -21,7 +24,12 @@ def call_on_blocks(
 ) -> Results:
     """Calls the function on the blocks, and hooks the gradient of each weight that it used."""
     own, start = [block.grad_fn for block in blocks], private.next_node_number()
-    results = function(blocks)
+    caches_casts = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # Code outside would share a weight's hooked cast.
+    try:
+        results = function(blocks)
+    finally:
+        torch.set_autocast_cache_enabled(caches_casts)
     if not any(result.requires_grad for result in results.values()):
         return results
     # Indexing adds a new autograd node, even if the function returns a weight itself.
@@ -41,6 +49,12 @@ def call_on_blocks(
     outside = {source for node in inside for source in _sources(node)} - {None, *inside}
     weights = {*filter(is_weight, outside)}
     for node in inside:
+        if node.name() == "CheckpointFunctionBackward" and shards.split.splitting:
+            raise ValueError(
+                "a reentrant checkpoint hides the weights whose gradients map_overlap must sum "
+                "over the ranks. Give it use_reentrant=False"
+            )
+        node.metadata[_INSIDE] = True
         _sum_gradients(node, weights, shards)
     return results
 
@@ -61,10 +75,13 @@ def _reached(roots: Iterable[Any], may_enter: Callable[[Any], bool]) -> set[Any]
 
 
 def _differs_by_rank(node: Any) -> bool:
-    """True for the node of a tensor made from a shard, or whose gradient PyTorch will sum."""
+    """True for the node of a tensor made from a shard, or whose gradient will be summed later.
+
+    PyTorch sums some. And an earlier call sums that of what its function made and kept.
+    """
     local = _reached([node], lambda each: private.is_shard_node(each) is None)
     ends = [node, *[source for each in local for source in _sources(each) if source is not None]]
-    return any(map(private.is_shard_node, ends))
+    return any(private.is_shard_node(each) or _INSIDE in each.metadata for each in ends)
 
 
 def _sum_gradients(node: Any, weights: set[Any], shards: Shards) -> None:

@@ -99,7 +99,15 @@ def _call_on_blocks(stencil: Stencil, grid: Shards, padded: Sequence[Array]) -> 
         ranks.update({name: y.ndim for name, y in results.items()})
         return [_grid_first(y, y.ndim - rank) for y in results.values()]
 
-    found = grid.map(call, [grid.spec] * len(padded), *padded)
+    try:
+        found = grid.map(call, [grid.spec] * len(padded), *padded)
+    except NotImplementedError as error:
+        if "Closing over" in str(error):
+            error.add_note(
+                "map_overlap runs the function in shard_map. Give that array as a field, as in "
+                "map_overlap(function, {'u': u, 'weight': weight}, ...)."
+            )
+        raise
     return {
         name: _grid_last(y, n - rank) for (name, n), y in zip(ranks.items(), found, strict=True)
     }
