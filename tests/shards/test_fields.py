@@ -293,6 +293,25 @@ def test_what_a_dataset_and_a_dict_of_data_arrays_give():
     xr.testing.assert_equal(found["slope"], x.ps[0].drop_vars("time"))
 
 
+def test_a_result_is_not_labelled_by_a_guess():
+    x = weather().isel(level=[0, 1]).assign_coords(level=[850, 500])
+    with pytest.raises(ValueError, match="could be either"):
+        map_overlap(lambda b: b["u"].sum(1), x, *GLOBE)
+    y = map_overlap(lambda b: {"column": b["u"].sum(1, keepdims=True)}, x, *GLOBE)
+    xr.testing.assert_allclose(y.column, x.u.sum("level"))
+
+
+def test_results_may_differ_in_their_levels():
+    y = map_overlap(lambda b: {"half": b["u"][:, 1:], "u": b["u"]}, weather(), *GLOBE)
+    assert (y.sizes["half_level"], y.sizes["level"]) == (2, 3)
+
+
+def test_a_number_stays_a_number(asarray):
+    x = distinct(4, 0, "f4")
+    y = map_overlap(lambda b: b["u"] * b["dt"], {"u": asarray(x), "dt": 0.5}, 1)
+    assert_same(y, x / 2)
+
+
 def test_a_profile_lies_as_its_variable_does():
     x = xr.Dataset({"a": (("y", "x"), U[:, :6]), "b": (("x", "y"), V[:, :6])})
     mode = Dirichlet({"b": np.arange(6.0)[:, None]})

@@ -48,6 +48,17 @@ class OnDict:
         return _as_results(self.function(given))
 
 
+@dataclass(frozen=True)
+class WithNumbers:
+    """Passes a dict's plain numbers to the function as they are. Arrays would widen float32."""
+
+    function: Callable[[Any], Any]
+    numbers: Mapping[Hashable, complex]
+
+    def __call__(self, blocks: Mapping[Hashable, Array]) -> Any:
+        return self.function({**blocks, **self.numbers})
+
+
 def _as_results(returned: Any) -> Results:
     if not isinstance(returned, Mapping):
         return {None: returned}
@@ -139,7 +150,7 @@ def _has_operands_by_name(mode: Any, value: Any) -> bool:
 
 def _check_names(names: Sequence[Hashable], mode: Any) -> None:
     if not names:
-        raise ValueError("map_overlap needs at least one field, but the dict is empty")
+        raise ValueError("map_overlap needs at least one field, but the dict has no array")
     for name in names:
         if name is None or isinstance(name, numbers.Number):
             raise TypeError(

@@ -19,7 +19,7 @@ from anypad._backends.xarray.encoding import without_ranges
 from anypad._backends.xarray.fields import with_fill
 from anypad._spec.modes.base import Mode
 from anypad._spec.named import Names, for_variable, with_modes
-from anypad._types import Array
+from anypad._types import Array, Pair
 
 
 def map_labelled(function: Callable[[Any], Any], x: Any, arguments: Arguments, trims: bool) -> Any:
@@ -44,7 +44,10 @@ def _on_array(
     widths = read_array(backend.dimensions(x), x, arguments).widths
     field = Field(x, *requests.prepare(read_field, backend, x, arguments, None)(x, None))
     results = map_fields(*without_labels(Stencil(OnArray(function), widths, trims), [field]))
-    found = {name: _labelled(y, name, x, x.dims) for name, y in results.items()}
+    found = {
+        name: _labelled(y, name, x, x.dims, _unpadded(x.dims, widths))
+        for name, y in results.items()
+    }
     if None in found:
         return found[None].rename(x.name).assign_attrs(without_ranges(x.attrs))
     return found
@@ -67,7 +70,7 @@ def _on_dataset(
     results = map_fields(*without_labels(Stencil(OnDict(function, added), widths, trims), fields))
     found = {}
     for name, y in _without_broadcast_axes(results, x, grid).items():
-        found[name] = _labelled(y[0], name, x, y[1])
+        found[name] = _labelled(y[0], name, x, y[1], _unpadded(grid, widths))
         found[name].attrs = without_ranges(x.variables[name].attrs) if name in names else {}
     return found
 
@@ -136,11 +139,31 @@ def _without_broadcast_axes(
     return found
 
 
-def _labelled(y: Array, name: Hashable, x: xr.DataArray | xr.Dataset, grid: Names) -> xr.DataArray:
-    """A result with the labels of `x`. A dimension that changed its length loses them."""
+def _unpadded(grid: Names, widths: tuple[Pair, ...]) -> list[Hashable]:
+    return [dim for dim, pair in zip(grid, widths, strict=True) if not any(pair)]
+
+
+def _labelled(
+    y: Array, name: Hashable, x: xr.DataArray | xr.Dataset, grid: Names, unpadded: list[Hashable]
+) -> xr.DataArray:
+    """A result with the labels of `x`. A dimension that changed its length loses them.
+
+    Results that have names may share a Dataset, so each gets its own name for such a dimension.
+    """
+    absent, own = grid[: max(0, len(grid) - y.ndim)], grid[max(0, len(grid) - y.ndim) :]
+    is_variable = isinstance(x, xr.Dataset) and name in x and {*x.variables[name].dims} == {*own}
+    for dim in [dim for dim in own if dim in unpadded and not is_variable]:
+        if twins := [other for other in absent if x.sizes[other] == x.sizes[dim]]:
+            raise ValueError(
+                f"the function left out an axis, and {twins[0]!r} and {dim!r} have the same "
+                "length, so it could be either. Keep it with length 1, as with keepdims=True"
+            )
     prefix = "dim" if name is None else f"{name}_dim"
     unused = (new for n in range(y.ndim + len(x.sizes)) if (new := f"{prefix}_{n}") not in x.sizes)
-    dims = *[next(unused) for _ in range(y.ndim - len(grid))], *grid[max(0, len(grid) - y.ndim) :]
-    kept = {dim for dim, size in zip(dims, y.shape, strict=True) if x.sizes.get(dim) == size}
+    front = [next(unused) for _ in range(y.ndim - len(own))]
+    kept = {
+        dim for dim, size in zip(own, y.shape[len(front) :], strict=True) if x.sizes[dim] == size
+    }
+    dims = [*front, *[dim if dim in kept or name is None else f"{name}_{dim}" for dim in own]]
     stale = [each for each, labels in x.coords.variables.items() if not {*labels.dims} <= kept]
     return xr.DataArray(y, x.drop_vars(stale).coords, dims).rename(name)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, overload
 
 from anypad._api import calls
-from anypad._api.fields import Fields, OnArray, OnDict, naming, read_array, read_dict
+from anypad._api.fields import Fields, OnArray, OnDict, WithNumbers, naming, read_array, read_dict
 from anypad._api.requests import read_field, read_overlap
 from anypad._backends import recognise
 from anypad._backends.arrays import is_instance
@@ -17,6 +17,7 @@ from anypad._backends.blocks import map_fields
 from anypad._backends.stencil import Field, Results, Stencil
 from anypad._checks import check_depth, check_flag, type_name
 from anypad._spec.modes.names import Modes
+from anypad._toolkit import is_number
 from anypad._types import ArrayT, Axes, PlainData, Widths
 
 
@@ -107,6 +108,9 @@ def map_overlap(
         raise TypeError(f"map_overlap takes the function first, but got a {type_name(function)}")
     check_flag(trim, "trim")
     arguments = widths, mode, value, axes
+    if isinstance(x, dict) and (numbers := {name: n for name, n in x.items() if is_number(n)}):
+        function = WithNumbers(function, numbers)
+        x = {name: field for name, field in x.items() if name not in numbers}
     if _has_labels(x):
         from anypad._api.labelled_overlap import map_labelled
 

@@ -155,7 +155,11 @@ def _read_coefficient(given: Any, owner: str, name: str) -> Any:
     if given is ... or type(given) is AnyNumber:
         return given
     if not isinstance(given, numbers.Complex):
-        if not (isinstance(given, (list, tuple, Mapping)) or hasattr(given, "shape")):
+        if not (
+            isinstance(given, (list, tuple, Mapping))
+            or hasattr(given, "shape")
+            or hasattr(given, "units")
+        ):
             raise TypeError(f"{owner}'s {name} must be a number or an array, but got {given!r}")
         return given
     number: Any = given
