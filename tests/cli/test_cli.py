@@ -51,6 +51,11 @@ FLAGS = [
             "robin(1, 2, 3, 0.5, on_grid=true)": anypad.Robin(1, 2, 3, 0.5, on_grid=True),
             'north_fold(1, T, point="U", sign=-1)': anypad.NorthFold(1, "T", "U", sign=-1),
             "wrap(2, offset=[1, 2, 3, 4, 5, 6])": anypad.Circular(2, [1, 2, 3, 4, 5, 6]),
+            "dirichlet(1, degree=3)": Dirichlet(1, degree=3),
+            "extrapolate=2": anypad.Extrapolate(2),
+            "linear([[3, -3, 1], [6, -8, 3]], offset=1)": anypad.Linear(
+                [[3, -3, 1], [6, -8, 3]], 1
+            ),
             "reflect(sign=-1)": anypad.Reflect(-1),
             "symmetric=-1": "antisymmetric",
             "linear_ramp(end=4)": anypad.LinearRamp(4),

@@ -14,7 +14,7 @@ from anypad._spec.arguments import (
     mode_of_variable,
     read_modes,
     read_widths,
-    takes_value,
+    value_of_variable,
 )
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.names import Sides, all_sides
@@ -127,8 +127,7 @@ def _arguments_of(
         mode = mode_of_variable(
             {k: m for k, m in mode.items() if k == name or k not in names}, name
         )
-    if takes_value(shared) and not takes_value(mode):
-        value = None  # It is meant for the other fields.
+    value = value_of_variable(value, shared, mode)
     if len(padded) == len(pairs) and not _has_operands_by_name(mode, value):
         return widths, mode, value, axes  # A cached call reads these.
     own = {axis: pair if axis in padded else (0, 0) for axis, pair in pairs.items()}

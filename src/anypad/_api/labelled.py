@@ -32,7 +32,7 @@ from anypad._backends.xarray.dataset import (
 from anypad._backends.xarray.encoding import padded_variable
 from anypad._backends.xarray.fields import declared_packing, with_fill
 from anypad._backends.xarray.private import is_unread
-from anypad._spec.arguments import Dimensions, mode_of_variable, takes_value
+from anypad._spec.arguments import Dimensions, mode_of_variable, value_of_variable
 from anypad._spec.filters import Filter, Weights
 from anypad._spec.modes.copying import ZEROS
 from anypad._spec.modes.names import Sides
@@ -117,8 +117,12 @@ def read_dataset(
     shared_mode, own_modes = _split(mode, x, fields)
 
     def read_mode(own: Any) -> tuple[Request, Paddings]:
-        is_for_others = takes_value(mode) and not takes_value(own) if own_modes else False
-        found = _read(read, x, names, (sizes, own, None if is_for_others else value, options))
+        found = _read(
+            read,
+            x,
+            names,
+            (sizes, own, value_of_variable(value, mode, own) if own_modes else value, options),
+        )
         check_names(found[1], fields)
         return found
 

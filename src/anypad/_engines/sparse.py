@@ -32,11 +32,11 @@ def correlation_matrix(
     kit: Toolkit, plan: Plan, factors: Fills, filter: Filter, kernel: np.ndarray
 ) -> sparse.csr_array:
     numbers, rows = _padded_rows(kit, plan, factors)
-    taps, shape = [*taps_of(filter)], filter.result_shape(plan)
-    taps = [tap for tap in taps if weight_of_tap(kit, kernel, filter, tap).any()] or taps[:1]
+    weights = {tap: weight_of_tap(kit, kernel, filter, tap) for tap in taps_of(filter)}
+    taps = [tap for tap, weight in weights.items() if weight.any()] or [*weights][:1]
+    shape = filter.result_shape(plan)
     reads = [np.broadcast_to(view_of_tap(kit, numbers, filter, tap), shape) for tap in taps]
-    weights = [weight_of_tap(kit, kernel, filter, tap) for tap in taps]
-    sums = _sums(np.stack(reads, -1), np.stack(weights, -1), rows.shape[0])
+    sums = _sums(np.stack(reads, -1), np.stack([weights[tap] for tap in taps], -1), rows.shape[0])
     return _canonical(sums @ rows)
 
 

@@ -169,6 +169,11 @@ def takes_value(mode: Any) -> bool:
     return any(_is_open_constant(side) for side in all_sides(mode))
 
 
+def value_of_variable(value: Any, given: Any, own: Any) -> Any:
+    """The `value` for a variable with its own mode. None if it is meant for the others alone."""
+    return None if takes_value(given) and not takes_value(own) else value
+
+
 def _is_open_constant(side: Any) -> bool:
     """True for the bare word "constant", which takes its fill from `value=`."""
     return isinstance(side, str) and side.lower() == "constant"

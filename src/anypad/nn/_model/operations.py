@@ -42,7 +42,7 @@ READS_VALUES = {
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item),
     *(Tensor.tolist, Tensor.numpy, Tensor.equal, torch.equal, torch.allclose, torch.is_nonzero),
 }
-_SWITCHES = "train", "training", "dropout", "dropout_p"
+RANDOM_SWITCHES = "train", "training", "dropout", "dropout_p"
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "native_dropout", "multinomial", "exponential")
 _ATTENTION = "mixes cells along the whole axis, as attention does"
 
@@ -70,7 +70,7 @@ def is_random(overload: Any, arguments: Mapping[str, Any] | None = None) -> bool
         return True
     if torch.Tag.nondeterministic_seeded not in getattr(overload, "tags", ()):
         return False
-    names = [name for name in _SWITCHES if name in signature_of(overload).names]
+    names = [name for name in RANDOM_SWITCHES if name in signature_of(overload).names]
     return all((arguments or {}).get(name) for name in names)
 
 

@@ -22,6 +22,7 @@ from anypad._toolkit import resized
 from anypad._types import Shape
 from anypad.nn._model.borders import items_of
 from anypad.nn._model.items import ZERO_SIDES, Item, Mix, Regroup, Same, Window, reshaping
+from anypad.nn._model.operations import RANDOM_SWITCHES
 from anypad.nn._model.parts import parts_of
 from anypad.nn._model.statistics import Statistic, statistic_of
 from anypad.nn._recording.expansion import (
@@ -512,8 +513,7 @@ def _draws(operation: Operation) -> bool:
     is_seeded = torch.Tag.nondeterministic_seeded in getattr(operation.function, "tags", ())
     if not (is_seeded or operation.rule.family == "recurrence"):
         return False
-    switches = "train", "training", "dropout", "dropout_p"
-    return all(operation.named_settings.get(name, True) for name in switches)
+    return all(operation.named_settings.get(name, True) for name in RANDOM_SWITCHES)
 
 
 def _takes_any_strides(operation: Operation, items: Sequence[Any]) -> bool:
