@@ -13,13 +13,16 @@ from typing import Any, TypeAlias
 State: TypeAlias = dict[str, Any]
 
 # For each public module, the private ones that pickles name in its place, and that are gone.
-_MOVED_MODULES = {"anypad": ("anypad._functional", "anypad._rules", "anypad._sizes")}
+_MOVED_MODULES = {
+    "anypad": ("anypad._functional", "anypad._rules", "anypad._sizes"),
+    "anypad.nn": ("anypad.nn._convert",),
+}
 # For each public module, the private names that pickles look for in it, and where those are.
 _MOVED_NAMES = {
     "anypad.nn": {
-        "_blank_module": "anypad.nn._conversion.subclasses",
-        "_Boundary": "anypad.nn._conversion.stored",
-        "_GraphCall": "anypad.nn._conversion.graphs",
+        "_blank_module": "anypad.nn._clients.conversion.subclasses",
+        "_Boundary": "anypad.nn._clients.conversion.stored",
+        "_GraphCall": "anypad.nn._clients.conversion.graphs",
     },
 }
 # Only the pickles of releases after 0.2.0 have this field.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from anypad import _cores, _native
+from anypad import _native, _settings
 
 TESTS = Path(__file__).parent
 
@@ -93,7 +93,7 @@ def test_the_default_threads_respect_a_containers_quota(
     for name, text in {"proc/self/cgroup": groups, **contents}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text and text + "\n")
-    assert _cores.default_threads(str(tmp_path)) == threads
+    assert _settings.default_threads(str(tmp_path)) == threads
 
 
 @pytest.mark.slow

@@ -16,8 +16,7 @@ from torch.autograd import forward_ad
 
 from anypad import Dirichlet, Neumann, Pole, Sides, nn, pad, pad_adjoint, pad_to
 from anypad._backends.torch import compiled
-from anypad._spec.modes.base import Map, Term
-from anypad._spec.modes.cycles import cell_at
+from anypad._spec.modes.base import Map, Term, cell_at
 
 pytestmark = pytest.mark.slow
 OURS, ADJOINT = ["anypad.pad"], ["anypad.pad_adjoint"]

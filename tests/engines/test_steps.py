@@ -18,8 +18,7 @@ from anypad._backends.numpy.backend import NUMPY
 from anypad._engines.native import slices
 from anypad._engines.portable.functional import Functional
 from anypad._engines.portable.held import Held
-from anypad._spec.modes.base import Map, Term
-from anypad._spec.modes.cycles import Run, cell_at
+from anypad._spec.modes.base import Map, Run, Term, cell_at
 from anypad._steps.kinds import Buffer, Copy, Read, Segment, Transposed, X, Y
 
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from anypad import Sides, nn
-from anypad.nn import _convolving, _folding, _pooling
+from anypad.nn._layers import convolving, folding, pooling
 
 MODES = ["circular", "reflect", "replicate"]
 BEFORE = {"product": lambda x: x * 2, "relu": torch.relu, "gelu": torch.nn.functional.gelu}
@@ -155,7 +155,7 @@ def test_a_shortened_dilation_reads_the_same_values(monkeypatch, kind, geometry,
     x = noise(1, size + 10 * (kind == "ConvTranspose" and not isinstance(padding, str)))
     found = layer(x)
     with monkeypatch.context() as patch:
-        for module in (_convolving, _folding, _pooling):
+        for module in (convolving, folding, pooling):
             patch.setattr(module, "shortened", lambda windows, *_: windows)
         assert_close(found, layer(x))
 

@@ -13,7 +13,6 @@ LAYERS = [
         "_version",
         "_migrations",
         "_symbolic",
-        "_cores",
         "_types",
         "_checks",
         "_settings",
@@ -100,7 +99,7 @@ def test_no_engine_or_backend_knows_a_single_mode():
         for module in our_modules(tree)
         if module.startswith("anypad._spec.modes")
     }
-    kinds = "base", "conditions", "cycles", "pytrees", "text"
+    kinds = "base", "conditions", "pytrees", "text"
     assert known == {f"anypad._spec.modes.{name}" for name in kinds}
 
 

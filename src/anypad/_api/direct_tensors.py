@@ -12,7 +12,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from anypad import _settings
 from anypad._api.direct import Cells, Library, fill_bytes
-from anypad._api.requests import Run, read_adjoint, read_pad
+from anypad._api.requests import Dispatch, read_adjoint, read_pad
 from anypad._backends.torch import accelerated, builtin, private, toolkit
 from anypad._backends.torch.backend import TORCH, track
 from anypad._backends.torch.eager import EAGER
@@ -23,7 +23,7 @@ from anypad._types import Array, Pair, Shape
 _describe = functools.cache(toolkit.describe_dtype)
 
 
-def tensors(run: Run, remembered: Callable[..., Any]) -> Library:
+def tensors(run: Dispatch, remembered: Callable[..., Any]) -> Library:
     is_native = _settings.engine == "native"
 
     def take_over(

@@ -9,9 +9,9 @@ import xarray as xr
 
 from anypad._api.requests import (
     Arguments,
+    Dispatch,
     Reader,
     Request,
-    Run,
     Subject,
     prepare,
     read_adjoint,
@@ -53,7 +53,12 @@ _ANY_DTYPE = numpy_toolkit(np.dtype(float), 1)  # Readers ask it only about size
 
 
 def run(
-    run_call: Run, read: Reader, backend: Any, x: Array, arguments: Arguments, out: Array | None
+    run_call: Dispatch,
+    read: Reader,
+    backend: Any,
+    x: Array,
+    arguments: Arguments,
+    out: Array | None,
 ) -> Any:
     """`run_call` runs a call on one variable's data."""
     if backend is DATASET:
@@ -67,7 +72,7 @@ def run(
     return prepare(read, backend, x, arguments, out)(x, out)
 
 
-def _on_data(run_call: Run, backend: XarrayBackend, x: xr.DataArray, request: Request) -> Any:
+def _on_data(run_call: Dispatch, backend: XarrayBackend, x: xr.DataArray, request: Request) -> Any:
     """None if the data cannot be padded as any array is."""
     action, shape, pairs, modes = request.action, request.shape, request.pairs, request.modes
     if action not in ("pad", "pad_adjoint") or request.prelude or request.filter:
@@ -87,7 +92,7 @@ def _on_data(run_call: Run, backend: XarrayBackend, x: xr.DataArray, request: Re
 
 
 def _on_dataset(
-    run_call: Run, read: Reader, x: xr.Dataset, arguments: Arguments, out: Array | None
+    run_call: Dispatch, read: Reader, x: xr.Dataset, arguments: Arguments, out: Array | None
 ) -> Any:
     names, fields = dimensions_of(x), fields_of(x)
     request, shared, own = read_dataset(read, x, arguments)
@@ -174,7 +179,7 @@ def _meaning(paddings: Paddings) -> dict[Hashable, Any]:
 
 
 def _field(
-    run_call: Run, x: xr.Dataset, name: Hashable, action: Any, padding: DatasetPadding
+    run_call: Dispatch, x: xr.Dataset, name: Hashable, action: Any, padding: DatasetPadding
 ) -> xr.Variable:
     field = x.variables[name]
     if not padding.changes(field.dims):

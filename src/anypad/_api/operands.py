@@ -7,7 +7,7 @@ import numpy as np
 
 from anypad import _native
 from anypad._api.requests import Arguments, Reader, prepare
-from anypad._backends.base import Backend, OpenCall
+from anypad._backends.base import Backend, PreparedOpen
 from anypad._backends.once import check_factor
 from anypad._spec.fills import read_factor, read_fill, read_number
 from anypad._spec.modes.base import AnyNumber, Mode
@@ -45,7 +45,7 @@ class WithOperands:
         self, read: Reader, backend: Backend, x: Array, arguments: Arguments, out: Array | None
     ) -> None:
         self.read, self.backend, self.kit = read, backend, backend.toolkit(x)
-        self.calls: dict[Hashable, OpenCall] = {}
+        self.calls: dict[Hashable, PreparedOpen] = {}
         # The mode and the field of each operand that is not a fill.
         self.factors = {
             index: (side.without_operands(), field)

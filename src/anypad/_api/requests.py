@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from anypad._backends import recognise
-from anypad._backends.base import Backend, OpenCall
+from anypad._backends.base import Backend, PreparedOpen
 from anypad._backends.once import check_coefficients, fills_of
 from anypad._spec.arguments import Dimensions, SideModes, read_modes, read_widths
 from anypad._spec.fills import (
@@ -55,7 +55,7 @@ class Request:
 
 
 Reader: TypeAlias = Callable[[Subject, Arguments], Request]
-Run: TypeAlias = Callable[..., Any]  # It is `calls.run`, for the modules that `calls` imports.
+Dispatch: TypeAlias = Callable[..., Any]  # It is `calls.run`, for the modules that `calls` imports.
 
 
 def _read(subject: Subject, arguments: Arguments) -> tuple[dict[int, Pair], dict[int, SideModes]]:
@@ -167,7 +167,7 @@ def prepare(
     arguments: Arguments,
     out: Array,
     operands: Sequence[Any] = (),
-) -> OpenCall:
+) -> PreparedOpen:
     """Checks everything, and returns a call for arrays with the signatures of `x` and `out`.
 
     `operands` are those of the arguments that the call will take anew. They are checked already.
@@ -206,16 +206,16 @@ def prepare(
     return call
 
 
-def _planned(job: Job) -> OpenCall:
+def _planned(job: Job) -> PreparedOpen:
     plan, filled = job.plan, job.filler()
     return lambda _, out, *operands: (plan, filled(operands))
 
 
-def _awaiting_kernels(call: OpenCall) -> OpenCall:
+def _awaiting_kernels(call: PreparedOpen) -> PreparedOpen:
     return lambda x, out, *operands: lambda weights: call(x, out, weights, *operands)
 
 
-def _with_operands(prepare_open: Callable[[Job], OpenCall], job: Job) -> OpenCall:
+def _with_operands(prepare_open: Callable[[Job], PreparedOpen], job: Job) -> PreparedOpen:
     """The job may not use all of its operands, and a reader may have made others from options."""
     used = distinct_fills(job.fills)
     fixed = [fill for fill in used if not any(fill is operand for operand in job.operands)]
@@ -227,7 +227,7 @@ def _with_operands(prepare_open: Callable[[Job], OpenCall], job: Job) -> OpenCal
     return lambda x, out, *values: call(x, out, *[[*values, *fixed][i] for i in places])
 
 
-def _checking_walls(job: Job, call: OpenCall) -> OpenCall:
+def _checking_walls(job: Job, call: PreparedOpen) -> PreparedOpen:
     """Checks new coefficients. For a width of 1, numbers were checked when their wall was made."""
     walls: dict[Hashable, tuple[Border, dict[str, int]]] = {}
     for border in job.plan.borders:

@@ -22,9 +22,9 @@ from anypad._types import Array, Pair, Shape
 
 # A prepared call. It serves every array with the signature that it was prepared for, and keeps no
 # reference to any of them. Its second argument is `out`, or None.
-Call: TypeAlias = Callable[[Array, Array], Array]
+Prepared: TypeAlias = Callable[[Array, Array], Array]
 # One that leaves the values of its operands open. They follow `out`.
-OpenCall: TypeAlias = Callable[..., Array]
+PreparedOpen: TypeAlias = Callable[..., Array]
 
 
 class Backend:
@@ -142,13 +142,13 @@ class Backend:
         cells = kit.xp.asarray(values.tolist(), dtype=kit.dtype, device=kit.device)
         return kit.xp.reshape(cells, values.shape)  # `tolist` loses the axes after an empty one.
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
         if out is not None:
             raise self.immutable("out=", x)
         kit = self.toolkit(x)
         return lambda x, _: _unshared(kit, Functional(kit).pad(x, plan, fills), not plan.borders)
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
         kit = self.toolkit(y)
 
         def adjoint(y: Array, _: None) -> Array:
@@ -157,16 +157,18 @@ class Backend:
 
         return adjoint
 
-    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
+    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Prepared:
         raise self.immutable("fill_halo", y)
 
-    def prepare(self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare(
+        self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None
+    ) -> Prepared:
         if action == "pad":
             return self.prepare_pad(x, plan, fills, out)
         prepare = self.prepare_halo if action == "fill_halo" else self.prepare_adjoint
         return prepare(x, plan, fills)
 
-    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> PreparedOpen:
         """Like `prepare`, for any values of the job's operands, in arrays of the same layouts.
 
         By default each call is prepared again from the plan.
@@ -195,7 +197,7 @@ class Backend:
         cells = self.toolkit(kernel).xp.reshape(kernel != 0, (-1,))
         return [bool(cells[index]) for index in range(cells.shape[0])]
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
         """Prepares a correlation. The call takes the kernels between `out` and the operands."""
         plan, kit = job.plan, self.toolkit(x)
         # Each pass may pad its own axis if no border depends on what the other passes do.
@@ -309,7 +311,7 @@ class Backend:
         )
 
 
-def closed(call: OpenCall, operands: Sequence[Any]) -> Call:
+def closed(call: PreparedOpen, operands: Sequence[Any]) -> Prepared:
     return (lambda x, out: call(x, out, *operands)) if operands else call
 
 

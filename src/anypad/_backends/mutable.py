@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from anypad._backends.base import Backend, Call, OpenCall, closed
+from anypad._backends.base import Backend, Prepared, PreparedOpen, closed
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
 from anypad._engines.base import Engine, Stage, actions_of, memory_of
@@ -153,20 +153,22 @@ class MutableBackend(Backend):
         stage = None if 0 in padded.shape else self.stage("pad", like, job, source, padded)
         return stage or (lambda *_: None)
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
         return self.prepare("pad", x, plan, fills, out)
 
-    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
+    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Prepared:
         return self.prepare("fill_halo", y, plan, fills, None)
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
         return self.prepare("pad_adjoint", y, plan, factors, None)
 
-    def prepare(self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare(
+        self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None
+    ) -> Prepared:
         job = Job.of(plan, fills)
         return closed(self.prepare_open(action, x, job, out), job.operands)
 
-    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> PreparedOpen:
         if action != "pad":
             return (self._open_halo if action == "fill_halo" else self._open_adjoint)(x, job)
         if out is not None:
@@ -200,7 +202,7 @@ class MutableBackend(Backend):
             )
         self.start_writing(out, "out")
 
-    def _open_into(self, x: Array, job: Job, out: Array) -> OpenCall:
+    def _open_into(self, x: Array, job: Job, out: Array) -> PreparedOpen:
         self.check_out(x, job.plan, out)
         self.check_distinct_cells(out, "out")
         write = self.prepare_write(x, job, self.layout(x), self.layout(out))
@@ -212,7 +214,7 @@ class MutableBackend(Backend):
 
         return pad_into
 
-    def _open_halo(self, y: Array, job: Job) -> OpenCall:
+    def _open_halo(self, y: Array, job: Job) -> PreparedOpen:
         self.check_distinct_cells(y, "the array")
         write = self.stage("fill_halo", y, job, None, self.layout(y))
         assert write is not None
@@ -224,7 +226,7 @@ class MutableBackend(Backend):
 
         return fill_halo
 
-    def _open_adjoint(self, y: Array, job: Job) -> OpenCall:
+    def _open_adjoint(self, y: Array, job: Job) -> PreparedOpen:
         kit, padded = self.toolkit(y), self.layout(y)
         source = padded.like(job.plan.shape)
         write = self.stage("pad_adjoint", y, job, source, padded)

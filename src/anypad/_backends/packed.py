@@ -21,28 +21,28 @@ from anypad._spec.named import Padding, used_modes, with_modes
 from anypad._types import Array, Pair, Shape
 
 # The padding of each axis, by number. `MISSING` stands for the default fill.
-Job: TypeAlias = dict[int, Padding]
+Paddings: TypeAlias = dict[int, Padding]
 _SPARE_ROWS = 3  # A mirror reads as deep as its border is wide, and may skip a few rows first.
 
 
-def with_default(job: Job, fill: object) -> Job:
+def with_default(job: Paddings, fill: object) -> Paddings:
     return with_modes(job, lambda mode: Constant(fill) if is_missing(mode) else mode)
 
 
-def widths_of(job: Job, axis: int) -> Pair:
+def widths_of(job: Paddings, axis: int) -> Pair:
     return job[axis].widths if axis in job else (0, 0)
 
 
-def padded_shape(shape: Shape, job: Job) -> Shape:
+def padded_shape(shape: Shape, job: Paddings) -> Shape:
     return tuple(size + sum(widths_of(job, axis)) for axis, size in enumerate(shape))
 
 
-def pad_plain(x: Array, job: Job, out: Array | None = None) -> Array:
+def pad_plain(x: Array, job: Paddings, out: Array | None = None) -> Array:
     modes = {axis: padding.modes for axis, padding in with_default(job, 0).items()}
     return pad_once(*recognise_array(x), {axis: p.widths for axis, p in job.items()}, modes, out)
 
 
-def pad_packed(stored: Array, packing: Packing, job: Job) -> tuple[Array, Packing]:
+def pad_packed(stored: Array, packing: Packing, job: Paddings) -> tuple[Array, Packing]:
     """Pads stored numbers. The default fill is missing if there is a marker, and else zero.
 
     Returns the result and its packing. That is plain floats if `packing` cannot hold the border.
@@ -75,7 +75,7 @@ def pad_packed(stored: Array, packing: Packing, job: Job) -> tuple[Array, Packin
     return np.where(is_border, own.pack(values), pad_plain(stored, constant)), packing
 
 
-def _borders(stored: Array, packing: Packing, job: Job) -> Iterator[Array]:
+def _borders(stored: Array, packing: Packing, job: Paddings) -> Iterator[Array]:
     """The values of each border, with its corners."""
     if not isinstance(stored, np.ndarray):
         # Under new names, since a cluster may fail if it gets a task that it is just forgetting.
@@ -92,7 +92,7 @@ def _borders(stored: Array, packing: Packing, job: Job) -> Iterator[Array]:
             yield pad_plain(packing.unpack(near), job | {axis: own})
 
 
-def _reads_near_edge(job: Job, axis: int, mode: Mode) -> bool:
+def _reads_near_edge(job: Paddings, axis: int, mode: Mode) -> bool:
     """True if a border is the same without the far cells of its axis."""
     modes = [each for padding in job.values() for each in padding.modes]
     is_free = not any(axis in each.other_axes or isinstance(each, FaceGrid) for each in modes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anypad._backends.base import Backend, Call, OpenCall
+from anypad._backends.base import Backend, Prepared, PreparedOpen
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Field, Results, Stencil
 from anypad._checks import type_name
@@ -41,13 +41,13 @@ class PintBackend(Backend):
             return adopt(fill)
         return read_fill(_in_unit_of(x, fill, "the fill"), kit, adopt)
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
         return _into(x, out, partial(self._inner(x).prepare_pad, x.magnitude, plan, fills))
 
     def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
         return self._inner(x).adopt_kernel(kernel, x.magnitude)
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
         if type(x)(0.0, x.units).to_base_units().magnitude != 0:
             raise ValueError(
                 f"a weighted sum of {x.units} has no one unit, since that does not start at zero. "
@@ -55,7 +55,7 @@ class PintBackend(Backend):
             )
         return _into(x, out, partial(self._inner(x).prepare_filter, x.magnitude, job, filter))
 
-    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
+    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Prepared:
         fill_magnitude = self._inner(y).prepare_halo(y.magnitude, plan, fills)
 
         def fill_halo(y: Array, _: None) -> Array:
@@ -64,7 +64,7 @@ class PintBackend(Backend):
 
         return fill_halo
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
         return _with_unit(self._inner(y).prepare_adjoint(y.magnitude, plan, factors))
 
     def unpad(self, y: Array, plan: Plan) -> Array:
@@ -99,11 +99,11 @@ def as_array(x: Array) -> Array:
     return type(x)(np.asarray(x.magnitude), x.units) if is_number else x
 
 
-def _with_unit(call: OpenCall) -> OpenCall:
+def _with_unit(call: PreparedOpen) -> PreparedOpen:
     return lambda x, _, *others: type(x)(call(x.magnitude, None, *others), x.units)
 
 
-def _into(x: Array, out: Array | None, prepare: Callable[[Array], OpenCall]) -> OpenCall:
+def _into(x: Array, out: Array | None, prepare: Callable[[Array], PreparedOpen]) -> PreparedOpen:
     """`prepare` takes the magnitude of `out`, or None, and gives a call on magnitudes."""
     if out is None:
         return _with_unit(prepare(None))

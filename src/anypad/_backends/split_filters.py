@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anypad._backends.base import Backend, OpenCall
+from anypad._backends.base import Backend, PreparedOpen
 from anypad._backends.stencil import Field, Results, Stencil
 from anypad._spec.fills import Job, zero_fills
 from anypad._spec.filters import Filter, Weights
@@ -26,7 +26,9 @@ def keeps_shape(job: Job, filter: Filter) -> bool:
     return filter.result_shape(job.plan) == job.plan.shape
 
 
-def prepare(backend: Backend, of_blocks: Backend, x: Array, job: Job, filter: Filter) -> OpenCall:
+def prepare(
+    backend: Backend, of_blocks: Backend, x: Array, job: Job, filter: Filter
+) -> PreparedOpen:
     """The kernel must be the same for all blocks, since a block does not know its place."""
     plan, filled, kit = job.plan, job.filler(), backend.toolkit(x)
     halos = plan

@@ -9,7 +9,7 @@ import numpy as np
 from nibabel.openers import ImageOpener
 from nibabel.volumeutils import array_to_file
 
-from anypad._backends.packed import Job, pad_packed, widths_of
+from anypad._backends.packed import Paddings, pad_packed, widths_of
 from anypad._checks import not_kept
 from anypad._cli import limits, readback
 from anypad._cli.messages import reading
@@ -71,7 +71,7 @@ def _move(header: Any, old: Any, before: list[int]) -> None:
         header["toffset"] -= before[3] * header["pixdim"][4]
 
 
-def _move_slices(header: Any, job: Job) -> None:
+def _move_slices(header: Any, job: Paddings) -> None:
     """Shifts the range of slices that the slice timing applies to, so that it excludes the border.
 
     If part of that range is cropped, the timing is dropped.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anypad._backends.packed import Job, padded_shape, widths_of
+from anypad._backends.packed import Paddings, padded_shape, widths_of
 from anypad._cli.messages import cause
 from anypad._types import Shape
 
@@ -41,7 +41,7 @@ def reading_back() -> Iterator[None]:
 
 
 def check(
-    what: str, old: Any, new: Any, job: Job, agree: Callable[[Any, Any], bool] = is_same
+    what: str, old: Any, new: Any, job: Paddings, agree: Callable[[Any, Any], bool] = is_same
 ) -> None:
     """Raises unless `new` has the planned shape, and agrees with `old` at its ends and middle."""
     old, new = (x if isinstance(x, Cells) else Cells(x.shape, x.__getitem__) for x in (old, new))

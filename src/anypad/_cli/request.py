@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from anypad._api.pad_to import widths_up_to
-from anypad._backends.packed import Job
+from anypad._backends.packed import Paddings
 from anypad._cli.mode_text import name_and_mode, number_or_text, read_mode, split
 from anypad._spec.arguments import Dimensions, SideModes
 from anypad._spec.modes.base import Mode
@@ -99,7 +99,7 @@ class Request(NamedTuple):
         names: tuple[Any, ...] = (),
         usual: Sequence[list[int]] = (),
         is_plane: bool = False,
-    ) -> Job:
+    ) -> Paddings:
         """Applies the flags to an array of this shape, whose axes may have `names`.
 
         `usual` has the axes to pad if --axes names none, in lists that share an entry of each flag.

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from anypad._spec.arguments import SideModes
-from anypad._spec.modes.base import Copying
+from anypad._spec.modes.base import Copying, Run
 from anypad._spec.modes.copying import ZEROS
-from anypad._spec.modes.cycles import Run
 from anypad._spec.plan import Axis, Plan, whole_axis
 from anypad._types import Array, Pair, Shape
 

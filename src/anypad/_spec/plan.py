@@ -12,9 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anypad._spec.modes.base import Copying, Interpolation, Map, Mode, Scaled, Term
+from anypad._spec.modes.base import Copying, Interpolation, Map, Mode, Scaled, Term, period_of
 from anypad._spec.modes.conditions import Wall
-from anypad._spec.modes.cycles import period_of
 from anypad._spec.modes.grids import FaceGrid
 from anypad._symbolic import maximum, minimum
 from anypad._toolkit import LONG_SUM

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from anypad._spec.modes.cycles import Run
+from anypad._spec.modes.base import Run
 from anypad._spec.plan import Border, Plan
 from anypad._steps.kinds import Buffer, Copy, Read, Segment, Step, Track
 from anypad._steps.operands import Operands

@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from anypad._spec.modes.cycles import Cycle, Run, cell_at
+from anypad._spec.modes.base import Cycle, Run, cell_at
 from anypad._spec.modes.grids import FaceGrid, Neighbour, Region, Wedge
 from anypad._spec.plan import Border
 from anypad._steps.face_sources import FaceSources
-from anypad._steps.kinds import Buffer, Copy, FaceSum, Read, Segment, Step
-from anypad._steps.tracks import segment_of
+from anypad._steps.kinds import Buffer, Copy, FaceSum, Read, Segment, Step, segment_of
 from anypad._symbolic import minimum
 from anypad._toolkit import resized
 from anypad._types import Box, Shape, Span

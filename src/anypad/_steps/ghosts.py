@@ -6,7 +6,7 @@ import numpy as np
 
 from anypad._spec.modes.base import Interpolation
 from anypad._spec.plan import Border
-from anypad._steps.tracks import cycles_of, segment_of
+from anypad._steps.kinds import cycles_of, segment_of
 
 _MAX_WEIGHTED_CELLS = 1 << 13  # Each has an entry of its own.
 

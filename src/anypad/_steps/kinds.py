@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from anypad._spec.modes.cycles import Cycle, Run, cut
+from anypad._spec.modes.base import Cycle, Interpolation, Map, Run, cell_at, cut
 from anypad._spec.plan import Border
 from anypad._toolkit import resized
 from anypad._types import Array, Box, Pair, Shape, Span
@@ -263,3 +263,37 @@ def grouped(steps: Sequence[Step]) -> list[list[Step]]:
 def are_siblings(a: Step, b: Step) -> bool:
     """True if two steps grow the same buffer along the same axis."""
     return a.target.number == b.target.number and a.axis is not None and a.axis == b.axis
+
+
+def cycles_of(border: Border) -> list[Cycle]:
+    """The depths that each of a border's reads of the data follows."""
+    if isinstance(border.mode, Map):
+        return [term.cycle for term in border.terms(1)]
+    return [cell_at(0)] if isinstance(border.mode, Interpolation) else []
+
+
+def segment_of(border: Border, depths: Cycle, from_end: bool | None = None) -> Segment:
+    """The segment of a border whose cells, outwards from the edge, read a cycle of depths.
+
+    The depths count from the border's own end of the axis, unless `from_end` says which.
+    """
+    size, mode, limit = border.size, border.mode, None
+    if not border.can_branch:
+        widest = mode.widest_border(size)
+        if widest is not None:
+            limit = widest - border.width, border.width
+        elif mode.shortest_axis > 1:
+            limit = size - mode.shortest_axis, border.width
+    cycle = depths
+    if border.is_after if from_end is None else from_end:
+        cycle = tuple(Run(size - 1 - run.source, -run.step, run.length) for run in depths)
+    if border.is_after:
+        return Segment(border.span, cycle, size, None, limit)
+    cycle = tuple(Run(run.last(), -run.step, run.length) for run in cycle[::-1])
+    return Segment(border.span, cycle, 0, None, limit)
+
+
+def hull(segment: Segment) -> Span:
+    """The smallest span that holds every cell that the segment reads."""
+    spans = [run.span() for run in segment.runs()]
+    return min(start for start, _ in spans), max(stop for _, stop in spans)

@@ -13,14 +13,22 @@ from typing import Any, Literal, Protocol
 
 from anypad._spec.fill_shapes import fill_spans
 from anypad._spec.fills import Fills, is_zero, operand_index, shape_of
-from anypad._spec.modes.base import Mode
+from anypad._spec.modes.base import Mode, Run, cell_at
 from anypad._spec.modes.copying import REPLICATE
-from anypad._spec.modes.cycles import Run, cell_at
 from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.plan import Border, Plan
-from anypad._steps.kinds import FIRST_FILL, Buffer, Copy, Read, Scaling, Segment, Step, zero_of
+from anypad._steps.kinds import (
+    FIRST_FILL,
+    Buffer,
+    Copy,
+    Read,
+    Scaling,
+    Segment,
+    Step,
+    segment_of,
+    zero_of,
+)
 from anypad._steps.reaches import Reach, Reaches, box_of
-from anypad._steps.tracks import segment_of
 from anypad._toolkit import is_number, resized
 from anypad._types import Box, Span
 

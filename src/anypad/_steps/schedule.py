@@ -15,8 +15,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from anypad._spec.fills import Fills, is_zero
-from anypad._spec.modes.base import Interpolation, Map, Reduction
-from anypad._spec.modes.cycles import Run
+from anypad._spec.modes.base import Interpolation, Map, Reduction, Run
 from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.plan import Border, Plan
 from anypad._steps.face_sources import FaceSources
@@ -35,11 +34,13 @@ from anypad._steps.kinds import (
     WeightedSum,
     X,
     Y,
+    cycles_of,
+    hull,
+    segment_of,
     zero_of,
 )
 from anypad._steps.operands import Operands
 from anypad._steps.reaches import Reach, Reaches, box_of, padded_before, reaches_of
-from anypad._steps.tracks import cycles_of, hull, segment_of
 from anypad._toolkit import resized
 from anypad._types import Box, Span
 

@@ -12,7 +12,7 @@ from anypad.audit._geometry import geometry_of
 from anypad.audit._layers import Layer, fault, wrapping_axes
 from anypad.audit._paths import foveation
 from anypad.audit._trace import LayerTrace
-from anypad.nn._convert import convert
+from anypad.nn._clients.conversion.convert import convert
 from anypad.nn._model.subject import Subject
 
 _FAINT = 0.5  # A cell with less than this share of the usual paths is under-used.

@@ -22,7 +22,7 @@ from anypad._spec.modes.names import resolve
 from anypad._spec.planning import make_plan
 from anypad._toolkit import resized
 from anypad._types import Array, Shape
-from anypad.nn._boundary import is_plain
+from anypad.nn._layers.boundary import is_plain
 from anypad.nn._model.graph import Node
 from anypad.nn._model.items import Item, Mix, Read, Regroup, Resample, Same, Scan, Spread, Window
 

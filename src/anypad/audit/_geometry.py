@@ -4,16 +4,16 @@ import math
 from typing import NamedTuple
 
 from anypad._types import Pair, Shape
+from anypad.nn._model.footprints import Footprint, follow
 from anypad.nn._model.graph import Graph, Node
 from anypad.nn._model.places import spatial_places
-from anypad.nn._model.tracks import Track, follow
 
 
 class Geometry(NamedTuple):
     """Each field has an entry for each spatial axis."""
 
-    tracks: list[dict[Node, Track]]
-    ends: list[list[Track]]  # Those of the outputs.
+    tracks: list[dict[Node, Footprint]]
+    ends: list[list[Footprint]]  # Those of the outputs.
 
     @property
     def stride(self) -> Shape:

@@ -8,7 +8,7 @@ from anypad import _migrations
 from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.modes.names import resolve
 from anypad._types import Pair, Shape
-from anypad.nn._boundary import is_partial, is_plain, is_zeros
+from anypad.nn._layers.boundary import is_partial, is_plain, is_zeros
 from anypad.nn._model.graph import Node
 from anypad.nn._model.items import Window
 

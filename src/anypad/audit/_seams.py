@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from anypad._checks import as_integer
-from anypad.nn._conversion.checking import Probe
+from anypad.nn._clients.conversion.checking import Probe
 from anypad.nn._model.subject import check_further_arguments, check_model
 
 

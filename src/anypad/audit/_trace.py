@@ -5,9 +5,9 @@ from collections.abc import Callable
 from torch import nn
 
 from anypad.audit._layers import Layer, describe
+from anypad.nn._layers.sliding import Sliding
 from anypad.nn._model.graph import Node
 from anypad.nn._model.trace import Trace
-from anypad.nn._sliding import Sliding
 
 _LAYERS = "convolution", "transposed", "max", "average", "norm", "adaptive"
 

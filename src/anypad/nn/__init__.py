@@ -1,10 +1,13 @@
 """PyTorch layers with any boundary."""
 
 from anypad import _migrations
-from anypad.nn._conv import Conv1d, Conv2d, Conv3d
-from anypad.nn._conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from anypad.nn._convert import convert, revert
-from anypad.nn._pads import (
+from anypad.nn._clients.batching.run import run_batch
+from anypad.nn._clients.conversion.convert import convert, revert
+from anypad.nn._clients.streaming.stream import stream
+from anypad.nn._clients.tiling.run import run_tiled
+from anypad.nn._layers.conv import Conv1d, Conv2d, Conv3d
+from anypad.nn._layers.conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from anypad.nn._layers.pads import (
     CircularPad1d,
     CircularPad2d,
     CircularPad3d,
@@ -22,10 +25,7 @@ from anypad.nn._pads import (
     ZeroPad2d,
     ZeroPad3d,
 )
-from anypad.nn._pools import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
-from anypad.nn._run_batch import run_batch
-from anypad.nn._run_tiled import run_tiled
-from anypad.nn._stream import stream
+from anypad.nn._layers.pools import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
 
 __all__ = [
     "AvgPool1d",

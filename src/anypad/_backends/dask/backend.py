@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 
 from anypad._backends import split_filters
-from anypad._backends.base import Backend, Call, OpenCall, is_host_data
+from anypad._backends.base import Backend, Prepared, PreparedOpen, is_host_data
 from anypad._backends.dask import tasks
 from anypad._backends.dask.graph import chunk_length, is_masked, tidy, zeros
 from anypad._backends.dask.overlap import map_chunks
@@ -65,12 +65,12 @@ class DaskBackend(Backend):
     def host_values(self, fill: Array) -> np.ndarray | None:
         return None
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
         if out is not None:
             raise self.immutable("out=", x)
         return lambda x, _: _pad(x, plan, fills)
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
         if is_masked(y):
             return MASKED.prepare_adjoint(y, plan, factors)
 
@@ -93,7 +93,7 @@ class DaskBackend(Backend):
         """Every task needs the whole kernel, so a lazy one is computed."""
         return super().adopt_kernel(kernel.compute() if self.is_own(kernel, x) else kernel, x)
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
         if out is not None:
             raise self.immutable("out=", x)
         of_chunks = MASKED if is_masked(x) else NUMPY

@@ -22,7 +22,7 @@ _MAX_CHUNKS = 10**7
 _FEW_CHUNKS = 64
 
 
-class Layer:
+class Tasks:
     """The tasks of one new array, whose chunks have the type of those of `like`."""
 
     def __init__(self, label: str, like: Array, *identity: Any) -> None:

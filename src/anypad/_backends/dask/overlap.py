@@ -15,7 +15,7 @@ import numpy as np
 from dask.task_spec import DataNode, List
 
 from anypad._backends.dask import tasks
-from anypad._backends.dask.graph import Layer, is_masked, tidy
+from anypad._backends.dask.graph import Tasks, is_masked, tidy
 from anypad._backends.dask.private import meta_of
 from anypad._backends.numpy.backend import NUMPY, numpy_toolkit
 from anypad._backends.stencil import Field, Results, Stencil, grid_shape
@@ -36,7 +36,7 @@ def map_chunks(stencil: Stencil, fields: Sequence[Field]) -> Results:
     stencil = stencil._replace(counts=grid.counts)
     trials = _try_out(stencil, arrays, [field.plan for field in fields])
     jobs = [(repr(plan), [*fills.items()]) for _, plan, fills in fields]
-    layer = Layer("map_overlap", arrays[0], arrays[1:], stencil, jobs)
+    layer = Tasks("map_overlap", arrays[0], arrays[1:], stencil, jobs)
     sources = [
         _Source(layer, number, field._replace(array=x))
         for number, (field, x) in enumerate(zip(fields, arrays, strict=True))
@@ -90,7 +90,7 @@ def _per_axis(
     return tuple(each if axis is None else of_grid[axis] for axis, each in pairs)
 
 
-def _collected(layer: Layer, stencil: Stencil, chunks: Sequence[Shape], trials: Results) -> Results:
+def _collected(layer: Tasks, stencil: Stencil, chunks: Sequence[Shape], trials: Results) -> Results:
     """An array for each result. The layer's tasks give all results of a block at once."""
     first, *others = trials.values()
     if not others and first.ndim == len(chunks):
@@ -98,7 +98,7 @@ def _collected(layer: Layer, stencil: Stencil, chunks: Sequence[Shape], trials: 
         return dict.fromkeys(trials, layer.array(own, first))
     blocks, found = layer.array([(1,) * len(sizes) for sizes in chunks], np.empty(0, object)), {}
     for place, (name, y) in enumerate(trials.items()):
-        picks = Layer("map_overlap-result", blocks, place)
+        picks = Tasks("map_overlap-result", blocks, place)
         for index in Blocks.of(chunks).indices():
             own = _per_axis(stencil, y, index, [0] * y.ndim)
             pick = operator.itemgetter(place) if others else np.asanyarray
@@ -141,7 +141,7 @@ def _try_out(stencil: Stencil, arrays: Sequence[Array], plans: Sequence[Plan]) -
 class _Source:
     """Adds the tasks that bring one field's pieces to each block."""
 
-    def __init__(self, layer: Layer, number: int, field: Field) -> None:
+    def __init__(self, layer: Tasks, number: int, field: Field) -> None:
         (x, plan, fills), self._layer, self._number = field, layer, number
         self._x, self._blocks = x, Blocks.of(x.chunks)
         job = plan, stand_ins(fills), self._blocks, with_halos(self._blocks, plan)

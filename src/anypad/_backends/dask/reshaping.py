@@ -6,7 +6,7 @@ end here.
 
 import numpy as np
 
-from anypad._backends.dask.graph import Layer, tidy
+from anypad._backends.dask.graph import Tasks, tidy
 from anypad._toolkit import resized
 from anypad._types import Array, Shape
 
@@ -41,7 +41,7 @@ def _products(outer: Shape, inner: Shape) -> Shape:
 
 def _reshaped(x: Array, chunks: tuple[Shape, ...]) -> Array:
     """Reshapes chunk by chunk, pairing the old and the new chunks in C order."""
-    layer = Layer("reshape", x, chunks)
+    layer = Tasks("reshape", x, chunks)
     for old, new in zip(np.ndindex(x.numblocks), np.ndindex(*map(len, chunks)), strict=True):
         shape = tuple(sizes[i] for sizes, i in zip(chunks, new, strict=True))
         layer.finish(new, layer.add("chunk", new, np.reshape, layer.chunk(x, old), shape))

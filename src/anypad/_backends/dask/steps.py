@@ -14,7 +14,7 @@ import numpy as np
 from dask.task_spec import List
 
 from anypad._backends.dask import tasks
-from anypad._backends.dask.graph import Layer, is_masked, new_chunks, tidy, zeros
+from anypad._backends.dask.graph import Tasks, is_masked, new_chunks, tidy, zeros
 from anypad._backends.dask.private import meta_of
 from anypad._backends.dask.reshaping import merge_axes, split_axis
 from anypad._backends.numpy.backend import NUMPY
@@ -121,7 +121,7 @@ class OnDask(Functional):
         held = [find(read.buffer) for read in step.reads]
         identity = [repr(h.array) if is_number(h.array) else (h.array, h.box) for h in held]
         layer, grid = (
-            Layer("border", self.x, repr(step), chunks, identity),
+            Tasks("border", self.x, repr(step), chunks, identity),
             Blocks.of(chunks, step.box),
         )
         grids = [None if is_number(h.array) else Blocks.of(h.array.chunks, h.box) for h in held]
@@ -184,7 +184,7 @@ class OnDask(Functional):
                     groups.append([])
                 groups[-1].append((aligned, number))
         sizes = tuple(sum(array.chunks[axis][i] for array, i in group) for group in groups)
-        layer = Layer("pad", self.x, parts, axis, sizes)
+        layer = Tasks("pad", self.x, parts, axis, sizes)
         for line in np.ndindex(resized(model.numblocks, axis, 1)):
             for position, group in enumerate(groups):
                 index = resized(line, axis, position)
@@ -201,7 +201,7 @@ class OnDask(Functional):
         sums, step = held.array, action.step
         if gradient.size == 0:
             return sums
-        layer = Layer("pad_adjoint", sums, gradient, repr(action), held.box)
+        layer = Tasks("pad_adjoint", sums, gradient, repr(action), held.box)
         targets, grid = Blocks.of(sums.chunks, held.box), Blocks.of(gradient.chunks, step.box)
         addends: dict[Shape, list[tuple[Transposed, Shape]]] = {}
         for index in np.ndindex(gradient.numblocks):

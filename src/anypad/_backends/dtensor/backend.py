@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from anypad._backends import split_filters
-from anypad._backends.base import Backend, Call, OpenCall
+from anypad._backends.base import Backend, Prepared, PreparedOpen
 from anypad._backends.dtensor.exchange import fill_shard, pad_shard, sum_back
 from anypad._backends.dtensor.overlap import map_shards
 from anypad._backends.dtensor.shards import Shards, is_dtensor
@@ -34,7 +34,7 @@ class DTensorBackend(TorchBackend):
         whole = fill.full_tensor() if is_dtensor(fill) else fill
         return TORCH.adopt_fill(whole, like, TorchToolkit(like))
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
         if out is None:
             return lambda x, _: _pad(x, plan, fills)
         if not is_dtensor(out):
@@ -43,7 +43,7 @@ class DTensorBackend(TorchBackend):
         refuse_gradients("out=", [x, out, *fills.values()])
         return lambda x, out: out.copy_(_pad(x, plan, fills))
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
         def pad_adjoint(y: Array, _: None) -> Array:
             shards = Shards(y)
             local = shards.local(y)
@@ -53,7 +53,7 @@ class DTensorBackend(TorchBackend):
 
         return pad_adjoint
 
-    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
+    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Prepared:
         refuse_gradients("fill_halo", [y, *fills.values()])
 
         def fill_halo(y: Array, _: None) -> Array:
@@ -71,7 +71,7 @@ class DTensorBackend(TorchBackend):
 
         return fill_halo
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
         if not (filter.widens(job.plan) or any(map(Shards(x).is_split, filter.channels))):
             return split_filters.prepare(self, TORCH, x, job, filter)
         filled = job.filler()

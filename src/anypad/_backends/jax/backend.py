@@ -11,9 +11,9 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from anypad._backends import split_filters
-from anypad._backends.base import Backend, Call, OpenCall
+from anypad._backends.base import Backend, Prepared, PreparedOpen
 from anypad._backends.jax import composed, filters, overlap, primitives, private
-from anypad._backends.jax.composed import Job
+from anypad._backends.jax.composed import StaticPad
 from anypad._backends.jax.shards import shards_of
 from anypad._backends.jax.toolkit import toolkit_of
 from anypad._backends.kernels import holds
@@ -61,7 +61,7 @@ class JaxBackend(Backend):
         """
         return values.astype(kit.dtype)
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
         if out is not None:
             raise self.immutable("out=", x)
         if fills and toolkit_of(x).info.kind == "other":
@@ -84,7 +84,7 @@ class JaxBackend(Backend):
 
         return cut_and_pad
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
         job, operands = _job(*_as_arrays(plan, factors, y))
         return lambda y, _: _run(_compiled_adjoint, job, y, *operands)
 
@@ -96,7 +96,7 @@ class JaxBackend(Backend):
 
     def prepare_filter(
         self, x: Array, job: spec.Job, filter: Filter, out: Array | None
-    ) -> OpenCall:
+    ) -> PreparedOpen:
         if out is not None:
             raise self.immutable("out=", x)
         if filter.needs_passes:
@@ -121,7 +121,7 @@ class JaxBackend(Backend):
         return correlate
 
     def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
-        return _correlate(Job(Plan.whole(padded.shape)), filter, padded, weights, ())
+        return _correlate(StaticPad(Plan.whole(padded.shape)), filter, padded, weights, ())
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         kit = toolkit_of(y)
@@ -160,14 +160,14 @@ def _as_arrays(plan: Plan, fills: Fills, x: Array) -> tuple[Plan, Fills]:
     }
 
 
-def _job(plan: Plan, fills: Fills) -> tuple[Job, tuple[Array, ...]]:
+def _job(plan: Plan, fills: Fills) -> tuple[StaticPad, tuple[Array, ...]]:
     """The job and its operands. Equal fills share an operand, so that one copy writes them all."""
     names = {
         key: (fill.shape, fill.tobytes()) if isinstance(fill, np.ndarray) else id(fill)
         for key, fill in fills.items()
     }
     distinct = {name: fills[key] for key, name in names.items()}
-    job = Job(plan, tuple((key, [*distinct].index(name)) for key, name in names.items()))
+    job = StaticPad(plan, tuple((key, [*distinct].index(name)) for key, name in names.items()))
     return job, (*distinct.values(),)
 
 
@@ -178,14 +178,18 @@ def _prepare(plan: Plan, fills: Fills) -> Callable[[Array], Array]:
 
 
 def _correlate(
-    padding: Job, filter: Filter, x: Array, weights: Sequence[Weights], operands: Sequence[Array]
+    padding: StaticPad,
+    filter: Filter,
+    x: Array,
+    weights: Sequence[Weights],
+    operands: Sequence[Array],
 ) -> Array:
     job = filters.Filtering(padding, filter, tuple(each.nonzero() for each in weights))
     return _run(filters.compiled, job, x, *[each.cells for each in weights], *operands)
 
 
 def _run(
-    program: Callable[..., Array], job: Job | filters.Filtering, x: Array, *operands: Any
+    program: Callable[..., Array], job: StaticPad | filters.Filtering, x: Array, *operands: Any
 ) -> Array:
     try:
         return program(job, x, *operands)
@@ -220,16 +224,16 @@ def _is_placed(x: Array) -> bool:
     return not _is_traced(x) and x.committed
 
 
-def _pad_composed(job: Job, x: Array, operands: tuple[Array, ...]) -> Array:
+def _pad_composed(job: StaticPad, x: Array, operands: tuple[Array, ...]) -> Array:
     return composed.differentiable_pad(job, x, *operands)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _affine(job: Job, x: Array, operands: tuple[Array, ...]) -> Array:
+def _affine(job: StaticPad, x: Array, operands: tuple[Array, ...]) -> Array:
     return primitives.pad(job, x, *operands)
 
 
-def _affine_jvp(job: Job, primals: Any, tangents: Any) -> Any:
+def _affine_jvp(job: StaticPad, primals: Any, tangents: Any) -> Any:
     """The JVP of an affine pad, written as the transpose of our adjoint.
 
     So reverse mode, which transposes it, runs our adjoint. That adds each border to the edge alone,
@@ -239,7 +243,7 @@ def _affine_jvp(job: Job, primals: Any, tangents: Any) -> Any:
         real = jax.tree.map(_instantiated, primals, tangents)
         return jax.jvp(functools.partial(_pad_composed, job), primals, real)
     y = _affine(job, *primals)
-    transpose = jax.linear_transpose(functools.partial(_compiled_adjoint, Job(job.plan)), y)
+    transpose = jax.linear_transpose(functools.partial(_compiled_adjoint, StaticPad(job.plan)), y)
     return y, transpose(_instantiated(primals[0], tangents[0]))[0]
 
 

@@ -16,7 +16,7 @@ from anypad._types import Array
 
 
 @dataclass(frozen=True)
-class Job:
+class StaticPad:
     """The static argument of a compiled pad.
 
     Fills are operands, so new values need no recompilation.
@@ -28,13 +28,13 @@ class Job:
     def fills(self, operands: Sequence[Array]) -> Fills:
         return {key: operands[place] for key, place in self.places}
 
-    def batched(self, size: int) -> "Job":
+    def batched(self, size: int) -> "StaticPad":
         """The same job on each item along a new first axis."""
         places = tuple(((key[0] + 1, *key[1:]), place) for key, place in self.places)
-        return Job(self.plan.batched(size, is_symbolic=not isinstance(size, int)), places)
+        return StaticPad(self.plan.batched(size, is_symbolic=not isinstance(size, int)), places)
 
 
-def pad(job: Job, x: Array, *operands: Array) -> Array:
+def pad(job: StaticPad, x: Array, *operands: Array) -> Array:
     plan, fills, kit = job.plan, job.fills(operands), toolkit_of(x)
     if not (fills and plan.only_fills and all(fill.size == 1 for fill in operands)):
         return _joined(job, x, *operands)
@@ -54,12 +54,12 @@ def pad(job: Job, x: Array, *operands: Array) -> Array:
     return crop(kit, x, plan)
 
 
-def _joined(job: Job, x: Array, *operands: Array) -> Array:
+def _joined(job: StaticPad, x: Array, *operands: Array) -> Array:
     y = Functional(toolkit_of(x)).pad(x, job.plan, job.fills(operands))
     return y if job.plan.borders else jnp.copy(y)
 
 
-def differentiable_pad(job: Job, x: Array, *operands: Array) -> Array:
+def differentiable_pad(job: StaticPad, x: Array, *operands: Array) -> Array:
     """A pad for JAX to differentiate. Half precision is widened, so that sums are rounded once.
 
     It avoids `lax.pad`, which finds a fill's gradient as the difference of two large sums.
@@ -68,6 +68,6 @@ def differentiable_pad(job: Job, x: Array, *operands: Array) -> Array:
     return kit.cast(_joined(job, *map(kit.for_sums, (x, *operands))), x.dtype)
 
 
-def adjoint(job: Job, y: Array, *factors: Array) -> Array:
+def adjoint(job: StaticPad, y: Array, *factors: Array) -> Array:
     sums = Functional(toolkit_of(y)).adjoint(y, job.plan, job.fills(factors))
     return jnp.astype(sums, y.dtype, copy=True)

@@ -36,7 +36,7 @@ _instantiated: Any = ad.instantiate_zeros
 class Filtering:
     """The static argument. The arrays are x, the kernels, and the operands of the padding."""
 
-    padding: composed.Job
+    padding: composed.StaticPad
     filter: Filter
     nonzero: tuple[tuple[bool, ...] | None, ...]  # For each kernel.
 
@@ -44,7 +44,7 @@ class Filtering:
         return arrays[: len(self.nonzero)], arrays[len(self.nonzero) :]
 
 
-def is_tabulated(padding: composed.Job, operands: Sequence[Array]) -> bool:
+def is_tabulated(padding: composed.StaticPad, operands: Sequence[Array]) -> bool:
     """True if the engine makes every ghost cell by itself. XLA leaves it no room for slabs."""
     job = fills.Job(padding.plan, padding.fills(operands), operands)
     plan = job.plan
@@ -122,7 +122,7 @@ def _jvp(
     """The engine gives the part of x, and JAX's own operations that of kernels and fills."""
     (x, *arrays), parts = primals, []
     if not isinstance(tangents[0], ad.Zero):
-        linear = replace(job, padding=composed.Job(job.padding.plan))
+        linear = replace(job, padding=composed.StaticPad(job.padding.plan))
         parts.append(_CORRELATE.bind(tangents[0], *job.split(arrays)[0], job=linear))
     moved = {i: each for i, each in enumerate(tangents[1:]) if not isinstance(each, ad.Zero)}
 
@@ -139,13 +139,13 @@ def _transpose(gradient: Array, x: Any, *arrays: Array, job: Filtering) -> list[
         raise NotImplementedError("correlate is transposed only in x. For the kernel, use jax.vjp")
     gradient, plan, filter = _instantiated(gradient), job.padding.plan, job.filter
     pairs, modes, is_padded = filter.transposed(plan)
-    back = composed.Job(make_plan(gradient.shape, pairs, modes, toolkit_of(gradient)))
+    back = composed.StaticPad(make_plan(gradient.shape, pairs, modes, toolkit_of(gradient)))
     passes = [*zip(filter.passes(), job.split(arrays)[0], job.nonzero, strict=True)]
     kernels = [jnp.flip(kernel, range(-len(own.axes), 0)) for own, kernel, _ in passes]
     nonzero = tuple(own.flipped(nonzero) for own, _, nonzero in passes)
     sums = correlate(Filtering(back, filter, nonzero), gradient, *kernels)
     return [
-        primitives.adjoint(composed.Job(plan), sums) if is_padded else sums,
+        primitives.adjoint(composed.StaticPad(plan), sums) if is_padded else sums,
         *[None] * len(arrays),
     ]
 

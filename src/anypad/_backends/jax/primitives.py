@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from anypad import _native, _settings
 from anypad._backends.jax import composed, private
-from anypad._backends.jax.composed import Job
+from anypad._backends.jax.composed import StaticPad
 from anypad._backends.jax.toolkit import toolkit_of
 from anypad._engines.native.whole import dense_program
 from anypad._types import Array
@@ -31,7 +31,7 @@ MIN_CELLS = 1 << 15
 _PAD, _ADJOINT = Primitive("anypad_pad"), Primitive("anypad_pad_adjoint")
 
 
-def pad(job: Job, x: Array, *operands: Array) -> Array:
+def pad(job: StaticPad, x: Array, *operands: Array) -> Array:
     """Pads, through the primitive where the native engine might run.
 
     The primitive is linear in all its arrays, but can be differentiated only if it has no fills.
@@ -41,13 +41,13 @@ def pad(job: Job, x: Array, *operands: Array) -> Array:
     return _PAD.bind(x, *map(toolkit_of(x).as_array, operands), job=job)
 
 
-def adjoint(job: Job, y: Array, *factors: Array) -> Array:
+def adjoint(job: StaticPad, y: Array, *factors: Array) -> Array:
     if not _may_be_native(job, y, ()):
         return composed.adjoint(job, y, *factors)
     return _ADJOINT.bind(y, job=job)
 
 
-def _may_be_native(job: Job, x: Array, operands: Sequence[Array]) -> bool:
+def _may_be_native(job: StaticPad, x: Array, operands: Sequence[Array]) -> bool:
     return (
         job.plan.has_real_weights  # Only then are the pad and the adjoint transposes.
         and not (job.plan.only_fills and len(operands) <= 1)  # XLA's own pad is as fast.
@@ -97,17 +97,17 @@ def _define(primitive: Primitive, portable: Callable[..., Array], *, is_adjoint:
     """Registers a primitive's rules: evaluation, shapes, lowering, batching and gradients."""
     own, transpose = (adjoint, pad) if is_adjoint else (pad, adjoint)
 
-    def describe(x: Any, *operands: Any, job: Job) -> Any:
+    def describe(x: Any, *operands: Any, job: StaticPad) -> Any:
         shape = job.plan.shape if is_adjoint else job.plan.padded_shape
         return x.update(shape=shape, weak_type=x.weak_type and not operands)
 
-    def batch(arrays: Sequence[Array], axes: Sequence[Any], *, job: Job) -> tuple[Array, int]:
+    def batch(arrays: Sequence[Array], axes: Sequence[Any], *, job: StaticPad) -> tuple[Array, int]:
         if any(axis is not None for axis in axes[1:]):
             return jax.vmap(functools.partial(portable, job), tuple(axes))(*arrays), 0
         x = jnp.moveaxis(arrays[0], axes[0], 0)
         return own(job.batched(x.shape[0]), x, *arrays[1:]), 0
 
-    def lower(context: Any, *values: Any, job: Job) -> Any:
+    def lower(context: Any, *values: Any, job: StaticPad) -> Any:
         x, *operands = context.avals_in
         program = None
         if math.prod(job.plan.padded_shape) >= MIN_CELLS and private.runs_whole_on_cpu(context):

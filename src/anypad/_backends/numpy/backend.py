@@ -8,7 +8,7 @@ import numpy as np
 
 from anypad import _settings
 from anypad._backends import native_filters
-from anypad._backends.base import OpenCall, is_host_data
+from anypad._backends.base import PreparedOpen, is_host_data
 from anypad._backends.mutable import Allocate, MutableBackend, transposing_allocator
 from anypad._backends.numpy.dtypes import describe_dtype, read_other
 from anypad._checks import type_name
@@ -101,7 +101,7 @@ class NumpyBackend(MutableBackend):
     def overlaps(self, x: Array, out: Array) -> bool:
         return np.shares_memory(x, out)
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
         on_padded = super().prepare_filter
         if not (x.dtype.isnative and native_filters.takes(self, x, job, filter)):
             return on_padded(x, job, filter, out)

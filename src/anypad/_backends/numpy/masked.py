@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.ma import getdata
 
-from anypad._backends.base import Backend, OpenCall
+from anypad._backends.base import Backend, PreparedOpen
 from anypad._backends.mutable import Allocate
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._backends.numpy.dtypes import describe_dtype
@@ -72,7 +72,7 @@ class MaskedBackend(NumpyBackend):
         cells = fill.filled(0) if describe_dtype(fill.dtype).kind != "other" else getdata(fill)
         return np.ma.MaskedArray(SUBCLASS.adopt_fill(cells, getdata(x), kit), fill.mask.copy())
 
-    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> PreparedOpen:
         if action == "pad_adjoint":
             raise TypeError("pad_adjoint sums cells, so it cannot keep a mask. Use y.filled(0)")
         if action == "fill_halo":
@@ -102,7 +102,7 @@ class MaskedBackend(NumpyBackend):
 
         return pad_masked
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
         return Backend.prepare_filter(self, x, job, filter, out)
 
     def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
@@ -113,7 +113,7 @@ class MaskedBackend(NumpyBackend):
         mask = NUMPY.slide(holes, filter, [Weights(each, each) for each in taps]) > 0
         return _masked_like(padded, wrapped(getdata(padded), sums), mask)
 
-    def _open_computed(self, x: Array, job: Job, out: Array | None) -> OpenCall:
+    def _open_computed(self, x: Array, job: Job, out: Array | None) -> PreparedOpen:
         if out is not None:
             SUBCLASS.check_out(getdata(x), job.plan, getdata(out))
         plan = job.plan
@@ -131,7 +131,7 @@ class MaskedBackend(NumpyBackend):
 
         return pad_masked
 
-    def _open_halo(self, y: Array, job: Job) -> OpenCall:
+    def _open_halo(self, y: Array, job: Job) -> PreparedOpen:
         numbers = job.with_values(_data(job.operands))
         fill_data = SUBCLASS.prepare_open("fill_halo", getdata(y), numbers, None)
         has_mask = y.mask is not np.ma.nomask or len(_masks(job.operands)) > 0

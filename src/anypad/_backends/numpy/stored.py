@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anypad._backends.base import Call
+from anypad._backends.base import Prepared
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._checks import type_name
 from anypad._layout import Layout
@@ -62,7 +62,9 @@ class StoredBackend(NumpyBackend):
     def adopt_fill(self, fill: Any, x: Array, kit: Any) -> Array:
         return NUMPY.adopt_fill(fill, _like(x), kit)
 
-    def prepare(self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare(
+        self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None
+    ) -> Prepared:
         """Only `window` takes a stored array, so the action is a pad."""
         like = _like(x)
         if out is None:

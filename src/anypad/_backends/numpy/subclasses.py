@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from anypad._backends.base import OpenCall
+from anypad._backends.base import PreparedOpen
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
@@ -40,25 +40,25 @@ class SubclassBackend(NumpyBackend):
             fill = _in_terms_of(x, fill, "the fill")
         return super().adopt_fill(fill, x, kit)
 
-    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> PreparedOpen:
         """What an array carries is no part of its signature, so that is checked at each call."""
         plain = functools.partial(NUMPY.prepare_open, action, np.asarray(x), job)
         return self._wrapping(
             plain, (lambda x, _: x) if action == "fill_halo" else wrapped, x, job.plan, out
         )
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
         plain = functools.partial(NUMPY.prepare_filter, np.asarray(x), job, filter)
         return self._wrapping(plain, _wrapped_sums, x, filter.placed(job.plan), out)
 
     def _wrapping(
         self,
-        prepare: Callable[[Array], OpenCall],
+        prepare: Callable[[Array], PreparedOpen],
         finish: Callable[[Array, Array], Array],
         x: Array,
         plan: Plan,
         out: Array | None,
-    ) -> OpenCall:
+    ) -> PreparedOpen:
         """`prepare` takes the plain `out`, and gives a call on plain arrays."""
         refuse_values_per_cell(x)
         if out is not None:

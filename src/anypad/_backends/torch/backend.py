@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from anypad import _settings
 from anypad._backends import native_filters
-from anypad._backends.base import Backend, Call, OpenCall, closed, is_host_data
+from anypad._backends.base import Backend, Prepared, PreparedOpen, closed, is_host_data
 from anypad._backends.kernels import holds
 from anypad._backends.slots import Slots
 from anypad._backends.torch import accelerated, builtin, compiled, composed, filters, gathers
@@ -138,16 +138,16 @@ class TorchBackend(Backend):
         native = values.astype(values.dtype.newbyteorder("="), order="C")
         return torch.from_numpy(native).to(kit.dtype).to(kit.device)
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
         return _prepare("pad", x, Job.of(plan, fills), out)
 
-    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Call:
+    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Prepared:
         return _prepare("fill_halo", y, Job.of(plan, fills), None)
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
         return _prepare("pad_adjoint", y, Job.of(plan, factors), None)
 
-    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> PreparedOpen:
         return _open(action, x, job, out)
 
     def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
@@ -158,7 +158,7 @@ class TorchBackend(Backend):
             )
         return super().adopt_kernel(kernel, x)
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
         on_padded, one_call = super().prepare_filter, _one_filter_call(x, job, filter, out)
         if one_call is None:
             return on_padded(x, job, filter, out)
@@ -224,7 +224,7 @@ class TorchBackend(Backend):
         )
 
 
-def _one_filter_call(x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall | None:
+def _one_filter_call(x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen | None:
     """A correlation by the native engine, if that can be called, now or from a compiled program."""
     if compiled.is_compiling(x):
         return compiled.prepare_filter(x, job, filter) if out is None else None
@@ -240,11 +240,11 @@ def _one_filter_call(x: Array, job: Job, filter: Filter, out: Array | None) -> O
     return filters.Correlator(TORCH, job, filter)
 
 
-def _prepare(action: str, x: Array, job: Job, out: Array | None) -> Call:
+def _prepare(action: str, x: Array, job: Job, out: Array | None) -> Prepared:
     return closed(_open(action, x, job, out), job.operands)
 
 
-def _open(action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+def _open(action: str, x: Array, job: Job, out: Array | None) -> PreparedOpen:
     plan, fills = job.plan, job.fills
     if action == "fill_halo" or out is not None:
         return _open_in_place(action, x, job, out)
@@ -287,13 +287,13 @@ def _launch_of(action: str, x: Array, job: Job) -> accelerated.Launch | None:
     return None
 
 
-def _tracked(action: str, job: Job, call: OpenCall) -> OpenCall:
+def _tracked(action: str, job: Job, call: PreparedOpen) -> PreparedOpen:
     """Makes a call one autograd node. Its transpose is prepared when the first gradient comes."""
     plan, factors = job.plan, factors_of(job.plan, job.fills)
     other = "pad_adjoint" if action == "pad" else "pad"
     back = Job.of(plan, factors if action == "pad" else zero_fills(plan) | factors)
     places = [operand_index(factor, job.operands) for factor in back.operands]
-    latest: tuple[Hashable, OpenCall] | None = None
+    latest: tuple[Hashable, PreparedOpen] | None = None
 
     def transpose(y: Array, values: Sequence[Any]) -> Array:
         nonlocal latest
@@ -309,7 +309,7 @@ def _tracked(action: str, job: Job, call: OpenCall) -> OpenCall:
     )
 
 
-def _open_in_place(action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+def _open_in_place(action: str, x: Array, job: Job, out: Array | None) -> PreparedOpen:
     plan, tensors = job.plan, [x] if out is None else [x, out]
     if out is not None:
         EAGER.check_out(x, plan, out)

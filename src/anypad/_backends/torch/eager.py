@@ -10,7 +10,7 @@ import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from anypad import _native, _settings
-from anypad._backends.base import OpenCall
+from anypad._backends.base import PreparedOpen
 from anypad._backends.mutable import Allocate, MutableBackend
 from anypad._backends.torch import gathers
 from anypad._backends.torch.toolkit import TorchToolkit, is_accelerated
@@ -73,7 +73,7 @@ class EagerBackend(MutableBackend):
         triton = triton_for(x) if is_wanted and all(map(is_number, fills)) else None
         return triton or super().engine(x)
 
-    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> OpenCall:
+    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> PreparedOpen:
         is_launched = is_accelerated(x) and _settings.engine != "portable" and out is None
         gather = gathers.prepare(action, x, job) if is_launched else None
         return gather or super().prepare_open(action, x, job, out)

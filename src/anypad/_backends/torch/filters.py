@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from anypad._backends.base import Backend, OpenCall
+from anypad._backends.base import Backend, PreparedOpen
 from anypad._backends.kernels import weights_dtype
 from anypad._backends.native_filters import NativeFilter
 from anypad._backends.torch.eager import EAGER
@@ -100,7 +100,7 @@ class Correlator:
     ) -> Array:
         backend, filter, plan = self.backend, self.filter, self.job.plan
 
-        def prepare_transpose() -> tuple[OpenCall, bool]:
+        def prepare_transpose() -> tuple[PreparedOpen, bool]:
             pairs, modes, is_padded = filter.transposed(plan)
             back = make_plan(tuple(gradient.shape), pairs, modes, TorchToolkit(gradient))
             job = Job.of(back, zero_fills(back))

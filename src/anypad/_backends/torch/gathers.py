@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from anypad._backends.base import OpenCall
+from anypad._backends.base import PreparedOpen
 from anypad._backends.numpy.backend import NUMPY
 from anypad._backends.slots import Slots
 from anypad._backends.torch.builtin import DTYPES, rounded
 from anypad._layout import stride_order
 from anypad._spec.arguments import SideModes
 from anypad._spec.fills import Job, zero_fills
-from anypad._spec.modes.base import Copying, Mode
-from anypad._spec.modes.cycles import period_of
+from anypad._spec.modes.base import Copying, Mode, period_of
 from anypad._spec.plan import Plan, whole_axis
 from anypad._toolkit import is_number, resized
 from anypad._types import Array, Shape
@@ -55,7 +54,7 @@ class _Index(NamedTuple):
     filled: Array | None
 
 
-def prepare(action: str, x: Array, job: Job) -> OpenCall | None:
+def prepare(action: str, x: Array, job: Job) -> PreparedOpen | None:
     """A pad or an adjoint that only copies, with one fill at most. None for any other job."""
     plan, fills = job.plan, [*job.fills.values()]
     is_adjoint = action == "pad_adjoint"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from monai.data import MetaTensor, list_data_collate
 
-from anypad._backends.base import Backend, Call, OpenCall
+from anypad._backends.base import Backend, Prepared, PreparedOpen
 from anypad._backends.slots import Slots
 from anypad._backends.torch.backend import TORCH, TorchBackend
 from anypad._spec.fills import Fills, Job
@@ -29,11 +29,11 @@ class MetaTensorBackend(TorchBackend):
     def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
         return TORCH.adopt_fill(_plain(fill), _plain(x), kit)
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
         affine = _moved_affine(x, plan, -1)
         return _with_affine(TORCH.prepare_pad(_plain(x), plan, fills, _plain(out)), affine)
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
         affine = _moved_affine(y, plan, 1)
         adjoint = TORCH.prepare_adjoint(_plain(y), plan, factors)
         return lambda y, _: _placed(adjoint(_plain(y), None).as_subclass(type(y)), y, affine)
@@ -41,7 +41,7 @@ class MetaTensorBackend(TorchBackend):
     def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
         return TORCH.adopt_kernel(_plain(kernel), _plain(x))
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
         affine = _moved_affine(x, filter.placed(job.plan), -1)
         correlate = TORCH.prepare_filter(_plain(x), job, filter, _plain(out))
         return _with_affine(correlate, affine)
@@ -70,7 +70,7 @@ def _plain(x: Any) -> Any:
     return x.as_tensor() if isinstance(x, MetaTensor) else x
 
 
-def _with_affine(call: OpenCall, affine: torch.Tensor) -> OpenCall:
+def _with_affine(call: PreparedOpen, affine: torch.Tensor) -> PreparedOpen:
     def placed(x: Array, out: Array | None, *others: Any) -> Array:
         y = call(_plain(x), _plain(out), *others)
         if out is None:

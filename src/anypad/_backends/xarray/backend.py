@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from anypad._backends.arrays import recognise_array
-from anypad._backends.base import Backend, Call, OpenCall
+from anypad._backends.base import Backend, Prepared, PreparedOpen
 from anypad._backends.numpy.stored import STORED, Stored
 from anypad._backends.packed import pad_packed
 from anypad._backends.slots import Slots
@@ -80,7 +80,7 @@ class XarrayBackend(Backend):
             fill = cells.data if x.chunks is not None else cells.compute().data
         return self._inner(x).adopt_fill(fill, self._data(x), kit)
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Call:
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
         if out is not None:
             raise self.immutable("out=", x)
         paddings, packing = paddings_of(x.dims, plan, fills), _packing_to_undo(x, plan)
@@ -101,7 +101,7 @@ class XarrayBackend(Backend):
 
         return pad_values
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Call:
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
         adjoint = self._inner(y).prepare_adjoint(y.data, plan, factors)
         paddings = paddings_of(y.dims, plan)
         return lambda y, _: self.labelled_sums(y, adjoint(y.data, None), paddings)
@@ -115,7 +115,7 @@ class XarrayBackend(Backend):
     def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
         return self._inner(x).adopt_kernel(kernel, x.data)
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> OpenCall:
+    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
         """Cells that an undecoded marker calls missing are NaN meanwhile."""
         if out is not None:
             raise self.immutable("out=", x)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageColor
 
-from anypad._backends.packed import Job, pad_packed
+from anypad._backends.packed import Paddings, pad_packed
 from anypad._cli import limits
 from anypad._cli.pictures.picture import Picture
 from anypad._cli.request import Request
@@ -21,7 +21,7 @@ BLANKS = "nodata", "transparent"
 
 def padded(
     picture: Picture, request: Request, source: Path, packing: Packing
-) -> tuple[Picture, Packing, Job]:
+) -> tuple[Picture, Packing, Paddings]:
     """Returns the padded picture, its packing, and the job with its fills as they were typed."""
     pixels, names = picture.pixels, (*picture.stack, "y", "x")
     value, word = request.fill(pixels.dtype), (request.value or "").lower()

@@ -17,7 +17,7 @@ from rasterio.io import DatasetReader
 from rasterio.rpc import RPC
 from rasterio.windows import Window
 
-from anypad._backends.packed import Job, pad_plain, with_default
+from anypad._backends.packed import Paddings, pad_plain, with_default
 from anypad._checks import not_kept
 from anypad._cli import limits, readback
 from anypad._cli.messages import reading
@@ -194,7 +194,7 @@ def _resampling(path: Path) -> str:
         return min(_KERNELS, key=error)
 
 
-def _check(old: Any, new: Any, job: Job, growth: Growth) -> None:
+def _check(old: Any, new: Any, job: Paddings, growth: Growth) -> None:
     """Compares the values that rasterio's users get, and names any metadata that is gone."""
 
     def values(file: Any, at: tuple[slice, ...]) -> Any:
@@ -222,7 +222,7 @@ def _domains(file: Any) -> list[tuple[int, str | None]]:
     ]
 
 
-def _padded_mask(mask: np.ndarray, job: Job) -> np.ndarray:
+def _padded_mask(mask: np.ndarray, job: Paddings) -> np.ndarray:
     """Pads the validity mask.
 
     A new cell is valid if it is a constant that the user gave, or is made from valid cells alone.

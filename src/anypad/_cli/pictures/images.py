@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import rasterio
 
-from anypad._backends.packed import Job
+from anypad._backends.packed import Paddings
 from anypad._checks import not_kept
 from anypad._cli import readback
 from anypad._cli.messages import reading
@@ -90,7 +90,7 @@ def pad(source: Path, target: Path, request: Request) -> None:
         _check(picture, result, target, job)
 
 
-def _check(picture: Picture, result: Picture, target: Path, job: Job) -> None:
+def _check(picture: Picture, result: Picture, target: Path, job: Paddings) -> None:
     rank = len(picture.stack) + 2
     if _codec(target) is tiff_files:
         old = Cells(picture.pixels.shape[:rank], picture.pixels.__getitem__)

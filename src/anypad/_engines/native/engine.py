@@ -8,7 +8,7 @@ from anypad import _native, _settings
 from anypad._engines.base import Memory, Stage
 from anypad._engines.native.programs import FORMATS, encode, float_name, has_numbers
 from anypad._engines.native.teams import Team
-from anypad._spec.modes.cycles import period_of
+from anypad._spec.modes.base import period_of
 from anypad._spec.plan import Plan
 from anypad._steps.kinds import (
     FIRST_FILL,

@@ -11,7 +11,7 @@ import numpy as np
 from anypad._engines.base import Memory
 from anypad._engines.native.slices import first_slice, sliced_axes
 from anypad._engines.native.walls import WallWeights
-from anypad._spec.modes.cycles import period_of
+from anypad._spec.modes.base import period_of
 from anypad._spec.plan import Border
 from anypad._steps.kinds import (
     FIRST_FILL,

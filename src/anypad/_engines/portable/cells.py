@@ -10,8 +10,7 @@ from typing import Any, TypeAlias
 
 from anypad._engines.portable import affine, indexed, masked
 from anypad._engines.portable.held import Held, Spans, static_spans
-from anypad._spec.modes.base import Interpolation, Reduction
-from anypad._spec.modes.cycles import Run, period_of
+from anypad._spec.modes.base import Interpolation, Reduction, Run, period_of
 from anypad._steps.kinds import (
     Affine,
     Buffer,

@@ -10,7 +10,7 @@ An input that the mode refuses gets an index past the end, so that the program f
 
 from typing import Any
 
-from anypad._spec.modes.cycles import period_of
+from anypad._spec.modes.base import period_of
 from anypad._steps.kinds import Segment
 from anypad._symbolic import maximum, minimum
 from anypad._toolkit import Toolkit, resized

@@ -18,7 +18,7 @@ from anypad._engines.base import Memory, Stage
 from anypad._engines.triton import kernels
 from anypad._layout import Layout
 from anypad._spec.arguments import SideModes
-from anypad._spec.modes.cycles import Run
+from anypad._spec.modes.base import Run
 from anypad._spec.plan import Plan
 from anypad._spec.planning import plan_axis
 from anypad._steps.kinds import (
@@ -30,10 +30,10 @@ from anypad._steps.kinds import (
     Transposed,
     X,
     Y,
+    segment_of,
     step_of,
     zero_of,
 )
-from anypad._steps.tracks import segment_of
 from anypad._toolkit import LONG_SUM, DType, HostToolkit
 from anypad._types import Array, Pair, Shape
 

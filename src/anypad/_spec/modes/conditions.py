@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anypad._checks import check_flag
-from anypad._spec.modes.base import AnyNumber, Map, Mode, Term
+from anypad._spec.modes.base import AnyNumber, Cycle, Map, Mode, Term, cell_at
 from anypad._spec.modes.copying import REFLECT, SYMMETRIC
-from anypad._spec.modes.cycles import Cycle, cell_at
 from anypad._spec.modes.polynomials import (
     lagrange,
     lagrange_slope,

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from anypad._spec.modes.base import Copying, Mode
-from anypad._spec.modes.cycles import Cycle, Run, cell_at
+from anypad._spec.modes.base import Copying, Cycle, Mode, Run, cell_at
 
 
 @dataclass(frozen=True)

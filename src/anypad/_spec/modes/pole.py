@@ -6,9 +6,8 @@ from typing import Any, Self
 
 from anypad import _migrations
 from anypad._checks import AdvisedError, check_flag
-from anypad._spec.modes.base import Across, Mode
+from anypad._spec.modes.base import Across, Cycle, Mode, Run
 from anypad._spec.modes.copying import CIRCULAR, CIRCULAR_ON_GRID, REFLECT, SYMMETRIC
-from anypad._spec.modes.cycles import Cycle, Run
 from anypad._spec.modes.pytrees import Pytree
 from anypad._spec.modes.scaled import Signed
 from anypad._symbolic import holds_now

@@ -8,9 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from anypad._checks import check_depth, check_flag
-from anypad._spec.modes.base import SIGNS, Copying, Mode, Scaled
+from anypad._spec.modes.base import SIGNS, Copying, Cycle, Mode, Scaled
 from anypad._spec.modes.copying import CIRCULAR, CIRCULAR_ON_GRID, REFLECT, SYMMETRIC
-from anypad._spec.modes.cycles import Cycle
 from anypad._symbolic import is_compiling
 
 _PYTHON_NUMBERS = bool, int, float, complex

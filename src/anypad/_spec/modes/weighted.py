@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from anypad._checks import as_plain
-from anypad._spec.modes.base import Map, Mode, Term
+from anypad._spec.modes.base import Map, Mode, Term, cell_at
 from anypad._spec.modes.copying import REFLECT, REPLICATE, SYMMETRIC
-from anypad._spec.modes.cycles import cell_at
 from anypad._spec.modes.polynomials import lagrange, read_degree
 from anypad._types import Array
 

@@ -16,6 +16,8 @@ from anypad._api.convolution_sizes import Kernel, per_axis, read_windows
 from anypad._spec.modes.copying import Constant
 from anypad._types import Shape
 from anypad.compat._torch import read_flat
+from anypad.nn._layers.resizing import RADIUS, Resizing, resize
+from anypad.nn._layers.sliding import Call, Extending, Sliding, kernel_of
 from anypad.nn._model.items import (
     AS_CHANNELS,
     ZERO_SIDES,
@@ -28,8 +30,6 @@ from anypad.nn._model.items import (
     Window,
 )
 from anypad.nn._model.table import operation, read_call
-from anypad.nn._resizing import RADIUS, Resizing, resize
-from anypad.nn._sliding import Call, Extending, Sliding, kernel_of
 
 Tensor = torch.Tensor
 border = partial(operation, level="call", has_border=True)

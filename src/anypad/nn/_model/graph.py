@@ -10,8 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from anypad._backends.torch.private import has_storage, tree_leaves
 from anypad._types import Shape
+from anypad.nn._layers.sliding import Extending
 from anypad.nn._model.items import Read, Regroup, Same
-from anypad.nn._sliding import Extending
 
 _MAX_NUMBERS = 64  # Up to this many, the values of a constant are looked at.
 

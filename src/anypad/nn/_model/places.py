@@ -9,10 +9,10 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from anypad._types import Shape
+from anypad.nn._layers.resizing import Resizing
+from anypad.nn._layers.sliding import Extending, Sliding
 from anypad.nn._model.graph import Graph, Node
 from anypad.nn._model.items import Item, Mix, Read, Reduce, Regroup, Same
-from anypad.nn._resizing import Resizing
-from anypad.nn._sliding import Extending, Sliding
 
 UNKNOWN = 0  # In place of a spatial axis: one may lie here, but an unknown operation hides it.
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from anypad.nn._layers.sliding import Call, Sliding
 from anypad.nn._model.items import Mix, Read, Reduce, axes_of, read, removing
 from anypad.nn._model.table import operation
-from anypad.nn._sliding import Call, Sliding
 
 Tensor = torch.Tensor
 statistic = partial(operation, level="call")

@@ -20,15 +20,15 @@ from anypad._backends.torch.private import (
 from anypad._spec.fills import Fills
 from anypad._spec.modes.copying import Constant
 from anypad._spec.plan import Plan
-from anypad.nn._layer import label
+from anypad.nn._layers.base import label
+from anypad.nn._layers.sliding import Call, Extending, Sliding
 from anypad.nn._model import operations
 from anypad.nn._model.borders import items_of
 from anypad.nn._model.graph import Graph, Node, inputs_in, storage_of, tensors_in
 from anypad.nn._model.items import Mix, Read, reshaping
 from anypad.nn._model.statistics import statistic_of
 from anypad.nn._model.table import SPELLINGS, Rule, bind, signature_of
-from anypad.nn._model.watching import OWN_LAYER, Functions, Run, Watcher, hooked, runner
-from anypad.nn._sliding import Call, Extending, Sliding
+from anypad.nn._model.watching import OWN_LAYER, Functions, Proceed, Watcher, hooked, runner
 
 _FROM_PYTHON = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 _TO_PYTHON = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
@@ -104,7 +104,7 @@ class Trace(Watcher):
         self.exits.append(Exit(self.module, [*map(self.graph.node, tensors_in(result))]))
         self._modules.pop()
 
-    def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Run) -> Any:
+    def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Proceed) -> Any:
         if self._depth or is_transforming():
             return run()
         call = Call(_extending(plan, fills), x)
@@ -137,14 +137,16 @@ class Trace(Watcher):
             self.graph.add(result, name="a constant", settings=_numbers(data))
         return result
 
-    def _on_call(self, rule: Rule, read: Run, arguments: Any, run: Run) -> Any:
+    def _on_call(self, rule: Rule, read: Proceed, arguments: Any, run: Proceed) -> Any:
         key, call = self._key(rule), read()
         if call is None or is_transforming():  # Under `vmap`, only ATen sees the real tensors.
             return run()
         name = call.what.function if rule is OWN_LAYER else rule.name
         return self._record_call(self._name(name), call, arguments, run, key)
 
-    def _record_call(self, name: str, call: Any, arguments: Any, run: Run, key: Any = None) -> Any:
+    def _record_call(
+        self, name: str, call: Any, arguments: Any, run: Proceed, key: Any = None
+    ) -> Any:
         """Records a `Call` or a `Statistic`."""
         graph, statistic, what = self.graph, statistic_of(call), getattr(call, "what", None)
         _check_room(name, what, call.input)
@@ -228,7 +230,7 @@ class Trace(Watcher):
         return result
 
     def record(
-        self, name: str, rule: Rule, bound: dict[str, Any], run: Run, *, is_write: bool = False
+        self, name: str, rule: Rule, bound: dict[str, Any], run: Proceed, *, is_write: bool = False
     ) -> Any:
         graph, tensors = self.graph, tensors_in(bound)
         if any(map(nn.parameter.is_lazy, tensors)):

@@ -15,10 +15,10 @@ from anypad._backends.torch.backend import PADDING_OBSERVER
 from anypad._backends.torch.private import map_tensors
 from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
+from anypad.nn._layers.sliding import CALL_OBSERVER, Call
 from anypad.nn._model.table import SPELLINGS, Rule, read_call
-from anypad.nn._sliding import CALL_OBSERVER, Call
 
-Run: TypeAlias = Callable[[], Any]
+Proceed: TypeAlias = Callable[[], Any]
 
 # A frame with this code runs an `autograd.Function`.
 APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
@@ -41,7 +41,7 @@ class Watcher:
             stack.enter_context(Functions(self._on_function))
             yield
 
-    def inside(self, run: Run) -> Any:
+    def inside(self, run: Proceed) -> Any:
         self._depth += 1
         try:
             return run()
@@ -53,10 +53,10 @@ class Watcher:
         self._counts[rule.name] += 1
         return rule.name, self._counts[rule.name]
 
-    def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Run) -> Any:
+    def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Proceed) -> Any:
         return self.inside(run)
 
-    def _on_own_layer(self, call: Call, run: Run) -> Any:
+    def _on_own_layer(self, call: Call, run: Proceed) -> Any:
         return run() if self._depth else self._on_call(OWN_LAYER, lambda: call, call[1:], run)
 
     def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -68,11 +68,11 @@ class Watcher:
         read = partial(read_call, function, args, kwargs)
         return self._on_call(spelling.rule, read, (args, kwargs), run)
 
-    def _on_call(self, rule: Rule, read: Run, arguments: Any, run: Run) -> Any:
+    def _on_call(self, rule: Rule, read: Proceed, arguments: Any, run: Proceed) -> Any:
         raise NotImplementedError
 
 
-def runner(function: Any, args: Any, kwargs: Any) -> Run:
+def runner(function: Any, args: Any, kwargs: Any) -> Proceed:
     """Runs a function, or on the meta device the stand-in that its rule may have."""
     if function not in SPELLINGS or not (args and getattr(args[0], "is_meta", False)):
         return partial(function, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""What reads the account of a model: conversion, tiling, batching and streaming."""

@@ -1,0 +1,124 @@
+"""Linear and cubic interpolation on axes that wrap.
+
+PyTorch repeats the edge cell. So the input is padded, resized by the same ratio, and cropped.
+"""
+
+import math
+import operator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from anypad._api.convolution_sizes import per_axis
+from anypad._backends.torch.toolkit import is_static
+from anypad._spec.arguments import as_list
+from anypad._spec.modes.names import Sides
+from anypad._types import Pair
+from anypad.nn._layers.sliding import Call, pad_once, spatial_axes
+
+# How many cells a kernel reads on each side of a point.
+RADIUS = {"linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2, "lanczos": 3}
+
+
+@dataclass(frozen=True)
+class Resizing:
+    """One call of `interpolate`. `sides` has the modes that wrap or fold each axis, if any do."""
+
+    size: Any
+    scale_factor: Any
+    mode: str
+    align_corners: bool
+    recompute_scale_factor: bool
+    antialias: bool
+    sides: list[tuple[Any, Any]] | None = None
+    margins: list[Pair] | None = None  # The cells at each end that are padding already.
+    function = "interpolate"
+
+    @property
+    def may_move_samples(self) -> bool:
+        """True if wrapping may sample other positions than the call asks for."""
+        factors = [] if self.scale_factor is None else as_list(self.scale_factor)
+        return bool(self.sides) and (self.align_corners or any(f != int(f) for f in factors))
+
+    def factors(self, rank: int) -> list[Any]:
+        return per_axis(self.scale_factor, rank, "scale_factor")
+
+    def lengths(self, sizes: list[int]) -> list[int]:
+        if self.size is not None:
+            return per_axis(self.size, len(sizes), "size")
+        return [_scaled(*each) for each in zip(sizes, self.factors(len(sizes)), strict=True)]
+
+    def along(self, sizes: list[int], chosen: list[bool]) -> "Resizing":
+        """The same call on some axes alone."""
+
+        def merged(new: list[Any], old: list[int]) -> list[Any]:
+            return [a if is_new else b for a, b, is_new in zip(new, old, chosen, strict=True)]
+
+        if self.size is None and not self.recompute_scale_factor:
+            return replace(self, scale_factor=merged(self.factors(len(sizes)), [1] * len(sizes)))
+        return replace(self, size=merged(self.lengths(sizes), sizes), scale_factor=None)
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        """Runs PyTorch's own `interpolate`, which ignores `sides`."""
+        corners = self.align_corners if self.mode in RADIUS else None
+        recomputes = (self.recompute_scale_factor and self.size is None) or None
+        options = self.mode, corners, recomputes, self.antialias
+        return F.interpolate(x, self.size, self.scale_factor, *options)
+
+
+def _scaled(size: int, factor: float) -> int:
+    return size * int(factor) if factor == int(factor) else math.floor(size * factor)
+
+
+def _margin(call: Resizing, size: int, length: int, factor: Any) -> tuple[int, int]:
+    """A pad width that covers the kernel, and the whole number of output cells that it becomes."""
+    radius = RADIUS[call.mode]
+    if factor is not None and factor == int(factor):
+        return radius, radius * int(factor)
+    if not is_static(size, length) and length % size == 0:
+        return radius, radius * (length // size)
+    size, length = operator.index(size), operator.index(length)  # A compiler must fix them.
+    if call.antialias and size > length:
+        radius = -(-radius * size // length)
+    common = math.gcd(size, length)
+    count = -(-radius * common // size)
+    return count * size // common, count * length // common
+
+
+def resize(given: Call) -> torch.Tensor:
+    """Interpolates across the ends of the axes that wrap, by padding, resizing and cropping.
+
+    Only samples that are evenly spaced all round such an axis leave no seam. So it has no corners
+    to align, and its scale is the ratio of its lengths.
+    """
+    call: Resizing = given.what
+    x = given.input
+    assert call.sides is not None
+    sizes, rank = list(x.shape[2:]), len(call.sides)
+    lengths = call.lengths(sizes)
+    factors = [None] * rank if call.size is not None else call.factors(rank)
+    is_open = [pair[1] is None for pair in call.sides]
+    # Axes that do not wrap need a second pass if their scale may not be the ratio of their lengths.
+    takes_two = any(is_open) and (
+        call.align_corners or any(f is not None and f != int(f) for f in factors)
+    )
+    widths, crops, padded = [], [], []
+    for axis, (first, last) in enumerate(call.sides):
+        width, crop = 0, 0
+        if last is not None:
+            width, crop = _margin(call, sizes[axis], lengths[axis], factors[axis])
+        elif takes_two:
+            lengths[axis] = sizes[axis]
+        widths.append((0 if first is None else width, width))
+        crops.append(0 if first is None else crop)
+        padded.append(crops[-1] + lengths[axis] + crop)
+    modes = [Sides(first or "zeros", last or "zeros") for first, last in call.sides]
+    y = pad_once(x, widths, modes, call.margins or [(0, 0)] * rank)
+    y = F.interpolate(y, padded, mode=call.mode, align_corners=False, antialias=call.antialias)
+    for axis, crop, length in zip(spatial_axes(rank), crops, lengths, strict=True):
+        y = y.narrow(axis, crop, length)
+    if takes_two:
+        return call.along(list(y.shape[2:]), is_open).run(y)
+    return y.clone()  # The model may need a dense tensor, and the crop is a view.

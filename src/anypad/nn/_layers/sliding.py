@@ -1,0 +1,263 @@
+"""One call of a convolution or a pool: a window on each spatial axis, and a mode on each side.
+
+Layers describe their calls in this way, and so do the rules of PyTorch's functions. One set of
+functions then carries out both.
+
+A side either has a mode, whose cells count as data, or is *absent*: "partial" in a convolution,
+None in a pool. Absent cells are added last, so that no mode ever reads them.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+
+from anypad._api.convolution_sizes import Kernel
+from anypad._api.padding import pad_in_layer
+from anypad._backends.torch.private import is_jit_tracing
+from anypad._backends.torch.toolkit import is_static
+from anypad._backends.torch.unconverted import unconverted
+from anypad._spec.modes.names import Sides
+from anypad._symbolic import fixed
+from anypad._types import Pair
+from anypad.nn._layers.boundary import is_partial
+
+# A tracer sets this, to see each call whole. It gets the call and a function to run.
+CALL_OBSERVER: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
+
+Kind: TypeAlias = Literal[
+    "convolution", "transposed", "max", "average", "norm", "adaptive",
+    "unfold", "fold", "stft", "istft",
+]  # fmt: skip
+
+SPREADS = "transposed", "fold", "istft"
+_FUNCTIONS = {
+    "convolution": "conv{}d",
+    "transposed": "conv_transpose{}d",
+    "max": "max_pool{}d",
+    "average": "avg_pool{}d",
+}
+
+
+class Edges(NamedTuple):
+    """The padding of one call. Each field has an entry per spatial axis."""
+
+    present: list[Pair]
+    modes: list[Sides]
+    absent: list[Pair]
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """The settings of one convolution or pool.
+
+    The `windows` of an adaptive pool are placeholders, since the real ones follow from its sizes.
+    """
+
+    kind: Kind
+    windows: list[Kernel]
+    sides: list[tuple[Any, Any]]
+    groups: int = 1
+    output_padding: Any = 0
+    ceil_mode: bool = False
+    pads_overhang: bool = False  # True if cells that ceil_mode reads past the end get the mode too.
+    return_indices: bool = False
+    count_include_pad: bool = False
+    divisor: int | None = None
+    output_size: Any = None
+    options: Any = None  # Further arguments, which padding does not depend on.
+    may_change_input: bool = False  # True if the model may go on to change the input in place.
+
+    @property
+    def rank(self) -> int:
+        return len(self.windows)
+
+    @property
+    def function(self) -> str:
+        """The name of PyTorch's function for this call, such as "conv2d"."""
+        return _FUNCTIONS.get(self.kind, self.kind).format(self.rank)
+
+    @property
+    def spreads(self) -> bool:
+        """True if it is the transpose of sliding a window."""
+        return self.kind in SPREADS
+
+    @property
+    def settings(self) -> Any:
+        return self.divisor
+
+    @property
+    def blocks(self) -> dict[str, Any]:
+        """The arguments of `unfold` and `fold`."""
+        names = "kernel_size", "dilation", "stride"
+        found = {name: [getattr(window, name) for window in self.windows] for name in names}
+        return {**found, "padding": [window.widths[0] for window in self.windows]}
+
+    def counts(self, sizes: Sequence[int]) -> list[int]:
+        """How many windows fit along each axis."""
+        axes = enumerate(zip(self.windows, sizes, strict=True))
+        return [
+            window.output_size(size, axis, ceil=self.ceil_mode) for axis, (window, size) in axes
+        ]
+
+    def sizes(self, x: torch.Tensor) -> list[int]:
+        return list(x.shape[-self.rank :])
+
+    def pairs(self, windows: Sequence[Kernel], sizes: Sequence[int]) -> list[Pair]:
+        """The (before, after) padding of each axis, with any overhang that gets the mode."""
+        pairs = [window.pair(size) for window, size in zip(windows, sizes, strict=True)]
+        if not (self.ceil_mode and self.pads_overhang):
+            return pairs
+        return [
+            (before, after + window.stride - 1 if overhangs(window) and last is not None else after)
+            for (before, after), window, (_, last) in zip(pairs, windows, self.sides, strict=True)
+        ]
+
+    def edges(self, pairs: Sequence[Pair]) -> Edges:
+        """Splits the padding into the part that has a mode and the part that is absent."""
+        edges = Edges([], [], [])
+        for (before, after), (first, last) in zip(pairs, self.sides, strict=True):
+            lead, tail = is_absent(first), is_absent(last)
+            edges.present.append((0 if lead else before, 0 if tail else after))
+            edges.modes.append(Sides("zeros" if lead else first, "zeros" if tail else last))
+            edges.absent.append((before if lead else 0, after if tail else 0))
+        return edges
+
+
+@dataclass(frozen=True)
+class Extending:
+    """One call of a pad, along the last `rank` axes."""
+
+    pairs: list[Pair]
+    sides: list[tuple[Any, Any]]
+    function = "pad"
+
+    @property
+    def rank(self) -> int:
+        return len(self.pairs)
+
+    @property
+    def settings(self) -> Any:
+        return [repr(side) for pair in self.sides for side in pair]
+
+
+class Call(NamedTuple):
+    what: Any  # A Sliding, an Extending or a Resizing.
+    input: torch.Tensor
+    weight: Any = None
+    bias: Any = None
+
+
+def run_whole(run: Callable[[Call], Any], call: Call) -> Any:
+    """Runs a call as one unit: the functions that `run` calls are neither converted nor listed."""
+    observer = None if torch.compiler.is_dynamo_compiling() else CALL_OBSERVER.get()
+    if observer is not None:
+        return unconverted(observer, call, lambda: run(call))
+    return unconverted(run, call)
+
+
+def kernel_of(weight: torch.Tensor, rank: int) -> list[int]:
+    lengths = list(weight.shape[-rank:])
+    return [fixed(length) for length in lengths] if is_jit_tracing() else lengths
+
+
+def overhangs(window: Kernel) -> bool:
+    """True if ceil_mode's last window may pass the end even at sizes that its stride divides."""
+    return window.kernel_size != window.stride
+
+
+def is_absent(side: Any) -> bool:
+    return side is None or is_partial(side)
+
+
+def is_unpadded(pairs: Sequence[Pair]) -> bool:
+    return all(is_static(*pair) and pair[0] == 0 and pair[1] == 0 for pair in pairs)
+
+
+def spatial_axes(rank: int) -> tuple[int, ...]:
+    return tuple(range(-rank, 0))
+
+
+def pad_space(x: torch.Tensor, pairs: Sequence[Pair], mode: Any) -> torch.Tensor:
+    if is_unpadded(pairs):
+        return x
+    return through_floats(partial(pad_like_pytorch, pairs, mode), x)
+
+
+def pad_like_pytorch(pairs: Sequence[Pair], mode: Any, x: torch.Tensor) -> torch.Tensor:
+    return pad_in_layer(in_pytorchs_layout(x), pairs, mode, axes=spatial_axes(len(pairs)))
+
+
+def without(x: torch.Tensor, margins: Sequence[Pair]) -> torch.Tensor:
+    """A view without these cells at the ends of its last axes."""
+    for axis, (before, after) in enumerate(margins, -len(margins)):
+        x = x.narrow(axis, before, x.shape[axis] - before - after) if before or after else x
+    return x
+
+
+def pad_once(x: torch.Tensor, pairs: Sequence[Pair], mode: Any, margins: Sequence[Pair]) -> Any:
+    """Pads a tensor whose `margins` are padding already, so that the mode applies to its data."""
+    wider = [(a + c, b + d) for (a, b), (c, d) in zip(pairs, margins, strict=True)]
+    return through_floats(partial(pad_like_pytorch, wider, mode), without(x, margins))
+
+
+def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Tensor:
+    return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * rank)
+
+
+def discount_absent(
+    y: torch.Tensor, windows: Sequence[Kernel], sizes: Sequence[int], absent: Sequence[Pair]
+) -> torch.Tensor:
+    """Rescales each output to make up for absent cells, as a partial convolution does.
+
+    The factor is the window's cells divided by those that are present, or 0 if none is.
+    """
+    dtype = torch.float64 if y.dtype in (torch.float64, torch.complex128) else torch.float32
+    scale = torch.ones((), dtype=dtype, device=y.device)
+    for axis, window, size, (lead, tail) in zip(
+        spatial_axes(len(sizes)), windows, sizes, absent, strict=True
+    ):
+        end = size + sum(window.pair(size))
+        starts = torch.arange(y.shape[axis], device=y.device) * window.stride
+        cells = _taps_before(end, starts, window)
+        real = _taps_before(end - tail, starts, window) - _taps_before(lead, starts, window)
+        scale = scale[..., None] * ((cells * (real > 0)).to(dtype) / real.clamp(min=1).to(dtype))
+    return y * scale.to(y.dtype)
+
+
+def _taps_before(position: int, starts: torch.Tensor, window: Kernel) -> torch.Tensor:
+    """For each window, how many of its taps lie before a position."""
+    room = (position + window.dilation - 1 - starts).clamp(min=0)
+    return (room // window.dilation).clamp(max=window.kernel_size)
+
+
+def through_floats(pad: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """Calls `pad`, through floats if the tensor is quantized, since PyTorch's layers take those.
+
+    Copied cells keep their integers.
+    """
+    if not isinstance(x, torch.Tensor) or not x.is_quantized:
+        return pad(x)
+    return torch.quantize_per_tensor(pad(x.dequantize()), x.q_scale(), x.q_zero_point(), x.dtype)
+
+
+def in_pytorchs_layout(x: torch.Tensor) -> torch.Tensor:
+    """`x`, laid out so that a pad of it has the strides that PyTorch's operations would give.
+
+    Ours keep any order of axes. PyTorch's keep only channels last, and a model may rely on that.
+    """
+    if x.is_contiguous():
+        return x
+    strides = x.stride()
+    order = [strides[1], *strides[:1:-1], strides[0]] if x.ndim in (4, 5) else []
+    if order and order[0] < order[-1] and _is_rising(order):
+        return x
+    return x if _is_rising(strides[::-1]) else x.contiguous()
+
+
+def _is_rising(numbers: Sequence[int]) -> bool:
+    return all(a <= b for a, b in itertools.pairwise(numbers))
