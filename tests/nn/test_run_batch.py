@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import itertools
 import pickle
 import random
 import warnings
@@ -502,8 +503,57 @@ def test_hooks_apply():
     model[0].register_forward_hook(lambda module, args, y: y * 2)
     model[1].register_forward_hook(lambda module, args, y: kept.update(y=y))
     assert_like_the_loop(model, items := items_of(*CLIPS))
-    found = run_batch(model, items)
-    assert torch.equal(kept["y"][0], found[0])
+    (found,) = run_batch(model, items[:1])
+    assert torch.equal(kept["y"][0], found)
+
+
+USES = torch.sum, np.asarray, pickle.dumps, lambda y: y.tolist(), lambda y: torch.cat([y, y])
+
+
+@pytest.mark.parametrize(
+    "last", [torch.sin, lambda x: x / x.shape[-1], lambda x: x * x.sum().item()]
+)
+def test_a_tensor_that_a_hook_keeps_does_not_pass_for_the_batchs(last):
+    model, features = nn.Sequential(conv(), Net(last)), []
+    model[0].register_forward_hook(lambda module, args, y: features.append(y.detach()))
+    run_batch(model, items_of(*CLIPS, *CLIPS))
+    assert "no values" in repr(features)
+    for y, use in itertools.product(features, USES):
+        with pytest.raises(RuntimeError, match="no values.*Have the model return it"):
+            use(y)
+
+
+def test_a_module_can_return_what_a_hook_keeps():
+    inner, features = nn.Sequential(conv(), conv()), []
+    inner[0].register_forward_hook(lambda module, args, y: features.append(y))
+    assert_like_the_loop(Net(lambda x, inner: (inner(x), features.pop()), inner), items_of(*CLIPS))
+
+
+class Penalised(nn.Module):
+    """It keeps a loss, and a cache that follows from the input's shape alone."""
+
+    def forward(self, x):
+        self.loss, self.ones = x.square().mean(), torch.ones_like(x)
+        return x + self.ones
+
+
+def test_an_attribute_from_the_items_has_no_values_but_the_model_stays_usable():
+    model, items = Penalised(), items_of(*CLIPS)
+    run_batch(model, items)
+    with pytest.raises(RuntimeError, match="no values"):
+        model.loss.backward()
+    assert model.ones.eq(1).all()
+    assert pickle.loads(pickle.dumps(model)).loss is None
+    assert_like_the_loop(copy.deepcopy(model).double(), items)
+    assert_close([anypad.nn.stream(model).push(items[0])], [items[0].detach() + 1], 1e-10)
+
+
+def test_a_buffer_that_is_only_set_from_the_items_is_refused():
+    model = Penalised()
+    model.register_buffer("loss", torch.zeros(()))
+    with pytest.raises(ValueError, match="updates loss from the item"):
+        run_batch(model, items_of(*CLIPS))
+    assert model.state_dict()["loss"] == 0
 
 
 class Stateful(nn.Module):
@@ -536,6 +586,16 @@ def test_code_that_does_not_repeat_itself_is_refused():
     model = Net(lambda x: x.add_(generator.random()) / x.shape[-1])
     with pytest.raises(ValueError, match="does something else when its code runs again"):
         run_batch(model, items_of(*CLIPS))
+
+
+def test_code_that_counts_its_runs_gives_each_item_the_answer_of_one_run():
+    runs = itertools.count(1)
+
+    def forward(x):
+        length, run = x.shape[-1], next(runs)
+        return (x * run).narrow(-1, 0, length) - run
+
+    assert not torch.cat(run_batch(Net(forward), [torch.ones(n) for n in (2, 3, 2)])).any()
 
 
 class Halved(torch.autograd.Function):

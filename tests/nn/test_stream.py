@@ -250,7 +250,7 @@ def test_a_new_clip_may_have_another_kind_and_other_weights(model, x):
     s.push(x)
     s.reset()
     assert_like_the_whole(model, x.repeat(3, 1, 1), s=s)
-    model.load_state_dict({name: -value for name, value in model.state_dict().items()})
+    negate(model)
     assert_like_the_whole(model, x.repeat(3, 1, 1), s=s)
     assert_like_the_whole(model.float(), x.float(), s=s)
 
@@ -263,6 +263,58 @@ def test_a_new_clip_sees_a_change_to_anything_that_the_code_reads(x):
     assert_like_the_whole(model, x, s=s)
     gain.data.fill_(2)
     assert_like_the_whole(model, x, s=s)
+
+
+def negate(model):
+    model.load_state_dict({name: -value for name, value in model.state_dict().items()})
+
+
+def test_a_weight_that_changes_during_a_clip_is_refused(model, x):
+    s = assert_like_the_whole(model, x)
+    s.push(x)
+    negate(model)
+    for go_on in (lambda: s.push(x), s.flush):
+        with pytest.raises(ValueError, match="changed in place during the clip"):
+            go_on()
+    s.reset()
+    assert_like_the_whole(model, x, s=s)
+
+
+@pytest.mark.parametrize("which", range(3))
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_that_pytorch_does_not_count_is_refused_at_the_flush(mode, which, x):
+    with mode():
+        gain, shift, conv = torch.ones(()), torch.ones(2, 1), nn.Conv1d(2, 2, 3).double()
+        s = stream(Net(lambda x, conv, gain: conv(x) * gain + shift, conv), args=[gain])
+        s.push(x)
+        (gain, shift, conv.weight)[which].data.mul_(2)
+        with pytest.raises(ValueError, match="changed in place during the clip"):
+            s.flush()
+
+
+def test_weights_may_change_after_empty_chunks_and_unread_ones_at_any_time(x):
+    used = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 2, 3))
+    model = Net(lambda x, used, _: used(x), used, nn.Linear(2, 2)).double()
+    s = stream(model)
+    s.push(x[..., :0])
+    negate(model)
+    first = s.push(x[..., :9])
+    negate(model.layers[1])
+    assert_close([first, *fed(s, x[..., 9:])], model(x))
+
+
+def test_a_tensor_that_a_hook_keeps_says_that_it_has_no_values(model, x):
+    features = []
+    model.layers[0].register_forward_hook(lambda module, args, y: features.append(y))
+    fed(stream(model), x)
+    with pytest.raises(RuntimeError, match="no values.*Have the model return it"):
+        features[-1].mean()
+
+
+def test_code_that_does_not_repeat_itself_is_refused(x):
+    runs = itertools.count()
+    with pytest.raises(ValueError, match="does something else each time"):
+        stream(Net(lambda x: x * next(runs))).push(x)
 
 
 def test_a_later_clip_runs_the_code_only_at_its_start_and_its_end(model, x):

@@ -20,15 +20,21 @@ from anypad.nn._model.recording.forms import key_of
 from anypad.nn._model.recording.program import (
     InexactError,
     Ledger,
+    Memory,
     Recording,
-    Ref,
     SizesMatterError,
     StandIn,
+    Valueless,
     without_collection,
 )
 from anypad.nn._model.recording.recorder import Recorder
 from anypad.nn._model.recording.state import Snapshot
 from anypad.nn._model.subject import check_further_arguments, check_initialised, check_model
+
+_KEPT = (
+    "a hook or the model kept it under run_batch, where one tensor stands for all the items. Have "
+    "the model return it, or wrap the model in a module that does, and each item gets its own"
+)
 
 
 class BatchRun:
@@ -109,14 +115,18 @@ class BatchRun:
         return recorder.program
 
     def _check_state(self, program: Recording) -> None:
-        """Refuses a tensor that the model reads, and then replaces by one from the item."""
+        """Refuses to replace a buffer, or a tensor that the model has read, from the item."""
         changes = [*self._start.changes()]
         read = {id(x) for step in program.steps for x in step.leaves} if changes else set()
         for module, new, old in changes:
             for key, x in old.items() if isinstance(old, dict) else ():
                 y = new.get(key)
-                is_state = isinstance(x, Tensor) and id(x) in read
-                if is_state and isinstance(y, StandIn) and not y.is_constant:
+                if not isinstance(y, StandIn) or y.is_constant:
+                    continue
+                is_buffer = any(y is buffer for buffer in module.buffers(recurse=False))
+                is_saved = is_buffer and len(self._items) > 1
+                was_read = isinstance(x, Tensor) and id(x) in read
+                if was_read or (is_saved and y.memory in program.memories_with_input()):
                     reason = f"updates {key} from the item, so each item would change the next"
                     raise self._error(module, InexactError(reason))
 
@@ -190,10 +200,19 @@ class BatchRun:
         for program in self._recorded:
             program.result = None
         for program, item in self._recorded.items():
-            program.hand_over(partial(self._kept, item))
+            if program.alive:
+                # With several items, one item's values would pass for those of the batch.
+                withheld = program.memories_with_input() if len(self._items) > 1 else set()
+                program.hand_over(_KEPT, partial(self._kept, item, withheld))
+        for _, container, _ in self._start.changes():
+            for x in tensors_in(container):
+                if isinstance(x, Valueless):
+                    x.is_attribute = True
 
-    def _kept(self, item: int, ref: Ref) -> Tensor | None:
-        return self._tensor(item, ref) if item >= 0 and self._batch.has(item, ref) else None
+    def _kept(self, item: int, withheld: set[Memory], x: StandIn) -> Tensor | None:
+        if item < 0 or x.memory in withheld or not self._batch.has(item, x.ref):
+            return None
+        return self._tensor(item, x.ref)
 
 
 def run_batch(

@@ -70,6 +70,7 @@ class Node:
     what: Any = None  # The description of a pad, a window, a spread or a resize.
     operation: Operation | None = None
     ramp: tuple[Any, Any] | None = None  # Its first value and its step.
+    tensor: Tensor | None = None  # The weight, or other real tensor, that it stands for.
     is_random: bool = False
     is_further_result: bool = False  # Such as the indices of a maximum.
 
@@ -194,7 +195,7 @@ class _Builder:
                 settings = f"the tensor at {leaf.data_ptr() or key} {layout}"
             else:
                 settings = f"a ramp {ramp}" if ramp else f"the values {hash(key_of(leaf))}"
-            node = self._node(layout, leaf.detach, [], [], settings, ramp=ramp)
+            node = self._node(layout, leaf.detach, [], [], settings, ramp=ramp, tensor=leaf)
             self._tensors[key] = _Tensor(node)
         return self._tensors[key]
 

@@ -63,6 +63,7 @@ class Plan:
         most = max(_MAX_INSTRUCTIONS // (3 * len(pipeline.stages)), 16)
         self._repeated = functools.lru_cache(min(most, 512))(self._schedule)
         self._first: dict[tuple[int, int], Schedule] = {}
+        self.weights = [node.tensor for node in self._graph.nodes if node.tensor is not None]
         self._place, self._outline = recordings.place, self._graph.outline
 
     def renewed(self, recordings: Recordings) -> "Plan | None":
@@ -124,8 +125,14 @@ class Plan:
             raise RefusalError(None, "returns nothing that has the axis")
         if not others:
             raise RefusalError(None, f"takes clips of {first.input.size} cells, but no longer ones")
-        for other in others:
-            _check_alike(graph, first, *other)
+        try:
+            for other in others:
+                _check_alike(graph, first, *other)
+        except RefusalError as refusal:
+            if self.recordings.graph(first.input.size).outline != graph.outline:
+                reason = "does something else each time that it runs, as with a random number"
+                raise RefusalError(refusal.args[0], reason) from None
+            raise
         return graph, Timing([pipeline for _, pipeline in found])
 
     def _recordings_near(self, length: int, period: int) -> Iterator[tuple[Graph, Pipeline]]:

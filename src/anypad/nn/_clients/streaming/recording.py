@@ -33,6 +33,10 @@ from anypad.nn._model.table import SPELLINGS, read_call
 from anypad.nn._model.watching import Proceed
 
 _MAX_STEPS = 100_000
+_KEPT = (
+    "a hook or the model kept it while a stream was being planned, and neither runs at a push. "
+    "Have the model return it, or wrap the model in a module that does"
+)
 # Copies of a stream share their copy of the model, and some of PyTorch's settings are global.
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -61,7 +65,7 @@ class Recordings:
     ) -> None:
         check_initialised(model)
         self.kind, self.dim, self.context = kind, dim, Context.present(kind.device.type)
-        self._arguments = args, kwargs
+        self.original, self._arguments = model, (args, kwargs)
         self._model = copy_of(model, lambda x: x, keeps_hooks=True)
         # A profiler's hooks follow whatever needs a gradient.
         for parameter in {*self._model.parameters()} - {*model.parameters()}:
@@ -87,7 +91,7 @@ class Recordings:
             finally:
                 program.result = None
                 self._start.restore_attributes()
-                program.hand_over()
+                program.hand_over(_KEPT, lambda _: None)
 
     def _run(self, recorder: "_Recorder", layout: Layout) -> None:
         args, kwargs = map_leaves(lambda leaf: leaf, self._arguments, torch.Size)

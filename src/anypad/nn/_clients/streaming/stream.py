@@ -1,6 +1,7 @@
 """Runs a model on a clip that arrives in chunks, and gives the answer of the whole clip."""
 
 import contextlib
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,16 @@ from anypad._toolkit import resized
 from anypad.nn._clients.streaming.plan import Plan, UnlikeError
 from anypad.nn._clients.streaming.recording import Kind, Recordings
 from anypad.nn._clients.streaming.schedule import Tensors
+from anypad.nn._model.graph import storage_of
 from anypad.nn._model.subject import check_further_arguments, check_model
+
+_SAMPLES = 16  # Of the cells of each weight.
+_CHANGED = (
+    "a weight of the model, or one of its further arguments, was changed in place during the "
+    "clip. Call reset() to start another clip. To go on changing the model, stream a "
+    "copy.deepcopy of it"
+)
+_write_count = operator.attrgetter("_version")
 
 
 def stream(
@@ -50,17 +60,49 @@ def stream(
     Raises:
         TypeError: If `model` is no module, or `axis` no integer.
         ValueError: At the first push, if the model has a statistic, attention or wrapping along
-            the axis. The message names the module.
+            the axis. The message names the module. Later, if a weight is changed during a clip.
     """
     check_model(model)
     check_further_arguments(args, kwargs)
     return Stream(model, as_integer(axis, "axis"), tuple(args), dict(kwargs or {}))
 
 
+class _Weights:
+    """Notices a write to a tensor that a clip reads, which would mix two models in one result.
+
+    PyTorch counts the writes to a tensor, and each push compares the counts. It does not count
+    those through `.data` or to an inference tensor, so the flush also compares a few cells.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._read = [x for x in plan.weights if not x.is_meta]
+        # The plan's parameters share their memory with the model's, but not their counts.
+        storages = {storage_of(x) for x in self._read}
+        own = [x for x in plan.recordings.original.parameters() if x.layout == torch.strided]
+        watched = [*self._read, *[x for x in own if storage_of(x) in storages]]
+        self._counted = [x for x in watched if not x.is_inference()]
+        self._counts, self._samples = [*map(_write_count, self._counted)], self._sampled()
+
+    def __deepcopy__(self, memo: object) -> "_Weights":
+        return self
+
+    def were_written(self) -> bool:
+        return [*map(_write_count, self._counted)] != self._counts
+
+    def have_changed(self) -> bool:
+        return self.were_written() or self._sampled() != self._samples
+
+    def _sampled(self) -> str:
+        """As text, in which NaN equals itself."""
+        cells = [x.detach().flatten() for x in self._read]
+        return repr([x[:: len(x) // _SAMPLES + 1].tolist() for x in cells])
+
+
 class _Clip(NamedTuple):
     """The state of a stream. A push makes a new one, so one that fails has changed nothing."""
 
     plan: Plan
+    weights: _Weights
     cells: int
     tensors: Tensors
     # While the clip is short, its chunks so far and then each output so far, joined.
@@ -85,7 +127,12 @@ class Stream:
     def push(self, chunk: Tensor) -> Any:
         """Take the next cells of the clip, and return each output cell that is now certain."""
         kind = self._kind_of(chunk)
-        plan, cells, tensors, so_far = self._clip or self._started(chunk, kind)
+        clip = self._clip
+        if clip is not None and not clip.cells and clip.weights.have_changed():
+            clip = None  # Its empty chunks have only had the plan made.
+        plan, weights, cells, tensors, so_far = clip or self._started(chunk, kind)
+        if weights.were_written():
+            raise ValueError(_CHANGED)
         if kind != plan.recordings.kind:
             raise _mismatch(chunk, plan.recordings)
         more = chunk.shape[plan.recordings.dim]
@@ -94,7 +141,7 @@ class Stream:
             if so_far is not None:
                 is_short = cells + more < plan.long
                 so_far = _extended(plan, so_far, [chunk, *outputs]) if is_short else None
-        result, clip = _result(plan, outputs), _Clip(plan, cells + more, tensors, so_far)
+        result, clip = _result(plan, outputs), _Clip(plan, weights, cells + more, tensors, so_far)
         self._plan, self._clip = plan, clip
         return result
 
@@ -103,6 +150,8 @@ class Stream:
         if self._plan is None:
             return torch.empty(0)  # It joins with any tensor.
         clip = self._clip or _begun(self._plan)
+        if clip.cells and clip.weights.have_changed():
+            raise ValueError(_CHANGED)
         plan = clip.plan
         try:
             schedule = plan.flush(clip.cells)
@@ -138,7 +187,7 @@ class Stream:
 
 def _begun(plan: Plan) -> _Clip:
     with torch.inference_mode(), _without_autocast(plan.recordings.kind.device):
-        return _Clip(plan, 0, plan.start(), ())
+        return _Clip(plan, _Weights(plan), 0, plan.start(), ())
 
 
 def _without_autocast(device: torch.device) -> Any:

@@ -10,14 +10,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from anypad._backends.torch.private import Wrapper, without_dispatch_modes
 from anypad.nn._model.graph import storage_of
-from anypad.nn._model.operations import is_random
+from anypad.nn._model.operations import is_factory, is_random
 from anypad.nn._model.recording.expansion import Context, Expansion, Layout, Local, layout_of
 from anypad.nn._model.recording.forms import Form, call, flatten, key_of, rebuild
 
@@ -109,6 +109,36 @@ class StandIn(Wrapper):
         return super().__deepcopy__(memo)  # type: ignore[no-untyped-call]
 
 
+class Valueless(Wrapper):
+    """What a kept stand-in becomes if no values would be right. Any use raises an error."""
+
+    reason: str
+    is_attribute = False  # True if the model itself holds it.
+
+    def refuse(self, *_: object, **__: object) -> NoReturn:
+        raise RuntimeError(f"this tensor has no values, since {self.reason}")
+
+    numpy = tolist = refuse
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: object, **kwargs: object) -> NoReturn:
+        leaves: list[object] = []
+        flatten((args, kwargs), leaves)
+        next(x for x in leaves if isinstance(x, Valueless)).refuse()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<a tensor with no values, since {self.reason}>"
+
+    def __deepcopy__(self, memo: object) -> "Valueless":
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type[None], tuple[()]]:
+        """A model can still be saved, with None in this one's place."""
+        if not self.is_attribute:
+            self.refuse()
+        return type(None), ()
+
+
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
     """Programs are many small objects in no cycle. Each would set off a full collection."""
@@ -129,6 +159,7 @@ class Recording:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.steps = ledger, list[RecordedCall]()
         self.input: Layout | None = None
+        self.input_memory = Memory(is_constant=False)
         self.size_reads: list[SizeRead] = []  # Those since the last step.
         self.dropped: list[Ref] = []
         self.alive: dict[Ref, weakref.ref[StandIn]] = {}
@@ -251,15 +282,32 @@ class Recording:
         self.alive[ref] = weakref.ref(x, partial(_drop, self.alive, self.dropped, ref))
         return x
 
-    def hand_over(self, computed: Callable[[Ref], Tensor | None] = lambda _: None) -> None:
-        """Turns each stand-in that the model or a hook has kept into a real tensor."""
+    def memories_with_input(self) -> set[Memory]:
+        """Those whose values depend on the input's values, and not just on its shape."""
+        found = {self.input_memory}
+        for step in self.steps:
+            parts = step.expansion.operations
+            is_blank = len(parts) == 1 and (is_factory(parts[0].function) or parts[0].is_view)
+            if not is_blank and found.intersection(step.memories):
+                found.update(step.changed)
+        return found
+
+    def hand_over(self, reason: str, computed: Callable[[StandIn], Tensor | None]) -> None:
+        """Turns each stand-in that the model or a hook has kept into a real tensor.
+
+        One that is neither `computed` nor constant becomes `Valueless`, for this `reason`.
+        """
         kept = [x for ref in [*self.alive.values()] if (x := ref()) is not None]
         self.alive.clear()
         for x in kept:
-            if (real := computed(x.ref)) is None:
-                real = x.evaluated() if x.is_constant else x.blank.on_meta()
-            with contextlib.suppress(RuntimeError):  # Then it raises an error where it is used.
-                torch.utils.swap_tensors(x, real[...])
+            real = computed(x)
+            if real is None and x.is_constant:
+                real = x.evaluated()
+            if real is not None:
+                with contextlib.suppress(RuntimeError):  # PyTorch may still refer to it.
+                    torch.utils.swap_tensors(x, real[...])
+            if type(x) is StandIn:
+                x.__class__, x.__dict__ = Valueless, {"reason": reason}  # type: ignore[assignment]
 
     def evaluate(self, wanted: Any, memory: Memory) -> Tensor:
         """Runs the steps that lead to a constant, on the host, and with no effect on the model."""

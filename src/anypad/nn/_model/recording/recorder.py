@@ -25,7 +25,6 @@ from anypad.nn._model.recording.program import (
     INPUT,
     InexactError,
     Ledger,
-    Memory,
     Recording,
     Ref,
     SizeRead,
@@ -77,7 +76,7 @@ class Recorder:
 
     def run(self, function: Callable[[Tensor], Any], layout: Layout, needs_gradient: bool) -> None:
         self.program.input = layout
-        x = self.program.adopt(StandIn(*layout), INPUT, layout, Memory(is_constant=False))
+        x = self.program.adopt(StandIn(*layout), INPUT, layout, self.program.input_memory)
         x.requires_grad = needs_gradient
         try:
             with (
