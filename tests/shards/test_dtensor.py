@@ -13,7 +13,7 @@ from filterings import filterings
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import COPYING, EVERY, LINEAR, distinct
-from ranks import MESHES, Ranks, mesh_of, placed, split, traffic
+from ranks import MESHES, Ranks, gathered, mesh_of, placed, split, traffic
 from stencils import Smear, laplacian
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Shard
 from torch.testing import assert_close
@@ -225,8 +225,7 @@ def check_kept_weights(mesh):
     def gradient(x):
         with torch.autocast("cpu"):
             y = map_overlap(layer, map_overlap(layer, x, {2: 1}), {2: 1})
-            y = y.full_tensor() if isinstance(y, DTensor) else y
-            loss = y.float().sum() + layer(cells.abs()).float().sum()
+            loss = gathered(y).float().sum() + layer(cells.abs()).float().sum()
         return torch.autograd.grad(loss, layer.weight)
 
     assert_close(gradient(split(cells, mesh, [2])), gradient(cells), rtol=0.02, atol=0.05)
@@ -237,6 +236,54 @@ def check_kept_weights(mesh):
 
 def test_a_weight_that_is_kept_between_calls_is_summed_once(on_mesh):
     on_mesh(check_kept_weights, (2,))
+
+
+def check_kept_weight_used_outside(mesh, tracks_blocks):
+    gain = torch.tensor([1.5, -0.5, 2.0], dtype=torch.float64, requires_grad=True)
+    cells = torch.tensor(distinct((8, 3)), requires_grad=tracks_blocks)
+
+    def losses(x, *, is_made_before=False):
+        scale = functools.cache(gain.sin)
+        if is_made_before:
+            scale()
+        for _ in range(2):
+            x = map_overlap(lambda u: (u * scale()).sin() + scale() * scale(), x, {0: 1})
+        return gathered(x).square().sum(), scale().square().sum()
+
+    def gradients(loss):
+        (slope,) = torch.autograd.grad(loss, gain, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), gain)
+
+    x = split(cells, mesh, [0, None][: len(mesh)])
+    assert_close(gradients(losses(x)[0]), gradients(losses(cells)[0]))
+    assert_close(gradients(sum(losses(x, is_made_before=True))), gradients(sum(losses(cells))))
+    for loss in sum(losses(x)), losses(x)[1]:
+        with pytest.raises(RuntimeError, match="Make the tensor before the call"):
+            loss.backward()
+    replicas = split(cells, mesh, [None] * len(mesh))  # Nothing is summed over these.
+    assert_close(gradients(sum(losses(replicas))), gradients(sum(losses(cells))))
+
+
+@pytest.mark.parametrize(("mesh", "tracks_blocks"), [((2,), False), ((2,), True), ((2, 2), False)])
+def test_a_kept_weight_is_refused_in_a_loss_of_every_rank(on_mesh, mesh, tracks_blocks):
+    on_mesh(check_kept_weight_used_outside, mesh, tracks_blocks)
+
+
+def check_learning_step(mesh):
+    gain = torch.tensor(1.5, dtype=torch.float64, requires_grad=True)
+
+    def after_a_step(x):
+        def run(weight):
+            return map_overlap(lambda u: laplacian((u * weight).sin()), x, 1, trim=False)
+
+        (slope,) = torch.autograd.grad(gathered(run(gain)).square().sum(), gain, create_graph=True)
+        return run(gain - 0.01 * slope)
+
+    compare(after_a_step, distinct((5, 6)), mesh, [0], gain)
+
+
+def test_a_weight_that_was_made_from_a_gradient_is_a_weight(on_mesh):
+    on_mesh(check_learning_step, (2,))
 
 
 def check_weights(mesh, axes):

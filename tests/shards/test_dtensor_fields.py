@@ -7,7 +7,7 @@ from fields import beside
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import EVERY, distinct
-from ranks import placed, split, traffic
+from ranks import gathered, placed, split, traffic
 from stencils import laplacian
 from torch.distributed.tensor import Replicate, Shard
 from torch.testing import assert_close
@@ -24,14 +24,8 @@ def check_fields(mesh, axes, case, held):
     whole = {name: torch.tensor(x, requires_grad=name != "n") for name, x in case.data().items()}
     fields = {name: split(whole[name], mesh, axes) for name in "nu"}
     k, grid = whole["k"], whole["u"].shape
-    own = [
-        a is not None and len(grid) - a <= k.ndim and k.shape[a - len(grid)] == grid[a]
-        for a in axes
-    ]
-    along = [
-        a - len(grid) if each and held == "split" else None
-        for a, each in zip(axes, own, strict=True)
-    ]
+    shared = {a for a in range(len(grid) - k.ndim, len(grid)) if k.shape[a - len(grid)] == grid[a]}
+    along = [a - len(grid) if a in shared and held == "split" else None for a in axes]
     fields["k"] = k if held == "plain" else split(k, mesh, along)
 
     with torch.no_grad(), traffic() as seen:
@@ -46,9 +40,7 @@ def check_fields(mesh, axes, case, held):
     upstream = torch.tensor(case.upstream())
     ours = torch.autograd.grad(found["product"].full_tensor(), [fields["u"], fields["k"]], upstream)
     wanted = torch.autograd.grad(expected["product"], [whole["u"], k], upstream)
-    assert_close(
-        [each.full_tensor() if hasattr(each, "placements") else each for each in ours], [*wanted]
-    )
+    assert_close([*map(gathered, ours)], [*wanted])
 
 
 @given(placed(EVERY, least=0), st.data())
@@ -89,11 +81,8 @@ def check_second_order(mesh):
         y = map_overlap(
             lambda b: laplacian(b["u"] ** 2 * b["v"] * b["k"]), fields, 1, "wrap", trim=False
         )
-        (slope,) = torch.autograd.grad(whole(y).square().sum(), u, create_graph=True)
-        return [*map(whole, torch.autograd.grad(whole(slope).square().sum(), [u, k]))]
-
-    def whole(x):
-        return x.full_tensor() if hasattr(x, "placements") else x
+        (slope,) = torch.autograd.grad(gathered(y).square().sum(), u, create_graph=True)
+        return [*map(gathered, torch.autograd.grad(gathered(slope).square().sum(), [u, k]))]
 
     u, v, k = (
         torch.tensor(distinct(shape, seed)) for seed, shape in enumerate([(4, 6), (4, 6), 6])

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import strategies as st
 from jobs import grid_jobs, jobs
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -75,6 +75,10 @@ def split(x, mesh, axes):
     whole = torch.as_tensor(x)
     shards = distribute_tensor(whole.detach(), mesh_of(mesh), placements, src_data_rank=None)
     return shards.requires_grad_(whole.requires_grad)
+
+
+def gathered(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
 
 
 @contextlib.contextmanager

@@ -1,9 +1,17 @@
-"""Gives each rank its box of the extension of some DTensors, and the transpose of that."""
+"""Gives each rank its box of the extension of some DTensors, and the transpose of that.
+
+A rank *fetches* the pieces of its halo, and then runs the steps that make its box from them. The
+fetch is a linear map from shards to pieces. Its transpose, `give_back`, sends the gradient of each
+piece to its owner. For autograd, the pieces of all fields are one flat list, in which each field's
+follow an anchor.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from anypad._backends.dtensor.linear import Boxes, add_up, empty, linear
+from torch import Tensor
+
+from anypad._backends.dtensor.linear import Boxes, LinearMap, add_up, empty
 from anypad._backends.dtensor.messages import swap
 from anypad._backends.dtensor.routes import Route, route_of
 from anypad._backends.dtensor.shards import Shards
@@ -14,27 +22,26 @@ from anypad._spec.fills import Fills, distinct_fills
 from anypad._spec.plan import Plan
 from anypad._steps.boxes import Blocks, as_index, lengths
 from anypad._steps.halos import Wanted
-from anypad._types import Array, Shape
+from anypad._types import Shape
 
 
-def pad_shard(shards: Shards, local: Array, plan: Plan, fills: Fills, wanted: Wanted) -> Array:
+def pad_shard(shards: Shards, local: Tensor, plan: Plan, fills: Fills, wanted: Wanted) -> Tensor:
     """This rank's box, as a new tensor."""
     route = route_of(shards.split, local, plan, fills, wanted)
-    return Exchange(shards, [route]).pad([local], [fills])[0]
+    (box,) = Exchange(shards, [route]).pad([local], [fills])
+    return box
 
 
-def fill_shard(shards: Shards, local: Array, plan: Plan, fills: Fills, blocks: Blocks) -> None:
+def fill_shard(shards: Shards, local: Tensor, plan: Plan, fills: Fills, blocks: Blocks) -> None:
     """Writes the border into `local`, which is one of the `blocks` of the padded tensor."""
     route = route_of(shards.split, local, plan, fills, blocks.spans, blocks)
     _, *pieces = Exchange(shards, [route]).fetch(local)
-    assemble = _assembler(route)
-    for box, cells in portable.shell_of(
-        route.kit, route.halo, pieces, distinct_fills(fills), assemble
-    ):
+    operands, assemble = distinct_fills(fills), _assembler(route)
+    for box, cells in portable.shell_of(route.kit, route.halo, pieces, operands, assemble):
         local[as_index(box)] = cells
 
 
-def sum_back(shards: Shards, box: Array, plan: Plan, factors: Fills, wanted: Wanted) -> Array:
+def sum_back(shards: Shards, box: Tensor, plan: Plan, factors: Fills, wanted: Wanted) -> Tensor:
     """The transpose of `pad_shard`: this rank's block of the adjoint sum of all ranks' boxes."""
     route = route_of(shards.split, box, plan, factors, wanted)
     operands, exchange = shards.shared(*distinct_fills(factors)), Exchange(shards, [route])
@@ -42,13 +49,25 @@ def sum_back(shards: Shards, box: Array, plan: Plan, factors: Fills, wanted: Wan
     anchor, *parts = boxes.split(box)
     addends = portable.transposed_parts(route.kit, route.halo, parts, operands)
     add = _assembler(route, anchor, are_addends=True)
-    sums = [
-        each[0][1]
-        if len(each) == 1 and lengths(each[0][0]) == piece.shape
-        else add(each, piece.shape)
-        for each, piece in zip(addends, route.halo.pieces, strict=True)
-    ]
-    return linear(exchange.give_back, exchange.fetch, _with_operands(anchor, operands), *sums)[0]
+
+    def total(addends: Sequence[Part], shape: Shape) -> Tensor:
+        if len(addends) == 1:
+            ((box, cells),) = addends
+            if lengths(box) == shape:
+                return cells  # type: ignore[no-any-return]
+        return add(addends, shape)  # type: ignore[no-any-return]
+
+    sums = [total(each, p.shape) for each, p in zip(addends, route.halo.pieces, strict=True)]
+    give_back = LinearMap(exchange.give_back, exchange.fetch)
+    (block,) = give_back(_with_operands(anchor, operands), *sums)
+    return block
+
+
+class _Fetched(NamedTuple):
+    """The cells of each piece of one field's halo, or their gradients."""
+
+    anchor: Tensor
+    pieces: Sequence[Tensor]
 
 
 class Exchange:
@@ -57,61 +76,53 @@ class Exchange:
     def __init__(self, shards: Shards, routes: Sequence[Route]) -> None:
         self.shards, self.routes = shards, tuple(routes)
 
-    def pad(self, blocks: Sequence[Array], fills: Sequence[Fills]) -> list[Array]:
+    def pad(self, blocks: Sequence[Tensor], fills: Sequence[Fills]) -> list[Tensor]:
         """Exchanges pieces, and returns this rank's box of each field as a new tensor."""
         received = self._receive([b.detach() if b.requires_grad else b for b in blocks])
-        fetched, boxes = self._tracked_pieces(blocks, received), []
+        tracked, boxes = self._tracked(blocks, received), []
         for field, route in enumerate(self.routes):
             operands = self.shards.shared(*distinct_fills(fills[field]))
             box = route.write_box(blocks[field], received[field], operands)
             if box is None:
-                anchor, *pieces = fetched.get(field) or _pieces(
-                    route, blocks[field], received[field]
-                )
-                parts = portable.parts_of(
-                    route.kit, route.halo, pieces, operands, _assembler(route)
-                )
-                box = _assembler(route, _with_operands(anchor, operands))(parts, route.box_shape)
+                fetched = tracked.get(field) or _with_own(route, blocks[field], received[field])
+                box = _joined_box(route, fetched, operands)
             boxes.append(box)
         return boxes
 
-    def _tracked_pieces(
-        self, blocks: Sequence[Array], received: Sequence[Mapping[int, Array]]
-    ) -> dict[int, Sequence[Array]]:
+    def _tracked(
+        self, blocks: Sequence[Tensor], received: Sequence[Mapping[int, Tensor]]
+    ) -> dict[int, _Fetched]:
         """The pieces of the fields that need a gradient. Only those send one back."""
         fields = [field for field, block in enumerate(blocks) if needs_gradient(block)]
         if not fields:
             return {}
-        own = Exchange(self.shards, [self.routes[field] for field in fields])
-        found = linear(
-            own.fetch,
-            own.give_back,
-            *[blocks[field] for field in fields],
-            now=lambda *given: own._with_own(given, [received[field] for field in fields]),
-        )
-        return dict(zip(fields, own._by_field(found), strict=True))
+        exchange = Exchange(self.shards, [self.routes[field] for field in fields])
 
-    def fetch(self, *blocks: Array) -> Sequence[Array]:
+        def fetched_already(*blocks: Tensor) -> Sequence[Tensor]:
+            return exchange._flat(blocks, [received[field] for field in fields])
+
+        fetch = LinearMap(exchange.fetch, exchange.give_back)
+        flat = fetch(*[blocks[field] for field in fields], shortcut=fetched_already)
+        return dict(zip(fields, exchange._by_field(flat), strict=True))
+
+    def fetch(self, *blocks: Tensor) -> Sequence[Tensor]:
         """Sends and receives. Returns for each field an anchor, then the cells of each piece."""
-        return self._with_own(blocks, self._receive(blocks))
+        return self._flat(blocks, self._receive(blocks))
 
-    def give_back(self, *gradients: Array) -> Sequence[Array]:
+    def give_back(self, *flat: Tensor) -> Sequence[Tensor]:
         """The transpose of `fetch`."""
-        fields = [*zip(self.routes, self._by_field(gradients), strict=True)]
+        gradients = [*self._by_field(flat)]
         sent = [
-            {owner: [own[1 + n] for n in numbers] for owner, numbers in route.numbers.items()}
-            for route, own in fields
+            {
+                owner: [own.pieces[number] for number in numbers]
+                for owner, numbers in route.incoming_numbers.items()
+            }
+            for route, own in zip(self.routes, gradients, strict=True)
         ]
-        sums, parcels = [], swap(self.shards, self.routes, sent, is_back=True)
-        for (route, (anchor, *own)), received in zip(fields, parcels, strict=True):
-            pairs = [p for p in zip(own, route.halo.pieces, strict=True) if not any(p[1].offset)]
-            for reader, pieces in route.outgoing.items():
-                pairs += zip(received[reader], pieces, strict=True)
-            parts = [portable.uncut(route.kit, *pair) for pair in pairs]
-            sums.append(add_up(parts, empty(anchor, route.block_shape, route.order)))
-        return sums
+        parcels = swap(self.shards, self.routes, sent, is_back=True)
+        return [*map(_block_gradient, self.routes, gradients, parcels)]
 
-    def _receive(self, blocks: Sequence[Array]) -> list[dict[int, Array]]:
+    def _receive(self, blocks: Sequence[Tensor]) -> list[dict[int, Tensor]]:
         """For each field, the pieces that come from other ranks, by number."""
         sent = [
             {
@@ -123,44 +134,72 @@ class Exchange:
         parcels = swap(self.shards, self.routes, sent, is_back=False)
         return [
             {
-                n: cells
-                for o, ns in route.numbers.items()
-                for n, cells in zip(ns, each[o], strict=True)
+                number: cells
+                for owner, numbers in route.incoming_numbers.items()
+                for number, cells in zip(numbers, by_owner[owner], strict=True)
             }
-            for route, each in zip(self.routes, parcels, strict=True)
+            for route, by_owner in zip(self.routes, parcels, strict=True)
         ]
 
-    def _with_own(
-        self, blocks: Sequence[Array], received: Sequence[Mapping[int, Array]]
-    ) -> list[Array]:
-        return [cells for each in map(_pieces, self.routes, blocks, received) for cells in each]
+    def _flat(
+        self, blocks: Sequence[Tensor], received: Sequence[Mapping[int, Tensor]]
+    ) -> list[Tensor]:
+        fields = map(_with_own, self.routes, blocks, received)
+        return [tensor for field in fields for tensor in (field.anchor, *field.pieces)]
 
-    def _by_field(self, tensors: Sequence[Array]) -> Iterator[Sequence[Array]]:
+    def _by_field(self, flat: Sequence[Tensor]) -> Iterator[_Fetched]:
         start = 0
         for route in self.routes:
             stop = start + 1 + len(route.halo.pieces)
-            yield tensors[start:stop]
+            yield _Fetched(flat[start], flat[start + 1 : stop])
             start = stop
 
 
-def _pieces(route: Route, block: Array, received: Mapping[int, Array]) -> Sequence[Array]:
-    return block.new_empty(0), *portable.pieces_of(route.kit, route.halo, block, received)
+def _with_own(route: Route, block: Tensor, received: Mapping[int, Tensor]) -> _Fetched:
+    """The pieces that were received, and those that lie in the rank's own block."""
+    return _Fetched(block.new_empty(0), portable.pieces_of(route.kit, route.halo, block, received))
 
 
-def _assembler(route: Route, anchor: Array = None, *, are_addends: bool = False) -> Assemble:
-    def assemble(parts: Sequence[Part], shape: Shape) -> Array:
-        boxes = Boxes([box for box, _ in parts], shape, route.order, are_addends)
-        link = parts[0][1].new_empty(0) if anchor is None else anchor
-        return boxes.join(link, *[cells for _, cells in parts])
+def _block_gradient(
+    route: Route, own: _Fetched, by_reader: Mapping[Shape, Sequence[Tensor]]
+) -> Tensor:
+    """Adds up the gradients of all the pieces of this rank's block, whoever read them."""
+    parts = [
+        portable.uncut(route.kit, gradient, piece)
+        for gradient, piece in zip(own.pieces, route.halo.pieces, strict=True)
+        if not any(piece.offset)
+    ]
+    for reader, pieces in route.outgoing.items():
+        for gradient, piece in zip(by_reader[reader], pieces, strict=True):
+            parts.append(portable.uncut(route.kit, gradient, piece))
+    return add_up(parts, empty(own.anchor, route.block_shape, route.order))
+
+
+def _joined_box(route: Route, fetched: _Fetched, operands: Sequence[Tensor | complex]) -> Tensor:
+    """The rank's box, in operations that autograd can follow."""
+    parts = portable.parts_of(route.kit, route.halo, fetched.pieces, operands, _assembler(route))
+    boxes, cells = [box for box, _ in parts], [cells for _, cells in parts]
+    anchor = _with_operands(fetched.anchor, operands)
+    return Boxes(boxes, route.box_shape, route.order).join(anchor, *cells)
+
+
+def _assembler(
+    route: Route, anchor: Tensor | None = None, *, are_addends: bool = False
+) -> Assemble:
+    def assemble(parts: Sequence[Part], shape: Shape) -> Tensor:
+        boxes, cells = [box for box, _ in parts], [cells for _, cells in parts]
+        link = cells[0].new_empty(0) if anchor is None else anchor
+        return Boxes(boxes, shape, route.order, are_addends).join(link, *cells)
 
     return assemble
 
 
-def _with_operands(anchor: Array, operands: Sequence[Any]) -> Array:
+def _with_operands(anchor: Tensor, operands: Sequence[Tensor | complex]) -> Tensor:
     """Makes the anchor depend on each operand that needs a gradient.
 
     So a rank that reads none of a fill still joins the all-reduce of its gradient.
     """
-    for operand in filter(needs_gradient, operands):
-        anchor = anchor + operand.reshape(-1)[:0]
+    for operand in operands:
+        if isinstance(operand, Tensor) and needs_gradient(operand):
+            anchor = anchor + operand.reshape(-1)[:0]
     return anchor

@@ -5,27 +5,30 @@ other arguments, never matches: the wait ends in the process group's timeout, an
 halo.
 """
 
+from __future__ import annotations  # Some builds lack `torch.distributed`'s classes.
+
 import functools
 import os
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from anypad._backends.dtensor.routes import Route
 from anypad._backends.dtensor.shards import Shards
 from anypad._layout import dense_strides
 from anypad._steps.halos import Piece
-from anypad._types import Array, Shape
+from anypad._types import Shape
 
 # For each field, some tensors by the coordinate of the rank that they come from or go to.
-Parcels: TypeAlias = Sequence[Mapping[Shape, Sequence[Array]]]
+Parcels: TypeAlias = Sequence[Mapping[Shape, Sequence[Tensor]]]
 
 
-class _Slot(NamedTuple):
-    """Where a piece lies in a message, in cells."""
+class _PieceInMessage(NamedTuple):
+    """Where a piece lies in a message, in cells of its dtype."""
 
     shape: Shape
     strides: Shape
@@ -35,28 +38,34 @@ class _Slot(NamedTuple):
 class _Envelope:
     """The layout of one message. It is made of bytes, since no backend sends every dtype."""
 
-    def __init__(self, contents: Mapping[int, tuple[torch.dtype, Sequence[Piece]]]) -> None:
-        self.slots: dict[int, tuple[torch.dtype, list[_Slot]]] = {}
-        size = 0
+    def __init__(
+        self, pieces: Mapping[int, Sequence[Piece]], dtypes: Sequence[torch.dtype]
+    ) -> None:
+        """Both are indexed by the number of a field."""
+        self.fields: dict[int, list[_PieceInMessage]] = {field: [] for field in pieces}
+        self._dtypes, size = dtypes, 0
         # With the widest cells first, all are aligned.
-        for field, (dtype, pieces) in sorted(contents.items(), key=lambda c: -c[1][0].itemsize):
-            self.slots[field] = dtype, []
-            for piece in pieces:
+        for field in sorted(pieces, key=lambda field: -dtypes[field].itemsize):
+            itemsize = dtypes[field].itemsize
+            for piece in pieces[field]:
                 strides = dense_strides(piece.shape, tuple(range(len(piece.shape))), 1)
-                self.slots[field][1].append(_Slot(piece.shape, strides, size // dtype.itemsize))
-                size += piece.size * dtype.itemsize
-        self.size = size + -size % max(dtype.itemsize for dtype, _ in contents.values())
+                self.fields[field].append(_PieceInMessage(piece.shape, strides, size // itemsize))
+                size += piece.size * itemsize
+        widest = max(dtypes[field].itemsize for field in pieces)
+        self.size = size + -size % widest  # Rounded up, so that it can be viewed in each dtype.
 
-    def views(self, message: Array, field: int) -> list[Array]:
-        dtype, slots = self.slots[field]
-        cells = message.view(dtype)
-        return [cells.as_strided(*slot) for slot in slots]
+    def views(self, message: Tensor, field: int) -> list[Tensor]:
+        """A view of each of one field's pieces."""
+        cells = message.view(self._dtypes[field])
+        return [cells.as_strided(p.shape, p.strides, p.offset) for p in self.fields[field]]
 
 
 class _Round(NamedTuple):
+    """The messages of one exchange, by the other rank's coordinate."""
+
     tag: int
-    sent: dict[Shape, _Envelope]
-    awaited: dict[Shape, _Envelope]
+    outgoing: dict[Shape, _Envelope]
+    incoming: dict[Shape, _Envelope]
 
 
 def swap(shards: Shards, routes: tuple[Route, ...], sent: Parcels, *, is_back: bool) -> Parcels:
@@ -65,28 +74,28 @@ def swap(shards: Shards, routes: tuple[Route, ...], sent: Parcels, *, is_back: b
     device = routes[0].kit.device
     group, operations = shards.group(device), []
 
-    def post(function: Any, peer: Shape, envelope: _Envelope) -> Array:
+    def post(send_or_receive: Callable[..., object], peer: Shape, envelope: _Envelope) -> Tensor:
         message = torch.empty(envelope.size, dtype=torch.uint8, device=device)
-        operations.append(dist.P2POp(function, message, shards.rank_at(peer), group, tag))
+        operations.append(dist.P2POp(send_or_receive, message, shards.rank_at(peer), group, tag))
         return message
 
     messages = {peer: post(dist.irecv, peer, envelope) for peer, envelope in incoming.items()}
     for peer, envelope in outgoing.items():
         message = post(dist.isend, peer, envelope)
-        for field in envelope.slots:
-            for room, cells in zip(envelope.views(message, field), sent[field][peer], strict=True):
-                room.copy_(cells)
-    works = _start(operations, device)
-    received: list[dict[Shape, Sequence[Array]]] = [{} for _ in routes]
+        for field in envelope.fields:
+            for view, cells in zip(envelope.views(message, field), sent[field][peer], strict=True):
+                view.copy_(cells)
+    transfers = _start(operations, device)
+    received: list[dict[Shape, Sequence[Tensor]]] = [{} for _ in routes]
     for peer, envelope in incoming.items():
-        for field in envelope.slots:
+        for field in envelope.fields:
             received[field][peer] = envelope.views(messages[peer], field)
-    for work in works:
-        work.wait()
+    for transfer in transfers:
+        transfer.wait()
     return received
 
 
-def _start(operations: list[dist.P2POp], device: torch.device) -> list[Any]:
+def _start(operations: list[dist.P2POp], device: torch.device) -> list[dist.Work]:
     """NCCL needs one batch. On a CPU, gloo's own thread is let run before each operation.
 
     That thread spins while an operation holds its lock. With no core to spare, it then keeps the
@@ -94,25 +103,31 @@ def _start(operations: list[dist.P2POp], device: torch.device) -> list[Any]:
     """
     if device.type != "cpu" or not hasattr(os, "sched_yield"):
         return dist.batch_isend_irecv(operations) if operations else []
-    works = []
+    transfers = []
     for operation in operations:
         os.sched_yield()
-        works += dist.batch_isend_irecv([operation])
-    return works
+        transfers += dist.batch_isend_irecv([operation])
+    return transfers
 
 
 @functools.lru_cache(maxsize=256)
 def _round_of(routes: tuple[Route, ...], is_back: bool) -> _Round:
-    def envelopes(pieces: Sequence[Mapping[Shape, Sequence[Piece]]]) -> dict[Shape, _Envelope]:
-        contents: dict[Shape, dict[int, tuple[torch.dtype, Sequence[Piece]]]] = {}
-        for field, (route, by_peer) in enumerate(zip(routes, pieces, strict=True)):
-            for peer, each in by_peer.items():
-                contents.setdefault(peer, {})[field] = route.kit.dtype, each
-        return {peer: _Envelope(each) for peer, each in contents.items()}
+    dtypes = [route.kit.dtype for route in routes]
 
-    ways = [envelopes([r.outgoing for r in routes]), envelopes([r.incoming for r in routes])]
-    tag = zlib.crc32(repr(([*map(_description, routes)], is_back)).encode()) >> 1
-    return _Round(tag, ways[is_back], ways[not is_back])
+    def envelopes(by_field: Sequence[Mapping[Shape, Sequence[Piece]]]) -> dict[Shape, _Envelope]:
+        by_peer: dict[Shape, dict[int, Sequence[Piece]]] = {}
+        for field, each in enumerate(by_field):
+            for peer, pieces in each.items():
+                by_peer.setdefault(peer, {})[field] = pieces
+        return {peer: _Envelope(pieces, dtypes) for peer, pieces in by_peer.items()}
+
+    with_readers = envelopes([route.outgoing for route in routes])
+    with_owners = envelopes([route.incoming for route in routes])
+    checksum = zlib.crc32(repr(([*map(_description, routes)], is_back)).encode())
+    tag = checksum >> 1  # It must fit a signed 32-bit integer.
+    if is_back:
+        return _Round(tag, outgoing=with_owners, incoming=with_readers)
+    return _Round(tag, outgoing=with_readers, incoming=with_owners)
 
 
 def _description(route: Route) -> object:

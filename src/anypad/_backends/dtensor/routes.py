@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from anypad._backends.dtensor.splits import Split
+from anypad._backends.dtensor.shards import Split
 from anypad._backends.torch.eager import EAGER
 from anypad._backends.torch.private import is_plain
 from anypad._backends.torch.toolkit import TorchToolkit, describe_dtype, needs_gradient
@@ -18,10 +18,8 @@ from anypad._spec.plan import Plan
 from anypad._steps.boxes import Blocks, lengths
 from anypad._steps.halos import StandIns, Wanted, halos_of, stand_ins, with_halos
 from anypad._steps.in_block import passed_pieces, steps_in_block
-from anypad._toolkit import is_number
-from anypad._types import Array
 
-_MAX_LAYOUTS = 8
+_MAX_LAYOUTS = 8  # Of a shard and its fills, for each of which a route keeps a prepared call.
 
 
 class _EagerToolkit(TorchToolkit):
@@ -31,7 +29,13 @@ class _EagerToolkit(TorchToolkit):
 
 
 class Route:
-    """What travels, by the other rank's coordinate on the mesh. It holds no tensor and no mesh."""
+    """What travels, by the other rank's coordinate on the mesh. It holds no tensor and no mesh.
+
+    Attributes:
+        incoming: The pieces that this rank receives, by their owner.
+        incoming_numbers: The numbers of those among the pieces of its halo.
+        outgoing: The pieces that it sends, by their reader.
+    """
 
     def __init__(
         self,
@@ -52,19 +56,27 @@ class Route:
         self.kit = _EagerToolkit(torch.empty((0,) * len(plan.axes), dtype=dtype, device=device))
         self.halo, self.order = halos.halo(split.index), split.order
         self.block_shape, self.box_shape = lengths(blocks.box(split.index)), lengths(self.halo.box)
-        at = split.coordinate_of
-        self.numbers = {at(owner): each for owner, each in halos.incoming(split.index).items()}
-        self.incoming = {o: [self.halo.pieces[n] for n in ns] for o, ns in self.numbers.items()}
-        self.outgoing = {at(reader): each for reader, each in halos.outgoing(split.index).items()}
+        self.incoming_numbers = {
+            split.coordinate_of(owner): numbers
+            for owner, numbers in halos.incoming(split.index).items()
+        }
+        self.incoming = {
+            owner: [self.halo.pieces[number] for number in numbers]
+            for owner, numbers in self.incoming_numbers.items()
+        }
+        self.outgoing = {
+            split.coordinate_of(reader): pieces
+            for reader, pieces in halos.outgoing(split.index).items()
+        }
         self._passed = passed_pieces(self.halo)
         self._strides = dense_strides(self.box_shape, self.order, 1)
         self._stages: dict[Hashable, Stage] = {}
 
     def write_box(
-        self, local: Array, received: Mapping[int, Array], operands: Sequence[Any]
-    ) -> Array | None:
+        self, local: Tensor, received: Mapping[int, Tensor], operands: Sequence[Tensor | complex]
+    ) -> Tensor | None:
         """The rank's box, from one prepared call. None if PyTorch must see the operations."""
-        tensors = [local, *[operand for operand in operands if not is_number(operand)]]
+        tensors = [local, *[operand for operand in operands if isinstance(operand, Tensor)]]
         if any(map(needs_gradient, tensors)) or not (is_plain(*tensors) and EAGER.exporter(local)):
             return None
         box = local.new_empty_strided(self.box_shape, self._strides)
@@ -74,20 +86,16 @@ class Route:
             received[n] if n in received else cut(self.kit, local, self.halo.pieces[n]).contiguous()
             for n in self._passed
         ]
-        key = tuple(tensor.stride() for tensor in tensors)
-        if key not in self._stages:
+        strides, inputs = tuple(tensor.stride() for tensor in tensors), [*operands, *pieces]
+        if strides not in self._stages:
             if len(self._stages) == _MAX_LAYOUTS:
                 self._stages.clear()
-            steps, given = (
-                steps_in_block(self.halo, self.block_shape, len(operands)),
-                [*operands, *pieces],
+            steps = steps_in_block(self.halo, self.block_shape, len(operands))
+            source, target = EAGER.layout(local), EAGER.layout(box)
+            self._stages[strides] = EAGER.prepare_actions(
+                local, EAGER.native_engine(local), steps, (source, target), target, inputs
             )
-            layouts = EAGER.layout(local), EAGER.layout(box)
-            engine = EAGER.native_engine(local)
-            self._stages[key] = EAGER.prepare_actions(
-                local, engine, steps, layouts, layouts[1], given
-            )
-        self._stages[key](local, box, *operands, *pieces)
+        self._stages[strides](local, box, *inputs)
         return box
 
 
@@ -96,12 +104,20 @@ _remembered = functools.lru_cache(maxsize=256)(Route)
 
 def route_of(
     split: Split,
-    local: Array,
+    local: Tensor,
     plan: Plan,
     fills: Fills,
     wanted: Wanted | None = None,
     blocks: Blocks | None = None,
 ) -> Route:
     """By default each rank wants its block with a halo, and the blocks are those of the data."""
-    job = plan, stand_ins(fills), wanted, blocks
-    return _remembered(split, *job, local.dtype, local.device, needs_gradient(local))
+    return _remembered(
+        split,
+        plan,
+        stand_ins(fills),
+        wanted,
+        blocks,
+        local.dtype,
+        local.device,
+        needs_gradient(local),
+    )
