@@ -1,15 +1,28 @@
 """No subclass of ndarray silently loses what it carries."""
 
+import functools
+
 import astropy.units as u
 import dask.array as da
 import numpy as np
 import pytest
 import torch
 import xarray as xr
-from astropy.table import Column, MaskedColumn
+from astropy.table import Column, MaskedColumn, Table
 from astropy.utils.masked import Masked
 
-from anypad import Dirichlet, Sides, fill_halo, pad, pad_adjoint, pad_batch, pad_to
+from anypad import (
+    Dirichlet,
+    Sides,
+    correlate,
+    fill_halo,
+    pad,
+    pad_adjoint,
+    pad_batch,
+    pad_to,
+    unpad,
+    window,
+)
 
 METRES = [1.0, 2.0] * u.m
 
@@ -60,6 +73,7 @@ def test_units_are_converted_and_kept(call, expected):
         (lambda: pad_batch([tagged(1), METRES]), "item 1"),
         (lambda: pad(METRES, 1, out=np.zeros(4) * u.cm), "other units"),
         (lambda: pad(np.ones(2), 1, out=np.zeros(4) * u.m), "plain array"),
+        (lambda: pad(METRES, 1, out=np.zeros(4)), "such as its unit"),
         (lambda: pad([METRES, METRES], 1), "would be lost"),
         (lambda: pad([np.ma.array([1], mask=True)], 1), "numpy.ma.stack"),
         (lambda: pad(torch.ones(2), 1, value=50 * u.cm), "would be lost"),
@@ -89,18 +103,107 @@ def test_attributes_are_kept():
     assert pad(tagged("a"), 1).tag == pad_batch([tagged("a"), tagged("a", [1.0])])[0].tag == "a"
 
 
-@pytest.mark.parametrize(
-    ("call", "message"),
+class Bare(np.ndarray):
+    """It passes nothing on to new arrays."""
+
+    @functools.cached_property
+    def doubled(self):
+        return 2 * np.asarray(self)
+
+
+class BareMasked(np.ma.MaskedArray):
+    pass
+
+
+def bare(kind=Bare, **attributes):
+    x = np.array([1.0, 2.0, 4.0]).view(kind)
+    vars(x).update(attributes)
+    return x
+
+
+CALLS = pytest.mark.parametrize(
+    "call",
     [
-        (lambda: pad(Column([1.0], unit="m"), 1), "lacks .*unit"),
-        (lambda: pad(MaskedColumn([1.0], unit="m"), 1), "lacks .*unit|MaskedColumn"),
-        (lambda: pad(METRES, 1, out=np.zeros(4)), "lacks _unit"),
-        (lambda: pad_batch([tagged("a"), tagged("b")]), "tag of item 0"),
+        lambda x: pad(x, (1, 2), "wrap"),
+        lambda x: pad(x, (1, 2), "mean"),
+        lambda x: window(x, 1, 3, "edge"),
+        lambda x: unpad(x, (1, 0)),
+        lambda x: correlate(x, [1, 2], padding="full"),
+        lambda x: pad_batch([x, x], 4)[0],
+        lambda x: pad_batch([x, x], 4, mode="mean")[0],
     ],
 )
-def test_what_cannot_be_kept_is_named(call, message):
-    with pytest.warns(UserWarning, match=message):
-        call()
+
+
+@CALLS
+@pytest.mark.parametrize("kind", [Bare, BareMasked])
+def test_what_a_class_does_not_pass_on_is_copied(call, kind):
+    y = call(bare(kind, origin="lab"))
+    assert (type(y), y.origin, y.tolist()) == (kind, "lab", call(np.asarray(bare())).tolist())
+
+
+@CALLS
+def test_a_cached_property_is_computed_again(call):
+    x = bare()
+    assert x.doubled.tolist() == [2, 4, 8]
+    assert call(x).doubled.tolist() == (2 * call(np.asarray(x))).tolist()
+
+
+@CALLS
+@pytest.mark.parametrize("kind", [Bare, BareMasked])
+@pytest.mark.parametrize(
+    "attributes", [{"names": ["a", "b", "c"]}, {"places": np.ones((3, 2))}, {"_total": 7.0}]
+)
+def test_what_may_depend_on_the_cells_is_refused(call, kind, attributes):
+    call(bare(kind))  # A call that is cached checks them too.
+    with pytest.raises(TypeError, match=f"{next(iter(attributes))}.*numpy.asarray"):
+        call(bare(kind, **attributes))
+
+
+def test_values_along_an_axis_that_stays_are_kept():
+    x = tagged(["u", "v"], [[1, 2, 3], [4, 5, 6]])
+    assert pad(x, {1: 1}).tag == ["u", "v"]
+    with pytest.raises(TypeError, match="match their rows"):
+        pad(x, {0: 1})
+
+
+@CALLS
+@pytest.mark.parametrize("kind", [Column, MaskedColumn])
+def test_a_column_stays_one(call, kind):
+    table = Table([kind([1.0, 2.0, 4.0], name="depth", unit="m", meta={"ship": "Fram"})])
+    y = call(table["depth"])
+    assert (type(y), y.name, y.unit, y.meta) == (kind, "depth", u.m, {"ship": "Fram"})
+    assert y.tolist() == call(np.array([1.0, 2.0, 4.0])).tolist()
+
+
+def test_a_masked_subclass_has_its_own_mask():
+    x = MaskedColumn([1, 2, 4], mask=[True, False, False], fill_value=-1).harden_mask()
+    y = window(x, 1, 3, "wrap")
+    assert (y.tolist(), y.fill_value, y.hardmask) == ([2, 4, None], -1, True)
+    assert x.tolist() == [None, 2, 4]
+
+
+def noted(note):
+    x = METRES.copy()
+    x.note = note
+    return x
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        tagged,
+        noted,
+        lambda tag: tagged({"gains": np.array([ord(tag), np.nan])}),
+        lambda tag: Table([Column([1.0], name=tag)])[tag],
+        lambda tag: MaskedColumn([1.0], name=tag),
+        lambda tag: bare(BareMasked, origin=tag),
+    ],
+)
+def test_the_items_of_a_batch_must_agree(make):
+    assert len(pad_batch([make("a"), make("a")])[0]) == 2
+    with pytest.raises(ValueError, match=r"item 1 differs from item 0 in .*numpy\.asarray"):
+        pad_batch([make("a"), make("b")])
 
 
 def test_numpys_own_subclasses_carry_nothing(tmp_path):

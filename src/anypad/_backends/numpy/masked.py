@@ -4,7 +4,6 @@ Where every mode copies, the native engine pads the data and then the mask. Any 
 the portable engine, which carries the mask through each step.
 """
 
-import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -15,7 +14,16 @@ from anypad._backends.base import Backend, PreparedOpen
 from anypad._backends.mutable import Allocate
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._backends.numpy.dtypes import describe_dtype
-from anypad._backends.numpy.subclasses import SUBCLASS, as_batch_of, refuse_values_per_cell, wrapped
+from anypad._backends.numpy.subclasses import (
+    SUBCLASS,
+    as_batch_of,
+    check_same_attributes,
+    moved_lengths,
+    refuse_rows_of_items,
+    refuse_values_per_cell,
+    with_attributes_of,
+    wrapped,
+)
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
 from anypad._engines.portable.masked import MaskedToolkit
@@ -79,8 +87,18 @@ class MaskedBackend(NumpyBackend):
             return self._open_halo(x, job)
         if out is not None and not isinstance(out, np.ma.MaskedArray):
             raise TypeError(f"out is a {type_name(out)}, but x is a masked array")
-        if not job.plan.only_copies:
-            return self._open_computed(x, job, out)
+        pad = (self._open_copied if job.plan.only_copies else self._open_computed)(x, job, out)
+        if type(x) is np.ma.MaskedArray and job.plan.only_copies:
+            return pad  # The backend for subclasses checks its data.
+        moved = moved_lengths(x, job.plan)
+
+        def pad_subclass(x: Array, out: Array | None, *operands: Any) -> Array:
+            refuse_values_per_cell(x, moved)
+            return pad(x, out, *operands)
+
+        return pad_subclass
+
+    def _open_copied(self, x: Array, job: Job, out: Array | None) -> PreparedOpen:
         target, crops = None if out is None else getdata(out), job.plan.crops
         pad = SUBCLASS.prepare_open("pad", getdata(x), job.with_values(_data(job.operands)), target)
 
@@ -163,8 +181,15 @@ class MaskedBackend(NumpyBackend):
             self.start_writing(y.mask, f"the mask of {what}")
             self.check_distinct_cells(y.mask, f"the mask of {what}")
 
+    def unpad(self, y: Array, plan: Plan) -> Array:
+        return SUBCLASS.unpad(y, plan)
+
     def unify(self, items: list[Array]) -> list[Array]:
         pairs = [(x, getdata(x)) for x in items]
+        if any(type(x) is not np.ma.MaskedArray for x in items):
+            first, *others = [_masked_like(x, data.copy(), x.mask) for x, data in pairs]
+            for index, x in enumerate(others, 1):
+                check_same_attributes(first, x, index)
         unified = SUBCLASS.unify([data for _, data in pairs])
         return [
             x if new is old else _masked_like(x, new, x.mask)
@@ -177,12 +202,15 @@ class MaskedBackend(NumpyBackend):
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         if not all(plan.only_copies for plan in plans):
             batch = _CELLS.stack([*map(_plain, items)], plans, fills)
-            return _masked_like(items[0], as_batch_of(getdata(items[0]), batch.data), batch.mask)
+            refuse_rows_of_items(items, batch)
+            data = as_batch_of([*map(getdata, items)], batch.data)
+            return _masked_like(items[0], data, batch.mask)
         jobs = [*map(Job.of, plans, fills)]
         numbers = [job.filler()(_data(job.operands)) for job in jobs]
         data = SUBCLASS.stack([getdata(x) for x in items], plans, numbers)
         masks = [np.ma.getmaskarray(x) for x in items]
         mask = NUMPY.stack(masks, plans, [_for_masks(job).fills for job in jobs])
+        refuse_rows_of_items(items, data)
         return _masked_like(items[0], data, mask)
 
 
@@ -213,10 +241,12 @@ def _for_masks(job: Job) -> Job:
 def _masked_like(x: Array, data: Array, mask: Array) -> Array:
     if x is np.ma.masked:
         return np.ma.MaskedArray(data, mask)
-    result = np.ma.MaskedArray(data, mask, fill_value=x.fill_value, hard_mask=x.hardmask)
-    if type(x) is not np.ma.MaskedArray:
-        warnings.warn(f"the result is a MaskedArray, and not a {type_name(x)}", stacklevel=2)
-    return result
+    if type(x) is np.ma.MaskedArray:
+        return np.ma.MaskedArray(data, mask, fill_value=x.fill_value, hard_mask=x.hardmask)
+    # A masked array's own `__array_wrap__` is for ufuncs, and would keep the old mask.
+    result: Array = np.ndarray.__array_wrap__(x, np.asarray(data), None, False)
+    result.soften_mask().mask = mask
+    return with_attributes_of(x, result.harden_mask() if x.hardmask else result)
 
 
 def _mask_of(y: Array) -> Array:

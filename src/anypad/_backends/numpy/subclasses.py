@@ -2,13 +2,16 @@
 
 A subclass may carry more than its numbers, such as a unit, and only it knows what that means. So
 the work is left to it: `__array_wrap__` copies those attributes to a result, and assignment
-converts another array, as to its unit, or raises. What neither can keep causes an error or a
-warning.
+converts another array, as to its unit, or raises. A public attribute that it does not pass on is
+copied. The call is refused if an attribute has to move with the cells, or if it is private and is
+not passed on, since it may then be computed from them.
 """
 
+import copy
 import functools
-import warnings
-from collections.abc import Callable, Hashable, Sequence
+import inspect
+import sys
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,14 +66,13 @@ class SubclassBackend(NumpyBackend):
         refuse_values_per_cell(x)
         if out is not None:
             self.check_out(x, plan, out)
+        moved = moved_lengths(x, plan)
         plain = prepare(_plain(out))
 
         def call(x: Array, out: Array | None, *operands: Any) -> Array:
-            refuse_values_per_cell(x)
+            refuse_values_per_cell(x, moved)
             if out is not None:
                 self.check_out(x, plan, out)
-                if has_own_arithmetic(x) and not has_own_arithmetic(out):
-                    _warn_of_losses(x, out)
             y = plain(np.asarray(x), _plain(out), *operands)
             return finish(x, y) if out is None else out
 
@@ -86,16 +88,25 @@ class SubclassBackend(NumpyBackend):
                         f"out is a {type_name(out)} whose numbers differ in meaning from x's, "
                         "as with other units. Convert x first"
                     )
+            elif has_own_arithmetic(x):
+                raise TypeError(
+                    f"out is a {type_name(out)}, which cannot hold the meaning of a "
+                    f"{type_name(x)}, such as its unit. Give an out of that type, or "
+                    "numpy.asarray(x)"
+                )
         NUMPY.check_out(np.asarray(x), plan, np.asarray(out) if self.is_own(out, x) else out)
+
+    def unpad(self, y: Array, plan: Plan) -> Array:
+        return with_attributes_of(y, y[plan.interior], moved_lengths(y, plan))
 
     def unify(self, items: list[Array]) -> list[Array]:
         return [_like_first(items[0], x, index) for index, x in enumerate(items)]
 
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
-        return as_batch_of(items[0], NUMPY.place([*map(np.asarray, items)], slots, fill))
+        return as_batch_of(items, NUMPY.place([*map(np.asarray, items)], slots, fill))
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
-        return as_batch_of(items[0], NUMPY.stack([*map(np.asarray, items)], plans, fills))
+        return as_batch_of(items, NUMPY.stack([*map(np.asarray, items)], plans, fills))
 
 
 def _plain(out: Array | None) -> Array | None:
@@ -106,31 +117,90 @@ def _may_convert(fill: Any) -> bool:
     return isinstance(fill, np.ndarray) and not np.ma.is_masked(fill)
 
 
-def _carried(x: Array) -> dict[str, Any]:
-    """The attributes that a subclass carries besides its numbers."""
-    return {} if type(x) in _CARRY_NOTHING else getattr(x, "__dict__", {})
+def _is_cache(kind: type, name: str) -> bool:
+    """True for the value of a cached property, which a result must compute for itself."""
+    lazy = getattr(sys.modules.get("astropy.utils.decorators"), "lazyproperty", ())
+    return isinstance(getattr(kind, name, None), (functools.cached_property, lazy))
 
 
-def refuse_values_per_cell(x: Array) -> None:
+@functools.lru_cache(1)
+def _names_of_masked_arrays() -> frozenset[str]:
+    return frozenset(vars(np.ma.MaskedArray([0])))
+
+
+def _carried(x: np.ndarray) -> dict[str, object]:
+    """The attributes that a subclass carries besides its numbers and NumPy's own mask."""
+    kind = type(x)
+    if kind in _CARRY_NOTHING:
+        return {}
+    is_masked_array = "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray)
+    of_numpy = _names_of_masked_arrays() if is_masked_array else frozenset()
+    return {
+        name: value
+        for name, value in getattr(x, "__dict__", {}).items()
+        if name not in of_numpy and not _is_cache(kind, name)
+    }
+
+
+def moved_lengths(x: np.ndarray, plan: Plan) -> set[int]:
+    """The lengths of the axes of `x` along which the plan adds or removes cells."""
+    return {x.shape[axis.number] for axis in plan.axes if axis.before or axis.after}
+
+
+def refuse_values_per_cell(x: np.ndarray, moved: Collection[int] = ()) -> None:
+    """Raises for an attribute with a value per cell, or per row of an axis of a `moved` length."""
     for name, value in _carried(x).items():
         if isinstance(value, np.ndarray) and value.shape == x.shape and (x.ndim or "mask" in name):
             raise TypeError(
                 f"{type_name(x)} carries {name!r}, which has a value for each cell, and would be "
                 "lost. Pad the two as plain arrays, or use numpy.ma for a mask"
             )
+        _refuse_values_per_row(x, name, value, moved)
 
 
-def _warn_of_losses(x: Array, result: Array) -> None:
-    kept = _carried(result)
-    lost = [name for name, value in _carried(x).items() if name not in kept and value is not None]
-    if lost:
-        warnings.warn(f"the result lacks {', '.join(lost)} of the {type_name(x)}", stacklevel=2)
+def _refuse_values_per_row(x: np.ndarray, name: str, value: object, moved: Collection[int]) -> None:
+    if isinstance(value, np.ndarray):
+        # Leading axes of length 1 only make it broadcast.
+        rows = next((length for length in value.shape if length != 1), min(value.ndim, 1))
+    else:
+        rows = len(value) if isinstance(value, list) else 0
+    if rows and rows in moved:
+        raise TypeError(
+            f"{type_name(x)} carries {name!r}, which is as long as an axis that changes, so its "
+            "values would not match their rows. Give numpy.asarray(x), and set it on the result"
+        )
 
 
-def wrapped(x: Array, cells: np.ndarray) -> Array:
-    result = x.__array_wrap__(cells, None, False)
-    _warn_of_losses(x, result)
+def with_attributes_of(x: np.ndarray, result: np.ndarray, moved: Collection[int] = ()) -> Array:
+    """Gives a new array of the class of `x` the attributes which that class has not passed on."""
+    own = getattr(result, "__dict__", None)
+    if own is None or type(x) in _CARRY_NOTHING:
+        return result
+    for name in [name for name in own if _is_cache(type(result), name)]:
+        del own[name]
+    for name, value in _carried(x).items():
+        if name in own:
+            continue
+        if name.startswith("_") and not _is_blank(value):
+            raise TypeError(
+                f"{type_name(x)} does not pass {name!r} on to new arrays, and it may depend on "
+                "the cells. Set it in __array_finalize__, or give numpy.asarray(x)"
+            )
+        _refuse_values_per_row(x, name, value, moved)
+        own[name] = copy.copy(value) if _is_blank(value) else value
     return result
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, (dict, list)) and not value)
+
+
+def wrapped(x: np.ndarray, cells: np.ndarray) -> Array:
+    """The cells with the class and the attributes of `x`."""
+    result = x.__array_wrap__(cells, None, False)
+    if type(result) is np.ndarray and _carried(x):  # A table's column does so for another shape.
+        result = np.ndarray.__array_wrap__(x, cells, None, False)
+    return with_attributes_of(x, result)
 
 
 def _wrapped_sums(x: Array, cells: np.ndarray) -> Array:
@@ -154,24 +224,62 @@ def _like_first(first: Array, x: Array, index: int) -> Array:
     refuse_values_per_cell(x)
     if has_own_arithmetic(x) != has_own_arithmetic(first):
         raise TypeError(f"item {index} is a {type_name(x)}, but item 0 is a {type_name(first)}")
+    if index == 0:
+        return x
     if has_own_arithmetic(x):
-        return wrapped(first, _in_terms_of(first, x, f"item {index}")) if index else x
-    ours, theirs = _carried(first), _carried(x)
-    if differing := [n for n in ours | theirs if not _is_same(ours.get(n), theirs.get(n))]:
-        message = f"the batch has {', '.join(differing)} of item 0, but item {index} differs"
-        warnings.warn(message, stacklevel=2)
+        check_same_attributes(first, x, index)
+        return wrapped(first, _in_terms_of(first, x, f"item {index}"))
+    # Compare new views, which have dropped what ties an array to its owner, such as a table.
+    check_same_attributes(wrapped(first, np.asarray(first)), wrapped(x, np.asarray(x)), index)
     return x
 
 
+def check_same_attributes(first: np.ndarray, x: np.ndarray, index: int) -> None:
+    """Raises unless the one set of attributes that a batch has suits both items."""
+    ours, theirs = _carried(first), _carried(x)
+    differing = [
+        name
+        for name in ours | theirs
+        if not (_is_managed(first, name) or _is_same(ours.get(name), theirs.get(name)))
+    ]
+    if differing:
+        raise ValueError(
+            f"item {index} differs from item 0 in {', '.join(differing)}, and a batch has only one "
+            "of each attribute. Make them equal, or give the items as plain arrays, as with "
+            "numpy.asarray"
+        )
+
+
+def _is_managed(x: np.ndarray, name: str) -> bool:
+    """True for a descriptor's own storage, and for what assignment converts, such as a unit."""
+    if hasattr(inspect.getattr_static(type(x), name, None), "__set__"):
+        return True
+    return has_own_arithmetic(x) and (name.startswith("_") or name in ("unit", "units"))
+
+
 def _is_same(a: Any, b: Any) -> bool:
+    if a is b or (_is_blank(a) and _is_blank(b)):
+        return True
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_is_same(a[key], b[key]) for key in a)
+    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
+        return len(a) == len(b) and all(map(_is_same, a, b))
     try:
-        return a is b or np.array_equal(a, b)
-    except ValueError:  # It holds arrays, which have no one truth value.
+        return np.array_equal(a, b, equal_nan=np.asarray(a).dtype.kind in "fc")
+    except (TypeError, ValueError):
         return False
 
 
-def as_batch_of(first: Array, batch: Array) -> Array:
-    return batch if type(first) in _CARRY_NOTHING else wrapped(first, batch)
+def as_batch_of(items: Sequence[np.ndarray], batch: Array) -> Array:
+    """The batch with the class and the attributes that its items share."""
+    refuse_rows_of_items(items, batch)
+    return batch if type(items[0]) in _CARRY_NOTHING else wrapped(items[0], batch)
+
+
+def refuse_rows_of_items(items: Sequence[np.ndarray], batch: np.ndarray) -> None:
+    for x in items:
+        pairs = zip(x.shape, batch.shape[1:], strict=True)
+        refuse_values_per_cell(x, [length for length, padded in pairs if length != padded])
 
 
 SUBCLASS = SubclassBackend()
