@@ -117,13 +117,41 @@ def test_a_block_knows_where_its_halo_lies(scan):
 
 @pytest.mark.parametrize("mode", ["zeros", "circular"])
 def test_tiles_keep_the_metadata(monai, scan, mode):
-    batch = monai.data.list_data_collate([pad_to(scan, 9, axes=SPACE)[0].float()] * 2)
+    batch = monai.data.list_data_collate([monai.transforms.SpatialPad(9)(scan).float()] * 2)
     layer = nn.Conv3d(2, 1, 3, padding=1, padding_mode=mode).eval()
     y = nn.run_tiled(layer, batch, (5, 9, 9))
     assert (y.is_batch, y.meta["name"], origin(y)) == (True, ["scan"] * 2, origin(batch))
+    assert y.applied_operations == batch.applied_operations
     assert_close(y.as_tensor(), layer(batch).as_tensor(), 1e-5)
 
 
 def test_pending_operations_are_refused(monai, scan):
     with pytest.raises(ValueError, match="apply_pending"):
         pad(monai.transforms.Flip(0, lazy=True)(scan), 1)
+
+
+def test_monai_inverts_its_transforms_only_once_the_pad_is_undone(monai, scan):
+    flip, later = monai.transforms.Flip(0), monai.transforms.Compose([monai.transforms.Flip(1)])
+    earlier = monai.transforms.Compose([monai.transforms.BorderPad(1), flip])
+    x, widths = earlier(scan), {1: (2, 0), 3: (0, 1)}
+    y = later.inverse(later(pad(pad(x, widths, "edge"), {2: 1})))
+    for invert in (flip.inverse, earlier.inverse, monai.transforms.Invert(earlier)):
+        for padded in (y, pad(x, widths), unpad(x, widths), window(x, 1, 5, axes=1)):
+            with pytest.raises(RuntimeError) as caught:
+                invert(monai.transforms.utils.reset_ops_id(padded.clone()))
+            assert "anypad.unpad" in str(caught.value.__cause__ or caught.value)
+    back = unpad(y, {**widths, 2: 1})
+    assert back.applied_operations == x.applied_operations
+    assert map_overlap(torch.neg, x, 1, axes=SPACE).applied_operations == x.applied_operations
+    assert_same(earlier.inverse(back).as_tensor(), scan.as_tensor())
+    assert len(x.applied_operations) == 2
+
+
+def test_each_item_of_a_batch_records_its_pad(monai, scan):
+    flip = monai.transforms.Flip(0)
+    batch = pad(pad_batch([flip(scan), scan], (4, 4, 5), axes=SPACE)[0], {2: (1, 0)})
+    flipped, plain = monai.data.decollate_batch(batch)
+    with pytest.raises(RuntimeError, match="anypad"):
+        flip.inverse(flipped)
+    assert_same(flip.inverse(unpad(flipped, {1: 1})).as_tensor(), scan.as_tensor())
+    assert plain.applied_operations == []

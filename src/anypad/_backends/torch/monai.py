@@ -1,10 +1,18 @@
-"""MONAI's `MetaTensor`, whose affine ties its first voxel to the patient, and so must move."""
+"""MONAI's `MetaTensor`, whose affine ties its first voxel to the patient, and so must move.
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+It also lists the transforms that made it, so that they can be inverted. Their inverses would be
+wrong on a padded tensor, and MONAI looks for a transform's entry anywhere in the list. So a pad
+replaces the list with one entry of its own, which holds it. MONAI then refuses to invert them, and
+a call that takes the border off again puts the list back.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from monai.data import MetaTensor, list_data_collate
+from monai.utils import TraceKeys
 
 from anypad._backends.base import Backend, Prepared, PreparedOpen
 from anypad._backends.slots import Slots
@@ -14,6 +22,17 @@ from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Axis, Plan
 from anypad._toolkit import Toolkit
 from anypad._types import Array, Shape
+
+# MONAI quotes this name in its error. The entry has no id, since a loader may reset ids to one that
+# every transform matches.
+_ENTRY_NAME = "anypad.pad (undo it with anypad.unpad first)"
+
+
+class _Placement(NamedTuple):
+    """What a result records of where it lies, and of how it came there."""
+
+    affine: torch.Tensor
+    operations: list[Any]
 
 
 class MetaTensorBackend(TorchBackend):
@@ -30,28 +49,29 @@ class MetaTensorBackend(TorchBackend):
         return TORCH.adopt_fill(_plain(fill), _plain(x), kit)
 
     def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
-        affine = _moved_affine(x, plan, -1)
-        return _with_affine(TORCH.prepare_pad(_plain(x), plan, fills, _plain(out)), affine)
+        placement = _moved(x, plan, -1)
+        return _placing(TORCH.prepare_pad(_plain(x), plan, fills, _plain(out)), placement)
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
-        affine = _moved_affine(y, plan, 1)
+        placement = _moved(y, plan, 1)
         adjoint = TORCH.prepare_adjoint(_plain(y), plan, factors)
-        return lambda y, _: _placed(adjoint(_plain(y), None).as_subclass(type(y)), y, affine)
+        return lambda y, _: _placed(adjoint(_plain(y), None).as_subclass(type(y)), y, placement)
 
     def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
         return TORCH.adopt_kernel(_plain(kernel), _plain(x))
 
     def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
-        affine = _moved_affine(x, filter.placed(job.plan), -1)
+        placement = _moved(x, filter.placed(job.plan), -1)
         correlate = TORCH.prepare_filter(_plain(x), job, filter, _plain(out))
-        return _with_affine(correlate, affine)
+        return _placing(correlate, placement)
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         x = TORCH.unpad(_plain(y), plan).as_subclass(type(y))
-        return _placed(x, y, _moved_affine(y, plan, 1))
+        return _placed(x, y, _moved(y, plan, 1))
 
     def in_place_of(self, y: Array, x: Array) -> Array:
-        return _placed(y, y, x.affine.clone()) if isinstance(y, MetaTensor) else y
+        placement = _Placement(x.affine.clone(), x.applied_operations)
+        return _placed(y, y, placement) if isinstance(y, MetaTensor) else y
 
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
         return None
@@ -70,20 +90,44 @@ def _plain(x: Any) -> Any:
     return x.as_tensor() if isinstance(x, MetaTensor) else x
 
 
-def _with_affine(call: PreparedOpen, affine: torch.Tensor) -> PreparedOpen:
+def _placing(call: PreparedOpen, placement: _Placement) -> PreparedOpen:
     def placed(x: Array, out: Array | None, *others: Any) -> Array:
         y = call(_plain(x), _plain(out), *others)
         if out is None:
-            return _placed(y.as_subclass(type(x)), x, affine)
-        return _placed(out, x, affine) if isinstance(out, MetaTensor) else out
+            return _placed(y.as_subclass(type(x)), x, placement)
+        return _placed(out, x, placement) if isinstance(out, MetaTensor) else out
 
     return placed
 
 
-def _placed(y: Any, source: Any, affine: torch.Tensor) -> Array:
+def _placed(y: Any, source: Any, placement: _Placement) -> Array:
     y.copy_meta_from(source)
-    y.meta = {**source.meta, "affine": affine}
+    y.meta = {**source.meta, "affine": placement.affine}
+    y.applied_operations = [*placement.operations]
     return y
+
+
+def _moved(x: MetaTensor, plan: Plan, direction: int) -> _Placement:
+    """The placement of `x` once the plan's widths are added, for -1, or taken off, for 1."""
+    affine, operations = _moved_affine(x, plan, direction), x.applied_operations
+    added = [-direction * width for axis in plan.axes[::-1] for width in (axis.before, axis.after)]
+    if x.is_batch and not any(isinstance(entry, Mapping) for entry in operations):
+        # Each item has its own list, or a word that stands for an empty one.
+        each = [_recorded(own, added) if isinstance(own, list) else own for own in operations]
+        return _Placement(affine, each)
+    return _Placement(affine, _recorded(operations, added))
+
+
+def _recorded(operations: list[Any], added: list[int]) -> list[Any]:
+    """The list of operations after a pad. The widths come last axis first, as PyTorch's do."""
+    if operations and operations[-1].get(TraceKeys.CLASS_NAME) == _ENTRY_NAME:
+        last = operations[-1][TraceKeys.EXTRA_INFO]
+        operations = [*operations[:-1], *last["earlier"]]
+        added = [a + b for a, b in itertools.zip_longest(last["widths"], added, fillvalue=0)]
+    if not (operations and any(added)):
+        return [*operations]
+    details = {"widths": added, "earlier": [*operations]}
+    return [{TraceKeys.CLASS_NAME: _ENTRY_NAME, TraceKeys.EXTRA_INFO: details}]
 
 
 def _moved_affine(x: Any, plan: Plan, direction: int) -> torch.Tensor:
