@@ -138,6 +138,39 @@ def test_a_coefficient_that_half_precision_cannot_hold_is_refused():
         pad(torch.ones(3, 2).half(), {1: 1}, Robin(torch.full((3, 1), 1e-7), 1e-9, 0))
 
 
+@pytest.mark.parametrize(
+    ("make", "small", "dtype"),
+    [
+        (Circular, 1e-50, "f4"),
+        (Circular, 1e-40j, "c8"),
+        (Circular, 1e-9, "f2"),
+        (Circular, 1e-310, "f8"),
+        (lambda n: Circular(np.full((3, 1), n)), 1e-40, "f4"),
+        (lambda n: Robin(n, 2 * n, 0), 1e-50, "f4"),
+        (lambda n: Robin(n, 2 * n, 0), 1e-40, "f2"),
+        (lambda n: Robin(n, 0, 0, 2 * n), 1e-30, "f4"),
+        (lambda n: Robin(1 / n, 2.0, 0, 3 / n), 1e-30, "f4"),
+        (lambda n: Robin(3.0, n, 0, on_grid=True), 1e-50, "f4"),
+        (lambda n: Robin(np.full((3, 1), n), n, 0), 1e-50, "f4"),
+        (lambda n: Robin(np.full((3, 1), n), n, 0), 1e-9, "f2"),
+        (lambda n: Robin([[n]] * 3, n, 0), 1e-9, "f2"),
+    ],
+)
+def test_a_divisor_that_the_dtype_cannot_hold_is_refused(mutable, make, small, dtype):
+    x = mutable(X.astype(dtype))
+    for _ in "planned", "cached":
+        with pytest.raises(ValueError, match=r"too small|zero or infinite"):
+            pad(x, {1: 1}, make(small))
+        pad(x, {1: 1}, make(0.5))
+
+
+@pytest.mark.parametrize(("a", "b", "sign"), [(1.0, 1e-50, -1), (1e-50, 1.0, 1), (1e30, 1.0, -1)])
+def test_an_extreme_coefficient_is_taken_if_the_divisor_is_sound(asarray, a, b, sign):
+    x = X.astype("f4")
+    for given in a, np.full((3, 1), a):
+        assert_close(pad(asarray(x), {1: 1}, Robin(given, b, 0))[:, 0], sign * x[:, 0], 1e-6)
+
+
 @pytest.mark.slow
 def test_a_learned_coefficient_compiles():
     a, x = torch.tensor(2.0, dtype=torch.float64, requires_grad=True), torch.tensor(X)

@@ -8,9 +8,18 @@ import numpy as np
 from anypad import _native
 from anypad._api.requests import Arguments, Reader, prepare
 from anypad._backends.base import Backend, PreparedOpen
-from anypad._backends.once import check_factor
+from anypad._backends.once import (
+    LARGEST_USUAL,
+    SMALLEST_USUAL,
+    check_digits,
+    check_divisor,
+    check_factor,
+    is_usual,
+    smallest_factor,
+)
 from anypad._spec.fills import read_factor, read_fill, read_number
 from anypad._spec.modes.base import AnyNumber, Mode
+from anypad._spec.modes.conditions import Wall
 from anypad._spec.modes.names import Sides, all_sides, map_sides
 from anypad._toolkit import is_number
 from anypad._types import Array
@@ -55,10 +64,13 @@ class WithOperands:
             for field, own in side.possible_operands.items()
             if own is operand and not side.is_fill(field)
         }
+        self.smallest_usual = max(SMALLEST_USUAL, smallest_factor(self.kit.info))
 
     def __call__(self, x: Array, out: Array | None, arguments: Arguments, given: list[Any]) -> Any:
         try:
             operands, layouts = self._checked(x, given)
+            if self.factors:
+                self._check_magnitudes(arguments, operands)
             call = self.calls.get(layouts)
             if call is None:
                 stand_ins = [AnyNumber(1) if is_number(each) else each for each in operands]
@@ -94,8 +106,25 @@ class WithOperands:
                 if layouts[-1] is None or backend.is_tracked(found):
                     raise TypeError
                 if mode and field == mode.factor_field:
-                    check_factor(mode, found)
+                    check_factor(mode, found, kit.info)
+                elif mode:
+                    check_digits(mode, field, operand, kit.info)
         return operands, layouts
+
+    def _check_magnitudes(self, arguments: Arguments, operands: list[Any]) -> None:
+        """Raises for a number that the dtype cannot divide by. A usual one takes no time."""
+        for index in self.factors:
+            number = operands[index]
+            if not is_number(number) or self.smallest_usual < abs(number) < LARGEST_USUAL:
+                continue
+            mode, field = self.factors[index]
+            if field == mode.factor_field:
+                check_factor(mode, number, self.kit.info)
+            elif not is_usual(number):
+                _, modes, _, _ = arguments
+                for side in all_sides(modes):
+                    if isinstance(side, Wall) and not side.coefficients:
+                        check_divisor(side, {}, self.kit.info)
 
 
 def _with_operands(arguments: Arguments, old: Sequence[Any], new: Sequence[Any]) -> Arguments:

@@ -26,7 +26,7 @@ from anypad._spec.modes.base import Mode
 from anypad._spec.plan import Border, Plan
 from anypad._spec.planning import check_size, make_plan, unpadded_shape
 from anypad._symbolic import holds_now
-from anypad._toolkit import Toolkit, is_number
+from anypad._toolkit import DType, Toolkit, is_number
 from anypad._types import Array, AxisName, Pair, Shape
 
 Arguments: TypeAlias = tuple[Any, Any, Any, Any]
@@ -181,17 +181,20 @@ def prepare(
     fills = fills_of(backend, x, plan, request.modes, kit, operands)
     fills = factors_of(plan, fills) if action == "pad_adjoint" else fills
     if action == "plan":
-        return _with_operands(_planned, Job(plan, fills, operands))
+        return _with_operands(_planned, Job(plan, fills, operands), kit.info)
     x = x if prelude is None else prelude(x)
     if (filter := request.filter) is not None:
         check_size(filter.result_shape(plan), kit)
         return _with_operands(
             lambda job: _awaiting_kernels(backend.prepare_filter(x, job, filter, out)),
             Job(plan, fills, operands),
+            kit.info,
         )
     if operands:
         pad = _with_operands(
-            lambda job: backend.prepare_open(action, x, job, out), Job(plan, fills, operands)
+            lambda job: backend.prepare_open(action, x, job, out),
+            Job(plan, fills, operands),
+            kit.info,
         )
     else:
         pad = backend.prepare(action, x, plan, fills, out)
@@ -215,19 +218,21 @@ def _awaiting_kernels(call: PreparedOpen) -> PreparedOpen:
     return lambda x, out, *operands: lambda weights: call(x, out, weights, *operands)
 
 
-def _with_operands(prepare_open: Callable[[Job], PreparedOpen], job: Job) -> PreparedOpen:
+def _with_operands(
+    prepare_open: Callable[[Job], PreparedOpen], job: Job, dtype: DType
+) -> PreparedOpen:
     """The job may not use all of its operands, and a reader may have made others from options."""
     used = distinct_fills(job.fills)
     fixed = [fill for fill in used if not any(fill is operand for operand in job.operands)]
     places = [operand_index(fill, [*job.operands, *fixed]) for fill in used]
     own = job._replace(operands=used)
-    call = _checking_walls(own, prepare_open(own)) if job.operands else prepare_open(own)
+    call = _checking_walls(own, prepare_open(own), dtype) if job.operands else prepare_open(own)
     if places == [*range(len(job.operands))] and not fixed:
         return call
     return lambda x, out, *values: call(x, out, *[[*values, *fixed][i] for i in places])
 
 
-def _checking_walls(job: Job, call: PreparedOpen) -> PreparedOpen:
+def _checking_walls(job: Job, call: PreparedOpen, dtype: DType) -> PreparedOpen:
     """Checks new coefficients. For a width of 1, numbers were checked when their wall was made."""
     walls: dict[Hashable, tuple[Border, dict[str, int]]] = {}
     for border in job.plan.borders:
@@ -238,7 +243,7 @@ def _checking_walls(job: Job, call: PreparedOpen) -> PreparedOpen:
 
     def checked(x: Array, out: Array, *values: Any) -> Any:
         for border, places in walls.values():
-            check_coefficients(border, {field: values[i] for field, i in places.items()})
+            check_coefficients(border, {field: values[i] for field, i in places.items()}, dtype)
         return call(x, out, *values)
 
     return checked if walls else call
