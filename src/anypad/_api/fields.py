@@ -20,14 +20,14 @@ from anypad._spec.modes.base import Mode
 from anypad._spec.modes.names import Sides, all_sides
 from anypad._spec.named import check_operand_names, operands_for
 from anypad._symbolic import holds_now
-from anypad._types import Array, Pair, Shape
+from anypad._types import Array, Pair
 
 
 @dataclass(frozen=True)
 class OnArray:
     """A user's function of one block, as a stencil calls it."""
 
-    function: Callable[[Any], Any]
+    function: Callable[[Any], object]
 
     def __call__(self, blocks: Sequence[Array]) -> Results:
         return _as_results(self.function(blocks[0]))
@@ -37,14 +37,13 @@ class OnArray:
 class OnDict:
     """A user's function of a dict of blocks, as a stencil calls it."""
 
-    function: Callable[[Any], Any]
+    function: Callable[[Any], object]
     added: Mapping[Hashable, int]  # For each field, how many axes were put in front of its own.
 
     def __call__(self, blocks: Sequence[Array]) -> Results:
-        pairs = zip(self.added.items(), blocks, strict=True)
-        given = {
-            name: block[(*[0] * count, ...)] if count else block for (name, count), block in pairs
-        }
+        given = {}
+        for (name, count), block in zip(self.added.items(), blocks, strict=True):
+            given[name] = block[(0,) * count + (...,)] if count else block
         return _as_results(self.function(given))
 
 
@@ -52,14 +51,14 @@ class OnDict:
 class WithNumbers:
     """Passes a dict's plain numbers to the function as they are. Arrays would widen float32."""
 
-    function: Callable[[Any], Any]
+    function: Callable[[Any], object]
     numbers: Mapping[Hashable, complex]
 
-    def __call__(self, blocks: Mapping[Hashable, Array]) -> Any:
+    def __call__(self, blocks: Mapping[Hashable, Array]) -> object:
         return self.function({**blocks, **self.numbers})
 
 
-def _as_results(returned: Any) -> Results:
+def _as_results(returned: object) -> Results:
     if not isinstance(returned, Mapping):
         return {None: returned}
     if not returned or None in returned:
@@ -67,50 +66,57 @@ def _as_results(returned: Any) -> Results:
     return dict(returned)
 
 
-class Fields(NamedTuple):
-    """The arrays of a call, all of one rank, and the arguments that pad each."""
+class UnplannedField(NamedTuple):
+    """An array that has every axis of the grid, with the arguments that pad it."""
 
-    arrays: list[Array]
-    arguments: list[Arguments]
+    name: Hashable  # None for a lone array.
+    array: Array
+    arguments: Arguments
+
+
+class Fields(NamedTuple):
+    members: list[UnplannedField]
     widths: tuple[Pair, ...]  # Of each axis of the grid.
-    added: Mapping[Hashable, int]  # As in `OnDict`. A lone array is called None.
+    added: Mapping[Hashable, int]  # As in `OnDict`.
 
 
 def read_array(dimensions: Dimensions, x: Array, arguments: Arguments) -> Fields:
-    pairs = read_widths(dimensions, arguments[0], arguments[3], may_be_per_axis=True)
-    widths = tuple([pairs.get(axis, (0, 0)) for axis in range(x.ndim)])
-    return Fields([x], [arguments], widths, {None: 0})
+    widths, _, _, axes = arguments
+    pairs = read_widths(dimensions, widths, axes, may_be_per_axis=True)
+    return Fields([UnplannedField(None, x, arguments)], _of_every_axis(pairs, x.ndim), {None: 0})
 
 
-def read_dict(given: Mapping[Hashable, Any], arguments: Arguments) -> Fields:
+def read_dict(given: Mapping[Hashable, object], arguments: Arguments) -> Fields:
     """Fields are matched from their last axes, as in broadcasting."""
     widths, mode, _, axes = arguments
-    _check_names([*given], mode)
-    arrays, shapes = {}, []
-    for name, x in given.items():
+    names = [*given]
+    _check_names(names, mode)
+    arrays, shapes = [], []
+    for name in names:
         with naming(name):
-            backend, arrays[name] = recognise(x)
-            shapes.append(backend.shape(arrays[name]))
+            backend, x = recognise(given[name])
+            arrays.append(x)
+            shapes.append(backend.shape(x))
     rank = max([len(shape) for shape in shapes])
-    added = {name: rank - x.ndim for name, x in arrays.items()}
-    shapes = [(*[1] * (rank - len(shape)), *shape) for shape in shapes]
+    shapes = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
     pairs = read_widths(Dimensions(rank), widths, axes, may_be_per_axis=True)
     refuse_crops(pairs, "map_overlap")
-    check_lengths(
-        shapes, [axis for axis, pair in pairs.items() if holds_now(sum(pair) > 0)], "padded"
-    )
-    own, grid = [], grid_shape(shapes)
-    for name, shape in zip(given, shapes, strict=True):
+    padded = [axis for axis, pair in pairs.items() if holds_now(sum(pair) > 0)]
+    check_lengths(shapes, padded, "padded")
+
+    grid, members, added = grid_shape(shapes), [], {}
+    for name, x, shape in zip(names, arrays, shapes, strict=True):
+        count = added[name] = rank - x.ndim
+        # A field gets no halo along an axis on which it is broadcast.
+        full = [axis for axis in range(count, rank) if holds_now(shape[axis] == grid[axis])]
         with naming(name):
-            padded = [axis for axis in _own_axes(shape, grid, added[name]) if axis in pairs]
-            own.append(_arguments_of(name, [*given], rank, pairs, padded, arguments))
-    whole = [x[(*[None] * added[name], ...)] if added[name] else x for name, x in arrays.items()]
-    return Fields(whole, own, tuple([pairs.get(axis, (0, 0)) for axis in range(rank)]), added)
+            own = _arguments_of(name, names, rank, pairs, full, arguments)
+        members.append(UnplannedField(name, x[(None,) * count + (...,)] if count else x, own))
+    return Fields(members, _of_every_axis(pairs, rank), added)
 
 
-def _own_axes(shape: Shape, grid: Shape, added: int) -> list[int]:
-    """The axes along which a field is not broadcast. Only those get a halo."""
-    return [axis for axis in range(added, len(grid)) if holds_now(shape[axis] == grid[axis])]
+def _of_every_axis(pairs: Mapping[int, Pair], rank: int) -> tuple[Pair, ...]:
+    return tuple([pairs.get(axis, (0, 0)) for axis in range(rank)])
 
 
 def _arguments_of(
@@ -118,16 +124,16 @@ def _arguments_of(
     names: Sequence[Hashable],
     rank: int,
     pairs: Mapping[int, Pair],
-    padded: Sequence[int],
+    full: Sequence[int],
     arguments: Arguments,
 ) -> Arguments:
-    widths, shared, value, axes = arguments
-    mode = shared
+    """One field's part of a call's arguments. It is padded only along its `full` axes."""
+    widths, all_modes, value, axes = arguments
+    mode, padded = all_modes, [axis for axis in full if axis in pairs]
     if isinstance(mode, Mapping):
-        mode = mode_of_variable(
-            {k: m for k, m in mode.items() if k == name or k not in names}, name
-        )
-    value = value_of_variable(value, shared, mode)
+        without_others = {key: m for key, m in mode.items() if key == name or key not in names}
+        mode = mode_of_variable(without_others, name)
+    value = value_of_variable(value, all_modes, mode)
     if len(padded) == len(pairs) and not _has_operands_by_name(mode, value):
         return widths, mode, value, axes  # A cached call reads these.
     own = {axis: pair if axis in padded else (0, 0) for axis, pair in pairs.items()}
@@ -137,17 +143,17 @@ def _arguments_of(
         check_operand_names(mode, names)
         return operands_for(mode, name, 0)
 
-    sides = {axis: Sides(for_field(modes[axis][0]), for_field(modes[axis][1])) for axis in padded}
+    sides = {axis: Sides(*[for_field(side) for side in modes[axis]]) for axis in padded}
     return {axis: pairs[axis] for axis in padded}, sides, None, None
 
 
-def _has_operands_by_name(mode: Any, value: Any) -> bool:
+def _has_operands_by_name(mode: object, value: object) -> bool:
     modes = [side for side in all_sides(mode) if isinstance(side, Mode)]
     operands = [value, *[operand for each in modes for operand in each.operands.values()]]
-    return True in [isinstance(operand, Mapping) for operand in operands]
+    return any(isinstance(operand, Mapping) for operand in operands)
 
 
-def _check_names(names: Sequence[Hashable], mode: Any) -> None:
+def _check_names(names: Sequence[Hashable], mode: object) -> None:
     if not names:
         raise ValueError("map_overlap needs at least one field, but the dict has no array")
     for name in names:

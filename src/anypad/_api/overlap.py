@@ -5,14 +5,23 @@
 
 from __future__ import annotations  # So that `help` shows the aliases' names.
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 from anypad._api import calls
-from anypad._api.fields import Fields, OnArray, OnDict, WithNumbers, naming, read_array, read_dict
+from anypad._api.fields import (
+    OnArray,
+    OnDict,
+    UnplannedField,
+    WithNumbers,
+    naming,
+    read_array,
+    read_dict,
+)
 from anypad._api.requests import read_field, read_overlap
 from anypad._backends import recognise
 from anypad._backends.arrays import is_instance
+from anypad._backends.base import Backend
 from anypad._backends.blocks import map_fields
 from anypad._backends.stencil import Field, Results, Stencil
 from anypad._checks import check_depth, check_flag, type_name
@@ -123,17 +132,17 @@ def map_overlap(
         backend, array = recognise(x)
         fields = read_array(backend.dimensions(array), array, arguments)
         stencil = Stencil(OnArray(function), fields.widths, bool(trim))
-    results = _map(stencil, fields)
-    return results.get(None, results)
+    results = _map(stencil, fields.members)
+    return results.get(None, results)  # A lone result has no name.
 
 
-def _has_labels(x: Any) -> bool:
+def _has_labels(x: object) -> bool:
     if is_instance(x, "xarray", "Dataset") or is_instance(x, "xarray", "DataArray"):
         return True
-    return isinstance(x, Mapping) and True in [_has_labels(each) for each in x.values()]
+    return isinstance(x, Mapping) and any(_has_labels(each) for each in x.values())
 
 
-def _refuse_list_of_split_arrays(x: Any) -> None:
+def _refuse_list_of_split_arrays(x: object) -> None:
     """NumPy would gather them, to make one array of the list."""
     if not isinstance(x, (list, tuple)):
         return
@@ -142,31 +151,38 @@ def _refuse_list_of_split_arrays(x: Any) -> None:
     while items and isinstance(items[0], (list, tuple)):
         items = [item for row in items if isinstance(row, (list, tuple)) for item in row]
     for item in items:
-        if hasattr(item, "ndim") and item.ndim and recognise(item)[0].is_split(item):
+        if hasattr(item, "ndim") and item.ndim and _backend_of(item).is_split(item):
             raise TypeError(
                 "map_overlap takes several fields as a dict, as in {'u': u, 'v': v}, and not as "
                 "a list. The function then gets a dict of blocks"
             )
 
 
-def _map(stencil: Stencil, fields: Fields) -> Results:
-    backends = [recognise(x)[0] for x in fields.arrays]
-    for backend, x in zip(backends, fields.arrays, strict=True):
-        if backend.is_split(x):
+def _map(stencil: Stencil, fields: Sequence[UnplannedField]) -> Results:
+    """If no field is split, each is padded as one block."""
+    backends = [_backend_of(field.array) for field in fields]
+    for backend, field in zip(backends, fields, strict=True):
+        if backend.is_split(field.array):
             return backend.eagerly(_map_split)(stencil, fields)
     blocks = []
-    for name, x, arguments in zip(fields.added, fields.arrays, fields.arguments, strict=True):
-        with naming(name):
-            blocks.append(calls.run(read_overlap, x, arguments))
+    for field in fields:
+        with naming(field.name):
+            blocks.append(calls.run(read_overlap, field.array, field.arguments))
     results = stencil(blocks)
-    for backend, x in zip(backends, fields.arrays, strict=True):
-        results = {name: backend.in_place_of(y, x) for name, y in results.items()}
+    for backend, field in zip(backends, fields, strict=True):
+        results = {name: backend.in_place_of(y, field.array) for name, y in results.items()}
     return results
 
 
-def _map_split(stencil: Stencil, fields: Fields) -> Results:
+def _map_split(stencil: Stencil, fields: Sequence[UnplannedField]) -> Results:
     planned = []
-    for name, x, arguments in zip(fields.added, fields.arrays, fields.arguments, strict=True):
+    for name, x, arguments in fields:
         with naming(name):
-            planned.append(Field(x, *calls.planned(read_field, recognise(x)[0], x, arguments)))
+            plan, fills = calls.planned(read_field, _backend_of(x), x, arguments)
+        planned.append(Field(x, plan, fills))
     return map_fields(stencil, planned)
+
+
+def _backend_of(x: object) -> Backend:
+    backend, _ = recognise(x)
+    return backend

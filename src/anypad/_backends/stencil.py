@@ -1,7 +1,11 @@
-"""The function that `map_overlap` calls on the blocks, with the check of what it returns."""
+"""The function that `map_overlap` calls on the blocks, with the check of what it returns.
+
+The *grid* is the shape that all fields of a call share. An axis that is neither padded nor split is
+*free*: no block needs to know where it lies along it, so the function may change it.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from anypad._checks import type_name
 from anypad._spec.fills import Fills
@@ -52,8 +56,9 @@ class Stencil(NamedTuple):
         return {name: self._trimmed(y) for name, y in results.items()} if self.trims else results
 
     def _trimmed(self, result: Array) -> Array:
-        pairs = zip(self.widths[::-1], tuple(result.shape)[::-1], strict=False)
-        return result[(..., *[slice(first, size - last) for (first, last), size in pairs][::-1])]
+        axes = range(-min(len(self.widths), len(result.shape)), 0)
+        spans = [(self.widths[axis], result.shape[axis]) for axis in axes]
+        return result[(..., *[slice(before, size - after) for (before, after), size in spans])]
 
     def _check(self, shape: Shape, name: Hashable, result: Array) -> None:
         if not hasattr(result, "shape"):
@@ -71,20 +76,25 @@ class Stencil(NamedTuple):
         if name is not None:
             advice += ". Do not return a field that lacks such an axis, or broadcast it first"
         if self._fits(found, other):
-            advice = f"For a function that {'drops' if self.trims else 'keeps'} the border, "
-            advice += f"give trim={not self.trims}"
+            habit = "drops" if self.trims else "keeps"
+            advice = f"For a function that {habit} the border, give trim={not self.trims}"
+        which = "" if name is None else f" for {name!r}"
         raise ValueError(
             f"the function took a block of shape {shape}, with its halo, and returned shape "
-            f"{found}{'' if name is None else f' for {name!r}'}, but trim={self.trims} needs "
-            f"{expected}. {advice}"
+            f"{found}{which}, but trim={self.trims} needs {expected}. {advice}"
         )
 
     def _fits(self, found: Shape, expected: Shape) -> bool:
+        """True if the shapes, matched from the end, differ only on free axes."""
+        lacks_axes = len(found) < len(expected)
         for axis in range(-len(expected), 0):
-            differs = axis < -len(found) or holds_now(found[axis] != expected[axis])
+            is_left_out = axis < -len(found)
+            if not (is_left_out or holds_now(found[axis] != expected[axis])):
+                continue
+            if not self.is_free(axis):
+                return False
             # If axes are left out, a changed length suggests that they are not the first ones.
-            is_strict = len(found) < len(expected) and axis >= -len(found) and found[axis] != 1
-            if differs and (is_strict or not self.is_free(axis)):
+            if lacks_axes and not is_left_out and found[axis] != 1:
                 return False
         return True
 
@@ -97,7 +107,9 @@ def grid_shape(shapes: Sequence[Shape]) -> Shape:
     return tuple(shape)
 
 
-def check_lengths(shapes: Sequence[Shape], axes: Sequence[int], why: str) -> None:
+def check_lengths(
+    shapes: Sequence[Shape], axes: Sequence[int], why: Literal["padded", "split"]
+) -> None:
     """Raises unless fields lie on one grid along some axes."""
     grid = grid_shape(shapes)
     for axis in axes:

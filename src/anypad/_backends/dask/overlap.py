@@ -3,12 +3,15 @@
 The second kind cuts the pieces out of the neighbour, so no whole chunk is sent between workers.
 """
 
+# Most of Dask's functions are not typed.
+# mypy: warn-return-any=False
+
 import itertools
 import operator
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import dask.array as da
 import numpy as np
@@ -25,7 +28,9 @@ from anypad._spec.fills import distinct_fills
 from anypad._spec.plan import Plan
 from anypad._steps.boxes import Blocks, as_index, lengths
 from anypad._steps.halos import Halo, Piece, halos_of, stand_ins, with_halos
-from anypad._types import Array, Shape
+from anypad._types import Shape
+
+_Entry = TypeVar("_Entry")
 
 _TRIAL_CELLS = 4  # The size of the trial block along each axis, not counting its halo.
 
@@ -35,10 +40,10 @@ def map_chunks(stencil: Stencil, fields: Sequence[Field]) -> Results:
     grid = Blocks.of(chunks)
     stencil = stencil._replace(counts=grid.counts)
     trials = _try_out(stencil, arrays, [field.plan for field in fields])
-    jobs = [(repr(plan), [*fills.items()]) for _, plan, fills in fields]
-    layer = Tasks("map_overlap", arrays[0], arrays[1:], stencil, jobs)
+    identity = [(repr(field.plan), [*field.fills.items()]) for field in fields]
+    layer = Tasks("map_overlap", arrays[0], arrays[1:], stencil, identity)
     sources = [
-        _Source(layer, number, field._replace(array=x))
+        _FieldTasks(layer, number, field._replace(array=x))
         for number, (field, x) in enumerate(zip(fields, arrays, strict=True))
     ]
     for index in grid.indices():
@@ -56,25 +61,16 @@ def map_chunks(stencil: Stencil, fields: Sequence[Field]) -> Results:
     return _collected(layer, stencil, chunks, trials)
 
 
-def _on_one_grid(arrays: Sequence[Array]) -> tuple[list[Array], list[Shape]]:
+def _on_one_grid(arrays: Sequence[da.Array | np.ndarray]) -> tuple[list[da.Array], list[Shape]]:
     """Dask arrays whose chunks line up, and the chunks of the grid."""
     for x in arrays:
         if not isinstance(x, (da.Array, np.ndarray)):
             raise TypeError(f"beside Dask's, a field must be a NumPy array, not a {type_name(x)}")
-    shape, chunks = grid_shape([x.shape for x in arrays]), []
-    for axis, size in enumerate(shape):
-        given = {
-            x.chunks[axis] for x in arrays if isinstance(x, da.Array) and x.shape[axis] == size
-        }
-        if any(x.shape[axis] not in (1, size) for x in arrays):
-            given = set()  # It is not padded, and each block gets the whole of it.
-        bounds = sorted({0, size, *[b for sizes in given for b in itertools.accumulate(sizes)]})
-        chunks.append(given.pop() if len(given) == 1 else tuple(np.diff(bounds).tolist()) or (0,))
+    shape = grid_shape([x.shape for x in arrays])
+    chunks = [_common_chunks(arrays, axis, size) for axis, size in enumerate(shape)]
 
-    def split(x: Array) -> Array:
-        own = tuple(
-            c if n == size else (n,) for c, n, size in zip(chunks, x.shape, shape, strict=True)
-        )
+    def split(x: da.Array | np.ndarray) -> da.Array:
+        own = tuple(chunks[a] if size == shape[a] else (size,) for a, size in enumerate(x.shape))
         if not isinstance(x, da.Array):
             return da.from_array(x, own, asarray=False)
         return x if x.chunks == own else tidy(x).rechunk(own)
@@ -82,9 +78,20 @@ def _on_one_grid(arrays: Sequence[Array]) -> tuple[list[Array], list[Shape]]:
     return [*map(split, arrays)], chunks
 
 
+def _common_chunks(arrays: Sequence[da.Array | np.ndarray], axis: int, size: int) -> Shape:
+    """Chunks along one axis of the grid that are cut wherever those of any field are."""
+    if any(x.shape[axis] not in (1, size) for x in arrays):
+        return (size,)  # It is not padded, and each block gets the whole of it.
+    given = {x.chunks[axis] for x in arrays if isinstance(x, da.Array) and x.shape[axis] == size}
+    if len(given) == 1:
+        return given.pop()
+    bounds = sorted({0, size, *[bound for sizes in given for bound in itertools.accumulate(sizes)]})
+    return tuple(stop - start for start, stop in itertools.pairwise(bounds)) or (0,)
+
+
 def _per_axis(
-    stencil: Stencil, y: Array, of_grid: Sequence[Any], own: Sequence[Any]
-) -> tuple[Any, ...]:
+    stencil: Stencil, y: np.ndarray, of_grid: Sequence[_Entry], own: Sequence[_Entry]
+) -> tuple[_Entry, ...]:
     """For each axis of a result, the grid's entry if it follows the blocks, and else its own."""
     pairs = zip(stencil.grid_axes(y), own, strict=True)
     return tuple(each if axis is None else of_grid[axis] for axis, each in pairs)
@@ -92,22 +99,26 @@ def _per_axis(
 
 def _collected(layer: Tasks, stencil: Stencil, chunks: Sequence[Shape], trials: Results) -> Results:
     """An array for each result. The layer's tasks give all results of a block at once."""
+
+    def chunks_of(y: np.ndarray) -> tuple[Shape, ...]:
+        return _per_axis(stencil, y, chunks, [(size,) for size in y.shape])
+
     first, *others = trials.values()
     if not others and first.ndim == len(chunks):
-        own = _per_axis(stencil, first, chunks, [(size,) for size in first.shape])
-        return dict.fromkeys(trials, layer.array(own, first))
+        return dict.fromkeys(trials, layer.array(chunks_of(first), first))
+    # An array with one object for each block, from which further tasks pick each result.
     blocks, found = layer.array([(1,) * len(sizes) for sizes in chunks], np.empty(0, object)), {}
     for place, (name, y) in enumerate(trials.items()):
         picks = Tasks("map_overlap-result", blocks, place)
+        pick = operator.itemgetter(place) if others else np.asanyarray
         for index in Blocks.of(chunks).indices():
             own = _per_axis(stencil, y, index, [0] * y.ndim)
-            pick = operator.itemgetter(place) if others else np.asanyarray
             picks.finish(own, picks.add("pick", own, pick, picks.chunk(blocks, index)))
-        found[name] = picks.array(_per_axis(stencil, y, chunks, [(n,) for n in y.shape]), y)
+        found[name] = picks.array(chunks_of(y), y)
     return found
 
 
-def _try_out(stencil: Stencil, arrays: Sequence[Array], plans: Sequence[Plan]) -> Results:
+def _try_out(stencil: Stencil, arrays: Sequence[da.Array], plans: Sequence[Plan]) -> Results:
     """Calls the stencil on made-up blocks, to learn the dtypes and shapes that Dask must know."""
 
     def call(most: int) -> Results:
@@ -117,10 +128,12 @@ def _try_out(stencil: Stencil, arrays: Sequence[Array], plans: Sequence[Plan]) -
                 size if stencil.is_free(axis.number) else min(size, most) + axis.before + axis.after
                 for axis, size in zip(plan.axes, map(max, x.chunks), strict=True)
             ]
-            blocks.append(np.zeros_like(meta_of(x), shape=shape))
-            if x.dtype.kind in "biufc":
-                cells = random.random(shape)
-                blocks[-1][...] = cells if x.dtype.kind in "fc" else cells > 0.5
+            block = np.zeros_like(meta_of(x), shape=shape)
+            if x.dtype.kind in "fc":
+                block[...] = random.random(shape)
+            elif x.dtype.kind in "biu":
+                block[...] = random.random(shape) > 0.5
+            blocks.append(block)
         with np.errstate(all="ignore"):
             return stencil(blocks)
 
@@ -138,15 +151,17 @@ def _try_out(stencil: Stencil, arrays: Sequence[Array], plans: Sequence[Plan]) -
     return {name: np.asanyarray(y) for name, y in results.items()}
 
 
-class _Source:
+class _FieldTasks:
     """Adds the tasks that bring one field's pieces to each block."""
 
     def __init__(self, layer: Tasks, number: int, field: Field) -> None:
-        (x, plan, fills), self._layer, self._number = field, layer, number
-        self._x, self._blocks = x, Blocks.of(x.chunks)
-        job = plan, stand_ins(fills), self._blocks, with_halos(self._blocks, plan)
-        info = numpy_toolkit(x.dtype, x.ndim).info
-        self._halos = halos_of(*job, info, is_tracked=False, is_masked=is_masked(x))
+        x, plan, fills = field
+        blocks, dtype = Blocks.of(x.chunks), numpy_toolkit(x.dtype, x.ndim).info
+        self._layer, self._number, self._x, self._blocks = layer, number, x, blocks
+        wanted = with_halos(blocks, plan)
+        self._halos = halos_of(
+            plan, stand_ins(fills), blocks, wanted, dtype, is_tracked=False, is_masked=is_masked(x)
+        )
         self._operands = [
             layer.chunk(fill.rechunk(-1), (0,) * fill.ndim)
             if isinstance(fill, da.Array)
@@ -158,7 +173,7 @@ class _Source:
         return self._halos.halo(self._blocks.own_index(index))
 
     def inputs(self, index: Shape) -> List:
-        """The chunk, what its neighbours send, and the operands."""
+        """The chunk, what its neighbours send, and the operands: the arguments of `_padded`."""
         layer, halo, own = self._layer, self.halo(index), self._blocks.own_index(index)
         received = []
         for owner, numbers in self._halos.incoming(own).items():
@@ -174,7 +189,7 @@ class _Cut:
 
     pieces: dict[int, Piece]
 
-    def __call__(self, chunk: Array) -> dict[int, Array]:
+    def __call__(self, chunk: np.ndarray) -> dict[int, np.ndarray]:
         """Returns copies, so that a thin piece does not keep its chunk in memory."""
         kit = NUMPY.toolkit(chunk)
         return {n: cut(kit, chunk, piece).copy(order="K") for n, piece in self.pieces.items()}
@@ -184,7 +199,7 @@ class _Expected(NamedTuple):
     """What the trial says of one chunk of a result."""
 
     shape: Shape
-    like: Array  # It has no cells.
+    like: np.ndarray  # It has no cells.
 
 
 @dataclass(frozen=True)
@@ -198,7 +213,7 @@ class _Block:
     halos: tuple[Halo, ...]
     expected: dict[Hashable, _Expected]
 
-    def __call__(self, *inputs: Sequence[Any]) -> Any:
+    def __call__(self, *inputs: Sequence[Any]) -> np.ndarray | list[np.ndarray]:
         pairs = zip(self.halos, inputs, strict=True)
         results = self.stencil([_padded(halo, *each) for halo, each in pairs])
         if results.keys() != self.expected.keys():
@@ -215,26 +230,29 @@ class _Block:
                 )
         return _one_or_all([results[name] for name in self.expected])
 
-    def empty(self) -> Any:
+    def empty(self) -> np.ndarray | list[np.ndarray]:
         return _one_or_all([np.empty_like(y, shape=shape) for shape, y in self.expected.values()])
 
 
-def _one_or_all(chunks: list[Array]) -> Any:
+def _one_or_all(chunks: list[np.ndarray]) -> np.ndarray | list[np.ndarray]:
     return chunks if len(chunks) > 1 else chunks[0]
 
 
 def _padded(
-    halo: Halo, chunk: Array, received: Sequence[dict[int, Array]], operands: Sequence[Any]
-) -> Array:
+    halo: Halo,
+    chunk: np.ndarray,
+    received: Sequence[Mapping[int, np.ndarray]],
+    operands: Sequence[np.ndarray | complex],
+) -> np.ndarray:
     chunk = np.asanyarray(chunk)
-    sent = {number: cells for each in received for number, cells in each.items()}
-    pieces = pieces_of(NUMPY.toolkit(chunk), halo, chunk, sent)
+    arrived = {number: cells for each in received for number, cells in each.items()}
+    pieces = pieces_of(NUMPY.toolkit(chunk), halo, chunk, arrived)
 
-    def assemble(parts: Sequence[Part], shape: Shape) -> Array:
+    def assemble(parts: Sequence[Part], shape: Shape) -> np.ndarray:
         whole = tasks.empty(shape, chunk, *pieces)
         for box, part in parts:
             whole[as_index(box)] = part
         return whole
 
-    kit = tasks.toolkit_of(tasks.empty((0,) * chunk.ndim, chunk, *pieces))
+    kit = tasks.toolkit_of(tasks.empty((0,) * chunk.ndim, chunk, *pieces))  # Masked if any is.
     return assemble(parts_of(kit, halo, pieces, operands, assemble), lengths(halo.box))

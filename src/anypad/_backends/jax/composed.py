@@ -25,19 +25,22 @@ class StaticPad:
     plan: Plan
     places: tuple[tuple[Key, int], ...] = ()  # Each fill's key, and which operand it is.
 
-    def fills(self, operands: Sequence[Array]) -> Fills:
+    def fills(self, operands: Sequence[object]) -> Fills:
         return {key: operands[place] for key, place in self.places}
 
     def batched(self, size: int) -> "StaticPad":
-        """The same job on each item along a new first axis."""
-        places = tuple(((key[0] + 1, *key[1:]), place) for key, place in self.places)
+        """The same pad on each item along a new first axis."""
+        places = tuple(
+            ((axis + 1, side, field), place) for (axis, side, field), place in self.places
+        )
         return StaticPad(self.plan.batched(size, is_symbolic=not isinstance(size, int)), places)
 
 
-def pad(job: StaticPad, x: Array, *operands: Array) -> Array:
-    plan, fills, kit = job.plan, job.fills(operands), toolkit_of(x)
+def pad(static: StaticPad, x: Array, *operands: Array) -> Array:
+    """Pads with `lax.pad` if all fills are single numbers, and else by concatenation."""
+    plan, fills, kit = static.plan, static.fills(operands), toolkit_of(x)
     if not (fills and plan.only_fills and all(fill.size == 1 for fill in operands)):
-        return _joined(job, x, *operands)
+        return _concatenated(static, x, *operands)
     if len(operands) == 1 and (not plan.crops or any(jax.typeof(x).sharding.spec)):
         # A single `lax.pad` fuses best. Also, explicit sharding must divide every intermediate
         # shape.
@@ -46,28 +49,28 @@ def pad(job: StaticPad, x: Array, *operands: Array) -> Array:
     data = Held(x, input_of(plan).box)
     x = data.part(kit, tuple(None if axis.is_symbolic else axis.inner for axis in plan.axes))
     for border in plan.borders:
-        widths, width = [(0, 0, 0)] * x.ndim, border.span[1] - border.span[0] - border.spare
+        (start, stop), widths = border.span, [(0, 0, 0)] * x.ndim
+        width = stop - start - border.spare
         widths[border.axis] = (0, width, 0) if border.is_after else (width, 0, 0)
-        x = jax.lax.pad(
-            x, jnp.reshape(fills[(*border.key, str(border.mode.fill_field))], ()), widths
-        )
+        fill = fills[(*border.key, str(border.mode.fill_field))]
+        x = jax.lax.pad(x, jnp.reshape(fill, ()), widths)
     return crop(kit, x, plan)
 
 
-def _joined(job: StaticPad, x: Array, *operands: Array) -> Array:
-    y = Functional(toolkit_of(x)).pad(x, job.plan, job.fills(operands))
-    return y if job.plan.borders else jnp.copy(y)
+def _concatenated(static: StaticPad, x: Array, *operands: Array) -> Array:
+    y = Functional(toolkit_of(x)).pad(x, static.plan, static.fills(operands))
+    return y if static.plan.borders else jnp.copy(y)
 
 
-def differentiable_pad(job: StaticPad, x: Array, *operands: Array) -> Array:
+def differentiable_pad(static: StaticPad, x: Array, *operands: Array) -> Array:
     """A pad for JAX to differentiate. Half precision is widened, so that sums are rounded once.
 
     It avoids `lax.pad`, which finds a fill's gradient as the difference of two large sums.
     """
     kit = toolkit_of(x)
-    return kit.cast(_joined(job, *map(kit.for_sums, (x, *operands))), x.dtype)
+    return kit.cast(_concatenated(static, *map(kit.for_sums, (x, *operands))), x.dtype)
 
 
-def adjoint(job: StaticPad, y: Array, *factors: Array) -> Array:
-    sums = Functional(toolkit_of(y)).adjoint(y, job.plan, job.fills(factors))
+def adjoint(static: StaticPad, y: Array, *factors: Array) -> Array:
+    sums = Functional(toolkit_of(y)).adjoint(y, static.plan, static.fills(factors))
     return jnp.astype(sums, y.dtype, copy=True)

@@ -6,18 +6,24 @@ offset round the mesh form one permutation, for all fields.
 JAX transposes all this for the gradient.
 """
 
+# JAX's transformations are not typed.
+# mypy: warn-return-any=False
+
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from anypad._backends.jax import private
-from anypad._backends.jax.shards import Shards, shards_of
+from anypad._backends.jax.shards import Partition, shards_of
 from anypad._backends.jax.toolkit import toolkit_of
 from anypad._backends.stencil import Field, Results, Stencil, check_lengths, grid_shape
 from anypad._checks import type_name
@@ -25,167 +31,20 @@ from anypad._engines.portable.blocks import Part, cut, parts_of, pieces_of
 from anypad._spec.fills import distinct_fills
 from anypad._steps.boxes import lengths
 from anypad._steps.halos import Halo, Halos, Piece, halos_of, stand_ins, with_halos
-from anypad._types import Array, Shape
+from anypad._types import Shape
 
+_Case = TypeVar("_Case", bound=Hashable)
 _Message: TypeAlias = tuple[tuple[int, Piece], ...]  # Each piece with the number of its field.
 
 
-class _Route(NamedTuple):
+class _FieldHalos(NamedTuple):
     """How one field is split, and what its blocks need."""
 
     spec: PartitionSpec
     halos: Halos
 
 
-def as_jax_array(x: Array) -> Array:
-    if not isinstance(x, (jax.Array, np.ndarray)) or isinstance(x, np.ma.MaskedArray):
-        raise TypeError(f"beside JAX's, a field must be a NumPy array, not a {type_name(x)}")
-    return jnp.asarray(x)
-
-
-def map_shards(stencil: Stencil, fields: Sequence[Field]) -> Results:
-    """The fills of the fields are arrays."""
-    grid, shape = (
-        _grid_of([field.array for field in fields]),
-        grid_shape([f.plan.shape for f in fields]),
-    )
-    arrays, routes = [], []
-    for x, plan, fills in fields:
-        shards = grid.along([grid.names(a) if x.shape[a] == n else () for a, n in enumerate(shape)])
-        blocks, is_tracked = shards.blocks(plan.shape), isinstance(x, jax.core.Tracer)
-        job = plan, stand_ins(fills), blocks, with_halos(blocks, plan), toolkit_of(x).info
-        routes.append(_Route(shards.spec, halos_of(*job, is_tracked=is_tracked)))
-        arrays.append(_split_as(x, shards))
-    # The halo exchange is a separate stage, so that it is compiled once, whatever function follows.
-    padded = _padded_blocks(grid, (*routes,), arrays, [distinct_fills(f.fills) for f in fields])
-    return _call_on_blocks(stencil._replace(counts=grid.blocks(shape).counts), grid, padded)
-
-
-def _grid_of(arrays: Sequence[Array]) -> Shards:
-    """How the grid is split: along each axis that any field is split along."""
-    found = [shards for shards in map(shards_of, arrays) if shards is not None]
-    first = max(found, key=lambda shards: isinstance(shards.mesh, AbstractMesh))
-    axes = range(arrays[0].ndim)
-    names = [{shards.names(axis) for shards in found} - {()} for axis in axes]
-    used = [name for each in names for entry in each for name in entry]
-    meshes = {shards.mesh.abstract_mesh for shards in found}
-    if len(meshes) > 1 or any(len(each) > 1 for each in names) or len({*used}) < len(used):
-        raise ValueError(
-            f"the fields are split differently, as {[shards.spec for shards in found]}, or over "
-            "different meshes. Reshard them first"
-        )
-    grid = first.along([each.pop() if each else () for each in names])
-    check_lengths([x.shape for x in arrays], [*filter(grid.names, axes)], "split")
-    return grid
-
-
-def _split_as(x: Array, shards: Shards) -> Array:
-    """Slices a field that every device holds whole along some axis."""
-    own, axes = shards_of(x), range(x.ndim)
-    if own is not None and all(own.names(axis) == shards.names(axis) for axis in axes):
-        return x
-    sharding = NamedSharding(shards.mesh, shards.spec)
-    if isinstance(shards.mesh, AbstractMesh):
-        return jax.sharding.reshard(x, sharding)
-    return jax.device_put(x, sharding)
-
-
-def _call_on_blocks(stencil: Stencil, grid: Shards, padded: Sequence[Array]) -> Results:
-    """`shard_map` wants the results' layout in advance, so new axes leave it at the back."""
-    rank, ranks = len(stencil.widths), {}
-
-    def call(*blocks: Array) -> list[Array]:
-        results = stencil(blocks)
-        ranks.update({name: y.ndim for name, y in results.items()})
-        return [_grid_first(y, y.ndim - rank) for y in results.values()]
-
-    try:
-        found = grid.map(call, [grid.spec] * len(padded), *padded)
-    except NotImplementedError as error:
-        if "Closing over" in str(error):
-            error.add_note(
-                "map_overlap runs the function in shard_map. Give that array as a field, as in "
-                "map_overlap(function, {'u': u, 'weight': weight}, ...)."
-            )
-        raise
-    return {
-        name: _grid_last(y, n - rank) for (name, n), y in zip(ranks.items(), found, strict=True)
-    }
-
-
-def _grid_first(y: Array, new: int) -> Array:
-    if new < 0:
-        return y[(None,) * -new]
-    return jnp.moveaxis(y, range(new), range(-new, 0)) if new else y
-
-
-def _grid_last(y: Array, new: int) -> Array:
-    if new < 0:
-        return jnp.squeeze(y, range(-new))
-    return jnp.moveaxis(y, range(-new, 0), range(new)) if new else y
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _padded_blocks(
-    grid: Shards, routes: Sequence[_Route], arrays: list[Array], operands: list[list[Array]]
-) -> Any:
-    def whole(fill: Array) -> Array:
-        is_split = any(jax.typeof(fill).sharding.spec)
-        return (
-            jax.sharding.reshard(fill, NamedSharding(grid.mesh, PartitionSpec()))
-            if is_split
-            else fill
-        )
-
-    specs = [route.spec for route in routes], PartitionSpec()
-    pad = functools.partial(_pad_on_device, grid, [route.halos for route in routes])
-    return grid.map(pad, specs, arrays, jax.tree.map(whole, operands))
-
-
-def _pad_on_device(
-    grid: Shards, fields: Sequence[Halos], blocks: list[Array], operands: list[list[Array]]
-) -> list[Array]:
-    names, indices = grid.splitting, grid.indices(blocks[0].ndim)
-    # What devices share has its gradient summed over the mesh, which must not be within a branch.
-    blocks, operands = jax.tree.map(lambda each: _varying(each, names), (blocks, operands))
-    kits = [*map(toolkit_of, blocks)]
-
-    def branch(cases: Sequence[Any], make: Callable[[Any], Array]) -> Array:
-        """Calls `make` on this device's entry of `cases`, through a `switch` if they differ."""
-        distinct = [*dict.fromkeys(cases)]
-        if len(distinct) == 1:
-            return make(distinct[0])
-        number = jnp.asarray([*map(distinct.index, cases)])[jax.lax.axis_index(names)]
-        return jax.lax.switch(number, [functools.partial(make, case) for case in distinct])
-
-    def pack(message: _Message) -> Array:
-        return jnp.concatenate([cut(kits[f], blocks[f], piece).ravel() for f, piece in message])
-
-    rounds, places = _rounds(fields, [block.dtype for block in blocks], indices)
-    received = []
-    for sent in rounds:
-        idle = next(iter(sent.values()))  # A dummy message, for devices that send nothing.
-        message = branch([sent.get(sender, idle)[1] for sender in range(len(indices))], pack)
-        pairs = [(sender, reader) for sender, (reader, _) in sent.items()]
-        received.append(jax.lax.ppermute(message, names, pairs))
-
-    def make(field: int, case: tuple[Halo, tuple[_Place, ...]]) -> Array:
-        halo, kit, found = case[0], kits[field], {}
-        for number, round_number, start in case[1]:
-            piece = halo.pieces[number]
-            found[number] = received[round_number][start : start + piece.size].reshape(piece.shape)
-        pieces = pieces_of(kit, halo, blocks[field], found)
-        return _assemble(parts_of(kit, halo, pieces, operands[field], _assemble), lengths(halo.box))
-
-    def cases(field: int) -> Iterator[tuple[Halo, tuple[_Place, ...]]]:
-        for device, index in enumerate(indices):
-            halo = fields[field].halo(fields[field].blocks.own_index(index))
-            yield halo, tuple(places.get((device, field), ()))
-
-    return [branch([*cases(f)], functools.partial(make, f)) for f in range(len(fields))]
-
-
-class _Place(NamedTuple):
+class _Arrival(NamedTuple):
     """Where a device finds a piece among the messages that it received."""
 
     piece: int
@@ -193,34 +52,209 @@ class _Place(NamedTuple):
     start: int
 
 
-def _rounds(
-    fields: Sequence[Halos], dtypes: Sequence[Any], indices: Sequence[Shape]
-) -> tuple[list[dict[int, tuple[int, _Message]]], dict[tuple[int, int], list[_Place]]]:
-    """The reader and message of each sender in each round, and the places by reader and field."""
+class _Assembly(NamedTuple):
+    """How a device makes its padded block of one field."""
+
+    halo: Halo
+    arrivals: tuple[_Arrival, ...]
+
+
+class _Permutation(NamedTuple):
+    """One round: for each device that sends, its message and the device that reads it."""
+
+    number: int
+    messages: dict[int, _Message]
+    readers: dict[int, int]
+
+
+def as_jax_array(x: object) -> Array:
+    if not isinstance(x, (Array, np.ndarray)) or isinstance(x, np.ma.MaskedArray):
+        raise TypeError(f"beside JAX's, a field must be a NumPy array, not a {type_name(x)}")
+    return jnp.asarray(x)
+
+
+def map_shards(stencil: Stencil, fields: Sequence[Field]) -> Results:
+    """The fills of the fields are arrays."""
+    grid = _grid_of([each.array for each in fields])
+    shape = grid_shape([each.plan.shape for each in fields])
+    arrays, splits = [], []
+    for x, plan, fills in fields:
+        # A field that is broadcast along an axis is not split along it.
+        own = grid.along([grid.names(a) if x.shape[a] == n else () for a, n in enumerate(shape)])
+        blocks, is_tracked = own.blocks(plan.shape), isinstance(x, jax.core.Tracer)
+        wanted, dtype = with_halos(blocks, plan), toolkit_of(x).info
+        halos = halos_of(plan, stand_ins(fills), blocks, wanted, dtype, is_tracked=is_tracked)
+        splits.append(_FieldHalos(own.spec, halos))
+        arrays.append(_split_as(x, own))
+    operands = [distinct_fills(each.fills) for each in fields]
+    # The halo exchange is a separate stage, so that it is compiled once, whatever function follows.
+    padded = _padded_blocks(grid, tuple(splits), arrays, operands)
+    return _call_on_blocks(stencil._replace(counts=grid.blocks(shape).counts), grid, padded)
+
+
+def _grid_of(arrays: Sequence[Array]) -> Partition:
+    """How the grid is split: along each axis that any field is split along."""
+    found = [each for each in map(shards_of, arrays) if each is not None]
+    axes = range(arrays[0].ndim)
+    choices = [{each.names(axis) for each in found} - {()} for axis in axes]
+    used = [name for choice in choices for names in choice for name in names]
+    meshes = {each.mesh.abstract_mesh for each in found}
+    if len(meshes) > 1 or any(len(choice) > 1 for choice in choices) or len({*used}) < len(used):
+        raise ValueError(
+            f"the fields are split differently, as {[each.spec for each in found]}, or over "
+            "different meshes. Reshard them first"
+        )
+    # If any field is traced, the grid must lie on its abstract mesh.
+    model = next((each for each in found if isinstance(each.mesh, AbstractMesh)), found[0])
+    grid = model.along([choice.pop() if choice else () for choice in choices])
+    check_lengths([x.shape for x in arrays], [*filter(grid.names, axes)], "split")
+    return grid
+
+
+def _split_as(x: Array, wanted: Partition) -> Array:
+    """Slices a field that every device holds whole along some axis."""
+    own, axes = shards_of(x), range(x.ndim)
+    if own is not None and all(own.names(axis) == wanted.names(axis) for axis in axes):
+        return x
+    sharding = NamedSharding(wanted.mesh, wanted.spec)
+    if isinstance(wanted.mesh, AbstractMesh):
+        return jax.sharding.reshard(x, sharding)
+    return jax.device_put(x, sharding)
+
+
+def _call_on_blocks(stencil: Stencil, grid: Partition, padded: Sequence[Array]) -> Results:
+    """`shard_map` wants the results' layout in advance, so new axes leave it at the back."""
+    added: dict[Hashable, int] = {}  # How many more axes than the grid each result has.
+
+    def call(*blocks: Array) -> list[Array]:
+        results = stencil(blocks)
+        added.update({name: y.ndim - len(stencil.widths) for name, y in results.items()})
+        return [_grid_first(y, added[name]) for name, y in results.items()]
+
+    try:
+        found = grid.map(call, [grid.spec] * len(padded), *padded)
+    except NotImplementedError as error:
+        if private.is_closure_error(error):
+            error.add_note(
+                "map_overlap runs the function in shard_map. Give that array as a field, as in "
+                "map_overlap(function, {'u': u, 'weight': weight}, ...)."
+            )
+        raise
+    return {name: _grid_last(y, added[name]) for name, y in zip(added, found, strict=True)}
+
+
+def _grid_first(y: Array, added: int) -> Array:
+    """Moves a result's new axes to the back, or restores with length 1 those that it left out."""
+    if added < 0:
+        return jnp.expand_dims(y, tuple(range(-added)))
+    return jnp.moveaxis(y, range(added), range(-added, 0)) if added else y
+
+
+def _grid_last(y: Array, added: int) -> Array:
+    """Undoes `_grid_first`."""
+    if added < 0:
+        return jnp.squeeze(y, range(-added))
+    return jnp.moveaxis(y, range(-added, 0), range(added)) if added else y
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _padded_blocks(
+    grid: Partition, fields: Sequence[_FieldHalos], arrays: list[Array], operands: list[list[Array]]
+) -> list[Array]:
+    """For each field, an array whose shards are its blocks with their halos."""
+
+    def replicated(fill: Array) -> Array:
+        if any(jax.typeof(fill).sharding.spec):
+            fill = jax.sharding.reshard(fill, NamedSharding(grid.mesh, PartitionSpec()))
+        return fill
+
+    specs = [each.spec for each in fields], PartitionSpec()
+    pad = functools.partial(_pad_on_device, grid, [each.halos for each in fields])
+    return grid.map(pad, specs, arrays, jax.tree.map(replicated, operands))
+
+
+def _pad_on_device(
+    grid: Partition, fields: Sequence[Halos], blocks: list[Array], operands: list[list[Array]]
+) -> list[Array]:
+    names, indices = grid.splitting, grid.indices(blocks[0].ndim)
+    # What devices share has its gradient summed over the mesh, which must not be within a branch.
+    blocks, operands = jax.tree.map(lambda each: _varying(each, names), (blocks, operands))
+    kits = [*map(toolkit_of, blocks)]
+    rounds, assemblies = _schedule(fields, [block.dtype for block in blocks], indices)
+
+    def pack(message: _Message) -> Array:
+        return jnp.concatenate([cut(kits[f], blocks[f], piece).ravel() for f, piece in message])
+
+    received = []
+    for each in rounds:
+        dummy = next(iter(each.messages.values()))  # For the devices that send nothing.
+        messages = [each.messages.get(device, dummy) for device in range(len(indices))]
+        packed = _on_own_case(pack, messages, names)
+        received.append(jax.lax.ppermute(packed, names, [*each.readers.items()]))
+
+    def pad(field: int, assembly: _Assembly) -> Array:
+        halo, kit, arrived = assembly.halo, kits[field], {}
+        for number, round_number, start in assembly.arrivals:
+            piece, message = halo.pieces[number], received[round_number]
+            arrived[number] = message[start : start + piece.size].reshape(piece.shape)
+        pieces = pieces_of(kit, halo, blocks[field], arrived)
+        return _assemble(parts_of(kit, halo, pieces, operands[field], _assemble), lengths(halo.box))
+
+    return [
+        _on_own_case(functools.partial(pad, field), cases, names)
+        for field, cases in enumerate(assemblies)
+    ]
+
+
+def _on_own_case(
+    function: Callable[[_Case], Array], cases: Sequence[_Case], names: tuple[Hashable, ...]
+) -> Array:
+    """Calls the function on this device's entry of `cases`, through a `switch` if they differ."""
+    distinct = [*dict.fromkeys(cases)]
+    if len(distinct) == 1:
+        return function(distinct[0])
+    number = jnp.asarray([*map(distinct.index, cases)])[jax.lax.axis_index(names)]
+    return jax.lax.switch(number, [functools.partial(function, case) for case in distinct])
+
+
+def _schedule(
+    fields: Sequence[Halos], dtypes: Sequence[np.dtype], indices: Sequence[Shape]
+) -> tuple[list[_Permutation], list[list[_Assembly]]]:
+    """The rounds, and for each field the assembly of each device."""
     counts = [max(places) + 1 for places in zip(*indices, strict=True)]
-    rounds: dict[Hashable, dict[int, tuple[int, _Message]]] = {}
-    places: dict[tuple[int, int], list[_Place]] = {}
+    rounds: dict[Hashable, _Permutation] = {}
+    assemblies: list[list[_Assembly]] = [[] for _ in fields]
     for reader, index in enumerate(indices):
         halos = [each.halo(each.blocks.own_index(index)) for each in fields]
-        wanted: dict[tuple[Shape, Any], list[tuple[int, int]]] = {}
-        for field, halo in enumerate(halos):
-            for number, piece in enumerate(halo.pieces):
-                if any(piece.offset):
-                    wanted.setdefault((piece.offset, dtypes[field]), []).append((field, number))
-        for (offset, dtype), numbers in wanted.items():
+        arrivals: list[list[_Arrival]] = [[] for _ in fields]
+        for (offset, dtype), numbers in _foreign_pieces(halos, dtypes).items():
             message = tuple((field, halos[field].pieces[number]) for field, number in numbers)
             *starts, size = itertools.accumulate([piece.size for _, piece in message], initial=0)
-            key = tuple(by % n for by, n in zip(offset, counts, strict=True)), dtype, size
+            shift = tuple(by % count for by, count in zip(offset, counts, strict=True))
+            permutation = rounds.setdefault((shift, dtype, size), _Permutation(len(rounds), {}, {}))
             sender = indices.index(tuple(a + b for a, b in zip(index, offset, strict=True)))
-            rounds.setdefault(key, {})[sender] = reader, message
+            permutation.messages[sender], permutation.readers[sender] = message, reader
             for (field, number), start in zip(numbers, starts, strict=True):
-                place = _Place(number, [*rounds].index(key), start)
-                places.setdefault((reader, field), []).append(place)
-    return [*rounds.values()], places
+                arrivals[field].append(_Arrival(number, permutation.number, start))
+        for field, halo in enumerate(halos):
+            assemblies[field].append(_Assembly(halo, tuple(arrivals[field])))
+    return [*rounds.values()], assemblies
+
+
+def _foreign_pieces(
+    halos: Sequence[Halo], dtypes: Sequence[np.dtype]
+) -> dict[tuple[Shape, np.dtype], list[tuple[int, int]]]:
+    """The field and number of each piece that another device owns, by its offset and dtype."""
+    found = defaultdict(list)
+    for field, halo in enumerate(halos):
+        for number, piece in enumerate(halo.pieces):
+            if any(piece.offset):
+                found[piece.offset, dtypes[field]].append((field, number))
+    return found
 
 
 def _varying(array: Array, names: Sequence[Hashable]) -> Array:
-    names = tuple(name for name in names if name not in private.varying_axes(jax.typeof(array)))
+    names = tuple(name for name in names if name not in private.varying_axes(array))
     if hasattr(jax.lax, "pcast"):  # JAX 0.8.0 has the older name.
         return jax.lax.pcast(array, names, to="varying")
     return jax.lax.pvary(array, names)  # type: ignore[attr-defined]
@@ -231,9 +265,14 @@ def _assemble(parts: Sequence[Part], shape: Shape) -> Array:
 
     The largest is padded, and XLA writes the others into the result in place.
     """
-    (box, whole), *others = sorted(parts, key=lambda part: -part[1].size)
+
+    def size_of(part: Part) -> int:
+        box, _ = part
+        return math.prod(lengths(box))
+
+    (box, largest), *others = sorted(parts, key=size_of, reverse=True)
     widths = [(start, size - stop, 0) for (start, stop), size in zip(box, shape, strict=True)]
-    whole = jax.lax.pad(whole, jnp.zeros((), whole.dtype), widths)
+    whole = jax.lax.pad(largest, jnp.zeros((), largest.dtype), widths)
     for box, part in others:
         whole = jax.lax.dynamic_update_slice(whole, part, [start for start, _ in box])
     return whole

@@ -11,9 +11,9 @@ class _JaxToolkit(Toolkit):
     def join(self, parts: list[Array], axis: int) -> Array:
         """Concatenates, first giving new cells the data's sharding where that is in the type."""
         shardings = [jax.typeof(part).sharding for part in parts]
-        wanted = max(shardings, key=lambda sharding: sum(map(bool, sharding.spec)))
-        if any(wanted.spec):
-            parts = [jax.sharding.reshard(part, wanted) for part in parts]
+        most_split = max(shardings, key=lambda sharding: len([*filter(None, sharding.spec)]))
+        if any(most_split.spec):
+            parts = [jax.sharding.reshard(part, most_split) for part in parts]
         length = sum(part.shape[axis] for part in parts)
         if not self.is_static(length) or self.can_branch(*[part.shape[axis] for part in parts]):
             return super().join(parts, axis)
