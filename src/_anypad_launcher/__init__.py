@@ -6,18 +6,18 @@ It lies outside the package, since importing any part of that loads NumPy first.
 import os
 import signal
 import sys
-from typing import Any
+from collections.abc import Callable
 
 MESSAGE, STATUS = "anypad: interrupted", 130
 
 
-def handle_signals(handler: Any) -> None:
+def handle_signals(handler: Callable[..., None] | signal.Handlers) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) is not signal.SIG_IGN:  # As in a job in the background.
             signal.signal(number, handler)
 
 
-def _leave(*_: Any) -> None:
+def _leave(*_: object) -> None:
     """Exits at once, since there is nothing to clean up yet."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     print(MESSAGE, file=sys.stderr, flush=True)

@@ -2,17 +2,22 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from anypad._checks import NotKept
 from anypad._types import Pair
 
-Attributes = Mapping[Any, Any]
+Attributes = Mapping[Hashable, object]
 
 _GDAL_ORDER = [1, 2, 0, 4, 5, 3]  # Where a GeoTransform has each of an affine's six numbers.
 _ROWS, _COLUMNS = ("row", "line_off"), ("col", "samp_off")  # In control points, and in RPCs.
+
+
+class GeoreferenceNotKept(NotKept):
+    """The warning for a sound record that could not be moved. The command line refuses that."""
 
 
 class Growth(NamedTuple):
@@ -32,7 +37,9 @@ class Growth(NamedTuple):
         NetCDF files that GDAL writes.
         """
         a, b, c, d, e, f = affine[:6]
-        column, row = self.columns[a * self.x_direction < 0], self.rows[e * self.y_direction < 0]
+        (top, bottom), (left, right) = self.rows, self.columns
+        column = right if a * self.x_direction < 0 else left
+        row = bottom if e * self.y_direction < 0 else top
         return c - a * column - b * row, f - d * column - e * row
 
     def moved_cells(self, record: Any) -> Any:
@@ -50,17 +57,21 @@ class Growth(NamedTuple):
 
 def records_in(attributes: Attributes) -> list[str]:
     """The keys of a variable's or a group's attributes that place its cells on the map."""
-    found = [key for key in _RULES if key in attributes]
+    found = [key for key in _MOVERS if key in attributes]
     # Other fields use these words too, as in transform="log".
     return [key for key in found if key not in _COMMON_WORDS or _has_digits(attributes[key])]
 
 
-def moved(key: str, attributes: Attributes, growth: Growth) -> Any:
+def moved(key: str, attributes: Attributes, growth: Growth) -> object:
     """One record after the padding, in the form that it had. None if it cannot be read."""
     try:
-        return _RULES[key](attributes[key], growth, attributes)
+        return _MOVERS[key](attributes[key], growth, attributes)
     except (KeyError, OverflowError, TypeError, ValueError):
         return None
+
+
+def is_readable(key: str, attributes: Attributes) -> bool:
+    return moved(key, attributes, Growth((0, 0), (0, 0), (1, 1))) is not None
 
 
 def cell_sizes(attributes: Attributes) -> tuple[float, float] | None:
@@ -74,7 +85,7 @@ def cell_sizes(attributes: Attributes) -> tuple[float, float] | None:
     return None
 
 
-def _has_digits(record: Any) -> bool:
+def _has_digits(record: object) -> bool:
     text = str(record)
     is_word = isinstance(record, str) and text[:1].isalpha()
     return not is_word and sum(map(str.isdigit, text)) > 1
@@ -88,7 +99,7 @@ def _numbers(record: Any, *counts: int) -> list[float]:
     return numbers
 
 
-def _in_form_of(record: Any, numbers: Sequence[float]) -> Any:
+def _in_form_of(record: Any, numbers: Sequence[float]) -> object:
     if isinstance(record, str):
         text = (", " if "," in record else " ").join(map(repr, numbers))
         return f"{record[0]}{text}{record.rstrip()[-1]}" if record[0] in "[(" else text
@@ -99,7 +110,7 @@ def _in_form_of(record: Any, numbers: Sequence[float]) -> Any:
     return type(record)(*numbers[:6])  # An Affine of the package `affine`.
 
 
-def _affine(record: Any, growth: Growth, attributes: Attributes) -> Any:
+def _affine(record: object, growth: Growth, attributes: Attributes) -> object:
     if attributes.get("spatial:transform_type", "affine") != "affine":
         raise ValueError
     numbers = _numbers(record, 6, 9)
@@ -107,22 +118,22 @@ def _affine(record: Any, growth: Growth, attributes: Attributes) -> Any:
     return _in_form_of(record, numbers)
 
 
-def _geotransform(record: Any, growth: Growth, _: Attributes) -> Any:
+def _geotransform(record: object, growth: Growth, _: Attributes) -> object:
     numbers = _numbers(record, 6)
     numbers[0], numbers[3] = growth.origin([numbers[place] for place in _GDAL_ORDER])
     return _in_form_of(record, numbers)
 
 
-def _shape(record: Any, growth: Growth, _: Attributes) -> Any:
+def _shape(record: object, growth: Growth, _: Attributes) -> object:
     height, width = map(int, _numbers(record, 2))
     return _in_form_of(record, [height + sum(growth.rows), width + sum(growth.columns)])
 
 
-def _box(prefix: str) -> "_Rule":
-    def box(record: Any, growth: Growth, attributes: Attributes) -> Any:
+def _box(prefix: str) -> "_Mover":
+    def box(record: object, growth: Growth, attributes: Attributes) -> object:
         """Each side moves as far as that side of the box round the grid's corners does."""
 
-        def sides(transform: Any, shape: Any) -> np.ndarray:
+        def sides(transform: object, shape: object) -> np.ndarray:
             height, width = _numbers(shape, 2)
             corners = [[0, width, 0, width], [0, 0, height, height], [1, 1, 1, 1]]
             places = np.reshape(_numbers(transform, 6, 9)[:6], (2, 3)) @ corners
@@ -130,13 +141,14 @@ def _box(prefix: str) -> "_Rule":
 
         transform = attributes[f"{prefix}:transform"]
         shape = attributes.get(f"{prefix}:shape", growth.shape)
+        old = sides(transform, shape)
         new = sides(_affine(transform, growth, attributes), _shape(shape, growth, attributes))
-        return _in_form_of(record, (_numbers(record, 4) + new - sides(transform, shape)).tolist())
+        return _in_form_of(record, (_numbers(record, 4) + new - old).tolist())
 
     return box
 
 
-def _cells(record: Any, growth: Growth, _: Attributes) -> Any:
+def _cells(record: object, growth: Growth, _: Attributes) -> object:
     if isinstance(record, str):
         return json.dumps(growth.moved_cells(json.loads(record)))
     if not isinstance(record, dict):
@@ -144,9 +156,9 @@ def _cells(record: Any, growth: Growth, _: Attributes) -> Any:
     return growth.moved_cells(record)
 
 
-_Rule = Callable[[Any, Growth, Attributes], Any]
+_Mover = Callable[[object, Growth, Attributes], object]
 _COMMON_WORDS = "transform", "gcps", "rpcs"
-_RULES: dict[str, _Rule] = {
+_MOVERS: dict[str, _Mover] = {
     "GeoTransform": _geotransform,  # GDAL's and rioxarray's.
     "transform": _affine,
     "gcps": _cells,

@@ -14,7 +14,7 @@ from libraries import assert_same
 
 import anypad
 from anypad import Dirichlet, Pole, Sides, Statistic, pad
-from anypad._cli.mode_text import WITH_OPTIONS
+from anypad._cli.flags import WITH_OPTIONS
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.names import NAMED
 

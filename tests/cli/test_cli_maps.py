@@ -12,7 +12,7 @@ import rasterio.shutil
 import tifffile
 from jobs import distinct
 from libraries import assert_same
-from PIL import Image
+from PIL import Image, ImageCms
 from rasterio.control import GroundControlPoint
 from rasterio.enums import ColorInterp
 
@@ -290,7 +290,9 @@ def test_a_volume_keeps_its_scale_and_its_timing(cli):
     )
     stored = np.frombuffer(Path("b.nii").read_bytes()[352:], "int16")  # After the header.
     assert_same(stored, pad(VOLUME, 1, 12, axes=(2, 3)).ravel("F"))
-    assert "timing of slices" in cli.ok("pad a.nii c.nii --axes z --width -1").err
+    assert "would lose the timing of slices" in cli.fails("pad a.nii c.nii --axes z --width -1")
+    assert cli.ok("pad a.nii c.nii --axes z --width 1:-2").err == ""
+    assert nibabel.load("c.nii").header.get_slice_times() == (None, 0, 0.25, 0.5)
 
 
 def test_a_scale_that_cannot_hold_zero(cli):
@@ -345,7 +347,8 @@ def test_the_names_of_classes_are_not_lost_silently(cli):
         f'</CategoryNames><GDALRasterAttributeTable>{table}<Row index="0"><F>Forest</F></Row>'
         "</GDALRasterAttributeTable></PAMRasterBand></PAMDataset>"
     )
-    warning = cli.ok("pad in.tif out.tif --width 1").err
+    assert "would lose category names" in cli.fails("pad in.tif out.tif --width 1")
+    warning = cli.ok("pad in.tif out.tif --width 1 --allow-loss").err
     assert "not kept: category names, the attribute table" in warning
 
 
@@ -378,3 +381,33 @@ def test_a_map_in_cmyk_is_refused_and_a_crop_loses_only_overviews_that_cannot_be
     cli.ok("pad in.tif out.tif --size 4 --crop")
     with rasterio.open("out.tif") as new:
         assert new.overviews(1) == [2, 4]
+
+
+def test_notes_beside_a_plain_image_are_not_lost(cli):
+    Image.new("L", (4, 3)).save("in.png")
+    notes = '<PAMDataset><Metadata><MDI key="SITE">north</MDI></Metadata></PAMDataset>'
+    Path("in.png.aux.xml").write_text(notes)
+    assert "would lose the metadata in in.png.aux.xml" in cli.fails("pad in.png out.png --width 1")
+
+
+def test_a_plain_tiff_keeps_its_mask(cli):
+    mask = HEIGHTS[0] % 2 == 0
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True):
+        geotiff(then=lambda file: file.write_mask(mask), crs=None, transform=None)
+    assert cli.ok("pad in.tif out.tif --width 1").err == ""
+    with rasterio.open("out.tif") as new:
+        assert_same(new.read_masks(1) > 0, pad(mask, 1))
+
+
+@pytest.mark.parametrize("source", ["in.jpg", "in.tif"])
+def test_a_photograph_with_a_world_file_keeps_its_metadata(cli, source):
+    exif = Image.Exif()
+    exif.update({315: "someone", 34665: {36867: "2020:01:02 03:04:05"}})
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    options = {"xmp": b"<x>a</x>"} if source == "in.jpg" else {}
+    exif.update({} if options else {700: b"<x>a</x>"})
+    Image.new("RGB", (8, 8)).save(source, exif=exif.tobytes(), icc_profile=profile, **options)
+    Path("in.wld").write_text("10\n0\n0\n-10\n505\n995\n")
+    assert cli.ok(f"pad {source} out.tif --width 1").err == ""
+    written = Path("out.tif").read_bytes()
+    assert all(part in written for part in (b"someone", b"2020:01:02", b"<x>a</x>", profile))

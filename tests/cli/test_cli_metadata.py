@@ -85,11 +85,14 @@ def test_a_photograph_from_a_camera(cli, target):
     Image.fromarray(PIXELS[..., :3]).save(
         "in.jpg", exif=exif, xmp=XMP, comment=b"hello", extra=iptc
     )
-    (warning,) = cli.ok("pad in.jpg", target, "--width 1,3").err.splitlines()
-    assert ("maker notes" in warning, "the comment, IPTC" in warning) == (True, target != "out.jpg")
+    warning = cli.ok("pad in.jpg", target, "--width 1,3").err.partition("not kept: ")[2]
+    assert warning == ("" if target == "out.jpg" else "the comment, IPTC\n")
     with Image.open(target) as image:
         found = image.getexif()
-        assert (image.size, found.get_ifd(34665)) == ((10, 8), {40962: 10, 40963: 8})
+        assert (image.size, found.get_ifd(34665)) == (
+            (10, 8),
+            {40962: 10, 40963: 8, 37500: b"notes"},
+        )
         assert (found[271], found.get(274, 1), found.get_ifd(34853)) == ("camera", 1, {1: "N"})
     data = Path(target).read_bytes()
     assert XMP.replace(b'"6"', b'"1"').replace(b">6<", b">10<") in data
@@ -203,4 +206,31 @@ def test_a_jpeg_of_one_pixel_with_a_video_after_it(cli):
     Image.new("RGB", (1, 1), "red").save("in.jpg")
     assert cli.ok("pad in.jpg a.jpg --width 3").err == ""
     Path("in.jpg").write_bytes(Path("in.jpg").read_bytes() + b"ftypmp42")
-    assert "not kept: what follows the image" in cli.ok("pad in.jpg b.jpg --width 3").err
+    assert cli.ok("pad in.jpg b.jpg --width 3").err == ""
+    assert Path("b.jpg").read_bytes() == Path("a.jpg").read_bytes() + b"ftypmp42"
+    assert "not kept: what follows the image" in cli.ok("pad in.jpg b.png --width 3").err
+
+
+def test_a_bmp_with_alpha_keeps_two_resolutions(cli):
+    Image.fromarray(PIXELS).save("in.png", dpi=(254, 508))
+    assert cli.ok("pad in.png out.bmp --width 1").err == ""
+    with Image.open("out.bmp") as found:
+        assert np.round(found.info["dpi"]).tolist() == [254, 508]
+
+
+@pytest.mark.parametrize("middle", ["b.jpg", "b.tif"])
+def test_the_shape_of_a_pixel_passes_through_other_formats(cli, middle):
+    png(1, 1, 8, 2, [bytes(3)], pHYs=struct.pack(">IIx", 2, 1))
+    assert cli.ok(f"pad in.png {middle} --width 1").err == ""
+    cli.ok(f"pad {middle} out.png --width 1")
+    with Image.open("out.png") as found:
+        assert found.info["aspect"][0] == 2 * found.info["aspect"][1]
+
+
+def test_a_png_keeps_a_metric_offset_and_what_follows_it(cli):
+    chunks = {"pHYs": struct.pack(">IIB", 1000, 500, 1), "oFFs": struct.pack(">iiB", 9, 9, 1)}
+    png(1, 1, 8, 2, [bytes(3)], **chunks)
+    Path("in.png").write_bytes(Path("in.png").read_bytes() + b"more")
+    assert cli.ok("pad in.png out.png --width 1,3").err == ""
+    written = Path("out.png").read_bytes()
+    assert struct.pack(">iiB", -2991, -1991, 1) in written and written.endswith(b"more")

@@ -1,5 +1,6 @@
 """The command line on the layouts of TIFF, and on ImageJ and OME stacks."""
 
+import struct
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -20,6 +21,11 @@ PLANES = {3: (1, 2), 4: 3}
 def pages(name):
     with Image.open(name) as image:
         return np.stack([np.asarray(page) for page in ImageSequence.Iterator(image)])
+
+
+def tag_values(name, code):
+    with Image.open(name) as image:
+        return [page.tag_v2.get(code) for page in ImageSequence.Iterator(image)]
 
 
 def tags(name):
@@ -79,7 +85,7 @@ def test_alpha_as_corel_marks_it(cli):
 
 
 @pytest.mark.parametrize("byteorder", "<>")
-def test_tags_that_describe_it_stay_and_others_are_named(cli, byteorder):
+def test_tags_that_describe_it_stay(cli, byteorder):
     extra = [
         (315, "s", 0, "Zoë".encode(), True),
         (318, 5, 2, (1, 3, 1, 4), True),
@@ -95,13 +101,15 @@ def test_tags_that_describe_it_stay_and_others_are_named(cli, byteorder):
         tile=(16, 16),
         **options,
     )
-    assert "not kept: TIFF's 65000\n" in cli.ok("pad in.tif out.tif --width 1").err
+    assert cli.ok("pad in.tif out.tif --width 1").err == ""
+    assert tag_values("out.tif", 65000) == [7]
     for (
         name
     ) in "Artist WhitePoint ImageDescription Software Compression Predictor TileWidth".split():
         assert tags("out.tif")[name] == tags("in.tif")[name]
     assert (
-        "Artist, TIFF's WhitePoint, the description" in cli.ok("pad in.tif out.png --width 1").err
+        "Artist, TIFF's WhitePoint, TIFF's 65000, the description"
+        in cli.ok("pad in.tif out.png --width 1").err
     )
 
 
@@ -159,11 +167,9 @@ def test_imagej_keeps_spacing_labels_and_tables(cli):
         "LUTs": tables,
         "Ranges": (0, 5, 1, 6),
         "Info": "µ",
-        "ROI": b"Iout",
     }
     tifffile.imwrite("in.tif", STACK[0], imagej=True, resolution=(4, 4), metadata=notes)
-    warning = cli.ok("pad in.tif out.tif --axes z,c,x --width 1:0,0:1,3").err
-    assert "not kept: ImageJ's ROI" in warning
+    assert cli.ok("pad in.tif out.tif --axes z,c,x --width 1:0,0:1,3").err == ""
     with tifffile.TiffFile("out.tif") as file:
         found = file.imagej_metadata
         assert file.pages[0].resolution == (4, 4)
@@ -275,11 +281,17 @@ def test_separate_images_are_refused_and_a_thumbnail_is_named(cli):
     assert "the reduced copies" in cli.ok("pad thumb.tif out.tif --width 1").err
 
 
-def test_the_descriptions_of_later_pages_are_named(cli):
+@pytest.mark.parametrize(
+    ("widths", "texts"),
+    [("0,1", ["t", "t", "late"]), ("1:0,1", [None, "t", "t", "late"]), ("-2:0,1", ["late"])],
+)
+def test_each_page_keeps_its_description(cli, widths, texts):
     with tifffile.TiffWriter("in.tif") as file:
-        for frame in range(3):
-            file.write(np.ones((8, 9), "u2"), description=f"time = {frame}", metadata=None)
-    assert "the descriptions of the pages" in cli.ok("pad in.tif out.tif --width 1").err
+        for plane, text in zip(STACK[0, :, 0], ["t", "t", "late"], strict=True):
+            file.write(plane, description=text, metadata=None)
+    assert cli.ok("pad in.tif out.tif --axes z,x --width", widths).err == ""
+    assert tag_values("out.tif", 270) == texts
+    assert_same(pages("out.tif")[-1], pad(STACK[0, 2, 0], {1: 1}))
 
 
 def test_flags_mean_imagejs_calibrated_values(cli):
@@ -310,7 +322,9 @@ def test_ome_positions_with_no_unit_and_annotations_with_no_namespace(cli):
         "</OME>", f"{more}</StructuredAnnotations></OME>"
     )
     tifffile.tiffcomment("in.ome.tif", xml.encode())
-    assert "not kept: the positions" in cli.ok("pad in.ome.tif out.ome.tif --width 1").err
+    command = "pad in.ome.tif out.ome.tif --width 1"
+    assert "would lose the positions" in cli.fails(command)
+    assert "not kept: the positions" in cli.ok(command, "--allow-loss").err
     old, new = map(ElementTree.fromstring, (xml, tifffile.tiffcomment("out.ome.tif")))
     assert sorted(each.tag for each in new.iter()) == sorted(each.tag for each in old.iter())
     assert new.find(".//{*}Plane").get("PositionX") is None
@@ -332,4 +346,75 @@ def test_the_tags_of_later_pages_are_not_lost_in_place(cli):
     with tifffile.TiffWriter("in.tif") as file:
         for name in "ab":
             file.write(np.ones((8, 9), "u2"), extratags=[(285, "s", 0, name)], metadata=None)
-    assert "would lose the descriptions" in cli.fails("pad in.tif in.tif --width 1 --force")
+    cli.ok("pad in.tif in.tif --width 1 --force")
+    assert tag_values("in.tif", 285) == ["a", "b"]
+
+
+def test_the_pages_of_an_ome_stack_keep_their_tags(cli):
+    tifffile.imwrite(
+        "in.ome.tif", STACK[0, :, 0], metadata={"axes": "ZYX"}, photometric="minisblack"
+    )
+    xml = tifffile.tiffcomment("in.ome.tif")
+    with tifffile.TiffWriter("in.ome.tif", ome=False) as file:
+        for plane, name, text in zip(STACK[0, :, 0], "abc", [xml, None, None], strict=True):
+            file.write(plane, description=text, extratags=[(285, "s", 0, name)], metadata=None)
+    assert cli.ok("pad in.ome.tif out.ome.tif --axes z --width 1:0").err == ""
+    assert tag_values("out.ome.tif", 285) == [None, "a", "b", "c"]
+    with tifffile.TiffFile("out.ome.tif") as file:
+        assert (file.series[0].kind, file.series[0].shape) == ("ome", (4, 4, 6))
+
+
+def region(kind, right=0, down=0, *, page=0, planes=(0, 0, 0)):
+    """A record of ImageJ's, for a shape that is moved so far."""
+    x, y = np.array([1.5, 4, 2]) + right, np.array([0.5, 1, 3]) + down
+    number, count, floats, path, body = {
+        "oval": (2, 0, [x[0], y[0], 2.5, 2.5], 0, b""),
+        "line": (3, 0, [x[0], y[0], x[1], y[1]], 0, b""),
+        "polygon": (0, 3, [0] * 4, 0, struct.pack(">6h6f", 0, 3, 1, 0, 1, 3, *x, *y)),
+        "composite": (
+            1,
+            0,
+            [0] * 4,
+            9,
+            struct.pack(">9f", 0, x[0], y[0], 2, x[1], y[1], x[2], y[2], 4),
+        ),
+    }[kind]
+    bounds = down, 1 + right, 3 + down, 4 + right
+    options = 0 if path else 128
+    header = struct.pack(">4shBx4hH4f", b"Iout", 228, number, *bounds, count, *floats)
+    header += struct.pack(">2xi10xh4xii", path, options, page, 64 + len(body))
+    return header + body + struct.pack(">4x3i48x", *planes)
+
+
+@pytest.mark.parametrize("kind", ["oval", "line", "polygon", "composite"])
+def test_imagejs_regions_move_with_their_cells(cli, kind):
+    overlays = [region(kind, page=1), region(kind, page=6), region(kind, planes=(2, 3, 0))]
+    notes = {"axes": "ZCYX", "ROI": region(kind), "Overlays": overlays}
+    tifffile.imwrite("in.tif", STACK[0], imagej=True, metadata=notes)
+    assert cli.ok("pad in.tif out.tif --axes z,c,y,x --width -1:0,1:0,-1:2,5").err == ""
+    with tifffile.TiffFile("out.tif") as file:
+        found = file.imagej_metadata
+    assert found["ROI"] == region(kind, 5, -1)
+    assert found["Overlays"] == [region(kind, 5, -1, page=6), region(kind, 5, -1, planes=(3, 2, 0))]
+
+
+@pytest.mark.parametrize(
+    ("options", "what"),
+    [
+        ({"imagej": True, "metadata": {"ROI": b"Iout"}}, "ImageJ's ROI"),
+        ({"extratags": [(65000, "I", 1, 8)]}, "TIFF's 65000"),
+        ({"extratags": [(65000, "s", 0, "a"), (42113, "s", 0, "0")]}, "TIFF's 65000"),
+    ],
+)
+def test_what_cannot_be_carried_over_is_refused(cli, options, what):
+    tifffile.imwrite("in.tif", STACK[0, 0, 0], **options)
+    message = f"would lose {what}. Add --allow-loss"
+    assert message in cli.fails("pad in.tif out.tif --width 1")
+    assert f"not kept: {what}" in cli.ok("pad in.tif out.tif --width 1 --allow-loss").err
+
+
+def test_a_scans_place_on_its_sheet_moves(cli):
+    place = [(286, 5, 1, (2, 1)), (287, 5, 1, (3, 2))]
+    tifffile.imwrite("in.tif", STACK[0, 0, 0], resolution=(10, 4), extratags=place)
+    assert cli.ok("pad in.tif out.tif --width 2,5").err == ""
+    assert (tags("out.tif")["XPosition"], tags("out.tif")["YPosition"]) == (1.5, 1)

@@ -119,9 +119,21 @@ def test_a_record_that_cannot_be_moved_is_dropped_and_named(x, key):
 def test_a_batch_has_no_origin_that_its_items_do_not_share():
     a, b = (mapped(raster(), GeoTransform=f"{x} 1 0 0 0 -1", crs_wkt="w") for x in (0, 9))
     assert pad_batch([a, b])[0].spatial_ref.attrs == {"crs_wkt": "w"}
-    a, b = (mapped(raster(), grid_mapping_name="utm", meridian=m) for m in (15, 21))
-    with pytest.warns(UserWarning, match="not kept: the projection"):
-        assert not pad_batch([a, b])[0].spatial_ref.attrs
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        [{"grid_mapping_name": "utm", "meridian": meridian} for meridian in (15, 21)],
+        [{"grid_mapping_name": name} for name in ("utm", "mercator")],
+        [{"crs_wkt": text} for text in "ab"],
+    ],
+)
+def test_a_batch_has_one_projection(notes):
+    items = [mapped(raster(), **each) for each in notes]
+    with pytest.raises(ValueError, match=r"different projections.*drop_vars\('spatial_ref'\)"):
+        pad_batch(items)
+    assert pad_batch([item.drop_vars("spatial_ref") for item in items])[0].sizes["batch"] == 2
 
 
 def test_a_single_row_continues_by_the_cell_size():

@@ -20,9 +20,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         signals.ignore()  # The signal may have come while `unwinding` was about to do so.
         status = STATUS
     except Exception as error:
-        is_usage = hasattr(error, "format_message")  # A usage error from Typer.
-        status = STATUS if signals.was_interrupted else 1 + is_usage
-        if not signals.was_interrupted:
+        status = 2 if hasattr(error, "format_message") else 1  # Typer's usage errors have that.
+        if signals.was_interrupted:
+            status = STATUS
+        else:
             say(cause(error))
     finally:
         logging.disable(logging.NOTSET)

@@ -8,9 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 from anypad._api.padding import pad as pad_array
-from anypad._cli import files, folders
-from anypad._cli.mode_text import WITH_OPTIONS, usage
-from anypad._cli.request import Request
+from anypad._cli import files
+from anypad._cli.flags import WITH_OPTIONS, Flags, usage
 from anypad._spec.modes.names import ALIASES, NAMED
 from anypad._spec.modes.pole import Pole
 from anypad._spec.modes.walls import Dirichlet, Neumann
@@ -35,7 +34,7 @@ def _show_version(is_asked: bool) -> None:
 
 
 @app.callback()
-def options(
+def main(
     version: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
@@ -81,6 +80,12 @@ def pad(
         str | None, _flag("ADDRESS", "The address of a Dask cluster to pad Zarr or NetCDF on.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
+    allow_loss: Annotated[
+        bool,
+        typer.Option(
+            "--allow-loss", help="Write OUT even if some metadata cannot be carried over."
+        ),
+    ] = False,
 ) -> None:
     """Pad a file, or each file in a folder.
 
@@ -92,12 +97,20 @@ def pad(
 
     Example: anypad pad in.png out.png --width 16 --mode reflect
     """
-    request = Request.parse(
-        width, size, multiple_of, mode=mode, value=value, axes=axes, side=side, crop=crop
+    flags = Flags.parse(
+        width=width,
+        size=size,
+        multiple_of=multiple_of,
+        mode=mode,
+        value=value,
+        axes=axes,
+        side=side,
+        crop=crop,
     )
+    options = files.FileOptions(scheduler, force, allow_loss)
     if not source.is_dir() or files.is_zarr(source):
-        files.pad_file(source, target, request, scheduler, force)
-    elif not folders.pad_folder(source, target, request, scheduler, force):
+        files.pad_file(source, target, flags, options)
+    elif not files.pad_folder(source, target, flags, options):
         raise typer.Exit(1)
 
 

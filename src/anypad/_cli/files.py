@@ -1,92 +1,191 @@
-"""The kinds of file, and which code pads each. A kind's libraries are imported only if needed."""
+"""Pads one file, or each file in a folder.
+
+Each kind of file has a module with a function `pad`, which is imported only if it is needed. That
+writes to a temporary place, and the result is renamed only once it has passed every check.
+"""
 
 import contextlib
 import functools
 import importlib
 import json
+import os
 from pathlib import Path
+from typing import NamedTuple
 
-from anypad._cli import staging
-from anypad._cli.messages import one_warning, reading
-from anypad._cli.request import Request
+from anypad._cli import signals, staging
+from anypad._cli.flags import Flags
+from anypad._cli.messages import cause, one_warning, progress_bar, reading, say
 
-NPY, IMAGE, NETCDF, NIFTI = "a .npy file", "an image", "a NetCDF file", "a NIfTI volume"
-ZARR_ARRAY, ZARR_GROUP = "a Zarr array", "a Zarr group"
-SUFFIXES = {
-    NPY: (".npy",),
-    IMAGE: (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp"),
-    NETCDF: (".nc", ".nc4", ".cdf"),
-    NIFTI: (".nii", ".nii.gz"),
-}
-# Each has `pad`, and may have `check_place`, which refuses a target for what lies around it.
-_MODULES = {NPY: "npy_files", NIFTI: "nifti_files", NETCDF: "chunked.netcdf_files"}
-_MODULES |= {IMAGE: "pictures.images", ZARR_ARRAY: "chunked.zarr_stores"}
-_MODULES[ZARR_GROUP] = _MODULES[ZARR_ARRAY]
-_LAZY = ZARR_ARRAY, ZARR_GROUP, NETCDF
+_NAMES_SHOWN = 5
 
 
-def kind_by_name(path: Path) -> str | None:
-    return next((kind for kind, ends in SUFFIXES.items() if path.name.lower().endswith(ends)), None)
+class FileOptions(NamedTuple):
+    """The flags that say how to write, and not how to pad."""
+
+    scheduler: str | None
+    force: bool
+    allow_loss: bool
+
+
+class FileKind(NamedTuple):
+    title: str
+    module: str
+    suffixes: tuple[str, ...] = ()  # A Zarr store has none, since it is known by its contents.
+    is_chunked: bool = False
+
+
+_IMAGE = FileKind(
+    "an image", "pictures.images", (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp", ".bmp")
+)
+_NAMED_KINDS = (
+    FileKind("a .npy file", "npy_files", (".npy",)),
+    _IMAGE,
+    FileKind("a NetCDF file", "chunked.netcdf_files", (".nc", ".nc4", ".cdf"), is_chunked=True),
+    FileKind("a NIfTI volume", "nifti_files", (".nii", ".nii.gz")),
+)
+_ZARR_ARRAY = FileKind("a Zarr array", "chunked.zarr_stores", is_chunked=True)
+_ZARR_GROUP = _ZARR_ARRAY._replace(title="a Zarr group")
+
+
+def _kind_by_name(path: Path) -> FileKind | None:
+    return next((kind for kind in _NAMED_KINDS if path.name.lower().endswith(kind.suffixes)), None)
 
 
 def is_zarr(path: Path) -> bool:
     return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
 
 
-def kind_of(path: Path) -> str | None:
+def _kind_of(path: Path) -> FileKind | None:
     if not path.is_dir():
-        return kind_by_name(path)
+        return _kind_by_name(path)
+    if not is_zarr(path):
+        return None
+    is_array = (path / ".zarray").is_file()
     if (path / "zarr.json").is_file():
         with reading(path):
             is_array = json.loads((path / "zarr.json").read_bytes())["node_type"] == "array"
-        return ZARR_ARRAY if is_array else ZARR_GROUP
-    return ZARR_ARRAY if (path / ".zarray").is_file() else ZARR_GROUP if is_zarr(path) else None
+    return _ZARR_ARRAY if is_array else _ZARR_GROUP
 
 
-def takes_scheduler(path: Path) -> bool:
-    return is_zarr(path) or kind_by_name(path) == NETCDF
-
-
-def pad_file(
-    source: Path, target: Path, request: Request, scheduler: str | None, force: bool
-) -> None:
-    kind = kind_of(source)
-    if kind is None:
-        known = ", ".join(suffix for suffixes in SUFFIXES.values() for suffix in suffixes)
-        raise ValueError(f"{source} is not a Zarr folder, and does not end in {known}")
-    if kind_by_name(target) != (kind if kind in SUFFIXES else None):
-        suffixes = " or ".join(SUFFIXES.get(kind, [".zarr"]))
-        raise ValueError(f"{source} is {kind}, so {target} must end in {suffixes}")
-    if scheduler is not None and kind not in _LAZY:
-        raise ValueError(f"--scheduler is for Zarr and NetCDF, but {source} is {kind}")
-    check_free = functools.partial(_check_free, source, target, kind, force)
+def pad_file(source: Path, target: Path, flags: Flags, options: FileOptions) -> None:
+    kind = _checked_kind(source, target, options)
+    check_free = functools.partial(_check_free, source, target, kind, options.force)
     is_new = not target.exists()
-    with one_warning(source) as lost:
-        module = importlib.import_module(f"anypad._cli.{_MODULES[kind]}")
-        if hasattr(module, "check_place"):
+    with one_warning(source) as omissions:
+        module = importlib.import_module(f"anypad._cli.{kind.module}")
+        if hasattr(module, "check_place"):  # It refuses a target for what lies around it.
             module.check_place(target)
         with staging.staged(target, check_free) as path, contextlib.ExitStack() as stack:
-            if kind in _LAZY:
-                from anypad._cli.chunked.scheduling import runner
+            if kind.is_chunked:
+                from anypad._cli.chunked.scheduling import writer
 
-                run = stack.enter_context(runner(scheduler, source, path))
-                module.pad(source, path, request, run)
+                write = stack.enter_context(writer(options.scheduler, source, path))
+                module.pad(source, path, flags, write)
             else:
-                module.pad(source, path, request)
-            if lost() and not is_new and target.samefile(source):
-                raise ValueError(f"replacing {source} would lose {lost()}. Write elsewhere")
-        if kind == IMAGE and is_new:  # Only now can GDAL say which files it reads with it.
+                module.pad(source, path, flags)
+            if omissions.everything and not is_new and target.samefile(source):
+                raise ValueError(
+                    f"replacing {source} would lose {omissions.everything}. Write elsewhere"
+                )
+            if omissions.losses and not options.allow_loss:
+                raise ValueError(
+                    f"padding {source} would lose {omissions.losses}. "
+                    "Add --allow-loss to write it all the same"
+                )
+        if kind is _IMAGE and is_new:  # Only now can GDAL say which files it reads with it.
             module.check_place(target, remove=True)
 
 
-def _check_free(source: Path, target: Path, kind: str, force: bool) -> None:
+def _checked_kind(source: Path, target: Path, options: FileOptions) -> FileKind:
+    kind = _kind_of(source)
+    if kind is None:
+        known = ", ".join(suffix for each in _NAMED_KINDS for suffix in each.suffixes)
+        raise ValueError(f"{source} is not a Zarr folder, and does not end in {known}")
+    if _kind_by_name(target) is not (kind if kind.suffixes else None):
+        suffixes = " or ".join(kind.suffixes or [".zarr"])
+        raise ValueError(f"{source} is {kind.title}, so {target} must end in {suffixes}")
+    if options.scheduler is not None and not kind.is_chunked:
+        raise ValueError(f"--scheduler is for Zarr and NetCDF, but {source} is {kind.title}")
+    return kind
+
+
+def _check_free(source: Path, target: Path, kind: FileKind, force: bool) -> None:
     """Refuses an existing target, unless --force is given and it is safe to replace."""
     if not target.exists():
         return
-    if not (target.is_file() if kind in SUFFIXES else kind_of(target) == kind):
-        what = "a file" if kind in SUFFIXES else kind
-        raise ValueError(f"{target} exists and is not {what}, so even --force keeps it")
+    if kind.suffixes and not target.is_file():
+        raise ValueError(f"{target} exists and is not a file, so even --force keeps it")
+    if not kind.suffixes and _kind_of(target) is not kind:
+        raise ValueError(f"{target} exists and is not {kind.title}, so even --force keeps it")
     if target.resolve() in source.resolve().parents:
         raise ValueError(f"{target} holds {source}, so even --force keeps it")
     if not force:
         raise ValueError(f"{target} exists. Add --force to replace it")
+
+
+def pad_folder(source: Path, target: Path, flags: Flags, options: FileOptions) -> bool:
+    """Returns True if every file was padded. A failure is reported, and the rest still run."""
+    if target.suffix.lower() == ".zarr":
+        raise ValueError(f"{source} is a folder, but not a Zarr array or group")
+    if target.is_file() or (_kind_by_name(target) and not target.exists()) or is_zarr(target):
+        raise ValueError(f"{source} is a folder of files, so {target} must be a plain folder too")
+    if not target.resolve().parent.is_dir():
+        raise ValueError(f"cannot write {target}: there is no folder {target.parent}")
+    known, others, failures = _contents(source, target)
+    if not known and not failures:
+        raise ValueError(f"{source} holds no file of a kind that anypad reads")
+    if source.resolve() != target.resolve():
+        inputs = {path.resolve() for path in known}
+        for path in known:
+            if (target / path.relative_to(source)).resolve() in inputs:
+                raise ValueError(f"the output of {path} would replace an input. Write elsewhere")
+    if others:
+        names = ", ".join(str(path) for path in others[:_NAMES_SHOWN])
+        more = f" and {len(others) - _NAMES_SHOWN} more" if len(others) > _NAMES_SHOWN else ""
+        say(f"warning: left out, since they are of no kind that anypad pads: {names}{more}")
+    for failure in failures:
+        say(cause(failure))
+    all_succeeded = not failures
+    with progress_bar() as show:
+        for done, path in enumerate(known):
+            show(done, len(known))
+            all_succeeded &= _try_file(path, target / path.relative_to(source), flags, options)
+    return all_succeeded
+
+
+def _contents(source: Path, target: Path) -> tuple[list[Path], list[Path], list[OSError]]:
+    """The supported files, the unsupported ones, and the errors from listing any folder."""
+    known, others = [], []
+    failures: list[OSError] = []
+    for folder, folders, names in os.walk(source, onerror=failures.append):
+        paths = [Path(folder, name) for name in sorted(folders + names) if name[0] != "."]
+        folders.clear()
+        for path in paths:
+            if is_zarr(path) or (_kind_by_name(path) and not path.is_dir()):
+                known.append(path)
+            elif not path.is_dir() or path.is_symlink():
+                others.append(path)
+            elif path.resolve() != target.resolve():
+                folders.append(path.name)
+    return known, others, failures
+
+
+def _try_file(source: Path, target: Path, flags: Flags, options: FileOptions) -> bool:
+    """Pads one file, and returns whether that worked. An error is printed, not raised."""
+    kind = _kind_by_name(source)
+    if kind and not (kind.is_chunked or is_zarr(source)):
+        options = options._replace(scheduler=None)
+    made = [folder for folder in target.parents if not folder.exists()]
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        pad_file(source, target, flags, options)
+    except Exception as error:
+        signals.check()
+        message = cause(error)
+        say(message if str(source) in message else f"{source}: {message}")
+        return False
+    finally:
+        with contextlib.suppress(OSError):  # Remove the new folders only if they are empty.
+            for folder in made:
+                folder.rmdir()
+    return True

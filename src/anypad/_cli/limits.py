@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from anypad._backends.packed import Paddings, padded_shape
+from anypad._backends.packed import AxisPaddings, padded_shape
 from anypad._types import Shape
 
 MAX_BYTES = 16 << 30
@@ -27,8 +27,8 @@ def check_declared(shape: Shape, size: int, capacity: float = math.inf) -> None:
         raise ValueError(f"it declares {cells} cells, but has too few bytes to hold them")
 
 
-def check_result(x: np.ndarray, job: Paddings, source: Path) -> None:
-    shape = padded_shape(x.shape, job)
+def check_result(x: np.ndarray, paddings: AxisPaddings, source: Path) -> None:
+    shape = padded_shape(x.shape, paddings)
     if min(shape) <= 0:
         raise ValueError(f"the widths crop all of {source}")
     if math.prod(shape) * x.itemsize > MAX_BYTES:

@@ -2,22 +2,26 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from anypad._backends.packed import Paddings, padded_shape, widths_of
+from anypad._backends.packed import AxisPaddings, padded_shape, widths_of
 from anypad._cli.messages import cause
-from anypad._types import Shape
+from anypad._types import Shape, StoredArray
 
 _SIDE = 64  # Of a sample, on each of the last two axes.
 
 
-class Cells(NamedTuple):
+@dataclass(frozen=True)
+class Sliceable:
     """An array in a file, of which `read` gives the part at some slices."""
 
     shape: Shape
-    read: Callable[[tuple[slice, ...]], Any]
+    read: Callable[[tuple[slice, ...]], np.ndarray]
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        return self.read(index)
 
 
 def is_same(old: np.ndarray, new: np.ndarray) -> bool:
@@ -41,21 +45,28 @@ def reading_back() -> Iterator[None]:
 
 
 def check(
-    what: str, old: Any, new: Any, job: Paddings, agree: Callable[[Any, Any], bool] = is_same
+    what: str,
+    old: StoredArray,
+    new: StoredArray,
+    paddings: AxisPaddings,
+    agree: Callable[[np.ndarray, np.ndarray], bool] = is_same,
 ) -> None:
     """Raises unless `new` has the planned shape, and agrees with `old` at its ends and middle."""
-    old, new = (x if isinstance(x, Cells) else Cells(x.shape, x.__getitem__) for x in (old, new))
-    if tuple(new.shape) != (planned := padded_shape(old.shape, job)):
+    if tuple(new.shape) != (planned := padded_shape(old.shape, paddings)):
         raise ValueError(f"{what} has the shape {new.shape}, and should have {planned}")
-    inner = [job[axis].inner if axis in job else (0, n) for axis, n in enumerate(old.shape)]
-    if any(start >= stop for start, stop in inner):
+    inner = [paddings[a].inner if a in paddings else (0, n) for a, n in enumerate(old.shape)]
+    starts, stops = np.array(inner, int).reshape(-1, 2).T
+    if (starts >= stops).any():
         return
-    sides = [min(b - a, _SIDE if i >= len(inner) - 2 else 1) for i, (a, b) in enumerate(inner)]
-    for corner in {
-        tuple(a + (b - a - side) * half // 2 for (a, b), side in zip(inner, sides, strict=True))
-        for half in range(3)
-    }:
-        moved = [start + widths_of(job, axis)[0] for axis, start in enumerate(corner)]
-        here, there = (tuple(map(slice, at, np.add(at, sides).tolist())) for at in (corner, moved))
-        if not agree(np.asarray(old.read(here)), np.asarray(new.read(there))):
+    sides = np.minimum(stops - starts, _SIDE)
+    sides[:-2] = 1
+    shifts = np.array([widths_of(paddings, axis)[0] for axis in range(len(inner))], int)
+
+    def sample(x: StoredArray, corner: np.ndarray) -> np.ndarray:
+        return np.asarray(x[tuple(map(slice, corner.tolist(), (corner + sides).tolist()))])
+
+    first, last = starts, stops - sides
+    for corner in {tuple(at.tolist()) for at in (first, (first + last) // 2, last)}:
+        place = np.array(corner, int)
+        if not agree(sample(old, place), sample(new, place + shifts)):
             raise ValueError(f"{what} has other values than the input, near {corner}")

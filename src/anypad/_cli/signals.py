@@ -4,7 +4,6 @@ import contextlib
 import signal
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from _anypad_launcher import handle_signals
 
@@ -12,7 +11,7 @@ was_interrupted = False
 _holds = 0
 
 
-def _unwind(*_: Any) -> None:
+def _unwind(*_: object) -> None:
     """Raises KeyboardInterrupt, unless the clean-up after an earlier signal is under way."""
     global was_interrupted
     was_interrupted, error = True, sys.exception()

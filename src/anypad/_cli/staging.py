@@ -18,7 +18,7 @@ def staged(target: Path, check_free: Callable[[], None]) -> Iterator[Path]:
     """Yields a temporary path to write to, which replaces `target` if the block succeeds."""
     place, folder = target.resolve(), None
     if not place.parent.is_dir():
-        link = f"it is a link to {place}, and " * target.is_symlink()
+        link = f"it is a link to {place}, and " if target.is_symlink() else ""
         raise ValueError(f"cannot write {target}: {link}there is no folder {place.parent}")
     check_free()
     try:

@@ -1,17 +1,16 @@
 """The labels of a batch, from those of its items."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from anypad._backends.xarray.encoding import RANGES
-from anypad._checks import not_kept
 from anypad._georeferences import records_in
 from anypad._packing import MARKERS
 
 BATCH = "batch"
+_OF_PROJECTION = "grid_mapping_name", "crs_wkt", "spatial_ref"  # Any of these marks a grid mapping.
 
 
 def check_same_labels(items: Sequence[xr.DataArray], dimensions: Sequence[Hashable]) -> None:
@@ -26,7 +25,7 @@ def check_same_labels(items: Sequence[xr.DataArray], dimensions: Sequence[Hashab
                 )
 
 
-def _is_shared(key: Hashable, attributes: Sequence[Mapping[Hashable, Any]]) -> bool:
+def _is_shared(key: Hashable, attributes: Sequence[Mapping[Hashable, object]]) -> bool:
     first, *others = [np.asarray(each.get(key)) for each in attributes]
     return all(np.array_equal(first, o, first.dtype.kind == o.dtype.kind == "f") for o in others)
 
@@ -52,28 +51,43 @@ def stacked(items: Sequence[xr.DataArray]) -> xr.DataArray:
     for key in [key for key in RANGES if not _is_shared(key, [x.attrs for x in items])]:
         batch.attrs.pop(key, None)
     name = first.name if all(x.name == first.name for x in items) else None
-    coordinates = {}
-    for key in dict.fromkeys(key for x in items for key in x.coords):
-        given = [x[key].variable for x in items if key in x.coords]
-        # A short item's labels may be missing just where a long one has them.
-        fullest = max(given, key=lambda labels: int(labels.count())) if given[0].ndim else given[0]
-        is_shared = all(labels.equals(fullest) for labels in given) or (
-            fullest.ndim and all(labels.no_conflicts(fullest) for labels in given)
+    keys = dict.fromkeys(key for x in items for key in x.coords)
+    return xr.DataArray(batch, {key: _coordinate(key, items) for key in keys}).rename(name)
+
+
+def _coordinate(key: Hashable, items: Sequence[xr.DataArray]) -> xr.Variable:
+    """One coordinate of the batch. It gets the new dimension only if the items differ in it."""
+    given = [x[key].variable for x in items if key in x.coords]
+    notes = [labels.attrs for labels in given]
+    _check_one_projection(key, notes)
+    if given[0].ndim:  # A short item's labels may be missing just where a long one has them.
+        fullest = max(given, key=lambda labels: int(labels.count()))
+        is_shared = all(labels.equals(fullest) for labels in given) or all(
+            labels.no_conflicts(fullest) for labels in given
         )
-        if is_shared and (fullest.ndim or len(given) == len(items)):
-            # Equal labels may differ in their attributes, as a grid mapping's origin does.
-            coordinates[key] = fullest.copy(deep=False)
-            notes = [labels.attrs for labels in given]
-            shared = {k: item for k, item in fullest.attrs.items() if _is_shared(k, notes)}
-            if "grid_mapping_name" in shared and {*fullest.attrs} - {
-                *shared,
-                *records_in(notes[0]),
-            }:
-                not_kept(f"the projection in {key}, which the items do not share")
-                shared = {}
-            coordinates[key].attrs = shared
-        else:
-            blank = fullest.to_base_variable().where(False)
-            each = [x[key].variable.to_base_variable() if key in x.coords else blank for x in items]
-            coordinates[key] = xr.Variable.concat(each, BATCH, combine_attrs="drop_conflicts")
-    return xr.DataArray(batch, coordinates).rename(name)
+    else:
+        fullest = given[0]
+        is_shared = len(given) == len(items) and all(labels.equals(fullest) for labels in given)
+    if is_shared:  # Equal labels may differ in their attributes, as a grid mapping's origin does.
+        shared: xr.Variable = fullest.copy(deep=False)
+        shared.attrs = {
+            name: item for name, item in fullest.attrs.items() if _is_shared(name, notes)
+        }
+        return shared
+    blank = fullest.to_base_variable().where(False)
+    each = [x[key].variable.to_base_variable() if key in x.coords else blank for x in items]
+    joined: xr.Variable = xr.Variable.concat(each, BATCH, combine_attrs="drop_conflicts")
+    return joined
+
+
+def _check_one_projection(key: Hashable, notes: Sequence[Mapping[Hashable, object]]) -> None:
+    """A batch has one set of attributes, and y and x mean nothing without their projection."""
+    if not any(name in each for each in notes for name in _OF_PROJECTION):
+        return
+    origins = {name for each in notes for name in records_in(each)}  # The labels give those.
+    for name in dict.fromkeys(name for each in notes for name in each):
+        if name not in origins and not _is_shared(name, notes):
+            raise ValueError(
+                f"the items have different projections: the {name} of {key!r} differs. Reproject "
+                f"them to one, or give each as item.drop_vars({key!r})"
+            )

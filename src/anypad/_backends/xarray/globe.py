@@ -11,7 +11,7 @@ import xarray as xr
 
 from anypad._backends.xarray import series
 from anypad._backends.xarray.axes import Variables, kind_of
-from anypad._backends.xarray.stored_labels import decoded
+from anypad._backends.xarray.encoding import decoded
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import CIRCULAR, CIRCULAR_ON_GRID
 from anypad._spec.modes.pole import Fold, NorthFold, Pole

@@ -19,7 +19,7 @@ import xarray as xr
 from anypad._backends.arrays import recognise_array
 from anypad._backends.numpy.stored import STORED, Stored
 from anypad._backends.once import pad_once
-from anypad._backends.xarray import globe, series, stored_labels
+from anypad._backends.xarray import encoding, globe, series
 from anypad._backends.xarray.axes import Variables, kind_of, role_of
 from anypad._backends.xarray.encoding import FIRST_DTYPE, for_any_shape, relabelled, restored
 from anypad._backends.xarray.private import is_unread
@@ -86,19 +86,17 @@ def padded_labels(
         if name in new.variables or isinstance(_index_of(old, name), pd.MultiIndex):
             continue
         owner = bounds.get(name, name)
-        calendar = stored_labels.calendar_of(labels, old.variables[owner])
-        own = stored_labels.calendar_of(old.variables[owner], old.variables[owner])
-        values = stored_labels.decoded(labels, calendar)
-        centres = values if owner == name else stored_labels.decoded(old.variables[owner], own)
+        calendar = encoding.calendar_of(labels, old.variables[owner])
+        own = encoding.calendar_of(old.variables[owner], old.variables[owner])
+        values = encoding.decoded(labels, calendar)
+        centres = values if owner == name else encoding.decoded(old.variables[owner], own)
         if centres.ndim == 1 and centres.dims[0] in paddings:
             step = _cell_size(x, owner) if centres.size == 1 else None
             moved = continued(owner, centres, paddings[centres.dims[0]], values, step)
         else:
             grid = paddings if of_grid is None else of_grid(centres.dims)
             moved = carried(values, {dim: grid[dim] for dim in paddings})
-        changed[name] = (
-            moved if values is labels else stored_labels.encoded(moved, labels, calendar)
-        )
+        changed[name] = moved if values is labels else encoding.encoded(moved, labels, calendar)
     coordinates = {name: labels for name, labels in changed.items() if name in old.coords}
     new = _with_indexes(new.assign_coords(xr.Coordinates(coordinates, indexes={})), old)
     others = {name: labels for name, labels in changed.items() if name not in old.coords}
@@ -177,7 +175,7 @@ def _with_missing(labels: Any) -> type:
     return object if is_seen and np.abs(np.asarray(labels, float)).max() >= 2**53 else float
 
 
-class _Rule(NamedTuple):
+class _Continuation(NamedTuple):
     """How one side continues a coordinate, or one column of its bounds."""
 
     apply: Callable[[Array], Array | None]
@@ -197,7 +195,7 @@ def continued(
     coordinate of one label.
     """
     rules = [
-        _rule(name, centres, padding, span, mode) if step is None else _by_step(step, span)
+        _continuation(name, centres, padding, span, mode) if step is None else _by_step(step, span)
         for span, mode in padding.borders
     ]
     if labels.ndim == 1:
@@ -212,8 +210,8 @@ def continued(
     return restored(relabelled(labels, new, notes_dtype=is_widened))
 
 
-def _by_step(step: float, span: Span) -> _Rule:
-    return _Rule(lambda column: column[0] + step * np.arange(*span))
+def _by_step(step: float, span: Span) -> _Continuation:
+    return _Continuation(lambda column: column[0] + step * np.arange(*span))
 
 
 def _values(labels: xr.Variable) -> Array:
@@ -225,7 +223,9 @@ def _values(labels: xr.Variable) -> Array:
     return index if is_own or isinstance(index, pd.CategoricalIndex) else labels.values
 
 
-def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mode: Mode) -> _Rule:
+def _continuation(
+    name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mode: Mode
+) -> _Continuation:
     """Chooses how to continue a coordinate over the span of one border."""
     positions, values = np.arange(*span), _values(centres)
     even, kind = series.continued(values, positions), kind_of(name, centres)
@@ -250,7 +250,7 @@ def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mo
         crossings = (positions - places()) // period
         has_jump = len(np.unique(np.sign(np.diff(wide(values))))) > 1
         if even is None or (circle and circle.is_closed and not has_jump):
-            return _Rule(
+            return _Continuation(
                 lambda column: sources(wide(column)) + globe.full_turn(centres) * crossings
             )
     if kind == "latitude" and isinstance(mode, Pole):
@@ -258,10 +258,10 @@ def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mo
         twice_pole = (turn // 2 if isinstance(turn, int) else turn / 2) * (
             1 if span[0] >= 0 else -1
         )
-        return _Rule(lambda column: twice_pole - sources(wide(column)), mirrors=True)
+        return _Continuation(lambda column: twice_pole - sources(wide(column)), mirrors=True)
     is_auxiliary = name != centres.dims[0]
     if is_auxiliary and (mode.is_periodic or isinstance(mode, Fold)) and (not kind or even is None):
-        return _Rule(sources, mirrors=isinstance(mode, Fold))
+        return _Continuation(sources, mirrors=isinstance(mode, Fold))
 
     def evenly(column: Array) -> Array | None:
         found = None if even is None else series.continued(column, positions)
@@ -270,7 +270,7 @@ def _rule(name: Hashable, centres: xr.Variable, padding: Padding, span: Span, mo
             return even + np.median(column - values.astype(float))
         return found
 
-    return _Rule(evenly)
+    return _Continuation(evenly)
 
 
 def _joined(values: Array, sides: list[Array | None], padding: Padding) -> Array:

@@ -4,8 +4,9 @@ One that cannot be read, or that the labels cannot move, is dropped and named in
 """
 
 import contextlib
+import warnings
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,24 +14,29 @@ import xarray as xr
 
 from anypad._backends.xarray.axes import Variables, horizontal, kind_of, role_of
 from anypad._checks import not_kept
-from anypad._georeferences import Growth, moved, records_in
+from anypad._georeferences import GeoreferenceNotKept, Growth, is_readable, moved, records_in
 from anypad._packing import is_time
 from anypad._spec.named import Paddings
 
-Attributes = dict[Any, Any]
+_LOWEST, _HIGHEST = 0, 1
 
-# Each extent's kind of coordinate, and its end: 0 is the lowest. None gives no rule to move it by.
-_EXTENTS: dict[str, tuple[str, int | None]] = {
-    "geospatial_lat_min": ("latitude", 0),
-    "geospatial_lat_max": ("latitude", 1),
-    "geospatial_lon_min": ("longitude", 0),
-    "geospatial_lon_max": ("longitude", 1),
-    "geospatial_bounds": ("outline", None),
-    "geospatial_vertical_min": ("z", 0),
-    "geospatial_vertical_max": ("z", 1),
-    "time_coverage_start": ("t", 0),
-    "time_coverage_end": ("t", 1),
-    "time_coverage_duration": ("t", None),
+
+class _Extent(NamedTuple):
+    kind: str  # Of the coordinate that it describes.
+    end: int | None = None  # None if no one label gives it, so that it cannot be moved.
+
+
+_EXTENTS = {
+    "geospatial_lat_min": _Extent("latitude", _LOWEST),
+    "geospatial_lat_max": _Extent("latitude", _HIGHEST),
+    "geospatial_lon_min": _Extent("longitude", _LOWEST),
+    "geospatial_lon_max": _Extent("longitude", _HIGHEST),
+    "geospatial_bounds": _Extent("outline"),
+    "geospatial_vertical_min": _Extent("z", _LOWEST),
+    "geospatial_vertical_max": _Extent("z", _HIGHEST),
+    "time_coverage_start": _Extent("t", _LOWEST),
+    "time_coverage_end": _Extent("t", _HIGHEST),
+    "time_coverage_duration": _Extent("t"),
 }
 
 
@@ -44,26 +50,40 @@ class Positions:
         self._widths = {name: p.widths for name, p in paddings.items() if any(p.widths)}
 
     def moved(
-        self, attributes: Mapping[Any, Any], owner: Hashable, dimensions: Iterable[Hashable] = ()
-    ) -> Attributes:
+        self,
+        attributes: Mapping[Hashable, object],
+        owner: Hashable,
+        dimensions: Iterable[Hashable] = (),
+    ) -> dict[Hashable, object]:
         """`dimensions` are those of the grid that they describe. By default that has them all."""
-        changes = {key: self._extent(key, attributes[key]) for key in _EXTENTS if key in attributes}
+        changes: dict[Hashable, object] = {  # None for one that is dropped.
+            key: self._extent(key, attributes[key]) for key in _EXTENTS if key in attributes
+        }
         records = records_in(attributes)
         dimensions = tuple(dimensions or self._sizes) if records else ()
         if self._changes(("x", "y", None), dimensions):
             growth = self._growth(attributes, dimensions)
-            if growth is None or any(growth.rows + growth.columns):
-                changes |= {key: growth and moved(key, attributes, growth) for key in records}
+            if growth is None:
+                changes |= dict.fromkeys(records)
+            elif any(growth.rows + growth.columns):
+                changes |= {key: moved(key, attributes, growth) for key in records}
         if "actual_range" in attributes and owner in self._new and owner in self._old:
             changes["actual_range"] = self._range(owner, attributes["actual_range"])
         lost = [key for key, record in changes.items() if record is None]
-        not_kept(*[key if owner is None else f"the {key} of {owner}" for key in lost])
+        for key in map(str, lost):
+            title = key if owner is None else f"the {key} of {owner}"
+            if key in records and is_readable(key, attributes):
+                warnings.warn(GeoreferenceNotKept(title), stacklevel=1)
+            else:
+                not_kept(title)
         return {key: changes.get(key, item) for key, item in attributes.items() if key not in lost}
 
     def _changes(self, roles: tuple[str | None, ...], dimensions: Iterable[Hashable]) -> bool:
         return any(role_of(d, self._old) in roles for d in dimensions if d in self._widths)
 
-    def _growth(self, attributes: Mapping[Any, Any], dimensions: Any) -> Growth | None:
+    def _growth(
+        self, attributes: Mapping[Hashable, object], dimensions: Iterable[Hashable]
+    ) -> Growth | None:
         named = attributes.get("spatial:dimensions")
         if isinstance(named, (list, tuple)) and len(named) == 2 and {*named} <= {*dimensions}:
             rows, columns = [named[0]], [named[1]]
@@ -83,7 +103,7 @@ class Positions:
         steps = np.diff(labels.values.astype(float))
         return int(np.sign(np.sign(steps[~np.isnan(steps)]).sum()))
 
-    def _range(self, name: Hashable, record: Any) -> Any:
+    def _range(self, name: Hashable, record: Any) -> object:
         """A coordinate's `actual_range`, whose ends are in either order."""
         if not self._widths.keys() & self._old[name].dims:
             return record
@@ -98,7 +118,7 @@ class Positions:
             return None
         return np.array(new) if isinstance(record, np.ndarray) else type(record)(new)
 
-    def _extent(self, key: str, record: Any) -> Any:
+    def _extent(self, key: str, record: Any) -> object:
         kind, end = _EXTENTS[key]
         roles = (kind,) if kind in ("z", "t") else ("x", "y", None)
         names = [name for name in self._old if self._is_of(kind, name)]
@@ -107,7 +127,8 @@ class Positions:
         if not self._widths.keys() & self._old[names[0]].dims:
             return record
         with contextlib.suppress(TypeError, ValueError, OverflowError):
-            return (self._time if kind == "t" else self._number)(names[0], end, record)
+            move = self._time if kind == "t" else self._number
+            return move(names[0], end, record)
         return None
 
     def _is_of(self, kind: str, name: Hashable) -> bool:
@@ -128,7 +149,7 @@ class Positions:
         order = [-1, 0] if descends else [0, -1]
         return old.values[order], new.values[order]
 
-    def _number(self, name: Hashable, end: int, record: Any) -> Any:
+    def _number(self, name: Hashable, end: int, record: Any) -> object:
         """An extent moves as far as the label nearest to it, and so keeps any margin."""
         labels = self._old[name].values.astype(float)
         if not (labels.size and self._new[name].size):
@@ -141,7 +162,8 @@ class Positions:
         value = new + (float(record) - old)
         if isinstance(record, str):
             return repr(value)
-        return type(record)(value) if value % 1 == 0 or "float" in str(type(record)) else value
+        keeps_type = value % 1 == 0 or isinstance(record, (float, np.floating))
+        return type(record)(value) if keeps_type else value
 
     def _time(self, name: Hashable, end: int, record: str) -> str | None:
         labels, ends = self._old[name], np.array(self._ends(name))[:, end]

@@ -1,34 +1,40 @@
 """NetCDF files. The output has the input's own groups, dimensions, types and attributes."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import netCDF4
 import numpy as np
 import xarray as xr
+from netCDF4 import Dataset, Dimension
 from xarray.backends import CachingFileManager
+from xarray.backends.file_manager import FileManager
 
 from anypad._checks import not_kept
 from anypad._cli import readback, staging
-from anypad._cli.chunked.groups import Group, Padded, check_groups, pad_groups
-from anypad._cli.chunked.scheduling import Runner, Write
-from anypad._cli.chunked.variables import Stored
+from anypad._cli.chunked.datasets import FileVariable, Group, PaddedGroup, check_groups, pad_groups
+from anypad._cli.chunked.scheduling import Write, Writer
+from anypad._cli.flags import Flags
 from anypad._cli.messages import reading
-from anypad._cli.request import Request
 from anypad._packing import markers_in
+from anypad._types import Shape
+
+Variable: TypeAlias = "netCDF4.Variable[Any]"  # Of any dtype.
 
 _LIBRARY = threading.RLock()  # The netCDF library serves one thread of a process at a time.
-_PROCESS = uuid.uuid4()
-_ROOM = "anypad_room"
+_PROCESS = uuid.uuid4()  # It tells this process from a worker.
+_ROOM = "anypad_room"  # A passing attribute, which keeps room in the header of a classic file.
 _ROUNDING = "least_significant_digit", "_Quantize"  # Attributes that change what is written.
 
 
-def pad(source: Path, target: Path, request: Request, run: Runner) -> None:
+def pad(source: Path, target: Path, flags: Flags, write: Writer) -> None:
     with contextlib.ExitStack() as stack:
         with reading(source):
             manager, old = stack.enter_context(_opened(source, "r"))
@@ -36,15 +42,15 @@ def pad(source: Path, target: Path, request: Request, run: Runner) -> None:
             # Past the end of a classic file, the library reads zeros and says nothing.
             if old.disk_format == "NETCDF3" and source.stat().st_size < _least_bytes(old):
                 raise ValueError("it is cut short")
-        padded = pad_groups(groups, request)
-        _write(old, padded, target, run)
+        padded = pad_groups(groups, flags)
+        _write(old, padded, target, write)
         with readback.reading_back(), _opened(target, "r") as (manager, new):
             check_groups(groups, _groups(new, manager, target), padded)
 
 
 @contextlib.contextmanager
-def _opened(path: Path, mode: str, **options: Any) -> Iterator[tuple[Any, Any]]:
-    manager = CachingFileManager(netCDF4.Dataset, path.resolve(), mode=mode, kwargs=options)  # type: ignore[type-var]
+def _opened(path: Path, mode: str, **options: str) -> Iterator[tuple[FileManager[Any], Dataset]]:
+    manager = CachingFileManager(Dataset, path.resolve(), mode=mode, kwargs=options)  # type: ignore[type-var]
     try:
         yield manager, manager.acquire()
     finally:
@@ -52,10 +58,10 @@ def _opened(path: Path, mode: str, **options: Any) -> Iterator[tuple[Any, Any]]:
             manager.close()
 
 
-class _Cells:
+class _NetCDFCells:
     """The stored numbers of a variable. A worker that gets this opens the file for itself."""
 
-    def __init__(self, manager: Any, variable: Any, path: Path) -> None:
+    def __init__(self, manager: FileManager[Any], variable: Variable, path: Path) -> None:
         self._manager, self._path, self._name = manager, path, _path_of(variable)
         self.shape, self.ndim = variable.shape, variable.ndim
         is_ragged = isinstance(variable.datatype, netCDF4.VLType)
@@ -64,7 +70,7 @@ class _Cells:
         self._home = _PROCESS
 
     @contextlib.contextmanager
-    def _variable(self) -> Iterator[Any]:
+    def _variable(self) -> Iterator[Variable]:
         with _LIBRARY:
             variable = self._manager.acquire()[self._name]
             variable.set_auto_maskandscale(False)
@@ -91,7 +97,7 @@ class _Cells:
             variable[index or ...] = cells if index else cells[()]
 
 
-def _read(variable: Any, index: tuple[Any, ...]) -> Any:
+def _read(variable: Variable, index: tuple[Any, ...]) -> Any:
     """`variable[index]`, in parts that lie within the records that it was given, or past them.
 
     Unless only the first dimension is unlimited, the library misplaces the cells of a read that
@@ -112,7 +118,7 @@ def _read(variable: Any, index: tuple[Any, ...]) -> Any:
     return np.concatenate(parts, sum(type(at) is slice for at in index[:axis]))
 
 
-def _was_written(variable: Any, index: tuple[Any, ...]) -> bool:
+def _was_written(variable: Variable, index: tuple[Any, ...]) -> bool:
     """True if some of these cells are known not to be the fill."""
     if not isinstance(variable.datatype, np.dtype):
         return False
@@ -121,31 +127,31 @@ def _was_written(variable: Any, index: tuple[Any, ...]) -> bool:
     return not readback.is_same(cells, np.full_like(cells, fill))
 
 
-def _cell(item: Any) -> np.ndarray:
+def _cell(item: object) -> np.ndarray:
     """An array of one cell, which holds an array or a text of any length."""
     return np.array([item, None], object)[:1].reshape(())
 
 
-def _path_of(item: Any) -> str:
+def _path_of(item: Variable | Dimension) -> str:
     return f"{item.group().path.rstrip('/')}/{item.name}"
 
 
-def _tree(group: Any) -> list[Any]:
+def _tree(group: Dataset) -> list[Dataset]:
     return [group, *[each for child in group.groups.values() for each in _tree(child)]]
 
 
-def _attributes(owner: Any) -> dict[str, Any]:
+def _attributes(owner: Dataset | Variable) -> dict[str, Any]:
     return {key: owner.getncattr(key) for key in owner.ncattrs()}
 
 
-def _groups(file: Any, manager: Any, path: Path) -> dict[str, Group]:
-    def stored(variable: Any) -> Stored:
-        cells, fill = _Cells(manager, variable, path), None
+def _groups(file: Dataset, manager: FileManager[Any], path: Path) -> dict[str, Group]:
+    def stored(variable: Variable) -> FileVariable:
+        cells, fill = _NetCDFCells(manager, variable, path), None
         if cells.dtype.kind in "iuf" and cells.dtype.itemsize > 1:  # Bytes have no default fill.
             fill = cells.dtype.type(netCDF4.default_fillvals[cells.dtype.str[1:]])
-        elif cells.dtype == object and variable.dtype is not str:
+        elif cells.dtype == object and isinstance(variable.dtype, np.dtype):
             fill = _cell(np.empty(0, variable.dtype))
-        return Stored(cells, variable.dimensions, _attributes(variable), cells.chunk, fill)
+        return FileVariable(cells, variable.dimensions, _attributes(variable), cells.chunk, fill)
 
     return {
         g.path: Group({name: stored(v) for name, v in g.variables.items()}, _attributes(g))
@@ -153,12 +159,12 @@ def _groups(file: Any, manager: Any, path: Path) -> dict[str, Group]:
     }
 
 
-def _write(old: Any, padded: Mapping[str, Padded], path: Path, run: Runner) -> None:
+def _write(old: Dataset, padded: Mapping[str, PaddedGroup], path: Path, write: Writer) -> None:
     results = {v: padded[g.path].variables[n] for g in _tree(old) for n, v in g.variables.items()}
     sizes = {_path_of(d): y.sizes[d.name] for v, y in results.items() for d in v.get_dims()}
     types: dict[str, Any] = {}
-    if room := old.disk_format == "NETCDF3" and _least_bytes(old, has_cells=False) + 1024:
-        # The library may crash if the disk fills.
+    room = _header_bytes(old) + 1024 if old.disk_format == "NETCDF3" else 0
+    if room:  # The library may crash if the disk fills.
         staging.take_room(path, 2 * room + sum(y.nbytes for y in results.values()))
     with _opened(path, "w", format=old.data_model) as (manager, new):
         if room:  # A header that outgrows its room moves all the data, for each definition.
@@ -178,24 +184,40 @@ def _write(old: Any, padded: Mapping[str, Padded], path: Path, run: Runner) -> N
                 _copy_variable(variable, copy, results[variable], types)
                 if room and _ROOM in new.ncattrs():  # The first has fixed where the data starts.
                     new.delncattr(_ROOM)
-        targets = {v: _Cells(manager, new[_path_of(v)], path) for v in results}
-        writes = [Write(y.data, targets[v], targets[v].chunk, True) for v, y in results.items()]
-        run([write for write in writes if isinstance(write.data, np.ndarray)])
+        targets = {v: _NetCDFCells(manager, new[_path_of(v)], path) for v in results}
+        writes = [
+            Write(y.data, targets[v], targets[v].chunk, takes_turns=True)
+            for v, y in results.items()
+        ]
+        write([each for each in writes if isinstance(each.data, np.ndarray)])
         manager.close()  # So that workers can open it.
-        run([write for write in writes if not isinstance(write.data, np.ndarray)])
+        write([each for each in writes if not isinstance(each.data, np.ndarray)])
         for variable, y in results.items():
             if late := {key: item for key, item in y.attrs.items() if key.startswith(_ROUNDING)}:
                 manager.acquire()[_path_of(variable)].setncatts(late)
 
 
-def _copy_variable(old: Any, group: Any, y: xr.Variable, types: Mapping[str, Any]) -> None:
+def _copy_variable(old: Variable, group: Dataset, y: xr.Variable, types: Mapping[str, Any]) -> None:
     """Defines a variable like `old`, with the dtype, the shape and the attributes of `y`."""
     if isinstance(old.datatype, np.dtype) or y.dtype.kind == "f":
         # In any other order, netCDF 4.9 writes swapped bytes to a file that was reopened.
         datatype = y.dtype.newbyteorder("=")
     else:
         datatype = types.get(old.datatype.name, str)
-    filters, fill = old.filters() or {}, y.attrs.get("_FillValue")
+    fill, options = y.attrs.get("_FillValue"), _storage_options(old, y.shape)
+    if fill is not None and y.dtype.kind in "iuf":
+        # The library refuses one of another type, and one that no cell can equal marks nothing.
+        fill = next(iter(markers_in(y.attrs, y.dtype, ("_FillValue",))), None)
+        if fill is None:
+            not_kept(f"the _FillValue of {old.name}, which its type cannot hold")
+    new = group.createVariable(old.name, datatype, old.dimensions, fill_value=fill, **options)
+    early = [key for key in y.attrs if key != "_FillValue" and not key.startswith(_ROUNDING)]
+    _copy_attributes(old, new, {key: y.attrs[key] for key in early})
+
+
+def _storage_options(old: Variable, shape: Shape) -> dict[str, Any]:
+    """The arguments with which a new variable is compressed and chunked as `old` is."""
+    filters: Mapping[str, Any] = old.filters() or {}
     options = {key: filters[key] for key in ("shuffle", "complevel", "fletcher32") if filters}
     options["compression"] = next(filter(filters.get, ("zlib", "zstd", "bzip2")), None)
     if szip := filters.get("szip"):
@@ -204,41 +226,39 @@ def _copy_variable(old: Any, group: Any, y: xr.Variable, types: Mapping[str, Any
         options |= {"compression": blosc["compressor"], "blosc_shuffle": blosc["shuffle"]}
     if isinstance(chunk := old.chunking(), list):
         is_unlimited = [dimension.isunlimited() for dimension in old.get_dims()]
-        options["chunksizes"] = np.where(is_unlimited, chunk, np.clip(y.shape, 1, chunk)).tolist()
-    if fill is not None and y.dtype.kind in "iuf":
-        # The library refuses one of another type, and one that no cell can equal marks nothing.
-        fill = next(iter(markers_in(y.attrs, y.dtype, ("_FillValue",))), None)
-        not_kept(*[f"the _FillValue of {old.name}, which its type cannot hold"] * (fill is None))
-    new = group.createVariable(old.name, datatype, old.dimensions, fill_value=fill, **options)
-    early = [key for key in y.attrs if key != "_FillValue" and not key.startswith(_ROUNDING)]
-    _copy_attributes(old, new, {key: y.attrs[key] for key in early})
+        options["chunksizes"] = np.where(is_unlimited, chunk, np.clip(shape, 1, chunk)).tolist()
+    return options
 
 
-def _copy_attributes(old: Any, new: Any, attributes: Mapping[Any, Any]) -> None:
+def _copy_attributes(
+    old: Dataset | Variable, new: Dataset | Variable, attributes: Mapping[Any, object]
+) -> None:
     """Sets the attributes. Text that has not changed keeps its bytes, whatever their encoding."""
-    same = [
-        k for k, text in _attributes(old).items() if type(text) is str and attributes.get(k) == text
-    ]
-    new.setncatts(
-        {**attributes, **{k: old.getncattr(k, "latin-1").encode("latin-1") for k in same}}
-    )
+    texts = {key: item for key, item in _attributes(old).items() if type(item) is str}
+    same = [key for key, text in texts.items() if attributes.get(key) == text]
+    as_stored = {key: old.getncattr(key, "latin-1").encode("latin-1") for key in same}
+    new.setncatts({**attributes, **as_stored})
 
 
-def _least_bytes(file: Any, *, has_cells: bool = True) -> int:
+def _least_bytes(file: Dataset) -> int:
     """The smallest size that a classic NetCDF file with this header can have."""
+    cells = [math.prod(v.shape) * v.dtype.itemsize for v in file.variables.values()]
+    return _header_bytes(file) + int(sum(cells))
+
+
+def _header_bytes(file: Dataset) -> int:
     count = 8 if file.data_model.endswith("DATA") else 4  # The bytes of a length.
     offset = 4 if file.data_model.endswith("CLASSIC") else 8
 
-    def counted(item: Any) -> int:
+    def counted(item: object) -> int:
         size = len(item) if isinstance(item, (str, bytes)) else np.asarray(item).nbytes
         return count + size + -size % 4
 
-    def attributes(owner: Any) -> int:
+    def attributes(owner: Dataset | Variable) -> int:
         each = [counted(name) + 4 + counted(owner.getncattr(name)) for name in owner.ncattrs()]
         return 4 + count + sum(each)
 
     total = 12 + 3 * count + attributes(file) + sum(counted(n) + count for n in file.dimensions)
     for name, variable in file.variables.items():
         total += counted(name) + count * (variable.ndim + 2) + attributes(variable) + 4 + offset
-        total += math.prod(variable.shape) * variable.dtype.itemsize * has_cells
     return total

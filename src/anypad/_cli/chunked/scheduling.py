@@ -1,32 +1,43 @@
-"""Runs a lazy write: on this machine's threads, or on a Dask cluster."""
+"""Writes lazy arrays: on this machine's threads, or on a Dask cluster."""
 
 import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sized
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import dask
 import dask.array as da
+import numpy as np
 from dask.delayed import delayed
 from dask.utils import parse_timedelta
 
-from anypad._cli import progress, signals
+from anypad._cli import signals
+from anypad._cli.messages import ShowProgress, progress_bar
 from anypad._settings import get_num_threads
 from anypad._types import Array, Shape
+
+if TYPE_CHECKING:
+    from distributed import Lock, Scheduler
+
+
+class Target(Protocol):
+    """An array in a file. It can be sent to a worker."""
+
+    def __setitem__(self, index: tuple[slice, ...], cells: np.ndarray, /) -> None: ...
 
 
 class Write(NamedTuple):
     data: Array
-    target: Any  # It is written by slices, and can be sent to a worker.
+    target: Target
     chunk: Shape | None
     takes_turns: bool = False  # If so, only one worker at a time may write.
 
 
-Runner: TypeAlias = Callable[[list[Write]], None]
+Writer: TypeAlias = Callable[[list[Write]], None]
 
 _BLOCK_CELLS = 1 << 22
 _MAX_CHUNKS_PER_BLOCK = 256  # A block is not interrupted, so it must not take long.
@@ -46,12 +57,12 @@ def block_shape(shape: Shape, chunk: Shape | None) -> Shape:
 
 
 @contextlib.contextmanager
-def runner(address: str | None, source: Path, target: Path) -> Iterator[Runner]:
+def writer(address: str | None, source: Path, target: Path) -> Iterator[Writer]:
     """Yields a function that carries out writes, on threads or on the cluster at `address`."""
     if address is None:
         threads = dask.config.set(scheduler="threads", num_workers=get_num_threads())
-        with threads, progress.bar() as show:
-            yield lambda writes: _run_on_threads(_stored(writes, False), show)
+        with threads, progress_bar() as show:
+            yield lambda writes: _run_on_threads(_start(writes, None), show)
         return
     import distributed
 
@@ -61,50 +72,60 @@ def runner(address: str | None, source: Path, target: Path) -> Iterator[Runner]:
             if not all(client.run(os.path.exists, path).values()):
                 raise ValueError(f"a worker cannot see {path}. Use a file system that all share")
         lock = distributed.Lock()  # type: ignore[no-untyped-call]
-        with progress.bar() as show:
-            yield lambda writes: _run_on_cluster(client, target, _stored(writes, lock), show)
+        with progress_bar() as show:
+            yield lambda writes: _run_on_cluster(client, target, _start(writes, lock), show)
     finally:
         with contextlib.suppress(OSError):
             client.close(timeout=2)
 
 
-def _stored(writes: list[Write], lock: Any) -> list[Any]:
+def _start(writes: list[Write], lock: "Lock | None") -> list[object]:
     """Writes the arrays that are in memory, and returns the lazy writes of the others."""
-    lazy = []
+    lazy: list[object] = []
     for data, target, chunk, takes_turns in [write for write in writes if write.data.size]:
         if isinstance(data, da.Array):
             blocks = data.rechunk(block_shape(data.shape, chunk))
-            lazy.append(da.store(blocks, target, lock=takes_turns and lock, compute=False))
+            turns = lock if takes_turns and lock is not None else False
+            lazy.append(da.store(blocks, target, lock=turns, compute=False))  # type: ignore[arg-type]
         else:
             with signals.held():  # Zarr writes from a thread of its own.
                 target[tuple(map(slice, data.shape))] = data
     return lazy
 
 
-def _run_on_threads(write: Any, show: progress.Show) -> None:
+def _run_on_threads(write: list[object], show: ShowProgress) -> None:
     # Leaving the pool waits for its tasks, so that none writes after an interruption.
     with ThreadPoolExecutor(get_num_threads()) as pool:
 
-        def after_task(_key: Any, _result: Any, _graph: Any, state: Any, _worker: Any) -> None:
-            counts = [len(state[key]) for key in ("finished", "ready", "waiting", "running")]
-            show(counts[0], sum(counts))
+        def after_task(
+            _key: object,
+            _result: object,
+            _graph: object,
+            state: Mapping[str, Sized],
+            _worker: object,
+        ) -> None:
+            done = len(state["finished"])
+            show(done, done + sum(len(state[key]) for key in ("ready", "waiting", "running")))
 
         dask.compute(write, scheduler=pool, callbacks=[(None, None, None, after_task, None)])  # type: ignore[attr-defined, no-untyped-call]
 
 
-def _run_on_cluster(client: Any, target: Path, write: Any, show: progress.Show) -> None:
+def _run_on_cluster(client: Any, target: Path, write: list[object], show: ShowProgress) -> None:
     """Computes a write on a cluster, and fails if the cluster is left without workers.
 
     Dask itself would wait for a worker for ever.
     """
     address = client.scheduler.address
     patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-    future, last_seen, most = client.compute(delayed(len)([write])), time.monotonic(), 1
+    future = client.compute(delayed(len)([write]))
+    last_seen, most = time.monotonic(), 1
     try:
         while not _is_done(future):
             workers, waiting = _census(client, address)
-            last_seen, most = time.monotonic() if workers else last_seen, max(most, waiting)
-            if time.monotonic() - last_seen > patience:
+            most = max(most, waiting)
+            if workers:
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > patience:
                 raise ValueError(f"the cluster at {address} has had no worker for {patience} s")
             show(most - waiting, most)
         if future.status == "cancelled":
@@ -126,7 +147,7 @@ def _is_done(future: Any) -> bool:
 def _census(client: Any, address: str) -> tuple[int, int]:
     """How many workers the cluster has, and how many tasks are still to run on them."""
 
-    def count(dask_scheduler: Any) -> tuple[int, int]:
+    def count(dask_scheduler: "Scheduler") -> tuple[int, int]:
         states = [group.states for group in dask_scheduler.task_groups.values()]
         pending = sum(s[key] for s in states for key in ("waiting", "queued", "processing"))
         return len(dask_scheduler.workers), pending

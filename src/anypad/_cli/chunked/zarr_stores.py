@@ -3,8 +3,8 @@
 import base64
 import json
 import os
-import re
 import shutil
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,50 +16,55 @@ from anypad._backends.xarray.fields import for_field
 from anypad._backends.xarray.positions import Positions
 from anypad._checks import not_kept
 from anypad._cli import readback, signals
-from anypad._cli.chunked import groups
-from anypad._cli.chunked.groups import Group
-from anypad._cli.chunked.scheduling import Runner, Write
-from anypad._cli.chunked.variables import Stored, check_variable, pad_variable
+from anypad._cli.chunked import datasets
+from anypad._cli.chunked.datasets import FileVariable, Group, check_variable, pad_variable
+from anypad._cli.chunked.scheduling import Write, Writer
 from anypad._cli.files import is_zarr
+from anypad._cli.flags import Flags
 from anypad._cli.messages import reading
-from anypad._cli.request import Request
 from anypad._spec.named import by_job, with_modes
 
 _DIMENSIONS = "_ARRAY_DIMENSIONS"  # Where xarray names them in Zarr 2.
 _METADATA = "zarr.json", ".zarray", ".zgroup", ".zattrs"
 
 
-def pad(source: Path, target: Path, request: Request, run: Runner) -> None:
+def pad(source: Path, target: Path, flags: Flags, write: Writer) -> None:
     for folder, _, names in os.walk(source):
         for path in [Path(folder, name) for name in names if name[0].isdigit() or name == "c"]:
             if path.stat().st_size == 0:  # Zarr would read it as a shard that holds no chunk.
                 raise ValueError(f"cannot read {source}: {path} is empty, so its cells are lost")
     with reading(source):
         root = zarr.open(source.resolve(), mode="r")
-    (_pad_array if isinstance(root, zarr.Array) else _pad_group)(source, target, request, run)
+    if isinstance(root, zarr.Array):
+        _pad_array(source, target, flags, write)
+    else:
+        _pad_group(source, target, flags, write)
 
 
-def _pad_array(source: Path, target: Path, request: Request, run: Runner) -> None:
-    old = _stored(source, source)
-    job = request.job(old.cells.shape, request.fill(old.cells.dtype), old.dims)
-    paddings = with_modes(by_job(old.dims, job), lambda m: for_field(m, source.name, old.attrs))
+def _pad_array(source: Path, target: Path, flags: Flags, write: Writer) -> None:
+    old = _variable(source, source)
+    numbered = flags.paddings(old.cells.shape, flags.fill(old.cells.dtype), old.dims)
+    paddings = with_modes(
+        by_job(old.dims, numbered), lambda m: for_field(m, source.name, old.attrs)
+    )
     y = pad_variable(source, old, paddings, blank=0)
     y.attrs = Positions(old.variable().sizes, paddings, {}, {}).moved(y.attrs, None)
-    run(_prepared(source, target, old, y))
+    write(_prepared(source, target, old, y))
     with readback.reading_back():
-        check_variable(source.name, old, _stored(target, target), paddings)
+        check_variable(source.name, old, _variable(target, target), paddings)
 
 
-def _pad_group(source: Path, target: Path, request: Request, run: Runner) -> None:
+def _pad_group(source: Path, target: Path, flags: Flags, write: Writer) -> None:
     old = _groups(source)
     arrays = {source / p[1:] / n: v for p, group in old.items() for n, v in group.variables.items()}
     is_pyramid = any({"multiscales", "ome"} & {*group.attrs} for group in old.values())
-    if is_pyramid or any(f"axis {a}" == d for v in arrays.values() for a, d in enumerate(v.dims)):
+    lacks_names = any(_unnamed(a) == d for v in arrays.values() for a, d in enumerate(v.dims))
+    if is_pyramid or lacks_names:
         what = "a pyramid of images" if is_pyramid else "a group whose dimensions have no names"
         raise ValueError(
             f"{source} is {what}. Pad one of its arrays: {', '.join(map(str, arrays))}"
         )
-    padded, writes = groups.pad_groups(old, request), []
+    padded, writes = datasets.pad_groups(old, flags), []
     for path, y in padded.items():
         here, there = source / path[1:], target / path[1:]
         _copy(here, there, {*old[path].variables, *[Path(p).name for p in old]})
@@ -67,23 +72,23 @@ def _pad_group(source: Path, target: Path, request: Request, run: Runner) -> Non
         for name, stored in old[path].variables.items():
             is_changed = any(any(p.widths) for dim, p in y.paddings.items() if dim in stored.dims)
             writes += _prepared(here / name, there / name, stored, y.variables[name], is_changed)
-    run(writes)
+    write(writes)
     for path in sorted(old, reverse=True):
         if zarr.open_group(source / path[1:], mode="r").metadata.consolidated_metadata is not None:
             with signals.held():
                 zarr.consolidate_metadata(target / path[1:])
     with readback.reading_back():
-        groups.check_groups(old, _groups(target), padded)
+        datasets.check_groups(old, _groups(target), padded)
 
 
-class _Cells:
+class _ZarrCells:
     """Wraps an array in a store, so that an error in reading it names the store."""
 
-    def __init__(self, array: Any, store: Path) -> None:
+    def __init__(self, array: "zarr.Array[Any]", store: Path) -> None:
         self.array, self.store = array, store
         self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         with reading(self.store):
             return np.asarray(self.array[index], self.dtype)
 
@@ -94,14 +99,14 @@ def _groups(store: Path, path: str = "/") -> dict[str, Group]:
         # Zarr's own list leaves out the arrays that it cannot read.
         names = sorted(group.group_keys())
         folders = [p for p in sorted((store / path[1:]).iterdir()) if is_zarr(p)]
-        arrays = {p.name: _stored(p, store) for p in folders if p.name not in names}
+        arrays = {p.name: _variable(p, store) for p in folders if p.name not in names}
         found = {path: Group(arrays, group.attrs.asdict())}
     for name in names:
         found |= _groups(store, f"{path.rstrip('/')}/{name}")
     return found
 
 
-def _stored(path: Path, store: Path) -> Stored:
+def _variable(path: Path, store: Path) -> FileVariable:
     """An array, with `_FillValue` decoded from where xarray stores it.
 
     In Zarr 2 that is the array's fill value. In Zarr 3 it is an attribute, in base64 for floats.
@@ -116,14 +121,19 @@ def _stored(path: Path, store: Path) -> Stored:
     if marker is None and has_fill and {_DIMENSIONS, "scale_factor", "add_offset"} & {*attributes}:
         attributes["_FillValue"] = array.fill_value
     names = getattr(array.metadata, "dimension_names", None) or attributes.get(_DIMENSIONS)
-    dims = tuple(name or f"axis {axis}" for axis, name in enumerate(names or [None] * array.ndim))
-    return Stored(_Cells(array, store), dims, attributes, array.shards or array.chunks)
+    dims = tuple(name or _unnamed(axis) for axis, name in enumerate(names or [None] * array.ndim))
+    return FileVariable(_ZarrCells(array, store), dims, attributes, array.shards or array.chunks)
+
+
+def _unnamed(axis: int) -> str:
+    return f"axis {axis}"
 
 
 def _prepared(
-    source: Path, target: Path, old: Stored, y: xr.Variable, is_changed: bool = True
+    source: Path, target: Path, old: FileVariable, y: xr.Variable, is_changed: bool = True
 ) -> list[Write]:
     """Makes the array for `y`, with the metadata of `old`. An unchanged one is copied whole."""
+    assert isinstance(old.cells, _ZarrCells)
     array, attributes = old.cells.array, dict(y.attrs)
     marker = attributes.pop("_FillValue", None)
     options: dict[str, Any] = {}
@@ -133,9 +143,8 @@ def _prepared(
         options["fill_value"] = np.nan if y.dtype.kind == "f" else marker
     elif marker is not None:
         attributes["_FillValue"] = marker
-    # These would wrap a border round without a word, and Delta would spread a NaN.
-    narrowing = "FixedScaleOffset|AsType|astype" + "|Delta" * (y.dtype.kind == "f")
-    if is_narrow := is_changed and re.search(narrowing, repr(array.filters)):
+    is_narrow = is_changed and any(_narrows(each, y.dtype) for each in array.filters)
+    if is_narrow:
         not_kept(f"the filters of {source.name}, which may not hold its border")
     with signals.held():  # Zarr writes from a thread of its own.
         if options or is_narrow or y.dtype != array.dtype:
@@ -146,14 +155,21 @@ def _prepared(
             options["dimension_names"] = getattr(array.metadata, "dimension_names", None)
             zarr.create_array(target, shape=y.shape, dtype=y.dtype, **options)
         else:
-            _copy(source, target, {*os.listdir(source)} - {*_METADATA} if is_changed else set())
+            chunks = {*os.listdir(source)} - {*_METADATA}
+            _copy(source, target, left_out=chunks if is_changed else set())
         # With no fill value, a reader may find anything in a chunk that is not there.
         with zarr.config.set({"array.write_empty_chunks": array.fill_value is None}):
             new = zarr.open_array(target, mode="r+")
         new.resize(y.shape)
         _set_attributes(new, attributes)
     signals.check()
-    return [Write(y.data, new, old.chunk)] * is_changed
+    return [Write(y.data, new, old.chunk)] if is_changed else []
+
+
+def _narrows(codec: object, dtype: np.dtype) -> bool:
+    """True for a filter that could wrap a border round without a word, or spread a NaN."""
+    name = type(codec).__name__
+    return name in ("FixedScaleOffset", "AsType") or (name == "Delta" and dtype.kind == "f")
 
 
 def _copy(source: Path, target: Path, left_out: set[str]) -> None:
@@ -166,7 +182,9 @@ def _copy(source: Path, target: Path, left_out: set[str]) -> None:
             shutil.copyfile(path, target / path.name)
 
 
-def _set_attributes(node: Any, attributes: dict[Any, Any]) -> None:
+def _set_attributes(
+    node: "zarr.Array[Any] | zarr.Group", attributes: Mapping[Hashable, object]
+) -> None:
     with signals.held():
         node.attrs.put(json.loads(json.dumps(attributes, default=lambda array: array.tolist())))
 

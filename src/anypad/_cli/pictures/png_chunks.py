@@ -3,15 +3,14 @@
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import TypeAlias
 
 from anypad._checks import not_kept
 from anypad._cli import limits
-from anypad._cli.pictures.picture import Picture
-
-Chunk: TypeAlias = tuple[bytes, bytes]  # Its name and its data.
+from anypad._cli.messages import lost
+from anypad._cli.pictures.picture import Chunk, Picture, PngDetails
 
 _SIGNATURE_BYTES = 8
+_FRAME_BYTES = 12  # Around the data of a chunk: its length, its name and its checksum.
 _SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # In a pixel, by colour type.
 _READ_BY_PILLOW = b"IHDR", b"PLTE", b"IDAT", b"IEND", b"tRNS", b"iCCP", b"eXIf", b"pHYs"
 _OF_COLOUR = b"gAMA", b"cHRM", b"sRGB", b"cICP", b"mDCV", b"cLLI", b"pCAL", b"sCAL", b"tIME"
@@ -19,6 +18,7 @@ _OF_SAMPLES = b"sBIT", b"bKGD"  # These hold only for one bit depth and colour t
 _XMP = b"XML:com.adobe.xmp\0"
 _TEXT = b"tEXt", b"zTXt", b"iTXt"
 _CODED = _XMP, b"Raw profile type exif\0"  # Texts that hold metadata, and are read as that.
+_MICROMETRES_PER_INCH = 25_400
 _INFLATE_BYTES = 1 << 14
 
 
@@ -26,13 +26,13 @@ def chunks_of(data: bytes) -> Iterator[Chunk]:
     start, name = _SIGNATURE_BYTES, b""
     while name != b"IEND" and start + 8 <= len(data):
         length, name = struct.unpack_from(">I4s", data, start)
-        yield name, data[start + 8 : start + 8 + length]
-        start += length + 12
+        yield Chunk(name, data[start + 8 : start + 8 + length])
+        start += length + _FRAME_BYTES
 
 
 def check_whole(chunks: list[Chunk]) -> None:
     """Refuses a PNG with less pixel data than it declares. Pillow would leave those rows black."""
-    width, height, bits, colour_type = struct.unpack_from(">IIBB", chunks[0][1])
+    width, height, bits, colour_type = struct.unpack_from(">IIBB", chunks[0].data)
     size = height * -(-width * bits * _SAMPLES[colour_type] // 8)
     stream = b"".join(data for name, data in chunks if name == b"IDAT")
     limits.check_declared((height, width), size, len(stream) * limits.DEFLATE)
@@ -44,15 +44,23 @@ def check_whole(chunks: list[Chunk]) -> None:
     raise ValueError("it is cut short")
 
 
-def describing(chunks: list[Chunk]) -> list[Chunk]:
-    """The metadata chunks to copy to the output. Warns of those that must be dropped.
+def details_of(data: bytes, chunks: list[Chunk]) -> PngDetails:
+    """What a PNG output copies. Warns of the chunks that PNG forbids an editor to copy."""
+    kept = []
+    for chunk in chunks:
+        if chunk.name in _READ_BY_PILLOW or chunk.data.startswith(_CODED):
+            continue
+        is_safe_to_copy = chunk.name[3:].islower()  # Any other may depend on the old pixels.
+        if is_safe_to_copy or chunk.name in _OF_COLOUR + _OF_SAMPLES:
+            kept.append(chunk)
+        else:
+            not_kept(title(chunk))
+    end = _SIGNATURE_BYTES + sum(len(chunk.data) + _FRAME_BYTES for chunk in chunks)
+    return PngDetails(kept, _sample_type(chunks[0]), trailer=data[end:])
 
-    By PNG's rule, a chunk is safe to copy if its name ends in a lower-case letter.
-    """
-    others = [c for c in chunks if c[0] not in _READ_BY_PILLOW and not c[1].startswith(_CODED)]
-    kept = [c for c in others if c[0] in _OF_COLOUR + _OF_SAMPLES or c[0][3:].islower()]
-    not_kept(*[title(chunk) for chunk in others if chunk not in kept])
-    return kept
+
+def _sample_type(header: Chunk) -> bytes:
+    return header.data[8:10]
 
 
 def without_text(data: bytes) -> bytes:
@@ -60,42 +68,56 @@ def without_text(data: bytes) -> bytes:
     parts, start = [data[:_SIGNATURE_BYTES]], _SIGNATURE_BYTES
     for name, content in chunks_of(data):
         if name not in _TEXT or content.startswith(_CODED):
-            parts.append(data[start : start + len(content) + 12])
-        start += len(content) + 12
+            parts.append(data[start : start + len(content) + _FRAME_BYTES])
+        start += len(content) + _FRAME_BYTES
     return b"".join(parts)
 
 
 def title(chunk: Chunk) -> str:
-    return f"PNG's {chunk[0].decode('latin-1')}"
+    return f"PNG's {chunk.name.decode('latin-1')}"
 
 
-def with_metadata(encoded: bytes, picture: Picture, more: list[Chunk]) -> bytes:
-    """A PNG file, with `more` and the picture's own chunks put before its pixels."""
+def with_metadata(encoded: bytes, picture: Picture, xmp: bytes | None, more: list[Chunk]) -> bytes:
+    """A PNG file, with the picture's own chunks, its XMP and `more` put before its pixels."""
     header, *rest = chunks_of(encoded)
-    own = []
-    for name, data in picture.info.get("chunks", []):
-        if name == b"oFFs" and data[8:] == b"\0":  # The place on a page, in pixels.
-            x, y = struct.unpack_from(">ii", data)
-            own.append(
-                (name, struct.pack(">iix", x - picture.widths("x")[0], y - picture.widths("y")[0]))
-            )
-        elif name == b"oFFs" or (
-            name in _OF_SAMPLES and header[1][8:10] != picture.info["samples"]
-        ):
-            not_kept(title((name, data)))
+    added = [*_copied(picture, header)]
+    if xmp:
+        added.append(Chunk(b"iTXt", _XMP + bytes(4) + xmp))
+    if picture.aspect:
+        added.append(Chunk(b"pHYs", struct.pack(">IIx", *map(round, picture.aspect))))
+    first = [chunk.name for chunk in rest].index(b"IDAT")
+    late = [chunk for chunk in added if chunk.name == b"bKGD"]  # It must follow the palette.
+    early = [chunk for chunk in added + more if chunk not in late]
+    chunks = header, *early, *rest[:first], *late, *rest[first:]
+    trailer = picture.png.trailer if picture.png else b""
+    return encoded[:_SIGNATURE_BYTES] + b"".join(map(_framed, chunks)) + trailer
+
+
+def _copied(picture: Picture, header: Chunk) -> Iterator[Chunk]:
+    if picture.png is None:
+        return
+    for chunk in picture.png.chunks:
+        if chunk.name == b"oFFs":
+            yield from _moved_offset(chunk, picture)
+        elif chunk.name in _OF_SAMPLES and _sample_type(header) != picture.png.sample_type:
+            not_kept(title(chunk))
         else:
-            own.append((name, data))
-    if "xmp" in picture.info:
-        own.append((b"iTXt", _XMP + bytes(4) + picture.current_xmp()))
-    if "aspect" in picture.info:
-        own.append((b"pHYs", struct.pack(">IIx", *picture.info["aspect"])))
-    first = [name for name, _ in rest].index(b"IDAT")
-    late = [chunk for chunk in own if chunk[0] == b"bKGD"]  # It must follow the palette.
-    early = [chunk for chunk in own + more if chunk not in late]
-    return encoded[:_SIGNATURE_BYTES] + b"".join(
-        struct.pack(">I", len(data))
-        + name
-        + data
-        + struct.pack(">I", zlib.crc32(data, zlib.crc32(name)))
-        for name, data in [header, *early, *rest[:first], *late, *rest[first:]]
-    )
+            yield chunk
+
+
+def _moved_offset(chunk: Chunk, picture: Picture) -> Iterator[Chunk]:
+    """The image's place on a page, which is in pixels or else in micrometres."""
+    x, y, is_metric = struct.unpack(">iiB", chunk.data)
+    left, top = float(picture.before("x")), float(picture.before("y"))
+    if is_metric and (left or top):
+        if picture.dpi is None:
+            lost("the place on the page")
+            return
+        across, down = picture.dpi
+        left, top = left * _MICROMETRES_PER_INCH / across, top * _MICROMETRES_PER_INCH / down
+    yield Chunk(chunk.name, struct.pack(">iiB", round(x - left), round(y - top), is_metric))
+
+
+def _framed(chunk: Chunk) -> bytes:
+    body = chunk.name + chunk.data
+    return struct.pack(">I", len(chunk.data)) + body + struct.pack(">I", zlib.crc32(body))
