@@ -7,6 +7,7 @@ import random
 import threading
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import styles
@@ -21,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import anypad
 from anypad import Constant, Pole
+from anypad._backends.torch import private
 from anypad.nn import convert, revert
 
 X, WEIGHT = noise(1, 2, 8, 8), noise(2, 2, 3, 3)
@@ -325,6 +327,7 @@ def pooled(x):
     return F.avg_pool2d(x, 3, 1, 1)
 
 
+SWITCHED = set()
 BRANCHES = {
     "a size": (lambda x, model: x.shape[0] > 1, lambda model: X.tile(2, 1, 1, 1)),
     "a value": (lambda x, model: bool(x.sum() > 99), lambda model: X + 9),
@@ -334,6 +337,14 @@ BRANCHES = {
         lambda x, m: hasattr(m, "new"),
         lambda model: vars(model).update(new=1) or X,
     ),
+    "a configuration": (
+        lambda x, model: model.config.pools,
+        lambda model: vars(model.config).update(pools=True) or X,
+    ),
+    "a global": (
+        lambda x, model: id(model.is_taken) in SWITCHED,
+        lambda model: SWITCHED.add(id(model.is_taken)) or X,
+    ),
     "training": (lambda x, model: not model.training, lambda model: model.eval() and X),
 }
 
@@ -342,6 +353,7 @@ class Branching(nn.Module):
     def __init__(self, is_taken):
         super().__init__()
         self.is_taken, self.pools, self.widths = is_taken, False, [0]
+        self.config = Namespace(pools=False)
 
     def forward(self, x):
         return pooled(x) if self.is_taken(x, self) else x
@@ -350,6 +362,7 @@ class Branching(nn.Module):
 @pytest.mark.parametrize("name", BRANCHES)
 def test_a_branch_that_is_first_taken_later_gets_the_boundary(name):
     is_taken, change = BRANCHES[name]
+    SWITCHED.clear()
     model = convert(nn.Sequential(Branching(is_taken)), "circular")
     assert all(torch.equal(model(X), X) for _ in range(3))
     x = change(model[0])
@@ -363,29 +376,6 @@ def test_a_branch_on_an_argument_gets_the_boundary(kind):
     model = convert(Net(lambda x, flag: pooled(x) if flag.value else x), "circular")
     assert all(model(X, kind(0)) is X for _ in range(3))
     assert_close(model(X, kind(1)), in_the_middle(pooled, X))
-
-
-def test_a_branch_on_a_random_number_is_never_taken_for_quiet():
-    watched = []
-
-    def forward(x):
-        watched.append(torch.overrides.has_torch_function((x,)) + 0 * random.random())
-        return x
-
-    model = convert(Net(forward), "circular")
-    assert [model(X) is X for _ in range(3)] and watched == [1] * 3
-
-
-def test_a_module_with_nothing_to_intercept_runs_without_a_function_mode():
-    watched = []
-
-    def quiet(x):
-        watched.extend([] if x.is_meta else [torch.overrides.has_torch_function((x,))])
-        return x
-
-    model = convert(Net(lambda x, inner: pooled(inner(pooled(x))), Net(quiet)), "circular")
-    assert_close(model(X), model(X))
-    assert watched == [True, False]
 
 
 def test_one_trace_serves_every_size():
@@ -536,3 +526,132 @@ def test_a_reverted_part_is_shielded_from_the_rest():
     revert(model.layers[1])
     assert torch.equal(model(X), plain.layers[1](model.layers[0](X)))
     assert type(revert(model).layers[1][0]) is nn.Conv2d
+
+
+def turning(x, first, second, is_turned):
+    y = first(x)
+    return second(y.mT).mT if is_turned() else second(y)
+
+
+def padding_again(x, first, second, is_taken):
+    y = first(x)
+    return F.conv2d(second(F.pad(y, [1] * 4)), WEIGHT) if is_taken() else second(y)
+
+
+def padding_a_kernel(x, first, _, is_taken):
+    if is_taken():
+        return first(F.conv2d(x, F.pad(WEIGHT[..., :1, :1], [1] * 4), padding=1))
+    return first(F.conv2d(F.pad(x, [1] * 4), WEIGHT))
+
+
+def calling_again(x, first, _, is_taken):
+    y = first(x.mT.mT)
+    return first(y.mT).mT if is_taken() else y
+
+
+@pytest.mark.parametrize("forward", [turning, padding_again, padding_a_kernel, calling_again])
+@pytest.mark.parametrize("is_layer", [False, True])
+@pytest.mark.parametrize("start", [False, True])
+def test_answers_for_one_branch_do_not_serve_another(forward, is_layer, start):
+    def step():
+        return conv(3, 1, 1) if is_layer else Net(lambda x: F.conv2d(F.pad(x, [1] * 4), WEIGHT))
+
+    plain, flags = Net(forward, step(), step()), [start]
+    model = convert(copy.deepcopy(plain), (None, "circular"))
+    for flags[0], x in [
+        (start, X),
+        (not start, X),
+        (start, X[..., :6]),
+        (start, X),
+        (not start, X),
+    ]:
+        expected = in_the_middle(lambda x: plain(x, lambda: flags[0]), x, (3,))
+        assert_close(model(x, lambda: flags[0]), expected)
+
+
+@pytest.mark.slow
+def test_nor_do_they_when_it_is_compiled():
+    plain = Net(lambda x, a, b, flag: turning(x, a, b, lambda: flag), conv(3, 1, 1), conv(3, 1, 1))
+    model = convert(copy.deepcopy(plain), (None, "circular"))
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    for flag in (False, True, False):
+        assert_close(compiled(X, flag), in_the_middle(partial(plain, flag=flag), X, (3,)))
+
+
+def test_a_model_may_turn_its_axes_only_in_training():
+    class Augmenting(Net):
+        def forward(self, x):
+            return turning(x, *self.layers, lambda: self.training)
+
+    plain = Augmenting(None, conv(3, 1, 1), conv(3, 1, 1))
+    model = convert(copy.deepcopy(plain), (None, "circular"))
+    for is_training in (True, False, True):
+        expected = in_the_middle(plain.train(is_training), X, (3,))
+        assert_close(model.train(is_training)(X), expected)
+
+
+@pytest.mark.parametrize("skip", [(), ("1", "3")])
+@pytest.mark.parametrize(
+    "turn",
+    [
+        *(lambda x: x.transpose(2, 3), lambda x: x.adjoint(), lambda x: x.mH),
+        *(lambda x: torch.ops.aten.transpose.int(x, 2, 3), lambda x: x.clone().swapaxes_(2, 3)),
+        lambda x: torch.stack(x.unbind(2), 3),
+    ],
+)
+def test_any_spelling_of_a_transpose_between_layers(turn, skip):
+    model = nn.Sequential(conv(3, 1, 1), Net(turn), conv(3, 1, 1), Net(turn))
+    expected = in_the_middle(model, X, (3,))
+    assert_close(convert(model, (None, "circular"), skip=skip)(X), expected)
+
+
+def test_a_reshape_may_give_a_layer_the_channels():
+    def forward(x, first, across, last):
+        y = first(x)
+        return last(y * across(y.mean((2, 3)).view(1, 1, 2, 1)).view(1, 2, 1, 1))
+
+    across = nn.Conv2d(1, 1, (3, 1), padding=(1, 0)).double()
+    holds_the_law(Net(forward, conv(1), across, conv(3, 1, 1)))
+
+
+@pytest.mark.parametrize("is_traceable", [False, True])
+def test_a_transpose_that_no_trace_shows_is_refused_if_the_axes_differ(is_traceable, monkeypatch):
+    def is_real():
+        is_real = threading.current_thread() is threading.main_thread()
+        assert is_real or is_traceable
+        return is_real
+
+    monkeypatch.setattr(private, "has_compiled", lambda: False)
+    plain = Net(partial(turning, is_turned=is_real), conv(3, 1, 1), conv(3, 1, 1))
+    model = convert(copy.deepcopy(plain), (None, "circular"))
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"layers\.1 .*reorders.*functional=False"):
+            model(X)
+    holds_the_law(plain)
+
+
+def test_branches_that_agree_are_traced_once_each():
+    traces = []
+
+    def forward(x, layer, is_taken):
+        traces.append(x.is_meta)
+        return layer(pooled(x) if is_taken else x.mT.mT)
+
+    model = convert(Net(forward, conv(3, 1, 1)), (None, "circular"))
+    for size in range(4, 10):
+        model(noise(1, 2, 8, size), size % 2)
+    assert sum(traces) == 2
+
+
+def test_a_branch_that_no_trace_takes_is_sought_once_and_without_values():
+    traces = []
+
+    def forward(x, layer):
+        is_real = threading.current_thread() is threading.main_thread()
+        traces.extend([] if is_real else [x.device.type])
+        x = layer(x.mT.mT.mT if is_real else x.mT)
+        return layer(layer(x).mT).mT
+
+    model = convert(Net(forward, conv(3, 1, 1)).eval(), "circular")
+    assert_close(model(X), model(X))
+    assert traces == ["meta"]

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from anypad._api.convolution_sizes import Integers, Padding
+from anypad._backends.torch.unconverted import unconverted
 from anypad._spec.modes.names import Modes
 from anypad.nn._layers.base import Windowed, is_proxy
 from anypad.nn._layers.boundary import check_modes, is_partial
@@ -55,10 +56,9 @@ class _Conv(Windowed):
         # A model that was built with zeros never had the freedom to change a layer's input.
         is_free = getattr(self, "_mode_before_convert", None) != "zeros"
         if not is_free and type(input) is torch.Tensor and not any(self.padding):
-            if (boundary := getattr(self, "_anypad_boundary", None)) is not None:
-                boundary.follows_pad()
-            options: Any = self.stride, 0, self.dilation, self.groups
-            return CONVOLVE[self._rank - 1](input, weight, bias, *options)  # It has no border.
+            # It has no border, so neither we nor a converted model need to look at it.
+            options = self.stride, 0, self.dilation, self.groups
+            return unconverted(CONVOLVE[self._rank - 1], input, weight, bias, *options)  # type: ignore[no-any-return]
         windows = self._windows(kernel_of(weight, self._rank))
         call = Sliding("convolution", windows, self._sides(), self.groups, may_change_input=is_free)
         return self._slide(convolve, Call(call, input, weight, bias))  # type: ignore[no-any-return]

@@ -151,6 +151,10 @@ class Call(NamedTuple):
     weight: Any = None
     bias: Any = None
 
+    def doing(self, what: Any) -> "Call":
+        """Another call on the same tensors."""
+        return Call(what, self.input, self.weight, self.bias)
+
 
 def run_whole(run: Callable[[Call], Any], call: Call) -> Any:
     """Runs a call as one unit: the functions that `run` calls are neither converted nor listed."""

@@ -26,18 +26,23 @@ from anypad.nn._model.items import (
     removing,
     reshaping,
 )
-from anypad.nn._model.table import RULES, Rule, operation, signature_of
+from anypad.nn._model.table import RULES, Rule, functions_named, operation, signature_of
 
 Tensor = torch.Tensor
 Reads = list[Read]
 move = partial(operation, family="move")
 
-# The functions that come down to a change in the order of axes.
-_REORDERS = "permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims", "rot90", "einsum"
-REORDERS = {
-    *[getattr(owner, name, torch.permute) for owner in (torch, Tensor) for name in _REORDERS],
-    *(Tensor.transpose_, Tensor.mT.__get__, Tensor.T.__get__),  # type: ignore[attr-defined]
-}
+# The functions that change the order of axes, and those that may give them another meaning.
+REORDERS = functions_named(
+    *("permute", "permute_copy", "transpose", "transpose_", "transpose_copy", "adjoint"),
+    *("swapaxes", "swapaxes_", "swapdims", "swapdims_", "movedim", "moveaxis", "rot90", "einsum"),
+    *("Tensor.T", "Tensor.mT", "Tensor.H", "Tensor.mH", "t", "t_"),
+)
+RESHAPES = functions_named(
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "as_strided"),
+    *("squeeze", "squeeze_", "unsqueeze", "unsqueeze_", "stack", "select", "unbind"),
+    *("tensordot", "Tensor.__getitem__", "Tensor.unfold"),
+)
 READS_VALUES = {
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item),
     *(Tensor.tolist, Tensor.numpy, Tensor.equal, torch.equal, torch.allclose, torch.is_nonzero),

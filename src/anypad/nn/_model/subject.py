@@ -23,6 +23,7 @@ from anypad._types import Shape
 from anypad.nn._model.graph import Graph, inputs_in, tensors_in
 from anypad.nn._model.places import Places, spatial_places
 from anypad.nn._model.trace import EmptyOutputError, NeedsValuesError, Trace
+from anypad.nn._model.watching import Args, Kwargs
 
 AnyTrace = TypeVar("AnyTrace", bound=Trace)
 
@@ -194,39 +195,52 @@ class Subject:
 
 def first_trace(
     model: nn.Module,
-    args: Any,
-    kwargs: Any,
+    args: Args,
+    kwargs: Kwargs | None,
     trace_of: Callable[[nn.Module], AnyTrace],
     *,
     is_enough: Callable[[AnyTrace], bool] | None = None,
+    is_faithful: Callable[[AnyTrace], bool] | None = None,
     method: str | None = None,
 ) -> tuple[Subject, AnyTrace]:
     """Traces a copy of a model in the cheapest way that works, and that `is_enough`.
 
     That is on the meta device, with no forward hooks, in evaluation mode. But a model may read
-    values, or need its hooks, or make the call in question only in training. A failure gets its
-    `subject` as an attribute.
+    values, or need its hooks, or make the call in question only in training. For a trace that also
+    `is_faithful`, hooks and training are tried, but values are not worth their cost.
+
+    A failure gets its `subject` as an attribute.
     """
     modules = [*model.modules()]
     has_hooks = any(forward_hooks(module) for module in modules)
     may_train = is_enough is not None and any(module.training for module in modules)
-    needs_values, failure, found = False, None, None
+    needs_values, has_enough, failure, found = False, False, None, None
     for with_values, keeps_hooks, keeps_training in product(
         (False, True), {False, has_hooks}, {False, may_train}
     ):
         if needs_values and not with_values:
             continue
-        way = {"with_values": with_values, "keeps_hooks": keeps_hooks}
-        subject = Subject(model, args, kwargs, method=method, keeps_training=keeps_training, **way)
+        if with_values and has_enough and not needs_values:
+            break
+        subject = Subject(
+            model,
+            args,
+            kwargs,
+            method=method,
+            with_values=with_values,
+            keeps_hooks=keeps_hooks,
+            keeps_training=keeps_training,
+        )
         try:
-            found = subject, subject.run(trace_of)
+            trace = subject.run(trace_of)
         except Exception as error:
             failure, needs_values = error, needs_values or isinstance(error, NeedsValuesError)
             vars(error)["subject"] = subject
             if isinstance(error, EmptyOutputError):
                 break
         else:
-            if is_enough is None or is_enough(found[1]):
+            found, has_enough = (subject, trace), is_enough is None or is_enough(trace)
+            if has_enough and (is_faithful is None or is_faithful(trace)):
                 break
     if found is None:
         assert failure is not None

@@ -14,7 +14,7 @@ A tensor that a rule leaves out is a weight. A rule that returns None does not k
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -92,6 +92,13 @@ def at_path(path: str) -> Any:
     for name in path.split("."):
         found = getattr(found, name, None)
     return found
+
+
+def functions_named(*names: str) -> set[Hashable]:
+    """All the functions, methods, properties and operators with these names."""
+    found = [at_path(path) for name in names for path in _paths(name)]
+    # A function mode sees a property, such as `mT`, as its getter.
+    return {each if callable(each) else each.__get__ for each in found if each is not None}
 
 
 def _paths(name: str) -> list[str]:

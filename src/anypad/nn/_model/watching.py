@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -18,7 +18,10 @@ from anypad._spec.plan import Plan
 from anypad.nn._layers.sliding import CALL_OBSERVER, Call
 from anypad.nn._model.table import SPELLINGS, Rule, read_call
 
-Proceed: TypeAlias = Callable[[], Any]
+Proceed: TypeAlias = Callable[[], Any]  # Runs a call as it was made.
+# The arguments of a function that is not ours.
+Args: TypeAlias = Sequence[Any]
+Kwargs: TypeAlias = Mapping[str, Any]
 
 # A frame with this code runs an `autograd.Function`.
 APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]

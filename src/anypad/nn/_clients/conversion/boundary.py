@@ -1,23 +1,26 @@
-"""One module's boundary: it carries out each call of the module with the modes of its axes."""
+"""One module's boundary: it carries out each call of the module with the modes of its axes.
 
-from collections.abc import Callable
+Functions come here from `interception`, and anypad's layers come by themselves.
+"""
+
+from collections.abc import Callable, Hashable
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch.private import hide_from_dynamo
 from anypad._backends.torch.unconverted import unconverted
 from anypad._spec.arguments import Dimensions, read_modes, read_widths
+from anypad._spec.modes.names import Modes
+from anypad._types import Axes, Widths
 from anypad.nn._clients.conversion import rewriting
-from anypad.nn._clients.conversion.deciding import Axes
-from anypad.nn._clients.conversion.habits import Habits
-from anypad.nn._clients.conversion.interception import THREAD, Run, present_run
-from anypad.nn._clients.conversion.learning import Calls
+from anypad.nn._clients.conversion.deciding import CallAxes
+from anypad.nn._clients.conversion.interception import THREAD, Invocation, present_invocation
+from anypad.nn._clients.conversion.learning import Answers
 from anypad.nn._clients.conversion.setting import Setting
 from anypad.nn._layers.boundary import closing, per_side
 from anypad.nn._layers.resizing import RADIUS, Resizing
@@ -25,15 +28,25 @@ from anypad.nn._layers.sliding import Call, Extending, Sliding, is_unpadded
 from anypad.nn._model.items import ZERO_SIDES, SidePair
 from anypad.nn._model.statistics import Statistic
 from anypad.nn._model.subject import IS_SUBJECT
+from anypad.nn._model.watching import Proceed
 
 _MAX_PREPARED = 64
 
 
+class PadArguments(NamedTuple):
+    widths: Widths
+    mode: Modes
+    value: Tensor | float | None
+    axes: Axes
+
+
 class Boundary:
     def __init__(self, setting: Setting) -> None:
-        self.setting, self.calls, self.habits = setting, Calls(setting), Habits()
+        self.setting, self.answers = setting, Answers(setting)
         self.name, self.is_root = setting.name, setting.is_root
-        self.own: Any = None  # A layer's own modes, or a pad layer's own arguments.
+        # What a layer had before it got its modes at once.
+        self.own_mode: Modes | None = None
+        self.own_pad: PadArguments | None = None
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "Boundary":
         """What a trace of a model's copy shows is for the model too."""
@@ -43,121 +56,155 @@ class Boundary:
         vars(twin).update(deepcopy(vars(self), memo))
         return twin
 
-    def concerns(self, call: Any, run: Run, function: Any) -> bool:
+    # The calls of functions.
+
+    def concerns(self, call: Call | Statistic, invocation: Invocation, function: Hashable) -> bool:
         """True if a function's call may change."""
+        is_recorded = invocation.record is not None
         if isinstance(call, Statistic):
-            return self.calls.has_norms or (self.setting.closes and run.record is not None)
-        if isinstance(call.what, Extending):  # A compiled program may pad at another size.
+            return self.answers.has_norms or (self.setting.closes and is_recorded)
+        if isinstance(call.what, Extending):
+            if is_recorded or is_dynamo_compiling():  # It may pad at another size.
+                return True
             widths = [width for pair in call.what.pairs for width in pair]
-            is_traced = run.record is not None or is_dynamo_compiling()
-            return is_traced or any(type(width) is not int or width > 0 for width in widths)
+            return any(type(width) is not int or width > 0 for width in widths)
         return self.may_change(call.what) or _is_sharded(call)
 
-    def may_change(self, call: Sliding | Resizing) -> bool:
-        if isinstance(call, Resizing):
-            return self.setting.closes and call.mode in RADIUS
-        return rewriting.reads_border(call) and (self.setting.closes or not call.spreads)
+    def may_change(self, what: Sliding | Resizing) -> bool:
+        if isinstance(what, Resizing):
+            return self.setting.closes and what.mode in RADIUS
+        return rewriting.reads_border(what) and (self.setting.closes or not what.spreads)
 
-    def run_function(self, call: Any, run: Run, own: Callable[..., Any], key: Any) -> Any:
+    def run_function(
+        self,
+        call: Call | Statistic,
+        invocation: Invocation,
+        own: Callable[..., Any],
+        pad_key: Hashable | None,
+    ) -> object:
         """Carries out a call that `concerns` it. `own` runs it unchanged, on any given input."""
-        if run.record is not None:
-            return run.record(self.calls, call, own, False)
-        if _is_sharded(call) and not self.may_change(call.what):  # Shards always need halos.
-            axes = Axes((None,) * call.input.ndim, ((0, 0),) * call.input.ndim)
-        else:
-            axes = self.axes_of(call, run)
-        new = self._sides(axes, call.input)
+        x = call.input
+        if invocation.record is not None:
+            return invocation.record(self.answers, call, own, is_layer=False)
         if isinstance(call, Statistic):
-            is_same = is_unpadded(axes.margins)
-            return own() if is_same else rewriting.normalised(own, call.input, new, axes)
+            axes = self.axes_of(call, invocation)
+            if is_unpadded(axes.margins):
+                return own()
+            return rewriting.normalised(own, x, self._sides(axes, x), axes)
+        if _is_sharded(call) and not self.may_change(call.what):  # Shards always need halos.
+            axes = CallAxes((None,) * x.ndim, ((0, 0),) * x.ndim)
+        else:
+            axes = self.axes_of(call, invocation)
+        new = self._sides(axes, x)
         if _changes(call, new):
-            run.check_backward_pass(self.name)
+            invocation.check_backward_pass(self.name)
         elif not _is_sharded(call):
             return own()
-        return self.rewritten(call, new, axes, key, is_layer=False)
+        return self.rewritten(call, new, axes, pad_key, is_layer=False)
 
-    def axes_of(self, call: Any, run: Run) -> Axes:
-        return self.calls.axes_of(call, run, is_layer=False)
+    def axes_of(self, call: Call | Statistic, invocation: Invocation) -> CallAxes:
+        return self.answers.axes_of(call, invocation, is_layer=False)
 
-    def rewritten(
-        self, call: Call, new: list[SidePair], axes: Axes, key: Any, *, is_layer: bool
-    ) -> Any:
-        """A pad is often short, so it is kept under `key`, which has all its arguments."""
-        if not isinstance(call.what, Extending):
-            return rewriting.rewritten(call, new, axes)
-        pad = rewriting.prepared_pad(call, new, axes)
-        is_kept = key is not None and len(self.calls.prepared) < _MAX_PREPARED
-        if is_kept and self.calls.is_general(call, is_layer=is_layer):
-            self.calls.prepared[key] = pad
-        return pad(call.input)
+    # The calls of layers.
 
-    def follows_pad(self) -> None:
-        """Ends the mode in force if its method has made all the calls that it makes by habit.
-
-        PyTorch does not let a mode end itself, so the layer that follows a pad does that.
-        """
-        run = None if is_dynamo_compiling() else THREAD.run
-        if run is not None and (mode := run.interceptor) is not None and mode.calls == mode.usual:
-            mode.end()
-
-    def leaves(self, call: Sliding) -> bool:
-        """True if a layer is right as it is. Nearly all are, so this is kept short."""
-        if is_dynamo_compiling() or self.calls.needs_trace or call.kind == "transposed":
+    def leaves(self, what: Sliding) -> bool:
+        """Notes a layer's call. True if the layer is right as it is, as nearly all are."""
+        if is_dynamo_compiling():
             return False
-        if (run := THREAD.run) is None:
+        answers, invocation = self.answers, THREAD.invocation
+        route = None if invocation is None else invocation.route
+        if route is not None and answers.has_border:
+            route.events.append(self.name)
+        if answers.needs_trace or what.kind == "transposed":
+            return False
+        if invocation is None:
             return True
-        self.follows_pad()
-        return run.record is None and (run.is_habitual or not self.calls.is_unchecked)
+        if invocation.record is not None:
+            return False
+        if route is None:
+            return not answers.is_unchecked
+        return not invocation.has_moved_axes or invocation.is_on_traced_route()
 
     def run_layer(
-        self, layer: nn.Module, call: Call, own: Callable[[], Any], key: Any = None
+        self, layer: nn.Module, call: Call, own: Proceed, pad_key: Hashable | None = None
     ) -> Any:
         """Carries out the call of a layer, which `own` does with the modes that it has."""
-        run, what, x = present_run(layer, call.input), call.what, call.input
-        if run.record is not None:
-            return run.record(self.calls, call, own, True)
-        self.calls.check(call, run)
-        if (
-            self.calls.needs_trace
-            and (axes := self.calls.axes_of(call, run, is_layer=True)).spatial
-        ):
-            if isinstance(what, Sliding):
-                sides = [self.setting.for_input(pair, x) for pair in per_side(self.own, what.rank)]
-                call = Call(replace(what, sides=sides), *call[1:])
-            new = self._sides(axes, x)
-            return unconverted(lambda: self.rewritten(call, new, axes, key, is_layer=True))
-        if self.calls.layer_rank and getattr(what, "spreads", False) and self.setting.closes:
+        answers, what, x = self.answers, call.what, call.input
+        invocation = present_invocation(layer, x)
+        if invocation.record is not None:
+            return invocation.record(answers, call, own, is_layer=True)
+        answers.check_layer(call, invocation)
+        if answers.needs_trace:
+            axes = answers.axes_of(call, invocation, is_layer=True)
+            if axes.spatial:
+                if isinstance(what, Sliding):
+                    pairs = per_side(self.own_mode, what.rank)
+                    sides = [self.setting.for_input(pair, x) for pair in pairs]
+                    call = call.doing(replace(what, sides=sides))
+                new = self._sides(axes, x)
+                return unconverted(lambda: self.rewritten(call, new, axes, pad_key, is_layer=True))
+        is_spread = isinstance(what, Sliding) and what.spreads
+        if is_spread and answers.layer_rank and self.setting.closes:
             return unconverted(rewriting.spread, call, [(0, 0)] * what.rank)
         return own()
 
-    def run_pad_layer(self, layer: nn.Module, x: torch.Tensor, own: Callable[[], Any]) -> Any:
-        key = present_run(layer, x).key_of(x)
-        if key is not None and (pad := self.calls.prepared.get(key)) is not None:
-            return pad(x)
-        (widths, mode, value, axes), dimensions = self.own, Dimensions(x.ndim)
+    def run_pad_layer(self, layer: nn.Module, x: Tensor, own: Proceed) -> Any:
+        invocation = present_invocation(layer, x)
+        if not is_dynamo_compiling() and invocation.route is not None:
+            invocation.route.events.append(self.name)
+        pad_key = invocation.pad_key(x)
+        if pad_key is not None:
+            pad = self.answers.prepared.get(pad_key)
+            if pad is not None and invocation.is_on_traced_route():
+                return pad(x)
+        assert self.own_pad is not None
+        (widths, mode, value, axes), dimensions = self.own_pad, Dimensions(x.ndim)
         pairs = read_widths(dimensions, widths, axes)
         modes = read_modes(dimensions, pairs, mode, value, by_dict=isinstance(widths, dict))
         dims = range(min(pairs, default=x.ndim - 1), x.ndim)
         sides = [self.setting.for_input(modes.get(dim, ZERO_SIDES), x) for dim in dims]
         call = Call(Extending([pairs.get(dim, (0, 0)) for dim in dims], sides), x)
-        return self.run_layer(layer, call, own, key)
+        return self.run_layer(layer, call, own, pad_key)
 
-    def _sides(self, axes: Axes, x: torch.Tensor) -> list[SidePair]:
+    # Both.
+
+    def rewritten(
+        self,
+        call: Call,
+        new: list[SidePair],
+        axes: CallAxes,
+        pad_key: Hashable | None,
+        *,
+        is_layer: bool,
+    ) -> object:
+        """A pad is often short, so it is kept under `pad_key`, which has all its arguments."""
+        if not isinstance(call.what, Extending):
+            return rewriting.rewritten(call, new, axes)
+        pad = rewriting.prepared_pad(call, new, axes)
+        is_kept = pad_key is not None and len(self.answers.prepared) < _MAX_PREPARED
+        if is_kept and self.answers.is_general(call, is_layer=is_layer):
+            self.answers.prepared[pad_key] = pad
+        return pad(call.input)
+
+    def _sides(self, axes: CallAxes, x: Tensor) -> list[SidePair]:
         """The new modes of each axis of a call's input."""
         pairs = [self.setting.sides_at(axis, axes.causal) for axis in axes.spatial]
         return [self.setting.for_input(pair, x, axes.spatial) for pair in pairs]
 
 
-def _is_sharded(call: Any) -> bool:
-    kind = getattr(getattr(call, "what", None), "kind", None)
+def _is_sharded(call: Call) -> bool:
+    kind = call.what.kind if isinstance(call.what, Sliding) else None
     return kind in ("convolution", "transposed", "max", "average") and is_dtensor(call.input)
 
 
 def _changes(call: Call, new: list[SidePair]) -> bool:
+    """True if these modes, for each axis of its input, give a call another boundary."""
     what = call.what
-    if isinstance(what, Resizing) or getattr(what, "spreads", False):
-        return any(closing(pair)[1] is not None for pair in new[-getattr(what, "rank", len(new)) :])
-    return any(side is not None for pair in new[-what.rank :] for side in pair)
+    if not isinstance(what, Resizing):
+        new = new[-what.rank :]
+    if isinstance(what, Resizing) or (isinstance(what, Sliding) and what.spreads):
+        return any(closing(pair)[1] is not None for pair in new)
+    return any(side is not None for pair in new for side in pair)
 
 
-hide_from_dynamo(Boundary.follows_pad, Boundary.leaves, Boundary.run_layer, Boundary.run_pad_layer)
+hide_from_dynamo(Boundary.leaves, Boundary.run_layer, Boundary.run_pad_layer)

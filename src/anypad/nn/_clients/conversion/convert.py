@@ -188,7 +188,9 @@ def _convert(model: nn.Module, mode: Any, skipped: set[nn.Module], functional: b
     causal = causal_axes(each for layer in known for each in layers.widths_of(layer))
     common = Setting((mode,), model_rank=highest, causal=causal)
 
+    # A skipped module keeps its boundary, but may reorder the axes for the next one.
     traced = {*intercepted, *filter(has_foreign_forward, modules.values())}
+    traced |= set(filter(_has_code, skipped))
     for name, module in reversed(modules.items()):  # Each comes after its children.
         chain = modes.get(module) or modes[model.get_submodule(name.rpartition(".")[0])]
         setting = replace(common, modes=chain, name=label(name, module), is_root=module is model)
@@ -202,7 +204,7 @@ def _convert(model: nn.Module, mode: Any, skipped: set[nn.Module], functional: b
             advice = f". To leave it as it is, pass skip={name!r}" if name else ""
             message = f"convert cannot give {boundary.name} the mode {mode!r}: {error}{advice}"
             raise ValueError(message) from None
-        if functional and module in known and boundary.calls.needs_trace:
+        if functional and module in known and boundary.answers.needs_trace:
             traced.add(module)
         # A trace must start at a container, if that is what the user calls.
         if functional and isinstance(module, nn.Sequential) and traced & {*module.modules()}:

@@ -17,7 +17,7 @@ from anypad.nn._model.items import Item, Reduce, Resample, Spread, Window
 from anypad.nn._model.places import Places
 
 
-class Axes(NamedTuple):
+class CallAxes(NamedTuple):
     """What is known of one call. The first two have an entry for each axis of its input."""
 
     spatial: tuple[int | None, ...]  # Which spatial axis it is, counted from the end.
@@ -94,7 +94,7 @@ class Decisions:
             is_whole = length >= place.length or length % 1
             self._data[node, axis] = _Data(anew[1]) if is_whole else _Data(length, makers)
 
-    def of(self, node: Node, setting: Setting) -> Axes:
+    def of(self, node: Node, setting: Setting) -> CallAxes:
         x, items = node.source, node.reads[0].items
         found = self._places.axes(x)
         if node.is_padding and (x.is_constant or not x.is_floating):
@@ -124,7 +124,7 @@ class Decisions:
                     margins[dim] = direct if is_direct else (surplus // 2, surplus - surplus // 2)
                     self.makers |= data.makers
         spatial = tuple(found.get(dim) for dim in range(len(items)))
-        return Axes(spatial, tuple(margins), self.causal, is_exact=is_exact, problem=problem)
+        return CallAxes(spatial, tuple(margins), self.causal, is_exact=is_exact, problem=problem)
 
 
 def _reads_border(item: Item) -> bool:

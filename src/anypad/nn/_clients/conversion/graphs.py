@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from anypad.nn._clients.conversion.interception import present_run
+from anypad.nn._clients.conversion.interception import present_invocation
 from anypad.nn._model.table import SPELLINGS, at_path
 
 ENTRY = "anypad_entry"
@@ -39,10 +39,10 @@ class _GraphEntry(nn.Module):
         vars(self)["twin"] = twin  # No submodule, since it shares the graph's parameters.
 
     def forward(self, *inputs: Any) -> Any:
-        run, attributes = present_run(self, None), vars(self)
-        if run.record is not None:
-            return attributes["twin"](*inputs) if run.entry is self else None
-        return attributes["_anypad_boundary"].calls.learn_graph(run)
+        invocation, attributes = present_invocation(self, None), vars(self)
+        if invocation.record is not None:
+            return attributes["twin"](*inputs) if invocation.entry.module is self else None
+        return attributes["_anypad_boundary"].answers.learn_graph(invocation)
 
 
 def move_into_modules(module: Any) -> None:

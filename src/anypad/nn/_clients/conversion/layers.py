@@ -11,7 +11,7 @@ from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.names import all_sides, map_sides, resolve, sides_of
 from anypad._types import Pair
 from anypad.compat._torch import read_flat
-from anypad.nn._clients.conversion.boundary import Boundary
+from anypad.nn._clients.conversion.boundary import Boundary, PadArguments
 from anypad.nn._clients.conversion.rewriting import as_entry, as_mode, merged, reads_border
 from anypad.nn._clients.conversion.subclasses import Origin, become, has_foreign_forward, origin_of
 from anypad.nn._layers import conv, conv_transpose, pads, pools
@@ -103,36 +103,37 @@ def give_boundary(layer: Any, boundary: Boundary, rank: int, *, functional: bool
 
 def _give_to_windows(layer: Any, boundary: Boundary, rank: int, functional: bool) -> None:
     kind: Any = next(kind for ours, kind in _KINDS.items() if isinstance(layer, ours))
-    setting, windows = boundary.setting, layer._windows()
-    boundary.own = with_fills(layer, layer.padding_mode)
-    vars(layer).setdefault("_mode_before_convert", boundary.own)
+    setting, answers, windows = boundary.setting, boundary.answers, layer._windows()
+    boundary.own_mode = with_fills(layer, layer.padding_mode)
+    vars(layer).setdefault("_mode_before_convert", boundary.own_mode)
     call = Sliding(kind, windows, [], ceil_mode=functional and getattr(layer, "ceil_mode", False))
+    answers.has_border = boundary.may_change(call)
     if (functional and layer._rank != rank) or (layer._rank < 2 and has_grid(setting.modes[0])):
-        boundary.calls.needs_trace = boundary.may_change(call)
+        answers.needs_trace = answers.has_border
         return
 
     new = [setting.sides_at(axis, setting.causal) for axis in range(-layer._rank, 0)]
-    pairs = zip(per_side(boundary.own, layer._rank), new, strict=True)
+    pairs = zip(per_side(boundary.own_mode, layer._rank), new, strict=True)
     if kind != "max" or reads_border(call):  # Or `return_indices` might reject an unused mode.
         layer.padding_mode = as_mode([as_entry(merged(kind, *pair)) for pair in pairs])
     if call.ceil_mode and any(map(overhangs, windows)):
         layer._pads_overhang = True
-    boundary.calls.layer_rank, boundary.calls.is_unchecked = rank, boundary.may_change(call)
+    answers.layer_rank, answers.is_unchecked = rank, answers.has_border
     # A trace must follow the margin that it makes, or say whether an axis is causal.
     windows = [window.at(window.stride) for window in windows]
     if call.spreads:
         axes = zip(windows, layer.output_padding, strict=True)
         is_longer = any(w.covered(1) - sum(w.widths) + extra > w.stride for w, extra in axes)
-        boundary.calls.needs_trace = is_longer and setting.closes
+        answers.needs_trace = is_longer and setting.closes
     else:
         is_causal = rank > 1 and any(w.widths[0] > w.widths[1] == 0 for w in windows)
-        boundary.calls.needs_trace = is_causal or any(sum(w.widths) > w.span for w in windows)
+        answers.needs_trace = is_causal or any(sum(w.widths) > w.span for w in windows)
 
 
 def _give_to_pad(layer: Any, boundary: Boundary, rank: int, functional: bool) -> None:
     """Takes the layer's axes for the spatial ones, until a trace shows which those are."""
     mode, value, setting = with_fills(layer, layer.mode), layer.value, boundary.setting
-    boundary.own = layer.widths, mode, value, layer.axes
+    boundary.own_pad = PadArguments(layer.widths, mode, value, layer.axes)
     named = [*layer.widths] if isinstance(layer.widths, Mapping) else as_list(layer.axes)
     if (functional and (None in named or len(named) != rank)) or (
         named != [None] and len(named) < 2 and has_grid(setting.modes[0])
@@ -154,4 +155,4 @@ def _give_to_pad(layer: Any, boundary: Boundary, rank: int, functional: bool) ->
     mode = as_mode([*entries.values()])
     layer.mode, layer.value = entries if isinstance(mode, tuple) else mode, None
     register_fills(layer, layer.mode)
-    boundary.calls.layer_rank = rank
+    boundary.answers.layer_rank = rank

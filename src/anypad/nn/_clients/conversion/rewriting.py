@@ -14,7 +14,7 @@ from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.names import Sides
 from anypad._symbolic import maximum
 from anypad._types import Pair
-from anypad.nn._clients.conversion.deciding import Axes
+from anypad.nn._clients.conversion.deciding import CallAxes
 from anypad.nn._layers.boundary import closing, is_partial, is_plain
 from anypad.nn._layers.convolving import convolve
 from anypad.nn._layers.folding import convolve_and_fold, spread_lengths
@@ -65,7 +65,7 @@ def reads_border(call: Sliding) -> bool:
     return not is_valid or (call.ceil_mode and any(overhangs(each) for each in call.windows))
 
 
-def rewritten(call: Call, new: list[SidePair], axes: Axes) -> Any:
+def rewritten(call: Call, new: list[SidePair], axes: CallAxes) -> Any:
     """Runs a window, a spread or a resize. `new` has the modes of each axis of its input."""
     what, margins = call.what, [*axes.margins]
     if isinstance(what, Resizing):
@@ -88,7 +88,7 @@ def rewritten(call: Call, new: list[SidePair], axes: Axes) -> Any:
     return run_window(Call(replace(what, windows=windows), without(call.input, margins), *call[2:]))
 
 
-def prepared_pad(call: Call, new: list[SidePair], axes: Axes) -> Callable[[Any], Any]:
+def prepared_pad(call: Call, new: list[SidePair], axes: CallAxes) -> Callable[[Any], Any]:
     """A function that does a pad with the modes that `new` has for each axis of its input."""
     own = call.what
     # A grid of faces needs both of its axes, even if only one is padded.
@@ -168,7 +168,7 @@ def spread(call: Call, margins: list[Pair]) -> Any:
     return pad_space(y, crops, "zeros")
 
 
-def normalised(run: Callable[[Any], Any], x: Any, new: list[SidePair], axes: Axes) -> Any:
+def normalised(run: Callable[[Any], Any], x: Any, new: list[SidePair], axes: CallAxes) -> Any:
     """Runs a norm with the statistics of one period, where margins repeat some of its cells."""
     modes = [Sides(*merged("pad", ZERO_SIDES, pair)) for pair in new]
     return pad_space(run(without(x, axes.margins)), axes.margins, modes)

@@ -7,6 +7,7 @@ import torch
 
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.names import sides_of
+from anypad.nn._clients.conversion.routes import TracedRoutes
 from anypad.nn._layers.boundary import closing, per_side, tensor_operands
 from anypad.nn._model.items import SidePair
 
@@ -18,7 +19,7 @@ class Setting:
     is_root: bool = False  # True for the module that `convert` was given.
     model_rank: int = 0  # That of the model's highest convolution layers, or 0.
     causal: tuple[int, ...] = ()  # The spatial axes that its layers show to be causal.
-    untraceable: set[Any] = field(default_factory=set)  # Its runs that have failed in a trace.
+    traced: TracedRoutes = field(default_factory=TracedRoutes)  # Shared by all the modules.
     closes: bool = field(init=False)  # True if some axis is joined to itself.
 
     def __post_init__(self) -> None:
@@ -29,6 +30,12 @@ class Setting:
     def entries(self) -> int:
         """The length of the latest mode, or 0 if it is one mode for all axes."""
         return len(self.modes[0]) if isinstance(self.modes[0], (list, tuple)) else 0
+
+    @property
+    def tells_axes_apart(self) -> bool:
+        """True if the spatial axes do not all get the same modes."""
+        axes = range(-max(self.model_rank, self.entries), 0)
+        return len({repr(self.sides_at(axis, self.causal)) for axis in axes}) > 1
 
     def sides_at(self, axis: int | None, causal: tuple[int, ...] = ()) -> SidePair:
         """The modes of one spatial axis, counted from the end. None leaves a side as it is."""
