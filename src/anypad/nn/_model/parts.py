@@ -5,7 +5,7 @@ PyTorch has such a decomposition for many. Those here are where it has none, or 
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,16 +15,20 @@ from anypad._backends.torch.private import decomposition_of
 from anypad.nn._model.table import bind, signature_of
 
 
-def _index(input: Tensor, indices: Any, **_: Any) -> Tensor:
+def _index(input: Tensor, indices: Sequence[Tensor | None], **_: object) -> Tensor:
     """Indices that are not adjacent put their axes first."""
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     return input.movedim(axes, [*range(len(axes))])[tuple(indices[axis] for axis in axes)]
 
 
-def _index_put(input: Tensor, indices: Any, values: Tensor, accumulate: bool, **_: Any) -> Tensor:
-    given, mask = [index for index in indices if index is not None], indices[-1]
-    if len(given) == 1 and mask.dtype == torch.bool and not accumulate:
-        after = input.ndim - len(indices) + 1 - mask.ndim
+def _index_put(
+    input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, **_: object
+) -> Tensor:
+    given = [index for index in indices if index is not None]
+    if len(given) == 1 and given[0].dtype == torch.bool and not accumulate:
+        (mask,) = given
+        before = next(axis for axis, index in enumerate(indices) if index is mask)
+        after = input.ndim - before - mask.ndim
         if math.prod(values.shape[: max(values.ndim - after, 0)]) == 1:  # Alike at each place.
             return torch.where(mask.view(*mask.shape, *[1] * after), values, input)
     cells = torch.arange(input.numel(), device=input.device).view(input.shape)
@@ -34,21 +38,24 @@ def _index_put(input: Tensor, indices: Any, values: Tensor, accumulate: bool, **
     return put(input.flatten(), 0, places.flatten(), values.flatten()).view(input.shape)
 
 
-def _sort(input: Tensor, dim: int, descending: bool, **_: Any) -> Any:
+def _sort(input: Tensor, dim: int, descending: bool, **_: object) -> tuple[Tensor, Tensor]:
     return input.sort(dim=dim, descending=descending, stable=True)
 
 
-def _largest(input: Tensor, k: int, dim: int, largest: bool, **_: Any) -> Any:
+def _largest(input: Tensor, k: int, dim: int, largest: bool, **_: object) -> list[Tensor]:
     return [each.narrow(dim, 0, k) for each in _sort(input, dim, largest)]
 
 
-def _place(function: Any, input: Tensor, dim: Any, keepdim: bool, **_: Any) -> Tensor:
-    return function(input.flatten(), 0).view([1] * input.ndim if keepdim else [])  # type: ignore[no-any-return]
+def _flat_place(
+    find: Callable[[Tensor, int], Tensor], input: Tensor, keepdim: bool, **_: object
+) -> Tensor:
+    """An `argmax` or `argmin` of all the cells."""
+    return find(input.flatten(), 0).view([1] * input.ndim if keepdim else [])
 
 
-_PARTS: dict[str, Callable[..., Any]] = {
-    "argmax": functools.partial(_place, torch.argmax),
-    "argmin": functools.partial(_place, torch.argmin),
+_PARTS: dict[str, Callable[..., object]] = {
+    "argmax": functools.partial(_flat_place, torch.argmax),
+    "argmin": functools.partial(_flat_place, torch.argmin),
     "dot": lambda input, tensor, **_: (input * tensor).sum(),
     "fill": lambda input, value, **_: value.to(input).expand_as(input).clone(),
     "index": _index,
@@ -62,7 +69,7 @@ _PARTS: dict[str, Callable[..., Any]] = {
 
 
 @functools.cache
-def parts_of(overload: Any) -> Callable[..., Any] | None:
+def parts_of(overload: Any) -> Callable[..., object] | None:
     """A function that does what one of ATen's operations does, by calling others."""
     name = overload.overloadpacket.__name__
     if name == "embedding":  # Its parts would lose its options for the gradient.
@@ -70,7 +77,7 @@ def parts_of(overload: Any) -> Callable[..., Any] | None:
     if (parts := _PARTS.get(name.removesuffix("_"))) is None:
         return decomposition_of(overload)
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: Any, **kwargs: object) -> object:
         y = parts(**bind((signature_of(overload),), args, kwargs) or {})
         return args[0].copy_(y) if name.endswith("_") else y
 

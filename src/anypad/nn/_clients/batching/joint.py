@@ -13,11 +13,11 @@ from anypad._types import Shape
 from anypad.nn._clients.batching.moves import moved, reshaped
 from anypad.nn._clients.batching.ragged import Ragged, Workspace, chosen, repeated, stacked, view_of
 from anypad.nn._model.items import Same
-from anypad.nn._model.recording.expansion import Layout, Operation, out_of_place
-from anypad.nn._model.recording.forms import call, flatten
+from anypad.nn._model.recording.expansion import Operation, TensorLayout, out_of_place
+from anypad.nn._model.recording.forms import call_with, tensors_among
 
 
-class UnlikeError(Exception):
+class UnlikeArgumentsError(Exception):
     """The items' arguments differ in a way that one call cannot follow."""
 
 
@@ -26,21 +26,25 @@ class Slot(NamedTuple):
 
     batch: Ragged
     place: int
-    layout: Layout
+    layout: TensorLayout
 
 
-def gathered(values: Sequence[Any], workspace: Workspace) -> Any:
+def gathered(values: Sequence[Slot | Tensor], workspace: Workspace) -> Ragged | Tensor:
     """The tensor that these items share, or else a batch of theirs."""
-    if all(isinstance(x, Tensor) and x is values[0] for x in values):
-        return values[0]
-    plain = {id(x): x for x in values if isinstance(x, Tensor)}
-    batch = stacked([*plain.values()], workspace).guarded() if plain else None
-    places = {key: place for place, key in enumerate(plain)}
-    return chosen([x[:2] if type(x) is Slot else (batch, places[id(x)]) for x in values])  # type: ignore[misc]
+    first = values[0]
+    if isinstance(first, Tensor) and all(x is first for x in values):
+        return first
+    plain, slots = {id(x): x for x in values if isinstance(x, Tensor)}, {}
+    if plain:
+        batch = stacked([*plain.values()], workspace).guarded()
+        slots = {key: (batch, place) for place, key in enumerate(plain)}
+    return chosen([(x.batch, x.place) if type(x) is Slot else slots[id(x)] for x in values])
 
 
 @dataclass
 class Joint:
+    """One operation, for all the items that make it."""
+
     operations: list[Operation]  # That of each item.
     leaves: list[Any]  # The first one's, with each tensor shared or a `Ragged`.
     shapes: list[list[Shape]]  # For each output, that of each item.
@@ -52,20 +56,25 @@ class Joint:
         return self.operations[0]
 
     def check_alike(self, *but: str) -> None:
-        """Raises `UnlikeError` if the items differ in an argument that is not named here."""
+        """Raises an error if the items differ in an argument that is not named here."""
         if not self.is_alike:
             settings = [each.named_settings | dict.fromkeys(but) for each in self.operations]
             if not but or any(each != settings[0] for each in settings):
-                raise UnlikeError
+                raise UnlikeArgumentsError
 
-    def operand(self, blank: Tensor) -> Any:
+    def operand(self, blank: Tensor) -> Ragged | Tensor:
         """The operand that a tensor in the first item's description stands for."""
-        return self.leaves[self.first.place_of(blank)]
+        operand: Ragged | Tensor = self.leaves[self.first.place_of(blank)]
+        return operand
 
-    def batch(self, x: Any) -> Ragged:
+    def ragged(self, blank: Tensor) -> Ragged:
+        """The same, with a slot for each item even if they share it."""
+        return self.batch(self.operand(blank))
+
+    def batch(self, x: Ragged | Tensor) -> Ragged:
         return x if isinstance(x, Ragged) else repeated(x, len(self.operations), self.workspace)
 
-    def broadcast(self, operand: Any, shapes: Sequence[Shape]) -> Ragged:
+    def broadcast(self, operand: Ragged | Tensor, shapes: Sequence[Shape]) -> Ragged:
         """An operand with the rank of these shapes. Its gradient is summed over no padding."""
         x = self.batch(operand)
         if x.shapes == shapes:
@@ -83,15 +92,14 @@ class Joint:
     def results(self, outputs: Sequence[Tensor]) -> list[Ragged]:
         return [self.result(data, nth) for nth, data in enumerate(outputs)]
 
-    def replace(self, blank: Tensor, operand: Any) -> None:
+    def replace(self, blank: Tensor, operand: Ragged | Tensor) -> None:
         self.leaves[self.first.place_of(blank)] = operand
 
-    def run(self, *leaves: Any) -> list[Tensor]:
-        returned: list[Any] = []
+    def run(self, *leaves: object) -> list[Tensor]:
+        """Calls PyTorch's function, or its twin that does not work in place."""
         # `vmap` would run most operations that work in place on one slot at a time.
         function = out_of_place(self.first.function) if self.first.is_write else self.first.function
-        flatten(call(function, self.first.form, leaves), returned)
-        return [y for y in returned if isinstance(y, Tensor)]
+        return tensors_among(call_with(function, self.first.form, leaves))
 
     def folded(self) -> list[Tensor]:
         """Runs it with the items end to end along their first axis, which it only carries along."""
@@ -102,24 +110,22 @@ class Joint:
     def packed(self, x: Ragged) -> list[Tensor]:
         """Runs it on the real rows of its one batch, whose items differ only in their number."""
         is_real = (np.arange(x.room[0]) < np.array(x.lengths[0])[:, None]).ravel()
-        rows, places = (
-            torch.from_numpy(each).to(x.data.device)
-            for each in (is_real.nonzero()[0], np.maximum(is_real.cumsum() - 1, 0))
-        )
-        outputs = self.run(
-            *[
-                x.data.flatten(0, 1).index_select(0, rows) if each is x else each
-                for each in self.leaves
-            ]
-        )
+        rows = torch.from_numpy(is_real.nonzero()[0]).to(x.data.device)
+        # A row of padding gets the result of the last real row before it.
+        places = torch.from_numpy(np.maximum(is_real.cumsum() - 1, 0)).to(x.data.device)
+        real_rows = x.data.flatten(0, 1).index_select(0, rows)
+        outputs = self.run(*[real_rows if each is x else each for each in self.leaves])
         return [y.index_select(0, places).unflatten(0, x.data.shape[:2]) for y in outputs]
 
-    def mapped(self, run: Callable[..., Any] | None = None, *more: Ragged) -> list[Tensor]:
-        """Runs it on each slot, as though the whole slot were the item."""
+    def mapped(self, run: Callable[..., list[Tensor]] | None = None, *more: Ragged) -> list[Tensor]:
+        """Runs it on each slot, as though the whole slot were the item.
+
+        Another function may `run` in its place. That gets the slots of `more` before the leaves.
+        """
         leaves = [*more, *self.leaves]
         places = [place for place, x in enumerate(leaves) if isinstance(x, Ragged)]
 
-        def on_one_slot(*slots: Tensor) -> Any:
+        def on_one_slot(*slots: Tensor) -> list[Tensor]:
             given = dict(zip(places, slots, strict=True))
             return (run or self.run)(*[given.get(place, x) for place, x in enumerate(leaves)])
 

@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,15 +20,14 @@ def moved(x: Ragged, items: Sequence[tuple[Item, ...]], shapes: Sequence[Shape])
     every = [item for each in items for item in each]
     is_whole = [*map(math.prod, shapes)] == [*map(math.prod, x.shapes)]
     is_same = all(isinstance(item, Same) and not item.is_reversed for item in every)
-    dims: list[Any] = [getattr(item, "dim", None) for item in items[0]]
-    if any(isinstance(item, Regroup) for item in every) or (
-        is_whole and is_same and dims == sorted(dims)
-    ):
+    dims = [None if isinstance(item, Regroup) else item.dim for item in items[0]]
+    kept = sorted((dim, axis + 1) for axis, dim in enumerate(dims) if dim is not None)
+    is_in_order = dims == [dim for dim, _ in kept]
+    if any(isinstance(item, Regroup) for item in every) or (is_whole and is_same and is_in_order):
         return reshaped(x, shapes)
     for axis, dim in enumerate(dims):
         lengths = [1 if dim is None else shape[dim] for shape in shapes]
         x = _along(x, axis, [each[axis] for each in items], lengths)
-    kept = sorted((dim, axis + 1) for axis, dim in enumerate(dims) if dim is not None)
     dropped = [axis + 1 for axis, dim in enumerate(dims) if dim is None]
     room = [*map(max, zip(*shapes, strict=True))]
     narrow = [length if dim in dims else 1 for dim, length in enumerate(room)]
@@ -53,6 +53,7 @@ def _walk(item: Item, size: int) -> _Walk:
 
 
 def _along(x: Ragged, axis: int, items: list[Item], lengths: list[int]) -> Ragged:
+    """Moves the cells of one axis: by a view if all the items do alike, and else by a gather."""
     sizes, count = x.lengths[axis], max(lengths)
     walks = [*map(_walk, items, sizes)]
     shapes = [resized(shape, axis, n) for shape, n in zip(x.shapes, lengths, strict=True)]
@@ -72,9 +73,7 @@ def joined(parts: Sequence[Ragged], axis: int, shapes: Sequence[Shape]) -> Ragge
     data = torch.cat([part.data for part in parts], axis + 1)
     if not any(axis in part.varying for part in parts[:-1]):
         return parts[0].like(data, shapes)
-    is_real = np.hstack(
-        [np.arange(p.room[axis]) < np.array(p.lengths[axis])[:, None] for p in parts]
-    )
+    is_real = np.hstack([np.arange(p.room[axis]) < p.ends(axis) for p in parts])
     loose = parts[0].like(data, [resized(shape, axis, is_real.shape[1]) for shape in shapes])
     cells = np.argsort(~is_real, kind="stable")[:, : max(shape[axis] for shape in shapes)]
     return loose.like(loose.taken(axis, cells), shapes)
@@ -86,8 +85,10 @@ def reshaped(x: Ragged, shapes: Sequence[Shape]) -> Ragged:
     given, made = (np.array(each, int).reshape(count, -1) for each in (x.shapes, shapes))
     if not x.data.numel():
         return x.like(x.data.new_zeros(count, *made.max(0)), shapes)
+    # Each group of axes becomes a group of the new axes, by itself.
     groups = [
-        (given[:, a:c], made[:, b:d]) for (a, b), (c, d) in itertools.pairwise(_cuts(given, made))
+        (given[:, start.given : stop.given], made[:, start.made : stop.made])
+        for start, stop in itertools.pairwise(_cuts(given, made))
     ]
     flat = [math.prod(old.max(0)) for old, _ in groups]
     data = x.data.reshape(count, *flat)
@@ -97,28 +98,39 @@ def reshaped(x: Ragged, shapes: Sequence[Shape]) -> Ragged:
     return x.like(data.reshape(count, *made.max(0)), shapes)
 
 
-def _cuts(given: Any, made: Any) -> list[tuple[int, int]]:
-    """The places in both shapes before which each item has equally many cells in both."""
-    ends = given.shape[1], made.shape[1]
-    cuts = [(0, 0)]
+class _AxisCut(NamedTuple):
+    """An axis of the old shape and one of the new, with equally many cells before them."""
+
+    given: int
+    made: int
+
+
+def _cuts(given: np.ndarray, made: np.ndarray) -> list[_AxisCut]:
+    """Those that hold for every item. The arrays have a row for the shape of each."""
+    cuts, end = [_AxisCut(0, 0)], _AxisCut(given.shape[1], made.shape[1])
     if given.all():
-        before = {tuple(made[:, :b].prod(1)): b for b in range(1, ends[1])}
-        cuts += [
-            (a, b) for a in range(1, ends[0]) if (b := before.get(tuple(given[:, :a].prod(1))))
-        ]
-    return [*cuts, ends]
+        by_cells_before = {tuple(made[:, :axis].prod(1)): axis for axis in range(1, end.made)}
+        for axis in range(1, end.given):
+            if other := by_cells_before.get(tuple(given[:, :axis].prod(1))):
+                cuts.append(_AxisCut(axis, other))
+    return [*cuts, end]
 
 
-def _is_packed(shapes: Any) -> bool:
+def _is_packed(shapes: np.ndarray) -> bool:
     """True if, once these axes are flattened, each item's cells are the first of its slot."""
     inner = shapes[:, shapes.max(0) > 1][:, 1:]
     return bool((inner == inner[0]).all() and (shapes.all() or shapes.shape[1] == 1))
 
 
-def _sources(old: Any, new: Any) -> Any:
+def _sources(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     """For each cell of a slot of the new shape, its place in one of the old. Both are flat."""
     sources, room = np.zeros((len(new), *new.max(0)), int), old.max(0)
-    places: Any = np.arange(math.prod(room)).reshape(room)
+    places = np.arange(math.prod(room)).reshape(room)
     for slot, before, after in zip(sources, old, new, strict=True):
-        slot[*map(slice, after), ...] = places[*map(slice, before), ...].reshape(after)
+        slot[_corner(after)] = places[_corner(before)].reshape(after)
     return sources.reshape(len(new), -1)
+
+
+def _corner(shape: np.ndarray) -> tuple[slice | EllipsisType, ...]:
+    """An index for an item's cells in its slot."""
+    return *map(slice, shape), ...

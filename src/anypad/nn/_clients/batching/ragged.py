@@ -8,9 +8,9 @@ So a view keeps its `source`. It is made again after a write, and a write to it 
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,26 +26,30 @@ class Workspace:
     def __init__(self, items: int, device_type: str) -> None:
         self.items, self.device_type = items, device_type
         self.may_overwrite = not torch.is_grad_enabled()  # Or autograd may have saved a tensor.
-        self.writes = 0
-        self.is_batch_norm = False  # True while a step may take statistics over all the items.
-        self.masks: dict[Any, Tensor] = {}
+        self.writes = 0  # A view that has seen fewer may be stale.
+        self.is_batch_norm = False  # True while a call may take statistics over all the items.
+        self.masks: dict[Hashable, Tensor] = {}
 
 
-class Source(NamedTuple):
+class ViewSource(NamedTuple):
+    """How a view was made."""
+
     parents: list["Ragged"]
     move: Callable[..., "Ragged"]
     has_gradient: bool
 
 
 class Ragged:
+    """`data` has a first axis for the items. Other axes are numbered as in one item."""
+
     def __init__(self, data: Tensor, shapes: Sequence[Shape], workspace: Workspace) -> None:
         self.shapes, self.workspace = [*shapes], workspace
         self.lengths: list[Shape] = [*zip(*shapes, strict=True)]  # For each axis, of each item.
-        self.room = tuple(map(max, self.lengths))
+        self.room = tuple(map(max, self.lengths))  # The shape of a slot.
         for axis, length in enumerate(self.room, 1):
             data = data.narrow(axis, 0, length) if data.shape[axis] != length else data
         self.data = data
-        self.source: Source | None = None
+        self.source: ViewSource | None = None
         self.owns_padding = True  # False if its padding may be real cells of another tensor.
         self.is_detached = False  # True if it shares its source's cells, but not their gradient.
         self._writes = workspace.writes
@@ -57,9 +61,14 @@ class Ragged:
 
     @cached_property
     def varying(self) -> set[int]:
+        """The axes on which the items differ."""
         return {axis for axis, each in enumerate(self.lengths) if min(each) != self.room[axis]}
 
-    def along(self, axis: int, table: Any, dtype: torch.dtype | None = None) -> Tensor:
+    def ends(self, axis: int) -> np.ndarray:
+        """The items' lengths on an axis, as a column."""
+        return np.array(self.lengths[axis])[:, None]
+
+    def along(self, axis: int, table: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
         """An array with a row for each item, as a tensor that lies along one of their axes."""
         shape = [table.shape[1] if a == axis else 1 for a in range(len(self.room))]
         return torch.from_numpy(table.reshape(len(table), *shape)).to(self.data.device, dtype)
@@ -67,28 +76,18 @@ class Ragged:
     def padding(self, axes: Collection[int] | None = None) -> Tensor:
         """A mask of the cells that lie past an item's end on any of these axes."""
         chosen = sorted(self.varying if axes is None else self.varying.intersection(axes))
-        key = (
-            self.data.device,
-            len(self.room),
-            len(self.shapes),
-            *[(a, self.lengths[a]) for a in chosen],
-        )
+        lengths = [(axis, self.lengths[axis]) for axis in chosen]
+        key = self.data.device, len(self.room), len(self.shapes), *lengths
         if (mask := self.workspace.masks.get(key)) is None:
-            ends = [np.array(self.lengths[axis])[:, None] for axis in chosen]
-            parts = [
-                self.along(a, np.arange(self.room[a]) >= n)
-                for a, n in zip(chosen, ends, strict=True)
-            ]
-            mask = reduce(
-                torch.logical_or, parts or [self.along(0, np.zeros((len(self.shapes), 1), bool))]
-            )
-            self.workspace.masks[key] = mask
+            parts = [self.along(a, np.arange(self.room[a]) >= self.ends(a)) for a in chosen]
+            parts = parts or [self.along(0, np.zeros((len(self.shapes), 1), bool))]
+            mask = self.workspace.masks[key] = reduce(torch.logical_or, parts)
         return mask
 
     def real_cells(self) -> Tensor:
         return (~self.padding()).expand(self.data.shape)
 
-    def filled(self, value: Any, axes: Collection[int] | None = None) -> "Ragged":
+    def filled(self, value: float, axes: Collection[int] | None = None) -> "Ragged":
         """With this value in the padding of these axes. It may be overwritten by the next fill."""
         chosen = self.varying if axes is None else self.varying.intersection(axes)
         if not chosen:
@@ -115,7 +114,7 @@ class Ragged:
             self.data.register_hook(lambda g: None if g is None else g.masked_fill(mask, 0))
         return self
 
-    def taken(self, axis: int, cells: Any) -> Tensor:
+    def taken(self, axis: int, cells: np.ndarray) -> Tensor:
         """For each item, the cells along an axis that its row of an array names."""
         shape = [*self.data.shape]
         shape[axis + 1] = cells.shape[1]
@@ -125,6 +124,7 @@ class Ragged:
         return self.data.gather(axis + 1, index.expand(shape))
 
     def refreshed(self) -> "Ragged":
+        """Makes a view again, if anything has been written since."""
         if self.source is not None and self._writes != self.workspace.writes:
             parents, move, has_gradient = self.source
             with torch.set_grad_enabled(has_gradient):
@@ -185,7 +185,7 @@ def view_of(parents: list[Ragged], move: Callable[..., Ragged]) -> Ragged:
     """The result of `move`, as a tensor that stands for the same cells as its parents."""
     view, parent = move(*parents), parents[0]
     is_whole = _shares_memory(view, parent) and _cells(view) == _cells(parent)
-    view.source = Source(parents, move, torch.is_grad_enabled())
+    view.source = ViewSource(parents, move, torch.is_grad_enabled())
     view.owns_padding = is_whole and parent.owns_padding
     return view if is_whole else view.guarded()
 
@@ -198,7 +198,7 @@ def _cells(x: Ragged) -> list[int]:
     return [x.data.numel(), *map(math.prod, x.shapes)]
 
 
-def _in_range(value: Any, dtype: torch.dtype) -> Any:
+def _in_range(value: float, dtype: torch.dtype) -> float:
     """The value, or for whole numbers their extreme in place of an infinity or NaN."""
     if dtype.is_floating_point or dtype.is_complex or math.isfinite(value):
         return value
@@ -249,8 +249,6 @@ def chosen(slots: Sequence[tuple[Ragged, int]]) -> Ragged:
 def with_room(data: Tensor, room: Shape) -> Tensor:
     """Cropped, or padded with zeros, at the end of each of its last axes."""
     extra = [new - old for new, old in zip(room[::-1], data.shape[::-1], strict=False)]
-    return (
-        torch.constant_pad_nd(data, [n for each in extra for n in (0, each)])
-        if any(extra)
-        else data
-    )
+    if not any(extra):
+        return data
+    return torch.constant_pad_nd(data, [width for after in extra for width in (0, after)])

@@ -1,19 +1,17 @@
 """Reductions and norms that see only the cells of each item."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from anypad.nn._clients.batching.joint import Joint
 from anypad.nn._clients.batching.ragged import Ragged
-from anypad.nn._model.recording.program import InexactError
+from anypad.nn._model.recording.calls import InexactError
 from anypad.nn._model.statistics import Statistic, Summary
 
 
 def summarise(joint: Joint, statistic: Statistic) -> list[Ragged]:
-    x = joint.batch(joint.operand(statistic.input))
+    x = joint.ragged(statistic.input)
     joint.replace(statistic.input, x)
     others = [each for each in joint.leaves if isinstance(each, Ragged) and each is not x]
     joint.check_alike("normalized_shape")
@@ -26,32 +24,33 @@ def summarise(joint: Joint, statistic: Statistic) -> list[Ragged]:
     axes = statistic.axes & x.varying
     if (not axes and not statistic.spans_batch) or statistic.neutral is not None:
         joint.check_alike()
-        joint.replace(statistic.input, x.finite().filled(statistic.neutral, axes))
+        x = x.finite()
+        if statistic.neutral is not None:
+            x = x.filled(statistic.neutral, axes)
+        joint.replace(statistic.input, x)
         can_fold = len(joint.first.made) == 1 and x.room and 0 not in statistic.axes and not others
-        return [
-            *map(
-                _with_dense_gradient, joint.results(joint.folded() if can_fold else joint.mapped())
-            )
-        ]
+        outputs = joint.results(joint.folded() if can_fold else joint.mapped())
+        return [_with_dense_gradient(y) for y in outputs]
     if statistic.finish is None:
         raise InexactError("takes a statistic that anypad cannot keep the padding out of")
     return _from_moments(joint, statistic, x)
 
 
 def _from_moments(joint: Joint, statistic: Statistic, x: Ragged) -> list[Ragged]:
+    """Finds each item's mean and variance, and has the rule finish from those."""
     axes, x = [axis + 1 for axis in sorted(statistic.axes)], x.filled(0)
     joint.replace(statistic.input, x)
     data = x.data.to(torch.promote_types(x.data.dtype, torch.float32))
     counts = np.array(x.shapes)[:, sorted(statistic.axes)].prod(1, keepdims=True)
     cells = x.along(0, counts, data.dtype)
     mean = data.sum(axes, keepdim=True) / cells
-    parts = [cells, mean, mean]
+    parts = [cells, mean, mean]  # The fields of a `Summary`. The last holds a place.
     if statistic.needs_variance:
         deviations = x.like(data - mean).filled(0).data
         squares = deviations.square() if torch.is_grad_enabled() else deviations.square_()
-        parts[2:] = squares.sum(axes, keepdim=True) / cells, squares
+        parts = [cells, mean, squares.sum(axes, keepdim=True) / cells, squares]
 
-    def finish(*given: Any) -> list[Tensor]:
+    def finish(*given: Tensor) -> list[Tensor]:
         own = joint.first.rule.describe(**joint.first.bound(given[len(parts) :]))
         summary = Summary(*given[: len(parts)])
         result = own.finish(summary._replace(spare=None) if torch.is_grad_enabled() else summary)
@@ -68,12 +67,9 @@ def _over_all_items(joint: Joint, statistic: Statistic, x: Ragged) -> Ragged:
     joint.check_alike()
     is_real, data = x.real_cells()[:, :, 0], x.data.movedim(2, -1)
     joint.replace(statistic.input, data[is_real])
-    return joint.result(
-        data.new_zeros(data.shape)
-        .index_put_((is_real,), joint.run(*joint.leaves)[0].to(data.dtype))
-        .movedim(-1, 2)
-        .contiguous()
-    )
+    normalised = joint.run(*joint.leaves)[0].to(data.dtype)
+    y = data.new_zeros(data.shape).index_put_((is_real,), normalised)
+    return joint.result(y.movedim(-1, 2).contiguous())
 
 
 def _with_dense_gradient(y: Ragged) -> Ragged:

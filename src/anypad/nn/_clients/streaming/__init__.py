@@ -10,4 +10,7 @@ code is recorded at the clip's true length, and that pipeline takes over the sta
 
 How many cells each stage has made follows from the number of cells pushed. So the work of a push is
 planned with integers alone, and a state is just that number and some tensors, which never change.
+
+The modules, in the order of that work: `recording`, `graph` and `nodes`, `pipeline` with `stages`
+and `windows`, `timing`, `schedule`. `plan` leads them, and `stream` holds the state.
 """

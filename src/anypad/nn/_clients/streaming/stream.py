@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from anypad._checks import as_integer
 from anypad._toolkit import resized
-from anypad.nn._clients.streaming.plan import Plan, UnlikeError
-from anypad.nn._clients.streaming.recording import Kind, Recordings
+from anypad.nn._clients.streaming.plan import StreamPlan, UnlikeEndingError
+from anypad.nn._clients.streaming.recording import ChunkKind, Recordings
 from anypad.nn._clients.streaming.schedule import Tensors
 from anypad.nn._model.graph import storage_of
+from anypad.nn._model.recording.expansion import is_autocast_on
 from anypad.nn._model.subject import check_further_arguments, check_model
 
 _SAMPLES = 16  # Of the cells of each weight.
@@ -29,8 +30,8 @@ def stream(
     model: nn.Module,
     *,
     axis: int = -1,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
 ) -> "Stream":
     """Run a model chunk by chunk, with the answer that it gives the whole clip.
 
@@ -74,7 +75,7 @@ class _Weights:
     those through `.data` or to an inference tensor, so the flush also compares a few cells.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: StreamPlan) -> None:
         self._read = [x for x in plan.weights if not x.is_meta]
         # The plan's parameters share their memory with the model's, but not their counts.
         storages = {storage_of(x) for x in self._read}
@@ -98,25 +99,31 @@ class _Weights:
         return repr([x[:: len(x) // _SAMPLES + 1].tolist() for x in cells])
 
 
+class _SoFar(NamedTuple):
+    """All that has gone in and come out, joined."""
+
+    input: Tensor
+    outputs: list[Tensor]
+
+
 class _Clip(NamedTuple):
     """The state of a stream. A push makes a new one, so one that fails has changed nothing."""
 
-    plan: Plan
+    plan: StreamPlan
     weights: _Weights
     cells: int
     tensors: Tensors
-    # While the clip is short, its chunks so far and then each output so far, joined.
-    so_far: Sequence[Tensor] | None
+    so_far: _SoFar | None  # It is kept only while the clip is short.
 
 
 class Stream:
     """A model, and how far it has come in one clip. `stream` makes one."""
 
     def __init__(
-        self, model: nn.Module, axis: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, model: nn.Module, axis: int, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> None:
         self._model, self._axis, self._args, self._kwargs = model, axis, args, kwargs
-        self._plan: Plan | None = None
+        self._plan: StreamPlan | None = None
         self._clip: _Clip | None = None
 
     @property
@@ -138,9 +145,7 @@ class Stream:
         more = chunk.shape[plan.recordings.dim]
         with torch.inference_mode(), _without_autocast(kind.device):
             outputs, tensors = plan.push(cells, more).run(tensors, chunk)
-            if so_far is not None:
-                is_short = cells + more < plan.long
-                so_far = _extended(plan, so_far, [chunk, *outputs]) if is_short else None
+            so_far = _extended(plan, so_far, chunk, outputs) if cells + more < plan.long else None
         result, clip = _result(plan, outputs), _Clip(plan, weights, cells + more, tensors, so_far)
         self._plan, self._clip = plan, clip
         return result
@@ -155,8 +160,8 @@ class Stream:
         plan = clip.plan
         try:
             schedule = plan.flush(clip.cells)
-        except UnlikeError as error:
-            outputs = _rest_of_short(clip, *error.args)
+        except UnlikeEndingError as error:
+            outputs = _rest_of_short(clip, error.place)
         else:
             with torch.inference_mode(), _without_autocast(plan.recordings.kind.device):
                 outputs, _ = schedule.run(clip.tensors, None)
@@ -167,7 +172,7 @@ class Stream:
         """Drop the clip. The next push starts a new one."""
         self._clip = None
 
-    def _kind_of(self, chunk: Tensor) -> Kind:
+    def _kind_of(self, chunk: Tensor) -> ChunkKind:
         if not isinstance(chunk, Tensor):
             raise TypeError(
                 f"a chunk must be a tensor, but got a {type(chunk).__name__}. Convert it with "
@@ -176,27 +181,28 @@ class Stream:
         shape = chunk.shape
         if not -len(shape) <= self._axis < len(shape):
             raise ValueError(f"axis is {self._axis}, but the chunk has shape {tuple(shape)}")
-        return Kind(resized((*shape,), self._axis % len(shape), 0), chunk.dtype, chunk.device)
+        return ChunkKind(resized((*shape,), self._axis % len(shape), 0), chunk.dtype, chunk.device)
 
-    def _started(self, chunk: Tensor, kind: Kind) -> _Clip:
+    def _started(self, chunk: Tensor, kind: ChunkKind) -> _Clip:
         dim = self._axis % chunk.ndim
         recordings = Recordings(self._model, self._args, self._kwargs, kind, dim)
         plan = self._plan and self._plan.renewed(recordings)
-        return _begun(plan or Plan(recordings, chunk.shape[dim]))
+        return _begun(plan or StreamPlan(recordings, chunk.shape[dim]))
 
 
-def _begun(plan: Plan) -> _Clip:
+def _begun(plan: StreamPlan) -> _Clip:
     with torch.inference_mode(), _without_autocast(plan.recordings.kind.device):
-        return _Clip(plan, _Weights(plan), 0, plan.start(), ())
+        return _Clip(plan, _Weights(plan), 0, plan.start(), so_far=None)
 
 
-def _without_autocast(device: torch.device) -> Any:
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """A plan has the casts that autocast made when it was recorded."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
+    if is_autocast_on(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
-def _result(plan: Plan, outputs: list[Tensor]) -> Any:
+def _result(plan: StreamPlan, outputs: list[Tensor]) -> object:
     """Copies are the caller's to change, and are no inference tensors."""
     return plan.result([y.detach().clone(memory_format=torch.contiguous_format) for y in outputs])
 
@@ -215,12 +221,16 @@ def _mismatch(chunk: Tensor, recordings: Recordings) -> Exception:
     )
 
 
-def _extended(plan: Plan, so_far: Sequence[Tensor], new: list[Tensor]) -> list[Tensor]:
-    dims = [plan.recordings.dim, *plan.dims]
-    return [
-        x if dim is None else torch.cat([*so_far[index : index + 1], x], dim)
-        for index, (x, dim) in enumerate(zip(new, dims, strict=True))
+def _extended(
+    plan: StreamPlan, so_far: _SoFar | None, chunk: Tensor, outputs: list[Tensor]
+) -> _SoFar:
+    if so_far is None:  # The caller may go on to change its chunk.
+        return _SoFar(chunk.clone(), [y.clone() for y in outputs])
+    joined = [
+        new if dim is None else torch.cat([old, new], dim)
+        for old, new, dim in zip(so_far.outputs, outputs, plan.dims, strict=True)
     ]
+    return _SoFar(torch.cat([so_far.input, chunk], plan.recordings.dim), joined)
 
 
 def _rest_of_short(clip: _Clip, place: str) -> list[Tensor]:
@@ -229,9 +239,9 @@ def _rest_of_short(clip: _Clip, place: str) -> list[Tensor]:
         f"{place} treats a clip of {clip.cells} cells unlike those that the stream was planned on, "
         "so the cells returned so far may not be those of the whole clip"
     )
-    if not clip.so_far:
+    if clip.so_far is None:
         raise error
-    x, *returned = clip.so_far
+    x, returned = clip.so_far
     with torch.inference_mode(), _without_autocast(x.device):
         outputs, rest = clip.plan.whole(x), []
         if len(outputs) != len(returned):

@@ -11,22 +11,23 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import partial, reduce
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from anypad.nn._clients.streaming.calls import ENDLESS
-from anypad.nn._clients.streaming.graph import RefusalError
+from anypad.nn._clients.streaming.functions import ENDLESS
+from anypad.nn._clients.streaming.nodes import RefusalError
 from anypad.nn._clients.streaming.pipeline import Pipeline
 from anypad.nn._clients.streaming.stages import (
-    Cells,
     Count,
+    Excerpt,
     Fixed,
-    Piece,
+    Generated,
     Running,
-    Source,
+    Splice,
     Stage,
     larger,
+    only_if,
     smaller,
 )
 
@@ -49,17 +50,17 @@ Counts: TypeAlias = dict[int, Count]  # By the stage's name.
 
 
 class Law(NamedTuple):
-    """The least of some measures, each with a shift, rounded down to a step. Or a ratio of one."""
+    """The least of some shifted measures, rounded down to a multiple. Or a ratio of one."""
 
     shifts: dict[Measure, int]
-    step: int = 1
+    multiple: int = 1
     offset: int = 0
     ratio: Fraction = Fraction(1)
 
     def value(self, measures: Mapping[Measure, Count]) -> Count:
         above, below = self.ratio.as_integer_ratio()
         terms = [(measures[each] * above + shift) // below for each, shift in self.shifts.items()]
-        return reduce(smaller, terms or [0]) // self.step * self.step + self.offset
+        return reduce(smaller, terms or [0]) // self.multiple * self.multiple + self.offset
 
 
 class Progress(NamedTuple):
@@ -71,9 +72,20 @@ def running_in(pipeline: Pipeline) -> list[Running]:
     return [stage for stage in pipeline.stages if isinstance(stage, Running)]
 
 
-def body_of(cells: Cells) -> Piece:
+def body_of(cells: Splice) -> Excerpt:
     assert cells.body is not None
     return cells.body
+
+
+def total_stride(pipeline: Pipeline) -> int:
+    """The period that the strides alone give. It needs no laws, and so only one recording."""
+    rates, period = {pipeline.input.name: Fraction(1)}, 1
+    for stage in running_in(pipeline):
+        sources = [body_of(x).source.name for x in stage.inputs]
+        for rate in [rates[name] for name in sources if name in rates]:
+            period = math.lcm(period, (rate / stage.kernel.stride).denominator)
+            rates[stage.name] = stage.rate(rate)
+    return period
 
 
 def measures_of(pipeline: Pipeline) -> dict[Measure, int]:
@@ -89,25 +101,32 @@ def measures_of(pipeline: Pipeline) -> dict[Measure, int]:
 def certain(pipeline: Pipeline, cells: Count, measures: Mapping[Measure, Count]) -> Counts:
     """How many cells each stage can make from so many, without the end of the clip."""
     done: Counts = {}
-
-    def is_ready(stage: Stage) -> Any:
-        return done.get(stage.name, True)  # Constants are not listed.
-
     for stage in pipeline.stages:
-        ready: Any = not getattr(stage, "is_late", False)
-        for x in stage.operands:
-            for source, _, stop in x.head if isinstance(x, Cells) else [Piece(x, 0, 0)]:
-                is_running = isinstance(source, Running)
-                ready = ready & (done[source.name] >= stop if is_running else is_ready(source))
-        if isinstance(stage, Running):
-            counts = [*_available(stage, done, measures)]
-            own = measures[Measure(stage.name)] if isinstance(stage, Source) else cells
-            ready = ready * (stage.count(reduce(smaller, counts)) if counts else larger(own, 0))
-        done[stage.name] = ready
+        is_ready = _is_ready(stage, done)
+        if not isinstance(stage, Running):
+            done[stage.name] = is_ready
+        elif counts := [*_available(stage, done, measures)]:
+            done[stage.name] = only_if(is_ready, stage.count(reduce(smaller, counts)))
+        else:
+            own = measures[Measure(stage.name)] if isinstance(stage, Generated) else cells
+            done[stage.name] = only_if(is_ready, larger(own, 0))
     return done
 
 
+def _is_ready(stage: Stage, done: Counts) -> Count:
+    """True once its fixed operands, and the heads of the others, have been made."""
+    is_ready = not stage.is_late
+    for x in stage.operands:
+        for source, _, stop in x.head if isinstance(x, Splice) else [Excerpt(x, 0, 0)]:
+            if isinstance(source, Running):
+                is_ready = is_ready & (done[source.name] >= stop)
+            else:
+                is_ready = is_ready & done.get(source.name, True)  # Constants are not listed.
+    return is_ready
+
+
 def _available(stage: Running, done: Counts, measures: Mapping[Measure, Count]) -> Iterator[Count]:
+    """For each running operand, how many of its cells are certain."""
     for index, cells in enumerate(stage.inputs):
         source, start, _ = body_of(cells)
         count = larger(done[source.name] - start, 0) if start else done[source.name]
@@ -121,19 +140,21 @@ def _depths(pipeline: Pipeline, *, is_late: bool) -> Counts:
     found: Counts = {}
     for stage in pipeline.stages:
         if isinstance(stage, Fixed) and stage.is_late == is_late:
-            for source, start, stop in _running_pieces(stage):
+            for source, start, stop in _running_excerpts(stage):
                 assert isinstance(source, Running)
                 depth = source.size - start if is_late else stop
                 found[source.name] = max(found.get(source.name, 0), depth)
     return found
 
 
-def _running_pieces(stage: Fixed) -> list[Piece]:
-    pieces = [piece for x in stage.operands if isinstance(x, Cells) for piece in x.head]
-    return [piece for piece in pieces if isinstance(piece.source, Running)]
+def _running_excerpts(stage: Fixed) -> list[Excerpt]:
+    excerpts = [excerpt for x in stage.operands if isinstance(x, Splice) for excerpt in x.head]
+    return [excerpt for excerpt in excerpts if isinstance(excerpt.source, Running)]
 
 
 class Timing:
+    """Fits laws to the lengths in several recordings, and from those counts for any length."""
+
     def __init__(self, pipelines: Sequence[Pipeline]) -> None:
         """They have the same running stages. The last one is of the longest clip."""
         self.pipeline = pipeline = pipelines[0]
@@ -164,7 +185,7 @@ class Timing:
 
     def _fit_stage(self, stage: Running) -> None:
         size, rates = Measure(stage.name), set[Fraction]()
-        if isinstance(stage, Source):
+        if isinstance(stage, Generated):
             self._fit(stage, size, None)
         for index, cells in enumerate(stage.inputs):
             source, start, _ = body_of(cells)
@@ -180,14 +201,16 @@ class Timing:
         if len(rates) > 1:
             raise RefusalError(stage.module, VARIES)
         for rate in rates:
-            self._rates[size] = rate * stage.spread / stage.kernel.stride
+            self._rates[size] = stage.rate(rate)
             self._repeat(rate / stage.kernel.stride)
             given = self._values[Measure(stage.name, "length")]
             sizes = zip(self._values[size], map(stage.length, given), strict=True)
             self._excess[stage.name] = min(a - b for a, b in sizes)
-            self._known += [size] if (stage.kernel.stride, stage.spread) != (1, 1) else []
+            if (stage.kernel.stride, stage.spread) != (1, 1):
+                self._known.append(size)
 
     def _repeat(self, rate: Fraction) -> None:
+        """Lengthens the period, so that this rate gives whole cells in it."""
         self.period = math.lcm(self.period, rate.denominator)
 
     def _fit(
@@ -197,8 +220,9 @@ class Timing:
             raise RefusalError(stage.module, VARIES)
         rate = min([self._rates[each] for each in law.shifts], default=Fraction(0))
         self._laws[measure], self._rates[measure] = law, rate * law.ratio
-        self._repeat(rate / law.step / law.ratio.denominator)
-        self._known += [measure] if law.step > 1 else []
+        self._repeat(rate / law.multiple / law.ratio.denominator)
+        if law.multiple > 1:
+            self._known.append(measure)
 
     def _law(self, values: Values, own: Measure | None) -> Law | None:
         """The simplest law that fits. Where several would, it gives the least length of them."""
@@ -211,12 +235,13 @@ class Timing:
             }
             if shifts := {m: min(gap) for m, gap in gaps.items() if len(gap) == 1}:
                 return Law(shifts)
-        step = math.gcd(*[value - values[0] for value in values])
-        offset = values[0] % step
+        # The code may have rounded one, as to pad to whole frames.
+        multiple = math.gcd(*[value - values[0] for value in values])
+        offset = values[0] % multiple
         for measure in [*nearest, *self._known]:
             gap = [a - offset - b for a, b in zip(values, self._values[measure], strict=True)]
-            if max(gap) - min(gap) < step:
-                return Law({measure: max(gap)}, step, offset)
+            if max(gap) - min(gap) < multiple:
+                return Law({measure: max(gap)}, multiple, offset)
         # The code may have taken the shorter of two tensors.
         sizes = [m for m in self._rates if m.kind == "size"]
         shifts = {m: 0 for m in sizes if min(np.subtract(self._values[m], values)) == 0}
@@ -228,7 +253,8 @@ class Timing:
         for measure in self._known:
             given = self._values[measure]
             ratio = Fraction(values[-1] - values[0], given[-1] - given[0] or 1)
-            above, below = (ratio := ratio.limit_denominator(_MAX_DENOMINATOR)).as_integer_ratio()
+            ratio = ratio.limit_denominator(_MAX_DENOMINATOR)
+            above, below = ratio.as_integer_ratio()
             gap = [a * below - b * above for a, b in zip(values, given, strict=True)]
             if ratio > 0 and max(gap) - min(gap) < below:
                 return Law({measure: max(gap)}, ratio=ratio)
@@ -277,20 +303,22 @@ class Timing:
 
         for stage in self.pipeline.stages:
             if isinstance(stage, Running):
-                first = stage.reads(done[stage.name], done[stage.name] + 1)[0]
+                first, _ = stage.reads(done[stage.name], done[stage.name] + 1)
                 for each in stage.inputs:
                     keep(body_of(each).source, body_of(each).start + max(first - each.lead, 0))
                 if stage.name in self._tails:
                     keep(stage, lengths[Measure(stage.name)] - self._tails[stage.name])
             elif isinstance(stage, Fixed) and not (stage.is_late or done[stage.name]):
-                for source, start, _ in _running_pieces(stage):
+                for source, start, _ in _running_excerpts(stage):
                     keep(source, start)
         return Progress(done, kept)
 
     def outgrown(self, cells: int) -> Stage | None:
         """A stage that reads a table, such as of positions, which is too short for such a clip."""
-        lengths = {} if self.is_periodic else self._least_lengths(cells)
-        for stage in self._stages if lengths else ():
+        if self.is_periodic:
+            return None
+        lengths = self._least_lengths(cells)
+        for stage in self._stages:
             for index, each in enumerate(stage.inputs):
                 source = body_of(each).source
                 stop = lengths.get(Measure(stage.name, "stop", index), 0)
@@ -310,15 +338,15 @@ class Timing:
 
     def _is_steady(self, cells: int) -> bool:
         """True if no stage still feels the start of the clip."""
-        at = self.progress(cells)
-        early = [s for s in self.pipeline.stages if isinstance(s, Fixed) and not s.is_late]
-        return all(at.done[stage.name] for stage in early) and all(
-            at.kept[stage.name] > 0
-            and all(stage.reads(done, done + 1)[0] > each.lead for each in stage.inputs)
-            for stage in self._stages
-            if self.rate(stage)
-            for done in [at.done[stage.name]]
-        )
+        done, kept = self.progress(cells)
+        for stage in self.pipeline.stages:
+            if isinstance(stage, Running) and self.rate(stage):
+                first, _ = stage.reads(done[stage.name], done[stage.name] + 1)
+                if not kept[stage.name] or any(first <= each.lead for each in stage.inputs):
+                    return False
+            elif isinstance(stage, Fixed) and not (stage.is_late or done[stage.name]):
+                return False
+        return True
 
     def _first(self, holds: Callable[[int], bool]) -> int:
         """The fewest cells after which something holds, which then holds for good."""

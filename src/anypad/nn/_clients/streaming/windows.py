@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +16,9 @@ from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.modes.names import resolve
 from anypad._toolkit import resized
 from anypad._types import Pair, Shape
-from anypad.nn._clients.streaming.assembly import APART, WRAPS, Assembly, always, refuse
-from anypad.nn._clients.streaming.calls import (
+from anypad.nn._clients.streaming.functions import (
     ENDLESS,
-    Function,
+    Description,
     depth_of,
     function_of,
     modes_of,
@@ -27,77 +26,99 @@ from anypad.nn._clients.streaming.calls import (
     with_pairs,
     with_shape,
 )
-from anypad.nn._clients.streaming.graph import Node
+from anypad.nn._clients.streaming.nodes import PureNode
 from anypad.nn._clients.streaming.stages import (
-    Axis,
-    Cells,
+    APART,
+    WRAPS,
+    Assembly,
+    Excerpt,
     Overlapped,
-    Piece,
     Resampled,
     Running,
     Slid,
-    blocks,
+    Splice,
+    TimeAxis,
+    Value,
+    always,
+    block_kernel,
+    function_at_length,
+    refuse,
 )
 from anypad.nn._layers.boundary import has_zero_fill, is_plain, is_zeros
 from anypad.nn._layers.resizing import Resizing
-from anypad.nn._layers.sliding import Extending, Sliding, is_absent, spatial_axes
+from anypad.nn._layers.sliding import Extending, Sliding, spatial_axes
 from anypad.nn._model.items import Resample, SidePair, Spread, Window
+from anypad.nn._model.recording.forms import Function
 
 _MAX_BLOCK = 16  # A resize must repeat after so many cells of its input or of its output.
 _MAX_FACTORS_BLOCK = 1024  # The same, if its ratio is given and no accident of two sizes.
 
 
-def check_modes(node: Node, x: Cells, sides: Sequence[SidePair]) -> None:
+class _End(NamedTuple):
+    """What a pad or its adjoint makes at one end of the axis."""
+
+    excerpts: list[Excerpt]
+    replaced: int  # How many cells of its input they take the place of.
+
+
+def check_modes(node: PureNode, x: Splice, sides: Sequence[SidePair]) -> None:
     for mode in [resolve(side) for pair in sides for side in pair if not is_plain(side)]:
         if x.axis.dim in [axis % len(x.layout.shape) for axis in mode.other_axes]:
             refuse(node, f"has the mode {mode.name!r}, which reads across the axis")
 
 
 def _bordered(
-    assembly: Assembly,
-    node: Node,
-    x: Cells,
-    what: Extending,
-    function: Callable[[Extending], Function],
-    sign: int,
-) -> Cells:
-    """A pad, or with a `sign` of -1 its adjoint. Each end is a call on the cells near it."""
+    assembly: Assembly, node: PureNode, x: Splice, what: Extending, *, is_adjoint: bool
+) -> Splice:
+    """A pad, or its adjoint, in three parts.
+
+    The other axes are done as the clip runs. Each end is a fixed call on the cells near it. A pad
+    puts the border of that beside the rest. An adjoint puts its result in place of those cells.
+    """
     check_modes(node, x, what.sides)
     dim, size = x.axis.dim, x.length
-    own = dim - len(x.layout.shape) + what.rank
+    own = dim - len(x.layout.shape) + what.rank  # The axis, among those that it pads.
+    function, sign = (_adjoint, -1) if is_adjoint else (function_of, 1)
 
-    def call(pair: Pair, length: int) -> tuple[Extending, Shape]:
+    def with_pair(pair: Pair, length: int) -> tuple[Extending, Shape]:
+        """The call with these widths along the axis, and its result's shape for so many cells."""
         pairs = [*resized((*what.pairs,), own, pair)]
         grown = [*[0] * (dim - own), *[sign * sum(each) for each in pairs]]
         shape = [a + b for a, b in zip(x.axis.shape(x.layout.shape, length), grown, strict=True)]
         return Extending(pairs, padded_sides(pairs, what.sides)), (*shape,)
 
-    inner, shape = call((0, 0), size)
-    body, ends, kept = x, list[list[Piece]](), [0, size]
+    def end(width: int, side: Any, *, is_after: bool) -> _End:
+        if width <= 0:
+            return _End([], 0)
+        depth = _depth(node, x, resolve(side), width)
+        taken = min(depth + width if is_adjoint else depth, size)
+        start = size - taken if is_after else 0
+        call, shape = with_pair((0, width) if is_after else (width, 0), taken)
+        cells = x.fixed(start, start + taken, is_late=is_after and depth > 0)
+        stage = assembly.fixed(
+            node, node.layout.dense(shape), function(call), [cells], (call, sign)
+        )
+        made = depth if is_adjoint else width
+        first = shape[dim] - made if is_after else 0
+        return _End(
+            [Excerpt(stage, first, first + made)] if made else [], taken if is_adjoint else 0
+        )
+
+    inner, shape = with_pair((0, 0), size)
+    body = x
     if any(map(any, inner.pairs)):
         others = always(function(inner))
-        body = assembly.stage(Running, node, x.axis, [x], (inner, sign), shape, function_for=others)
-    for is_after in (False, True) if own >= 0 else ():
-        width, mode = max(what.pairs[own][is_after], 0), resolve(what.sides[own][is_after])
-        ends.append([])
-        if not width:
-            continue
-        depth = _depth(node, x, mode, width)
-        taken = min(depth + width * (sign < 0), size)
-        start = size - taken if is_after else 0
-        end, shape = call((0, width) if is_after else (width, 0), taken)
-        cells = x.fixed(start, start + taken, is_late=is_after and depth > 0)
-        stage = assembly.fixed(node, node.layout.dense(shape), function(end), [cells], (end, sign))
-        new = width if sign > 0 else depth
-        first = shape[dim] - new if is_after else 0
-        ends[-1] = [Piece(stage, first, first + new)] if new else []
-        kept[is_after] += (-taken if is_after else taken) * (sign < 0)
-    if kept[0] > kept[1]:
+        body = assembly.running(
+            Running, node, x.axis, [x], (inner, sign), shape, function_for=others
+        )
+    (before, after), (first_side, last_side) = what.pairs[own], what.sides[own]
+    head, tail = end(before, first_side, is_after=False), end(after, last_side, is_after=True)
+    if head.replaced + tail.replaced > size:
         refuse(node, "folds both its borders into the same cells")
-    return body.cropped(*kept).between(*ends)
+    return body.cropped(head.replaced, size - tail.replaced).between(head.excerpts, tail.excerpts)
 
 
-def _depth(node: Node, x: Cells, mode: Mode, width: int) -> int:
+def _depth(node: PureNode, x: Splice, mode: Mode, width: int) -> int:
     if x.axis.outer > 1:
         refuse(node, APART)
     if mode.is_periodic or isinstance(mode, FaceGrid):
@@ -107,19 +128,28 @@ def _depth(node: Node, x: Cells, mode: Mode, width: int) -> int:
     return depth
 
 
-def padded(assembly: Assembly, node: Node, x: Cells, what: Extending) -> Cells:
-    y = _bordered(assembly, node, x, what, function_of, 1)
+def padded(assembly: Assembly, node: PureNode, x: Splice, what: Extending) -> Splice:
+    y = _bordered(assembly, node, x, what, is_adjoint=False)
     before, after = what.pairs[x.axis.dim - len(x.layout.shape)]
     return y.cropped(max(-before, 0), y.length + min(after, 0))
 
 
-def slid(assembly: Assembly, node: Node, axis: Axis, operands: list[Any], item: Window) -> Cells:
-    what, x = node.what, operands[0]
+def slid(
+    assembly: Assembly,
+    node: PureNode,
+    axis: TimeAxis,
+    x: Splice,
+    weights: list[Value],
+    item: Window,
+) -> Splice:
+    """A convolution or a pool. A border that has a mode is made first, by stages of its own."""
+    what = node.what
+    assert isinstance(what, Sliding)
     own = x.axis.dim - len(x.layout.shape) + what.rank
     settings: str | Sliding = node.settings
     functions = always(node.function)
     if what.kind not in ("norm", "stft"):  # Those have no padding.
-        pairs = what.pairs(what.windows, what.sizes(x.layout))
+        pairs = what.pairs(what.windows, x.layout.shape[-what.rank :])
         present, modes, absent = what.edges(pairs)
         sides = [(each.before, each.after) for each in modes]
         # The order of the axes shows in the corners, unless zeros stay zeros.
@@ -128,23 +158,38 @@ def slid(assembly: Assembly, node: Node, axis: Axis, operands: list[Any], item: 
             present = [pair if a == own else (0, 0) for a, pair in enumerate(present)]
             absent = [*resized((*pairs,), own, absent[own])]
         x = padded(assembly, node, x, Extending(present, sides))
-        what = replace(with_pairs(what, absent), pads_overhang=False)
+        # What is left to the function. Its widths along the axis change from push to push.
+        rest = replace(with_pairs(what, absent), pads_overhang=False, sides=what.sides)
 
         def widths(before: int, after: int) -> Sliding:
-            found = replace(what, sides=node.what.sides)
-            return with_pairs(found, resized((*absent,), own, (before, after)))
+            return with_pairs(rest, resized((*absent,), own, (before, after)))
 
-        item = replace(item, kernel=what.windows[own])
+        item = replace(item, kernel=rest.windows[own])
         settings = widths(item.kernel.widths[0], 0)
         functions = cache(lambda *pair: function_of(widths(*pair)))
-    fields = {"kernel": item.kernel, "padded": functions, "may_overhang": what.ceil_mode}
-    return assembly.stage(Slid, node, axis, [x, *operands[1:]], settings, **fields)
+    return assembly.running(
+        Slid,
+        node,
+        axis,
+        [x, *weights],
+        settings,
+        kernel=item.kernel,
+        padded=functions,
+        may_overhang=what.ceil_mode,
+    )
 
 
-def spread(assembly: Assembly, node: Node, axis: Axis, operands: list[Any], item: Spread) -> Cells:
-    what, x, kernel, dim = node.what, operands[0], item.kernel, axis.dim
-    if what is None:
-        return assembly.stage(Running, node, axis, operands, node.settings, spread=kernel.stride)
+def spread(
+    assembly: Assembly,
+    node: PureNode,
+    axis: TimeAxis,
+    x: Splice,
+    weights: list[Value],
+    item: Spread,
+) -> Splice:
+    """A transposed convolution or a `fold`. Its border is made, and then cropped or folded."""
+    what, kernel, dim = node.what, item.kernel, axis.dim
+    assert isinstance(what, Sliding)
     check_modes(node, x, what.sides)
     own, (before, after) = dim - len(node.shape) + what.rank, kernel.widths
     folds = not all(map(is_plain, item.sides))
@@ -158,16 +203,16 @@ def spread(assembly: Assembly, node: Node, axis: Axis, operands: list[Any], item
         return function_of(replace(inner, output_size=size) if what.kind == "fold" else inner)
 
     bias = []
-    for each in operands[2:]:
+    for each in weights[1:]:
         column = *each.layout.shape, *[1] * what.rank
         reshape = with_shape(torch.Tensor.reshape, column)
         bias.append(assembly.fixed(node, each.layout.dense(column), reshape, [each], "a column"))
     needed = before + shape[dim] + after
-    y = assembly.stage(
+    y = assembly.running(
         Overlapped,
         node,
         axis,
-        [*operands[:2], *([] if folds else bias)],
+        [x, *weights[:1], *([] if folds else bias)],
         replace(inner, output_size=None),
         axis.shape(shape, max(needed, x.length * kernel.stride)),
         function_for=function_for,
@@ -176,14 +221,17 @@ def spread(assembly: Assembly, node: Node, axis: Axis, operands: list[Any], item
     )
     if not folds:
         return y.cropped(before, before + shape[dim])
-    border = Extending([*resized(((0, 0),) * what.rank, own, kernel.widths)], what.sides)
-    sides: Any = [tuple("zeros" if is_absent(s) else s for s in pair) for pair in border.sides]
-    y = _bordered(assembly, node, y.cropped(0, needed), replace(border, sides=sides), _adjoint, -1)
+    widths = [*resized(((0, 0),) * what.rank, own, kernel.widths)]
+    sides = [(each.before, each.after) for each in what.edges(widths).modes]
+    y = _bordered(assembly, node, y.cropped(0, needed), Extending(widths, sides), is_adjoint=True)
     add = always(torch.add)
-    return assembly.stage(Running, node, axis, [y, *bias], "bias", function_for=add) if bias else y
+    return (
+        assembly.running(Running, node, axis, [y, *bias], "bias", function_for=add) if bias else y
+    )
 
 
-def resampled(assembly: Assembly, node: Node, x: Cells, item: Resample) -> Cells:
+def _ratio(node: PureNode, x: Splice, item: Resample, factor: float | None) -> Fraction:
+    """The cells that a resize makes of each. It is refused unless they repeat in short blocks."""
     length, ratio = node.shape[item.dim], 1 / (item.scale or Fraction(ENDLESS))
     if any(item.sides):
         refuse(node, WRAPS)
@@ -191,7 +239,6 @@ def resampled(assembly: Assembly, node: Node, x: Cells, item: Resample) -> Cells
     if is_by_size and length > x.length > 1 and (length + 1) % x.length == 0:
         ratio = Fraction(length + 1, x.length)  # One cell fewer takes the same cells.
     is_aligned = item.radius and item.offset != item.scale / 2 - Fraction(1, 2)
-    factor = _factor(node.what, item.dim, len(node.shape))
     most = _MAX_BLOCK if factor is None else _MAX_FACTORS_BLOCK
     if factor is not None and not is_aligned and min(ratio.numerator, ratio.denominator) > most:
         refuse(node, f"resizes by {factor}, which is no ratio of whole numbers up to {most}")
@@ -203,21 +250,39 @@ def resampled(assembly: Assembly, node: Node, x: Cells, item: Resample) -> Cells
         )
     if item.method == "nearest" and not _rounds_alike(ratio, item.offset):
         refuse(node, f"resizes by {ratio}, where PyTorch's rounding takes other cells now and then")
-    fields = {"item": replace(item, scale=1 / ratio), **blocks(ratio)}
+    return ratio
+
+
+def resampled(assembly: Assembly, node: PureNode, x: Splice, item: Resample) -> Splice:
+    what, length, rank = node.what, node.shape[item.dim], len(node.shape) - 2
+    factor = _factor(what, item.dim, len(node.shape))
+    ratio, is_short = _ratio(node, x, item, factor), False
+    function_for: Callable[[int], Function] = partial(function_at_length, node, x.axis)
     if factor is not None:
+        assert isinstance(what, Resizing)
         # PyTorch resizes 170 cells by 0.7 to 118. So blocks are made whole, and a cell waits.
         counts = np.arange(1, _MAX_FACTORS_BLOCK)
-        is_short = (counts * ratio.denominator * factor < counts * ratio.numerator).any()
-        factors = [*node.what.factors(len(node.shape) - 2)]
+        is_short = bool((counts * ratio.denominator * factor < counts * ratio.numerator).any())
+        factors = [*what.factors(rank)]
         factors[item.dim - 2] = math.nextafter(factor, math.inf) if is_short else factor
-        function = function_of(replace(node.what, scale_factor=factors))
-        fields |= {"function_for": always(function), "shortfall": int(is_short)}
-    shape = x.axis.shape(node.shape, length if factor else int(x.length * ratio))
-    y = assembly.stage(Resampled, node, x.axis, [x], (node.settings, ratio), shape, **fields)
+        function_for = always(function_of(replace(what, scale_factor=factors)))
+    y = assembly.running(
+        Resampled,
+        node,
+        x.axis,
+        [x],
+        (node.settings, ratio),
+        x.axis.shape(node.shape, length if factor else int(x.length * ratio)),
+        function_for=function_for,
+        item=replace(item, scale=1 / ratio),
+        kernel=block_kernel(ratio),
+        spread=ratio.numerator,
+        shortfall=1 if is_short else 0,
+    )
     return y.cropped(0, length)
 
 
-def _factor(what: Any, dim: int, ndim: int) -> float | None:
+def _factor(what: Description | None, dim: int, ndim: int) -> float | None:
     """The scale factor that places the samples along an axis, if any does."""
     if not isinstance(what, Resizing) or what.size is not None or what.recompute_scale_factor:
         return None
@@ -227,8 +292,9 @@ def _factor(what: Any, dim: int, ndim: int) -> float | None:
 def _rounds_alike(ratio: Fraction, offset: Fraction) -> bool:
     """PyTorch finds the nearest cell in single precision. For a ratio such as 41, that shows."""
     outputs = np.arange(min(1024 * ratio.numerator, 1 << 20))
-    found = ((outputs + 0.5 * bool(offset)).astype("f") * np.float32(1 / ratio)).astype(int)
-    exact = (2 * outputs + bool(offset)) * ratio.denominator // (2 * ratio.numerator)
+    half = 1 if offset else 0  # "nearest-exact" samples half a cell further on.
+    found = ((outputs + half / 2).astype("f") * np.float32(1 / ratio)).astype(int)
+    exact = (2 * outputs + half) * ratio.denominator // (2 * ratio.numerator)
     return bool((found == exact).all())
 
 

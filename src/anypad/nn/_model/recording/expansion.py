@@ -1,15 +1,22 @@
 """What one call of a function comes down to for one item: ATen's operations, and their layouts.
 
-It is found on the meta device, and depends only on the arguments and the layouts of the operands.
+This *expansion* depends only on the arguments and the layouts of the operands. It is found by
+making the call on tensors that have no values, and running each operation on the meta device. A
+*blank* is such a meta tensor.
+
+PyTorch's meta kernels are mostly Python, and take a third of a millisecond each. So expansions are
+kept, and for the commonest calls that of one size is the *template* for all others.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import inspect
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from anypad._backends.torch.private import (
@@ -21,21 +28,31 @@ from anypad._backends.torch.private import (
     without_dispatch_modes,
 )
 from anypad._types import Shape
+from anypad.nn._layers.sliding import Sliding
 from anypad.nn._model.items import dense_strides
 from anypad.nn._model.operations import rule_of, unknown
-from anypad.nn._model.recording.forms import Form, call, flatten, key_of, rebuild
+from anypad.nn._model.recording.forms import Form, Function, call_with, flatten, key_of, rebuild
+from anypad.nn._model.statistics import Statistic
 from anypad.nn._model.table import SPELLINGS, Rule, Signature, bind, signature_of
 from anypad.nn._model.trace import NEEDS_VALUES, NeedsValuesError, Operations, writes
 
+FILL_ARGUMENTS = "fill_value", "value", "s"  # ATen's names for the one value of all the cells.
+
 _aten = torch.ops.aten
 _dense_strides = lru_cache(1 << 10)(dense_strides)
+_MAX_KEPT = 1 << 12
+_kept: dict[Hashable, "Expansion"] = {}
 
 
 class NeedsNumberError(NeedsValuesError):
-    """A call takes one of its operands for a number. The argument says which."""
+    """A call takes one of its operands for a number."""
+
+    def __init__(self, operand: int) -> None:
+        super().__init__(operand)
+        self.operand = operand
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     shape: Shape
     strides: Shape  # They decide whether a reshape is a view, and so what a write reaches.
     dtype: torch.dtype
@@ -44,12 +61,20 @@ class Layout(NamedTuple):
     def on_meta(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
-    def dense(self, shape: Shape) -> "Layout":
-        return Layout(shape, _dense_strides(shape), self.dtype, self.device)
+    def dense(self, shape: Shape) -> "TensorLayout":
+        return TensorLayout(shape, _dense_strides(shape), self.dtype, self.device)
 
 
-def layout_of(x: Tensor) -> Layout:
-    return Layout(tuple(x.shape), x.stride(), x.dtype, x.device)
+def dense_layout(shape: Shape, dtype: torch.dtype, device: torch.device) -> TensorLayout:
+    return TensorLayout(shape, _dense_strides(shape), dtype, device)
+
+
+def layout_of(x: Tensor) -> TensorLayout:
+    return TensorLayout(tuple(x.shape), x.stride(), x.dtype, x.device)
+
+
+def is_autocast_on(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
 
 
 class Context(NamedTuple):
@@ -61,10 +86,7 @@ class Context(NamedTuple):
 
     @staticmethod
     def present(device_type: str) -> "Context":
-        is_cast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(
-            device_type
-        )
-        autocast = torch.get_autocast_dtype(device_type) if is_cast else None
+        autocast = torch.get_autocast_dtype(device_type) if is_autocast_on(device_type) else None
         return Context(torch.is_grad_enabled(), autocast, torch.get_default_dtype())
 
     @contextlib.contextmanager
@@ -79,14 +101,14 @@ class Local(NamedTuple):
     """A tensor in an expansion. The call's operands are numbered first."""
 
     number: int
-    layout: Layout
+    layout: TensorLayout
 
 
 @dataclass(eq=False)
 class Operation:
     """A function with a rule, and its arguments, whose tensors are `Local`."""
 
-    function: Any
+    function: Function
     rule: Rule
     signatures: tuple[Signature, ...]
     form: Form
@@ -98,16 +120,20 @@ class Operation:
 
     @property
     def name(self) -> str:
-        return str(getattr(self.function, "overloadpacket", self.rule.name))
+        return str(self.overloads or self.rule.name)
 
-    def arguments(self, leaves: Sequence[Any]) -> Any:
-        return rebuild(self.form, leaves)
+    @property
+    def overloads(self) -> Function | None:
+        """For one of ATen's operations, the function that chooses among its overloads."""
+        return getattr(self.function, "overloadpacket", None)
 
-    def bound(self, leaves: Sequence[Any]) -> dict[str, Any]:
-        return bind(self.signatures, *self.arguments(leaves)) or {}
+    def bound(self, leaves: Sequence[object]) -> dict[str, Any]:
+        """The arguments by name, with these leaves in place of its own."""
+        return bind(self.signatures, *rebuild(self.form, leaves)) or {}
 
     @cached_property
-    def blanks(self) -> list[Any]:
+    def blanks(self) -> list[object]:
+        """The leaves, with a meta tensor for each `Local`."""
         with without_dispatch_modes():
             return [x.layout.on_meta() if isinstance(x, Local) else x for x in self.leaves]
 
@@ -122,13 +148,15 @@ class Operation:
             if self.rule.level == "call":
                 return self.rule.describe(**bound) if bound else None
             outputs = [each.layout.on_meta() for each in self.made]
-            describe = self.rule.describe if bound else lambda **_: None
-            found = [describe(y=y, nth=nth, **bound) for nth, y in enumerate(outputs)]
-            pairs = zip(found, outputs, strict=True)
-            return [unknown(y, all=self.blanks) if reads is None else reads for reads, y in pairs]
+            found = []
+            for nth, y in enumerate(outputs):
+                reads = self.rule.describe(y=y, nth=nth, **bound) if bound else None
+                found.append(unknown(y, all=self.blanks) if reads is None else reads)
+            return found
 
     @cached_property
-    def settings(self) -> Any:
+    def settings(self) -> list[Hashable]:
+        """Keys for the arguments that are no tensors."""
         return [key_of(leaf) for leaf in self.leaves if not isinstance(leaf, Local)]
 
     @cached_property
@@ -136,7 +164,7 @@ class Operation:
         return map_tensors(lambda _: None, self.bound(self.blanks))  # type: ignore[no-any-return]
 
     @cached_property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         """Operations of equal keys can be carried out together."""
         tensors = [leaf for leaf in [*self.leaves, *self.made] if isinstance(leaf, Local)]
         return self.function, self.form, *[(len(x.layout.shape), x.layout.dtype) for x in tensors]
@@ -144,11 +172,13 @@ class Operation:
 
 @dataclass(eq=False)
 class Expansion:
+    """The operations of one call. Its tensors are numbered, with the operands first."""
+
     operations: list[Operation] = field(default_factory=list)
     whole: Operation | None = None  # The call itself, if it has a rule.
-    form: Form = None
-    results: list[Any] = field(default_factory=list)
-    operands: int = 0
+    form: Form = None  # That of its results.
+    results: list[object] = field(default_factory=list)
+    operands: int = 0  # How many there are.
     memories: list[int] = field(default_factory=list)  # For each tensor, the one that it views.
     written: set[int] = field(default_factory=set)  # The operands whose cells change.
     reshaped: dict[int, Local] = field(default_factory=dict)  # As by `squeeze_`.
@@ -167,14 +197,13 @@ class Expansion:
         return [*dict.fromkeys([*results, *self.reshaped.values()])]
 
     @cached_property
-    def outline(self) -> Any:
+    def outline(self) -> Hashable:
         """What the caller can tell of the results without reading a size."""
         kept = [x.number for x in self.results if isinstance(x, Local) and x not in self.made]
         return self.form, (*kept,), *[(len(x.layout.shape), x.layout.dtype) for x in self.made]
 
 
-def expanded(function: Any, form: Form, leaves: Sequence[Any]) -> Expansion:
-    """The expansion of a call whose tensors are given as layouts."""
+def _expanded(function: Function, form: Form, leaves: Sequence[object]) -> Expansion:
     # In inference mode, no function would come down to its parts.
     with without_dispatch_modes(), torch.inference_mode(False):
         try:
@@ -183,8 +212,8 @@ def expanded(function: Any, form: Form, leaves: Sequence[Any]) -> Expansion:
             raise NeedsValuesError(function.__name__) if is_about_memory(error) else error from None
 
 
-class _Blank(Wrapper):
-    """It names a real device, so that autocast and the choice of kernels are as usual."""
+class _Probe(Wrapper):
+    """A tensor that a call is tried on. It names a real device, so autocast works as usual."""
 
     local: Local
 
@@ -195,100 +224,202 @@ class _Expander:
         self._written: set[int] = set()
         self._operations = Operations(self._on_operation)
 
-    def _blank(self, layout: Layout, viewed: Local | None = None) -> _Blank:
-        blank: _Blank = _Blank(*layout)
+    def _probe(self, layout: TensorLayout, viewed: Local | None = None) -> _Probe:
+        probe: _Probe = _Probe(*layout)
         memories = self.found.memories
-        blank.local = Local(len(memories), layout)
+        probe.local = Local(len(memories), layout)
         memories.append(len(memories) if viewed is None else memories[viewed.number])
-        return blank
+        return probe
 
-    def run(self, function: Any, form: Form, leaves: Sequence[Any]) -> Expansion:
+    def run(self, function: Function, form: Form, leaves: Sequence[object]) -> Expansion:
         found, spelling = self.found, SPELLINGS.get(function)
-        blanks = [self._blank(x) if type(x) is Layout else x for x in leaves]
-        given, found.operands = _locals(blanks), len(found.memories)
-        results: list[Any] = []
-        if spelling and spelling.rule.on_meta and type(leaves[0]) is Layout:
-            args, kwargs = rebuild(form, [x.on_meta() if type(x) is Layout else x for x in leaves])
+        probes = [self._probe(x) if type(x) is TensorLayout else x for x in leaves]
+        given, found.operands = _locals(probes), len(found.memories)
+        results: list[Tensor] = []
+        if spelling and spelling.rule.on_meta and type(first := leaves[0]) is TensorLayout:
+            args, kwargs = rebuild(
+                form, [x.on_meta() if type(x) is TensorLayout else x for x in leaves]
+            )
             found.form = flatten(spelling.rule.on_meta(function, *args, **kwargs), results)
-            results = [self._blank(layout_of(y)._replace(device=leaves[0].device)) for y in results]
+            results = [self._probe(layout_of(y)._replace(device=first.device)) for y in results]
         else:
             with self._operations:
-                found.form = flatten(call(function, form, blanks), results)
+                found.form = flatten(call_with(function, form, probes), results)
         found.results, found.written = _locals(results), {*range(found.operands)} & self._written
         for each in found.operations:
             each.is_overwritten = any(found.memories[x.number] in self._written for x in each.made)
         if spelling and found.made and not found.written:
-            found.whole = Operation(function, *spelling[:2], form, given, found.made)
+            found.whole = Operation(
+                function, spelling.rule, spelling.signatures, form, given, found.made
+            )
         return found
 
-    def _on_operation(self, overload: Any, args: Any, kwargs: Any) -> Any:
-        name, leaves = overload.overloadpacket.__name__, list[Any]()
+    def _on_operation(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if torch.Tag.inplace_view in overload.tags:
-            view = self._on_operation(out_of_place(overload), args, kwargs)
-            if args[0].local.number < self.found.operands:
-                self.found.reshaped[args[0].local.number] = view.local
-            args[0].take_layout(view)
-            args[0].local = view.local
-            return args[0]
+            return self._reshape(args[0], self._on_operation(out_of_place(overload), args, kwargs))
         if overload is _aten.lift_fresh.default:  # An expansion is kept, so this must not change.
             overload = _aten.clone.default
-        if (
-            overload is READS_A_NUMBER
-            and isinstance(args[0], _Blank)
-            and args[0].local.number < self.found.operands
-        ):
+        if overload is READS_A_NUMBER and self._is_operand(args[0]):
             raise NeedsNumberError(args[0].local.number)
-        rule, signatures = rule_of(overload), (signature_of(overload),)
+        leaves: list[object] = []
         form = flatten((args, kwargs), leaves)
-        tensors = [x for x in leaves if isinstance(x, Tensor)]
-        metas = [layout_of(x).on_meta() if isinstance(x, Tensor) else x for x in leaves]
-        given, named = rebuild(form, metas)
-        devices = sorted([x.device for x in tensors], key=lambda device: device.type == "cpu")
-        device = named.get("device") or next(iter(devices), torch.device("cpu"))
-        if "device" in signatures[0].names[signatures[0].positional :]:
-            named["device"] = torch.device("meta")
-        try:
-            result = overload(*given, **named)
-        except (RuntimeError, ValueError) as error:
-            if isinstance(error, NotImplementedError) or (
-                NEEDS_VALUES.intersection(overload.tags) and not _is_plain_index(overload, tensors)
-            ):
-                raise NeedsValuesError(name) from None
-            if overload is not _aten.view.default:
-                raise
-            result = given[0].reshape(given[1])  # The real strides may well allow a view.
-
-        returned: list[Any] = []
-        result_form = flatten(result, returned)
-        operation = Operation(overload, rule, signatures, form, _locals(leaves), [])
-        first = getattr(tensors[0], "local", None) if tensors else None
+        result, signature = _on_meta(overload, form, leaves), signature_of(overload)
+        operation = Operation(overload, rule_of(overload), (signature,), form, _locals(leaves), [])
         operation.is_view = overload.is_view
+        self.found.operations.append(operation)
+
+        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        first = tensors[0].local if tensors and isinstance(tensors[0], _Probe) else None
         if writes(overload) and schema_of(overload).arguments[0].is_write:
             assert first is not None
             operation.is_write, operation.made = True, [first]
             self._written.add(self.found.memories[first.number])
-            self.found.operations.append(operation)
             return None if result is None else args[0]
+        returned: list[object] = []
+        result_form, device = flatten(result, returned), kwargs.get("device") or _device_of(tensors)
         for place, y in enumerate(returned):
             if isinstance(y, Tensor):
                 layout = layout_of(y)._replace(device=device)
-                returned[place] = self._blank(layout, first if overload.is_view else None)
-                operation.made.append(returned[place].local)
-        self.found.operations.append(operation)
+                returned[place] = probe = self._probe(layout, first if overload.is_view else None)
+                operation.made.append(probe.local)
         return rebuild(result_form, returned)
 
+    def _is_operand(self, x: object) -> bool:
+        return isinstance(x, _Probe) and x.local.number < self.found.operands
 
-def _locals(leaves: Sequence[Any]) -> list[Any]:
-    return [x.local if isinstance(x, _Blank) else x for x in leaves]
+    def _reshape(self, x: _Probe, view: _Probe) -> _Probe:
+        """Turns a tensor into a view of itself, as `squeeze_` does."""
+        if self._is_operand(x):
+            self.found.reshaped[x.local.number] = view.local
+        x.take_layout(view)
+        x.local = view.local
+        return x
 
 
-def out_of_place(overload: Any) -> Any:
+def _on_meta(overload: Any, form: Form, leaves: Sequence[object]) -> object:
+    """What an operation returns for blanks in place of its tensors."""
+    blanks = [layout_of(x).on_meta() if isinstance(x, Tensor) else x for x in leaves]
+    (args, kwargs), signature = rebuild(form, blanks), signature_of(overload)
+    if "device" in signature.names[signature.positional :]:
+        kwargs["device"] = torch.device("meta")
+    try:
+        return overload(*args, **kwargs)
+    except (RuntimeError, ValueError) as error:
+        tensors = [x for x in leaves if isinstance(x, Tensor)]
+        if isinstance(error, NotImplementedError) or (
+            NEEDS_VALUES.intersection(overload.tags) and not _is_plain_index(overload, tensors)
+        ):
+            raise NeedsValuesError(overload.overloadpacket.__name__) from None
+        if overload is not _aten.view.default:
+            raise
+        return Tensor.reshape(*args)  # The real strides may well allow a view.
+
+
+def _device_of(tensors: Sequence[Tensor]) -> torch.device:
+    """That of an operation's result. A number on the host may meet a tensor on any device."""
+    return next((x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu"))
+
+
+def _locals(leaves: Sequence[object]) -> list[object]:
+    return [x.local if isinstance(x, _Probe) else x for x in leaves]
+
+
+def out_of_place(overload: Function) -> Function:
     """The twin of an operation that works in place. Itself, if it has none."""
     name, _, variant = overload.__name__.partition(".")
     packet = getattr(_aten, name.removesuffix("_"), None)
     return getattr(packet, variant or "default", getattr(packet, "int", overload))
 
 
-def _is_plain_index(overload: Any, tensors: list[Tensor]) -> bool:
+def _is_plain_index(overload: Function, tensors: list[Tensor]) -> bool:
     """Indexing needs values only if it has a mask."""
     return rule_of(overload).family == "pick" and all(x.dtype != torch.bool for x in tensors[1:])
+
+
+def expand(function: Function, form: Form, leaves: Sequence[object], context: Context) -> Expansion:
+    """The expansion of a call whose tensors are given as layouts, in the present `context`."""
+    given = [x if type(x) is TensorLayout else key_of(x) for x in leaves]
+    if (found := _kept.get(key := (function, form, context, *given))) is not None:
+        return found
+    if len(_kept) >= _MAX_KEPT:
+        _kept.clear()
+    x = given[0] if given else None
+    is_python = inspect.isfunction(function) or is_dataclass(function)
+    may_read_sizes = is_python and function.__module__ != F.__name__
+    if type(x) is not TensorLayout or may_read_sizes:
+        return _kept.setdefault(key, _expanded(function, form, leaves))
+    others = [... if each == x else each for each in given]
+    key_of_any_size = function, form, context, (len(x.shape), x.dtype, x.device), *others
+    other = _kept.get(key_of_any_size)
+    if other is not None and (layout := layout_after(other, x)) is not None:
+        found = _resized(other, layout)
+    else:
+        found = _kept[key_of_any_size] = _expanded(function, form, leaves)
+        found.template = _template(found)
+    return _kept.setdefault(key, found)
+
+
+def _template(expansion: Expansion) -> Operation | None:
+    """Its only operation, if that makes one dense tensor from a dense first operand."""
+    parts = [expansion.whole] if expansion.whole else expansion.operations
+    if len(parts) != 1 or len(parts[0].made) != 1 or parts[0].is_view:
+        return None
+    (operation,) = parts
+    x, (y,) = operation.leaves[0], operation.made
+    is_first = type(x) is Local and x.number == 0
+    return operation if is_first and _is_dense(x.layout) and _is_dense(y.layout) else None
+
+
+def _is_dense(x: TensorLayout) -> bool:
+    return 0 not in x.shape and x == x.dense(x.shape)
+
+
+def layout_after(expansion: Expansion, x: TensorLayout) -> TensorLayout | None:
+    """What a call makes of another first operand, if the items of its one operation tell."""
+    if (operation := expansion.template) is None or not _is_dense(x):
+        return None
+    shape = _shape_after(operation, operation.leaves[0].layout.shape, x.shape)
+    return None if shape is None else operation.made[0].layout.dense(shape)
+
+
+def _resized(other: Expansion, layout: TensorLayout) -> Expansion:
+    """An expansion that has a template, with another layout for its result."""
+    operation = other.template
+    assert operation is not None
+    (old,) = operation.made
+    twin = replace(operation, made=[Local(old.number, layout)])
+    # Those who read a description take its sizes from the batch.
+    vars(twin).update(blanks=operation.blanks, described=operation.described)
+    results = [twin.made[0] if each == old else each for each in other.results]
+    parts = [] if other.whole else [twin]
+    return replace(other, operations=parts, whole=other.whole and twin, results=results)
+
+
+def _shape_after(operation: Operation, old: Shape, new: Shape) -> Shape | None:
+    """The result's shape if the first operand has a new one. None if only PyTorch can tell."""
+    made = operation.made[0].layout.shape
+    changed = {axis for axis, length in enumerate(new) if length != old[axis]}
+    others = [x.layout.shape for x in operation.leaves[1:] if type(x) is Local]
+    if operation.rule.family == "pointwise":
+        if any(1 in (old[axis], new[axis]) for axis in changed):
+            return None
+        first, *rest = [x.layout for x in operation.leaves if type(x) is Local]
+        return new if made == old and all(x == first or not x.shape for x in rest) else None
+    described = operation.described if operation.rule.level == "call" else None
+    if described is None or described.input is not operation.blanks[0] or old in others:
+        return None
+    if isinstance(described, Statistic):
+        # A weight has the length of the channels, or of the axes that are reduced.
+        may_have_weight = any(old[axis] in shape for shape in others for axis in changed)
+        if described.is_grouped or may_have_weight or changed & described.axes:
+            return None
+        return new if described.normalises else None
+    what = described.what
+    if not isinstance(what, Sliding) or what.kind not in ("convolution", "max"):
+        return None
+    if min(changed, default=len(new)) < len(new) - what.rank:
+        return None
+    try:
+        return (*made[: -what.rank], *what.counts(new[-what.rank :]))
+    except ValueError:
+        return None  # The model must get PyTorch's own error.

@@ -1,12 +1,16 @@
-"""A tensor's size that notes which of its lengths the model's code reads."""
+"""A tensor's size that notes which of its lengths the model's code reads.
 
-from collections.abc import Callable, Iterator
+`x.shape[1]` reads the channels, which all the items share, so one recording can serve them all.
+`torch.Size` cannot be subclassed, so the code gets a tuple that passes for one.
+"""
+
+from collections.abc import Callable, Iterator, MutableSet
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 
-Note: TypeAlias = Callable[[dict[int, int]], None]
+Note: TypeAlias = Callable[[dict[int, int]], None]  # It takes lengths, by their axes.
 
 
 class _Length:
@@ -25,11 +29,13 @@ class _Length:
         return hash(self._read())
 
 
-class _WatchedSize(tuple[Any, ...]):
-    read: Callable[[Any], Any]
+class _WatchedSize(tuple[object, ...]):
+    """It passes for a `torch.Size`, and each way to get a length from it goes through `read`."""
+
+    read: Callable[[int | slice], Any]
 
     @property  # type: ignore[misc]
-    def __class__(self) -> Any:
+    def __class__(self) -> type:
         return torch.Size
 
     def __getitem__(self, index: Any) -> Any:
@@ -38,12 +44,12 @@ class _WatchedSize(tuple[Any, ...]):
     def __iter__(self) -> Iterator[int]:
         yield from self[:]
 
-    def __radd__(self, other: Any) -> Any:
+    def __radd__(self, other: tuple[int, ...]) -> object:
         return other + self[:]
 
 
-def _on_all_lengths(name: str) -> Callable[..., Any]:
-    def method(self: _WatchedSize, *others: Any) -> Any:
+def _on_all_lengths(name: str) -> Callable[..., object]:
+    def method(self: _WatchedSize, *others: object) -> object:
         others = tuple(each[:] if type(each) is _WatchedSize else each for each in others)
         return getattr(self[:], name)(*others)
 
@@ -55,10 +61,12 @@ for _name in ("add", "mul", "rmul", "eq", "ne", "lt", "le", "gt", "ge", "hash", 
 _WatchedSize.numel = _on_all_lengths("numel")  # type: ignore[attr-defined]
 
 
-def watched_size(size: torch.Size, note: Note, alive: Any) -> torch.Size:
+def watched_size(
+    size: torch.Size, note: Note, alive: MutableSet[Callable[[slice], object]]
+) -> torch.Size:
     """`alive` is a weak set. It gets a function that reads the size, for as long as that lives."""
 
-    def read(index: Any) -> Any:
+    def read(index: int | slice) -> Any:
         found, axes = size[index], range(len(size))[index]
         note({axis: size[axis] for axis in (axes if isinstance(axes, range) else [axes])})
         return found

@@ -1,10 +1,10 @@
 """Turns the description of a pad, a window, a spread or a resize into a function of tensors."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch.nn.functional as F
@@ -21,8 +21,9 @@ from anypad.nn._layers.folding import CONVOLVE_TRANSPOSED, convolve_and_fold
 from anypad.nn._layers.resizing import Resizing, resize
 from anypad.nn._layers.sliding import Call, Extending, Sliding, pad_space
 from anypad.nn._model.items import SidePair
+from anypad.nn._model.recording.forms import Function
 
-Function: TypeAlias = Callable[..., Any]
+Description: TypeAlias = Sliding | Extending | Resizing
 
 ENDLESS = 1 << 40  # The length of an axis whose end is out of sight.
 # On a CPU, a convolution first reorders its weights. For so few windows, that is most of its time.
@@ -31,19 +32,19 @@ _FEW_WINDOWS = 8
 
 @dataclass(frozen=True)
 class OwnCall:
-    """A call of one of anypad's layers, or of its `pad`, as one step of a recording."""
+    """A call of one of anypad's layers, or of its `pad`, which is recorded whole."""
 
-    what: Sliding | Extending | Resizing = field(compare=False)
-    text: str
+    what: Description = field(compare=False)
+    text: str  # It stands for `what` in comparisons.
 
-    def __call__(self, *operands: Tensor) -> Any:
+    def __call__(self, *operands: Tensor) -> object:
         what = self.what
         if isinstance(what, Sliding) and what.kind == "transposed":
             return convolve_and_fold(Call(what, *operands))
         return function_of(what)(*operands)
 
 
-def function_of(what: Sliding | Extending | Resizing) -> Function:
+def function_of(what: Description) -> Function:
     """It takes the input, and any weight and bias. Blocks are counted along two axes."""
     if isinstance(what, Extending):
         return partial(pad_space, pairs=tuple(what.pairs), mode=modes_of(what.sides))
@@ -73,18 +74,17 @@ def modes_of(sides: Sequence[SidePair]) -> tuple[Sides, ...]:
 
 def _is_pytorchs(what: Sliding) -> bool:
     """True if PyTorch's own function can pad as the call does."""
-    return all(
-        window.padding == (0, 0)
-        or (isinstance(window.padding, tuple) and len({*window.padding}) == 1 and all(zeros))
-        for window, sides in zip(what.windows, what.sides, strict=True)
-        for zeros in [map(is_zeros, sides)]
-    )
+    for window, sides in zip(what.windows, what.sides, strict=True):
+        is_even = isinstance(window.padding, tuple) and len({*window.padding}) == 1
+        if window.padding != (0, 0) and not (is_even and all(map(is_zeros, sides))):
+            return False
+    return True
 
 
 def _convolution(what: Sliding) -> Function:
     stride, padding, dilation = (what.blocks[name] for name in ("stride", "padding", "dilation"))
     convolve: Function = (CONVOLVE_TRANSPOSED if what.spreads else CONVOLVE)[what.rank - 1]
-    options: Any = stride, padding, dilation, what.groups
+    options: tuple[object, ...] = stride, padding, dilation, what.groups
     if what.spreads:
         options = stride, padding, what.output_padding, what.groups, dilation
     if what.rank > 1 or what.groups > 1 or any(padding) or np.any(what.output_padding):
@@ -92,7 +92,7 @@ def _convolution(what: Sliding) -> Function:
     (window,), product = what.windows, _spread_by_product if what.spreads else _slide_by_product
     most = _FEW_WINDOWS if what.spreads else window.covered(_FEW_WINDOWS)
 
-    def convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    def convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> object:
         if x.shape[-1] <= most and x.is_cpu and x.is_floating_point():
             windows = x.shape[-1] if what.spreads else window.output_size(x.shape[-1])
             if 0 < windows * math.prod(x.shape[:-2]) <= _FEW_WINDOWS:
@@ -120,11 +120,15 @@ def with_pairs(what: Sliding, pairs: Sequence[Pair]) -> Sliding:
 
 
 def padded_sides(pairs: Sequence[Pair], sides: Sequence[SidePair]) -> list[SidePair]:
+    """The sides, with "zeros" in place of each mode that has no cells to make."""
+
+    def used(side: object, width: int) -> object:
+        return side if side is None or width > 0 else "zeros"
+
     return [
-        (None if first is None else first if before > 0 else "zeros",
-         None if last is None else last if after > 0 else "zeros")
+        (used(first, before), used(last, after))
         for (before, after), (first, last) in zip(pairs, sides, strict=True)
-    ]  # fmt: skip
+    ]
 
 
 def depth_of(mode: Mode, width: int) -> int:
