@@ -101,7 +101,9 @@ def test_vmap_over_fills(any_size, make, in_axes):
         return pad(x, 1, [Pole(1), "circular", make(fill)])
 
     batches = distinct((2, 3, 4, 5)), distinct((2, 3, 4, 1), 1)
-    items = [[b[i * (a == 0)] for b, a in zip(batches, in_axes, strict=True)] for i in range(2)]
+    items = [
+        [b[i if a == 0 else 0] for b, a in zip(batches, in_axes, strict=True)] for i in range(2)
+    ]
     given = [jnp.asarray(b if a == 0 else b[0]) for b, a in zip(batches, in_axes, strict=True)]
     assert_close(jax.vmap(function, in_axes)(*given), np.stack([function(*i) for i in items]))
 

@@ -16,6 +16,8 @@ from jobs import COPYING, EVERY, LINEAR, distinct
 from ranks import MESHES, Ranks, gathered, mesh_of, placed, split, traffic
 from stencils import Smear, laplacian
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Shard
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrizations import weight_norm
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -193,7 +195,7 @@ def check_dtypes_and_layouts(mesh):
     cells = torch.as_tensor(distinct((2, 3, 5, 7), dtype="i8"))
     for dtype in (torch.bool, torch.uint16, torch.int8, torch.bfloat16, torch.complex64):
         x = split(cells, mesh, [3]).to(dtype)
-        for function in (pad, pad_adjoint)[: 1 + (dtype != torch.bool)]:
+        for function in [pad] if dtype == torch.bool else [pad, pad_adjoint]:
             y, expected = [function(each, {3: 2}, "symmetric") for each in (x, cells.to(dtype))]
             assert y.dtype == dtype
             assert torch.equal(whole(y).full_tensor(), expected.to(torch.complex128))
@@ -269,6 +271,32 @@ def test_a_kept_weight_is_refused_in_a_loss_of_every_rank(on_mesh, mesh, tracks_
     on_mesh(check_kept_weight_used_outside, mesh, tracks_blocks)
 
 
+def check_parametrized(mesh):
+    torch.manual_seed(0)
+    layer = weight_norm(torch.nn.Conv1d(2, 2, 3, padding=1, dtype=torch.float64))
+    cells, weights = torch.tensor(distinct((1, 2, 8))), [*layer.parameters()]
+
+    def residual(block):
+        hidden = block * layer.bias[:, None]
+        hidden.register_hook(lambda gradient: None)  # A hook may look.
+        return hidden + layer(checkpoint(torch.sin, hidden, use_reentrant=False))
+
+    def gradients(x, *, decays):
+        with parametrize.cached():
+            y = map_overlap(residual, map_overlap(residual, x, {2: 1}), {2: 1})
+            decay = layer.weight.abs().sum() if decays else 0
+        return torch.autograd.grad(gathered(y).square().sum() + decay, weights)
+
+    x = split(cells, mesh, [2])
+    assert_close(gradients(x, decays=False), gradients(cells, decays=False))
+    with pytest.raises(RuntimeError, match="Make the tensor before the call"):
+        gradients(x, decays=True)
+
+
+def test_a_cached_parametrization(on_mesh):
+    on_mesh(check_parametrized, (2,))
+
+
 def check_learning_step(mesh):
     gain = torch.tensor(1.5, dtype=torch.float64, requires_grad=True)
 
@@ -325,12 +353,13 @@ def test_what_a_function_closes_over_gets_its_whole_gradient(on_mesh, mesh, axes
 
 def check_part_of_the_world(mesh):
     pair, whole = DeviceMesh("cpu", [3, 1]), torch.as_tensor(distinct((6, 4)))
-    own = whole.chunk(2)[dist.get_rank() == 1]
+    place = 1 if dist.get_rank() == 1 else 0
+    own = whole.chunk(2)[place]
     x = DTensor.from_local(own, pair, [Shard(0)], shape=whole.shape, stride=whole.stride())
     y = pad(x, 1, "wrap")
     assert y.shape == (8, 6)
     if dist.get_rank() in (1, 3):
-        assert_close(y.to_local(), pad(whole, 1, "wrap").chunk(2)[dist.get_rank() == 1])
+        assert_close(y.to_local(), pad(whole, 1, "wrap").chunk(2)[place])
     else:
         with pytest.raises(ValueError, match="not in the DTensor's mesh"):
             map_overlap(torch.sin, x, 1)

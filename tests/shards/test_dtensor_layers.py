@@ -9,10 +9,10 @@ from effort import examples
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import LAYERS, geometries, layer_of, noise
-from ranks import MESHES, mesh_of, split, traffic
+from ranks import MESHES, gathered, mesh_of, split, traffic
 from test_dtensor import compare
 from torch import nn
-from torch.distributed.tensor import DTensor, distribute_module
+from torch.distributed.tensor import distribute_module
 from torch.testing import assert_close
 
 import anypad.nn
@@ -156,8 +156,7 @@ def check_training(mesh, axes, weights):
             losses.append((model(x) - target).square().sum())
             losses[-1].backward()
             optimizer.step()
-        found = [*losses, *model.parameters()]
-        return [each.full_tensor() if isinstance(each, DTensor) else each for each in found]
+        return [*map(gathered, [*losses, *model.parameters()])]
 
     data = x.detach(), target.detach()
     assert_close(train(sharded, *[split(each, mesh, axes) for each in data]), train(single, *data))

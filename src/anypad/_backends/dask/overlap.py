@@ -53,9 +53,9 @@ def map_chunks(stencil: Stencil, fields: Sequence[Field]) -> Results:
             for name, y in trials.items()
         }
         if all(0 in each.shape for each in expected.values()):
-            task = layer.add("empty", index, _Block(stencil, (), expected).empty)
+            task = layer.add("empty", index, _BlockTask(stencil, (), expected).empty)
         else:
-            block = _Block(stencil, tuple(source.halo(index) for source in sources), expected)
+            block = _BlockTask(stencil, tuple(source.halo(index) for source in sources), expected)
             task = layer.add("block", index, block, *[each.inputs(index) for each in sources])
         layer.finish(index, task)
     return _collected(layer, stencil, chunks, trials)
@@ -177,14 +177,14 @@ class _FieldTasks:
         layer, halo, own = self._layer, self.halo(index), self._blocks.own_index(index)
         received = []
         for owner, numbers in self._halos.incoming(own).items():
-            cutter = _Cut({number: halo.pieces[number] for number in numbers})
+            task = _HaloTask({number: halo.pieces[number] for number in numbers})
             where = self._number, *owner, *own
-            received.append(layer.add("halo", where, cutter, layer.chunk(self._x, owner)))
+            received.append(layer.add("halo", where, task, layer.chunk(self._x, owner)))
         return List(layer.chunk(self._x, own), List(*received), List(*self._operands))
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _HaloTask:
     """The task that cuts one reader's pieces out of a neighbouring chunk."""
 
     pieces: dict[int, Piece]
@@ -203,7 +203,7 @@ class _Expected(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Block:
+class _BlockTask:
     """The task that adds the chunks' halos, calls the stencil, and checks the results.
 
     It gives the one result, or a list of several.

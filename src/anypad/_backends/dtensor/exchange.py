@@ -12,8 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from anypad._backends.dtensor.linear import Boxes, LinearMap, add_up, empty
-from anypad._backends.dtensor.messages import swap
-from anypad._backends.dtensor.routes import Route, route_of
+from anypad._backends.dtensor.messages import HaloRoute, route_of, swap
 from anypad._backends.dtensor.shards import Shards
 from anypad._backends.torch.toolkit import needs_gradient
 from anypad._engines.portable import blocks as portable
@@ -73,7 +72,7 @@ class _Fetched(NamedTuple):
 class Exchange:
     """One round of messages. It holds no tensor, since the autograd graph keeps it alive."""
 
-    def __init__(self, shards: Shards, routes: Sequence[Route]) -> None:
+    def __init__(self, shards: Shards, routes: Sequence[HaloRoute]) -> None:
         self.shards, self.routes = shards, tuple(routes)
 
     def pad(self, blocks: Sequence[Tensor], fills: Sequence[Fills]) -> list[Tensor]:
@@ -155,13 +154,13 @@ class Exchange:
             start = stop
 
 
-def _with_own(route: Route, block: Tensor, received: Mapping[int, Tensor]) -> _Fetched:
+def _with_own(route: HaloRoute, block: Tensor, received: Mapping[int, Tensor]) -> _Fetched:
     """The pieces that were received, and those that lie in the rank's own block."""
     return _Fetched(block.new_empty(0), portable.pieces_of(route.kit, route.halo, block, received))
 
 
 def _block_gradient(
-    route: Route, own: _Fetched, by_reader: Mapping[Shape, Sequence[Tensor]]
+    route: HaloRoute, own: _Fetched, by_reader: Mapping[Shape, Sequence[Tensor]]
 ) -> Tensor:
     """Adds up the gradients of all the pieces of this rank's block, whoever read them."""
     parts = [
@@ -175,7 +174,9 @@ def _block_gradient(
     return add_up(parts, empty(own.anchor, route.block_shape, route.order))
 
 
-def _joined_box(route: Route, fetched: _Fetched, operands: Sequence[Tensor | complex]) -> Tensor:
+def _joined_box(
+    route: HaloRoute, fetched: _Fetched, operands: Sequence[Tensor | complex]
+) -> Tensor:
     """The rank's box, in operations that autograd can follow."""
     parts = portable.parts_of(route.kit, route.halo, fetched.pieces, operands, _assembler(route))
     boxes, cells = [box for box, _ in parts], [cells for _, cells in parts]
@@ -184,7 +185,7 @@ def _joined_box(route: Route, fetched: _Fetched, operands: Sequence[Tensor | com
 
 
 def _assembler(
-    route: Route, anchor: Tensor | None = None, *, are_addends: bool = False
+    route: HaloRoute, anchor: Tensor | None = None, *, are_addends: bool = False
 ) -> Assemble:
     def assemble(parts: Sequence[Part], shape: Shape) -> Tensor:
         boxes, cells = [box for box, _ in parts], [cells for _, cells in parts]

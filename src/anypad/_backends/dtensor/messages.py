@@ -1,6 +1,9 @@
-"""Sends pieces between ranks: one point-to-point message for each neighbour, for all fields.
+"""What travels between ranks, and how: one point-to-point message for each neighbour.
 
-Its tag is a checksum of the job. So a message from a rank that is on another job, or was given
+A `HaloRoute` is one rank's part in the exchange of one field. It is worked out once for each job.
+`swap` packs the pieces of all the fields' routes into the messages.
+
+A message's tag is a checksum of the job. So one from a rank that is on another job, or was given
 other arguments, never matches: the wait ends in the process group's timeout, and not in a wrong
 halo.
 """
@@ -10,21 +13,132 @@ from __future__ import annotations  # Some builds lack `torch.distributed`'s cla
 import functools
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anypad._backends.dtensor.routes import Route
-from anypad._backends.dtensor.shards import Shards
+from anypad._backends.dtensor.shards import Shards, Split
+from anypad._backends.torch.eager import EAGER
+from anypad._backends.torch.private import is_plain
+from anypad._backends.torch.toolkit import TorchToolkit, describe_dtype, needs_gradient
+from anypad._engines.base import Stage
+from anypad._engines.portable.blocks import cut
 from anypad._layout import dense_strides
-from anypad._steps.halos import Piece
+from anypad._spec.fills import Fills
+from anypad._spec.plan import Plan
+from anypad._steps.boxes import Blocks, lengths
+from anypad._steps.halos import Piece, StandIns, Wanted, halos_of, stand_ins, with_halos
+from anypad._steps.in_block import passed_pieces, steps_in_block
 from anypad._types import Shape
 
 # For each field, some tensors by the coordinate of the rank that they come from or go to.
 Parcels: TypeAlias = Sequence[Mapping[Shape, Sequence[Tensor]]]
+
+_MAX_LAYOUTS = 8  # Of a shard and its fills, for each of which a route keeps a prepared call.
+
+
+class _EagerToolkit(TorchToolkit):
+    def is_static(self, size: int) -> bool:
+        """Always true: no tracer sees an exchange, and checking costs as much as a thin copy."""
+        return True
+
+
+class HaloRoute:
+    """What travels, by the other rank's coordinate on the mesh. It holds no tensor and no mesh.
+
+    Attributes:
+        incoming: The pieces that this rank receives, by their owner.
+        incoming_numbers: The numbers of those among the pieces of its halo.
+        outgoing: The pieces that it sends, by their reader.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        plan: Plan,
+        fills: StandIns,
+        wanted: Wanted | None,
+        blocks: Blocks | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        is_tracked: bool,
+    ) -> None:
+        blocks = blocks or split.blocks(plan.shape)
+        wanted = with_halos(blocks, plan) if wanted is None else wanted
+        self.halos = halos = halos_of(
+            plan, fills, blocks, wanted, describe_dtype(dtype), is_tracked=is_tracked
+        )
+        self.kit = _EagerToolkit(torch.empty((0,) * len(plan.axes), dtype=dtype, device=device))
+        self.halo, self.order = halos.halo(split.index), split.order
+        self.block_shape, self.box_shape = lengths(blocks.box(split.index)), lengths(self.halo.box)
+        self.incoming_numbers = {
+            split.coordinate_of(owner): numbers
+            for owner, numbers in halos.incoming(split.index).items()
+        }
+        self.incoming = {
+            owner: [self.halo.pieces[number] for number in numbers]
+            for owner, numbers in self.incoming_numbers.items()
+        }
+        self.outgoing = {
+            split.coordinate_of(reader): pieces
+            for reader, pieces in halos.outgoing(split.index).items()
+        }
+        self._passed = passed_pieces(self.halo)
+        self._strides = dense_strides(self.box_shape, self.order, 1)
+        self._stages: dict[Hashable, Stage] = {}
+
+    def write_box(
+        self, local: Tensor, received: Mapping[int, Tensor], operands: Sequence[Tensor | complex]
+    ) -> Tensor | None:
+        """The rank's box, from one prepared call. None if PyTorch must see the operations."""
+        tensors = [local, *[operand for operand in operands if isinstance(operand, Tensor)]]
+        if any(map(needs_gradient, tensors)) or not (is_plain(*tensors) and EAGER.exporter(local)):
+            return None
+        box = local.new_empty_strided(self.box_shape, self._strides)
+        if 0 in self.box_shape:
+            return box
+        pieces = [
+            received[n] if n in received else cut(self.kit, local, self.halo.pieces[n]).contiguous()
+            for n in self._passed
+        ]
+        strides, inputs = tuple(tensor.stride() for tensor in tensors), [*operands, *pieces]
+        if strides not in self._stages:
+            if len(self._stages) == _MAX_LAYOUTS:
+                self._stages.clear()
+            steps = steps_in_block(self.halo, self.block_shape, len(operands))
+            source, target = EAGER.layout(local), EAGER.layout(box)
+            self._stages[strides] = EAGER.prepare_actions(
+                local, EAGER.native_engine(local), steps, (source, target), target, inputs
+            )
+        self._stages[strides](local, box, *inputs)
+        return box
+
+
+_remembered = functools.lru_cache(maxsize=256)(HaloRoute)
+
+
+def route_of(
+    split: Split,
+    local: Tensor,
+    plan: Plan,
+    fills: Fills,
+    wanted: Wanted | None = None,
+    blocks: Blocks | None = None,
+) -> HaloRoute:
+    """By default each rank wants its block with a halo, and the blocks are those of the data."""
+    return _remembered(
+        split,
+        plan,
+        stand_ins(fills),
+        wanted,
+        blocks,
+        local.dtype,
+        local.device,
+        needs_gradient(local),
+    )
 
 
 class _PieceInMessage(NamedTuple):
@@ -60,7 +174,7 @@ class _Envelope:
         return [cells.as_strided(p.shape, p.strides, p.offset) for p in self.fields[field]]
 
 
-class _Round(NamedTuple):
+class _Envelopes(NamedTuple):
     """The messages of one exchange, by the other rank's coordinate."""
 
     tag: int
@@ -68,9 +182,9 @@ class _Round(NamedTuple):
     incoming: dict[Shape, _Envelope]
 
 
-def swap(shards: Shards, routes: tuple[Route, ...], sent: Parcels, *, is_back: bool) -> Parcels:
+def swap(shards: Shards, routes: tuple[HaloRoute, ...], sent: Parcels, *, is_back: bool) -> Parcels:
     """Sends each field's pieces to their readers, or with `is_back` gradients to the owners."""
-    tag, outgoing, incoming = _round_of(routes, is_back)
+    tag, outgoing, incoming = _envelopes_of(routes, is_back)
     device = routes[0].kit.device
     group, operations = shards.group(device), []
 
@@ -111,7 +225,7 @@ def _start(operations: list[dist.P2POp], device: torch.device) -> list[dist.Work
 
 
 @functools.lru_cache(maxsize=256)
-def _round_of(routes: tuple[Route, ...], is_back: bool) -> _Round:
+def _envelopes_of(routes: tuple[HaloRoute, ...], is_back: bool) -> _Envelopes:
     dtypes = [route.kit.dtype for route in routes]
 
     def envelopes(by_field: Sequence[Mapping[Shape, Sequence[Piece]]]) -> dict[Shape, _Envelope]:
@@ -126,11 +240,11 @@ def _round_of(routes: tuple[Route, ...], is_back: bool) -> _Round:
     checksum = zlib.crc32(repr(([*map(_description, routes)], is_back)).encode())
     tag = checksum >> 1  # It must fit a signed 32-bit integer.
     if is_back:
-        return _Round(tag, outgoing=with_owners, incoming=with_readers)
-    return _Round(tag, outgoing=with_readers, incoming=with_owners)
+        return _Envelopes(tag, outgoing=with_owners, incoming=with_readers)
+    return _Envelopes(tag, outgoing=with_readers, incoming=with_owners)
 
 
-def _description(route: Route) -> object:
+def _description(route: HaloRoute) -> object:
     """All that decides the messages of a field. It is equal on all ranks."""
     halos = route.halos
     modes = [border.mode.name for border in halos.plan.borders]

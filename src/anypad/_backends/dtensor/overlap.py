@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from anypad._backends.dtensor.exchange import Exchange
-from anypad._backends.dtensor.routes import route_of
+from anypad._backends.dtensor.messages import route_of
 from anypad._backends.dtensor.shards import Shards, is_dtensor, member_shards, own_shape
 from anypad._backends.dtensor.weights import call_on_blocks
 from anypad._backends.stencil import Field, Results, Stencil, check_lengths, grid_shape

@@ -33,7 +33,7 @@ MIN_PRODUCTS = 1 << 13  # XLA fuses a job of fewer cells times taps, which saves
 _CORRELATE = Primitive("anypad_correlate")
 
 
-class _Arguments(NamedTuple):
+class _KernelsAndOperands(NamedTuple):
     """The arrays that follow x."""
 
     kernels: Sequence[Array]
@@ -48,9 +48,9 @@ class Filtering:
     filter: Filter
     nonzero: tuple[tuple[bool, ...] | None, ...]  # For each kernel, its `Weights.nonzero`.
 
-    def split(self, arrays: Sequence[Array]) -> _Arguments:
+    def split(self, arrays: Sequence[Array]) -> _KernelsAndOperands:
         count = len(self.nonzero)
-        return _Arguments(kernels=arrays[:count], operands=arrays[count:])
+        return _KernelsAndOperands(kernels=arrays[:count], operands=arrays[count:])
 
 
 def is_tabulated(padding: StaticPad, operands: Sequence[Array]) -> bool:
