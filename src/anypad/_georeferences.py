@@ -74,14 +74,19 @@ def is_readable(key: str, attributes: Attributes) -> bool:
     return moved(key, attributes, Growth((0, 0), (0, 0), (1, 1))) is not None
 
 
-def cell_sizes(attributes: Attributes) -> tuple[float, float] | None:
+class CellSizes(NamedTuple):
+    y: float
+    x: float
+
+
+def cell_sizes(attributes: Attributes) -> CellSizes | None:
     """The steps along y and x, if a record gives them and the grid is not rotated."""
     for key in records_in(attributes):
         with contextlib.suppress(TypeError, ValueError):
             numbers = _numbers(attributes[key], 6, 9)
             order = _GDAL_ORDER if key == "GeoTransform" else range(6)
             a, b, _, d, e, _ = (numbers[place] for place in order)
-            return None if b or d else (e, a)
+            return None if b or d else CellSizes(y=e, x=a)
     return None
 
 

@@ -4,6 +4,7 @@ xarray keeps these in a variable's `encoding`, and a file in its attributes. The
 both, so this is the one account of what they mean, and of which values they can hold.
 """
 
+import cmath
 import contextlib
 import functools
 import operator
@@ -29,8 +30,8 @@ class Packing:
     """
 
     dtype: np.dtype
-    scale: Any = 1
-    offset: Any = 0
+    scale: float | np.ndarray = 1
+    offset: float | np.ndarray = 0
     markers: tuple[float, ...] = ()
     is_unsigned: bool = False  # Classic NetCDF keeps unsigned integers as signed ones.
     # Readers differ on whether these two mark missing values. Unpacking takes it that they do.
@@ -64,7 +65,8 @@ class Packing:
     @property
     def is_plain(self) -> bool:
         """True if the stored numbers are the values."""
-        return not (self.is_scaled or self.is_unsigned or any(m == m for m in self.markers))
+        has_marker = not all(map(cmath.isnan, self.markers))  # NaN stands for itself.
+        return not (self.is_scaled or self.is_unsigned or has_marker)
 
     @property
     def has_missing(self) -> bool:
@@ -151,13 +153,13 @@ def markers_in(
 
     One that the dtype cannot hold, such as NaN among integers, marks no cell. Nor does text.
     """
+    if dtype.kind not in "iufc":
+        return ()
     given = [np.ravel(attributes[key]) for key in keys if key in attributes]
-    found = []
-    given = given if dtype.kind in "iufc" else []
+    is_unsigned, found = dtype.kind == "i" and "_Unsigned" in attributes, []
     for marker in [marker for each in given if each.dtype.kind in "iuf" for marker in each]:
         with np.errstate(invalid="ignore", over="ignore"):
             stored = marker.astype(dtype)
-        is_unsigned = dtype.kind == "i" and "_Unsigned" in attributes
         unsigned = int(stored) % 256**dtype.itemsize if is_unsigned else stored
         if dtype.kind in "fc" or marker in (stored, unsigned):
             found.append(stored.item())

@@ -81,12 +81,14 @@ def test_a_photograph_from_a_camera(cli, target):
     exif.update(
         {274: 6, 271: "camera", 34665: {40962: 6, 40963: 4, 37500: b"notes"}, 34853: {1: "N"}}
     )
-    iptc = b"\xff\xed\0\x10Photoshop 3.0\0"
+    iptc = b"\xff\xed\0\x1cPhotoshop 3.0\x008BIM\4\4\0\0\0\0\0\0"
     Image.fromarray(PIXELS[..., :3]).save(
         "in.jpg", exif=exif, xmp=XMP, comment=b"hello", extra=iptc
     )
     warning = cli.ok("pad in.jpg", target, "--width 1,3").err.partition("not kept: ")[2]
-    assert warning == ("" if target == "out.jpg" else "the comment, IPTC\n")
+    assert (
+        warning == {"out.jpg": "", "out.png": "IPTC\n", "out.webp": "the comment, IPTC\n"}[target]
+    )
     with Image.open(target) as image:
         found = image.getexif()
         assert (image.size, found.get_ifd(34665)) == (
@@ -96,7 +98,9 @@ def test_a_photograph_from_a_camera(cli, target):
         assert (found[271], found.get(274, 1), found.get_ifd(34853)) == ("camera", 1, {1: "N"})
     data = Path(target).read_bytes()
     assert XMP.replace(b'"6"', b'"1"').replace(b">6<", b">10<") in data
-    assert (iptc in data and b"hello" in data) == (target == "out.jpg")
+    assert (iptc in data, b"hello" in data) == (target == "out.jpg", target != "out.webp")
+    assert cli.ok("pad in.jpg out.tif --width 1").err == ""
+    assert all(part in Path("out.tif").read_bytes() for part in (b"hello", b"8BIM", b"notes"))
 
 
 @pytest.mark.parametrize("source", ["in.png", "in.webp", "in.bmp"])

@@ -130,3 +130,17 @@ def test_labels_that_were_not_decoded_continue_as_their_values():
     y = pad(x, {"time": 1, "lat": 1}, {"time": "edge", "lat": Pole("lon")})
     assert y.time.values.tolist() == [-31, 0, 31, 59, 90]
     assert_same(y.lat, np.array([-360, -180, 0, 180, 360], "i2"))
+
+
+@pytest.mark.parametrize("notes", [{"_FillValue": -9}, {"add_offset": 100}])
+@pytest.mark.parametrize("form", [lambda x: x, xr.DataArray.chunk, xr.DataArray.to_dataset])
+def test_an_adjoint_does_not_sum_stored_numbers(notes, form):
+    y = xr.DataArray(np.array([-9, 2, 3, 4, 5], "i2"), dims="x", name="v", attrs=notes)
+    with pytest.raises(ValueError, match="Decode the array first"):
+        pad_adjoint(form(y), {"x": 1}, "wrap")
+    assert pad_adjoint(form(y), {"x": 1}).sizes == {"x": 3}
+
+
+def test_an_adjoint_sums_cells_that_are_all_there():
+    y = xr.DataArray([1, 2, 3, 4, 6], dims="x", attrs={"_FillValue": -9})
+    assert pad_adjoint(y, 1, "wrap").values.tolist() == [8, 3, 5]

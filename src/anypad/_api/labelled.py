@@ -1,8 +1,13 @@
-"""A call on xarray's types: the labels decide the job, and each variable's data takes its part."""
+"""A call on xarray's types: the labels decide the job, and each variable's data takes its part.
+
+Where it can, a variable's data goes back through `calls.run` as a plain array, and so gets the
+cache and the direct entry. The rest needs its labels or its markers of missing cells, and is
+prepared anew as a DataArray.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -19,6 +24,7 @@ from anypad._api.requests import (
     request_of,
 )
 from anypad._backends import recognise
+from anypad._backends.base import Backend
 from anypad._backends.numpy.backend import numpy_toolkit
 from anypad._backends.xarray.backend import UnreadBackend, XarrayBackend
 from anypad._backends.xarray.dataset import (
@@ -30,7 +36,7 @@ from anypad._backends.xarray.dataset import (
     naming,
 )
 from anypad._backends.xarray.encoding import padded_variable
-from anypad._backends.xarray.fields import declared_packing, with_fill
+from anypad._backends.xarray.fields import check_summable, declared_packing, with_fill
 from anypad._backends.xarray.private import is_unread
 from anypad._spec.arguments import Dimensions, mode_of_variable, value_of_variable
 from anypad._spec.filters import Filter, Weights
@@ -64,6 +70,10 @@ def run(
     if backend is DATASET:
         return _on_dataset(run_call, read, x, arguments, out)
     data = x.data
+    if read is read_adjoint and x.attrs:
+        request = request_of(read, backend, x, backend.toolkit(x), arguments)
+        paddings = by_name(x.dims, request.shape, request.pairs, request.modes)
+        check_summable(x.variable, used_modes(paddings))
     if out is None and recognise(data)[0].signature(data) is not None:
         request = request_of(read, backend, x, backend.toolkit(x), arguments)
         found = _on_data(run_call, backend, x, request)
@@ -72,15 +82,18 @@ def run(
     return prepare(read, backend, x, arguments, out)(x, out)
 
 
-def _on_data(run_call: Dispatch, backend: XarrayBackend, x: xr.DataArray, request: Request) -> Any:
+def _on_data(
+    run_call: Dispatch, backend: XarrayBackend, x: xr.DataArray, request: Request
+) -> object:
     """None if the data cannot be padded as any array is."""
     action, shape, pairs, modes = request.action, request.shape, request.pairs, request.modes
     if action not in ("pad", "pad_adjoint") or request.prelude or request.filter:
         return None
     if any(shape[axis] + sum(pair) < 0 for axis, pair in pairs.items()):
         return None  # The plan refuses it.
-    whole = dict.fromkeys(range(x.ndim), (0, 0)), dict.fromkeys(range(x.ndim), (ZEROS, ZEROS))
-    paddings = by_name(x.dims, shape, {**whole[0], **pairs}, {**whole[1], **modes})
+    all_pairs = {axis: pairs.get(axis, (0, 0)) for axis in range(x.ndim)}
+    all_modes = {axis: modes.get(axis, (ZEROS, ZEROS)) for axis in range(x.ndim)}
+    paddings = by_name(x.dims, shape, all_pairs, all_modes)
     if not _is_plain(x.variable, paddings):
         return None
     arguments = dict(pairs), {axis: Sides(*modes[axis]) for axis in pairs}, None, None
@@ -93,7 +106,7 @@ def _on_data(run_call: Dispatch, backend: XarrayBackend, x: xr.DataArray, reques
 
 def _on_dataset(
     run_call: Dispatch, read: Reader, x: xr.Dataset, arguments: Arguments, out: Array | None
-) -> Any:
+) -> object:
     names, fields = dimensions_of(x), fields_of(x)
     request, shared, own = read_dataset(read, x, arguments)
     if out is not None or request.action == "fill_halo":
@@ -105,42 +118,45 @@ def _on_dataset(
         labels = DatasetPadding(x, placed(shared, names, result), moved)
         along = [names[axis] for axis in filter.axes]
         return lambda weights: labels.assembled(
-            {name: _filtered(x, name, along, filter, weights, padding) for name in fields}
+            {name: _filtered_field(x, name, along, filter, weights, padding) for name in fields}
         )
     y = padding.assembled(
-        {name: _field(run_call, x, name, request.action, padding) for name in fields}
+        {name: _padded_field(run_call, x, name, request.action, padding) for name in fields}
     )
     return y if request.reported is None else (y, {n: p.widths for n, p in shared.items()})
 
 
-def read_dataset(
-    read: Reader, x: xr.Dataset, arguments: Arguments
-) -> tuple[Request, Paddings, dict[Hashable, Paddings]]:
-    """The request, the paddings that the variables share, and those of single ones."""
+class DatasetRequest(NamedTuple):
+    request: Request
+    shared: Paddings
+    own: dict[Hashable, Paddings]  # For the variables that have modes of their own.
+
+
+def read_dataset(read: Reader, x: xr.Dataset, arguments: Arguments) -> DatasetRequest:
     names, fields = dimensions_of(x), fields_of(x)
     sizes, mode, value, options = arguments
-    shared_mode, own_modes = _split(mode, x, fields)
+    shared_mode, own_modes = _split_modes(mode, x, fields)
 
-    def read_mode(own: Any) -> tuple[Request, Paddings]:
-        found = _read(
-            read,
-            x,
-            names,
-            (sizes, own, value_of_variable(value, mode, own) if own_modes else value, options),
-        )
-        check_names(found[1], fields)
-        return found
+    def read_with(own: object) -> tuple[Request, Paddings]:
+        own_value = value_of_variable(value, mode, own) if own_modes else value
+        request, paddings = _read(read, x, names, (sizes, own, own_value, options))
+        check_names(paddings, fields)
+        return request, paddings
 
-    return *read_mode(shared_mode), {name: read_mode(each)[1] for name, each in own_modes.items()}
+    request, shared = read_with(shared_mode)
+    own_paddings = {}
+    for name, own_mode in own_modes.items():
+        _, own_paddings[name] = read_with(own_mode)
+    return DatasetRequest(request, shared, own_paddings)
 
 
-def _split(mode: Any, x: xr.Dataset, fields: list[Hashable]) -> tuple[Any, dict[Hashable, Any]]:
+def _split_modes(
+    mode: object, x: xr.Dataset, fields: list[Hashable]
+) -> tuple[object, dict[Hashable, object]]:
     """The mode that the variables share, and those that a dict gives to single ones."""
-    given = (
-        {name: mode[name] for name in fields if name in mode} if isinstance(mode, Mapping) else {}
-    )
-    if not given:
+    if not isinstance(mode, Mapping) or not any(name in mode for name in fields):
         return mode, {}
+    given = {name: mode[name] for name in fields if name in mode}
     shared = {key: entry for key, entry in mode.items() if key not in given}
     # If all the variables along a dimension have their own mode, its labels follow the first.
     needed = {dim for name in fields if name not in given for dim in x.variables[name].dims}
@@ -162,7 +178,8 @@ def _read(
     # Its dimensions have no order, so the arguments must mean the same in another.
     request, paddings = in_order(names)
     for other in names[::-1], names[1:] + names[:1]:
-        if _meaning(in_order(other)[1]) != _meaning(paddings):
+        _, reordered = in_order(other)
+        if _meaning(reordered) != _meaning(paddings):
             raise ValueError(
                 f"a Dataset's dimensions have no order, so name them, as in {{{names[0]!r}: 1}} "
                 f"or axes={names[:2]}"
@@ -170,7 +187,7 @@ def _read(
     return request, paddings
 
 
-def _meaning(paddings: Paddings) -> dict[Hashable, Any]:
+def _meaning(paddings: Paddings) -> dict[Hashable, object]:
     """The paddings in a form that `==` compares. Operands may be arrays, so `id` stands in."""
     return {
         name: (widths, [(m.without_operands(), [*map(id, m.operands.values())]) for m in modes])
@@ -178,37 +195,36 @@ def _meaning(paddings: Paddings) -> dict[Hashable, Any]:
     }
 
 
-def _field(
+def _padded_field(
     run_call: Dispatch, x: xr.Dataset, name: Hashable, action: Any, padding: DatasetPadding
 ) -> xr.Variable:
     field = x.variables[name]
     if not padding.changes(field.dims):
         return field.copy(deep=False)
     with naming(name, field.dims, f"mode={{..., {name!r}: 'replicate'}}"):
-        paddings = with_modes(padding.of_field(name), lambda mode: with_fill(mode, field))
+        paddings = _own_paddings(padding, name, field)
         added, pairs, modes = for_variable(paddings, field.dims)
-        reads_part = action == "pad" and any(min(pair) < 0 for pair in pairs.values())
-        reads_part = reads_part and is_unread(field)
+        if action == "pad_adjoint":
+            check_summable(
+                field, used_modes({d: p for d, p in paddings.items() if d in field.dims})
+            )
+        crops = action == "pad" and any(min(pair) < 0 for pair in pairs.values())
+        reads_part = crops and is_unread(field)
         if action == "pad" and not (added or reads_part) and _is_plain(field, paddings):
             sides = {axis: Sides(*modes[axis]) for axis in pairs}
             data = run_call(read_pad, field.data, (pairs, sides, None, None))
             return padded_variable(field, data, paddings)
 
-        # Taking a DataArray from a Dataset costs time in proportion to all its variables.
-        labels = {dim: x.variables[dim] for dim in field.dims if dim in x.variables}
-        array = xr.DataArray(field, labels if _has_labels(paddings) else None)
-        array = array.expand_dims(dict.fromkeys(added, 2)) if added else array
-        array.encoding = field.encoding
+        array = _with_added(as_data_array(x, field, has_labels=_has_labels(paddings)), added)
         sizes = [paddings[d].size if d in paddings else n for d, n in field.sizes.items()]
-        request = Request(action, (*[2] * len(added), *sizes), pairs, modes)
+        request = Request(action, (*array.shape[: len(added)], *sizes), pairs, modes)
         backend: XarrayBackend = UnreadBackend(keeps_labels=False)
         if not reads_part:
             backend, array = XarrayBackend(keeps_labels=False), recognise(array)[1]
-        y = prepare(lambda *_: request, backend, array, (None,) * 4, None)(array, None)
-        return y.variable[(0,) * len(added)]  # type: ignore[no-any-return]
+        return _without_added(carry_out(request, backend, array), added)
 
 
-def _filtered(
+def _filtered_field(
     x: xr.Dataset,
     name: Hashable,
     names: list[Hashable],
@@ -226,19 +242,48 @@ def _filtered(
             raise ValueError(
                 f"it lacks {lacking}, along which the kernel slides too. Drop it first"
             )
-        paddings = with_modes(padding.of_field(name), lambda mode: with_fill(mode, field))
-        added, pairs, modes = for_variable(paddings, field.dims)
-        array = xr.DataArray(
-            field, {dim: x.variables[dim] for dim in field.dims if dim in x.variables}
-        )
-        array = array.expand_dims(dict.fromkeys(added, 2)) if added else array
-        array.encoding, backend = field.encoding, XarrayBackend(keeps_labels=False)
-        array = recognise(array)[1]
+        added, pairs, modes = for_variable(_own_paddings(padding, name, field), field.dims)
+        backend = XarrayBackend(keeps_labels=False)
+        array = recognise(_with_added(as_data_array(x, field), added))[1]
         own = replace(filter, rank=array.ndim, axes=array.get_axis_num(names))
         request = Request("pad", array.shape, pairs, modes, filter=own)
         kernels = [backend.adopt_kernel(each.cells, array) for each in weights]
-        y = prepare(lambda *_: request, backend, array, (None,) * 4, None)(array, None)(kernels)
-        return y.variable[(0,) * len(added)]  # type: ignore[no-any-return]
+        return _without_added(carry_out(request, backend, array)(kernels), added)
+
+
+def _own_paddings(padding: DatasetPadding, name: Hashable, field: xr.Variable) -> Paddings:
+    return with_modes(padding.of_field(name), lambda mode: with_fill(mode, field))
+
+
+def as_data_array(
+    x: xr.Dataset, field: xr.Variable, grid: Names | None = None, *, has_labels: bool = True
+) -> xr.DataArray:
+    """A variable with the labels of its dimensions. `x[name]` would visit every other variable.
+
+    With `grid`, it has those dimensions in that order, and a length of 1 on any that it lacked.
+    """
+    labels = {dim: x.variables[dim] for dim in field.dims if dim in x.variables}
+    array = xr.DataArray(field.set_dims(grid) if grid else field, labels if has_labels else None)
+    array.encoding = field.encoding
+    return array
+
+
+def _with_added(array: xr.DataArray, added: Names) -> xr.DataArray:
+    """Puts in front the dimensions that a fold needs, as `for_variable` lists them."""
+    if not added:
+        return array
+    expanded = array.expand_dims(dict.fromkeys(added, 2))
+    expanded.encoding = array.encoding
+    return expanded
+
+
+def _without_added(y: xr.DataArray, added: Names) -> xr.Variable:
+    return y.variable[(0,) * len(added)]
+
+
+def carry_out(request: Request, backend: Backend, array: xr.DataArray) -> Any:
+    """Prepares and runs a request that has been read already."""
+    return prepare(lambda *_: request, backend, array, (None,) * 4, None)(array, None)
 
 
 def _is_plain(field: xr.Variable, paddings: Paddings) -> bool:

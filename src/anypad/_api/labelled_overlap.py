@@ -1,18 +1,18 @@
 """`map_overlap` on xarray's types: the function works on the data, and the labels stay."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
 
 from anypad._api import requests
 from anypad._api.fields import OnArray, OnDict, read_array
-from anypad._api.labelled import read_dataset
+from anypad._api.labelled import as_data_array, carry_out, read_dataset
 from anypad._api.requests import Arguments, Request, read_field
 from anypad._backends import recognise
 from anypad._backends.blocks import map_fields
-from anypad._backends.stencil import Field, Results, Stencil
+from anypad._backends.stencil import Field, Stencil
 from anypad._backends.xarray.backend import XarrayBackend, without_labels
 from anypad._backends.xarray.dataset import DatasetPadding, fields_of, naming
 from anypad._backends.xarray.encoding import without_ranges
@@ -21,9 +21,17 @@ from anypad._spec.modes.base import Mode
 from anypad._spec.named import Names, for_variable, with_modes
 from anypad._types import Array, Pair
 
+BlockFunction: TypeAlias = Callable[[Array], Array]  # It may take, and return, a dict of blocks.
+Labelled: TypeAlias = xr.DataArray | xr.Dataset | dict[Hashable, xr.DataArray]
 
-def map_labelled(function: Callable[[Any], Any], x: Any, arguments: Arguments, trims: bool) -> Any:
-    """`x` is a DataArray, a Dataset, or a dict of DataArrays."""
+
+def map_labelled(
+    function: BlockFunction,
+    x: xr.DataArray | xr.Dataset | Mapping[Hashable, xr.DataArray],
+    arguments: Arguments,
+    trims: bool,
+) -> Labelled:
+    """The function's one result has the key None, where several would have their names."""
     if isinstance(x, xr.DataArray):
         return _on_array(function, x, arguments, trims)
     if isinstance(x, xr.Dataset):
@@ -38,8 +46,8 @@ def map_labelled(function: Callable[[Any], Any], x: Any, arguments: Arguments, t
 
 
 def _on_array(
-    function: Callable[[Any], Any], x: xr.DataArray, arguments: Arguments, trims: bool
-) -> Any:
+    function: BlockFunction, x: xr.DataArray, arguments: Arguments, trims: bool
+) -> Labelled:
     backend, x = recognise(x)
     widths = read_array(backend.dimensions(x), x, arguments).widths
     field = Field(x, *requests.prepare(read_field, backend, x, arguments, None)(x, None))
@@ -54,23 +62,26 @@ def _on_array(
 
 
 def _on_dataset(
-    function: Callable[[Any], Any], x: xr.Dataset, arguments: Arguments, trims: bool
+    function: BlockFunction, x: xr.Dataset, arguments: Arguments, trims: bool
 ) -> dict[Hashable, xr.DataArray]:
     names, grid = fields_of(x), _grid_of(x)
     _, shared, own = read_dataset(read_field, x, arguments)
     if unused := [dim for dim, each in shared.items() if any(each.widths) and dim not in grid]:
         raise ValueError(f"widths names {unused[0]!r}, which no variable of the Dataset has")
-    padding, fields, added = DatasetPadding(x, shared, own), [], {}
+    padding, fields, first_axes = DatasetPadding(x, shared, own), [], {}
     for name in names:
         dims = x.variables[name].dims
-        added[name] = min(map(grid.index, dims), default=len(grid))
+        first_axes[name] = min(map(grid.index, dims), default=len(grid))
         with naming(name, dims):
-            fields.append(_field(x, name, grid, padding))
+            fields.append(_on_grid(x, name, grid, padding))
     widths = tuple(shared[dim].widths if dim in shared else (0, 0) for dim in grid)
-    results = map_fields(*without_labels(Stencil(OnDict(function, added), widths, trims), fields))
+    results = map_fields(
+        *without_labels(Stencil(OnDict(function, first_axes), widths, trims), fields)
+    )
     found = {}
-    for name, y in _without_broadcast_axes(results, x, grid).items():
-        found[name] = _labelled(y[0], name, x, y[1], _unpadded(grid, widths))
+    for name, result in results.items():
+        y, dims = _without_broadcast_axes(result, x, grid)
+        found[name] = _labelled(y, name, x, dims, _unpadded(grid, widths))
         found[name].attrs = without_ranges(x.variables[name].attrs) if name in names else {}
     return found
 
@@ -91,7 +102,7 @@ def _grid_of(x: xr.Dataset) -> Names:
     return grid
 
 
-def _field(x: xr.Dataset, name: Hashable, grid: Names, padding: DatasetPadding) -> Field:
+def _on_grid(x: xr.Dataset, name: Hashable, grid: Names, padding: DatasetPadding) -> Field:
     """One variable, with the grid's dimensions in the grid's order."""
     variable = x.variables[name]
 
@@ -105,38 +116,30 @@ def _field(x: xr.Dataset, name: Hashable, grid: Names, padding: DatasetPadding) 
     def in_grid(axis: Any, _: str = "") -> int:
         return grid.index(dims[axis])
 
-    labels = {dim: x.variables[dim] for dim in variable.dims if dim in x.variables}
-    array = xr.DataArray(variable.set_dims(grid), labels)
-    array.encoding, array = variable.encoding, recognise(array)[1]
+    array = recognise(as_data_array(x, variable, grid))[1]
     sides = {
         in_grid(axis): (before.with_axis_numbers(in_grid), after.with_axis_numbers(in_grid))
         for axis, (before, after) in modes.items()
     }
     request = Request("plan", array.shape, {in_grid(a): pair for a, pair in pairs.items()}, sides)
-    backend = XarrayBackend(keeps_labels=False)
-    plan = requests.prepare(lambda *_: request, backend, array, (None,) * 4, None)
-    return Field(array, *plan(array, None))
+    return Field(array, *carry_out(request, XarrayBackend(keeps_labels=False), array))
 
 
-def _with_dimensions(operand: Any, dims: Names, grid: Names) -> Any:
+def _with_dimensions(operand: object, dims: Names, grid: Names) -> object:
     """A plain array is shaped for its variable, whose axes may lie otherwise in the blocks."""
-    is_plain = isinstance(operand, (list, np.ndarray)) and 0 < np.ndim(operand) <= len(dims)
-    if not is_plain or dims == grid[-len(dims) :]:
+    if not isinstance(operand, (list, np.ndarray)) or not 0 < np.ndim(operand) <= len(dims):
+        return operand
+    if dims == grid[-len(dims) :]:
         return operand
     return xr.DataArray(operand, dims=dims[-np.ndim(operand) :])
 
 
-def _without_broadcast_axes(
-    results: Results, x: xr.Dataset, grid: Names
-) -> Mapping[Hashable, tuple[Array, Names]]:
+def _without_broadcast_axes(y: Array, x: xr.Dataset, grid: Names) -> tuple[Array, Names]:
     """A variable that lacks a dimension gets it with length 1. So a result loses such a one."""
-    found = {}
-    for name, y in results.items():
-        lengths = dict(zip(grid[::-1], y.shape[::-1], strict=False))
-        dims = tuple(dim for dim in grid if lengths.get(dim) != 1 or x.sizes[dim] == 1)
-        index = [slice(None) if dim in dims else 0 for dim in grid if dim in lengths]
-        found[name] = y if dims == grid else y[(..., *index)], dims
-    return found
+    lengths = dict(zip(grid[::-1], y.shape[::-1], strict=False))
+    dims = tuple(dim for dim in grid if lengths.get(dim) != 1 or x.sizes[dim] == 1)
+    index = [slice(None) if dim in dims else 0 for dim in grid if dim in lengths]
+    return y if dims == grid else y[(..., *index)], dims
 
 
 def _unpadded(grid: Names, widths: tuple[Pair, ...]) -> list[Hashable]:

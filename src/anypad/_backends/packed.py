@@ -61,20 +61,20 @@ def pad_packed(stored: Array, packing: Packing, paddings: AxisPaddings) -> tuple
             return pad_plain(stored, with_modes(paddings, lambda m: _packed(packing, m))), packing
         return pad_plain(packing.unpack(stored), paddings), Packing(packing.unpacked)
 
-    values, own = pad_plain(packing.unpack(stored), paddings), packing
+    values, marked = pad_plain(packing.unpack(stored), paddings), packing
     borders = [*_borders(stored, packing, paddings)]
     if keeps_integers and packing.dtype.kind != "f" and not packing.is_scaled:
         borders = [border.round() for border in borders]  # As these modes round any integers.
     if not packing.has_missing and packing.default_fill is not None:
-        own = replace(packing, markers=(packing.default_fill,))
-    if not own.holds(*borders):
+        marked = replace(packing, markers=(packing.default_fill,))
+    if not marked.holds(*borders):
         return values, Packing(packing.unpacked)
     if packing.dtype.kind != "f" and len(packing.markers) < 2 and not has_limits:
         return packing.pack(values), packing
     # Unpacking made all kinds of missing value alike, so the interior is copied instead.
     constant = with_modes(paddings, lambda _: Constant(1))
     is_border = pad_plain(np.zeros_like(stored, bool), constant)
-    return np.where(is_border, own.pack(values), pad_plain(stored, constant)), packing
+    return np.where(is_border, marked.pack(values), pad_plain(stored, constant)), packing
 
 
 def _borders(stored: Array, packing: Packing, paddings: AxisPaddings) -> Iterator[Array]:
@@ -87,9 +87,12 @@ def _borders(stored: Array, packing: Packing, paddings: AxisPaddings) -> Iterato
             near, own = stored, padding.over(span)
             depth = max(own.widths) + _SPARE_ROWS
             if _reads_near_edge(paddings, axis, mode) and depth < padding.size:  # Unpack only that.
-                rows = slice(-depth, None) if span[0] >= 0 else slice(depth)
-                near = stored[(*[slice(None)] * axis, rows)]
-                widths = (-depth, own.widths[1]) if span[0] >= 0 else (own.widths[0], -depth)
+                before, after = own.widths
+                if span[0] >= 0:
+                    rows, widths = slice(-depth, None), (-depth, after)
+                else:
+                    rows, widths = slice(depth), (before, -depth)
+                near = stored[(slice(None),) * axis + (rows,)]
                 own = Padding(depth, widths, own.modes)
             yield pad_plain(packing.unpack(near), paddings | {axis: own})
 
@@ -110,7 +113,9 @@ def _is_numeric(fill: object) -> bool:
 def _as_value(packing: Packing, mode: Mode) -> Mode:
     """With no scale, a constant that is a marker is meant as one."""
     if is_missing(mode):
-        return Constant(np.nan) if packing.markers else Constant(0) if packing.is_scaled else mode
+        if packing.markers:
+            return Constant(np.nan)
+        return Constant(0) if packing.is_scaled else mode
     if isinstance(mode, Constant) and _is_numeric(mode.value) and not packing.is_scaled:
         is_marker = np.isin(mode.value, packing.markers)
         return Constant(np.where(is_marker, np.nan, mode.value)) if is_marker.any() else mode

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import xarray as xr
 
@@ -76,23 +76,27 @@ def horizontal(
     return [d for d in roles if roles[d] == "y"], [d for d in roles if roles[d] == "x"]
 
 
-def usual_axes(
-    datasets: Sequence[xr.Dataset], names: Sequence[Hashable]
-) -> tuple[list[list[int]], list[list[int]]]:
-    """The places in `names` of the horizontal dimensions, if any are known, and of all.
+class UsualAxes(NamedTuple):
+    """Axes by number, in lists that share an entry of each flag."""
 
-    The first list has those along y, and then those along x. The second leaves out the dimensions
-    that only count the characters of a text.
-    """
+    plane: list[list[int]]  # Those along y, and those along x, as far as any are known.
+    every: list[list[int]]  # But not those that only count the characters of a text.
+
+
+def usual_axes(datasets: Sequence[xr.Dataset], names: Sequence[Hashable]) -> UsualAxes:
+    """The axes to pad if none are named. Their numbers are places in `names`."""
     ys: set[Hashable] = set()
     xs: set[Hashable] = set()
     counted: set[Hashable] = set()
     for x in datasets:
         rows, columns = horizontal([name for name in names if name in x.sizes], x.variables)
-        for name, labels in x.coords.variables.items() if not (rows and columns) else ():
-            if labels.ndim == 2 and kind_of(name, labels):  # A swath, or a curvilinear grid.
-                rows, columns = [*rows, labels.dims[0]], [*columns, labels.dims[1]]
+        if not (rows and columns):
+            for name, labels in x.coords.variables.items():
+                if labels.ndim == 2 and kind_of(name, labels):  # A swath, or a curvilinear grid.
+                    rows, columns = [*rows, labels.dims[0]], [*columns, labels.dims[1]]
         ys, xs = ys | {*rows}, xs | {*columns}
-        counted |= {d for v in x.variables.values() for d in v.dims[: v.ndim - (v.dtype == "S1")]}
+        for variable in x.variables.values():
+            counted.update(variable.dims[:-1] if variable.dtype == "S1" else variable.dims)
     plane = [[axis for axis, name in enumerate(names) if name in each] for each in (ys, xs - ys)]
-    return [*filter(None, plane)], [[axis] for axis, name in enumerate(names) if name in counted]
+    every = [[axis] for axis, name in enumerate(names) if name in counted]
+    return UsualAxes([axes for axes in plane if axes], every)

@@ -1,18 +1,19 @@
-"""A variable's `encoding`, which says how xarray stores it in a file.
+"""How a variable is stored in a file: by its `encoding`, or if undecoded by its attributes.
 
-What is written must be what was computed, so a packing that cannot hold a border is dropped.
+What is written must be what was computed, so a packing that cannot hold a border is dropped. Labels
+that were not decoded are packed numbers, or counts since a date. Their values are continued.
 """
 
 import contextlib
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cftime
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from anypad._backends.xarray.series import monthly_rule
+from anypad._backends.xarray.series import as_monthly
 from anypad._packing import MARKERS, PACKING, VALID, Packing, is_time
 from anypad._spec.modes.base import Reduction
 from anypad._spec.named import Paddings
@@ -26,7 +27,7 @@ _OF_TYPE = "dtype", "rasterio_dtype"
 FIRST_DTYPE = "anypad_dtype"
 
 
-def for_any_shape(encoding: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+def for_any_shape(encoding: Mapping[Hashable, object]) -> dict[Hashable, object]:
     """The encoding without the entries that depend on the shape."""
     return {key: value for key, value in encoding.items() if key not in _OF_SHAPE}
 
@@ -93,7 +94,7 @@ def _holds_times(y: xr.Variable, times: Array) -> bool:
     return Packing(stored).holds(coder().encode(ends).values)
 
 
-def without_ranges(attributes: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+def without_ranges(attributes: Mapping[Hashable, object]) -> dict[Hashable, object]:
     """The attributes for values that were computed, and may lie anywhere."""
     return {key: item for key, item in attributes.items() if key not in RANGES}
 
@@ -113,7 +114,8 @@ def padded_variable(x: xr.Variable, data: Array, paddings: Paddings) -> xr.Varia
                 border = data[(*[slice(None)] * axis, slice(start - first, stop - first))]
                 # A statistic lies within the range of the data, which a scale holds.
                 is_within = isinstance(mode, Reduction) and "scale_factor" in x.encoding
-                parts += [border] if isinstance(border, np.ndarray) or not is_within else []
+                if isinstance(border, np.ndarray) or not is_within:
+                    parts.append(border)
                 is_widened |= not isinstance(mode, Reduction)
     parts += map(np.asarray, fills.values())
     if parts:
@@ -123,12 +125,12 @@ def padded_variable(x: xr.Variable, data: Array, paddings: Paddings) -> xr.Varia
     return y
 
 
-def _is_gap(fill: Any, x: xr.Variable) -> bool:
+def _is_gap(fill: Array, x: xr.Variable) -> bool:
     is_marker = any(np.array_equal(fill, x.attrs[key]) for key in MARKERS if key in x.attrs)
     return is_marker or bool(np.all(pd.isna(fill)))
 
 
-def relabelled(old: xr.Variable, labels: Any, *, notes_dtype: bool) -> xr.Variable:
+def relabelled(old: xr.Variable, labels: Array, *, notes_dtype: bool) -> xr.Variable:
     """New labels, with the attributes and as much of the encoding as still holds."""
     new = xr.Variable(old.dims, labels, dict(old.attrs), for_any_shape(old.encoding))
     if notes_dtype:
@@ -169,7 +171,7 @@ def calendar_of(labels: xr.Variable, centres: xr.Variable) -> Calendar | None:
     if centres.ndim == 1 and centres.size > 1 and is_time(centres.attrs):
         with contextlib.suppress(ValueError, OverflowError, AttributeError, TypeError):
             given = Calendar(centres.attrs["units"], centres.attrs.get("calendar", "standard"))
-            if monthly_rule(cftime.num2date(centres.values, *given)):  # "months since" fails.
+            if as_monthly(cftime.num2date(centres.values, *given)):  # "months since" fails.
                 return given._replace(units=labels.attrs.get("units", given.units))
     return None
 
@@ -198,15 +200,15 @@ def encoded(labels: xr.Variable, old: xr.Variable, calendar: Calendar | None = N
         dates, values = values, np.full(labels.shape, np.nan)
         values[pd.notna(dates)] = cftime.date2num(dates[pd.notna(dates)], *calendar)
     values = values.astype(float) if values.dtype == object else values
-    for lost in (), VALID, PACKING:
-        attributes = _without(old.attrs, lost)
-        packing = Packing.from_attributes(
-            np.dtype(float) if lost is PACKING else old.dtype, attributes
-        )
-        if lost is PACKING or packing.holds(values):
+    for dropped in (), VALID:
+        attributes = _without(old.attrs, dropped)
+        packing = Packing.from_attributes(old.dtype, attributes)
+        if packing.holds(values):
             break
+    else:
+        attributes, packing = _without(old.attrs, PACKING), Packing(np.dtype(float))
     return xr.Variable(old.dims, packing.pack(values), attributes, for_any_shape(old.encoding))
 
 
-def _without(attributes: dict[Any, Any], keys: tuple[str, ...]) -> dict[Any, Any]:
+def _without(attributes: dict[Hashable, object], keys: tuple[str, ...]) -> dict[Hashable, object]:
     return {key: item for key, item in attributes.items() if key not in keys}

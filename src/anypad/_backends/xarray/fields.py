@@ -1,7 +1,7 @@
 """What a mode means for one variable: its own operands, its sign, and its missing value."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ _BEARING = r"(?<![a-z])(direction|azimuth|orientation)(?![a-z])"
 _SPREADS = r":\s*(variance|standard_deviation|range|\w*square\w*|\w*absolute\w*)"
 
 
-def for_field(mode: Mode, name: Hashable, attributes: Mapping[Any, Any]) -> Mode:
+def for_field(mode: Mode, name: Hashable, attributes: Mapping[Any, object]) -> Mode:
     """With this variable's entry of each operand that is given by name, and with its sign."""
     mode = operands_for(mode, name, None)
     if isinstance(mode, Fold) and getattr(mode, mode.factor_field) is None:
@@ -29,7 +29,7 @@ def for_field(mode: Mode, name: Hashable, attributes: Mapping[Any, Any]) -> Mode
     return mode
 
 
-def _sign(mode: Fold, attributes: Mapping[Hashable, Any]) -> int:
+def _sign(mode: Fold, attributes: Mapping[Any, object]) -> int:
     """-1 for a component of a horizontal vector. A product of two, such as a flux, has 1.
 
     Past a pole, east and north are reversed, as the grid's axes are. A tripolar grid's fold is an
@@ -40,7 +40,9 @@ def _sign(mode: Fold, attributes: Mapping[Hashable, Any]) -> int:
     if re.search(_HAS_NO_SIGN, name) or " " in given or re.search(_SPREADS, methods):
         return 1
     is_pole = isinstance(mode, Pole)
-    count = len(re.findall(_ALONG_GRID, name)) + is_pole * len(re.findall(_ALONG_COMPASS, name))
+    count = len(re.findall(_ALONG_GRID, name))
+    if is_pole:
+        count += len(re.findall(_ALONG_COMPASS, name))
     is_bearing = is_pole and re.search(_BEARING, name)
     if is_bearing or (count % 2 and re.search(r":\s*m(ax|in)imum", methods)):
         raise ValueError(
@@ -78,3 +80,19 @@ def declared_packing(x: xr.Variable) -> Packing:
     is_numeric = isinstance(x.dtype, np.dtype) and x.attrs
     markers = markers_in(x.attrs, x.dtype, (*MARKERS, "nodata")) if is_numeric else ()
     return Packing(x.dtype, markers=markers)
+
+
+def check_summable(x: xr.Variable, modes: Iterable[Mode]) -> None:
+    """Refuses an adjoint that would add up stored numbers, whose sum is not that of the values."""
+    if not any(mode.reads_data for mode in modes):
+        return
+    packing = declared_packing(x)
+    has_gaps = not packing.is_plain
+    if has_gaps and isinstance(x.data, np.ndarray):  # Lazy cells are not read to find out.
+        has_gaps = bool(np.isin(x.data, packing.markers).any())
+    if has_gaps or np.any(x.attrs.get("add_offset", 0)):
+        what = f"{packing.markers[0]} for missing cells" if has_gaps else "an add_offset"
+        raise ValueError(
+            f"pad_adjoint sums cells, but these are stored numbers with {what}. Decode the array "
+            "first, as with xarray.decode_cf"
+        )

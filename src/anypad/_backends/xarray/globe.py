@@ -25,8 +25,9 @@ _WIDEST_HALO = 8  # The most columns that are compared, on a curvilinear grid.
 def full_turn(labels: xr.Variable) -> float:
     """One full circle in the labels' units. It is negative if they descend."""
     turn = 2 * math.pi if str(labels.attrs.get("units", "")).lower().startswith("rad") else 360
+    is_line = labels.ndim == 1 and labels.size > 1
     # The median, since longitudes may jump at the date line.
-    descends = labels.ndim == 1 < labels.size and np.median(np.diff(labels.values * 1.0)) < 0
+    descends = is_line and np.median(np.diff(labels.values.astype(float))) < 0
     return -turn if descends else turn
 
 
@@ -38,7 +39,8 @@ def across_date_line(longitudes: xr.Variable, positions: np.ndarray) -> np.ndarr
     values = longitudes.values
     values = values if values.dtype.kind == "f" else values.astype(np.int64)
     unwrapped = np.unwrap(values, period=abs(full_turn(longitudes)))
-    even, edge = series.continued(unwrapped, positions), 0 if positions[0] < 0 else -1
+    even = series.continued(unwrapped, positions)
+    edge = 0 if positions[0] < 0 else -1
     return None if even is None else even + (values[edge] - unwrapped[edge])
 
 
@@ -77,9 +79,13 @@ class Circle(NamedTuple):
         return bool((abs(self.turns[half : 2 * half] - self.turns[:half] - 0.5) < self._near).all())
 
 
-def pole_on_grid(latitudes: xr.Variable, is_after: bool) -> bool | None:
+def _from_edge(labels: xr.Variable, is_after: bool) -> np.ndarray:
+    return labels.values[::-1] if is_after else labels.values
+
+
+def _pole_on_grid(latitudes: xr.Variable, is_after: bool) -> bool | None:
     """Whether the edge row lies on the pole beyond it. None if the grid does not end there."""
-    inwards = latitudes.values.astype(float)[:: -1 if is_after else 1][:3]
+    inwards = _from_edge(latitudes, is_after)[:3].astype(float)
     quarter, steps = abs(full_turn(latitudes)) / 4, np.diff(inwards)
     if not steps.size or not steps[0]:
         return math.isclose(abs(inwards[0]), quarter)
@@ -93,7 +99,8 @@ class Globe:
     """The longitudes and latitudes among some coordinates."""
 
     def __init__(self, coordinates: Variables) -> None:
-        self._coordinates, self._kinds = coordinates, dict[Hashable, str | None]()
+        self._coordinates = coordinates
+        self._kinds: dict[Hashable, str | None] = {}
         self._repeats: dict[Hashable, int] = {}
         self._circles: dict[Hashable, Circle | None] = {}
 
@@ -141,9 +148,11 @@ class Globe:
             circle = self._circle(dimension)
             self._repeats[dimension] = circle.repeats if circle else self._equal_columns(dimension)
         count = self._repeats[dimension]
-        if count > (fold is None):
+        allowed = 1 if fold is None else 0
+        if count > allowed:
             # U and F points lie on the east face of a cell, so their spare column is the western.
-            before = (count + (fold is not None and fold.point.upper() in "UF")) // 2
+            is_eastern = fold is not None and fold.point.upper() in "UF"
+            before = (count + 1) // 2 if is_eastern else count // 2
             after = count - before
             raise ValueError(
                 f"the longitudes along {dimension!r} overlap by {count}, as a model's halo columns "
@@ -190,7 +199,8 @@ class Globe:
         has_repeat = self._has_repeat(dimension, mode if isinstance(mode, NorthFold) else None)
         circle, longitudes = self._circle(dimension), self.line("longitude", dimension)
         if circle and longitudes is not None:
-            is_odd = (len(circle.turns) - has_repeat) % 2  # Pole itself refuses those.
+            period = len(circle.turns) - 1 if has_repeat else len(circle.turns)
+            is_odd = period % 2 == 1  # Pole itself refuses those.
             if not circle.is_closed or (is_pole and not is_odd and not circle.has_opposites):
                 raise ValueError(
                     f"{type(mode).__name__} reads from the far side of the globe, but the "
@@ -203,9 +213,9 @@ class Globe:
         latitudes = self.line("latitude", dimension)
         if latitudes is None and self._circle(dimension) and mode.longitude_axis != dimension:
             raise ValueError(f"Pole is the mode of the latitudes, but {dimension!r} has longitudes")
-        if latitudes is None or np.isnan(latitudes.values[:: -1 if is_after else 1][:2]).any():
+        if latitudes is None or np.isnan(_from_edge(latitudes, is_after)[:2]).any():
             return mode
-        on_grid, edge = pole_on_grid(latitudes, is_after), latitudes.values[-is_after]
+        on_grid, edge = _pole_on_grid(latitudes, is_after), _from_edge(latitudes, is_after)[0]
         if on_grid is None:
             raise ValueError(
                 f"Pole continues over a pole, but the latitudes along {dimension!r} end at "

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -10,10 +9,12 @@ import xarray as xr
 from anypad._backends.kernels import as_kernel
 from anypad._backends.xarray.dataset import dimensions_of
 from anypad._spec.arguments import Dimensions, as_list, named_axes
-from anypad._types import Array
+from anypad._types import Array, Axes
 
 
-def aligned_kernels(x: Array, kernels: list[Any], axes: Any) -> tuple[list[Any], Any]:
+def aligned_kernels(
+    x: xr.DataArray | xr.Dataset, kernels: list[Array], axes: Axes
+) -> tuple[list[Array], Axes]:
     """The kernels' data and the axes to filter."""
     is_labelled = [isinstance(each, xr.DataArray) for each in kernels]
     for kernel in kernels:
@@ -46,7 +47,7 @@ def aligned_kernels(x: Array, kernels: list[Any], axes: Any) -> tuple[list[Any],
     return [*map(partial(_in_order_of, x), kernels, each)], names
 
 
-def _in_order_of(x: Array, kernel: Any, names: list[Hashable]) -> Any:
+def _in_order_of(x: xr.DataArray | xr.Dataset, kernel: Array, names: list[Hashable]) -> Array:
     """A kernel's data, with its channels in the order of x's, and then the axes that it filters."""
     if not isinstance(kernel, xr.DataArray):
         return kernel

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -82,21 +82,10 @@ def padded_labels(
             labels.encoding = for_any_shape(labels.encoding)
 
     changed: dict[Hashable, xr.Variable] = {}
-    for name, labels in old.variables.items():
+    for name in old.variables:
         if name in new.variables or isinstance(_index_of(old, name), pd.MultiIndex):
             continue
-        owner = bounds.get(name, name)
-        calendar = encoding.calendar_of(labels, old.variables[owner])
-        own = encoding.calendar_of(old.variables[owner], old.variables[owner])
-        values = encoding.decoded(labels, calendar)
-        centres = values if owner == name else encoding.decoded(old.variables[owner], own)
-        if centres.ndim == 1 and centres.dims[0] in paddings:
-            step = _cell_size(x, owner) if centres.size == 1 else None
-            moved = continued(owner, centres, paddings[centres.dims[0]], values, step)
-        else:
-            grid = paddings if of_grid is None else of_grid(centres.dims)
-            moved = carried(values, {dim: grid[dim] for dim in paddings})
-        changed[name] = moved if values is labels else encoding.encoded(moved, labels, calendar)
+        changed[name] = _padded_coordinate(x, old, name, bounds.get(name, name), paddings, of_grid)
     coordinates = {name: labels for name, labels in changed.items() if name in old.coords}
     new = _with_indexes(new.assign_coords(xr.Coordinates(coordinates, indexes={})), old)
     others = {name: labels for name, labels in changed.items() if name not in old.coords}
@@ -105,14 +94,41 @@ def padded_labels(
     return _with_data(new, units)
 
 
-def _quantities(labels: xr.Dataset) -> dict[Hashable, Any]:
+def _padded_coordinate(
+    x: Labelled,
+    old: xr.Dataset,
+    name: Hashable,
+    owner: Hashable,
+    paddings: Paddings,
+    of_grid: Callable[[Names], Paddings] | None,
+) -> xr.Variable:
+    """One variable of the labels `old`. It is the coordinate `owner`, or that one's cell bounds."""
+    labels, centres = old.variables[name], old.variables[owner]
+    calendar = encoding.calendar_of(labels, centres)
+    values = encoding.decoded(labels, calendar)
+    if owner == name:
+        centres = values
+    else:
+        centres = encoding.decoded(centres, encoding.calendar_of(centres, centres))
+    if centres.ndim == 1 and centres.dims[0] in paddings:
+        step = _cell_size(x, owner) if centres.size == 1 else None
+        moved = continued(owner, centres, paddings[centres.dims[0]], values, step)
+    else:
+        grid = paddings if of_grid is None else of_grid(centres.dims)
+        moved = carried(values, {dim: grid[dim] for dim in paddings})
+    return moved if values is labels else encoding.encoded(moved, labels, calendar)
+
+
+def _quantities(labels: xr.Dataset) -> dict[Hashable, Array]:
     """The labels that are pint's quantities. The rules see their magnitudes."""
-    indexed = {*labels.xindexes} if "pint" in sys.modules else {*labels.variables}
+    if "pint" not in sys.modules:
+        return {}
+    indexed = {*labels.xindexes}
     plain = [(name, v) for name, v in labels.variables.items() if name not in indexed]
     return {name: v.data for name, v in plain if not is_unread(v) and is_pint(v.data)}
 
 
-def _with_data(labels: xr.Dataset, data: dict[Hashable, Any]) -> xr.Dataset:
+def _with_data(labels: xr.Dataset, data: dict[Hashable, Array]) -> xr.Dataset:
     changed = {name: labels.variables[name].copy(data=cells) for name, cells in data.items()}
     return labels.assign(changed) if changed else labels
 
@@ -123,11 +139,11 @@ def _cell_size(x: Labelled, name: Hashable) -> float | None:
     role = role_of(name, variables) if name in x.dims else None
     for attributes in [x.attrs, *[v.attrs for v in variables.values()]]:
         if role in ("y", "x") and (sizes := cell_sizes(attributes)):
-            return sizes[role == "x"]
+            return sizes.x if role == "x" else sizes.y
     return None
 
 
-def _index_of(labels: xr.Dataset, name: Hashable) -> Any:
+def _index_of(labels: xr.Dataset, name: Hashable) -> pd.Index | None:
     """The pandas index of a dimension coordinate. None for others, such as a MultiIndex's level."""
     return getattr(labels.xindexes.get(name), "index", None) if name in labels.dims else None
 
@@ -167,7 +183,7 @@ def carried(labels: xr.Variable, paddings: Paddings) -> xr.Variable:
     return restored(relabelled(labels, moved[(0,) * len(added)], notes_dtype=is_widened))
 
 
-def _with_missing(labels: Any) -> type:
+def _with_missing(labels: xr.Variable | np.ndarray) -> type:
     """The dtype that holds these labels and NaN."""
     if labels.dtype.kind not in "iu":
         return object
@@ -194,18 +210,22 @@ def continued(
     `centres` is the coordinate, and `labels` is either that or its bounds. `step` is for a
     coordinate of one label.
     """
-    rules = [
+    continuations = [
         _continuation(name, centres, padding, span, mode) if step is None else _by_step(step, span)
         for span, mode in padding.borders
     ]
     if labels.ndim == 1:
-        new = _joined(_values(labels), [rule.apply(_values(labels)) for rule in rules], padding)
+        new = _joined(
+            _values(labels),
+            [continuation.apply(_values(labels)) for continuation in continuations],
+            padding,
+        )
     else:
         is_turned = labels.dims[0] != centres.dims[0]
         columns = labels.values if is_turned else labels.values.T
-        sides = [[*map(r.apply, columns[::-1] if r.mirrors else columns)] for r in rules]
+        sides = [[*map(r.apply, columns[::-1] if r.mirrors else columns)] for r in continuations]
         joined = [_joined(c, [side[i] for side in sides], padding) for i, c in enumerate(columns)]
-        new = np.stack(joined, axis=int(not is_turned))
+        new = np.stack(joined, axis=0 if is_turned else 1)
     is_widened = new.dtype != labels.dtype or (new.dtype == object and pd.isna(new).any())
     return restored(relabelled(labels, new, notes_dtype=is_widened))
 
@@ -234,8 +254,8 @@ def _continuation(
 
     @functools.cache
     def places() -> np.ndarray:
-        cells, job = np.arange(padding.size), {centres.dims[0]: padding.over(span)}
-        return carried(xr.Variable(centres.dims, cells), job).values
+        cells, border = np.arange(padding.size), {centres.dims[0]: padding.over(span)}
+        return carried(xr.Variable(centres.dims, cells), border).values
 
     def sources(column: Array) -> Array:
         return column[places()]
@@ -246,7 +266,8 @@ def _continuation(
     # Evenly spaced longitudes that cover only part of the globe keep their spacing, since a channel
     # may be periodic too.
     if kind == "longitude" and mode.is_periodic:
-        period, circle = padding.size - (mode.plain_copy(0) != CIRCULAR), globe.Circle.of(centres)
+        period = padding.size if mode.plain_copy(0) == CIRCULAR else padding.size - 1
+        circle = globe.Circle.of(centres)
         crossings = (positions - places()) // period
         has_jump = len(np.unique(np.sign(np.diff(wide(values))))) > 1
         if even is None or (circle and circle.is_closed and not has_jump):
@@ -255,9 +276,8 @@ def _continuation(
             )
     if kind == "latitude" and isinstance(mode, Pole):
         turn = globe.full_turn(centres)
-        twice_pole = (turn // 2 if isinstance(turn, int) else turn / 2) * (
-            1 if span[0] >= 0 else -1
-        )
+        half_turn = turn // 2 if isinstance(turn, int) else turn / 2
+        twice_pole = half_turn if span[0] >= 0 else -half_turn
         return _Continuation(lambda column: twice_pole - sources(wide(column)), mirrors=True)
     is_auxiliary = name != centres.dims[0]
     if is_auxiliary and (mode.is_periodic or isinstance(mode, Fold)) and (not kind or even is None):

@@ -1,7 +1,6 @@
 """Puts a fill, a wall's value or a sign that is a DataArray in the order of the array's labels."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -51,22 +50,26 @@ def _operand(operand: xr.DataArray, x: xr.DataArray, plan: Plan, border: Border)
                 break
             lacked = wanted[places < 0]
         if lacked is not None:
+            more = " and more" if len(lacked) > 3 else ""
             raise ValueError(
                 f"the operand of {border.mode.name!r} is matched to the array by its labels, but "
-                f"along {name!r} it lacks {lacked[:3].tolist()}{' and more' * (len(lacked) > 3)}, "
+                f"along {name!r} it lacks {lacked[:3].tolist()}{more}, "
                 f"or has them twice. To match by position, give it .drop_vars({name!r})"
             )
     return operand
 
 
-def _labels(x: xr.DataArray, name: Hashable, padding: Padding, span: Span) -> Any:
-    if span == (0, padding.size) or isinstance(x[name].to_index(), pd.MultiIndex):
-        index = x[name].to_index()
-        return index if span == (0, padding.size) else pd.Index([np.nan] * (span[1] - span[0]))
+def _labels(x: xr.DataArray, name: Hashable, padding: Padding, span: Span) -> pd.Index:
+    index = x[name].to_index()
+    if span == (0, padding.size):
+        return index
+    if isinstance(index, pd.MultiIndex):
+        start, stop = span
+        return pd.Index([np.nan] * (stop - start))
     return continued(name, x[name].variable, padding.over(span), x[name].variable).to_index()
 
 
-def _places(own: Any, wanted: Any, span: Span, size: int) -> np.ndarray:
+def _places(own: pd.Index, wanted: pd.Index, span: Span, size: int) -> np.ndarray:
     """Where each wanted label lies among the operand's own, or -1."""
     if len(own) == len(wanted):
         # Outside the data the operand's labels may differ, as longitudes that start again at 0 do.

@@ -5,7 +5,7 @@ one side, or None if the series has no such rule or the type cannot hold the res
 """
 
 import datetime
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -34,7 +34,9 @@ def continued(labels: Array, positions: np.ndarray) -> Array | None:
             return _by_step(labels, positions)
         if labels.dtype.kind == "M" or hasattr(labels[0], "timetuple"):
             # Try calendar months first, since a few months may be equally long by chance.
-            return (_by_months if monthly_rule(labels) else _by_step)(labels, positions)
+            if monthly := as_monthly(labels):
+                return _by_months(labels, positions, monthly)
+            return _by_step(labels, positions)
     except (OverflowError, ValueError):  # Past the first or last date that the type holds.
         return None
     return None
@@ -86,7 +88,8 @@ def _by_rounded_step(labels: np.ndarray, positions: np.ndarray) -> np.ndarray | 
     offsets = labels - labels[0]
     offsets = offsets.astype("m8[us]") if offsets.dtype.kind == "O" else offsets
     counts, last = offsets.astype(np.int64), len(labels) - 1
-    step, edge = counts[-1] / last, 0 if positions[0] < 0 else last
+    step = counts[-1] / last
+    edge = 0 if positions[0] < 0 else last
     if np.abs(step * np.arange(len(labels)) - counts).max() > _EVEN * abs(step):
         return None
     beyond = np.round(step * (positions - edge))
@@ -97,7 +100,7 @@ def _by_rounded_step(labels: np.ndarray, positions: np.ndarray) -> np.ndarray | 
     return labels[edge] + (moves.astype(object) if labels.dtype.kind == "O" else moves)  # type: ignore[no-any-return]
 
 
-def _of_index(labels: Any, positions: np.ndarray) -> Array | None:
+def _of_index(labels: pd.Index, positions: np.ndarray) -> Array | None:
     if isinstance(labels, pd.IntervalIndex):
         left, right = [continued(end.to_numpy(), positions) for end in (labels.left, labels.right)]
         is_even = (
@@ -112,7 +115,7 @@ def _of_index(labels: Any, positions: np.ndarray) -> Array | None:
     # Months, and days that start at midnight, follow the local clock through summer time.
     local = labels.tz_localize(None)
     times = None
-    if not (local == local.normalize()).all() and not monthly_rule(local.to_numpy()):
+    if not (local == local.normalize()).all() and not as_monthly(local.to_numpy()):
         times = _by_step(labels.tz_convert(None).to_numpy(), positions)
     if times is not None:
         return pd.DatetimeIndex(times, tz="UTC").tz_convert(labels.tz)
@@ -144,8 +147,10 @@ def _month_starts(months: np.ndarray, like: np.ndarray) -> np.ndarray:
 
 def _anchors(anchor: str, months: np.ndarray, step: int, like: np.ndarray) -> np.ndarray:
     """The moment in each month, season or year at which a label lies, less a fixed offset."""
-    if anchor in ("start", "end"):
-        return _month_starts(months + (anchor == "end"), like)
+    if anchor == "start":
+        return _month_starts(months, like)
+    if anchor == "end":
+        return _month_starts(months + 1, like)
     first = months - abs(step) // 2
     starts = _month_starts(first, like)
     half = (_month_starts(first + abs(step), like) - starts) / 2
@@ -154,8 +159,15 @@ def _anchors(anchor: str, months: np.ndarray, step: int, like: np.ndarray) -> np
     return middles.astype(like.dtype)  # type: ignore[no-any-return]
 
 
-def monthly_rule(times: np.ndarray) -> tuple[str, int, Any] | None:
-    """The anchor, the step in months and the offset, if the times follow the calendar."""
+class Monthly(NamedTuple):
+    """Times that follow the calendar: each lies `offset` after the anchor of its month."""
+
+    anchor: str
+    step: int  # In months.
+    offset: Array  # A duration, of the kind that the times add.
+
+
+def as_monthly(times: np.ndarray) -> Monthly | None:
     ends = _months(times[[0, 1, -1]]).tolist()
     step = ends[1] - ends[0]
     if step == 0 or ends[2] - ends[0] != step * (len(times) - 1):
@@ -167,13 +179,13 @@ def monthly_rule(times: np.ndarray) -> tuple[str, int, Any] | None:
         low, high = {"end": (-1, 0), "start": (0, 31)}.get(anchor, (0, 1))
         is_exact = anchor != "middle" or not offsets[0]
         if is_exact and low * day <= offsets[0] < high * day and (offsets == offsets[0]).all():
-            return anchor, step, offsets[0]
+            return Monthly(anchor, step, offsets[0])
     return None
 
 
-def _by_months(times: np.ndarray, positions: np.ndarray) -> np.ndarray | None:
-    anchor, step, offset = monthly_rule(times) or ("", 0, None)
+def _by_months(times: np.ndarray, positions: np.ndarray, monthly: Monthly) -> np.ndarray | None:
+    anchor, step, offset = monthly
     months = _months(times[:1]) + step * positions
-    found = _anchors(anchor, months, step, times) + offset
+    found: np.ndarray = _anchors(anchor, months, step, times) + offset
     # A day that its month lacks, such as 30 February, gives None.
     return found if anchor != "start" or (_months(found) == months).all() else None

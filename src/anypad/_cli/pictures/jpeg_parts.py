@@ -25,10 +25,10 @@ from anypad._cli.pictures.picture import Attachment, JpegDetails, Picture
 from anypad._spec.modes.copying import Constant
 from anypad._spec.named import with_modes
 
-_APP0, _APP2, _APP11, _APP13, _APP15, _END = 0xE0, 0xE2, 0xEB, 0xED, 0xEF, 0xD9
+_APP0, _APP2, _APP11, _APP15, _END = 0xE0, 0xE2, 0xEB, 0xEF, 0xD9
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")  # Those that have a length, and the end.
 _WRITTEN_BY_PILLOW = b"JFIF", b"Exif", b"ICC_PROFILE", b"Adobe", b"http://ns.adobe.com/xap/"
-_INDEX = b"MPF\0"
+_INDEX, _PHOTOSHOP = b"MPF\0", b"Photoshop 3.0\0"
 _INDEX_ENTRIES, _INDEX_ENTRY = 0xB002, "IIIxxxx"  # Each has attributes, a length and an offset.
 _PRIMARY = 0x20030000
 _PREVIEW, _OTHER_VIEW = 1, 2  # Classes of image, in the second byte of the attributes.
@@ -70,10 +70,7 @@ def _encoder_options(image: JpegImageFile) -> dict[str, object]:
 
 def with_details(picture: Picture, file: bytes, image: JpegImageFile) -> Picture:
     """The picture, with all of its file that a JPEG output copies."""
-    options, names, copied, index = _encoder_options(image), [], [], None
-    if comment := image.info.get("comment"):
-        options["comment"] = comment
-        names.append("the comment")
+    names, copied, resources, index = [], [], [], None
     segments = [*_segments(file)]
     is_signed = any(each.marker == _APP11 and b"c2pa" in each.data[:64] for each in segments)
     for segment in filter(_is_metadata, segments):
@@ -87,9 +84,10 @@ def with_details(picture: Picture, file: bytes, image: JpegImageFile) -> Picture
             lost("the layers of JPEG XT")
         elif not segment.data.startswith(_WRITTEN_BY_PILLOW):
             copied.append(segment.framed())
-            names.append(
-                "IPTC" if segment.marker == _APP13 else f"JPEG's APP{segment.marker - _APP0}"
-            )
+            if segment.data.startswith(_PHOTOSHOP):
+                resources.append(segment.data.removeprefix(_PHOTOSHOP))
+            else:
+                names.append(f"JPEG's APP{segment.marker - _APP0}")
     end = segments[-1].start if segments[-1].marker == _END else len(file)
     attachments = [*_attachments(file, end, index)]
     if any(each.kind is not None for each in attachments):
@@ -97,8 +95,14 @@ def with_details(picture: Picture, file: bytes, image: JpegImageFile) -> Picture
     if any(each.kind is None and each.data.strip(b"\0") for each in attachments):
         names.append("what follows the image, such as a motion photo's video")
     luma_step = float(np.mean(next(iter(image.quantization.values()))))
-    details = JpegDetails(options, b"".join(copied), attachments, luma_step)
-    return picture._replace(jpeg=details, is_lossy=True, only_in_format=(*names,))
+    details = JpegDetails(_encoder_options(image), b"".join(copied), attachments, luma_step)
+    return picture._replace(
+        jpeg=details,
+        is_lossy=True,
+        comment=image.info.get("comment") or None,
+        iptc=b"".join(resources) or None,
+        only_in_format=(*names,),
+    )
 
 
 def _attachments(file: bytes, start: int, index: _Segment | None) -> Iterator[Attachment]:

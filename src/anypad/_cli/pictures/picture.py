@@ -16,6 +16,7 @@ from PIL import Image, ImageColor
 
 from anypad._api.padding import pad
 from anypad._backends.packed import AxisPaddings, pad_packed
+from anypad._checks import not_kept
 from anypad._cli import limits
 from anypad._cli.flags import Fill, Flags
 from anypad._packing import Packing
@@ -30,6 +31,14 @@ _OPAQUE = 0xFFFF  # In a palette.
 # EXIF's orientations that exchange rows and columns, and those that then reverse x or y.
 _TURNED = 5, 6, 7, 8
 _REVERSED = {"x": (2, 3, 6, 7), "y": (3, 4, 7, 8)}
+_TITLES = {
+    "icc_profile": "the colour profile",
+    "dpi": "the resolution",
+    "exif": "EXIF",
+    "xmp": "XMP",
+    "comment": "the comment",
+    "iptc": "IPTC",
+}
 
 
 class Chunk(NamedTuple):
@@ -120,6 +129,8 @@ class Picture(NamedTuple):
     aspect: tuple[float, float] | None = None  # A resolution with no unit, so a pixel's shape.
     exif: bytes | None = None  # From its TIFF header on.
     xmp: bytes | None = None
+    comment: bytes | None = None
+    iptc: bytes | None = None  # Among Photoshop's resources, as a JPEG has it.
 
     # Metadata that only the input's own format holds, and its names for a warning.
     png: PngDetails | None = None
@@ -152,6 +163,10 @@ class Picture(NamedTuple):
     def is_moved(self) -> bool:
         """True if a pixel's place, counted from the top left, is not what it was in the file."""
         return self.orientation != 1 or any(self.before(axis) for axis in "yx")
+
+    def warn_of(self, *fields: str) -> None:
+        """Names those of these fields that it has, since the output's format has no such thing."""
+        not_kept(*[_TITLES[field] for field in fields if getattr(self, field)])
 
     def size(self, axis: str) -> int:
         return int(self.pixels.shape[f"{self.stack}yx".index(axis)])

@@ -136,6 +136,7 @@ def write(path: Path, picture: Picture) -> None:
 
 
 def _as_png(picture: Picture) -> bytes:
+    picture.warn_of("iptc")
     options: dict[str, object] = {"dpi": picture.dpi, **_profile_and_exif(picture)}
     if picture.png and (key := picture.png.key) is not None and _fits_key(picture, key):
         picture = _with_key(picture, key)
@@ -171,15 +172,17 @@ def _as_jpeg(picture: Picture) -> bytes:
     if picture.jpeg:
         pairs = zip(picture.jpeg.attachments, attachments, strict=True)
         options["xmp"] = xmp.moved(picture, {len(old.data): len(new.data) for old, new in pairs})
-        options |= picture.jpeg.options | {"extra": picture.jpeg.segments}
+        options |= picture.jpeg.options | {
+            "extra": picture.jpeg.segments,
+            "comment": picture.comment,
+        }
     else:
         options |= {"xmp": xmp.moved(picture), "quality": _QUALITY}
     return jpeg_parts.assembled(_encoded(picture, "JPEG", options), attachments, picture)
 
 
 def _as_webp(picture: Picture) -> bytes:
-    if picture.dpi:
-        not_kept("the resolution")
+    picture.warn_of("dpi", "comment", "iptc")
     _warn_of_aspect(picture)
     options: dict[str, object] = {"xmp": xmp.moved(picture), **_profile_and_exif(picture)}
     if picture.is_lossy:
@@ -190,8 +193,7 @@ def _as_webp(picture: Picture) -> bytes:
 
 
 def _as_bmp(picture: Picture) -> bytes:
-    held = {"the colour profile": picture.icc_profile, "EXIF": picture.exif, "XMP": picture.xmp}
-    not_kept(*[name for name, data in held.items() if data])
+    picture.warn_of("icc_profile", "exif", "xmp", "comment", "iptc")
     _warn_of_aspect(picture)
     if picture.mode == "RGBA":
         encoded = bytearray(imagecodecs.bmp_encode(np.ascontiguousarray(picture.pixels)))

@@ -83,6 +83,8 @@ def with_metadata(encoded: bytes, picture: Picture, xmp: bytes | None, more: lis
     added = [*_copied(picture, header)]
     if xmp:
         added.append(Chunk(b"iTXt", _XMP + bytes(4) + xmp))
+    if picture.comment:
+        added.append(Chunk(b"tEXt", b"Comment\0" + picture.comment.replace(b"\0", b"")))
     if picture.aspect:
         added.append(Chunk(b"pHYs", struct.pack(">IIx", *map(round, picture.aspect))))
     first = [chunk.name for chunk in rest].index(b"IDAT")

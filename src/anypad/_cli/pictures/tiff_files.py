@@ -311,7 +311,9 @@ def _details_of_new_file(picture: Picture) -> TiffDetails:
         options |= {"resolution": picture.aspect, "resolutionunit": RESUNIT.NONE}
     elif picture.dpi:
         options["resolution"] = picture.dpi
-    return TiffDetails(options)
+    tags = [TiffTag(tiff_tags.PHOTOSHOP, "B", None, picture.iptc)] if picture.iptc else []
+    comment = (picture.comment or b"").rstrip(b"\0").decode(errors="replace")
+    return TiffDetails(options, (*tags,), text=comment)
 
 
 def _options(picture: Picture, details: TiffDetails) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from anypad._cli.messages import lost
 from anypad._cli.pictures import exif
 from anypad._cli.pictures.picture import Picture, TiffDetails, TiffTag
 
-DESCRIPTION, XMP = 270, 700
+DESCRIPTION, XMP, PHOTOSHOP = 270, 700, 34377
 OF_MAPS = {
     *("ModelPixelScaleTag", "ModelTiepointTag", "ModelTransformationTag", "GeoKeyDirectoryTag"),
     *("GDAL_NODATA", "GDAL_METADATA", "RPCCoefficientTag"),
