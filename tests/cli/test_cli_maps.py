@@ -402,7 +402,7 @@ def test_a_plain_tiff_keeps_its_mask(cli):
 @pytest.mark.parametrize("source", ["in.jpg", "in.tif"])
 def test_a_photograph_with_a_world_file_keeps_its_metadata(cli, source):
     exif = Image.Exif()
-    exif.update({315: "someone", 34665: {36867: "2020:01:02 03:04:05"}})
+    exif.update({315: "someone", 34665: {36867: "2020:01:02 03:04:05", 40962: 8}})
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     options = {"xmp": b"<x>a</x>"} if source == "in.jpg" else {}
     exif.update({} if options else {700: b"<x>a</x>"})
@@ -411,3 +411,13 @@ def test_a_photograph_with_a_world_file_keeps_its_metadata(cli, source):
     assert cli.ok(f"pad {source} out.tif --width 1").err == ""
     written = Path("out.tif").read_bytes()
     assert all(part in written for part in (b"someone", b"2020:01:02", b"<x>a</x>", profile))
+    with rasterio.open("out.tif") as new:
+        assert (new.tags() | new.tags(ns="EXIF"))["EXIF_PixelXDimension"] == "10"
+
+
+def test_a_map_does_not_keep_regions_in_the_wrong_place(cli):
+    Image.new("RGB", (8, 8)).save("in.jpg", xmp=b'<x xmlns:MPReg="a" MPReg:Rectangle="0,0,1,1"/>')
+    Path("in.wld").write_text("10\n0\n0\n-10\n505\n995\n")
+    assert "would lose the places in its XMP" in cli.fails("pad in.jpg out.tif --width 1")
+    cli.ok("pad in.jpg out.tif --width 1 --allow-loss")
+    assert b"Rectangle" not in Path("out.tif").read_bytes()

@@ -14,7 +14,6 @@ from anypad import pad
 
 VIDEO = b"\0\0\0\x18ftypmp42\xff\xd9 a film"
 GAINS = np.kron([[40, 90, 140], [190, 240, 10]], np.ones((8, 8))).astype("uint8")
-ORIENTATIONS = range(1, 9)
 
 
 def jpeg(pixels, **options):
@@ -41,7 +40,13 @@ def phone_photo(orientation=1, kind=0):
         index += struct.pack("<III4xIII4x", 0x30000, length, 0, kind, len(attached), offset)
         extra = b"\xff\xea\0\6AROT\xff\xe2" + struct.pack(">H", len(index) + 2) + index
         exif = exif_with({274: orientation})
-        return jpeg(np.zeros((32, 48, 3), "uint8"), extra=extra, xmp=xmp.encode(), exif=exif)
+        return jpeg(
+            np.zeros((32, 48, 3), "uint8"),
+            extra=extra,
+            xmp=xmp.encode(),
+            exif=exif,
+            icc_profile=b"colours",
+        )
 
     blank = first(0, 0)
     image = first(len(blank), len(blank) - blank.index(b"MPF\0") - 4)
@@ -63,7 +68,7 @@ def test_a_gain_map_is_padded_and_a_video_stays(cli, orientation, flags, mode):
     with Image.open("out.jpg") as image:
         length = image.mpinfo[0xB002][1]["Size"]
         assert f'Item:Length="{length}"'.encode() in image.info["xmp"]
-        assert ("APP10", b"AROT") in image.applist
+        assert ("APP10", b"AROT") in image.applist and image.info["icc_profile"] == b"colours"
         image.seek(1)
         assert b"GainMapMax" in image.info["xmp"]
         np.testing.assert_allclose(np.asarray(image, float), expected, atol=2)
@@ -117,7 +122,7 @@ def test_exif_passes_through_a_tiff(cli):
         assert tags["ExifTag"].value == {"DateTimeOriginal": camera[36867], "PixelXDimension": 28}
 
 
-@pytest.mark.parametrize("orientation", ORIENTATIONS)
+@pytest.mark.parametrize("orientation", range(1, 9))
 def test_places_follow_their_pixels(cli, orientation):
     pixels = np.zeros((10, 20), "uint8")
     pixels[1:4, 2:7] = 255

@@ -8,7 +8,6 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -26,6 +25,7 @@ from anypad._checks import not_kept
 from anypad._cli import limits, readback
 from anypad._cli.flags import Flags
 from anypad._cli.messages import lost, reading
+from anypad._cli.pictures import xmp
 from anypad._cli.pictures.picture import BLANKS, PaddedPicture, Picture, pad_picture
 from anypad._cli.readback import Sliceable
 from anypad._georeferences import Growth, moved
@@ -136,7 +136,7 @@ def _read(old: DatasetReader) -> Picture:
     return Picture(bands[0] if old.count == 1 else np.moveaxis(bands, 0, -1), mode, bits, palette)
 
 
-def _options(old: DatasetReader, result: Picture) -> dict[str, Any]:
+def _options(old: DatasetReader, result: Picture) -> dict[str, int | str]:
     """GDAL's options to store the result as the input is stored."""
     structure, pixels = old.tags(ns="IMAGE_STRUCTURE"), result.pixels
     keys = ["compress", "interleave", "tiled", "blockysize"]
@@ -182,6 +182,9 @@ def _blank(old: DatasetReader, growth: Growth, is_unpacked: bool) -> bytes:
     root = _virtual_copy(old)
     root.set("rasterYSize", str(old.height + sum(growth.rows)))
     root.set("rasterXSize", str(old.width + sum(growth.columns)))
+    if xmp.has_places(str(old.tags(ns="xml:XMP"))):
+        lost("the places in its XMP")
+        root[:] = [item for item in root if item.get("domain") != "xml:XMP"]
     left_out = {*_OF_OLD_CELLS, "GCPList"}  # `_describe` adds the points.
     if old.transform.is_identity:
         left_out.add("GeoTransform")
@@ -221,11 +224,14 @@ def _describe(new: DatasetWriter, old: DatasetReader, growth: Growth) -> None:
         new.gcps = [GroundControlPoint(**point) for point in points], crs or rasterio.CRS()
     if old.rpcs:
         new.rpcs = RPC(**growth.moved_cells(old.rpcs.to_dict()))
+    sizes = {"EXIF_PixelYDimension": new.height, "EXIF_PixelXDimension": new.width}
     for band, domain in _domains(old):
+        tags = old.tags(band, ns=domain)
         if domain and not domain.startswith("xml:"):
-            tags = old.tags(band, ns=domain)
             names = tags.keys() - {"bidx", "ns"}  # These would be taken for rasterio's arguments.
             new.update_tags(band, domain, **{name: tags[name] for name in names})
+        if changed := {name: size for name, size in sizes.items() if name in tags}:
+            new.update_tags(band, domain, **changed)
 
 
 def _resampling(path: Path) -> str:
@@ -287,12 +293,12 @@ def _padded_mask(mask: np.ndarray, paddings: AxisPaddings) -> np.ndarray:
     return np.asarray(~np.isnan(padded))
 
 
-def _laid_out(memory: MemoryFile, old: DatasetReader, stored: dict[str, Any]) -> bytes:
+def _laid_out(memory: MemoryFile, old: DatasetReader, stored: dict[str, int | str]) -> bytes:
     """The bytes of the new file, as a cloud-optimised GeoTIFF if the input was one."""
     if old.tags(ns="IMAGE_STRUCTURE").get("LAYOUT") != "COG":
         return bytes(memory.getbuffer())
     options = {"compress": stored.get("compress", "none"), "blocksize": old.block_shapes[0][1]}
-    options |= {"predictor": "yes" if stored.get("predictor", 1) > 1 else "no"}
+    options |= {"predictor": "yes" if stored.get("predictor", 1) != 1 else "no"}
     options |= {"overviews": "force_use_existing", "bigtiff": "if_safer"}
     with MemoryFile() as copy:
         rasterio.shutil.copy(memory.name, copy.name, driver="COG", **options)

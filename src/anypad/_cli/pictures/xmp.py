@@ -70,6 +70,10 @@ def moved(picture: Picture, new_lengths: Mapping[int, int] | None = None) -> byt
     return packet.encode("latin-1")
 
 
+def has_places(packet: str) -> bool:
+    return bool(re.search(r"mwg-rs:Regions|MPReg:Rectangle|GPano:Crop|RegionBoundary", packet))
+
+
 def _without_attachments(packet: str) -> str:
     packet = re.sub(rf"\s(?:{_OF_ATTACHMENTS})\s*=\s*([\"']).*?\1", "", packet)
     return re.sub(rf"(?s)<({_OF_ATTACHMENTS}|G?Container:Directory)[\s>].*?</\1>", "", packet)
