@@ -142,6 +142,38 @@ def test_a_linear_field_is_exact_in_every_corner(kinds, on_grid):
     assert_close(pad(field(*points), 2, modes), field(*grid(4, 3, on_grid, 2)))
 
 
+def corner_error(n, a, b, *, degree=None, ghosts=0):
+    """Of a linear field beside Robin walls, whose arrays cover `ghosts` rows of the corners."""
+
+    def field(y, x):
+        return 1 + 2 * y + 3 * x
+
+    (y, x), (rows, _) = grid(n, 2, False), grid(n, 2, False, ghosts)
+    first = [Dirichlet(field(end, x), degree=degree) for end in (0, 1)]
+    second = [
+        Robin(a(rows), b(rows), a(rows) * field(rows, end) + b(rows) * slope, 1 / n)
+        for end, slope in [(0, -3), (1, 3)]
+    ]
+    padded = pad(field(y, x), 1, [Sides(*first), Sides(*second)])
+    return np.abs(padded - field(*grid(n, 2, False, 1))).max()
+
+
+def wavy(y):
+    return 2 + np.sin(5 * y)
+
+
+def test_coefficients_of_the_padded_length_give_exact_corners():
+    assert corner_error(8, wavy, np.exp, ghosts=1) < 1e-13
+
+
+def test_linear_coefficients_give_exact_corners_beside_a_wall_of_degree_two():
+    assert corner_error(8, lambda y: 1 + y, lambda y: 3 - y, degree=2) < 1e-13
+
+
+def test_coefficients_that_repeat_their_edge_give_corners_of_second_order():
+    assert corner_error(32, wavy, np.exp) < corner_error(16, wavy, np.exp) / 3.5
+
+
 def smooth(y, x):
     return np.exp(y + x / 2) + np.sin(2 * y - x)
 
