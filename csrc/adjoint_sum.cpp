@@ -35,21 +35,22 @@ const Segment* interior_of(const Axis& axis) {
 // cell that adds to it, so no two threads share a sum. `fresh` means that the sums hold nothing
 // yet: the interior then goes first and assigns them, which saves a pass of zeroing.
 struct AdjointSum::Walk {
-  const AdjointSum& job;
+  const AdjointSum& sum;
   Range box[kMaxRank];
 
   void add_blocks(int level, Stream& blocks, bool consecutive, bool fresh) const {
-    job.tables_.take(level, blocks, consecutive, [&](const Table& table, const Stream& groups) {
-      if (fresh) return job.sums_.gather(table.recipe(), groups);
+    sum.tables_.take(level, blocks, consecutive, [&](const Table& table, const Stream& groups) {
+      if (fresh) return sum.sums_.gather(table.recipe(), groups);
       // A recipe assigns. To add to existing sums, run it into scratch and then add that.
       alignas(kWidestVector) char scratch[kMaxBlockBytes];
-      const Index size = table.group * job.geometry.axes[level].stride * job.widening_;
-      for (Index done = 0, count; done < groups.count; done += count) {
-        count = std::min(groups.count - done, kMaxBlockBytes / size);
-        job.sums_.gather(table.recipe(), {groups.from + done * groups.from_stride,
+      const Index size = table.group * sum.geometry.axes[level].stride * sum.widening_;
+      const Index most = kMaxBlockBytes / size;
+      for (Index done = 0; done < groups.count; done += most) {
+        const Index count = std::min(groups.count - done, most);
+        sum.sums_.gather(table.recipe(), {groups.from + done * groups.from_stride,
                                           groups.from_stride, scratch, size, count});
-        job.wide_.add({scratch, size, groups.to + done * groups.to_stride, groups.to_stride, count},
-                      size / job.sums_.sum_bytes);
+        sum.wide_.add({scratch, size, groups.to + done * groups.to_stride, groups.to_stride, count},
+                      size / sum.sums_.sum_bytes);
       }
     });
     for (Index i = 0; i < blocks.count; ++i) {
@@ -60,15 +61,15 @@ struct AdjointSum::Walk {
 
   // `sums` points at the first source position of the box.
   void descend(int level, char* sums, const char* padded, bool fresh) const {
-    const Axis& axis = job.geometry.axes[level];
+    const Axis& axis = sum.geometry.axes[level];
     const Range owned = box[level];
-    const Index stride = axis.stride * job.widening_;
-    const bool is_row = level == job.geometry.rank() - 1;
+    const Index stride = axis.stride * sum.widening_;
+    const bool is_row = level == sum.geometry.rank() - 1;
     const Segment* interior = interior_of(axis);
     if (fresh && (is_row || !interior)) {
-      const int inner = std::max(level, job.tasks_.level());
+      const int inner = std::max(level, sum.tasks_.level());
       const Index positions = box[inner].end - box[inner].begin;
-      std::memset(sums, 0, positions * job.geometry.axes[inner].stride * job.widening_);
+      std::memset(sums, 0, positions * sum.geometry.axes[inner].stride * sum.widening_);
       fresh = false;
     }
     const auto add = [&](const Segment& segment, bool assign) {
@@ -77,7 +78,7 @@ struct AdjointSum::Walk {
         if (run.length <= 0) return;
         Stream stream{padded + (at + skipped) * axis.padded_stride, axis.padded_stride,
                       sums + (run.source - owned.begin) * stride, run.step * stride, run.length};
-        if (is_row) return job.sums_.add(stream, job.geometry.packet / job.sums_.item_bytes);
+        if (is_row) return sum.sums_.add(stream, sum.geometry.packet / sum.sums_.item_bytes);
         add_blocks(level, stream, run.step == 1, assign);
       });
     };

@@ -14,7 +14,7 @@ constexpr int kMaxDepth = 8;
 
 // Which kind of argument is being read. That decides if a number is a size, an operand or an
 // option.
-enum class Place { kSizes, kModes, kOptions };
+enum class Role { kSizes, kModes, kOptions };
 
 // The values of `kinds`, as in _api/splitting.py. For a record type the value is a tuple instead.
 enum { kUnknown, kNumber, kInteger, kHasList };
@@ -34,7 +34,7 @@ class Splitter {
 
   // Adds an exact description to `text`, in which 1, 1.0 and True differ, as do 0.0 and -0.0.
   // False if the object may change, or is of an unknown type.
-  bool describe(PyObject* item, Place place, int depth = 0) {
+  bool describe(PyObject* item, Role role, int depth = 0) {
     if (depth > kMaxDepth) return false;
     if (item == Py_None) return add('n');
     if (PyUnicode_CheckExact(item)) {
@@ -44,28 +44,28 @@ class Splitter {
       PyErr_Clear();
       return false;
     }
-    const bool is_sized = PyTuple_Check(item) && place == Place::kSizes;  // Such as torch.Size.
+    const bool is_sized = PyTuple_Check(item) && role == Role::kSizes;  // Such as torch.Size.
     if (is_sized || PyTuple_CheckExact(item) || PyList_CheckExact(item)) {
       add(PyList_CheckExact(item) ? '[' : '(', int(PySequence_Fast_GET_SIZE(item)));
       for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(item); ++i) {
         const nb::object entry = nb::borrow(PySequence_Fast_GET_ITEM(item, i));
-        if (!describe(entry.ptr(), place, depth + 1)) return false;
+        if (!describe(entry.ptr(), role, depth + 1)) return false;
       }
       return true;
     }
     if (PyDict_CheckExact(item)) {
       add('{', int(PyDict_Size(item)));
       for (const auto [key, entry] : nb::borrow<nb::dict>(item)) {
-        if (!describe(key.ptr(), Place::kOptions, depth + 1)) return false;
-        if (!describe(entry.ptr(), place, depth + 1)) return false;
+        if (!describe(key.ptr(), Role::kOptions, depth + 1)) return false;
+        if (!describe(entry.ptr(), role, depth + 1)) return false;
       }
       return true;
     }
     if (PyLong_CheckExact(item) || PyBool_Check(item) || PyFloat_CheckExact(item) ||
         PyComplex_CheckExact(item)) {
-      return place == Place::kModes ? take_operand(item) : describe_number(item);
+      return role == Role::kModes ? take_operand(item) : describe_number(item);
     }
-    return describe_other(item, place, depth);
+    return describe_other(item, role, depth);
   }
 
   // The integer 0 is not an operand, and one that serves several sides is recorded once.
@@ -104,7 +104,7 @@ class Splitter {
     return !overflow && add('i', number);
   }
 
-  bool describe_other(PyObject* item, Place place, int depth) {
+  bool describe_other(PyObject* item, Role role, int depth) {
     const nb::handle object(item), type = object.type();
     // `kinds_` keeps the type alive, so its address stays unique.
     const nb::object kind = kinds_[type];
@@ -113,24 +113,24 @@ class Splitter {
       // hold modes instead.
       PyObject* const operand_fields = PyTuple_GET_ITEM(kind.ptr(), 0);
       const bool holds_modes = PyTuple_GET_ITEM(kind.ptr(), 1) == Py_True;
-      if (place != Place::kModes) return false;
+      if (role != Role::kModes) return false;
       add('r', type.ptr());
       for (const auto [name, field] : nb::cast<nb::dict>(object.attr("__dict__"))) {
-        const Place inner = holds_modes ? Place::kModes : Place::kOptions;
-        if (is_operand(field.ptr(), PyDict_GetItem(operand_fields, name.ptr()))
-                ? !take_operand(field.ptr())
-                : !describe(field.ptr(), inner, depth + 1)) {
-          return false;
-        }
+        const Role inner = holds_modes ? Role::kModes : Role::kOptions;
+        PyObject* const choices = PyDict_GetItem(operand_fields, name.ptr());
+        const bool is_known = is_operand(field.ptr(), choices)
+                                  ? take_operand(field.ptr())
+                                  : describe(field.ptr(), inner, depth + 1);
+        if (!is_known) return false;
       }
       return add('.');
     }
     const int code = nb::cast<int>(kind);
-    if (place == Place::kSizes) {
-      return code >= kInteger && describe(object.attr("tolist")().ptr(), place, depth + 1);
+    if (role == Role::kSizes) {
+      return code >= kInteger && describe(object.attr("tolist")().ptr(), role, depth + 1);
     }
     if (code != kNumber && code != kInteger) return false;
-    if (place == Place::kModes) return take_operand(item);
+    if (role == Role::kModes) return take_operand(item);
     const nb::bytes bits(object.attr("tobytes")());
     return add('g', type.ptr()) && add_bytes('b', bits.c_str(), bits.size());
   }
@@ -143,12 +143,12 @@ class Splitter {
 nb::object split(nb::tuple arguments, nb::handle kinds) {
   if (arguments.size() != 4) throw nb::value_error("there must be four arguments");
   const auto argument = [&](int index) { return PyTuple_GET_ITEM(arguments.ptr(), index); };
+  PyObject *sizes = argument(0), *modes = argument(1), *value = argument(2), *options = argument(3);
   Splitter parts(kinds);
-  const bool is_known = parts.describe(argument(0), Place::kSizes) &&
-                        parts.describe(argument(1), Place::kModes) &&
-                        (argument(2) == Py_None ? parts.describe(Py_None, Place::kOptions)
-                                                : parts.take_operand(argument(2))) &&
-                        parts.describe(argument(3), Place::kOptions);
+  const bool is_known =
+      parts.describe(sizes, Role::kSizes) && parts.describe(modes, Role::kModes) &&
+      (value == Py_None ? parts.describe(value, Role::kOptions) : parts.take_operand(value)) &&
+      parts.describe(options, Role::kOptions);
   if (!is_known) return nb::none();
   nb::list operands;
   for (const nb::object& operand : parts.operands) operands.append(operand);

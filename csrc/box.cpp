@@ -17,9 +17,9 @@ bool is_word(nb::handle given, const char* word) {
   return PyUnicode_CheckExact(given.ptr()) && !PyUnicode_CompareWithASCIIString(given.ptr(), word);
 }
 
-class Reader {
+class ArgumentReader {
  public:
-  Reader(const ArgumentTypes& types, Box& box) : types_(types), box_(box) {}
+  ArgumentReader(const ArgumentTypes& types, Box& box) : types_(types), box_(box) {}
 
   bool widths(nb::handle given, nb::handle axes) {
     if (PyDict_CheckExact(given.ptr())) {
@@ -199,24 +199,27 @@ class Reader {
   bool has_dict_widths_ = false;
 };
 
-bool read_sizes(Form form, Reader& reader, nb::handle sizes, nb::handle options) {
+bool read_sizes(Form form, ArgumentReader& reader, nb::handle sizes, nb::handle options) {
   const auto holds = [](nb::handle given, int count) {
     return is_tuple(given) && length(given) == count;
   };
   if (form == Form::kWindow) {
-    return holds(sizes, 2) && reader.window(item(sizes, 0), item(sizes, 1), options);
+    if (!holds(sizes, 2)) return false;
+    const nb::handle start = item(sizes, 0), size = item(sizes, 1);
+    return reader.window(start, size, /*axes=*/options);
   }
-  if (form != Form::kPadTo) return reader.widths(sizes, options);
-  return holds(sizes, 2) && holds(options, 3) &&
-         reader.up_to(item(sizes, 0), item(sizes, 1), item(options, 0), item(options, 1),
-                      item(options, 2));
+  if (form != Form::kPadTo) return reader.widths(sizes, /*axes=*/options);
+  if (!holds(sizes, 2) || !holds(options, 3)) return false;
+  const nb::handle size = item(sizes, 0), multiple_of = item(sizes, 1);
+  const nb::handle side = item(options, 0), axes = item(options, 1), crop = item(options, 2);
+  return reader.up_to(size, multiple_of, side, axes, crop);
 }
 
 }  // namespace
 
 bool read_box(Form form, const nb::tuple& arguments, const ArgumentTypes& types, Box& box) {
   if (arguments.size() != 4) return false;
-  Reader reader(types, box);
+  ArgumentReader reader(types, box);
   const nb::handle sizes = item(arguments, 0), mode = item(arguments, 1);
   nb::handle value = item(arguments, form == Form::kTorchPad ? 3 : 2);
   if (form == Form::kTorchPad) {
@@ -230,13 +233,14 @@ bool read_box(Form form, const nb::tuple& arguments, const ArgumentTypes& types,
     return false;
   }
   if (!value.is_none()) box.value = nb::borrow(value);
-  return box.named_count > 0 && reader.modes(mode) &&
-         std::all_of(box.axes, box.axes + box.rank, [&](Box::Axis& axis) {
-           if (form == Form::kAdjoint || form == Form::kUnpad) {
-             axis.size -= axis.widths[0] + axis.widths[1];
-           }
-           return axis.size > 0 && axis.padded_size() > 0;
-         });
+  if (box.named_count == 0 || !reader.modes(mode)) return false;
+  const bool is_given_padded = form == Form::kAdjoint || form == Form::kUnpad;
+  for (int a = 0; a < box.rank; ++a) {
+    Box::Axis& axis = box.axes[a];
+    if (is_given_padded) axis.size -= axis.widths[0] + axis.widths[1];
+    if (axis.size <= 0 || axis.padded_size() <= 0) return false;
+  }
+  return true;
 }
 
 }  // namespace anypad

@@ -20,28 +20,28 @@ std::vector<Segment> segments_of(const Box::Axis& axis, const Cycle* const* cycl
     return segments;
   }
   segments.reserve(3);
-  for (const int part : {0, 1, 2}) {
+  enum Part { kBefore, kData, kAfter };
+  for (const Part part : {kBefore, kData, kAfter}) {
     const Index first = cuts[part], length = cuts[part + 1] - first;
     if (length == 0) continue;
-    if (part == 1) {
+    if (part == kData) {
       const Run data{0, 1, size};
       segments.push_back(Segment::of_cycle(first - start, length, first, &data, 1));
       continue;
     }
     // A cycle gives depths from the edge, outwards. A segment needs positions, from left to right.
-    const Cycle* cycle = cycles[part / 2];
+    const Cycle* cycle = cycles[part == kAfter];
     const Index count = cycle ? Index(cycle->runs.size()) : 0;
     Run runs[kMaxRuns];
     Index period = 0, phase = 0;
     for (Index i = 0; i < count; ++i) {
-      const auto [source, step, cells, source_growth, growth] = cycle->runs[i];
-      const Index depth = source + source_growth * size, span = cells + growth * size;
-      if (part == 0) runs[count - 1 - i] = {depth + step * (span - 1), -step, span};
-      if (part == 2) runs[i] = {size - 1 - depth, -step, span};
+      const auto [depth, step, span] = cycle->runs[i].on(size);
+      if (part == kBefore) runs[count - 1 - i] = {depth + step * (span - 1), -step, span};
+      if (part == kAfter) runs[i] = {size - 1 - depth, -step, span};
       period += span;
     }
     if (cycle) {
-      phase = part == 0 ? period - 1 - (-first - 1) % period : (first - size) % period;
+      phase = part == kBefore ? period - 1 - (-first - 1) % period : (first - size) % period;
       most_reads = std::max(most_reads, divided_up(length * count, period));
     }
     segments.push_back(Segment::of_cycle(first - start, length, phase, runs, count));
@@ -72,7 +72,9 @@ BoxJob BoxJobs::find(const CopiedBox& box, const Buffer& given, const Buffer& ta
   for (int i = 0; i < box.rank - 1; ++i) rows = checked_product(rows, target.shape[order[i]]);
   if (rows < kMinKeptRows) return make(box, given, target, order, item, format);
 
-  Index numbers[2 + 7 * kMaxBoxRank] = {item, format}, *end = numbers + 2;
+  // The key: the item and the format, and for each axis its size, strides, widths and cycles.
+  Index numbers[2 + 7 * kMaxBoxRank] = {item, format};
+  Index* end = numbers + 2;
   for (int i = 0; i < box.rank; ++i) {
     const int a = order[i];
     const Box::Axis& axis = box.axes[a];
@@ -93,8 +95,9 @@ BoxJob BoxJobs::find(const CopiedBox& box, const Buffer& given, const Buffer& ta
     }
   }
   BoxJob& job = found == kept_.end() ? made : found->second;
-  if (job.copy && job.rows_before_tables >= 0 && (job.rows_before_tables -= job.copy->rows) < 0) {
-    job.copy = std::make_shared<const Copy>(job.copy->geometry, item, kernels_, true);
+  if (job.copy && job.rows_before_tables >= 0) {
+    job.rows_before_tables -= job.copy->rows;
+    if (job.rows_before_tables < 0) job.copy = job.copy->with_tables();
   }
   return job;
 }
@@ -131,7 +134,8 @@ BoxJob BoxJobs::make(const CopiedBox& box, const Buffer& given, const Buffer& ta
     job.sum = std::make_shared<const AdjointSum>(std::move(geometry), Float(format),
                                                  addends > double(long_sum_), kernels_);
   } else {
-    job.copy = std::make_shared<const Copy>(std::move(geometry), item, kernels_, false);
+    job.copy =
+        std::make_shared<const Copy>(std::move(geometry), item, kernels_, /*has_tables=*/false);
   }
   return job;
 }

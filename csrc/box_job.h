@@ -2,7 +2,6 @@
 // their shuffle recipes take long to compile.
 #pragma once
 
-#include <array>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -17,12 +16,22 @@ namespace anypad {
 constexpr size_t kMaxRuns = 2;
 constexpr int kNoSums = -1;  // In place of a `Float`.
 
-// A mode that copies. Each run is (source, step, length) on an empty axis, and then how much its
-// source and its length grow with each cell of the axis.
+// A run of depths on an axis of any size.
+struct GrowingRun {
+  Run on_empty_axis;
+  Index source_per_cell, length_per_cell;
+
+  Run on(Index size) const {
+    const auto [source, step, length] = on_empty_axis;
+    return {source + source_per_cell * size, step, length + length_per_cell * size};
+  }
+};
+
+// A mode that copies.
 struct Cycle {
   nanobind::object mode;
   Index shortest_axis;
-  std::vector<std::array<Index, 5>> runs;
+  std::vector<GrowingRun> runs;
 };
 
 // A box whose modes have been looked up. A side with no cycle holds the fill.

@@ -81,7 +81,8 @@ class Buffer {
   void measure(int axes, const Int* sizes, const Int* steps, Index bytes, Index step_unit) {
     require(axes <= kMaxRank, "the array has too many axes");
     rank = axes;
-    extent_ = {0, item = bytes};
+    item = bytes;
+    extent_ = {0, item};
     for (int axis = rank - 1; axis >= 0; --axis) {
       shape[axis] = sizes[axis];
       strides[axis] = steps ? checked_product(steps[axis], step_unit) : extent_.high;

@@ -18,8 +18,8 @@ T get(const Plane& plane, int view, Index line, Index cell) {
   return load<T>(start(plane, view, line) + cell * plane.cells->strides[view]);
 }
 
-template <class T>
 // The general weighted sum of one line, for any number of terms and any weights.
+template <class T>
 void add_any_terms(const Plane& plane, Index line) {
   for (Index i = 0; i < plane.cells->count; ++i) {
     T sum = T(-0.0);
@@ -38,15 +38,18 @@ void add_terms(const Plane& plane) {
   const Index count = plane.cells->count, to_stride = plane.cells->strides[0];
   Index strides[kTerms];
   bool is_dense = to_stride == sizeof(T);
-  for (int t = 0; t < kTerms; ++t)
-    is_dense &= (strides[t] = plane.cells->strides[1 + 2 * t]) == sizeof(T);
+  for (int t = 0; t < kTerms; ++t) {
+    strides[t] = plane.cells->strides[1 + 2 * t];
+    is_dense &= strides[t] == sizeof(T);
+  }
   for (Index line = 0; line < plane.lines->count; ++line) {
     const char* from[kTerms];
     T weights[kTerms], constant = T(-0.0);  // Adding it changes nothing, not even a zero's sign.
     bool has_zero = false;
     for (int t = 0; t < kTerms; ++t) {
       from[t] = start(plane, 1 + 2 * t, line);
-      has_zero |= (weights[t] = get<T>(plane, 2 + 2 * t, line, 0)) == 0;
+      weights[t] = get<T>(plane, 2 + 2 * t, line, 0);
+      has_zero |= weights[t] == 0;
     }
     if (plane.views > 1 + 2 * kTerms) {
       const T weight = get<T>(plane, 2 + 2 * kTerms, line, 0);
@@ -89,7 +92,8 @@ void ramp(const Plane& plane, const double width) {
   const auto cell = [width](double edge, double k, double end) {
     return T((width - k) * ((edge - end) / width) + end);
   };
-  const Index count = plane.cells->count, *strides = plane.cells->strides;
+  const Index count = plane.cells->count;
+  const Index* strides = plane.cells->strides;
   for (Index line = 0; line < plane.lines->count; ++line) {
     char* const to = start(plane, 0, line);
     const auto read = [&](int view, Index i) { return get<T>(plane, view, line, i); };
@@ -157,8 +161,11 @@ void mean(const Stream& stream, const Index stride, const Index depth) {
         for (Index line = 0; line < lines; ++line) sums[line] += item(row + line * step);
       }
     };
-    from_stride == kItem ? add_rows(from + first * kItem, kItem)
-                         : add_rows(from + first * from_stride, from_stride);
+    if (from_stride == kItem) {
+      add_rows(from + first * kItem, kItem);  // With a constant stride, it vectorises.
+    } else {
+      add_rows(from + first * from_stride, from_stride);
+    }
     for (Index line = 0; line < lines; ++line) finish(to + (first + line) * to_stride, sums[line]);
   }
 }
@@ -196,22 +203,34 @@ void narrow(Wide z, Complex<T>& x) {
 template <class N>
 void repeat_map(Wide factor, Index times, N& power, N& share) {
   Wide step{1};
-  if (times == 1) return narrow(factor, power), narrow(step, share);
+  if (times == 1) {
+    narrow(factor, power);
+    narrow(step, share);
+    return;
+  }
   if (times < 0) {
     const double size = factor.imag == 0 ? factor.real : hypot(factor.real, factor.imag);
     factor = {factor.real / size / size, -factor.imag / size / size};
-    step = Wide{-1} * factor, times = -times;
+    step = Wide{-1} * factor;
+    times = -times;
   }
   Wide product{1}, sum{0};
-  for (; times > 0; times /= 2, step = step * factor + step, factor = factor * factor) {
-    if (times % 2) product = product * factor, sum = sum * factor + step;
+  for (; times > 0; times /= 2) {
+    if (times % 2) {
+      product = product * factor;
+      sum = sum * factor + step;
+    }
+    step = step * factor + step;
+    factor = factor * factor;
   }
-  narrow(product, power), narrow(sum, share);
+  narrow(product, power);
+  narrow(sum, share);
 }
 
 template <class N>
 void affine(const Plane& plane, const bool conjugates) {
-  const Index count = plane.cells->count, *strides = plane.cells->strides;
+  const Index count = plane.cells->count;
+  const Index* strides = plane.cells->strides;
   // How many consecutive cells share one map.
   const Index stretch = strides[1] == 0 && strides[3] == 0 ? count : 1;
   const bool is_dense = strides[0] == sizeof(N) && strides[2] == sizeof(N);
@@ -229,7 +248,8 @@ void affine(const Plane& plane, const bool conjugates) {
           store<N>(to + i * out, add_fill(load<N>(from + i * in) * power, i));
       };
       const auto either_loop = [&](auto add_fill) {  // The dense loop vectorises.
-        is_dense ? loop(sizeof(N), sizeof(N), add_fill) : loop(strides[0], strides[2], add_fill);
+        if (is_dense) return loop(sizeof(N), sizeof(N), add_fill);
+        loop(strides[0], strides[2], add_fill);
       };
       if (plane.views == 4) {
         either_loop([](N cell, Index) { return cell; });

@@ -25,30 +25,33 @@ void copy_reversed(const char* from, char* to, const Index count) {
   for (Index i = 0; i < count; ++i) std::memmove(to + i * kSize, from - i * kSize, kSize);
 }
 
-// Compiles a row into pieces for write_rows. Empty if vectors cannot write it in a few pieces.
-std::vector<Piece> pieces_of(const Axis& row, Index packet, Index vector_bytes) {
-  constexpr Index kMaxPieces = 8;
+// Compiles a row for write_rows. Empty if vectors cannot write it in a few runs.
+std::vector<RowRun> runs_of(const Axis& row, Index packet, Index vector_bytes) {
+  constexpr Index kMaxRowRuns = 8;
   if (packet > vector_bytes || row.stride != packet || row.padded_stride != packet) return {};
-  std::vector<Piece> pieces;
-  pieces.reserve(kMaxPieces);
+  std::vector<RowRun> compiled;
+  compiled.reserve(kMaxRowRuns);
   for (const Segment& segment : row.segments) {
     if (segment.length > segment.period) return {};  // Repeating one period is faster.
     segment.for_each_run(segment.clip({0, row.padded_size}), [&](Index at, Run run) {
       const Index count = std::min(run.length, vector_bytes / packet);
       const Index lowest = run.step < 0 ? count - 1 : 0;  // The packet that is read first.
-      Piece& piece = pieces.emplace_back();
-      piece.to = at * packet, piece.bytes = run.length * packet, piece.chunk = count * packet;
+      RowRun& part = compiled.emplace_back();
+      part.to = at * packet;
+      part.bytes = run.length * packet;
+      part.chunk = count * packet;
       if (run.source == kFill) return;
-      piece.from = (run.source - lowest) * packet, piece.step = run.step;
-      piece.read = run.step == 0 ? packet : piece.chunk;
+      part.from = (run.source - lowest) * packet;
+      part.step = run.step;
+      part.read = run.step == 0 ? packet : part.chunk;
       for (Index i = 0, byte = 0; i < count; ++i) {
         const Index first = (lowest + i * run.step) * packet;
-        for (Index j = 0; j < packet; ++j) piece.picks[byte++] = std::uint8_t(kTake + first + j);
+        for (Index j = 0; j < packet; ++j) part.picks[byte++] = std::uint8_t(kTake + first + j);
       }
     });
   }
-  if (Index(pieces.size()) > kMaxPieces) return {};
-  return pieces;
+  if (Index(compiled.size()) > kMaxRowRuns) return {};
+  return compiled;
 }
 
 }  // namespace
@@ -87,23 +90,26 @@ void repeat(char* bytes, Index period, Index total) {
 
 // One task's recursion through the axes. A null source stands for the fill.
 struct Copy::Walk {
-  const Copy& job;
+  const Copy& copy;
   std::string_view fill;  // A whole number of items.
   bool is_one_byte;       // True if all bytes of the fill are equal, as those of zero are.
   Range box[kMaxRank];
 
-  Walk(const Copy& job, std::string_view fill, bool is_one_byte)
-      : job(job), fill(fill), is_one_byte(is_one_byte) {}
+  Walk(const Copy& copy, std::string_view fill, bool is_one_byte)
+      : copy(copy), fill(fill), is_one_byte(is_one_byte) {}
 
   void fill_bytes(char* to, Index total) const {
-    if (is_one_byte) return void(std::memset(to, fill[0], total));
+    if (is_one_byte) {
+      std::memset(to, fill[0], total);
+      return;
+    }
     for (Index done = 0; done < total; done += fill.size()) {
       std::memcpy(to + done, fill.data(), std::min(total - done, Index(fill.size())));
     }
   }
 
   void write_row(const Stream& packets) const {
-    const Index packet = job.geometry.packet;
+    const Index packet = copy.geometry.packet;
     if (packets.from) return copy_packets(packets, packet);
     fill_bytes(packets.to, packet);
     copy_packets(
@@ -113,12 +119,12 @@ struct Copy::Walk {
 
   void write_blocks(int level, Stream& blocks, bool consecutive) const {
     if (blocks.from) {
-      job.tables_.take(level, blocks, consecutive, [&](const Table& table, const Stream& groups) {
-        job.kernels_.shuffle[job.item_ % 4 == 0](table.recipe(), groups, fill.data());
+      copy.tables_.take(level, blocks, consecutive, [&](const Table& table, const Stream& groups) {
+        copy.kernels_.shuffle[copy.item_ % 4 == 0](table.recipe(), groups, fill.data());
       });
-      if (level == job.geometry.rank() - 2 && !job.row_.empty()) {
-        const Piece* first = job.row_.data();
-        return job.kernels_.write_rows(first, first + job.row_.size(), blocks, fill.data());
+      if (level == copy.geometry.rank() - 2 && !copy.row_.empty()) {
+        const RowRun* first = copy.row_.data();
+        return copy.kernels_.write_rows(first, first + copy.row_.size(), blocks, fill.data());
       }
     }
     for (Index i = 0; i < blocks.count; ++i) {
@@ -128,9 +134,9 @@ struct Copy::Walk {
   }
 
   void descend(int level, const char* source, char* padded) const {
-    const Axis& axis = job.geometry.axes[level];
+    const Axis& axis = copy.geometry.axes[level];
     const Index stride = axis.padded_stride;
-    const bool dense = level >= job.dense_level_ && level >= job.tasks_.level();
+    const bool dense = level >= copy.dense_level_ && level >= copy.tasks_.level();
     for (const Segment& segment : axis.segments) {
       const Range range = segment.clip(box[level]);
       if (range.begin >= range.end) continue;
@@ -141,9 +147,9 @@ struct Copy::Walk {
         Stream stream{from, run.step * axis.stride, padded + at * stride, stride, run.length};
         if (dense && !from) return fill_bytes(stream.to, run.length * stride);
         const bool is_long_constant = dense && stream.from_stride == 0 &&
-                                      run.length > (level == job.geometry.rank() - 1 ? 16 : 1);
+                                      run.length > (level == copy.geometry.rank() - 1 ? 16 : 1);
         if (is_long_constant) stream.count = 1;
-        if (level == job.geometry.rank() - 1) {
+        if (level == copy.geometry.rank() - 1) {
           write_row(stream);
         } else {
           write_blocks(level, stream, run.step == 1);
@@ -158,17 +164,17 @@ struct Copy::Walk {
   }
 };
 
-Copy::Copy(Geometry given, Index item, const Kernels& kernels, bool with_tables)
+Copy::Copy(Geometry given, Index item, const Kernels& kernels, bool has_tables)
     : geometry(std::move(given)), item_(item), kernels_(kernels), dense_level_(geometry.rank()) {
   require(item > 0 && geometry.packet % item == 0, "a packet is not a whole number of items");
   const std::vector<Axis>& axes = geometry.axes;
-  for (Index stride = geometry.packet; dense_level_ > 0;
-       stride *= axes[--dense_level_].padded_size) {
+  for (Index stride = geometry.packet; dense_level_ > 0; --dense_level_) {
     const Axis& axis = axes[dense_level_ - 1];
     if (axis.padded_stride != stride || axis.covered() != axis.padded_size) break;
+    stride *= axis.padded_size;
   }
   // Vectors start on whole items, so one vector of fill serves them all.
-  if (with_tables && kernels.vector_bytes % item == 0) {
+  if (has_tables && kernels.vector_bytes % item == 0) {
     tables_ = Tables(geometry, Direction::kToPadded, std::max(0, dense_level_ - 1),
                      {item, item, kernels.vector_bytes});
   }
@@ -192,7 +198,7 @@ Copy::Copy(Geometry given, Index item, const Kernels& kernels, bool with_tables)
   }
   tasks_ = Tasks(std::move(sizes), cut_level, positions);
   if (tasks_.level() < geometry.rank() - 1) {  // Each task has whole rows.
-    row_ = pieces_of(axes.back(), geometry.packet, kernels.vector_bytes);
+    row_ = runs_of(axes.back(), geometry.packet, kernels.vector_bytes);
   }
 }
 
@@ -203,8 +209,11 @@ void Copy::run(const char* source, char* padded, std::string_view fill, Team tea
   if (fill.size() <= sizeof pattern) {
     std::memcpy(pattern, fill.data(), fill.size());
     fill = {pattern, sizeof pattern / fill.size() * fill.size()};
-    if (is_one_byte) std::memset(pattern, pattern[0], sizeof pattern);
-    if (!is_one_byte) repeat(pattern, item_, Index(fill.size()));
+    if (is_one_byte) {
+      std::memset(pattern, pattern[0], sizeof pattern);
+    } else {
+      repeat(pattern, item_, Index(fill.size()));
+    }
   }
   const auto run_task = [&](Index task) {
     Walk walk(*this, fill, is_one_byte);

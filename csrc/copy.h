@@ -1,6 +1,7 @@
 // The forward copy: writes each covered cell of the padded array, from the source or the fill.
 #pragma once
 
+#include <memory>
 #include <string_view>
 
 #include "tables.h"
@@ -19,7 +20,11 @@ void copy_packets(const Stream& packets, Index packet);
 class Copy {
  public:
   // The fill repeats every `item` bytes.
-  Copy(Geometry geometry, Index item, const Kernels& kernels, bool with_tables);
+  Copy(Geometry geometry, Index item, const Kernels& kernels, bool has_tables);
+  // The same copy with recipes, which take long to compile and are quicker to run.
+  std::shared_ptr<const Copy> with_tables() const {
+    return std::make_shared<const Copy>(geometry, item_, kernels_, /*has_tables=*/true);
+  }
   void run(const char* source, char* padded, std::string_view fill, Team team) const;
 
   const Geometry geometry;
@@ -33,7 +38,7 @@ class Copy {
   const Kernels& kernels_;
   int dense_level_;  // From this axis inwards, every padded byte is written and they are adjacent.
   Tables tables_;
-  std::vector<Piece> row_;  // Empty if vectors cannot write a row in a few pieces.
+  std::vector<RowRun> row_;  // Empty if vectors cannot write a row in a few runs.
   Tasks tasks_;
 };
 

@@ -48,17 +48,17 @@ Correlation::Correlation(const Index* code, const Index* end, const Kernels& ker
 FilterAxis Correlation::read_axis(Reader& reader, int rank) const {
   const auto any = [&] { return reader.within(-kLimit, kLimit); };
   const auto positive = [&] { return reader.within(1, kLimit); };
-  FilterAxis axis{any(),
-                  positive(),
-                  any(),
-                  positive(),
-                  any(),
-                  any(),
-                  positive(),
-                  positive(),
-                  reader.within(-1, kLimit),
-                  reader.within(0, kLimit),
-                  {}};
+  FilterAxis axis{};
+  axis.order = any();
+  axis.size = positive();
+  axis.first = any();
+  axis.length = positive();
+  axis.stride = any();
+  axis.result_stride = any();
+  axis.taps = positive();
+  axis.dilation = positive();
+  axis.first_weight = reader.within(-1, kLimit);
+  axis.weight_stride = reader.within(0, kLimit);
   checked_product(axis.taps, axis.dilation);
   const Index end = axis.first + axis.reach();
   const Range spans[] = {{axis.first, std::min<Index>(end, 0)},
@@ -76,7 +76,8 @@ FilterAxis Correlation::read_axis(Reader& reader, int rank) const {
     for (int a = 0; runs == 0 && a < rank; ++a) ghosts.strides.push_back(any());
     for (Index i = 0, start = 0; i < runs; ++i) {
       const Index length = reader.within(1, kLimit - start);
-      GhostRun run{start += length, reader.real(), {}};
+      start += length;
+      GhostRun run{start, reader.real(), {}};
       for (Index terms = reader.within(0, kLimit); terms > 0; --terms) {
         const GhostRun::Term term{reader.within(0, axis.size - 1), reader.within(-1, 1),
                                   reader.real()};
@@ -103,8 +104,9 @@ void Correlation::count_weights() {
               "an axis has no weights of its own");
       weight_count_ = std::max(weight_count_, axis.first_weight + axis.taps);
     } else if (axis.taps == 1 && axis.weight_stride > 0) {
-      require(a + 3 < axes_.size() && axis.first >= 0 && kernel_axes_++ == int(a),
+      require(a + 3 < axes_.size() && axis.first >= 0 && kernel_axes_ == int(a),
               "the axes along which the kernel varies must come first");
+      ++kernel_axes_;
       kernel_count_ = checked_product(kernel_count_, axis.length);
       weight_count_ += checked_product(axis.first + axis.length - 1, axis.weight_stride);
     } else {
@@ -183,7 +185,7 @@ void Correlation::cut() {
   const Index halo = axes_[y].taps - 1;
   const Index row =
       std::min(kRowBytes, kRingBytes / checked_product(planes_, 2 * halo + kBlockRows)) / cell_;
-  // Taps that lie far apart each get a piece of the row, and the cells between them are not read.
+  // Taps that lie far apart each get a part of the row, and the cells between them are not read.
   const bool is_sparse =
       cells.dilation >= 64 && cells.span() > std::min(row, cells.taps * cells.length);
   const Index width =
@@ -194,8 +196,8 @@ void Correlation::cut() {
   const Index row_cells = width + (cells.taps - 1) * between_taps_;
   pitch_ = rounded_up(checked_product(row_cells, cell_), kWidestVector) | kWidestVector;
 
-  const Index row_bytes = width * cell_,
-              room = kRingBytes / checked_product(planes_, pitch_) - halo;
+  const Index row_bytes = width * cell_;
+  const Index room = kRingBytes / checked_product(planes_, pitch_) - halo;
   const Index wanted = std::max(kTileBytes / row_bytes, kHalosPerTile * halo);
   const Index height =
       cut_in_phases(y, std::max(std::min(room, wanted), std::min<Index>(halo, 64)));

@@ -31,6 +31,17 @@ nb::tuple integers(const Index* numbers, int count) {
 
 nb::tuple pair_of(const Box::Axis& axis) { return integers(axis.widths, 2); }
 
+// Reads (mode, shortest axis, runs), as _api/direct.py writes it.
+Cycle cycle_of(nb::handle given) {
+  Cycle cycle{given[0], nb::cast<Index>(given[1]), {}};
+  for (const auto& run : nb::cast<std::vector<std::array<Index, 5>>>(given[2])) {
+    const auto [source, step, length, source_per_cell, length_per_cell] = run;
+    cycle.runs.push_back({{source, step, length}, source_per_cell, length_per_cell});
+  }
+  require(cycle.runs.size() <= kMaxRuns, "a cycle has too many runs");
+  return cycle;
+}
+
 class Direct {
  public:
   Direct(nb::handle arguments, nb::handle library, const Kernels& kernels, Index rows_before_tables,
@@ -50,11 +61,7 @@ class Direct {
         is_numpy_(export_.is_none()),
         exchange_(DlpackExchange::in(library.attr("exchange"))),
         jobs_(kernels, rows_before_tables, long_sum) {
-    for (const nb::handle cycle : arguments.attr("cycles")) {
-      cycles_.push_back({cycle[0], nb::cast<Index>(cycle[1]),
-                         nb::cast<std::vector<std::array<Index, 5>>>(cycle[2])});
-      require(cycles_.back().runs.size() <= kMaxRuns, "a cycle has too many runs");
-    }
+    for (const nb::handle given : arguments.attr("cycles")) cycles_.push_back(cycle_of(given));
   }
 
   nb::object run(nb::handle reader, nb::handle x, const nb::tuple& arguments, nb::handle out) {
@@ -119,9 +126,10 @@ class Direct {
   bool look_up(Form form, CopiedBox& box) const {
     bool has_zeros = false, is_value_taken = false;
     for (int index = 0; index < 2 * box.rank; ++index) {
-      const Box::Axis& axis = box.axes[index / 2];
-      const Index width = axis.widths[index % 2];
-      nb::object mode = axis.modes[index % 2];
+      const int number = index / 2, side = index % 2;
+      const Box::Axis& axis = box.axes[number];
+      const Index width = axis.widths[side];
+      nb::object mode = axis.modes[side];
       if (form == Form::kUnpad && width < 0) return false;
       if (!mode) continue;
       const bool is_number = PyLong_CheckExact(mode.ptr()) || PyFloat_CheckExact(mode.ptr());
@@ -130,7 +138,7 @@ class Direct {
       if (kind <= kSimplifies) return false;
       if (kind >= 0 && width > 0) {
         if (axis.size < cycles_.at(kind).shortest_axis) return false;
-        box.cycles[index / 2][index % 2] = &cycles_[kind];
+        box.cycles[number][side] = &cycles_[kind];
       }
       if (kind >= 0 || form == Form::kAdjoint) continue;
       is_value_taken |= kind == kTakesValue;
@@ -154,9 +162,10 @@ class Direct {
     const auto [itemsize, format] = nb::cast<std::pair<Index, int>>(cell);
     const bool is_adjoint = form == Form::kAdjoint;
     if (is_adjoint && format == kNoSums) return {};
-    nb::object exports[2];
-    const Buffer given = buffer_of(x, itemsize, exports[0]);
-    const int rank = box.rank = given.rank;
+    nb::object exported_x, exported_y;  // They keep the arrays' memory alive.
+    const Buffer given = buffer_of(x, itemsize, exported_x);
+    const int rank = given.rank;
+    box.rank = rank;
     if (rank == 0 || rank > kMaxBoxRank) return {};
     for (int a = 0; a < rank; ++a) box.axes[a].size = given.shape[a];
     if (!read_box(form, arguments, types_, box) || !look_up(form, box)) return {};
@@ -182,7 +191,7 @@ class Direct {
                !(is_numpy_ || access_(out).is(out))) {
       return {};
     }
-    const Buffer target = buffer_of(y, itemsize, exports[1]);
+    const Buffer target = buffer_of(y, itemsize, exported_y);
     if (target.rank != rank || target.item != given.item) return {};
     if (!std::equal(shape, shape + rank, target.shape)) return {};
     if (out.is_none()) {
@@ -210,12 +219,14 @@ class Direct {
 
   // The fill's bytes, or None. A number cannot change, so the last one's are remembered.
   nb::object bytes_of(nb::handle x, nb::handle dtype, const CopiedBox& box) {
-    if (last_fill_ && last_fill_[0].is(box.fill) && last_fill_[1].is(dtype)) return last_fill_[2];
+    if (last_fill_.number.is(box.fill) && last_fill_.dtype.is(dtype)) return last_fill_.bytes;
     const Box::Axis& last = box.axes[box.rank - 1];
     const bool has_channels = box.rank > 1 && last.widths[0] == 0 && last.widths[1] == 0;
     const nb::object bytes = fill_bytes_(x, box.fill, has_channels ? last.size : 0);
     if (PyFloat_CheckExact(box.fill.ptr()) || PyLong_CheckExact(box.fill.ptr())) {
-      last_fill_ = nb::make_tuple(box.fill, dtype, bytes);
+      // The old ones are released only once all three are set.
+      LastFill latest{box.fill, nb::borrow(dtype), bytes};
+      std::swap(last_fill_, latest);
     }
     return bytes;
   }
@@ -226,7 +237,9 @@ class Direct {
 
   Buffer buffer_of(nb::handle x, Index itemsize, nb::object& exported) const {
     if (is_numpy_) return Buffer(Ndarray::of(x), itemsize);
-    return exchange_ ? Buffer(*exchange_, x) : Buffer(exported = export_(x), false);
+    if (exchange_) return Buffer(*exchange_, x);
+    exported = export_(x);
+    return Buffer(exported, /*writable=*/false);
   }
 
   void find_order(nb::handle x, const Buffer& given, int* order) const {
@@ -304,7 +317,9 @@ class Direct {
   const nb::handle constant_ = PyUnicode_InternFromString("constant");
   BoxJobs jobs_;
   std::vector<Cycle> cycles_;
-  nb::object last_fill_;
+  struct LastFill {
+    nb::object number, dtype, bytes;
+  } last_fill_;
 };
 
 }  // namespace

@@ -87,8 +87,8 @@ void Extension::add(int level, const char* from, const Index* positions, const P
         std::max(first, last) >= end) {
       return add(level - 1, from + source * axis.stride, positions, ghosts, w, more);
     }
-    const Index row = patch.pitch * (line == 0 ? own.step : 1),
-                cell = cell_ * (line == 1 ? own.step : 1);
+    const Index row = patch.pitch * (line == 0 ? own.step : 1);
+    const Index cell = cell_ * (line == 1 ? own.step : 1);
     move(part(patch, line, first, first + 1).to, row, cell, ghosts, w, more);
   };
   for (const Range side : {Range{0, begin}, Range{end, cells.count}}) {

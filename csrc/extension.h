@@ -5,8 +5,8 @@
 // corners that the slab of an earlier axis holds.
 #pragma once
 
-#include "job.h"
 #include "reader.h"
+#include "step.h"
 
 namespace anypad {
 

@@ -151,8 +151,8 @@ struct FilterLoops {
   }
 
   // Calls `run` with a column's length as a constant.
-  template <class Run>
-  ANYPAD_INLINE static inline void with_length(Index length, Run&& run) {
+  template <class Body>
+  ANYPAD_INLINE static inline void with_length(Index length, Body&& run) {
     static_assert(kLongestColumn == 4);
     switch (length) {
       case 1:
@@ -181,7 +181,10 @@ struct FilterLoops {
       ANYPAD_UNROLL
       for (int i = 0; i < kLines; ++i, address += 64)
         __builtin_prefetch(reinterpret_cast<const char*>(address));
-      if (pitch != bytes && address >= row_end) address = (row_end += pitch) - bytes;
+      if (pitch != bytes && address >= row_end) {
+        row_end += pitch;
+        address = row_end - bytes;
+      }
 #endif
     }
 
@@ -244,7 +247,8 @@ struct FilterLoops {
     };
     if (kCanStream && w.streams) return write(stream);
     write([](char* place, Pack pack, Index bytes) ANYPAD_INLINE {
-      bytes >= kPack ? store(place, pack) : store_some(place, pack, bytes);
+      if (bytes >= kPack) return store(place, pack);
+      store_some(place, pack, bytes);
     });
   }
 

@@ -38,7 +38,8 @@ bool is_plain(const Axis& axis) { return is_straight(axis) && axis.size == axis.
 
 void Extent::stretch(Index size, Index stride) {
   require(size > 0, "an axis is empty");
-  (stride < 0 ? low : high) += checked_product(size - 1, stride);
+  Index& end = stride < 0 ? low : high;
+  end += checked_product(size - 1, stride);
 }
 
 Segment Segment::of_cycle(Index start, Index length, Index phase, const Run* runs, Index count) {
@@ -50,7 +51,8 @@ Segment Segment::of_cycle(Index start, Index length, Index phase, const Run* run
   if (count == 0 || period == 1) {
     require(count <= 1, "a run is empty");
     require(count == 0 || runs[0].source >= 0, "a run reads outside the source axis");
-    result.cycle = {{count ? runs[0].source : kFill, 0, result.period = length}};
+    result.period = length;
+    result.cycle = {{count ? runs[0].source : kFill, 0, length}};
     return result;
   }
   result.period = std::min(period, length);
@@ -100,13 +102,15 @@ Geometry Geometry::merged(std::vector<Axis> axes, Index item, bool is_whole, Ind
       Run& run = axis.segments[0].cycle[0];
       require(run.source >= 0 && run.source + run.length <= axis.size, "a view leaves its axis");
       offset += checked_product(run.source, axis.stride);
-      run = {0, 1, axis.size = axis.padded_size};
+      axis.size = axis.padded_size;
+      run = {0, 1, axis.size};
       if (axis.size == 1) continue;
       // Merge neighbouring plain axes that are contiguous in memory.
       if (kept > 0 && is_plain(axes[kept - 1]) &&
           axes[kept - 1].stride == checked_product(axis.size, axis.stride) &&
           axes[kept - 1].padded_stride == checked_product(axis.size, axis.padded_stride)) {
-        run.length = checked_product(axis.size, axes[--kept].size);
+        --kept;
+        run.length = checked_product(axis.size, axes[kept].size);
         axis.size = axis.padded_size = axis.segments[0].length = run.length;
       }
     }
@@ -138,8 +142,10 @@ void Tasks::box(Index task, Range* ranges) const {
   const Index begin = task % cuts_ * positions_;
   ranges[level_] = {begin, std::min(begin + positions_, sizes_[level_])};
   task /= cuts_;
-  for (int outer = level_ - 1; outer >= 0; task /= sizes_[outer--]) {
-    ranges[outer] = {task % sizes_[outer], task % sizes_[outer] + 1};
+  for (int outer = level_ - 1; outer >= 0; --outer) {
+    const Index position = task % sizes_[outer];
+    ranges[outer] = {position, position + 1};
+    task /= sizes_[outer];
   }
   for (size_t inner = level_ + 1; inner < sizes_.size(); ++inner)
     ranges[inner] = {0, sizes_[inner]};

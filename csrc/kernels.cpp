@@ -145,7 +145,7 @@ void follow_row(const Recipe& recipe, const Stream& rows, const Vector start, Co
 }
 
 // Runs a recipe on each block. It suits short rows and small planes, where a loop over runs spends
-// its time on bookkeeping: here a border costs a shuffle or two, whatever its mode.
+// its time on bookkeeping: here a border of any mode adds one or two shuffles per row.
 template <class Format, class Combine>
 void follow(const Recipe& recipe, const Stream& blocks, const Vector start, Combine combine) {
   if (recipe.row.windows == 1) return follow_row<Format, 1>(recipe, blocks, start, combine);
@@ -165,9 +165,10 @@ void follow(const Recipe& recipe, const Stream& blocks, const Vector start, Comb
         store(to + next[0], result);
       }
     };
-    for (const Step* step = recipe.steps; step != recipe.end; ++step) {
+    for (const VectorGroup* group = recipe.groups; group != recipe.end; ++group) {
       // The usual numbers of windows are spelled out, so that their loops have no branches.
-      switch (const int count = step->count; step->windows) {
+      const int count = group->count;
+      switch (group->windows) {
         case kStraight:
           for (int i = 0; i < count; ++i, next += 2) {
             store(to + next[0], Format::window(from + next[1]));
@@ -186,7 +187,7 @@ void follow(const Recipe& recipe, const Stream& blocks, const Vector start, Comb
           write(4, count);
           break;
         default:
-          write(step->windows, count);
+          write(group->windows, count);
       }
     }
   }
@@ -206,29 +207,29 @@ void prefetch([[maybe_unused]] const char* address) {
 #endif
 }
 
-// Writes each row run by run. It needs no recipe, so it suits a job that runs only once.
-void write_rows(const Piece* first, const Piece* end, const Stream& rows, const char* pattern) {
+// Writes each row run by run. It needs no recipe, so it suits a copy that runs only once.
+void write_rows(const RowRun* first, const RowRun* end, const Stream& rows, const char* pattern) {
   constexpr Index kLongRun = 4096, kTileBytes = 8192;
   const Vector fill = load<Vector>(pattern);
   const Index from_stride = rows.from_stride, to_stride = rows.to_stride;
-  // Rows go in tiles that stay in cache, so that each piece has a tight loop of its own.
+  // Rows go in tiles that stay in cache, so that each run has a tight loop of its own.
   const Index tile = kTileBytes / (end[-1].to + end[-1].bytes) + 1;
   // Rows far apart, as in a window, defeat the hardware prefetcher.
   const bool are_apart = from_stride > 2 * to_stride;
   for (Index done = 0; done < rows.count; done += tile) {
     const Index count = rows.count - done < tile ? rows.count - done : tile;
-    for (const Piece* piece = first; piece != end && are_apart; ++piece) {
-      for (Index row = done; row < done + count && piece->step == 1; ++row) {
-        const char* from = rows.from + row * from_stride + piece->from;
-        for (Index at = 0; at < piece->bytes && at < kLongRun; at += 64) prefetch(from + at);
-        prefetch(from + piece->bytes - 1);
+    for (const RowRun* run = first; run != end && are_apart; ++run) {
+      for (Index row = done; row < done + count && run->step == 1; ++row) {
+        const char* from = rows.from + row * from_stride + run->from;
+        for (Index at = 0; at < run->bytes && at < kLongRun; at += 64) prefetch(from + at);
+        prefetch(from + run->bytes - 1);
       }
     }
-    for (const Piece* piece = first; piece != end; ++piece) {
-      const Index bytes = piece->bytes, step = piece->step, chunk = piece->chunk;
+    for (const RowRun* run = first; run != end; ++run) {
+      const Index bytes = run->bytes, step = run->step, chunk = run->chunk;
       const auto write = [&](const Index size, auto write_chunk) __attribute__((always_inline)) {
-        const char* from = rows.from + done * from_stride + piece->from;
-        char* to = rows.to + done * to_stride + piece->to;
+        const char* from = rows.from + done * from_stride + run->from;
+        char* to = rows.to + done * to_stride + run->to;
         for (Index row = 0; row < count; ++row, from += from_stride, to += to_stride) {
           for (Index at = 0; at < bytes - size; at += size) write_chunk(to, from, at);
           write_chunk(to, from, bytes - size);  // It overlaps the one before it.
@@ -240,14 +241,14 @@ void write_rows(const Piece* first, const Piece* end, const Stream& rows, const 
         write(kVectorBytes, [](char* to, const char* from, Index at) {
           store(to + at, load<Vector>(from + at));
         });
-      } else if (piece->read == 0) {
+      } else if (run->read == 0) {
         write(chunk, [=](char* to, const char*, Index at) { store_first(to + at, fill, chunk); });
       } else {
-        const Vector picks = load<Vector>(piece->picks);
+        const Vector picks = load<Vector>(run->picks);
         // Without masked loads a short read is slow. So load a whole vector whenever it ends before
         // the last row, since it then lies within the array.
-        const char* const last = rows.from + (rows.count - 1) * from_stride + piece->from;
-        write(chunk, [=, read = piece->read](char* to, const char* from, Index at) {
+        const char* const last = rows.from + (rows.count - 1) * from_stride + run->from;
+        write(chunk, [=, read = run->read](char* to, const char* from, Index at) {
           from += step * at;
           const bool is_whole = kVectorBytes < 64 && last - from >= kVectorBytes;
           const Vector window = is_whole ? load<Vector>(from) : load_first(from, read);

@@ -17,7 +17,7 @@ constexpr std::uint8_t kKeep = 0x80, kTake = 0x40;
 
 // `count` vectors of a block that are each gathered from `windows` loads, or copied straight.
 constexpr int kStraight = -1;
-struct Step {
+struct VectorGroup {
   std::int32_t windows, count;
 };
 
@@ -29,9 +29,9 @@ struct Row {
 
 // A recipe that writes one block. For each vector, the operands hold where it goes, then for each
 // window where it is read and where its byte picks are. A straight vector has no picks.
-// A recipe for a row has no steps, and only the operands of its two ends.
+// A recipe for a row has no groups, and only the operands of its two ends.
 struct Recipe {
-  const Step *steps, *end;
+  const VectorGroup *groups, *end;
   const std::int32_t* operands;
   const std::uint8_t* picks;
   Row row;
@@ -49,7 +49,7 @@ struct Stream {
 
 // One run of a row, in bytes. It is written in chunks of whole packets, each a shuffle of `read`
 // source bytes. The source advances `step` times as far as the target does.
-struct Piece {
+struct RowRun {
   Index to, from, bytes, step, chunk, read;
   std::uint8_t picks[kWidestVector];
 };
@@ -60,7 +60,7 @@ struct Loop {
   Index count, strides[kMaxViews];
 };
 
-// The two innermost loops of a step, and where each of its views starts. job.h lists the views.
+// The two innermost loops of a step, and where each of its views starts. step.h lists the views.
 struct Plane {
   char* at[kMaxViews];
   const Loop *lines, *cells;
@@ -125,7 +125,7 @@ struct Kernels {
   int vector_bytes;  // Zero where there is no byte shuffle, and so no recipe.
   // For items of any size, then for multiples of four bytes.
   void (*shuffle[2])(const Recipe&, const Stream&, const char* fill);
-  void (*write_rows)(const Piece* first, const Piece* end, const Stream& rows, const char* fill);
+  void (*write_rows)(const RowRun* first, const RowRun* end, const Stream& rows, const char* fill);
   // Indexed by Float. Sums are kept in float32, but long ones and float64's in float64.
   SumKernels sums[4], long_sums[4];
   // For float32 and float64.

@@ -56,18 +56,18 @@ void run_program(Program& program, nb::handle find_team, const nb::args& arrays)
   without_gil_if_large(program.bytes, [&] { program.run(buffers.data(), copies, team); });
 }
 
-void run_correlation(const Correlation& job, nb::handle find_team, int number,
+void run_correlation(const Correlation& correlation, nb::handle find_team, int number,
                      const nb::args& arrays) {
-  require(arrays.size() == job.passed_in, "the wrong number of arrays");
+  require(arrays.size() == correlation.passed_in, "the wrong number of arrays");
   const auto goal = goal_of(number);
-  vector<std::optional<Buffer>> held(job.passed_in);
-  vector<char*> buffers(job.passed_in);
-  for (size_t i = 0; i < job.passed_in; ++i) {
-    const Needs::Need need = job.need(i, goal);
+  vector<std::optional<Buffer>> held(correlation.passed_in);
+  vector<char*> buffers(correlation.passed_in);
+  for (size_t i = 0; i < correlation.passed_in; ++i) {
+    const Needs::Need need = correlation.need(i, goal);
     if (need.is_used) buffers[i] = held[i].emplace(arrays[i], need.is_written).data(need.extent);
   }
-  const Team team = team_for(job.bytes, find_team);
-  without_gil_if_large(job.bytes, [&] { job.run(buffers.data(), goal, team); });
+  const Team team = team_for(correlation.bytes, find_team);
+  without_gil_if_large(correlation.bytes, [&] { correlation.run(buffers.data(), goal, team); });
 }
 
 void stack_items(const vector<nb::handle>& arrays, const vector<Index>& starts, nb::handle batch,
@@ -92,7 +92,7 @@ void stack_items(const vector<nb::handle>& arrays, const vector<Index>& starts, 
 }  // namespace
 
 NB_MODULE(_native, module) {
-  nb::set_leak_warnings(false);  // Jobs live in caches until the interpreter exits.
+  nb::set_leak_warnings(false);  // Programs live in caches until the interpreter exits.
   module.attr("HUGE_BYTES") = kHugeBytes;
   module.def("advise_huge_pages", [](nb::handle array) {
     const Buffer buffer(array, true);

@@ -12,24 +12,27 @@ constexpr Index kMaxBuffers = 1 << 20, kMaxCount = 64;
 constexpr Index kThin = 16;
 constexpr Index kSlicesPerThread = 4;  // With fewer, the threads share each slice instead.
 
-// Parses a program's jobs.
-class JobReader : public Reader {
+// Parses a program's steps.
+class StepReader : public Reader {
  public:
   using Reader::Reader;
 
-  Job job() {
-    Job job{Kind(within(0, int(Kind::kSlices))), within(0, 1) == 1, int(within(-1, kMaxRank)),
-            any()};
-    job.lengths.resize(within(job.axis + 1, kMaxRank - 1));
-    for (Index& length : job.lengths) length = within(0, kLimit);
-    job.views.resize(within(2, kMaxCount));
-    for (View& view : job.views) {
+  Step step() {
+    Step step;
+    step.kind = Kind(within(0, int(Kind::kSlices)));
+    step.joins = within(0, 1) == 1;
+    step.axis = int(within(-1, kMaxRank));
+    step.parameter = any();
+    step.lengths.resize(within(step.axis + 1, kMaxRank - 1));
+    for (Index& length : step.lengths) length = within(0, kLimit);
+    step.views.resize(within(2, kMaxCount));
+    for (View& view : step.views) {
       view.buffer = int(within(-1, kMaxBuffers)) + 1;
       view.offset = within(-kLimit, kLimit);
-      view.axes.reserve(job.lengths.size());
-      for (const Index length : job.lengths) view.axes.push_back(axis(length));
+      view.axes.reserve(step.lengths.size());
+      for (const Index length : step.lengths) view.axes.push_back(axis(length));
     }
-    return job;
+    return step;
   }
 
  private:
@@ -59,15 +62,27 @@ class JobReader : public Reader {
   }
 };
 
+// True for a copy so thin that it is quickest as part of a sweep.
+bool suits_a_sweep(const Step& copy) {
+  const bool is_thin = copy.axis >= 0 && copy.lengths[copy.axis] <= kThin &&
+                       copy.views.size() == 2 && copy.lengths.size() <= Sweep::kMaxAxes;
+  const auto has_few_runs = [](const ViewAxis& axis) {
+    if (axis.segments.size() != 1) return axis.segments.empty();
+    return axis.segments[0].length <= kThin * axis.segments[0].period;
+  };
+  const std::vector<ViewAxis>& read = copy.views[1].axes;
+  return is_thin && std::all_of(read.begin(), read.end(), has_few_runs);
+}
+
 // The geometry of a copy from `source`, which may have segments, to `padded`, which has none.
-Geometry geometry_of(const Job& job, View& source, View& padded, Index item, bool is_whole) {
+Geometry geometry_of(const Step& step, View& source, View& padded, Index item, bool is_whole) {
   std::vector<Axis> axes;
-  axes.reserve(job.lengths.size());
-  for (size_t a = 0; a < job.lengths.size(); ++a) {
+  axes.reserve(step.lengths.size());
+  for (size_t a = 0; a < step.lengths.size(); ++a) {
     ViewAxis &from = source.axes[a], &to = padded.axes[a];
     require(to.segments.empty(), "only one view may have segments");
     padded.offset += checked_product(to.first, to.stride);
-    Axis axis{from.size, job.lengths[a], from.stride, to.stride, std::move(from.segments)};
+    Axis axis{from.size, step.lengths[a], from.stride, to.stride, std::move(from.segments)};
     if (axis.segments.empty()) {
       axis.segments.push_back(
           Segment::straight(0, axis.padded_size, checked_product(from.first, 1)));
@@ -82,7 +97,7 @@ Geometry geometry_of(const Job& job, View& source, View& padded, Index item, boo
 Program::Program(const Index* code, const Index* end, std::shared_ptr<const std::string> given,
                  const Kernels& kernels)
     : constants(std::move(given)), kernels_(kernels) {
-  JobReader reader(code, end);
+  StepReader reader(code, end);
   item_ = reader.within(1, kLimit);
   const int format = int(reader.within(-1, int(Float::kFloat64)));
   passed_in = reader.within(0, kMaxBuffers);
@@ -91,32 +106,24 @@ Program::Program(const Index* code, const Index* end, std::shared_ptr<const std:
 
   bool can_join = false;
   while (!reader.is_done()) {
-    Job job = reader.job();
-    if (job.kind == Kind::kSlices) {
-      slices_ = std::move(job);
+    Step step = reader.step();
+    if (step.kind == Kind::kSlices) {
+      slices_ = std::move(step);
       continue;
     }
-    can_join &= job.joins;
-    if (std::count(job.lengths.begin(), job.lengths.end(), 0)) continue;
-    const bool is_thin = job.axis >= 0 && job.lengths[job.axis] <= kThin && job.views.size() == 2 &&
-                         job.lengths.size() <= Sweep::kMaxAxes;
-    const auto has_few_runs = [&](const ViewAxis& axis) {
-      return axis.segments.empty() || (axis.segments.size() == 1 &&
-                                       axis.segments[0].length <= kThin * axis.segments[0].period);
-    };
-    const auto& read = job.views[1].axes;
-    if (job.kind == Kind::kAdjointSum) {
-      add_sum(job, format);
-    } else if (job.kind == Kind::kCopy &&
-               !(is_thin && std::all_of(read.begin(), read.end(), has_few_runs))) {
-      add_copy(job, rows_before_tables);
+    can_join &= step.joins;
+    if (std::count(step.lengths.begin(), step.lengths.end(), 0)) continue;
+    if (step.kind == Kind::kAdjointSum) {
+      add_sum(step, format);
+    } else if (step.kind == Kind::kCopy && !suits_a_sweep(step)) {
+      add_copy(step, rows_before_tables);
     } else {
       Sweep* sweep = can_join ? std::get_if<Sweep>(&passes_.back()) : nullptr;
-      if (!sweep || !sweep->can_add(job)) {
+      if (!sweep || !sweep->can_add(step)) {
         sweep = &std::get<Sweep>(passes_.emplace_back(Sweep(item_, format, kernels)));
       }
       bytes -= sweep->bytes;
-      sweep->add(job, needs);
+      sweep->add(step, needs);
       bytes += sweep->bytes;
     }
     can_join = true;
@@ -146,16 +153,17 @@ void Program::repeat_over_slices() {
   }
 }
 
-void Program::add_copy(Job& job, Index rows_before_tables) {
-  require(job.views.size() <= 3, "the wrong number of views");
-  View &target = job.views[0], &source = job.views[1];
-  Geometry geometry = geometry_of(job, source, target, item_, false);
-  Place fill{0, 0};
-  if (job.views.size() == 3) fill = {job.views[2].buffer, job.views[2].offset};
+void Program::add_copy(Step& step, Index rows_before_tables) {
+  require(step.views.size() <= 3, "the wrong number of views");
+  View &target = step.views[0], &source = step.views[1];
+  Geometry geometry = geometry_of(step, source, target, item_, /*is_whole=*/false);
+  Address fill{0, 0};
+  if (step.views.size() == 3) fill = {step.views[2].buffer, step.views[2].offset};
   needs.add(source.buffer, source.offset, geometry.source, false);
   needs.add(target.buffer, target.offset, geometry.padded, true);
   needs.add(fill.buffer, fill.offset, {0, item_}, false);
-  auto copy = std::make_shared<const Copy>(std::move(geometry), item_, kernels_, false);
+  auto copy =
+      std::make_shared<const Copy>(std::move(geometry), item_, kernels_, /*has_tables=*/false);
   bytes += copy->bytes;
   passes_.emplace_back(CopyPass{std::move(copy),
                                 {source.buffer, source.offset},
@@ -166,14 +174,14 @@ void Program::add_copy(Job& job, Index rows_before_tables) {
 
 // Recipes change the order of additions. So that every run gives the same bits, an adjoint sum has
 // its tables from the start or never.
-void Program::add_sum(Job& job, int format) {
-  require(job.views.size() == 2 && format >= 0, "it cannot sum these views");
-  View &sums = job.views[0], &gradient = job.views[1];
-  Geometry geometry = geometry_of(job, sums, gradient, item_, true);
+void Program::add_sum(Step& step, int format) {
+  require(step.views.size() == 2 && format >= 0, "it cannot sum these views");
+  View &sums = step.views[0], &gradient = step.views[1];
+  Geometry geometry = geometry_of(step, sums, gradient, item_, /*is_whole=*/true);
   needs.add(sums.buffer, sums.offset, geometry.source, true);
   needs.add(gradient.buffer, gradient.offset, geometry.padded, false);
   auto sum = std::make_shared<const AdjointSum>(std::move(geometry), Float(format),
-                                                job.parameter != 0, kernels_);
+                                                step.parameter != 0, kernels_);
   bytes += sum->bytes;
   passes_.emplace_back(
       SumPass{std::move(sum), {sums.buffer, sums.offset}, {gradient.buffer, gradient.offset}});
@@ -182,13 +190,13 @@ void Program::add_sum(Job& job, int format) {
 std::vector<std::shared_ptr<const Copy>> Program::count_run() {
   std::vector<std::shared_ptr<const Copy>> copies;
   for (Pass& pass : passes_) {
-    CopyPass* copy = std::get_if<CopyPass>(&pass);
-    if (!copy) continue;
-    const Index rows = copy->job->rows * slice_count_;
-    if (copy->rows_before_tables >= 0 && (copy->rows_before_tables -= rows) < 0) {
-      copy->job = std::make_shared<const Copy>(copy->job->geometry, item_, kernels_, true);
+    CopyPass* counted = std::get_if<CopyPass>(&pass);
+    if (!counted) continue;
+    if (counted->rows_before_tables >= 0) {
+      counted->rows_before_tables -= counted->copy->rows * slice_count_;
+      if (counted->rows_before_tables < 0) counted->copy = counted->copy->with_tables();
     }
-    copies.push_back(copy->job);
+    copies.push_back(counted->copy);
   }
   return copies;
 }
@@ -216,11 +224,11 @@ void Program::run_passes(char* const* buffers,
   auto next_copy = copies.begin();
   for (const Pass& pass : passes_) {
     if (const CopyPass* copy = std::get_if<CopyPass>(&pass)) {
-      (*next_copy++)
-          ->run(copy->source.in(buffers), copy->target.in(buffers),
-                {copy->fill.in(buffers), size_t(item_)}, team);
-    } else if (const SumPass* sum = std::get_if<SumPass>(&pass)) {
-      sum->job->run(sum->sums.in(buffers), sum->gradient.in(buffers), team);
+      const std::string_view fill(copy->fill.in(buffers), item_);
+      (*next_copy)->run(copy->source.in(buffers), copy->target.in(buffers), fill, team);
+      ++next_copy;
+    } else if (const SumPass* adjoint = std::get_if<SumPass>(&pass)) {
+      adjoint->sum->run(adjoint->sums.in(buffers), adjoint->gradient.in(buffers), team);
     } else {
       std::get<Sweep>(pass).run(buffers, team);
     }

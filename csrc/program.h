@@ -1,7 +1,7 @@
 // A list of steps, read from the integers that _engines/native/programs.py writes:
 //
-//   program: bytes of a cell, float format or -1, buffers passed in, rows before tables, jobs
-//   job:     kind, joins, axis, parameter, rank, a length per axis, a count, views
+//   program: bytes of a cell, float format or -1, buffers passed in, rows before tables, steps
+//   step:     kind, joins, axis, parameter, rank, a length per axis, a count, views
 //   view:    buffer, offset in bytes, and for each axis: stride, size, first, a count, segments
 //   segment: length, phase, a count, runs. With no runs it holds the fill.
 //   run:     source, step, length
@@ -23,19 +23,19 @@ namespace anypad {
 class Program {
  public:
   // Where a copy or an adjoint sum finds its two arrays and its fill.
-  struct Place {
+  struct Address {
     int buffer;
     Index offset;
     char* in(char* const* buffers) const { return buffers[buffer] + offset; }
   };
   struct CopyPass {
-    std::shared_ptr<const Copy> job;
-    Place source, target, fill;
+    std::shared_ptr<const Copy> copy;
+    Address source, target, fill;
     Index rows_before_tables;
   };
   struct SumPass {
-    std::shared_ptr<const AdjointSum> job;
-    Place sums, gradient;
+    std::shared_ptr<const AdjointSum> sum;
+    Address sums, gradient;
   };
   using Pass = std::variant<CopyPass, SumPass, Sweep>;
 
@@ -57,8 +57,8 @@ class Program {
   Index bytes = 0;  // The memory traffic of one run.
 
  private:
-  void add_copy(Job& job, Index rows_before_tables);
-  void add_sum(Job& job, int format);
+  void add_copy(Step& step, Index rows_before_tables);
+  void add_sum(Step& step, int format);
   void repeat_over_slices();
   void run_passes(char* const* buffers, const std::vector<std::shared_ptr<const Copy>>& copies,
                   Team team) const;
@@ -66,7 +66,7 @@ class Program {
   const Kernels& kernels_;
   Index item_ = 0;
   std::vector<Pass> passes_;
-  Job slices_{};
+  Step slices_{};
   Index slice_count_ = 1;
 };
 

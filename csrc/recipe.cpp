@@ -121,7 +121,7 @@ std::optional<Table> Table::for_block(std::vector<Link> links, Index written, Un
   if (!assembler.is_possible) return {};
   const Index lanes = assembler.lanes;
   Table table;
-  std::map<int, std::vector<Operands>> by_windows;  // Vectors not yet put in a step.
+  std::map<int, std::vector<Operands>> by_windows;  // Vectors not yet put in a group.
   for (Index next = 0; next < written; next += lanes) {
     const Index to = std::min(next, written - lanes);  // The last vector overlaps its neighbour.
     if (const auto from = assembler.straight(to, lanes)) {
@@ -136,7 +136,7 @@ std::optional<Table> Table::for_block(std::vector<Link> links, Index written, Un
     // fastest when written in order.
     if ((next + lanes) * units.held % kGroupBytes != 0 && next + lanes < written) continue;
     for (const auto& [windows, vectors] : std::exchange(by_windows, {})) {
-      table.steps_.push_back({windows, std::int32_t(vectors.size())});
+      table.groups_.push_back({windows, std::int32_t(vectors.size())});
       for (const Operands& operands : vectors) {
         table.operands_.insert(table.operands_.end(), operands.begin(), operands.end());
       }

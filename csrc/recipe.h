@@ -30,10 +30,11 @@ class Table {
   static std::optional<Table> for_block(std::vector<Link>, Index written, Units);
 
   Recipe recipe() const {
-    return {steps_.data(), steps_.data() + steps_.size(), operands_.data(), picks_[0].bytes, row_};
+    return {groups_.data(), groups_.data() + groups_.size(), operands_.data(), picks_[0].bytes,
+            row_};
   }
 
-  Index group = 1;  // How many of the job's blocks the recipe writes at once.
+  Index group = 1;  // How many blocks the recipe writes at once.
 
  private:
   class Assembler;
@@ -41,7 +42,7 @@ class Table {
     std::uint8_t bytes[kWidestVector];
   };
 
-  std::vector<Step> steps_;
+  std::vector<VectorGroup> groups_;
   std::vector<std::int32_t> operands_;
   std::vector<Line> picks_;
   Row row_{};

@@ -29,63 +29,78 @@ Run run_at(const ViewAxis& axis, Index position, Index length) {
 
 // The axis to cut tasks along, or -1: the outermost that gives enough tasks, or else the longest. A
 // task must own all that adds to its cells, and find them at the same position in each view.
-int task_axis_of(const Job& job) {
+int task_axis_of(const Step& step) {
   int found = -1;
-  for (Index longest = 1, axis = 0; axis < Index(job.lengths.size()) && longest < kLongLoop;
-       ++axis) {
+  Index longest = 1;
+  for (int axis = 0; axis < int(step.lengths.size()) && longest < kLongLoop; ++axis) {
     const auto is_straight = [&](const View& view) { return view.axes[axis].segments.empty(); };
-    if (axis != job.axis && job.views[0].axes[axis].stride != 0 && job.lengths[axis] > longest &&
-        std::all_of(job.views.begin(), job.views.end(), is_straight)) {
-      longest = job.lengths[found = int(axis)];
+    if (axis != step.axis && step.views[0].axes[axis].stride != 0 && step.lengths[axis] > longest &&
+        std::all_of(step.views.begin(), step.views.end(), is_straight)) {
+      found = axis;
+      longest = step.lengths[axis];
     }
   }
   return found;
 }
 
-}  // namespace
-
-bool Sweep::can_add(const Job& job) const {
-  if (job.lengths.size() != lengths_.size()) return false;
-  if (task_axis_ < 0) return task_axis_of(job) < 0;
-  return task_axis_of(job) == task_axis_ && job.lengths[task_axis_] == lengths_[task_axis_];
+bool has_right_views(const Step& step) {
+  const size_t views = step.views.size();
+  switch (step.kind) {
+    case Kind::kWeightedSum:
+      return views % 2 == 1 && views >= 3 && views <= kMaxViews;
+    case Kind::kAffine:
+      return views == 4 || views == 5;
+    case Kind::kRamp:
+      return views == 4;
+    default:
+      return views == 2;
+  }
 }
 
-void Sweep::add(const Job& job, Needs& needs) {
-  const size_t rank = job.lengths.size(), views = job.views.size();
+}  // namespace
+
+bool Sweep::can_add(const Step& step) const {
+  if (step.lengths.size() != lengths_.size()) return false;
+  if (task_axis_ < 0) return task_axis_of(step) < 0;
+  return task_axis_of(step) == task_axis_ && step.lengths[task_axis_] == lengths_[task_axis_];
+}
+
+void Sweep::add(const Step& step, Needs& needs) {
+  const size_t rank = step.lengths.size(), views = step.views.size();
   require(rank <= kMaxAxes, "too many axes");
-  require(job.kind == Kind::kCopy || format_ >= int(Float::kFloat32), "it cannot sum this format");
-  require(job.kind == Kind::kWeightedSum ? views % 2 == 1 && views >= 3 && views <= kMaxViews
-          : job.kind == Kind::kAffine    ? views == 4 || views == 5
-                                         : views == (job.kind == Kind::kRamp ? 4 : 2),
-          "the wrong number of views");
-  require(job.kind != Kind::kAffine || item_ >= kernels_->sums[format_].item_bytes,
+  require(step.kind == Kind::kCopy || format_ >= int(Float::kFloat32), "it cannot sum this format");
+  require(has_right_views(step), "the wrong number of views");
+  require(step.kind != Kind::kAffine || item_ >= kernels_->sums[format_].item_bytes,
           "a cell is smaller than its format");
-  if (blocks_.empty()) lengths_ = job.lengths, task_axis_ = task_axis_of(job);
+  if (blocks_.empty()) {
+    lengths_ = step.lengths;
+    task_axis_ = task_axis_of(step);
+  }
   Index cells = 1;
   for (size_t axis = 0; axis < rank; ++axis) {
-    cells = checked_product(cells, job.lengths[axis]);
-    for (const View& view : job.views) {
+    cells = checked_product(cells, step.lengths[axis]);
+    for (const View& view : step.views) {
       const std::vector<Segment>& segments = view.axes[axis].segments;
       require(segments.size() <= 1 && (segments.empty() || segments[0].cycle[0].source != kFill),
               "a sweep takes one segment per axis, and no fill");
-      require(segments.empty() || job.kind != Kind::kMean, "a mean takes no segments");
+      require(segments.empty() || step.kind != Kind::kMean, "a mean takes no segments");
     }
   }
-  require(job.kind != Kind::kMean || job.axis >= 0, "a mean needs an axis");
-  const Index row = rank ? job.lengths.back() : 1;
+  require(step.kind != Kind::kMean || step.axis >= 0, "a mean needs an axis");
+  const Index row = rank ? step.lengths.back() : 1;
   bytes += checked_product(cells / row, std::max(checked_product(row, item_), kRowBytes));
 
-  Block block{job.kind, job.axis, job.parameter, {}, {}, {}, {}};
+  Block block{step.kind, step.axis, step.parameter, {}, {}, {}, {}};
   block.operands.reserve(views);
-  for (const View& view : job.views) block.operands.push_back({view.buffer, view.offset, {}});
-  cut(job, 0, block, needs);
+  for (const View& view : step.views) block.operands.push_back({view.buffer, view.offset, {}});
+  cut(step, 0, block, needs);
 }
 
-// Cuts a job into blocks, from `axis` inwards, wherever a run of one of its views ends.
-void Sweep::cut(const Job& job, size_t axis, const Block& outer, Needs& needs) {
-  const size_t rank = job.lengths.size();
+// Cuts a step into blocks, from `axis` inwards, wherever a run of one of its views ends.
+void Sweep::cut(const Step& step, size_t axis, const Block& outer, Needs& needs) {
+  const size_t rank = step.lengths.size();
   if (axis == rank) {
-    const Index item = job.kind == Kind::kCopy || job.kind == Kind::kAffine
+    const Index item = step.kind == Kind::kCopy || step.kind == Kind::kAffine
                            ? item_
                            : kernels_->sums[format_].item_bytes;
     for (const Operand& operand : outer.operands) {
@@ -101,19 +116,19 @@ void Sweep::cut(const Job& job, size_t axis, const Block& outer, Needs& needs) {
     }
     return;
   }
-  const Index length = job.lengths[axis];
+  const Index length = step.lengths[axis];
   for (Index position = 0; position < length;) {
     Block block = outer;
     Index count = length - position;
-    for (size_t v = 0; v < job.views.size(); ++v) {
-      const ViewAxis& along = job.views[v].axes[axis];
+    for (size_t v = 0; v < step.views.size(); ++v) {
+      const ViewAxis& along = step.views[v].axes[axis];
       const Run run = run_at(along, position, length);
       block.operands[v].offset += checked_product(run.source, along.stride);
       block.operands[v].strides[axis] = run.step * along.stride;
       count = std::min(count, run.length);
     }
     block.lengths[axis] = count;
-    cut(job, axis + 1, block, needs);
+    cut(step, axis + 1, block, needs);
     position += count;
   }
 }
@@ -188,9 +203,10 @@ void Sweep::run_block(const Block& block, Nest nest, const Loop* loops, Index be
     for (level = rank - 1; level >= 0; --level) {
       if (level == inner || level == second) continue;
       const Loop& loop = loops[level];
-      const Index step = ++positions[level] < loop.count ? 1 : 1 - loop.count;
-      for (int v = 0; v < views; ++v) plane.at[v] += step * loop.strides[v];
-      if (step == 1) break;
+      const bool goes_on = ++positions[level] < loop.count;
+      const Index moved = goes_on ? 1 : 1 - loop.count;  // Or else back to the loop's start.
+      for (int v = 0; v < views; ++v) plane.at[v] += moved * loop.strides[v];
+      if (goes_on) break;
       positions[level] = 0;
     }
   }

@@ -4,7 +4,7 @@
 // stride per axis. Steps that follow each other may share a sweep, and so one pass over memory.
 #pragma once
 
-#include "job.h"
+#include "step.h"
 #include "threads.h"
 
 namespace anypad {
@@ -17,8 +17,9 @@ class Sweep {
   Sweep(Index item, int format, const Kernels& kernels)
       : item_(item), format_(format), kernels_(&kernels) {}
 
-  bool can_add(const Job& job) const;  // True if the job is cut into the same tasks as this sweep.
-  void add(const Job& job, Needs& needs);
+  bool can_add(
+      const Step& step) const;  // True if the step is cut into the same tasks as this sweep.
+  void add(const Step& step, Needs& needs);
   void run(char* const* buffers, Team team) const;
 
   Index bytes = 0;  // The memory traffic of one run.
@@ -43,7 +44,7 @@ class Sweep {
     std::vector<Loop> loops;
   };
 
-  void cut(const Job& job, size_t axis, const Block& block, Needs& needs);
+  void cut(const Step& step, size_t axis, const Block& block, Needs& needs);
   Nest make_loops(const Block& block, Index tile, Loop* loops) const;
   void run_block(const Block& block, Nest nest, const Loop* loops, Index begin,
                  char* const* buffers) const;
@@ -52,7 +53,7 @@ class Sweep {
   int format_;
   const Kernels* kernels_;
   std::vector<Block> blocks_;
-  std::vector<Index> lengths_;  // The lengths of the first job.
+  std::vector<Index> lengths_;  // The lengths of the first step.
   int task_axis_ = -1;
 };
 

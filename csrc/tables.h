@@ -1,4 +1,4 @@
-// Chooses the innermost axes of a job that recipes will write.
+// Chooses the innermost axes of a copy or a sum that recipes will write.
 #pragma once
 
 #include "geometry.h"
@@ -8,7 +8,8 @@ namespace anypad {
 
 enum class Direction { kToPadded, kToSource };
 
-// The recipes of a job. A block is one position of the axis at `level`, with all axes inside it.
+// The recipes of a copy or a sum. A block is one position of the axis at `level`, with all axes
+// inside it.
 struct Tables {
   // The written array must be dense below `outermost`. A table is made only if it will be used
   // enough to repay compiling it.
@@ -26,7 +27,8 @@ struct Tables {
       const Index groups = group == 1 ? blocks.count : blocks.count / group, done = groups * group;
       follow(table, Stream{blocks.from, blocks.from_stride * group, blocks.to,
                            blocks.to_stride * group, groups});
-      if ((blocks.count -= done) == 0) break;
+      blocks.count -= done;
+      if (blocks.count == 0) break;
       blocks.from += done * blocks.from_stride;
       blocks.to += done * blocks.to_stride;
     }

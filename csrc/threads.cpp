@@ -160,7 +160,8 @@ void run_on_lent_threads(Batch& batch, int helpers, const Lender& lend) {
   const Share loan = std::make_shared<Loan>();
   loan->batch = &batch;
   for (int i = 0; i < helpers; ++i) {
-    if (Share* share = new (std::nothrow) Share(loan); share && !lend(help, share)) delete share;
+    Share* share = new (std::nothrow) Share(loan);
+    if (share && !lend(help, share)) delete share;
   }
   batch.work();
   loan->batch = nullptr;

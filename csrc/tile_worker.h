@@ -18,7 +18,8 @@ class TileWorker {
     double total;
   };
 
-  TileWorker(const Correlation& job, const Extension& extension, char* const* buffers, Goal goal);
+  TileWorker(const Correlation& correlation, const Extension& extension, char* const* buffers,
+             Goal goal);
   void run(Index task);
   void report(Sum* sums) const;  // One for each tap.
 
@@ -32,10 +33,10 @@ class TileWorker {
   void add_imaginary(Windows real) const;
   Windows windows(const std::vector<Column>& columns, const char* const* planes, char* result,
                   Index rows, Index cells) const;
-  char* scratch(Index plane) const { return scratch_ + lead_ + plane * job_.plane_bytes_; }
+  char* scratch(Index plane) const { return scratch_ + lead_ + plane * correlation_.plane_bytes_; }
   char* ring(Index number, Index plane) const;
 
-  const Correlation& job_;
+  const Correlation& correlation_;
   const std::vector<FilterAxis>& axes_;
   const Extension& extension_;
   char* const* const buffers_;

@@ -128,8 +128,8 @@ std::shared_ptr<Program> program_of(std::string_view text) {
 
 // The memory of buffer `i`, if the result is buffer `written`, and the operands are the others.
 char* buffer_of(const Frame& frame, size_t i, size_t written, Index item, const Needs::Need& need) {
-  const Array& array =
-      i == written ? *frame.results.all[0] : *frame.operands.all[i - (i > written)];
+  const size_t operand = i > written ? i - 1 : i;
+  const Array& array = i == written ? *frame.results.all[0] : *frame.operands.all[operand];
   Index bytes = item;
   for (int axis = 0; axis < array.rank; ++axis) bytes *= array.shape[axis];
   require(Extent{0, bytes}.holds(need.extent) && (i == written || !need.is_written),
@@ -161,15 +161,15 @@ void run_correlation(const Frame& frame, std::string_view text, const Lender& le
   lock.unlock();
 
   const std::vector<Index> code = code_of(text);
-  const Correlation job(code.data(), code.data() + code.size(), kernels);
+  const Correlation correlation(code.data(), code.data() + code.size(), kernels);
   const auto goal = goal_of(integer(text, 0));
-  require(job.passed_in == size_t(frame.operands.count) + 1, "the wrong number of arrays");
-  std::vector<char*> buffers(job.passed_in);
-  for (size_t i = 0; i < job.passed_in; ++i) {
-    const Needs::Need need = job.need(i, goal);
-    if (need.is_used) buffers[i] = buffer_of(frame, i, kResult, job.item(i), need);
+  require(correlation.passed_in == size_t(frame.operands.count) + 1, "the wrong number of arrays");
+  std::vector<char*> buffers(correlation.passed_in);
+  for (size_t i = 0; i < correlation.passed_in; ++i) {
+    const Needs::Need need = correlation.need(i, goal);
+    if (need.is_used) buffers[i] = buffer_of(frame, i, kResult, correlation.item(i), need);
   }
-  job.run(buffers.data(), goal, team);
+  correlation.run(buffers.data(), goal, team);
 }
 
 template <auto run>

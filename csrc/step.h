@@ -13,7 +13,8 @@ enum class Kind {
   kRamp,         // target, edge, distance from the edge, end. The parameter is the width.
   kMean,         // target, which has a stride of 0 along `axis`, and source
   kAffine,       // target, crossings, cells, factor, any fill. The parameter is 1 to conjugate.
-  // Not a step: the other jobs run once per cell of its box. Its views offset their buffers.
+  // It writes nothing. The other steps run once per cell of its box, and its views move their
+  // buffers.
   kSlices,
 };
 
@@ -29,11 +30,11 @@ struct View {
   std::vector<ViewAxis> axes;
 };
 
-struct Job {
+struct Step {
   Kind kind;
-  bool joins;  // True if its box equals that of the job before it, except on the `axis` of each.
+  bool joins;  // True if its box equals that of the step before it, except on the `axis` of each.
   int axis;    // The axis that its border lies on, or -1.
-  Index parameter;
+  Index parameter;             // `Kind` says what it means.
   std::vector<Index> lengths;  // From outermost to innermost.
   std::vector<View> views;
 };
@@ -49,11 +50,11 @@ class Needs {
   void add(int buffer, Index offset, Extent extent, bool is_written) {
     if (size_t(buffer) >= all.size()) all.resize(buffer + 1);
     Need& need = all[buffer];
-    extent = {extent.low + offset, extent.high + offset};
-    if (!need.is_used) need.extent = extent;
-    need = {{std::min(need.extent.low, extent.low), std::max(need.extent.high, extent.high)},
-            true,
-            need.is_written || is_written};
+    const Index low = extent.low + offset, high = extent.high + offset;
+    need.extent.low = need.is_used ? std::min(need.extent.low, low) : low;
+    need.extent.high = need.is_used ? std::max(need.extent.high, high) : high;
+    need.is_used = true;
+    need.is_written |= is_written;
   }
 
   std::vector<Need> all;
