@@ -4,7 +4,7 @@ import operator
 import warnings
 from typing import Any
 
-from anypad._symbolic import holds_now, is_symbolic
+from anypad._symbolic import holds_now, is_jax_tracer, is_symbolic
 
 _MAX_DEPTH = 64  # The most axes that NumPy takes.
 _MAX_LISTED_CELLS = 2**34
@@ -20,29 +20,29 @@ def as_integer(number: Any, what: str) -> int:
         except TypeError:
             pass
     check_nesting(number, what)
-    kind = "a static integer" if "Tracer" in type(number).__name__ else "an integer"
+    kind = "a static integer" if is_jax_tracer(number) else "an integer"
     raise TypeError(f"{what} must be {kind}, but got {number!r}")
 
 
-def as_positive(number: Any, what: str) -> int:
+def as_positive(number: object, what: str) -> int:
     result = as_integer(number, what)
     if holds_now(result < 1):
         raise ValueError(f"{what} must be at least 1, but got {result}")
     return result
 
 
-def check_flag(flag: Any, what: str) -> None:
+def check_flag(flag: object, what: str) -> None:
     if flag not in (True, False):
         check_nesting(flag, what)
         raise TypeError(f"{what} must be True or False, but got {flag!r}")
 
 
-def type_name(x: Any) -> str:
+def type_name(x: object) -> str:
     """The name of a type for a message. It includes the library, since several have an `Array`."""
     return f"{type(x).__module__.partition('.')[0]}.{type(x).__name__}".removeprefix("builtins.")
 
 
-def check_depth(cells: Any, what: str) -> None:
+def check_depth(cells: object, what: str) -> None:
     """Raises for a list of cells that no array could hold, on which NumPy would use up the memory.
 
     The first item of each level tells the shape.
@@ -57,7 +57,7 @@ def check_depth(cells: Any, what: str) -> None:
     raise _too_deep(what)
 
 
-def check_nesting(argument: Any, what: str, depth: int = 0) -> None:
+def check_nesting(argument: object, what: str, depth: int = 0) -> None:
     """Raises for an argument that is nested too deeply even to be quoted in a message."""
     if depth > _MAX_DEPTH:
         raise _too_deep(what)
@@ -87,7 +87,9 @@ class AdvisedError(ValueError):
 
     def __init__(self, finding: str, advice: str, for_command: str | None = None) -> None:
         super().__init__(finding, advice, for_command)
-        self.finding, self.advice, self.for_command = finding, advice, for_command or advice
+        self.finding = finding
+        self.advice = advice
+        self.for_command = for_command or advice
 
     def __str__(self) -> str:
         return f"{self.finding} {self.advice}"

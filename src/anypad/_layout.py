@@ -64,8 +64,10 @@ def stride_order(shape: Shape, strides: Shape, itemsize: int) -> Shape:
         steps = [abs(strides[axis]) for axis in order if axis in placed]
         if all(outer >= inner for outer, inner in itertools.pairwise(steps)):
             return order
+    # The placed axes are sorted among their own places. The others stay where they are.
     ranked = sorted([(-abs(strides[axis]), axis) for axis in placed])
-    return tuple(ranked[placed.index(axis)][1] if axis in placed else axis for axis in c_order)
+    moved = {place: axis for place, (_, axis) in zip(placed, ranked, strict=True)}
+    return tuple([moved.get(axis, axis) for axis in c_order])
 
 
 def overlap(address: int, layout: Layout, other_address: int, other: Layout) -> bool:

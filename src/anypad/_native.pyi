@@ -36,16 +36,16 @@ class Direct:
         long_sum: int,
         /,
     ) -> None: ...
-    def run(self, read: object, x: object, arguments: tuple[Any, ...], out: object, /) -> Any:
+    def run(self, read: object, x: object, arguments: tuple[object, ...], out: object, /) -> Any:
         """The call's result, or None if it declines. It has then written nothing."""
 
     def sides(
-        self, form: int, shape: tuple[int, ...], arguments: tuple[Any, ...], /
+        self, form: int, shape: tuple[int, ...], arguments: tuple[object, ...], /
     ) -> tuple[tuple[tuple[int, int, Any, Any], ...], dict[int, tuple[int, int]]] | None:
         """Each axis's two widths and two modes, and the widths as `pad_to` returns them."""
 
 def split(
-    arguments: tuple[Any, Any, Any, Any], kinds: Mapping[type, Any], /
+    arguments: tuple[object, object, object, object], kinds: Mapping[type, object], /
 ) -> tuple[bytes, list[Any]] | None:
     """Takes (sizes, mode, value, options) apart, or returns None if one holds an unknown type.
 

@@ -1,4 +1,9 @@
-"""The choices that hold for the whole process: threads, engine and instruction set."""
+"""The choices that hold for the whole process: the engine, the instruction set and the threads.
+
+The environment decides them when the package is imported. Only the number of threads can be set
+later. Its default is what the process may really use, which in a container is less than the
+machine has.
+"""
 
 import itertools
 import math
@@ -8,9 +13,17 @@ from collections.abc import Iterator, Sequence
 from anypad import _native
 from anypad._checks import as_positive
 
-# The files that hold a cgroup's quota and its period, in each version.
-_VERSION_1 = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-_VERSION_2 = ("cpu.max",)
+_MAX_THREADS = 1024
+# The files that hold a cgroup's quota and its period.
+_CGROUP_1_FILES = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+_CGROUP_2_FILES = ("cpu.max",)
+
+
+def _from_environment(name: str, choices: Sequence[str], default: str) -> str:
+    choice = os.environ.get(name, "").strip().lower() or default
+    if choice not in choices:
+        raise ValueError(f"{name} is {choice!r}, but on this machine it must be one of {choices}")
+    return choice
 
 
 def default_threads(root: str = "") -> int:
@@ -26,35 +39,26 @@ def default_threads(root: str = "") -> int:
 
 def _quotas(root: str) -> Iterator[int]:
     """The CPU quota of each cgroup that holds the process, rounded up to whole cores."""
-    for line in _read(f"{root}/proc/self/cgroup").splitlines():
+    for line in _text_of(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
-        mount, names = ("cpu", _VERSION_1) if controllers else ("", _VERSION_2)
+        mount, names = ("cpu", _CGROUP_1_FILES) if controllers else ("", _CGROUP_2_FILES)
         # A parent's quota holds too. A container may see its own cgroup as the mount's root.
         for folder in itertools.accumulate(f"{part}/" for part in group.split("/")):
-            words = " ".join(_read(f"{root}/sys/fs/cgroup/{mount}{folder}{n}") for n in names)
+            words = " ".join(_text_of(f"{root}/sys/fs/cgroup/{mount}{folder}{n}") for n in names)
             numbers = [int(word) for word in words.split() if word.isdecimal()]
             if len(numbers) == 2 and all(numbers):  # No quota is written as "max" or -1.
-                yield math.ceil(numbers[0] / numbers[1])
+                quota, period = numbers
+                yield math.ceil(quota / period)
 
 
-def _read(path: str) -> str:
+def _text_of(path: str) -> str:
     try:
         with open(path, "rb") as file:  # Importing pathlib would add a tenth to our import.
             return os.fsdecode(file.read())
     except OSError:
         return ""
-
-
-_MAX_THREADS = 1024
-
-
-def _from_environment(name: str, choices: Sequence[str], default: str) -> str:
-    choice = os.environ.get(name, "").strip().lower() or default
-    if choice not in choices:
-        raise ValueError(f"{name} is {choice!r}, but on this machine it must be one of {choices}")
-    return choice
 
 
 engine = _from_environment("ANYPAD_ENGINE", ["native", "portable", "triton"], "native")

@@ -8,10 +8,10 @@ code that they see does arithmetic where it would branch, with the functions her
 
 import sys
 import warnings
-from typing import Any
+from typing import Any, SupportsInt
 
 
-def is_symbolic(size: Any) -> bool:
+def is_symbolic(size: object) -> bool:
     """True for a symbolic size. Dynamo shows one as an int, so there use `Toolkit.is_static`."""
     if isinstance(size, int):
         return False
@@ -22,6 +22,11 @@ def is_compiling() -> bool:
     """True while Dynamo traces, when even a NumPy array's values cannot be read."""
     torch = sys.modules.get("torch")
     return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+
+
+def is_jax_tracer(value: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.core.Tracer)
 
 
 def maximum(a: Any, b: Any) -> Any:
@@ -44,7 +49,7 @@ def minimum(a: Any, b: Any) -> Any:
     return (a + b - abs(a - b)) // 2
 
 
-def holds_now(condition: Any) -> bool:
+def holds_now(condition: object) -> bool:
     """A condition on sizes, for the input in hand. Use it only to check arguments.
 
     A traced program does not repeat the check. So where a later input could fail it, some
@@ -56,23 +61,23 @@ def holds_now(condition: Any) -> bool:
         return bool(condition)
 
 
-def fixed(size: Any) -> int:
+def fixed(size: SupportsInt) -> int:
     """A traced size as a plain int. Use it only for one that cannot change, such as a kernel's."""
     with warnings.catch_warnings(action="ignore"):
         return int(size)
 
 
-def _is_sym_int(size: Any) -> bool:
+def _is_sym_int(size: object) -> bool:
     return type(size).__name__ == "SymInt"
 
 
-def _is_traced_tensor(size: Any) -> bool:
+def _is_traced_tensor(size: object) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(size, torch.Tensor) or not torch.jit.is_tracing():
         return False
     return bool(size.ndim == 0 and size.dtype in (torch.int32, torch.int64))
 
 
-def _is_jax_dimension(size: Any) -> bool:
+def _is_jax_dimension(size: object) -> bool:
     is_jax = type(size).__module__.startswith("jax.")
     return is_jax and bool(sys.modules["jax"].export.is_symbolic_dim(size))

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import EllipsisType, SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -42,7 +42,7 @@ def describe_float(name: str, kind: Kind, limits: Any) -> DType:
     return DType(name, kind, limits.bits, -high, high)
 
 
-def describe(xp: Any, dtype: Any) -> DType:
+def describe(xp: Any, dtype: object) -> DType:
     name = str(dtype).rpartition(".")[2]
     if name == "bfloat16":  # By its name, since CuPy's `isdtype` and `finfo` raise on it.
         return describe_float(name, "float", _BFLOAT16)
@@ -58,7 +58,7 @@ def describe(xp: Any, dtype: Any) -> DType:
     return DType(name, "other")
 
 
-def along(axis: int, start: int, stop: int) -> tuple[Any, ...]:
+def along(axis: int, start: int, stop: int) -> tuple[slice | EllipsisType, ...]:
     """The index of a range of cells on one axis."""
     return (*[slice(None)] * axis, slice(start, stop), ...)
 
@@ -68,7 +68,7 @@ def resized(shape: tuple[Any, ...], axis: int, *lengths: Any) -> tuple[Any, ...]
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
-def is_number(fill: Any) -> bool:
+def is_number(fill: object) -> bool:
     return isinstance(fill, (int, float, complex))
 
 
@@ -112,7 +112,7 @@ class Toolkit:
             return self.xp.complex128 if self.has_float64() else self.xp.complex64
         return self.xp.float64 if self.has_float64() else self.xp.float32
 
-    def cast(self, array: Array, dtype: Any) -> Array:
+    def cast(self, array: Array, dtype: object) -> Array:
         return array if array.dtype == dtype else self.xp.astype(array, dtype)
 
     def for_sums(self, array: Array) -> Array:
@@ -134,12 +134,11 @@ class Toolkit:
         dtype = self.widest() if self.info.is_inexact and self.info.bits < 64 else None
         return self.cast(self.xp.sum(array, axis=axis, keepdims=True, dtype=dtype), array.dtype)
 
-    def as_array(self, fill: Any) -> Array:
+    def as_array(self, fill: Array) -> Array:
         """A fill with the array's rank. The integer 0 is the zero of any dtype."""
         if not is_number(fill):
-            return (
-                fill if fill.ndim == self.rank else fill[(None,) * (self.rank - fill.ndim) + (...,)]
-            )
+            new_axes = (None,) * (self.rank - fill.ndim)
+            return fill[(*new_axes, ...)] if new_axes else fill
         if isinstance(fill, int) and fill == 0:
             return self.xp.zeros((1,) * self.rank, dtype=self.dtype, device=self.device)
         return self.xp.full((1,) * self.rank, fill, dtype=self.dtype, device=self.device)
@@ -198,12 +197,12 @@ class Toolkit:
 class HostToolkit(Toolkit):
     """For NumPy arrays, which always have float64."""
 
-    def __init__(self, dtype: Any, info: DType, rank: int, xp: Any = np) -> None:
+    def __init__(self, dtype: object, info: DType, rank: int, xp: object = np) -> None:
         super().__init__(xp, dtype, info, None, rank)
 
     def has_float64(self) -> bool:
         return True
 
-    def cast(self, array: Array, dtype: Any) -> Array:
+    def cast(self, array: Array, dtype: object) -> Array:
         """By the method, since NumPy 2.0's function refuses a scalar."""
         return array if array.dtype == dtype else array.astype(dtype)

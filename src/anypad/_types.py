@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 
 class _Squeezable(Protocol):
-    def squeeze(self, *args: Any, **kwargs: Any) -> Any: ...
+    def squeeze(self, *args: Any, **kwargs: Any) -> object: ...
 
 
 class _Standard(Protocol):
-    def __array_namespace__(self) -> Any: ...
+    def __array_namespace__(self) -> object: ...
 
 
 class StoredArray(Protocol):
@@ -36,6 +36,7 @@ else:
 
 PlainData: TypeAlias = Sequence[Any] | complex  # What NumPy converts: lists, ranges and numbers.
 Array: TypeAlias = Any  # Inside the package, where one function serves every library.
+Numeric: TypeAlias = complex | Array  # A Python number or an array, such as a fill or a weight.
 Shape: TypeAlias = tuple[int, ...]
 Pair: TypeAlias = tuple[int, int]
 Span: TypeAlias = tuple[int, int]  # The positions [start, stop) of one axis. The data starts at 0.

@@ -15,11 +15,11 @@ from libraries import assert_close, assert_same
 from anypad import Dirichlet, HEALPix, Pole, fill_halo, pad, pad_adjoint
 from anypad._api.explaining import steps_of
 from anypad._backends.numpy.backend import NUMPY
-from anypad._engines.native import slices
+from anypad._engines.native import programs
 from anypad._engines.portable.functional import Functional
 from anypad._engines.portable.held import Held
 from anypad._spec.modes.base import Map, Run, Term, cell_at
-from anypad._steps.kinds import Buffer, Copy, Read, Segment, Transposed, X, Y
+from anypad._steps.kinds import Buffer, Copy, Read, Segment, Track, Transposed, X, Y
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ def test_the_steps_of_any_call_on_each_engine(setting, job, dtype):
 def test_a_job_cut_into_slices_gives_the_same_values(setting, monkeypatch, job, data):
     x, y, results = data.draw(relaid(job.data())), data.draw(relaid(job.upstream())), []
     for least in (2**40, 1):
-        monkeypatch.setattr(slices, "_MIN_SLICE_BYTES", least)
-        monkeypatch.setattr(slices, "_MIN_STRIDE_BYTES", least)
+        monkeypatch.setattr(programs, "_MIN_SLICE_BYTES", least)
+        monkeypatch.setattr(programs, "_MIN_STRIDE_BYTES", least)
         setting("engine", "native")
         results.append((pad(x, job.widths, job.modes), pad_adjoint(y, job.widths, job.modes)))
     assert_same(results[0][0], results[1][0])
@@ -113,7 +113,7 @@ def test_a_read_with_an_order_of_axes_and_a_flip(engine, order, flipped):
     expected = np.flip(x.transpose(order), flipped)
     length, box = expected.shape[flipped], tuple((0, n) for n in expected.shape)
     source = Buffer(X, "x", tuple((0, n) for n in x.shape))
-    track = flipped, (Segment((0, length), (Run(length - 1, -1, length),)),)
+    track = Track(flipped, (Segment((0, length), (Run(length - 1, -1, length),)),))
     step = Copy(Buffer(Y, "y", box), box, (Read(source, (track,), order),))
 
     def run(action, x, y, result):

@@ -1,7 +1,7 @@
 """The interface of a compiled engine. Steps that it does not take go to the portable engine."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from anypad._layout import Layout
 from anypad._spec.fills import Fills
@@ -15,7 +15,7 @@ from anypad._types import Shape
 Stage: TypeAlias = Callable[..., None]  # Takes x, y, the operands, and any scratch buffers.
 
 
-class Memory(NamedTuple):
+class JobMemory(NamedTuple):
     """The memory layout of a job's buffers."""
 
     strides: list[Shape]  # In bytes, by the buffer's number. A fill may lack its leading axes.
@@ -29,7 +29,12 @@ class Engine(EngineLimits, Protocol):
     def takes(self, action: Action) -> bool: ...
 
     def prepare(
-        self, actions: Sequence[Action], memory: Memory, fills: Sequence[Any], *, is_whole: bool
+        self,
+        actions: Sequence[Action],
+        memory: JobMemory,
+        fills: Sequence[object],
+        *,
+        is_whole: bool,
     ) -> Stage:
         """Prepares actions as a function of the buffers.
 
@@ -42,7 +47,7 @@ def actions_of(
     action: str,
     plan: Plan,
     fills: Fills,
-    operands: Sequence[Any],
+    operands: Sequence[object],
     kit: Toolkit,
     engine: EngineLimits | None,
     strides: Shape,
@@ -58,7 +63,7 @@ def actions_of(
     return schedule(plan, fills, operands, fuses=fuses, is_halo=action == "fill_halo")
 
 
-def memory_of(actions: Sequence[Action], given: Sequence[Shape], result: Layout) -> Memory:
+def memory_of(actions: Sequence[Action], given: Sequence[Shape], result: Layout) -> JobMemory:
     """Lays out a job's buffers, giving scratch the same order of axes as the result.
 
     `given` has the strides of x, y and the fills.
@@ -70,4 +75,4 @@ def memory_of(actions: Sequence[Action], given: Sequence[Shape], result: Layout)
             found[target.number] = target
     order = result.order
     scratch = [Layout.dense(found[n].shape, order, result.itemsize) for n in sorted(found)]
-    return Memory([*given, *[layout.strides for layout in scratch]], scratch, order)
+    return JobMemory([*given, *[layout.strides for layout in scratch]], scratch, order)

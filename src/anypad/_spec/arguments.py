@@ -20,7 +20,7 @@ class Dimensions(NamedTuple):
     names: tuple[Hashable, ...] = ()
     variable: Hashable = None  # The array's own name, which may be a key in a dict of modes.
 
-    def find(self, axis: Any, what: str) -> int:
+    def find(self, axis: object, what: str) -> int:
         if self.names and axis in self.names:
             return self.names.index(axis)
         if self.names and isinstance(axis, str):
@@ -33,7 +33,7 @@ class Dimensions(NamedTuple):
             )
         return index % self.rank
 
-    def find_all(self, axes: Sequence[Any], what: str) -> list[int]:
+    def find_all(self, axes: Sequence[object], what: str) -> list[int]:
         found = [self.find(axis, what) for axis in axes]
         for position, axis in enumerate(found):
             if axis in found[:position]:
@@ -41,7 +41,7 @@ class Dimensions(NamedTuple):
         return found
 
 
-def as_list(argument: Any) -> list[Any]:
+def as_list(argument: object) -> list[Any]:
     """The items of a sequence, or a list of one item for any other argument."""
     plain = as_plain(argument)
     return list(plain) if isinstance(plain, (list, tuple)) else [plain]
@@ -53,7 +53,7 @@ def named_axes(dimensions: Dimensions, axes: Axes) -> list[int]:
     return dimensions.find_all(as_list(axes), "axes")
 
 
-def per_named_axis(given: Any, named: list[int], what: str) -> list[Any]:
+def per_named_axis(given: object, named: list[int], what: str) -> list[Any]:
     """One entry for each named axis, from a sequence of them or from one that serves them all."""
     plain = as_plain(given)
     if isinstance(plain, dict):
@@ -68,7 +68,7 @@ def per_named_axis(given: Any, named: list[int], what: str) -> list[Any]:
     return list(plain)
 
 
-def read_pair(width: Any, what: str = "a width") -> Pair:
+def read_pair(width: object, what: str = "a width") -> Pair:
     items = as_list(width)
     if len(items) not in (1, 2):
         raise ValueError(f"{what} must be an integer or a (before, after) pair, but got {width!r}")
@@ -102,7 +102,7 @@ def read_widths(
     return dict(zip(named, [read_pair(item) for item in items], strict=True))
 
 
-def _read_flat(items: list[Any], named: list[int], *, may_be_per_axis: bool) -> Pair:
+def _read_flat(items: list[object], named: list[int], *, may_be_per_axis: bool) -> Pair:
     """Reads a flat sequence of widths as one (before, after) pair, unless it is ambiguous."""
     flat = [as_integer(item, "a width") for item in items]
     if len(flat) > 2:
@@ -126,7 +126,7 @@ def _read_flat(items: list[Any], named: list[int], *, may_be_per_axis: bool) -> 
 
 
 def read_modes(
-    dimensions: Dimensions, pairs: Mapping[int, Pair], mode: Any, value: Any, *, by_dict: bool
+    dimensions: Dimensions, pairs: Mapping[int, Pair], mode: object, value: object, *, by_dict: bool
 ) -> dict[int, SideModes]:
     """The two modes of each named axis. `by_dict` says that the widths were a dict."""
     check_nesting(mode, "mode")
@@ -143,7 +143,7 @@ def read_modes(
             "Leave out value=, or use mode='constant'"
         )
 
-    def read_side(side: Any) -> Mode:
+    def read_side(side: object) -> Mode:
         if value is not None and _is_open_constant(side):
             return Constant(value)
         if dimensions.names and _is_open_constant(side):
@@ -157,7 +157,7 @@ def read_modes(
     return modes
 
 
-def mode_of_variable(mode: Any, name: Hashable) -> Any:
+def mode_of_variable(mode: object, name: Hashable) -> Any:
     """The mode for one variable, from a dict that may give it a mode or a dict of its own."""
     if not (isinstance(mode, Mapping) and name in mode):
         return mode
@@ -165,23 +165,24 @@ def mode_of_variable(mode: Any, name: Hashable) -> Any:
     return {**shared, **mode[name]} if isinstance(mode[name], Mapping) else mode[name]
 
 
-def takes_value(mode: Any) -> bool:
+def takes_value(mode: object) -> bool:
     return any(_is_open_constant(side) for side in all_sides(mode))
 
 
-def value_of_variable(value: Any, given: Any, own: Any) -> Any:
+def value_of_variable(value: Any, given: object, own: object) -> Any:
     """The `value` for a variable with its own mode. None if it is meant for the others alone."""
     return None if takes_value(given) and not takes_value(own) else value
 
 
-def _is_open_constant(side: Any) -> bool:
+def _is_open_constant(side: object) -> bool:
     """True for the bare word "constant", which takes its fill from `value=`."""
     return isinstance(side, str) and side.lower() == "constant"
 
 
 def _entries(
-    dimensions: Dimensions, pairs: Mapping[int, Pair], mode: Any, *, by_dict: bool
-) -> dict[int, Any]:
+    dimensions: Dimensions, pairs: Mapping[int, Pair], mode: object, *, by_dict: bool
+) -> dict[int, object]:
+    """What the mode argument says of each axis: one mode, or `Sides`."""
     if isinstance(mode, Mapping):
         entries = dict(zip(dimensions.find_all(list(mode), "mode"), mode.values(), strict=True))
         for axis, (before, after) in pairs.items():

@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from anypad._spec.arguments import SideModes
 from anypad._spec.modes.base import Copying, Run
 from anypad._spec.modes.copying import ZEROS
 from anypad._spec.plan import Axis, Plan, whole_axis
 from anypad._types import Array, Pair, Shape
+
+Cell = TypeVar("Cell")
 
 
 class Weights(NamedTuple):
@@ -30,9 +32,8 @@ class Weights(NamedTuple):
         if self.known is None:
             return None
         is_flat = isinstance(self.known, (list, tuple))
-        return tuple(
-            [each != 0 for each in (self.known if is_flat else self.known.ravel().tolist())]
-        )
+        cells = self.known if is_flat else self.known.ravel().tolist()
+        return tuple([cell != 0 for cell in cells])
 
 
 class Transpose(NamedTuple):
@@ -119,11 +120,13 @@ class Filter:
         """The same filter on each item along a new first axis."""
         return replace(self, rank=self.rank + 1, axes=tuple(axis + 1 for axis in self.axes))
 
-    def flipped(self, cells: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+    def flipped(self, cells: tuple[Cell, ...] | None) -> tuple[Cell, ...] | None:
         """A kernel's cells in C order, reversed along the filtered axes."""
+        if not cells:
+            return cells
         count = math.prod(self.taps)
-        starts = range(0, len(cells or ()), count)
-        return cells and tuple(cell for at in starts for cell in cells[at : at + count][::-1])
+        channels = [cells[start : start + count] for start in range(0, len(cells), count)]
+        return tuple([cell for channel in channels for cell in channel[::-1]])
 
     def transposed(self, plan: Plan) -> Transpose:
         """Zeros and rings are their own transposes, and need no gradient of the padded size."""
@@ -133,11 +136,11 @@ class Filter:
             is_ring = axis.before + axis.after == span and _wraps(axis)
             is_fill = not any(border.mode.reads_data for border in axis.borders)
             if not (is_ring or is_fill) or max(axis.before, axis.after) > span:
-                return Transpose({a: (n, n) for a, n in spans.items()}, {}, True)
+                return Transpose({a: (n, n) for a, n in spans.items()}, modes={}, is_padded=True)
             mode = axis.borders[0].mode if is_ring and axis.borders else ZEROS
             pairs[axis.number] = span - axis.before, span - axis.after
             modes[axis.number] = mode, mode
-        return Transpose(pairs, modes, False)
+        return Transpose(pairs, modes, is_padded=False)
 
 
 def _wraps(axis: Axis) -> bool:

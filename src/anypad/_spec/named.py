@@ -1,7 +1,13 @@
-"""A job by the names of its dimensions, for variables that each have only some of them."""
+"""A job by the names of its dimensions, for variables that each have only some of them.
+
+A Dataset or a file is padded once, by name, and each variable then takes its own part of that:
+
+    widths and modes by axis  --by_name-->  Paddings  --for_variable-->  one variable's, by axis
+"""
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -14,7 +20,7 @@ from anypad._spec.plan import Plan
 from anypad._types import Pair, Shape, Span
 
 Names: TypeAlias = tuple[Hashable, ...]
-Key = TypeVar("Key")
+Dimension = TypeVar("Dimension")  # A name, or an axis's number.
 
 
 class Padding(NamedTuple):
@@ -43,10 +49,13 @@ class Padding(NamedTuple):
 
     def with_used_modes(self, change: Callable[[Mode, bool], Mode]) -> "Padding":
         """Changes the mode of each side that has a border. `change` is told if it lies after."""
-        modes = [*self.modes]
+        before, after = self.modes
         for (start, _), mode in self.borders:
-            modes[start >= 0] = change(mode, start >= 0)
-        return self._replace(modes=(modes[0], modes[1]))
+            if start < 0:
+                before = change(mode, False)
+            else:
+                after = change(mode, True)
+        return self._replace(modes=(before, after))
 
     def over(self, span: Span) -> "Padding":
         """The padding that covers another span, in the same modes."""
@@ -68,8 +77,12 @@ def by_job(names: Names, job: Mapping[int, Padding]) -> Paddings:
     for axis, (size, pair, _) in job.items():
         if size + sum(pair) < 0:
             raise ValueError(f"widths {pair} crop more than the {size} cells of {names[axis]!r}")
-    find: Any = lambda axis, _: names[axis]  # noqa: E731
-    return {names[a]: p for a, p in with_modes(job, lambda m: m.with_axis_numbers(find)).items()}
+
+    def name_of(axis: Any, _: str) -> Hashable:
+        return names[int(axis)]
+
+    named = with_modes(job, lambda mode: mode.with_axis_numbers(name_of))
+    return {names[axis]: padding for axis, padding in named.items()}
 
 
 def by_number(names: Names, paddings: Paddings) -> dict[int, Padding]:
@@ -82,26 +95,26 @@ def by_number(names: Names, paddings: Paddings) -> dict[int, Padding]:
 
 def paddings_of(names: Names, plan: Plan, fills: Fills | None = None) -> Paddings:
     """A plan leaves out the operands of its modes. `fills` puts them back."""
-    sides = [side or ZEROS for side in plan.sides]
+    keys = itertools.product(range(len(plan.axes)), (False, True))
+    sides = {key: mode or ZEROS for key, mode in zip(keys, plan.sides, strict=True)}
     for (axis, is_after, field), fill in (fills or {}).items():
-        place = 2 * axis + is_after
-        sides[place] = copy.copy(sides[place])
-        vars(sides[place])[field] = fill  # It has been checked, and may now be traced or lazy.
+        mode = sides[axis, is_after] = copy.copy(sides[axis, is_after])
+        vars(mode)[field] = fill  # It has been checked, and may now be traced or lazy.
     pairs = {axis.number: (axis.before, axis.after) for axis in plan.axes}
-    modes = {axis: (sides[2 * axis], sides[2 * axis + 1]) for axis in pairs}
+    modes = {axis: (sides[axis, False], sides[axis, True]) for axis in pairs}
     return by_name(names, plan.shape, pairs, modes)
 
 
 def with_modes(
-    paddings: Mapping[Key, Padding], change: Callable[[Mode], Mode]
-) -> dict[Key, Padding]:
+    paddings: Mapping[Dimension, Padding], change: Callable[[Mode], Mode]
+) -> dict[Dimension, Padding]:
     return {
         key: Padding(size, widths, (change(before), change(after)))
         for key, (size, widths, (before, after)) in paddings.items()
     }
 
 
-def used_modes(paddings: Mapping[Any, Padding]) -> list[Mode]:
+def used_modes(paddings: Mapping[Dimension, Padding]) -> list[Mode]:
     """The mode of each side that has a border."""
     return [mode for padding in paddings.values() for _, mode in padding.borders]
 
@@ -122,21 +135,27 @@ def placed(paddings: Paddings, names: Names, plan: Plan) -> Paddings:
 
 def _lacking(paddings: Paddings, names: Names) -> list[Hashable]:
     """The dimensions that a variable lacks, though a face grid that pads it needs them."""
-    grids = [(name, p) for name, p in paddings.items() if isinstance(p.modes[0], FaceGrid)]
-    if not any(name in names and padding.borders for name, padding in grids):
+    grids = {name: mode for name, p in paddings.items() if isinstance(mode := p.modes[0], FaceGrid)}
+    if not any(name in names and paddings[name].borders for name in grids):
         return []
-    grid: Any = grids[0][1].modes[0]
-    plane = [name for name, padding in grids if len(grids) == 2 or any(padding.widths)]
-    return [name for name in dict.fromkeys([grid.face_axis, *plane]) if name not in names]
+    face_axis = next(iter(grids.values())).face_axis
+    plane = [name for name in grids if len(grids) == 2 or any(paddings[name].widths)]
+    return [name for name in dict.fromkeys([face_axis, *plane]) if name not in names]
 
 
-def for_variable(
-    paddings: Paddings, names: Names
-) -> tuple[Names, dict[int, Pair], dict[int, SideModes]]:
-    """Restates a job for one variable: dimensions to prepend, then widths and modes by axis.
+class VariablePadding(NamedTuple):
+    """The widths and modes of one variable, by axis."""
 
-    A variable with no longitude is the same at every longitude. So it gets a longitude axis of
-    length 2, which is enough for a fold, and that axis is dropped again afterwards.
+    added: Names  # Dimensions to put before its own. The axes' numbers count those.
+    pairs: dict[int, Pair]
+    modes: dict[int, SideModes]
+
+
+def for_variable(paddings: Paddings, names: Names) -> VariablePadding:
+    """Restates a job for a variable that has these dimensions.
+
+    A variable with no longitude is the same at every longitude. So a fold gives it a longitude axis
+    of length 2, which is dropped again afterwards.
     """
     if absent := _lacking(paddings, names):
         raise ValueError(
@@ -148,27 +167,32 @@ def for_variable(
     sides = {name: [mode.within(names) for mode in p.modes] for name, p in own.items()}
     crossed = [name for pair in sides.values() for mode in pair for name in mode.other_axes]
     added = tuple(name for name in dict.fromkeys(crossed) if name not in names)
-    find = (*added, *names).index
-    modes = {
-        find(name): (
-            before.with_axis_numbers(lambda axis, _: find(axis)),
-            after.with_axis_numbers(lambda axis, _: find(axis)),
-        )
-        for name, (before, after) in sides.items()
-    }
-    return added, {find(name): padding.widths for name, padding in own.items()}, modes
+    axis_of = (*added, *names).index
+
+    def numbered(mode: Mode) -> Mode:
+        return mode.with_axis_numbers(lambda name, _: axis_of(name))
+
+    return VariablePadding(
+        added=added,
+        pairs={axis_of(name): padding.widths for name, padding in own.items()},
+        modes={
+            axis_of(name): (numbered(before), numbered(after))
+            for name, (before, after) in sides.items()
+        },
+    )
 
 
-def for_labels(paddings: Paddings, names: Names, missing: Any) -> Paddings:
+def for_labels(paddings: Paddings, names: Names, missing: object) -> Paddings:
     """The job that moves labels as the data moves. Cells that are not copies get `missing`."""
     is_whole = not _lacking(paddings, names)
 
     def moved(padding: Padding, mode: Mode) -> Mode:
-        is_usable = is_whole or not isinstance(mode, FaceGrid)
+        if is_whole or not isinstance(mode, FaceGrid):
+            plain = mode.plain_copy(missing)
+            if plain is not None:
+                return plain
         is_used = any(mode is used for _, used in padding.borders)
-        return (mode.plain_copy(missing) if is_usable else None) or Constant(
-            missing if is_used else 0
-        )
+        return Constant(missing if is_used else 0)
 
     return {
         name: p._replace(modes=(moved(p, p.modes[0]), moved(p, p.modes[1])))
@@ -177,7 +201,7 @@ def for_labels(paddings: Paddings, names: Names, missing: Any) -> Paddings:
     }
 
 
-def operands_for(mode: Mode, name: Hashable, constant: Any) -> Mode:
+def operands_for(mode: Mode, name: Hashable, constant: object) -> Mode:
     """With one variable's entry of each operand that is given by name.
 
     A variable with no entry gets the operand's default, which for a `Constant` is `constant`.
@@ -193,7 +217,7 @@ def operands_for(mode: Mode, name: Hashable, constant: Any) -> Mode:
     return mode.with_operands(chosen).simplified() if chosen else mode
 
 
-def _default(mode: Mode, field: str, name: Hashable, constant: Any) -> Any:
+def _default(mode: Mode, field: str, name: Hashable, constant: object) -> object:
     if isinstance(mode, Constant):
         return constant
     default = next(each.default for each in dataclasses.fields(mode) if each.name == field)

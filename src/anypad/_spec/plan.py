@@ -17,7 +17,7 @@ from anypad._spec.modes.conditions import Wall
 from anypad._spec.modes.grids import FaceGrid
 from anypad._symbolic import maximum, minimum
 from anypad._toolkit import LONG_SUM
-from anypad._types import Array, Box, Pair, Shape, Span
+from anypad._types import Array, Box, Numeric, Pair, Shape, Span
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,10 @@ class Border:
     @property
     def key(self) -> tuple[int, bool]:
         return self.axis, self.is_after
+
+    def key_of(self, field: str | None) -> tuple[int, bool, str]:
+        """The key of one of its operands among a job's fills. None is a field that no job has."""
+        return self.axis, self.is_after, str(field)
 
     @property
     def outward(self) -> int:
@@ -58,7 +62,7 @@ class Border:
         assert isinstance(self.mode, Map)
         return self.mode.terms(self.size, self.width if self.can_branch else None, k)
 
-    def weights(self, k: Array, coefficients: Mapping[str, Any] | None = None) -> list[Any]:
+    def weights(self, k: Array, coefficients: Mapping[str, Numeric] | None = None) -> list[Array]:
         """For the cells at distances `k`, the weight of each term, and then that of any fill."""
         mode = self.mode
         if isinstance(mode, Wall):
@@ -67,11 +71,15 @@ class Border:
             return [mode.weight(self.divisor, k)]
         assert isinstance(mode, Map)
         weights = [term.weight for term in self.terms(k)]
-        if mode.fill_field and isinstance(mode, Scaled):  # With -1, each fill cancels the last.
-            return [*weights, self.crossings(k) % 2 if mode.has_sign(-1) else self.crossings(k)]
-        return [*weights, mode.share(k, self.outward)] if mode.fill_field else weights
+        if not mode.fill_field:
+            return weights
+        if not isinstance(mode, Scaled):
+            return [*weights, mode.share(k, self.outward)]
+        # Each crossing adds the fill once. With a factor of -1, each cancels the last.
+        crossings = self.crossings(k)
+        return [*weights, crossings % 2 if mode.has_sign(-1) else crossings]
 
-    def crossings(self, k: Array) -> Any:
+    def crossings(self, k: Array) -> Array:
         """How often a factor applies to the cells at distances `k`. Negative where it is undone."""
         assert isinstance(self.mode, Scaled)
         count = self.mode.crossings(self.size, self.width if self.can_branch else None, k)
@@ -186,13 +194,16 @@ class Plan:
 
     @property
     def sides(self) -> list[Mode | None]:
-        """The mode before and after each axis in turn, or None where none is needed."""
+        """The mode before and after each axis in turn, or None where none is needed.
+
+        A face grid is the mode of all four sides of its plane, padded or not.
+        """
         modes, grid = {border.key: border.mode for border in self.borders}, self.grid
-        return [
-            modes.get((axis.number, side), grid if grid and axis.number in grid.plane else None)
-            for axis in self.axes
-            for side in (False, True)
-        ]
+        sides = []
+        for axis in self.axes:
+            unpadded = grid if grid and axis.number in grid.plane else None
+            sides += [modes.get((axis.number, is_after), unpadded) for is_after in (False, True)]
+        return sides
 
     @property
     def only_fills(self) -> bool:

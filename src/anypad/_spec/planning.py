@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from anypad._checks import AdvisedError
 from anypad._spec.arguments import SideModes
@@ -19,47 +20,12 @@ _MAX_BYTES = 2**63 - 1
 _SPARE = 2
 
 
-def reversed_plan(plan: Plan, kit: Toolkit) -> Plan:
-    """The plan that crops what `plan` pads, and pads with zeros what it crops."""
-    return Plan(
-        tuple(
-            plan_axis(a.number, a.padded_size, (-a.before, -a.after), (ZEROS, ZEROS), kit)
-            for a in plan.axes
-        )
-    )
+class _Side(NamedTuple):
+    """What is made on one side of an axis."""
 
-
-def plan_axis(number: int, size: int, widths: Pair, modes: SideModes, kit: Toolkit) -> Axis:
-    """Plans one axis: its span, and a border on each side that may have a positive width."""
-    sides, has_unknown_signs = [], False  # Each side's width, or None, and its spare cells.
-    for width, mode in zip(widths, modes, strict=True):
-        # Asked once: a tracer's answer changes as it learns more about the sizes.
-        if kit.is_static(width) or _is_too_short(size, mode):
-            sides.append((width if width > 0 else None, 0))
-        elif kit.can_branch(width) or kit.is_never_negative(width):
-            sides.append((width if width >= 0 else None, _SPARE))  # 0 needs no program of its own.
-        else:
-            sides.append((maximum(width, 0), _SPARE))
-            has_unknown_signs = True
-
-    is_symbolic = not all(kit.is_static(length) for length in (size, *widths))
-    if is_symbolic:
-        lead, tail = [0 if width is None else width for width, _ in sides]
-        span, inner = (-lead, size + tail), (0, size)
-    else:
-        span = -widths[0], size + widths[1]
-        inner = minimum(maximum(0, span[0]), span[1]), minimum(maximum(size, span[0]), span[1])
-    borders = []
-    for (made, spare), is_after, mode in zip(sides, (False, True), modes, strict=True):
-        if made is not None:
-            cells = (inner[1], span[1] + spare) if is_after else (span[0] - spare, inner[0])
-            options = cells, spare, kit.can_branch(size, made)
-            borders.append(Border(number, size, made, is_after, mode.without_operands(), *options))
-    return Axis(number, size, *widths, tuple(borders), span, inner, is_symbolic, has_unknown_signs)
-
-
-def _is_too_short(size: int, mode: Mode) -> bool:
-    return mode.shortest_axis > 0 and holds_now(size < mode.shortest_axis)
+    width: int | None  # None if it has no border.
+    spare: int
+    has_unknown_sign: bool
 
 
 def make_plan(
@@ -92,6 +58,64 @@ def make_plan(
     return plan
 
 
+def plan_axis(number: int, size: int, widths: Pair, modes: SideModes, kit: Toolkit) -> Axis:
+    """Plans one axis: its span, and a border on each side that may have a positive width."""
+    before, after = widths
+    # Each is asked for once, since a tracer's answer changes as it learns more about the sizes.
+    sides = [_plan_side(size, width, mode, kit) for width, mode in zip(widths, modes, strict=True)]
+
+    is_symbolic = not all(kit.is_static(length) for length in (size, before, after))
+    if is_symbolic:
+        lead, tail = [0 if side.width is None else side.width for side in sides]
+        start, stop = -lead, size + tail
+        data_start, data_stop = 0, size
+    else:
+        start, stop = -before, size + after
+        data_start = minimum(maximum(0, start), stop)
+        data_stop = minimum(maximum(size, start), stop)
+
+    borders = []
+    for side, is_after, mode in zip(sides, (False, True), modes, strict=True):
+        if side.width is not None:
+            border = Border(
+                axis=number,
+                size=size,
+                width=side.width,
+                is_after=is_after,
+                mode=mode.without_operands(),
+                span=(data_stop, stop + side.spare)
+                if is_after
+                else (start - side.spare, data_start),
+                spare=side.spare,
+                can_branch=kit.can_branch(size, side.width),
+            )
+            borders.append(border)
+    return Axis(
+        number=number,
+        size=size,
+        before=before,
+        after=after,
+        borders=tuple(borders),
+        span=(start, stop),
+        inner=(data_start, data_stop),
+        is_symbolic=is_symbolic,
+        has_unknown_signs=sides[0].has_unknown_sign or sides[1].has_unknown_sign,
+    )
+
+
+def _plan_side(size: int, width: int, mode: Mode, kit: Toolkit) -> _Side:
+    if kit.is_static(width) or _is_too_short(size, mode):
+        return _Side(width if width > 0 else None, spare=0, has_unknown_sign=False)
+    if kit.can_branch(width) or kit.is_never_negative(width):
+        # A width of 0 keeps its border, so that it needs no traced program of its own.
+        return _Side(width if width >= 0 else None, _SPARE, has_unknown_sign=False)
+    return _Side(maximum(width, 0), _SPARE, has_unknown_sign=True)
+
+
+def _is_too_short(size: int, mode: Mode) -> bool:
+    return mode.shortest_axis > 0 and holds_now(size < mode.shortest_axis)
+
+
 def _with_grid(
     shape: Shape, pairs: Mapping[int, Pair], modes: Mapping[int, SideModes], kit: Toolkit
 ) -> tuple[Mapping[int, Pair], Mapping[int, SideModes]]:
@@ -122,6 +146,16 @@ def _with_grid(
     }
     bound = {axis: (grid, grid) if axis in grid.plane else (ZEROS, ZEROS) for axis in axes}
     return {**pairs, **fixed}, {**modes, **bound}  # type: ignore[dict-item]
+
+
+def reversed_plan(plan: Plan, kit: Toolkit) -> Plan:
+    """The plan that crops what `plan` pads, and pads with zeros what it crops."""
+    return Plan(
+        tuple(
+            plan_axis(a.number, a.padded_size, (-a.before, -a.after), (ZEROS, ZEROS), kit)
+            for a in plan.axes
+        )
+    )
 
 
 def unpadded_shape(shape: Shape, pairs: Mapping[int, Pair]) -> Shape:

@@ -10,7 +10,7 @@ An adjoint has every operand but the fills. The steps that prepare them run forw
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
@@ -25,6 +25,7 @@ from anypad._steps.kinds import (
     Segment,
     Step,
     TermScaling,
+    Track,
     Transposed,
     X,
     Y,
@@ -33,7 +34,7 @@ from anypad._steps.kinds import (
 )
 from anypad._steps.schedule import input_of, output_of, schedule
 from anypad._toolkit import Toolkit
-from anypad._types import Shape
+from anypad._types import Box, Shape
 
 
 class EngineLimits(Protocol):
@@ -56,28 +57,40 @@ def prepares_operand(step: Step) -> bool:
     return step.target.role == "fill"
 
 
-def split_scalings(step: Step, number: int) -> list[tuple[Step, Copy]]:
+class SplitScaling(NamedTuple):
+    scaling: Step  # It runs forwards, and writes the scaled gradient into a new buffer.
+    copy: Copy  # A plain one into that buffer, which the caller transposes.
+
+
+def split_scalings(step: Step, number: int) -> list[SplitScaling]:
     """Splits the adjoint of a step that multiplies by operands into pairs: a scaling and a copy.
 
-    A scaling runs forwards, and writes the scaled gradient into a new buffer. Those are numbered
-    from `number`. The copy is a plain one into that buffer, and the caller transposes it. The list
-    is empty for any other step.
+    The new buffers are numbered from `number`. The list is empty for any other step.
     """
     scalings: list[Step] = []
     if isinstance(step, Affine):
         scalings = [replace(step, reads=(Read(step.target), step.reads[1]), conjugates=True)]
     elif step.coefficients:
         reads = Read(step.target), *step.reads[step.addends :]
-        where = step.axis, step.is_after, step.spare, step.border
         scalings = [
-            TermScaling(step.target, step.box, reads, *where, term, coefficients=step.coefficients)
+            TermScaling(
+                step.target,
+                step.box,
+                reads,
+                axis=step.axis,
+                is_after=step.is_after,
+                spare=step.spare,
+                border=step.border,
+                term=term,
+                coefficients=step.coefficients,
+            )
             for term in range(step.addends - 1)  # The last addend is the fill.
         ]
     pairs = []
     for term, scaling in enumerate(scalings):
         scaled, read = Buffer(number + term, "scratch", step.box), step.reads[term]
-        copy = Copy(scaled, step.box, (read,), step.axis, step.is_after, 0, step.border)
-        pairs.append((replace(scaling, target=scaled), copy))
+        copy = Copy(scaled, step.box, (read,), step.axis, step.is_after, border=step.border)
+        pairs.append(SplitScaling(replace(scaling, target=scaled), copy))
     return pairs
 
 
@@ -94,7 +107,7 @@ def transposed(group: Sequence[Step]) -> list[Transposed]:
 def adjoint_actions(
     plan: Plan,
     factors: Fills,
-    operands: Sequence[Any],
+    operands: Sequence[object],
     kit: Toolkit,
     engine: EngineLimits | None,
     strides: Shape,
@@ -104,7 +117,8 @@ def adjoint_actions(
     Returns None if the gradient is in half precision, and must be widened before it is summed.
     """
     if engine and not operands and engine.can_sum(plan):
-        found = _as_one_sum(plan, engine.fuses, [engine.needs_rows and not s for s in strides])
+        repeated = [engine.needs_rows and stride == 0 for stride in strides]
+        found = _as_one_sum(plan, engine.fuses, repeated)
         if found:
             return found
     if kit.info.is_half and not plan.only_fills:
@@ -123,22 +137,29 @@ def _as_one_sum(plan: Plan, fuses: int, repeated: Sequence[bool]) -> list[Action
     step, *others = linear_steps(plan, fuses=fuses)
     if others:
         return None
-    axes = list(zip(plan.axes, repeated, strict=True))
-    is_block = [is_repeated and axis.padded_size != axis.size for axis, is_repeated in axes]
-    if not any(is_block):
+    repeated_axes = [axis for axis in plan.axes if repeated[axis.number]]
+    # Along these the block stays broadcast, since each cell has one reader.
+    unchanged = [axis.number for axis in repeated_axes if axis.padded_size == axis.size]
+    if len(unchanged) == len(repeated_axes):
         return [Transposed(step, assigns=True, is_long=plan.has_long_sums)]
-    spans = [None if r and not b else a.span for (a, r), b in zip(axes, is_block, strict=True)]
-    block = Buffer(FIRST_FILL, "scratch", tuple(spans))
-    box = tuple(s or (a.span[0], a.span[0] + 1) for s, a in zip(spans, plan.axes, strict=True))
-    dense = Copy(block, box, (Read(output_of(plan)),))
+    spans = tuple(None if axis.number in unchanged else axis.span for axis in plan.axes)
+    box = tuple(s or (start, start + 1) for s, (start, _) in zip(spans, plan.box, strict=True))
+    block = Buffer(FIRST_FILL, "scratch", spans)
     return [
-        dense,
+        Copy(block, box, (Read(output_of(plan)),)),
         Transposed(replace(step, target=block), assigns=True, is_long=plan.has_long_sums),
     ]
 
 
+class _Part(NamedTuple):
+    """The part of the output that one step writes, and the buffer that collects its gradient."""
+
+    step: Step
+    sums: Buffer
+
+
 def in_place(
-    plan: Plan, factors: Fills, operands: Sequence[Any], kit: Toolkit, *, fuses: int
+    plan: Plan, factors: Fills, operands: Sequence[object], kit: Toolkit, *, fuses: int
 ) -> list[Action]:
     """The adjoint as actions that write into `x` and scratch buffers, and never into `y`."""
     actions: list[Action] = [*_crop(plan, kit, fuses)]
@@ -152,32 +173,39 @@ def in_place(
     scratch = {step.target.number: step.target for step in steps if step.target.number != Y}
     zero = Read(zero_of(len(plan.axes)))
     for buffer in scratch.values():
-        actions.append(Copy(buffer, tuple(span or (0, 1) for span in buffer.box), (zero,)))
+        actions.append(Copy(buffer, buffer.cells, (zero,)))
 
-    # Pair each part of the output with the buffer that accumulates its gradient. A constant border
-    # gets none, since its gradient is discarded.
-    parts: list[tuple[Step, Buffer]] = [(first, input_of(plan))]
+    # A constant border gets no buffer, since its gradient is discarded.
+    parts = [_Part(first, input_of(plan))]
     readers = [each for each in transposed(steps) if each.read.buffer.number == Y]
     for step in borders:
         if transposed([step]) and any(_is_read(step, each) for each in readers):
             number += 1
-            parts.append((step, Buffer(number, "scratch", step.box)))
-            actions.append(Copy(parts[-1][1], step.box, (Read(step.target),)))
+            sums = Buffer(number, "scratch", step.box)
+            parts.append(_Part(step, sums))
+            actions.append(Copy(sums, step.box, (Read(step.target),)))
 
     for group in reversed(grouped([step for step in steps if step is not first])):
-        moved = [replace(s, target=next((b for p, b in parts if p is s), s.target)) for s in group]
         reads = []
-        for step in moved:
-            pairs = split_scalings(step, number + 1)
+        for step in group:
+            moved = _on_its_sums(step, parts)
+            pairs = split_scalings(moved, number + 1)
             number += len(pairs)
-            actions += [scaling for scaling, _ in pairs]
-            reads += transposed([copy for _, copy in pairs] or [step])
+            actions += [pair.scaling for pair in pairs]
+            reads += transposed([pair.copy for pair in pairs] or [moved])
         actions += [each for each in reads if each.read.buffer.number != Y]
-        for part, buffer in parts:
-            for each in reads:
-                if each.read.buffer.number == Y and _is_read(part, each):
-                    actions.append(_onto(each, part, buffer))
+        of_output = [each for each in reads if each.read.buffer.number == Y]
+        for part in parts:
+            actions += [_onto(each, part) for each in of_output if _is_read(part.step, each)]
     return actions
+
+
+def _on_its_sums(step: Step, parts: Sequence[_Part]) -> Step:
+    """The step with the buffer that holds its gradient as its target."""
+    for part in parts:
+        if part.step is step:
+            return replace(step, target=part.sums)
+    return step
 
 
 def _crop(plan: Plan, kit: Toolkit, fuses: int) -> list[Step]:
@@ -186,8 +214,8 @@ def _crop(plan: Plan, kit: Toolkit, fuses: int) -> list[Step]:
     # The reversed plan pads y, so its positions start at the first cell of y.
     shifts = [-axis.before for axis in plan.axes]
 
-    def moved(box: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(s and (s[0] + by, s[1] + by) for s, by in zip(box, shifts, strict=True))
+    def moved(box: Box) -> Box:
+        return tuple((start + by, stop + by) for (start, stop), by in zip(box, shifts, strict=True))
 
     def segment(old: Segment, by: int) -> Segment:
         cycle = tuple(run._replace(source=run.source + by) for run in old.cycle)
@@ -195,7 +223,9 @@ def _crop(plan: Plan, kit: Toolkit, fuses: int) -> list[Step]:
         return replace(old, span=span, cycle=cycle, anchor=old.anchor + by)
 
     def read(old: Read) -> Read:
-        tracks = [(a, tuple(segment(s, shifts[a]) for s in track)) for a, track in old.tracks]
+        tracks = [
+            Track(t.axis, tuple(segment(s, shifts[t.axis]) for s in t.segments)) for t in old.tracks
+        ]
         return Read(output_of(plan), tuple(tracks)) if old.buffer.number == X else old
 
     return [
@@ -212,18 +242,18 @@ def _is_read(part: Step, each: Transposed) -> bool:
     assert each.step.border is not None
     if part.axis is None:
         return True
-    return part.axis < each.step.border.axis and part.axis not in dict(each.read.tracks)
+    return part.axis < each.step.border.axis and part.axis not in each.read.tracked_axes
 
 
-def _onto(each: Transposed, part: Step, buffer: Buffer) -> Transposed:
-    """Restricts a transposed read of the output to one part, and redirects it to `buffer`."""
-    step, tracked = each.step, dict(each.read.tracks)
+def _onto(each: Transposed, part: _Part) -> Transposed:
+    """Restricts a transposed read of the output to one part, and redirects it to its sums."""
+    step, tracked = each.step, each.read.tracked_axes
     assert step.border is not None
     box = tuple(
         own if axis in tracked or axis == step.border.axis else span
-        for axis, (own, span) in enumerate(zip(step.box, part.box, strict=True))
+        for axis, (own, span) in enumerate(zip(step.box, part.step.box, strict=True))
     )
     reads = tuple(
-        replace(read, buffer=buffer) if read is each.read else read for read in step.reads
+        replace(read, buffer=part.sums) if read is each.read else read for read in step.reads
     )
     return Transposed(replace(step, box=box, reads=reads), each.term)

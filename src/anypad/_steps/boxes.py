@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
 
 from anypad._types import Box, Shape, Span
 
@@ -26,7 +26,12 @@ def relative(box: Sequence[Span], outer: Sequence[Span]) -> Box:
     return tuple((a - origin, b - origin) for (a, b), (origin, _) in zip(box, outer, strict=True))
 
 
-def as_index(box: Box) -> tuple[Any, ...]:
+def absolute(box: Box, outer: Box) -> Box:
+    """The inverse of `relative`."""
+    return tuple((a + origin, b + origin) for (a, b), (origin, _) in zip(box, outer, strict=True))
+
+
+def as_index(box: Box) -> tuple[slice | EllipsisType, ...]:
     return (*[slice(*span) for span in box], ...)
 
 
@@ -102,11 +107,12 @@ class Blocks:
 
     def along(self, axis: int, span: Span | None) -> list[int]:
         """The indices, along one axis, of the blocks that have cells in a span."""
-        b = self.bounds[axis]
-        if not (b and span):
+        bounds = self.bounds[axis]
+        if not (bounds and span):
             return [0]
-        places = range(bisect.bisect_right(b, span[0]) - 1, bisect.bisect_left(b, span[1]))
-        return [i for i in places if max(b[i], span[0]) < min(b[i + 1], span[1])]
+        start, stop = span
+        places = range(bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, stop))
+        return [i for i in places if max(bounds[i], start) < min(bounds[i + 1], stop)]
 
     def covering(self, box: Sequence[Span | None]) -> Iterator[Shape]:
         """The index of each block that has cells in a box."""

@@ -1,14 +1,21 @@
 """A border as a table: each ghost cell as a weighted sum of its own axis's cells and one fill."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from anypad._spec.modes.base import Interpolation
 from anypad._spec.plan import Border
-from anypad._steps.kinds import cycles_of, segment_of
+from anypad._steps.kinds import Segment, copied_segment, cycles_of, segment_of
+from anypad._types import Array
 
 _MAX_WEIGHTED_CELLS = 1 << 13  # Each has an entry of its own.
+
+
+class GhostTerm(NamedTuple):
+    source: int  # Of the first ghost cell.
+    step: int  # To the next one's.
+    weight: float
 
 
 class Ghosts(NamedTuple):
@@ -16,7 +23,7 @@ class Ghosts(NamedTuple):
 
     length: int
     share: float  # The weight of the fill.
-    terms: list[tuple[int, int, float]]  # The first cell's source, the step to the next, a weight.
+    terms: list[GhostTerm]
 
 
 def has_table(border: Border) -> bool:
@@ -29,24 +36,34 @@ def has_table(border: Border) -> bool:
 
 
 def table_of(border: Border) -> list[Ghosts]:
+    """The ghost cells of a border that `has_table`, from the lowest position to the highest."""
     mode, (start, stop) = border.mode, border.span
-    reads, count = [segment_of(border, cycle).runs() for cycle in cycles_of(border)], stop - start
+    count = stop - start
     if not mode.reads_data:
-        return [Ghosts(count, 1, [])]
+        return [Ghosts(count, share=1, terms=[])]
     if mode.only_copies:
-        return [Ghosts(run.length, 0, [(run.source, run.step, 1)]) for run in reads[0]]
+        return [
+            Ghosts(run.length, share=0, terms=[GhostTerm(run.source, run.step, weight=1)])
+            for run in copied_segment(border).runs()
+        ]
 
-    def listed(weight: Any) -> list[float]:
+    def for_each_cell(weight: Array) -> list[float]:
         return [*map(float, weight)] if np.ndim(weight) else [float(weight)] * count
 
     positions = np.arange(start, stop, dtype=float)
     weights = border.weights(positions - border.size + 1 if border.is_after else -positions)
-    share = 1 - weights[0] if isinstance(mode, Interpolation) else [*weights, 0][len(reads)]
-    periods = [
-        [run.source + run.step * i for run in runs for i in range(run.length)] for runs in reads
-    ]
-    terms = [*zip(periods, map(listed, weights), strict=False)]
+    periods = [_sources(segment_of(border, cycle)) for cycle in cycles_of(border)]
+    if isinstance(mode, Interpolation):
+        share = 1 - weights[0]
+    else:
+        share = weights[-1] if len(weights) > len(periods) else 0
+    terms = [*zip(periods, map(for_each_cell, weights), strict=False)]
     return [
-        Ghosts(1, own, [(period[i % len(period)], 0, weight[i]) for period, weight in terms])
-        for i, own in enumerate(listed(share))
+        Ghosts(1, own, [GhostTerm(each[i % len(each)], 0, weight[i]) for each, weight in terms])
+        for i, own in enumerate(for_each_cell(share))
     ]
+
+
+def _sources(segment: Segment) -> list[int]:
+    """The cell that each position reads, for one period at most."""
+    return [run.source + run.step * i for run in segment.runs() for i in range(run.length)]

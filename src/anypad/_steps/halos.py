@@ -20,7 +20,8 @@ import functools
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from types import EllipsisType
+from typing import TypeAlias
 
 from anypad._spec.fills import Fills, Key, distinct_fills, is_zero, operand_index, shape_of
 from anypad._spec.modes.base import AnyNumber, Reduction
@@ -70,7 +71,7 @@ class Piece:
         return math.prod(self.shape)
 
     @functools.cached_property
-    def index(self) -> tuple[Any, ...]:
+    def index(self) -> tuple[slice | EllipsisType, ...]:
         return as_index(self.box)
 
 
@@ -92,7 +93,7 @@ class Slab:
 
 
 @dataclass(frozen=True)
-class _Operand:
+class _StandIn:
     """A stand-in for a fill in a cache key. The steps depend on nothing else about it."""
 
     number: int
@@ -100,7 +101,7 @@ class _Operand:
     is_real_number: bool
 
 
-StandIns: TypeAlias = tuple[tuple[Key, _Operand], ...]
+StandIns: TypeAlias = tuple[tuple[Key, _StandIn], ...]
 
 
 class Halo:
@@ -130,7 +131,7 @@ class Halo:
 
     def _cut(self, inner: Box) -> list[Overlap]:
         """Lists the pieces of the data, and returns where those that lie in `inner` go."""
-        read = [
+        sources = [
             box
             for slab in self.slabs
             for step in slab.steps
@@ -147,7 +148,7 @@ class Halo:
             if owner != self._index:
                 self.places[X].append((number, part))
         owned: dict[Shape, list[Box]] = {}
-        for owner, part in self._by_owner(read):
+        for owner, part in self._by_owner(sources):
             is_sent = owner in copied and owner != self._index
             owned.setdefault(owner, []).extend(
                 difference(part, copied[owner]) if is_sent else [part]
@@ -236,7 +237,8 @@ class Halos:
     def _kinds_along(self, axis: int) -> list[int]:
         """For each place on an axis, the first place whose blocks do the same work as its own."""
         rank, size, spans = len(self.wanted), self.plan.shape[axis], self.blocks.spans[axis]
-        varies = any(((1,) * rank + shape_of(each))[axis - rank] > 1 for each in self.operands)
+        shapes = [shape_of(each) for each in self.operands]  # They may lack their leading axes.
+        varies = any(len(shape) >= rank - axis and shape[axis - rank] > 1 for shape in shapes)
         if varies or any(axis in border.mode.other_axes for border in self.plan.borders):
             return [*range(len(spans))]
         first: dict[Hashable, int] = {}
@@ -244,10 +246,14 @@ class Halos:
         def work(place: int, span: Span) -> Hashable:
             if span[0] < 0 or span[1] > size:
                 return place
-            owners = [(each - place, [spans[each]]) for each in self.blocks.along(axis, span)]
-            return tuple((by, relative(intersection([span], own), own)) for by, own in owners)
+            # For each owner, how far away it is, and which of its cells are wanted.
+            return tuple(
+                (owner - place, relative(intersection([span], [spans[owner]]), [spans[owner]]))
+                for owner in self.blocks.along(axis, span)
+            )
 
-        return [first.setdefault(work(*each), each[0]) for each in enumerate(self.wanted[axis])]
+        wanted = enumerate(self.wanted[axis])
+        return [first.setdefault(work(place, span), place) for place, span in wanted]
 
     def takes_shares(self, step: Step) -> bool:
         """True if a step is a summary of the data that can be built from partial reductions."""
@@ -292,9 +298,9 @@ def stand_ins(fills: Fills) -> StandIns:
     """The steps of a halo number the operands in the order of `distinct_fills`."""
     operands = distinct_fills(fills)
 
-    def stand_in(fill: Any) -> _Operand:
+    def stand_in(fill: object) -> _StandIn:
         is_real_number = is_number(fill) and not isinstance(fill, complex)
-        return _Operand(operand_index(fill, operands), shape_of(fill), is_real_number)
+        return _StandIn(operand_index(fill, operands), shape_of(fill), is_real_number)
 
     return tuple([(key, stand_in(fill)) for key, fill in fills.items() if not is_zero(fill)])
 

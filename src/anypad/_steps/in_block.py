@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from anypad._steps.boxes import absolute
 from anypad._steps.halos import Halo
 from anypad._steps.kinds import FIRST_FILL, Buffer, Copy, Read, Step, X, Y
 from anypad._types import Box, Shape
@@ -23,9 +24,9 @@ def steps_in_block(halo: Halo, shape: Shape, operands: int) -> list[Step]:
 
     `shape` is that of the block, since blocks of other shapes may share its halo.
     """
-    writer = _Writer(halo, shape, operands)
+    writer = _BlockWriter(halo, shape, operands)
     for each in halo.copies:
-        box = _absolute(each.in_box, halo.box)
+        box = absolute(each.in_box, halo.box)
         writer.steps.append(Copy(writer.y, box, (Read(writer.piece(each.piece, X)),)))
     for slab in halo.slabs:
         writer.renamed = {Y: writer.y}
@@ -34,9 +35,11 @@ def steps_in_block(halo: Halo, shape: Shape, operands: int) -> list[Step]:
     return writer.steps
 
 
-class _Writer:
+class _BlockWriter:
+    """Collects the steps of one block, and numbers its buffers."""
+
     def __init__(self, halo: Halo, shape: Shape, operands: int) -> None:
-        self._x = Buffer(X, "x", _absolute(tuple((0, size) for size in shape), halo.block))
+        self._x = Buffer(X, "x", absolute(tuple((0, size) for size in shape), halo.block))
         self.halo, self.y = halo, Buffer(Y, "y", halo.box)
         self.steps: list[Step] = []
         self.renamed: dict[int, Buffer] = {}  # Each slab numbers its scratch buffers anew.
@@ -61,8 +64,9 @@ class _Writer:
         number = read.buffer.number
         if number not in self.halo.places:
             return self.renamed.get(number, read.buffer)
-        spans = zip(*step.sources(read), strict=True)
-        box = tuple((min(each)[0], max(stop for _, stop in each)) for each in spans)
+        # The smallest box that holds all its sources.
+        by_axis = zip(*step.sources(read), strict=True)
+        box = tuple((min(a for a, _ in spans), max(b for _, b in spans)) for spans in by_axis)
         if (number, box) not in self._gathered:
             self._gathered[number, box] = self._gather(number, box)
         return self._gathered[number, box]
@@ -74,23 +78,22 @@ class _Writer:
             return sources[0]
         scratch = Buffer(next(self._numbers), "scratch", box)
         for each, source in zip(overlaps, sources, strict=True):
-            self.steps.append(Copy(scratch, _absolute(each.in_box, box), (Read(source),)))
+            self.steps.append(Copy(scratch, absolute(each.in_box, box), (Read(source),)))
         return scratch
 
 
 def _cut_at_jumps(step: Step, halo: Halo) -> Iterator[Step]:
     """Cuts a step so that each part reads one box of the pieces."""
     for read in step.reads:
-        for axis, segments in read.tracks if read.buffer.number in halo.places else ():
+        if read.buffer.number not in halo.places:
+            continue
+        for axis, segments in read.tracks:
             runs = [run for segment in segments for run in segment.runs()]
             # Runs that repeat read a whole period, which is one box.
             if len(runs) > 1 and sum(run.length for run in runs) == step.shape[axis]:
                 start, stop = step.box[axis]
-                for span in (start, start + runs[0].length), (start + runs[0].length, stop):
+                jump = start + runs[0].length
+                for span in (start, jump), (jump, stop):
                     yield from _cut_at_jumps(step.within(axis, span), halo)
                 return
     yield step
-
-
-def _absolute(box: Box, outer: Box) -> Box:
-    return tuple((a + origin, b + origin) for (a, b), (origin, _) in zip(box, outer, strict=True))

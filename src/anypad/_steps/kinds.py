@@ -1,24 +1,34 @@
 """What a step is: plain data that says how one box of a buffer is written from others.
 
+A step has a target, a box and some *reads*. A read names a buffer, and has a *track* for each axis
+along which it does not read straight across. A track is made of *segments*, each of which follows
+a cycle or holds a fill. Here one step has one read, with one track of three segments:
+
+    y[-1:5, 0:6] = x[1:2 | 0:4 | 2:3, 0:6]
+
 All boxes are in the positions of the extension, where the data starts at 0. So a cell has the
 same position in the input, in the output, and in any scratch buffer that holds it.
+
+The parts of a step come first here, then the kinds of step, and then what works on lists of them.
 """
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
-from anypad._spec.modes.base import Cycle, Interpolation, Map, Run, cell_at, cut
+from anypad._spec.modes.base import Cycle, Interpolation, Map, Reduction, Run, cell_at, cut
 from anypad._spec.plan import Border
 from anypad._toolkit import resized
-from anypad._types import Array, Box, Pair, Shape, Span
+from anypad._types import Array, Box, Numeric, Pair, Shape, Span
 
 # The numbers of the buffers. The fills follow these, and then the scratch buffers.
 ZERO, X, Y, FIRST_FILL = -1, 0, 1, 2
 
 # Gives the floats from a start to a stop, as an array that lies along one axis.
 Count: TypeAlias = Callable[[int, int, int], Array]
+
+Entry = TypeVar("Entry")
 
 
 @dataclass(frozen=True)
@@ -37,9 +47,25 @@ class Buffer:
     def shape(self) -> Shape:
         return tuple(1 if span is None else span[1] - span[0] for span in self.box)
 
+    @property
+    def cells(self) -> Box:
+        """Its box, with the one cell of each broadcast axis at position 0."""
+        return tuple(span or (0, 1) for span in self.box)
+
+    @property
+    def varied_axes(self) -> set[int]:
+        return {axis for axis, span in enumerate(self.box) if span is not None}
+
 
 def zero_of(rank: int) -> Buffer:
     return Buffer(ZERO, "fill", (None,) * rank)
+
+
+class Limit(NamedTuple):
+    """A check of sizes in a traced program, which fails if `slack < 0 < width`."""
+
+    slack: int
+    width: int = 1
 
 
 @dataclass(frozen=True)
@@ -50,16 +76,65 @@ class Segment:
     cycle: Cycle = ()
     anchor: int = 0
     fill: Buffer | None = None
-    # A check of the sizes at run time, as (slack, width). A traced program fails if the slack is
-    # negative and the width is not 0.
-    limit: Pair | None = None
+    limit: Limit | None = None
 
     def runs(self) -> list[Run]:
         """The runs that the segment reads, for one period of its cycle at most."""
         return cut(self.cycle, self.span[0] - self.anchor, self.span[1] - self.span[0])
 
 
-Track: TypeAlias = tuple[int, tuple[Segment, ...]]  # An axis, and the segments that cover it.
+def cycles_of(border: Border) -> list[Cycle]:
+    """The depths that each of a border's reads of the data follows."""
+    if isinstance(border.mode, Map):
+        return [term.cycle for term in border.terms(1)]
+    return [cell_at(0)] if isinstance(border.mode, Interpolation) else []
+
+
+def segment_of(border: Border, depths: Cycle, from_end: bool | None = None) -> Segment:
+    """The segment of a border whose cells, outwards from the edge, read a cycle of depths.
+
+    The depths count from the border's own end of the axis, unless `from_end` says which.
+    """
+    size, cycle = border.size, depths
+    if from_end is None:
+        from_end = border.is_after
+    if from_end:  # Depths become positions.
+        cycle = tuple(Run(size - 1 - run.source, -run.step, run.length) for run in depths)
+    if not border.is_after:  # Outwards is then against the order of the positions.
+        cycle = tuple(Run(run.last(), -run.step, run.length) for run in cycle[::-1])
+    anchor = size if border.is_after else 0
+    return Segment(border.span, cycle, anchor, limit=_limit_of(border))
+
+
+def _limit_of(border: Border) -> Limit | None:
+    """The check that a traced program must repeat, since a later input could fail it."""
+    if border.can_branch:
+        return None
+    widest = border.mode.widest_border(border.size)
+    if widest is not None:
+        return Limit(widest - border.width, border.width)
+    if border.mode.shortest_axis > 1:
+        return Limit(border.size - border.mode.shortest_axis, border.width)
+    return None
+
+
+def copied_segment(border: Border) -> Segment:
+    """The segment of a border whose mode copies the data."""
+    (cycle,) = cycles_of(border)
+    return segment_of(border, cycle)
+
+
+def hull(segment: Segment) -> Span:
+    """The smallest span that holds every cell that the segment reads."""
+    spans = [run.span() for run in segment.runs()]
+    return min(start for start, _ in spans), max(stop for _, stop in spans)
+
+
+class Track(NamedTuple):
+    """The segments that cover one axis of a step, in order."""
+
+    axis: int
+    segments: tuple[Segment, ...]
 
 
 @dataclass(frozen=True)
@@ -74,10 +149,20 @@ class Read:
     tracks: tuple[Track, ...] = ()
     order: Shape | None = None  # For each axis of the step, the buffer's axis that runs along it.
 
+    @property
+    def tracked_axes(self) -> list[int]:
+        return [track.axis for track in self.tracks]
+
+    @property
+    def fills(self) -> list[Buffer]:
+        """The fill of each segment that holds one."""
+        return [s.fill for track in self.tracks for s in track.segments if s.fill is not None]
+
     def source_axis(self, axis: int) -> int:
         return axis if self.order is None else self.order[axis]
 
-    def by_buffer_axis(self, box: tuple[Any, ...]) -> tuple[Any, ...]:
+    def by_buffer_axis(self, box: tuple[Entry, ...]) -> tuple[Entry, ...]:
+        """A box of the step, with its spans in the order of the buffer's axes."""
         order = self.order
         return box if order is None else tuple(box[order.index(a)] for a in range(len(box)))
 
@@ -99,6 +184,14 @@ class Step:
     _: KW_ONLY
     coefficients: tuple[str, ...] = ()  # The coefficients of a wall that its last reads are.
 
+    @classmethod
+    def of_border(
+        cls, border: Border, target: Buffer, box: Box, reads: Sequence[Read], **fields: Any
+    ) -> Self:
+        """A step that adds a border to its target. `fields` are those of the subclass."""
+        axis, is_after = border.key
+        return cls(target, box, tuple(reads), axis, is_after, border.spare, border, **fields)
+
     @property
     def shape(self) -> Shape:
         return tuple(stop - start for start, stop in self.box)
@@ -115,7 +208,7 @@ class Step:
         """How many of its reads are not coefficients."""
         return len(self.reads) - len(self.coefficients)
 
-    def weights(self, count: Count, *coefficients: Any) -> list[Any]:
+    def weights(self, count: Count, *coefficients: Numeric) -> list[Array]:
         """The weight of each addend: a number, or an array that broadcasts to the box."""
         assert self.border is not None
         given = dict(zip(self.coefficients, coefficients, strict=False))
@@ -137,11 +230,14 @@ class Step:
             pairs = zip(segments, spans, strict=True)
             return tuple(replace(s, span=new) for s, new in pairs if new[0] < new[1])
 
-        reads = [
-            replace(read, tracks=tuple((a, clipped(s) if a == axis else s) for a, s in read.tracks))
-            for read in self.reads
-        ]
-        return replace(self, box=resized(self.box, axis, span), reads=tuple(reads))
+        def narrowed(read: Read) -> Read:
+            tracks = [
+                Track(axis, clipped(t.segments)) if t.axis == axis else t for t in read.tracks
+            ]
+            return replace(read, tracks=tuple(tracks))
+
+        reads = tuple(narrowed(read) for read in self.reads)
+        return replace(self, box=resized(self.box, axis, span), reads=reads)
 
 
 class Copy(Step):
@@ -158,7 +254,7 @@ class Scaling(WeightedSum):
 
     weight: complex = 1
 
-    def weights(self, count: Count, *coefficients: Any) -> list[Any]:
+    def weights(self, count: Count, *coefficients: Numeric) -> list[Array]:
         return [*coefficients] or [self.weight]
 
 
@@ -168,7 +264,7 @@ class TermScaling(WeightedSum):
 
     term: int = 0
 
-    def weights(self, count: Count, *coefficients: Any) -> list[Any]:
+    def weights(self, count: Count, *coefficients: Numeric) -> list[Array]:
         return [super().weights(count, *coefficients)[self.term]]
 
 
@@ -184,8 +280,8 @@ class FaceSum(WeightedSum):
     vector_axis: int | None = None
     other: Border | None = None
 
-    def weights(self, count: Count, *coefficients: Any) -> list[Any]:
-        weights: list[Any] = []
+    def weights(self, count: Count, *coefficients: Numeric) -> list[Array]:
+        weights: list[Array] = []
         for first, second in self.signs:
             if first == second or self.vector_axis is None:
                 weights.append(first)
@@ -220,9 +316,9 @@ class Summary(Step):
 
     @property
     def read_box(self) -> Box:
-        assert self.border is not None
-        depth = self.border.mode.depth(self.border.size)  # type: ignore[attr-defined]
-        return resized(self.box, self.border.axis, self.border.nearest(depth))
+        border = self.border
+        assert border is not None and isinstance(border.mode, Reduction)
+        return resized(self.box, border.axis, border.nearest(border.mode.depth(border.size)))
 
 
 @dataclass(frozen=True)
@@ -263,37 +359,3 @@ def grouped(steps: Sequence[Step]) -> list[list[Step]]:
 def are_siblings(a: Step, b: Step) -> bool:
     """True if two steps grow the same buffer along the same axis."""
     return a.target.number == b.target.number and a.axis is not None and a.axis == b.axis
-
-
-def cycles_of(border: Border) -> list[Cycle]:
-    """The depths that each of a border's reads of the data follows."""
-    if isinstance(border.mode, Map):
-        return [term.cycle for term in border.terms(1)]
-    return [cell_at(0)] if isinstance(border.mode, Interpolation) else []
-
-
-def segment_of(border: Border, depths: Cycle, from_end: bool | None = None) -> Segment:
-    """The segment of a border whose cells, outwards from the edge, read a cycle of depths.
-
-    The depths count from the border's own end of the axis, unless `from_end` says which.
-    """
-    size, mode, limit = border.size, border.mode, None
-    if not border.can_branch:
-        widest = mode.widest_border(size)
-        if widest is not None:
-            limit = widest - border.width, border.width
-        elif mode.shortest_axis > 1:
-            limit = size - mode.shortest_axis, border.width
-    cycle = depths
-    if border.is_after if from_end is None else from_end:
-        cycle = tuple(Run(size - 1 - run.source, -run.step, run.length) for run in depths)
-    if border.is_after:
-        return Segment(border.span, cycle, size, None, limit)
-    cycle = tuple(Run(run.last(), -run.step, run.length) for run in cycle[::-1])
-    return Segment(border.span, cycle, 0, None, limit)
-
-
-def hull(segment: Segment) -> Span:
-    """The smallest span that holds every cell that the segment reads."""
-    spans = [run.span() for run in segment.runs()]
-    return min(start for start, _ in spans), max(stop for _, stop in spans)

@@ -10,21 +10,20 @@ so each border lies across the borders of the axes before it. A border takes its
 So the work follows the box, and never the array. Nothing here branches on a symbolic size.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
 
-from anypad._spec.fills import Fills, is_zero
+from anypad._spec.fills import Fills, fill_of, is_zero
 from anypad._spec.modes.base import Interpolation, Map, Reduction, Run
 from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.plan import Border, Plan
-from anypad._steps.face_sources import FaceSources
-from anypad._steps.faces import FaceBorder
+from anypad._steps.drafts import Draft, Reach, Reaches, box_of, padded_before, reaches_of
+from anypad._steps.faces import FaceBorder, FaceSources
 from anypad._steps.kinds import (
-    FIRST_FILL,
     Affine,
     Buffer,
     Copy,
+    Limit,
     Ramp,
     Read,
     Segment,
@@ -34,13 +33,12 @@ from anypad._steps.kinds import (
     WeightedSum,
     X,
     Y,
+    copied_segment,
     cycles_of,
     hull,
     segment_of,
-    zero_of,
 )
 from anypad._steps.operands import Operands
-from anypad._steps.reaches import Reach, Reaches, box_of, padded_before, reaches_of
 from anypad._toolkit import resized
 from anypad._types import Box, Span
 
@@ -51,7 +49,7 @@ _SPARE_SOURCES = 2  # How much longer than its box an axis may be made, to save 
 def schedule(
     plan: Plan,
     fills: Fills,
-    operands: Sequence[Any],
+    operands: Sequence[object],
     *,
     fuses: int = 0,
     is_halo: bool = False,
@@ -67,16 +65,18 @@ def schedule(
     only the borders are written. With `concatenates` each border is one step, for an engine that
     cannot assign to a part of an array. With `box` the output holds only that part.
     """
-    scheduler = _Scheduler(plan, fills, operands, fuses, is_halo, concatenates)
+    draft = Draft(plan, len(operands), is_halo=is_halo, concatenates=concatenates)
     target, reaches = output_of(plan), reaches_of(plan)
     if box is not None:
         target = Buffer(Y, "y", box)
         reaches = tuple(reach.within(span) for reach, span in zip(reaches, box, strict=True))
-    scheduler.write(input_of(plan), target, reaches, has_data=is_halo)
-    return scheduler.steps
+    _Scheduler(draft, fills, operands, fuses).write(
+        input_of(plan), target, reaches, has_data=is_halo
+    )
+    return draft.steps
 
 
-def schedule_box(plan: Plan, fills: Fills, operands: Sequence[Any], box: Box) -> list[Step]:
+def schedule_box(plan: Plan, fills: Fills, operands: Sequence[object], box: Box) -> list[Step]:
     """The steps that write one box of the output, by concatenation, into a buffer of that size."""
     # For a box outside the data, most steps are empty. Drop those, and let a buffer's first
     # remaining step start it.
@@ -84,7 +84,8 @@ def schedule_box(plan: Plan, fills: Fills, operands: Sequence[Any], box: Box) ->
     for step in schedule(plan, fills, operands, concatenates=True, box=box):
         number = step.target.number
         if 0 in step.shape:
-            unstarted |= {number} if step.axis is None else set()
+            if step.axis is None:
+                unstarted.add(number)
         else:
             steps.append(replace(step, axis=None) if number in unstarted else step)
             unstarted.discard(number)
@@ -100,29 +101,11 @@ def output_of(plan: Plan) -> Buffer:
 
 
 class _Scheduler:
-    """Collects the steps of one job, and numbers their scratch buffers."""
+    """Adds the steps of one job to a draft."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        fills: Fills,
-        operands: Sequence[Any],
-        fuses: int,
-        is_halo: bool,
-        concatenates: bool,
-    ) -> None:
-        self.plan, self.fills, self.fuses = plan, fills, fuses
-        self.operands = Operands(self, fills, operands)
-        self.is_halo, self.concatenates = is_halo, concatenates
-        self.zero = zero_of(len(plan.axes))
-        self.steps: list[Step] = []
-        self.buffers = FIRST_FILL + len(operands)
-        self.role: Literal["scratch", "fill"] = "scratch"  # The role that new buffers get.
-        self.strips: dict[Hashable, Buffer] = {}
-
-    def scratch(self, box: tuple[Span | None, ...]) -> Buffer:
-        self.buffers += 1
-        return Buffer(self.buffers - 1, self.role, box)
+    def __init__(self, draft: Draft, fills: Fills, operands: Sequence[object], fuses: int) -> None:
+        self.draft, self.fills, self.fuses = draft, fills, fuses
+        self.operands = Operands(draft, fills, operands, self.write)
 
     def write(self, x: Buffer, target: Buffer, reaches: Reaches, has_data: bool = False) -> None:
         """Adds the steps that write a box of the extension of `x`."""
@@ -130,9 +113,11 @@ class _Scheduler:
         if may_double and (last := _last_with_sources(reaches)):
             axis = last.axis.number
             across = resized(padded_before(reaches, axis), axis, last)
-            held = self.scratch(box_of(across))
+            held = self.draft.scratch(box_of(across))
             self.write(x, held, across)
-            self.steps.append(Copy(target, box_of(padded_before(reaches, axis)), (Read(held),)))
+            self.draft.steps.append(
+                Copy(target, box_of(padded_before(reaches, axis)), (Read(held),))
+            )
             self.write_borders(x, target, across, reaches[axis].borders, held)
             return
         done = 0 if has_data else self.start(x, target, reaches)
@@ -153,12 +138,14 @@ class _Scheduler:
             else:
                 sides += self.border_steps(x, target, across, border, held)
         # Added after the steps that make both sides' sources, so that the sides stay consecutive.
-        self.steps += sides
+        self.draft.steps += sides
 
     def start(self, x: Buffer, target: Buffer, reaches: Reaches) -> int:
         """Adds the first step, and returns how many of the leading axes it finishes."""
         if not self.fuses or 0 in x.shape:
-            self.steps.append(Copy(target, tuple(reach.inner for reach in reaches), (Read(x),)))
+            self.draft.steps.append(
+                Copy(target, tuple(reach.inner for reach in reaches), (Read(x),))
+            )
             return 0
         done, fills = self.fusable(reaches)
         tracks = []
@@ -169,16 +156,15 @@ class _Scheduler:
             for border in reach.borders:
                 # A placeholder that a later step overwrites, since whole rows are written fastest.
                 if number >= done:
-                    segment = Segment(border.span, fill=fills[0] if fills else self.zero)
+                    segment = Segment(border.span, fill=fills[0] if fills else self.draft.zero)
                 elif border.mode.reads_data:
-                    segment = segment_of(border, border.terms(1)[0].cycle)
+                    segment = copied_segment(border)
                 else:
-                    segment = Segment(
-                        border.span, fill=self.operands.buffer(border, border.mode.fill_field)[0]
-                    )
+                    fill = self.operands.buffer(border, border.mode.fill_field)
+                    segment = Segment(border.span, fill=fill)
                 segments = [*segments, segment] if border.is_after else [segment, *segments]
-            tracks.append((number, tuple(segments)))
-        self.steps.append(Copy(target, box_of(reaches), (Read(x, tuple(tracks)),)))
+            tracks.append(Track(number, tuple(segments)))
+        self.draft.steps.append(Copy(target, box_of(reaches), (Read(x, tuple(tracks)),)))
         return done
 
     def fusable(self, reaches: Reaches) -> tuple[int, list[Buffer]]:
@@ -190,9 +176,9 @@ class _Scheduler:
                 if not border.mode.only_copies or border.mode.other_axes:
                     return count, fills
                 if not border.mode.reads_data:
-                    fill = self.operands.buffer(border, border.mode.fill_field)[0]
+                    fill = self.operands.buffer(border, border.mode.fill_field)
                     found[fill.number] = fill
-                    if len(found) > self.fuses or any(span is not None for span in fill.box):
+                    if len(found) > self.fuses or fill.varied_axes:
                         return count, fills
             fills = list(found.values())
         return len(reaches), fills
@@ -204,47 +190,59 @@ class _Scheduler:
 
         `held` is the buffer that already holds the box `across`, if there is one.
         """
-        mode, axis = border.mode, border.axis
-        box = resized(box_of(across), axis, border.span)
-        where = axis, border.is_after, border.spare
+        box = resized(box_of(across), border.axis, border.span)
         spans = zip(box, across, strict=True)
         if any(not reach.axis.is_symbolic and start == stop for (start, stop), reach in spans):
-            return [Copy(target, box, (Read(self.zero),), *where)]
-        if isinstance(mode, Reduction):
+            reads = (Read(self.draft.zero),)
+            return [Copy(target, box, reads, border.axis, border.is_after, border.spare)]
+        if isinstance(border.mode, Reduction):
             summary = Read(self.summary(x, across, border, held))
-            return [Copy(target, box, (summary,), *where, border)]
-        if isinstance(mode, FaceGrid):
-            sources, rows = FaceSources(self, x, across, border, held), across[mode.plane[0]]
-            faces = FaceBorder(border, self.plan.shape, target, sources)
-            bands = faces.bands(box, rows.inner, rows.borders)
-            if held is not None and not self.concatenates:
-                return [step for band in bands for step in band]
-            return [Copy(target, box, (sources.whole(bands),), *where, border)]
+            return [Copy.of_border(border, target, box, [summary])]
+        if not isinstance(border.mode, FaceGrid):
+            return [self.step_of_terms(x, target, across, border, held)]
 
-        others: list[Track] = []
+        # The annotation is quoted, since Dynamo would evaluate it here and cannot.
+        def locate(part: Box, read: Read, holder: "Buffer | None") -> Read:
+            return self.read(x, across, part, read, holder)
+
+        sources = FaceSources(self.draft, self.operands, x, across, border, held, locate)
+        rows = across[border.mode.plane[0]]
+        bands = FaceBorder(border, target, sources).bands(box, rows.inner, rows.borders)
+        if held is not None and not self.draft.concatenates:
+            return [step for band in bands for step in band]
+        return [Copy.of_border(border, target, box, [sources.whole(bands)])]
+
+    def step_of_terms(
+        self, x: Buffer, target: Buffer, across: Reaches, border: Border, held: Buffer | None
+    ) -> Step:
+        """The step of a constant, a map or a ramp. It reads each term, and then the operands."""
+        mode, box = border.mode, resized(box_of(across), border.axis, border.span)
+        others = []
         if isinstance(mode, Map):
             for other in [other for other in mode.other_axes if x.box[other] is not None]:
                 cycle, anchor, slack = mode.across(other, across[other].axis.size)
-                others.append((other, (Segment(box[other], cycle, anchor, None, (slack, 1)),)))
-        reads = [
-            self.read(
-                x, across, box, Read(x, ((axis, (segment_of(border, cycle),)), *others)), held
-            )
-            for cycle in cycles_of(border)
-        ]
+                others.append(
+                    Track(other, (Segment(box[other], cycle, anchor, limit=Limit(slack)),))
+                )
+        reads = []
+        for cycle in cycles_of(border):
+            own = Track(border.axis, (segment_of(border, cycle),))
+            reads.append(self.read(x, across, box, Read(x, (own, *others)), held))
+
         if mode.has_factor:
-            operands = [self.operands.read(across, border, mode.factor_field)]
-            if not is_zero(self.fills.get((*border.key, str(mode.fill_field)), 0)):
-                operands.append(self.operands.read(across, border, mode.fill_field))
-            return [Affine(target, box, (*reads, *operands), *where, border)]
+            reads.append(self.operands.read(across, border, mode.factor_field))
+            if not is_zero(fill_of(border, self.fills)):
+                reads.append(self.operands.read(across, border, mode.fill_field))
+            return Affine.of_border(border, target, box, reads)
         if mode.fill_field or isinstance(mode, Interpolation):
             reads.append(self.operands.read(across, border, mode.fill_field))
+        if isinstance(mode, Interpolation):
+            return Ramp.of_border(border, target, box, reads)
+        if mode.only_copies:
+            return Copy.of_border(border, target, box, reads)
         fields = tuple(mode.coefficients)
         reads += [self.operands.read(across, border, field) for field in fields]
-        kind = (
-            Ramp if isinstance(mode, Interpolation) else Copy if mode.only_copies else WeightedSum
-        )
-        return [kind(target, box, tuple(reads), *where, border, coefficients=fields)]
+        return WeightedSum.of_border(border, target, box, reads, coefficients=fields)
 
     def read(self, x: Buffer, across: Reaches, box: Box, read: Read, held: Buffer | None) -> Read:
         """Points a read of the extension at a buffer that holds its cells.
@@ -268,7 +266,7 @@ class _Scheduler:
             (start, stop), (first, last) = segment.span, sources[axis].span
             if not across[axis].axis.is_symbolic and last - first > stop - start:
                 return self.read_by_runs(x, across, box, read, index)
-        scratch = self.scratch(box_of(sources))
+        scratch = self.draft.scratch(box_of(sources))
         self.write(x, scratch, sources)
         return replace(read, buffer=scratch)
 
@@ -277,16 +275,16 @@ class _Scheduler:
 
         This is for a track that jumps, as from one end of an axis to the other.
         """
-        (axis, (segment,)), scratch, pieces = read.tracks[index], self.scratch(box), []
-        start = segment.span[0]
+        axis, (segment,) = read.tracks[index]
+        scratch, start, steps = self.draft.scratch(box), segment.span[0], []
         for run in segment.runs():
             span = start, start + run.length
             part = resized(box, axis, span)
-            tracks = resized(read.tracks, index, (axis, (replace(segment, span=span),)))
-            some = replace(read, tracks=tracks)
-            pieces.append(Copy(scratch, part, (self.read(x, across, part, some, None),), axis))
-            start = span[1]
-        self.steps += pieces
+            tracks = resized(read.tracks, index, Track(axis, (replace(segment, span=span),)))
+            source = self.read(x, across, part, replace(read, tracks=tracks), held=None)
+            steps.append(Copy(scratch, part, (source,), axis))
+            start += run.length
+        self.draft.steps += steps
         return Read(scratch)
 
     def summary(self, x: Buffer, across: Reaches, border: Border, held: Buffer | None) -> Buffer:
@@ -294,37 +292,38 @@ class _Scheduler:
         assert isinstance(border.mode, Reduction)
         axis, reach = border.axis, across[border.axis]
         cells = border.nearest(border.mode.depth(border.size))
-        target = self.scratch(resized(box_of(across), axis, None))
+        target = self.draft.scratch(resized(box_of(across), axis, None))
 
-        def step(box: Box, read: Read, *where: Any) -> Step:
-            return replace(
-                Summary(target, resized(box, axis, (0, 1)), (read,), *where), border=border
-            )
+        def step(box: Box, read: Read) -> Step:
+            return Summary(target, resized(box, axis, (0, 1)), (read,), border=border)
 
         # A compiled engine's threads read x faster than what another thread has just written.
         prefers_x = self.fuses and not any(line.borders for line in across)
         if held is not None and not prefers_x and (reach.has_all_data or reach.holds(cells)):
-            self.steps.append(step(box_of(across), Read(held)))
+            self.draft.steps.append(step(box_of(across), Read(held)))
             return target
         # The lines are long, so avoid copying them. Reduce those in the data directly from x, and
         # those in each earlier border from the buffer that the border is copied from.
         lines = across if reach.axis.is_symbolic else resized(across, axis, reach.narrowed(cells))
         if _may_double(lines) and _is_near(cells, border.span):
-            whole = self.scratch(box_of(lines))
+            whole = self.draft.scratch(box_of(lines))
             self.write(x, whole, lines)
-            self.steps.append(step(box_of(lines), Read(whole)))
+            self.draft.steps.append(step(box_of(lines), Read(whole)))
             return target
-        self.steps.append(step(tuple(line.inner for line in lines), Read(x)))
+        self.draft.steps.append(step(tuple(line.inner for line in lines), Read(x)))
         for earlier in lines[:axis]:
             sides = []
             for side in earlier.borders:
                 (shell,) = self.border_steps(x, target, padded_before(lines, side.axis), side, None)
                 read = shell.reads[0]
                 if not isinstance(shell, Copy) or read.tracks or read.buffer.role == "fill":
-                    read = Read(self.scratch(shell.box))
-                    self.steps.append(replace(shell, target=read.buffer, axis=None))
-                sides.append(step(shell.box, read, side.axis, side.is_after, side.spare))
-            self.steps += sides
+                    read = Read(self.draft.scratch(shell.box))
+                    self.draft.steps.append(replace(shell, target=read.buffer, axis=None))
+                of_side = step(shell.box, read)
+                sides.append(
+                    replace(of_side, axis=side.axis, is_after=side.is_after, spare=side.spare)
+                )
+            self.draft.steps += sides
         return target
 
 

@@ -6,7 +6,6 @@ one sphere, so the steps do not grow with the batch, and the batch may be symbol
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from anypad._layout import Layout
 from anypad._spec.fills import Fills, shape_of
@@ -28,7 +27,8 @@ class Spheres:
             return shape
         axis, length = len(shape) + self.axis, shape[self.axis]
         is_shared = isinstance(length, int) and length == 1
-        return resized(shape, axis, *((1, 1) if is_shared else (length // self.faces, self.faces)))
+        spheres, faces = (1, 1) if is_shared else (length // self.faces, self.faces)
+        return resized(shape, axis, spheres, faces)
 
     def layout(self, layout: Layout) -> Layout:
         shape, strides, itemsize = layout
@@ -48,12 +48,13 @@ class Spheres:
         shape, axis = tuple(array.shape), array.ndim + self.axis - 1
         return kit.xp.reshape(array, (*shape[:axis], shape[axis] * self.faces, *shape[axis + 2 :]))
 
-    def fills(self, fills: Fills, operands: Sequence[Any], views: Sequence[Any]) -> Fills:
+    def fills(self, fills: Fills, operands: Sequence[object], views: Sequence[object]) -> Fills:
         """The fills of the split plan: keyed by its axes, with views in place of operands."""
-        first, found = len(self.plan.axes) + self.axis - 1, {}
+        face_axis, found = len(self.plan.axes) + self.axis - 1, {}
         for (axis, is_after, field), fill in fills.items():
             same = [view for view, operand in zip(views, operands, strict=True) if operand is fill]
-            found[axis + (axis >= first), is_after, field] = same[0] if same else fill
+            moved = axis + 1 if axis >= face_axis else axis
+            found[moved, is_after, field] = same[0] if same else fill
         return found
 
 

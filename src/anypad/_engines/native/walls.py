@@ -6,14 +6,15 @@ product of a matrix with those conditions, and one division.
 
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
 from anypad._spec.modes.conditions import Condition, Wall
 from anypad._spec.plan import Border
+from anypad._types import Numeric
 
 _PARTS = 3  # Of a condition.
+_NUMERATORS, _DIVISORS = 0, 1
 
 
 class WallWeights:
@@ -23,8 +24,9 @@ class WallWeights:
         self.dtype = np.dtype(dtype)
         self._starts: dict[tuple[Border, int], int] = {}
         self._walls: list[tuple[Wall, Mapping[str, int]]] = []
-        self._matrix = np.zeros((2, 0, 0))  # Of the numerators, and of the divisors.
-        self._latest: tuple[Any, np.ndarray] = None, np.zeros(0)
+        # By numerator or divisor, by entry of the table, and by part of each wall's condition.
+        self._matrix = np.zeros((2, 0, 0))
+        self._latest: tuple[object, np.ndarray] = None, np.zeros(0)
 
     def __bool__(self) -> bool:
         return bool(self._walls)
@@ -45,7 +47,7 @@ class WallWeights:
             self._matrix = np.hstack([self._matrix, np.pad(rows, [(0, 0), (0, 0), beside])])
         return self._starts[border, number]
 
-    def table(self, operands: Sequence[Any]) -> np.ndarray:
+    def table(self, operands: Sequence[Numeric]) -> np.ndarray:
         """The same array as at the last call, if the coefficients are the same."""
         used, (known, table) = self._used(operands), self._latest
         if used != known:
@@ -53,7 +55,7 @@ class WallWeights:
             for wall, places in self._walls:
                 conditions += wall.condition({name: operands[i] for name, i in places.items()})
             both = self._matrix.dot(conditions)
-            table = (both[0] / both[1]).astype(self.dtype, copy=False)
+            table = (both[_NUMERATORS] / both[_DIVISORS]).astype(self.dtype, copy=False)
             self._latest = used, table
         return table
 

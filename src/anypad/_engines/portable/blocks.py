@@ -11,7 +11,7 @@ from anypad._steps.boxes import as_index, lengths, relative
 from anypad._steps.halos import Halo, Overlap, Piece
 from anypad._steps.kinds import X, Y
 from anypad._toolkit import Toolkit
-from anypad._types import Array, Box, Shape
+from anypad._types import Array, Box, Numeric, Shape
 
 Part: TypeAlias = tuple[Box, Array]  # Some cells, and where they lie in a new array.
 # A library's fastest way to build an array of a given shape from parts that cover each cell once.
@@ -68,14 +68,22 @@ def _within(array: Array, box: Box) -> Array:
 
 
 def parts_of(
-    kit: Toolkit, halo: Halo, pieces: Sequence[Array], operands: Sequence[Any], assemble: Assemble
+    kit: Toolkit,
+    halo: Halo,
+    pieces: Sequence[Array],
+    operands: Sequence[Numeric],
+    assemble: Assemble,
 ) -> list[Part]:
     """The parts of a block's box: pieces of the data, and each slab of the shell."""
     return [*_placed(pieces, halo.copies), *shell_of(kit, halo, pieces, operands, assemble)]
 
 
 def shell_of(
-    kit: Toolkit, halo: Halo, pieces: Sequence[Array], operands: Sequence[Any], assemble: Assemble
+    kit: Toolkit,
+    halo: Halo,
+    pieces: Sequence[Array],
+    operands: Sequence[Numeric],
+    assemble: Assemble,
 ) -> list[Part]:
     """Runs the steps of each slab of the shell, and returns the slabs as parts."""
     parts = []
@@ -94,7 +102,7 @@ def boxes_of(halo: Halo) -> list[Box]:
 
 
 def transposed_parts(
-    kit: Toolkit, halo: Halo, gradients: Sequence[Array], factors: Sequence[Any]
+    kit: Toolkit, halo: Halo, gradients: Sequence[Array], factors: Sequence[Numeric]
 ) -> list[list[Part]]:
     """The transpose of `parts_of`: the addends of each piece's gradient, from each part's."""
     addends: list[list[Part]] = [[] for _ in halo.pieces]

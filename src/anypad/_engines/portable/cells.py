@@ -6,9 +6,9 @@ Only a track that a tracer cannot branch on goes to `indexed`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from anypad._engines.portable import affine, indexed, masked
+from anypad._engines.portable import indexed, masked
 from anypad._engines.portable.held import Held, Spans, static_spans
 from anypad._spec.modes.base import Interpolation, Reduction, Run, period_of
 from anypad._steps.kinds import (
@@ -28,6 +28,8 @@ from anypad._types import Array, Span
 
 Find: TypeAlias = Callable[[Buffer], Held]
 Addend: TypeAlias = tuple[Spans, Array]  # A box of the buffer that was read, and what to add there.
+
+_SYMBOLIC_BITS = 31  # The bits allowed for a count of crossings when the width is symbolic.
 
 
 def cells(kit: Toolkit, step: Step, find: Find) -> Array:
@@ -52,6 +54,7 @@ def read_by(kit: Toolkit, step: Step, find: Find) -> list[Array]:
 
 
 def computed(kit: Toolkit, step: Step, found: Sequence[Array]) -> Array:
+    """What a step that is no copy makes of the cells of its reads."""
     border = step.border
     assert border is not None
     mode, axis = border.mode, border.axis
@@ -59,7 +62,7 @@ def computed(kit: Toolkit, step: Step, found: Sequence[Array]) -> Array:
         assert isinstance(mode, Reduction)
         return kit.cast(mode.summarise(kit, found[0], axis), kit.dtype)
     if isinstance(step, Affine):
-        scaled = affine.apply(kit, step, *[kit.for_sums(array) for array in found])
+        scaled = _affine(kit, step, *[kit.for_sums(array) for array in found])
         return scaled if step.conjugates else kit.cast(scaled, kit.dtype)  # A gradient stays wide.
     if isinstance(step, Ramp):
         assert isinstance(mode, Interpolation)
@@ -94,9 +97,9 @@ def spread(kit: Toolkit, action: Transposed, gradient: Array, held: Spans) -> li
     elif not isinstance(step, Copy):
         assert border is not None and not isinstance(step, Affine)
         weight = step.weights(kit.count)[action.term]
-        gradient = _times(
-            kit, kit.conj(weight) if border.mode.has_complex_weights else weight, gradient
-        )
+        if border.mode.has_complex_weights:
+            weight = kit.conj(weight)
+        gradient = _times(kit, weight, gradient)
     for axis, span in enumerate(held):
         if span is None:
             gradient = kit.sum(gradient, axis)
@@ -122,7 +125,7 @@ def _wanted(kit: Toolkit, step: Step) -> Spans:
     return resized(box, step.border.axis, step.read_box[step.border.axis])
 
 
-def _times(kit: Toolkit, weight: Any, array: Array, *, may_be_tracked: bool = False) -> Array:
+def _times(kit: Toolkit, weight: Array, array: Array, *, may_be_tracked: bool = False) -> Array:
     """Multiplies by a weight. A zero weight gives zero, not NaN, even for an infinite cell."""
     array = kit.for_sums(array)
     if is_number(weight):
@@ -142,7 +145,8 @@ def _follow(kit: Toolkit, find: Find, read: Read, box: Spans, tracks: Sequence[T
     if not tracks:
         array = find(read.buffer).part(kit, read.by_buffer_axis(box))
         return array if read.order is None else kit.xp.permute_dims(array, read.order)
-    (axis, segments), inner, parts = tracks[-1], tracks[:-1], []
+    axis, segments = tracks[-1]
+    inner, parts = tracks[:-1], []
     for segment in segments:
         count = segment.span[1] - segment.span[0]
         if segment.fill is not None:
@@ -182,7 +186,8 @@ def _repeat(kit: Toolkit, found: list[Array], axis: int, runs: list[Run], count:
 
 def _unfollow(kit: Toolkit, addend: Addend, track: Track, held: Spans) -> list[Addend]:
     """The transpose of one track."""
-    (box, gradient), (axis, segments) = addend, track
+    box, gradient = addend
+    axis, segments = track
     addends: list[Addend] = []
     for segment in segments:
         start, stop = [position - segments[0].span[0] for position in segment.span]
@@ -217,3 +222,41 @@ def _unrepeat(
         addends.append((run.span(), part))
         position += run.length
     return addends
+
+
+def _affine(kit: Toolkit, step: Affine, cells: Array, factor: Array, fill: Array = None) -> Array:
+    """The cells of an affine step: the map, applied once for each crossing of an edge."""
+    border = step.border
+    assert border is not None
+    factor = kit.conj(factor) if step.conjugates else factor
+    times = border.crossings(step.distances(border, kit.count))
+    # Widen the factor, since each power would compound its rounding error.
+    if not isinstance(times, int):
+        factor = kit.cast(factor, kit.widest())
+    share = kit.xp.ones_like(factor)
+    if border.mode.is_periodic and not border.is_after:
+        factor, share = share / factor, -share / factor
+    if not isinstance(times, int):
+        bits = border.width.bit_length() if kit.is_static(border.width) else _SYMBOLIC_BITS
+        factor, share = _applied_repeatedly(kit, factor, share, kit.xp.abs(times), bits)
+    scaled = cells * kit.cast(factor, cells.dtype)
+    return scaled if fill is None else scaled + fill * kit.cast(share, cells.dtype)
+
+
+def _applied_repeatedly(
+    kit: Toolkit, factor: Array, share: Array, times: Array, bits: int
+) -> tuple[Array, Array]:
+    """The factor and the fill's weight after `times` applications, by repeated squaring.
+
+    The fill's weight is a geometric series. Its closed form loses precision near a factor of 1.
+    """
+    xp = kit.xp
+    one, zero = xp.ones_like(factor), xp.zeros_like(factor)
+    power, total = one, zero
+    for _ in range(bits):
+        is_odd, times = times % 2 == 1, times // 2
+        applied = xp.where(is_odd, factor, one)
+        power, total = power * applied, total * applied + xp.where(is_odd, share, zero)
+        factor = xp.where(times > 0, factor, one)  # An unused square might overflow.
+        factor, share = factor * factor, share * factor + share
+    return power, total

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -24,10 +23,11 @@ def correlate(kit: Toolkit, padded: Array, filter: Filter, weights: Weights) -> 
         if not (any(used) or (is_zero and number == 0)):
             continue
         view = view_of_tap(kit, padded, filter, tap)
-        weight: Any = numbers[number] if is_constant else weight_of_tap(kit, cells, filter, tap)
+        weight: Array = numbers[number] if is_constant else weight_of_tap(kit, cells, filter, tap)
         if not all(used):  # A zero skips its cell, even one that is not finite.
             zero = kit.zeros(view, (1,) * filter.rank)
-            view = kit.xp.where(zero != 0 if is_zero else weight != 0, view, zero)
+            is_used = zero != 0 if is_zero else weight != 0  # An array, even if all are False.
+            view = kit.xp.where(is_used, view, zero)
         total = view * weight if total is None else total + view * weight
     return total
 

@@ -1,7 +1,6 @@
 """Carries out steps without writing in place: a buffer grows by concatenation."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from anypad._engines.portable import cells
 from anypad._engines.portable.held import Held, Spans, offsets, static_spans
@@ -12,7 +11,7 @@ from anypad._steps.kinds import FIRST_FILL, ZERO, Buffer, Step, Transposed, X, Y
 from anypad._steps.schedule import input_of, schedule
 from anypad._steps.spheres import Spheres, spheres_of
 from anypad._toolkit import Toolkit, resized
-from anypad._types import Array, Shape
+from anypad._types import Array, Shape, Span
 
 
 class Functional:
@@ -21,7 +20,7 @@ class Functional:
     A lazy library overrides the methods that touch cells, and inherits the order of work.
     """
 
-    def __init__(self, kit: Toolkit, operands: Sequence[Any] = ()) -> None:
+    def __init__(self, kit: Toolkit, operands: Sequence[Array] = ()) -> None:
         self.kit, self.operands = kit, operands
         self.made: dict[int, Held] = {}
 
@@ -72,7 +71,7 @@ class Functional:
             array = parts[0] if axis is None else self.grow(held, group, parts, axis)
             made[target.number] = Held(array, _box_after(group, None if held is None else held.box))
 
-    def as_array(self, fill: Any) -> Array:
+    def as_array(self, fill: Array) -> Array:
         return self.kit.as_array(fill)
 
     def compute(self, step: Step, find: cells.Find) -> Array:
@@ -144,8 +143,10 @@ class Functional:
             boxes[number] = _box_after(group, boxes.get(number))
         for group, box in history[::-1]:
             gradients = self.shrink(sums, group, box)
-            pairs = zip(group, gradients, strict=True)
-            for step, gradient in [each for pair in pairs for each in self.scaled(*pair)]:
+            scaled = []
+            for step, gradient in zip(group, gradients, strict=True):
+                scaled += self.scaled(step, gradient)
+            for step, gradient in scaled:
                 for action in transposed([step]):
                     buffer = action.read.buffer
                     if buffer.number == X:
@@ -162,11 +163,14 @@ class Functional:
 
         Returns the steps that remain to be transposed, each with its gradient.
         """
-        held = Held(gradient, step.box)
-        return [
-            (copy, self.make(scaling, lambda b: self.find(b) if b.role == "fill" else held, None))
-            for scaling, copy in split_scalings(step, step.target.number)
-        ] or [(step, gradient)]
+        pairs = split_scalings(step, step.target.number)
+        if not pairs:
+            return [(step, gradient)]
+
+        def find(buffer: Buffer) -> Held:
+            return self.find(buffer) if buffer.role == "fill" else Held(gradient, step.box)
+
+        return [(pair.copy, self.make(pair.scaling, find, None)) for pair in pairs]
 
     def shrink(self, sums: dict[int, Held], group: list[Step], box: Spans | None) -> list[Array]:
         """The transpose of `grow`. It leaves `box` in the buffer, and returns each step's part."""
@@ -176,20 +180,22 @@ class Functional:
             return [whole]
         lead, tail = _spare(group)
         whole = self.with_zeros(whole, axis, lead or None, tail or None)
-        origin = target.box[axis][0] - lead  # type: ignore[index]
+        origin = target.cells[axis][0] - lead
 
-        def part(span: Any) -> Array:
+        def part(span: Span) -> Array:
             return kit.part(whole, axis, span[0] - origin, span[1] - origin)
 
         if box is not None:
-            sums[target.number] = Held(part(box[axis]), box)
+            kept = box[axis]
+            assert kept is not None
+            sums[target.number] = Held(part(kept), box)
         # A constant's part is not cut out, which explicit sharding might not allow.
         return [part(step.box[axis]) if transposed([step]) else None for step in group]
 
     def zeros(self, like: Array, shape: Shape) -> Array:
         return self.kit.zeros(like, shape)
 
-    def with_zeros(self, array: Array, axis: int, before: Any, after: Any) -> Array:
+    def with_zeros(self, array: Array, axis: int, before: int | None, after: int | None) -> Array:
         """Concatenates `before` and `after` zeros along an axis. A count of None adds nothing."""
         lead, tail = [
             [] if count is None else [self.zeros(array, resized(tuple(array.shape), axis, count))]
@@ -211,8 +217,12 @@ class Functional:
         kit, total, border = self.kit, held.array, action.step.border
         if any(kit.is_static(length) and length == 0 for length in gradient.shape):
             return total
+        # An addend is thin along its border's axis, so along that one it is added where it lies.
+        if border is not None:
+            own = border.axis
+        else:
+            own = action.read.tracks[0].axis if action.read.tracks else 0
         for box, addend in cells.spread(kit, action, gradient, held.box):
-            own = [*dict(action.read.tracks), 0][0] if border is None else border.axis
             axis = action.read.source_axis(own)
             found = offsets(kit, box[axis], held.box[axis]) if box else None
             addend = self.embedded(addend, resized(box, axis, None) if box else box, held.box)
@@ -224,7 +234,8 @@ def crop(kit: Toolkit, y: Array, plan: Plan) -> Array:
     """Cuts a symbolic axis, which was extended in full, down to what was asked for."""
     for axis in plan.axes:
         if axis.is_symbolic and axis.crops:
-            part, start = kit.part_or_whole if axis.has_unknown_signs else kit.part, axis.surplus[0]
+            part = kit.part_or_whole if axis.has_unknown_signs else kit.part
+            start, _ = axis.surplus
             y = part(y, axis.number, start, start + axis.padded_size)
     return y
 

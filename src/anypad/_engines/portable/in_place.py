@@ -2,24 +2,30 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from anypad._engines.portable import cells
 from anypad._engines.portable.held import Sliced
 from anypad._steps.kinds import Action, Buffer, Step, Summary, Transposed, X
 from anypad._toolkit import Toolkit
+from anypad._types import Array
 
-# On a CPU, wide steps are made in pieces, so that temporaries stay small beside the output.
-_PIECE_CELLS = 8192
-_PIECES = 256
+# On a CPU, wide steps are made in parts, so that temporaries stay small beside the output.
+_PART_CELLS = 8192
+_MAX_PARTS = 256
 _SUMMARY_CELLS = 1 << 20
+
+
+class _Cut(NamedTuple):
+    axis: int
+    length: int  # Of each part.
 
 
 def prepare(kit: Toolkit, actions: Sequence[Action]) -> Callable[..., None]:
     """Prepares actions as a function of x, y, the operands and the scratch buffers."""
     cuts = [_cut(kit, action) if isinstance(action, Step) else None for action in actions]
 
-    def run(*buffers: Any) -> None:
+    def run(*buffers: Array) -> None:
         arrays = [*buffers, 0]  # The last is buffer ZERO.
 
         def find(buffer: Buffer) -> Sliced:
@@ -32,8 +38,8 @@ def prepare(kit: Toolkit, actions: Sequence[Action]) -> Callable[..., None]:
                 _add(kit, action, find)
             elif 0 not in action.shape:
                 target = find(action.target)
-                for piece in [action] if cut is None else _pieces(action, *cut):
-                    target.array[target.index(kit, piece.box)] = cells.cells(kit, piece, find)
+                for part in [action] if cut is None else _parts(action, cut):
+                    target.array[target.index(kit, part.box)] = cells.cells(kit, part, find)
 
     return run
 
@@ -51,8 +57,8 @@ def _add(kit: Toolkit, action: Transposed, find: Callable[[Buffer], Sliced]) -> 
         view += addend
 
 
-def _cut(kit: Toolkit, step: Step) -> tuple[int, int] | None:
-    """The axis along which to run a step in pieces, and their length. None to run it whole."""
+def _cut(kit: Toolkit, step: Step) -> _Cut | None:
+    """How to run a step in parts. None to run it whole."""
     shape, border = step.shape, step.border
     if 0 in shape:
         return None
@@ -62,16 +68,17 @@ def _cut(kit: Toolkit, step: Step) -> tuple[int, int] | None:
         count = math.prod(stop - start for start, stop in step.read_box)
         if step.reads[0].buffer.number != X or count <= _SUMMARY_CELLS:
             return None
-        length = max(_SUMMARY_CELLS * shape[axis] // count, shape[axis] // _PIECES, 1)
+        length = max(_SUMMARY_CELLS * shape[axis] // count, shape[axis] // _MAX_PARTS, 1)
     elif border is None or border.mode.is_flat or kit.is_accelerated:
         return None
     else:
         axis = border.axis
-        length = max(_PIECE_CELLS * shape[axis] // math.prod(shape), 1)
-        length = max(length, step.target.shape[axis] // _PIECES)
-    return (axis, length) if length < shape[axis] else None
+        length = max(_PART_CELLS * shape[axis] // math.prod(shape), 1)
+        length = max(length, step.target.shape[axis] // _MAX_PARTS)
+    return _Cut(axis, length) if length < shape[axis] else None
 
 
-def _pieces(step: Step, axis: int, length: int) -> Iterator[Step]:
+def _parts(step: Step, cut: _Cut) -> Iterator[Step]:
+    axis, length = cut
     start, stop = step.box[axis]
     return (step.within(axis, (p, min(p + length, stop))) for p in range(start, stop, length))

@@ -8,8 +8,6 @@ one of the cells that go to the same place.
 An input that the mode refuses gets an index past the end, so that the program fails on it.
 """
 
-from typing import Any
-
 from anypad._spec.modes.base import period_of
 from anypad._steps.kinds import Segment
 from anypad._symbolic import maximum, minimum
@@ -23,8 +21,9 @@ def is_needed(kit: Toolkit, segment: Segment) -> bool:
     return not kit.can_branch(*segment.span, *lengths, *(segment.limit or ()))
 
 
-def follow(kit: Toolkit, data: Array, axis: int, segment: Segment, held: Any) -> Array:
+def follow(kit: Toolkit, data: Array, axis: int, segment: Segment, held: Span | None) -> Array:
     """The cells of a segment, from an array that holds the span `held`."""
+    assert held is not None
     xp, cycle, (start, stop) = kit.xp, segment.cycle, segment.span
     phase = _remainder(kit, kit.arange(0, stop - start) + (start - segment.anchor), segment)
     source, offset = cycle[0].source + cycle[0].step * phase, cycle[0].length
@@ -37,8 +36,11 @@ def follow(kit: Toolkit, data: Array, axis: int, segment: Segment, held: Any) ->
     return kit.take(data, axis, _checked(kit, indices, segment, length))
 
 
-def unfollow(kit: Toolkit, gradient: Array, axis: int, segment: Segment, held: Any) -> list[Array]:
+def unfollow(
+    kit: Toolkit, gradient: Array, axis: int, segment: Segment, held: Span | None
+) -> list[Array]:
     """The transpose of `follow`, as addends that each cover `held`."""
+    assert held is not None
     (start, stop), period = segment.span, maximum(period_of(segment.cycle), 1)
     count = stop - start
     # Sum the cells that lie a period apart. Both lengths get two spare cells, since a tracer would

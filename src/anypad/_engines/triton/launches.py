@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from anypad._engines.base import Memory, Stage
+from anypad._engines.base import JobMemory, Stage
 from anypad._engines.triton import kernels
 from anypad._layout import Layout
 from anypad._spec.arguments import SideModes
@@ -30,12 +30,12 @@ from anypad._steps.kinds import (
     Transposed,
     X,
     Y,
-    segment_of,
+    copied_segment,
     step_of,
     zero_of,
 )
 from anypad._toolkit import LONG_SUM, DType, HostToolkit
-from anypad._types import Array, Pair, Shape
+from anypad._types import Pair, Shape
 
 
 class _Tile(NamedTuple):
@@ -61,19 +61,6 @@ _ANY_ARRAY = HostToolkit(None, DType("", "other"), 1)  # It is asked only about 
 _SUMMED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class _Launch(NamedTuple):
-    programs: int
-    numbers: tuple[Any, ...]  # The kernel's arguments after the fill.
-    tile: _Tile
-    index: Any  # The dtype of offsets.
-
-    @property
-    def form(self) -> tuple[Shape, Shape, _Tile, Any]:
-        """What its kernel is compiled for. Of an axis, that is how many families it has."""
-        outer, inner = [tuple(len(axis[1]) for axis in axes) for axes in self.numbers[:2]]
-        return outer, inner, self.tile, self.index
-
-
 class _Family(NamedTuple):
     """A run that may repeat, as `kernels` describes it."""
 
@@ -88,6 +75,11 @@ class _Family(NamedTuple):
 _Families: TypeAlias = tuple[tuple[int, ...], ...]
 
 
+class _PaddedAxis(NamedTuple):
+    families: _Families
+    most_reads: int  # Roughly the most padded cells that read one cell of the data.
+
+
 class _Loop(NamedTuple):
     """An axis as the kernels take it. With no families it is plain: it is copied as it is."""
 
@@ -97,7 +89,32 @@ class _Loop(NamedTuple):
     families: _Families = ()
 
 
-def takes(x: Array) -> bool:
+class _Launch(NamedTuple):
+    programs: int  # As Triton calls the instances of a kernel. Each takes one tile.
+    outer: Sequence[_Loop]  # The axes that make the rows, from the innermost.
+    inner: Sequence[_Loop]  # Those that make the columns.
+    sizes: Pair  # How many rows and columns there are.
+    tile: _Tile
+    index: tl.dtype  # The dtype of offsets.
+
+    @property
+    def form(self) -> tuple[Shape, Shape, _Tile, tl.dtype]:
+        """What its kernel is compiled for. Of an axis, that is how many families it has."""
+        outer = tuple(len(loop.families) for loop in self.outer)
+        inner = tuple(len(loop.families) for loop in self.inner)
+        return outer, inner, self.tile, self.index
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        """The kernel's arguments after the fill, as plain tuples."""
+        outer, inner = [
+            tuple(((a.length, a.stride, a.padded_stride), a.families) for a in axes)
+            for axes in (self.outer, self.inner)
+        ]
+        return outer, inner, self.sizes, self.tile.rows, self.tile.columns, self.index
+
+
+def takes(x: torch.Tensor) -> bool:
     """True if the kernels can run on this tensor. Triton's interpreter runs them on the CPU too."""
     return bool(x.is_cuda or (x.is_cpu and triton.knobs.runtime.interpret)) and x.itemsize in _BITS
 
@@ -108,7 +125,7 @@ class Triton:
     fuses = 1
     needs_rows = False
 
-    def __init__(self, x: Array, fill_bytes: Callable[[complex], bytes]) -> None:
+    def __init__(self, x: torch.Tensor, fill_bytes: Callable[[complex], bytes]) -> None:
         self.dtype, self.device, self.fill_bytes = x.dtype, x.device, fill_bytes
 
     def can_sum(self, plan: Plan) -> bool:
@@ -126,7 +143,12 @@ class Triton:
         return isinstance(step, Copy) and is_whole and not is_empty and is_simple
 
     def prepare(
-        self, actions: Sequence[Action], memory: Memory, fills: Sequence[Any], *, is_whole: bool
+        self,
+        actions: Sequence[Action],
+        memory: JobMemory,
+        fills: Sequence[object],
+        *,
+        is_whole: bool,
     ) -> Stage:
         (action,) = actions  # Only one step of a job writes the whole result.
         step, item = step_of(action), self.dtype.itemsize
@@ -139,10 +161,11 @@ class Triton:
         write = self._prepare(source, padded, memory.order, families, is_sum=is_sum)
         if step.target.number == X:  # The adjoint of a constant border only crops.
             return lambda x, y, *_: write(y, x)
-        held = [s.fill.number for _, track in step.reads[0].tracks for s in track if s.fill]
-        if is_sum or not held or held[0] == ZERO:
+        held = step.reads[0].fills
+        if is_sum or not held or held[0].number == ZERO:
             return lambda x, y, *_: write(x, y)
-        return lambda *buffers: write(buffers[X], buffers[Y], buffers[held[0]])
+        fill = held[0].number
+        return lambda *buffers: write(buffers[X], buffers[Y], buffers[fill])
 
     def prepare_box(
         self,
@@ -156,7 +179,8 @@ class Triton:
     ) -> Stage | None:
         """A job in modes that copy, with no plan, as a function of x, y and any fill."""
         axes = [*map(_families_of_axis, source.shape, pairs, modes)]
-        families, most_reads = [axis[0] for axis in axes], math.prod(axis[1] for axis in axes)
+        families = [axis.families for axis in axes]
+        most_reads = math.prod(axis.most_reads for axis in axes)
         if sum(map(bool, families)) > _MAX_TRACKS or (is_sum and most_reads > LONG_SUM):
             return None
         return self._prepare(source, padded, order, families, is_sum=is_sum)
@@ -175,21 +199,23 @@ class Triton:
             return _launcher(kernels.adjoint_sum, launch, self.dtype, self.device)
         copy = _launcher(kernels.copy, launch, _BITS[source.itemsize], self.device)
 
-        def with_fill(x: Array, y: Array, *fill: complex) -> None:
+        def with_fill(x: torch.Tensor, y: torch.Tensor, *fill: complex) -> None:
             copy(x, y, int.from_bytes(self.fill_bytes(*fill), "little", signed=True) if fill else 0)
 
         return with_fill
 
 
-def _launcher(kernel: Any, launch: _Launch, dtype: torch.dtype, device: torch.device) -> Stage:
+def _launcher(
+    kernel: triton.JITFunction, launch: _Launch, dtype: torch.dtype, device: torch.device
+) -> Stage:
     """A function of x, y and a fill's bits that launches a kernel, on cells of that dtype."""
-    arguments = *launch.numbers, launch.tile.rows, launch.tile.columns, launch.index
+    arguments = launch.arguments
     if triton.knobs.runtime.interpret:
         interpret = kernel[(launch.programs,)]
         return lambda x, y, fill=0: interpret(x.view(dtype), y.view(dtype), fill, *arguments)
     run = _compiled(kernel, dtype, device, *launch.form)[launch.programs, 1, 1]
 
-    def on_device(x: Array, y: Array, fill: int = 0) -> None:
+    def on_device(x: torch.Tensor, y: torch.Tensor, fill: int = 0) -> None:
         if torch.cuda.current_device() == device.index:
             return run(x.data_ptr(), y.data_ptr(), fill, *arguments)  # type: ignore[no-any-return]
         with torch.cuda.device(device):
@@ -200,13 +226,13 @@ def _launcher(kernel: Any, launch: _Launch, dtype: torch.dtype, device: torch.de
 
 @functools.cache
 def _compiled(
-    kernel: Any,
+    kernel: triton.JITFunction,
     dtype: torch.dtype,
     device: torch.device,
     outer: Shape,
     inner: Shape,
     tile: _Tile,
-    index: Any,
+    index: tl.dtype,
 ) -> Any:
     """A kernel for axes with these counts of families.
 
@@ -237,13 +263,12 @@ def _launch(
     ]
     loops = _merged(loops)[::-1]
     split, tile = _tiling(loops, is_sum=is_sum)
-    halves = loops[split:] or [_Loop()], loops[:split]
-    rows, columns = [math.prod(loop.length for loop in half) for half in halves]
-    axes = [tuple((a[:3], a.families) for a in half) for half in halves]
+    outer, inner = loops[split:] or [_Loop()], loops[:split]
+    rows, columns = [math.prod(loop.length for loop in half) for half in (outer, inner)]
     reach = max(max(math.prod(a.shape), a.extent[1] // item) for a in (source, padded))
     index = tl.int32 if 2 * reach < _INT32_LIMIT else tl.int64
     programs = -(-rows // tile.rows) * -(-columns // tile.columns)
-    return _Launch(programs, (*axes, (rows, columns)), tile, index)
+    return _Launch(programs, outer, inner, (rows, columns), tile, index)
 
 
 def _tiling(loops: Sequence[_Loop], *, is_sum: bool) -> tuple[int, _Tile]:
@@ -266,26 +291,25 @@ def _tiling(loops: Sequence[_Loop], *, is_sum: bool) -> tuple[int, _Tile]:
 
 def _families_of_step(step: Step, axis: int) -> _Families:
     (read,), span = step.reads, step.box[axis]
-    first, track = (read.buffer.box[axis] or (0, 1))[0], dict(read.tracks).get(axis)
+    first, track = read.buffer.cells[axis][0], dict(read.tracks).get(axis)
     if track is None and span != read.buffer.box[axis]:  # It only crops.
         track = (Segment(span, (Run(first, 1, read.buffer.shape[axis]),), first),)
     return _filled_up([*_families(track, span[0], first)]) if track else ()
 
 
 @functools.lru_cache(4096)
-def _families_of_axis(size: int, pair: Pair, modes: SideModes) -> tuple[_Families, int]:
-    """The families of one padded axis, and roughly the most cells that read one of its own."""
+def _families_of_axis(size: int, pair: Pair, modes: SideModes) -> _PaddedAxis:
     if pair == (0, 0):
-        return (), 1
+        return _PaddedAxis((), most_reads=1)
     axis = plan_axis(0, size, pair, modes, _ANY_ARRAY)
     track = [Segment(axis.inner, (Run(0, 1, size),))]
     for border in axis.borders:
         segment = Segment(border.span, fill=zero_of(1))
         if border.mode.reads_data:
-            segment = segment_of(border, border.terms(1)[0].cycle)
+            segment = copied_segment(border)
         track = [*track, segment] if border.is_after else [segment, *track]
     most_reads = 1 + max([border.most_reads for border in axis.borders], default=0)
-    return _filled_up([*_families(track, axis.span[0], 0)]), most_reads
+    return _PaddedAxis(_filled_up([*_families(track, axis.span[0], 0)]), most_reads)
 
 
 def _families(track: Sequence[Segment], origin: int, first: int) -> Iterator[_Family]:

@@ -1,13 +1,21 @@
-"""The kinds of boundary. The scheduler knows these kinds, and no single mode.
+"""What a mode is, and the kinds of mode. The scheduler knows these kinds, and no single mode.
 
 A mode sees one side of one axis, from the edge. *Depth* counts data cells inwards, from 0 at the
 edge cell. `k` counts border cells outwards, from 1; it is an array, so that a definition serves
 the whole border at once, in any library.
+
+Which depths a border reads is a *cycle*: a few runs that repeat, however wide the border is. On an
+axis of 4 cells, "reflect" is `Run(1, 1, 3), Run(2, -1, 3)`:
+
+    k       1 2 3 4 5 6 7 8 ...
+    depth   1 2 3 2 1 0 1 2 ...
+
+Cycles come first here, then `Mode`, and then its kinds. `FaceGrid` in `grids.py` is one more kind.
 """
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
@@ -15,7 +23,7 @@ import numpy as np
 
 from anypad._spec.modes.pytrees import Pytree
 from anypad._toolkit import DType, Toolkit
-from anypad._types import Array, AxisName
+from anypad._types import Array, AxisName, Numeric
 
 
 class Run(NamedTuple):
@@ -50,7 +58,7 @@ def cut(cycle: Cycle, phase: int, count: int) -> list[Run]:
     period = period_of(cycle)
     if period == 1:
         return [Run(cycle[0].source, 0, count)]
-    # A narrow border is told apart without a remainder, which would cost a tracer dearly.
+    # A narrow border is told apart without a remainder, which is slow to trace.
     skipped = phase + period if phase < 0 else phase
     if not 0 <= skipped < period:
         skipped = phase % period
@@ -69,7 +77,10 @@ def cut(cycle: Cycle, phase: int, count: int) -> list[Run]:
 
 
 SIGNS = 1, -1
+# The values of a field that select a variant of its mode, and so are not operands.
 Choices: TypeAlias = tuple[int | str | None, ...]
+# Gives an axis its number, or its name. It takes the axis, and what to call that in an error.
+FindAxis: TypeAlias = Callable[[AxisName, str], AxisName]
 
 
 class AnyNumber(float):
@@ -77,21 +88,6 @@ class AnyNumber(float):
 
     Operands are told apart by identity, which equal numbers may share.
     """
-
-
-class Term(NamedTuple):
-    """Each border cell gets the cell at the depth that the cycle names, times a weight."""
-
-    cycle: Cycle
-    weight: Array | float = 1
-
-
-class Across(NamedTuple):
-    """How a border reads another axis: position p reads the cycle's cell `p - anchor`."""
-
-    cycle: Cycle
-    anchor: int
-    slack: int  # Negative where the mode refuses that axis, so that a traced program fails too.
 
 
 class _PublicSignature:
@@ -124,6 +120,8 @@ class Mode(Pytree):
     fill_field: ClassVar[str | None] = None
     factor_field: ClassVar[str | None] = None
     coefficient_fields: ClassVar[dict[str, Choices]] = {}
+
+    # What it does.
 
     @property
     def name(self) -> str:
@@ -158,25 +156,11 @@ class Mode(Pytree):
         """True if it is linear in the data once its fill is zero, and so has an adjoint."""
         return True
 
+    # Its operands.
+
     @property
     def fill(self) -> Any:
         return getattr(self, self.fill_field) if self.fill_field else None
-
-    @property
-    def fill_per_level(self) -> Any:
-        """For a wall, how much its fill rises when the whole field rises by 1. Else None."""
-        return None
-
-    def for_profile(self, size: int) -> "Mode | None":
-        """The mode that continues a later wall's profile past this side. None repeats its edge."""
-        return None
-
-    def for_coefficients(self) -> "Mode | None":
-        """Of a mode from `for_profile`: the one that continues the same wall's coefficients.
-
-        None repeats their edge, since a straight line could take them to a zero divisor.
-        """
-        return self.plain_copy(0)
 
     @classmethod
     def operand_fields(cls) -> dict[str, Choices]:
@@ -223,7 +207,7 @@ class Mode(Pytree):
         """True if its factor is an operand."""
         return self.factor_field is not None and self.factor_field in self.operands
 
-    def _children(self) -> dict[str, Any]:
+    def _children(self) -> dict[str, object]:
         """Its operands. A list becomes an array, and a coefficient that is an integer is static."""
         operands = {
             field: value
@@ -233,7 +217,7 @@ class Mode(Pytree):
         }
         return {f: np.asarray(v) if isinstance(v, list) else v for f, v in operands.items()}
 
-    def with_operands(self, operands: dict[str, Any]) -> Self:
+    def with_operands(self, operands: Mapping[str, Any]) -> Self:
         return dataclasses.replace(self, **operands) if operands else self
 
     def without_fills(self) -> Self:
@@ -245,11 +229,13 @@ class Mode(Pytree):
         blanks = {field: 0 if self.is_fill(field) else ... for field in self.operands}
         return self.with_operands(blanks)
 
+    # Modes that are derived from it.
+
     def simplified(self) -> "Mode":
         """A mode that does the same with less work, if there is one."""
         return self
 
-    def plain_copy(self, missing: Any) -> "Mode | None":
+    def plain_copy(self, missing: object) -> "Mode | None":
         """The mode that copies the cells that this one copies, but with no sign or factor.
 
         Cells that are not copies get `missing`. Returns None if the mode copies no cell.
@@ -260,19 +246,23 @@ class Mode(Pytree):
         """The mode for an array that has only these axes."""
         return self
 
+    # Its limits.
+
     def widest_border(self, size: int) -> int | None:
         return None
 
     def check_border(self, axis: int, width: int, is_after: bool) -> None:
         """Raises if it cannot make such a border, whatever the length of the axis."""
 
+    # The other axes that it reads along, as a pole reads the longitudes.
+
     @property
     def other_axes(self) -> tuple[Any, ...]:
         """The axes, besides its own, along which a border cell's source is somewhere else."""
         return ()
 
-    def with_axis_numbers(self, find: Callable[[AxisName, str], int]) -> Self:
-        """The same mode, with its other axes as numbers. `find` takes one and what to call it."""
+    def with_axis_numbers(self, find: FindAxis) -> Self:
+        """The same mode, with each of its other axes replaced by what `find` gives."""
         return self
 
     def beside(self, modes: Sequence["Mode"]) -> Self:
@@ -281,6 +271,39 @@ class Mode(Pytree):
 
     def check_other_axis(self, own: int, other: int, size: int, modes: Sequence["Mode"]) -> None:
         """Raises if one of the other axes, whose padded sides have `modes`, does not suit it."""
+
+    # The corners of walls, which `_steps/operands.py` makes.
+
+    @property
+    def fill_per_level(self) -> Numeric | None:
+        """For a wall, how much its fill rises when the whole field rises by 1. Else None."""
+        return None
+
+    def for_profile(self, size: int) -> "Mode | None":
+        """The mode that continues a later wall's profile past this side. None repeats its edge."""
+        return None
+
+    def for_coefficients(self) -> "Mode | None":
+        """Of a mode from `for_profile`: the one that continues the same wall's coefficients.
+
+        None repeats their edge, since a straight line could take them to a zero divisor.
+        """
+        return self.plain_copy(0)
+
+
+class Term(NamedTuple):
+    """Each border cell gets the cell at the depth that the cycle names, times a weight."""
+
+    cycle: Cycle
+    weight: Array | float = 1
+
+
+class Across(NamedTuple):
+    """How a border reads another axis: position p reads the cycle's cell `p - anchor`."""
+
+    cycle: Cycle
+    anchor: int
+    slack: int  # Negative where the mode refuses that axis, so that a traced program fails too.
 
 
 class Map(Mode):
@@ -326,11 +349,11 @@ class Scaled(Map):
     def cycle(self, size: int) -> Cycle:
         raise NotImplementedError
 
-    def _children(self) -> dict[str, Any]:
+    def _children(self) -> dict[str, object]:
         """The integer 0 as an offset is static, since it selects what the mode does."""
         return {f: v for f, v in super()._children().items() if type(v) is not int or v != 0}
 
-    def plain_copy(self, missing: Any) -> Mode:
+    def plain_copy(self, missing: object) -> Mode:
         return self.without_fills().with_operands({str(self.factor_field): 1}).simplified()
 
     def cells_per_crossing(self, size: int) -> int | None:
@@ -339,14 +362,14 @@ class Scaled(Map):
 
     def crossings(self, size: int, width: int | None, k: Array) -> Array | int:
         cells = self.cells_per_crossing(size)
-        return (
-            1 if cells is None or (width is not None and width <= cells) else (k - 1) // cells + 1
-        )
+        crosses_once = cells is None or (width is not None and width <= cells)
+        return 1 if crosses_once else (k - 1) // cells + 1
 
     def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
         if not self.has_sign(-1):
             return (Term(self.cycle(size)),)
-        return (Term(self.cycle(size), 1 - 2 * (self.crossings(size, width, k) % 2)),)
+        is_flipped = self.crossings(size, width, k) % 2
+        return (Term(self.cycle(size), 1 - 2 * is_flipped),)
 
     def has_sign(self, sign: int) -> bool:
         factor = getattr(self, self.factor_field or "")

@@ -15,33 +15,33 @@ import numpy as np
 from anypad._checks import check_flag
 from anypad._spec.modes.base import AnyNumber, Cycle, Map, Mode, Term, cell_at
 from anypad._spec.modes.copying import REFLECT, SYMMETRIC
-from anypad._spec.modes.polynomials import (
+from anypad._spec.modes.weighted import (
+    Extrapolate,
     lagrange,
     lagrange_slope,
     read_degree,
     vanishing,
     vanishing_slope,
 )
-from anypad._spec.modes.weighted import Extrapolate
 from anypad._symbolic import holds_now
 from anypad._toolkit import is_number
-from anypad._types import Array
+from anypad._types import Array, Numeric
 
 
 class Condition(NamedTuple):
     """`level * u + slope * du/dn = fill * (the wall's fill)`, where n counts cells outwards."""
 
-    level: Any
-    slope: Any
-    fill: Any
+    level: Array
+    slope: Array
+    fill: Array
 
 
 class Fractions(NamedTuple):
     """A wall's weights before they are divided. Each part is linear in the `Condition`."""
 
     terms: tuple[Term, ...]
-    share: Any
-    divisor: Any
+    share: Array  # The fill's.
+    divisor: Array
 
 
 class Wall(Map):
@@ -61,16 +61,19 @@ class Wall(Map):
             if not (type(given) in (int, float) and 0 < given < math.inf):
                 object.__setattr__(self, each, _read_coefficient(given, name, each))
 
-    def condition(self, coefficients: Mapping[str, Any]) -> Condition:
+    def condition(self, coefficients: Mapping[str, Numeric]) -> Condition:
         """What holds on the wall, for these values of the coefficients that are operands."""
         raise NotImplementedError
 
-    def _coefficient(self, name: str, given: Mapping[str, Any]) -> Any:
+    def _coefficient(self, name: str, given: Mapping[str, Numeric]) -> Array:
         """One that is an operand and is not given counts as 1, for those who ask what is read."""
-        own = given[name] if name in given else getattr(self, name)
-        return own if name in given or is_number(own) else 1
+        if name in given:
+            return given[name]
+        own = getattr(self, name)
+        return own if is_number(own) else 1
 
     def fill_sign(self, outward: int) -> int:
+        """-1 on a side where the fill is given against the outward normal."""
         return 1
 
     @property
@@ -89,7 +92,9 @@ class Wall(Map):
 
     def for_profile(self, size: int) -> Mode:
         degree = self.degree or 1
-        return Extrapolate(degree - 1 if degree > 1 and holds_now(size <= degree) else degree)
+        if degree > 1 and holds_now(size <= degree):  # The wall takes the place of one cell.
+            return Extrapolate(degree - 1)
+        return Extrapolate(degree)
 
     def mirror(self, size: int) -> Cycle:
         return (REFLECT if self.on_grid else SYMMETRIC).cycle(size)
@@ -100,7 +105,8 @@ class Wall(Map):
     def fractions(self, size: int, k: Array, condition: Condition) -> Fractions:
         if self.degree is not None:
             return self._on_polynomial(self.degree, k, condition)
-        (level, slope, fill), gap = condition, self.cells_to_mirror(k)
+        level, slope, fill = condition
+        gap = self.cells_to_mirror(k)
         if not self.on_grid:
             term = Term(self.mirror(size), 2 * slope - level * gap)
             return Fractions((term,), 2 * fill * gap, 2 * slope + level * gap)
@@ -112,12 +118,15 @@ class Wall(Map):
 
         The condition decides the multiple. The wall is at position 0.
         """
-        (level, slope, fill), inset = condition, 0.0 if self.on_grid else 0.5
+        level, slope, fill = condition
+        inset = 0.0 if self.on_grid else 0.5  # From the wall to the edge cell.
         depths = range(self._first_depth, self._first_depth + degree)
-        nodes, ghost = [-depth - inset for depth in depths], k - inset
-        scale = vanishing_slope(nodes, 0)
-        excess, divisor = vanishing(nodes, ghost) / scale, level * (vanishing(nodes, 0) / scale)
-        divisor, terms = divisor + slope, []
+        nodes = [-depth - inset for depth in depths]
+        ghost = k - inset
+        scale = vanishing_slope(nodes, 0)  # So that the vanishing one has a slope of 1 on the wall.
+        excess = vanishing(nodes, ghost) / scale
+        divisor = level * (vanishing(nodes, 0) / scale) + slope
+        terms = []
         for depth, node in zip(depths, nodes, strict=True):
             on_wall = level * lagrange(nodes, node, 0) + slope * lagrange_slope(nodes, node, 0)
             weight = lagrange(nodes, node, ghost) * divisor - excess * on_wall
@@ -125,8 +134,8 @@ class Wall(Map):
         return Fractions(tuple(terms), fill * excess, divisor)
 
     def weights(
-        self, size: int, k: Array, outward: int, coefficients: Mapping[str, Any]
-    ) -> list[Any]:
+        self, size: int, k: Array, outward: int, coefficients: Mapping[str, Numeric]
+    ) -> list[Array]:
         """The weight of each term, and then the fill's."""
         terms, share, divisor = self.fractions(size, k, self.condition(coefficients))
         signed = share if self.fill_sign(outward) == 1 else -share
@@ -136,7 +145,7 @@ class Wall(Map):
         terms, _, divisor = self.fractions(size, k, self.condition({}))
         return tuple([Term(cycle, weight / divisor) for cycle, weight in terms])
 
-    def check_coefficients(self, width: int, values: Mapping[str, Any]) -> None:
+    def check_coefficients(self, width: int, values: Mapping[str, Numeric]) -> None:
         """Raises if it refuses these numbers or NumPy arrays. One that is unknown is left out."""
         name = type(self).__name__
         for each, given in values.items():
@@ -146,7 +155,7 @@ class Wall(Map):
                 raise ValueError(f"{name}'s spacing must be positive, but got {given}")
 
 
-def _read_coefficient(given: Any, owner: str, name: str) -> Any:
+def _read_coefficient(given: object, owner: str, name: str) -> object:
     """A number becomes a Python number, since NumPy's would widen float32 weights.
 
     An array is checked with the other operands, when it is used.

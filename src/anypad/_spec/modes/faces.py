@@ -3,38 +3,45 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from anypad._checks import as_integer, check_flag
 from anypad._spec.modes.grids import SIDES, FaceGrid, Seams
 from anypad._types import AxisName
 
-# Each face is its outward normal, the way that its columns grow, and the way that its rows grow.
+# Each face is three directions in space: its outward normal, and the ways that its columns and its
+# rows grow.
 CUBES = {
     "fv3": "+X+Y+Z +Y-X+Z +Z-X-Y -X-Z-Y -Y-Z+X -Z+Y+X",
     "belt": "+X+Y+Z +Y-X+Z -X-Y+Z -Y+X+Z -Z+Y+X +Z+Y-X",
     "opengl": "+X-Z-Y -X+Z-Y +Y+X+Z -Y+X-Z +Z+X-Y -Z-X-Y",
 }
 
+_DIRECTIONS = {"+X": 1, "+Y": 2, "+Z": 3, "-X": -1, "-Y": -2, "-Z": -3}
+
+
+class _CubeSide(NamedTuple):
+    """One side of a face. A direction in space is 1, 2 or 3, with its sign."""
+
+    face: int
+    name: str
+    normal: int  # Of its face.
+    outward: int  # From the middle of the face to this side.
+    along: int
+
 
 def _cube_seams(layout: str) -> Seams:
-    # A direction in space is 1, 2 or 3, with its sign. A frame is the rows', columns' and normal.
-    frames = [
-        [int(face[i] + str("XYZ".index(face[i + 1]) + 1)) for i in (4, 2, 0)]
-        for face in layout.split()
-    ]
-    sides = [
-        ((face, side), frame[2], sign * frame[axis], frame[1 - axis])
-        for face, frame in enumerate(frames)
-        for side, (axis, sign) in SIDES.items()
-    ]
+    sides = []
+    for face, text in enumerate(layout.split()):
+        normal, columns, rows = [_DIRECTIONS[text[at : at + 2]] for at in (0, 2, 4)]
+        for name, (axis, sign) in SIDES.items():
+            across, along = (rows, columns) if axis == 0 else (columns, rows)
+            sides.append(_CubeSide(face, name, normal, sign * across, along))
     # Two sides are joined if each points along the normal of the other's face.
     return {
-        here: (*there, along != other_along)
-        for (here, normal, way, along), (there, other_normal, other_way, other_along) in (
-            itertools.product(sides, sides)
-        )
-        if way == other_normal and other_way == normal
+        (here.face, here.name): (there.face, there.name, here.along != there.along)
+        for here, there in itertools.product(sides, sides)
+        if here.outward == there.normal and there.outward == here.normal
     }
 
 
@@ -151,7 +158,7 @@ class Faces(FaceGrid):
 
     @property
     def faces(self) -> int:
-        return int(self.links[-1][0][0]) + 1 if self.links else 1
+        return 1 + max([face for (face, _), _ in self.links]) if self.links else 1
 
 
 def _read_link(link: Any) -> tuple[tuple[int, str], tuple[int, str], bool]:
@@ -165,8 +172,9 @@ def _read_link(link: Any) -> tuple[tuple[int, str], tuple[int, str], bool]:
     return _read_side(face, side), _read_side(other_face, other_side), bool(flipped)
 
 
-def _read_side(face: Any, side: Any) -> tuple[int, str]:
-    if as_integer(face, "a link's face") < 0:
+def _read_side(given: object, side: object) -> tuple[int, str]:
+    face = as_integer(given, "a link's face")
+    if face < 0:
         raise ValueError(f"faces are numbered from 0, but a link names face {face}")
     if not isinstance(side, str) or side.lower() not in SIDES:
         raise ValueError(f"a link's side must be one of {[*SIDES]}, but got {side!r}")

@@ -6,12 +6,12 @@ grid says only which sides are joined. What each region holds follows from that,
 the seams: where the two ways round a corner end on the same face, four faces meet.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from anypad._checks import AdvisedError
-from anypad._spec.modes.base import Choices, Mode
+from anypad._spec.modes.base import Choices, FindAxis, Mode
 from anypad._symbolic import holds_now
 from anypad._types import AxisName, Pair, Shape
 
@@ -20,7 +20,8 @@ SIDES = {"top": (0, -1), "bottom": (0, 1), "left": (1, -1), "right": (1, 1)}
 _SIDE_TOWARDS = {way: side for side, way in SIDES.items()}
 _CORNERS = (-1, -1), (-1, 1), (1, -1), (1, 1)
 
-Seams: TypeAlias = Mapping[tuple[int, str], tuple[int, str, bool]]  # Each seam both ways.
+# From (face, side) to (face, side, flipped), with each seam both ways.
+Seams: TypeAlias = Mapping[tuple[int, str], tuple[int, str, bool]]
 
 
 class Neighbour(NamedTuple):
@@ -60,14 +61,17 @@ def neighbour(seams: Seams, face: int, axis: int, direction: int) -> Neighbour |
     link = seams.get((face, _SIDE_TOWARDS[axis, direction]))
     if link is None:
         return None
-    other_axis, other_direction = SIDES[link[1]]
-    flips = direction == other_direction, link[2]  # Across the seam, and along it.
-    return Neighbour(link[0], axis != other_axis, flips[::-1] if axis else flips)
+    other_face, other_side, flips_along = link
+    other_axis, other_direction = SIDES[other_side]
+    flips_across = direction == other_direction
+    flips = (flips_across, flips_along) if axis == 0 else (flips_along, flips_across)
+    return Neighbour(other_face, swaps=axis != other_axis, flips=flips)
 
 
 def round_corner(seams: Seams, face: int, directions: Pair, first_axis: int) -> Neighbour | None:
     """Where a walk ends that crosses one seam along `first_axis`, and then one along the other."""
-    first, axis = neighbour(seams, face, first_axis, directions[first_axis]), 1 - first_axis
+    first = neighbour(seams, face, first_axis, directions[first_axis])
+    axis = 1 - first_axis
     if first is None:
         return None
     direction = -directions[axis] if first.flips[axis] else directions[axis]
@@ -166,7 +170,7 @@ class FaceGrid(Mode):
     def wraps(self) -> bool:
         return True
 
-    def plain_copy(self, missing: Any) -> Mode:
+    def plain_copy(self, missing: object) -> Mode:
         return self.within(()).with_operands(dict.fromkeys(self.operand_fields(), missing))
 
     def within(self, axes: Sequence[AxisName]) -> Self:
@@ -182,7 +186,7 @@ class FaceGrid(Mode):
         vectors = () if self.components is None else (self.components,)
         return self.face_axis, *vectors, *(self._plane or ())
 
-    def with_axis_numbers(self, find: Callable[[AxisName, str], int]) -> Self:
+    def with_axis_numbers(self, find: FindAxis) -> Self:
         name = type(self).__name__
         axes: dict[str, Any] = {"face_axis": find(self.face_axis, f"{name}'s face_axis")}
         if self.components is not None:
@@ -228,7 +232,7 @@ class FaceGrid(Mode):
                 f"{name}'s vector_axis must hold 2 components, but axis {self.components} has "
                 f"length {shape[self.components]}"
             )
-        for axis in self.other_axes[:-2]:
+        for axis in [axis for axis in (face_axis, self.components) if axis is not None]:
             if any(holds_now(width > 0) for width in pairs.get(axis, ())):
                 raise AdvisedError(
                     f"axis {axis} holds {name}'s {'faces' if axis == face_axis else 'vectors'}, "

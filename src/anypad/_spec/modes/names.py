@@ -54,7 +54,7 @@ class Sides(Pytree):
     before: SideMode
     after: SideMode
 
-    def _children(self) -> dict[str, Any]:
+    def _children(self) -> dict[str, object]:
         """The sides that are not names. A bare number becomes a `Constant`."""
         sides = {field: side for field, side in vars(self).items() if not isinstance(side, str)}
         return {field: Constant(s) if is_bare_number(s) else s for field, s in sides.items()}
@@ -65,15 +65,15 @@ AxisMode: TypeAlias = SideMode | Sides
 Modes: TypeAlias = AxisMode | Sequence[Any] | Mapping[Any, Any]
 
 
-def is_bare_number(mode: Any) -> bool:
+def is_bare_number(mode: object) -> bool:
     return isinstance(mode, (int, float, complex, numbers.Number, np.bool_))
 
 
-def sides_of(entry: Any) -> tuple[Any, Any]:
+def sides_of(entry: object) -> tuple[Any, Any]:
     return (entry.before, entry.after) if isinstance(entry, Sides) else (entry, entry)
 
 
-def map_sides(mode: Any, change: Callable[[Any], Any]) -> Any:
+def map_sides(mode: object, change: Callable[[Any], Any]) -> Any:
     """A mode argument of the same form, with each side's mode changed."""
     if isinstance(mode, Mapping):
         return {axis: map_sides(entry, change) for axis, entry in mode.items()}
@@ -84,14 +84,14 @@ def map_sides(mode: Any, change: Callable[[Any], Any]) -> Any:
     return change(mode)
 
 
-def all_sides(mode: Any) -> list[Any]:
+def all_sides(mode: object) -> list[Any]:
     check_nesting(mode, "mode")
     sides: list[Any] = []
     map_sides(mode, sides.append)
     return sides
 
 
-def resolve(mode: Any) -> Mode:
+def resolve(mode: object) -> Mode:
     """The mode of one side."""
     if isinstance(mode, Mode):
         return mode.simplified()

@@ -1,22 +1,30 @@
 """The boundaries that fold a globe onto itself: the pole, and the tripolar ocean's seam."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from anypad import _migrations
 from anypad._checks import AdvisedError, check_flag
-from anypad._spec.modes.base import Across, Cycle, Mode, Run
+from anypad._spec.modes.base import Across, Cycle, FindAxis, Mode, Run
 from anypad._spec.modes.copying import CIRCULAR, CIRCULAR_ON_GRID, REFLECT, SYMMETRIC
 from anypad._spec.modes.pytrees import Pytree
 from anypad._spec.modes.scaled import Signed
 from anypad._symbolic import holds_now
 from anypad._types import AxisName
 
-# By pivot and point: column i is read from column c - i, and d rows are skipped.
+
+class _Shifts(NamedTuple):
+    """How a tripolar grid's last rows are read across its fold."""
+
+    mirror: int  # Column i is read from column `mirror - i`.
+    skipped_rows: int
+
+
+# By pivot, and then by point.
 _FOLDS = {
-    "T": {"T": (0, 1), "U": (-1, 1), "V": (0, 2), "F": (-1, 2)},
-    "F": {"T": (-1, 0), "U": (-2, 0), "V": (-1, 1), "F": (-2, 1)},
+    "T": {"T": _Shifts(0, 1), "U": _Shifts(-1, 1), "V": _Shifts(0, 2), "F": _Shifts(-1, 2)},
+    "F": {"T": _Shifts(-1, 0), "U": _Shifts(-2, 0), "V": _Shifts(-1, 1), "F": _Shifts(-2, 1)},
 }
 
 
@@ -45,10 +53,10 @@ class Fold(Signed):
         return True
 
     @property
-    def other_axes(self) -> tuple[Any, ...]:
+    def other_axes(self) -> tuple[AxisName, ...]:
         return (self.longitude_axis,)
 
-    def with_axis_numbers(self, find: Callable[[AxisName, str], int]) -> Self:
+    def with_axis_numbers(self, find: FindAxis) -> Self:
         what = f"{type(self).__name__}'s longitude_axis"
         return replace(self, longitude_axis=find(self.longitude_axis, what))
 
@@ -102,7 +110,7 @@ class Pole(Fold):
         if self.on_grid is not None:
             check_flag(self.on_grid, "Pole's on_grid")
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(_migrations.of_pole(state))
 
     @property
@@ -128,8 +136,8 @@ class Pole(Fold):
     def across(self, axis: int, size: int) -> Across:
         period = self._period(size)
         if isinstance(size, int) and size == 1:  # One longitude stands for all, as a mean does.
-            return Across((Run(0, 1, 1),), 0, 0)
-        return Across((Run(0, 1, period),), -(period // 2), -(period % 2))
+            return Across((Run(0, 1, 1),), anchor=0, slack=0)
+        return Across((Run(0, 1, period),), anchor=-(period // 2), slack=-(period % 2))
 
     def check_other_axis(self, own: int, other: int, size: int, modes: Sequence[Mode]) -> None:
         if other != own and holds_now(self._period(size) % 2 != 0) and holds_now(size != 1):
@@ -182,11 +190,11 @@ class NorthFold(Fold):
         return "north_fold"
 
     @property
-    def _shifts(self) -> tuple[int, int]:
+    def _shifts(self) -> _Shifts:
         return _FOLDS[self.pivot.upper()][self.point.upper()]
 
     def widest_border(self, size: int) -> int:
-        return size - self._shifts[1]
+        return size - self._shifts.skipped_rows
 
     def check_border(self, axis: int, width: int, is_after: bool) -> None:
         if not is_after:
@@ -196,8 +204,8 @@ class NorthFold(Fold):
             )
 
     def cycle(self, size: int) -> Cycle:
-        skipped = self._shifts[1]
+        skipped = self._shifts.skipped_rows
         return (Run(skipped, 1, size - skipped),)
 
     def across(self, axis: int, size: int) -> Across:
-        return Across((Run(size - 1, -1, size),), self._shifts[0] + 1, 0)
+        return Across((Run(size - 1, -1, size),), anchor=self._shifts.mirror + 1, slack=0)

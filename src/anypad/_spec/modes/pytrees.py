@@ -7,7 +7,8 @@ program has imported JAX, and then makes or unpickles a mode, or pads a JAX arra
 import dataclasses
 import sys
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
 from anypad._symbolic import is_compiling
 
@@ -39,11 +40,11 @@ class Pytree:
         if not is_compiling() and "jax" in sys.modules:
             register()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         register()
 
-    def _children(self) -> dict[str, Any]:
+    def _children(self) -> dict[str, object]:
         raise NotImplementedError
 
 
@@ -53,17 +54,26 @@ def register() -> None:
         _register(trees, _waiting.pop())
 
 
-def _register(trees: Any, kind: type) -> None:
-    def flatten(record: Any) -> tuple[list[Any], Any]:
-        children, fields = record._children(), [each.name for each in dataclasses.fields(kind)]
-        rest = tuple((field, getattr(record, field)) for field in fields if field not in children)
-        keyed = [(trees.GetAttrKey(field), child) for field, child in children.items()]
-        return keyed, ((*children,), rest)
+class _Static(NamedTuple):
+    """What JAX keeps of a record besides its children, and compares between calls."""
 
-    def unflatten(static: Any, values: Sequence[Any]) -> Any:
-        record: Any = object.__new__(kind)  # JAX may give any objects, which a check would refuse.
-        given = dict(static[1]) | dict(zip(static[0], values, strict=True))
-        vars(record).update({each.name: given[each.name] for each in dataclasses.fields(kind)})
+    children: tuple[str, ...]  # The names of those fields.
+    others: tuple[tuple[str, object], ...]  # Each other field's name and value.
+
+
+def _register(trees: ModuleType, kind: type) -> None:
+    def flatten(record: Pytree) -> tuple[list[tuple[object, object]], _Static]:
+        children = record._children()
+        names = [field.name for field in dataclasses.fields(kind) if field.name not in children]
+        others = tuple((name, getattr(record, name)) for name in names)
+        keyed = [(trees.GetAttrKey(name), child) for name, child in children.items()]
+        return keyed, _Static(tuple(children), others)
+
+    def unflatten(static: _Static, children: Sequence[object]) -> object:
+        # JAX may give any objects as children, which the constructor's checks would refuse.
+        record: object = object.__new__(kind)
+        given = dict(static.others) | dict(zip(static.children, children, strict=True))
+        vars(record).update({field.name: given[field.name] for field in dataclasses.fields(kind)})
         return record
 
     trees.register_pytree_with_keys(kind, flatten, unflatten)

@@ -34,10 +34,8 @@ class LinearRamp(Interpolation):
 
     def interpolate(self, kit: Toolkit, edge: Array, width: int, k: Array, fill: Array) -> Array:
         xp, wide = kit.xp, kit.widest()
-        end, inward = (
-            kit.cast(fill, wide),
-            kit.cast(width - kit.cast(k, kit.widest(real=True)), wide),
-        )
+        end = kit.cast(fill, wide)
+        inward = kit.cast(width - kit.cast(k, kit.widest(real=True)), wide)
         rise = kit.cast(edge, wide) - end
         if kit.info.is_inexact:
             return inward * (rise / width) + end
@@ -92,14 +90,14 @@ class Statistic(Reduction):
 
     def summarise(self, kit: Toolkit, cells: Array, axis: int) -> Array:
         xp, count = kit.xp, cells.shape[axis]
-        if self.name != "mean" and not self.sorts(kit.info):
-            return (xp.min if self.name == "minimum" else xp.max)(cells, axis=axis, keepdims=True)
-        if self.name != "mean":
-            ranks = {"minimum": (0, 0), "maximum": (count - 1, count - 1)}
-            first, last = ranks.get(self.name, ((count - 1) // 2, count // 2))
-            cells = _ranked(kit, cells, axis, first, last)
-            if self.name != "median":
-                return cells
+        if self.name in ("minimum", "maximum"):
+            is_minimum = self.name == "minimum"
+            if self.sorts(kit.info):
+                rank = 0 if is_minimum else count - 1
+                return _ranked(kit, cells, axis, rank, rank)
+            return (xp.min if is_minimum else xp.max)(cells, axis=axis, keepdims=True)
+        if self.name == "median":  # The mean of the middle one or two.
+            cells = _ranked(kit, cells, axis, (count - 1) // 2, count // 2)
         if kit.info.is_inexact:
             return self.mean(kit, kit.for_sums(cells), axis)
         return xp.round(xp.mean(kit.cast(cells, kit.widest()), axis=axis, keepdims=True))

@@ -1,10 +1,18 @@
-"""Modes as text, for a compiled program that calls anypad, and may be loaded by another process."""
+"""Modes as text, for a compiled program that calls anypad, and may be loaded by another process.
+
+The text is a Python literal with an entry for each side: None, or the name of a class, its fields,
+and which operand goes into each of its fills:
+
+    ('Dirichlet', {'value': 0, 'on_grid': False, 'degree': None, }, {'value': 0, }), None,
+
+It is built from f-strings alone, which Dynamo can trace.
+"""
 
 import ast
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import ZEROS, PlainCircularOnGrid
@@ -25,7 +33,7 @@ _FIELDS = {name: [f.name for f in dataclasses.fields(kind)] for name, kind in _C
 
 
 def write_side(
-    mode: Mode | None, places: dict[str, int], as_constant: Callable[[Any], Any]
+    mode: Mode | None, places: dict[str, int], as_constant: Callable[[Any], object]
 ) -> str | None:
     """The mode of one side as text. `places` has the operand index of each nonzero fill.
 
@@ -45,7 +53,7 @@ def write_side(
     return f"('{name}', {{{fields}}}, {{{fills}}}), "
 
 
-def _written(value: Any, as_constant: Callable[[Any], Any]) -> str | None:
+def _written(value: object, as_constant: Callable[[Any], object]) -> str | None:
     if isinstance(value, tuple):
         items = [_written(item, as_constant) for item in value]
         return None if None in items else f"({''.join([f'{item}, ' for item in items])})"
@@ -55,23 +63,40 @@ def _written(value: Any, as_constant: Callable[[Any], Any]) -> str | None:
     return f"{value!r}" if value is None or type(value) in (bool, str) else None
 
 
-def read_sides(text: str, fills: Sequence[Any]) -> list[AxisMode]:
+def read_sides(text: str, fills: Sequence[object]) -> list[AxisMode]:
     """The modes of each axis, from those of its two sides in turn. With no fills, all are zero."""
-    unfilled, sides = _read(text)
+    parsed = _parse(text)
     if not fills:
-        return unfilled
-    return _paired([m.with_operands({f: fills[at] for f, at in by.items()}) for m, by in sides])
+        return parsed.unfilled
+    return _paired([side.filled(fills) for side in parsed.sides])
+
+
+class _Side(NamedTuple):
+    mode: Mode
+    places: dict[str, int]  # For each of its fills that is not zero, which operand that is.
+
+    def filled(self, fills: Sequence[object]) -> Mode:
+        return self.mode.with_operands({field: fills[at] for field, at in self.places.items()})
+
+
+class _Parsed(NamedTuple):
+    sides: list[_Side]
+    unfilled: list[AxisMode]  # The modes of each axis if all fills are zero.
 
 
 @functools.lru_cache(256)
-def _read(text: str) -> tuple[list[AxisMode], list[tuple[Mode, dict[str, int]]]]:
-    sides: list[tuple[Mode, dict[str, int]]] = [
-        (ZEROS, {}) if side is None else (_CLASSES[side[0]](**side[1]), side[2])
-        for side in ast.literal_eval(text)
-    ]
+def _parse(text: str) -> _Parsed:
+    sides = []
+    for entry in ast.literal_eval(text):
+        if entry is None:
+            sides.append(_Side(ZEROS, {}))
+        else:
+            name, fields, places = entry
+            sides.append(_Side(_CLASSES[name](**fields), places))
     # A call finds its cached plan soonest by a name.
-    names = {Sides(mode, mode): name for name, mode in NAMED.items()}
-    return [names.get(pair, pair) for pair in _paired([mode for mode, _ in sides])], sides  # type: ignore[arg-type]
+    names: dict[AxisMode, str] = {Sides(mode, mode): name for name, mode in NAMED.items()}
+    pairs = _paired([side.mode for side in sides])
+    return _Parsed(sides, [names.get(pair, pair) for pair in pairs])
 
 
 def _paired(modes: Sequence[Mode]) -> list[AxisMode]:

@@ -10,7 +10,7 @@ from anypad._spec.modes.base import Choices, Term
 from anypad._spec.modes.conditions import Condition, Fractions, Wall
 from anypad._symbolic import holds_now, minimum
 from anypad._toolkit import is_number
-from anypad._types import Array
+from anypad._types import Array, Numeric
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class Dirichlet(Wall):
     def _first_depth(self) -> int:
         return 1 if self.on_grid else 0
 
-    def condition(self, coefficients: Mapping[str, Any]) -> Condition:
-        return Condition(1, 0, 1)
+    def condition(self, coefficients: Mapping[str, Numeric]) -> Condition:
+        return Condition(level=1, slope=0, fill=1)
 
     def fractions(self, size: int, k: Array, condition: Condition) -> Fractions:
         if self.degree is None:
-            return Fractions((Term(self.mirror(size), -1),), 2, 1)
+            return Fractions((Term(self.mirror(size), -1),), share=2, divisor=1)
         return super().fractions(size, k, condition)
 
 
@@ -84,8 +84,8 @@ class Neumann(Wall):
     def fill_sign(self, outward: int) -> int:
         return outward
 
-    def condition(self, coefficients: Mapping[str, Any]) -> Condition:
-        return Condition(0, 1, self._coefficient("spacing", coefficients))
+    def condition(self, coefficients: Mapping[str, Numeric]) -> Condition:
+        return Condition(level=0, slope=1, fill=self._coefficient("spacing", coefficients))
 
     def fractions(self, size: int, k: Array, condition: Condition) -> Fractions:
         if self.degree is not None:
@@ -134,27 +134,30 @@ class Robin(Wall):
         a, b = self.a, self.b
         if type(a) in (int, float) and type(b) in (int, float) and a >= 0 and b > 0:
             return
-        if is_number(b) and b == 0 and (self.on_grid or (is_number(a) and a == 0)):
-            raise ValueError(
-                "Robin's a and b are both zero, so its ghost cells have a zero divisor"
-                if is_number(a) and a == 0
-                else "on the grid Robin divides by b, which is zero. Such a wall holds a value: "
-                "use Dirichlet(value / a, on_grid=True)"
-            )
-        self.check_border(0, 1, True)
+        if is_number(b) and b == 0:
+            if is_number(a) and a == 0:
+                raise ValueError(
+                    "Robin's a and b are both zero, so its ghost cells have a zero divisor"
+                )
+            if self.on_grid:
+                raise ValueError(
+                    "on the grid Robin divides by b, which is zero. Such a wall holds a value: "
+                    "use Dirichlet(value / a, on_grid=True)"
+                )
+        self.check_border(axis=0, width=1, is_after=True)
 
     @property
-    def fill_per_level(self) -> Any:
+    def fill_per_level(self) -> Numeric:
         return self.a
 
     @property
     def has_complex_weights(self) -> bool:
         return isinstance(self.a, complex) or isinstance(self.b, complex)
 
-    def condition(self, coefficients: Mapping[str, Any]) -> Condition:
+    def condition(self, coefficients: Mapping[str, Numeric]) -> Condition:
         spacing = self._coefficient("spacing", coefficients)
         a, b = self._coefficient("a", coefficients), self._coefficient("b", coefficients)
-        return Condition(a * spacing, b, spacing)
+        return Condition(level=a * spacing, slope=b, fill=spacing)
 
     def _singular_distance(self) -> int | None:
         """The first k whose divisor is zero, to rounding, if no coefficient is an operand."""
@@ -175,22 +178,30 @@ class Robin(Wall):
         if k is not None and holds_now(width >= k):
             raise _zero_divisor(k, self.a, self.b, self.spacing)
 
-    def check_coefficients(self, width: int, values: Mapping[str, Any]) -> None:
-        if all(map(is_number, values.values())) and values.keys() == self.coefficients.keys():
+    def check_coefficients(self, width: int, values: Mapping[str, Numeric]) -> None:
+        are_all_known = values.keys() == self.coefficients.keys()
+        if are_all_known and all(map(is_number, values.values())):
+            # The usual signs give no zero divisor, and save making a wall at each call.
             if not (values.get("a", -1).real >= 0 and values.get("b", -1).real > 0):
-                self.with_operands(dict(values)).check_border(0, width, True)
+                self.with_operands(values).check_border(axis=0, width=width, is_after=True)
             return
         super().check_coefficients(width, values)
-        if values.keys() != self.coefficients.keys():
-            return
+        if are_all_known:
+            self._check_divisors(width, values)
+
+    def _check_divisors(self, width: int, values: Mapping[str, Numeric]) -> None:
+        """Raises if a divisor is zero, to the coefficients' rounding, anywhere on the wall."""
         given = np.broadcast_arrays(*[self._coefficient(n, values) for n in ("a", "b", "spacing")])
         a, b, spacing = [each.ravel().astype(complex) for each in given]
-        k = np.arange(1, 2 if self.degree or self.on_grid else width + 1)[:, None]
-        by_level = self.fractions(2, k, Condition(a * spacing, 0, 0)).divisor
-        by_slope = self.fractions(2, k, Condition(0, b, 0)).divisor
+        distances = 1 if self.degree or self.on_grid else width  # Those have one divisor for all.
+        k = np.arange(1, distances + 1)[:, None]
+        by_level = self.fractions(2, k, Condition(level=a * spacing, slope=0, fill=0)).divisor
+        by_slope = self.fractions(2, k, Condition(level=0, slope=b, fill=0)).divisor
         inexact = [np.finfo(each.dtype).eps for each in given if each.dtype.kind in "fc"]
         rounding = min(1e-6, 4 * float(max(inexact, default=0))) * abs(by_slope)
-        for row, place in np.argwhere(np.atleast_2d(abs(by_level + by_slope) <= rounding))[:1]:
+        zeros = np.argwhere(np.atleast_2d(abs(by_level + by_slope) <= rounding))
+        if len(zeros):
+            row, place = zeros[0]
             raise _zero_divisor(row + 1, *[each.flat[place] for each in given])
 
     def widest_border(self, size: int) -> int | None:
@@ -200,11 +211,11 @@ class Robin(Wall):
     def fractions(self, size: int, k: Array, condition: Condition) -> Fractions:
         singular = None if self.degree else self._singular_distance()
         if singular is not None:  # A tracer's spare cells may lie there, and must be finite.
-            k = k + 1 // (1 + abs(k - singular))
+            k = k + 1 // (1 + abs(k - singular))  # Adds 1 there alone, with no branch.
         return super().fractions(size, k, condition)
 
 
-def _zero_divisor(k: int, a: Any, b: Any, spacing: Any) -> ValueError:
+def _zero_divisor(k: int, a: object, b: object, spacing: object) -> ValueError:
     return ValueError(
         f"Robin's ghost cell {k} has a zero divisor, for a={a}, b={b} and spacing={spacing}. Note "
         "that n points outward on both sides, so a and b usually have the same sign. On the grid, "

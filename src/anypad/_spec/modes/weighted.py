@@ -1,17 +1,23 @@
-"""The boundaries that continue the data by a weighted sum of a few cells."""
+"""The boundaries that continue the data by a weighted sum of a few cells.
+
+The polynomials here serve walls too. Their positions count cells, and grow outwards.
+"""
 
 import math
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from anypad._checks import as_plain
+from anypad._checks import as_integer, as_plain
 from anypad._spec.modes.base import Map, Mode, Term, cell_at
 from anypad._spec.modes.copying import REFLECT, REPLICATE, SYMMETRIC
-from anypad._spec.modes.polynomials import lagrange, read_degree
+from anypad._symbolic import is_jax_tracer
 from anypad._types import Array
 
 _MAX_WEIGHTS = 4096  # Each is an operation where the engine is the array's own library.
+
+MAX_DEGREE = 16  # Its weights reach 2^16, so float32 has hardly a digit left.
 
 
 class Antireflect(Map):
@@ -38,6 +44,40 @@ class Antisymmetric(Map):
         is_narrow = width is not None and width <= size
         sign = -1 if is_narrow else 2 * ((k - 1) // size % 2) - 1
         return (Term(SYMMETRIC.cycle(size), sign),)
+
+
+def read_degree(given: object, owner: str, least: int) -> int:
+    degree = as_integer(given, f"{owner}'s degree")
+    if not least <= degree <= MAX_DEGREE:
+        raise ValueError(f"{owner}'s degree must be from {least} to {MAX_DEGREE}, but got {degree}")
+    return int(degree)
+
+
+def vanishing(nodes: Sequence[float], position: Array | float) -> Array | float:
+    """The product of the distances to the nodes: the simplest polynomial that is zero at all."""
+    product: Array = 1.0
+    for node in nodes:
+        product = product * (position - node)
+    return product
+
+
+def vanishing_slope(nodes: Sequence[float], position: float) -> float:
+    """The derivative of `vanishing`."""
+    return math.fsum([vanishing(_without(nodes, node), position) for node in nodes])
+
+
+def _without(nodes: Sequence[float], node: float) -> list[float]:
+    return [other for other in nodes if other != node]
+
+
+def lagrange(nodes: Sequence[float], node: float, position: Array | float) -> Array | float:
+    """The weight of one node in the polynomial through all of them, at a position."""
+    return vanishing(_without(nodes, node), position) / vanishing(_without(nodes, node), node)
+
+
+def lagrange_slope(nodes: Sequence[float], node: float, position: float) -> float:
+    """The derivative of `lagrange`."""
+    return vanishing_slope(_without(nodes, node), position) / vanishing(_without(nodes, node), node)
 
 
 @dataclass(frozen=True)
@@ -126,9 +166,10 @@ class Linear(Map):
             )
 
     def terms(self, size: int, width: int | None, k: Array) -> tuple[Term, ...]:
-        columns: list[Any] = [0] * self.shortest_axis
+        columns: list[Array] = [0] * self.shortest_axis
         for distance, row in enumerate(self.weights, 1):
-            is_here = 1 // (1 + abs(k - distance))  # 1 or 0, in the dtype of `k`.
+            # 1 at this distance and 0 at any other. A comparison would not keep the dtype of `k`.
+            is_here = 1 // (1 + abs(k - distance))
             for depth, weight in enumerate(row):
                 columns[depth] = columns[depth] + weight * is_here
         return tuple([Term(cell_at(depth), weight) for depth, weight in enumerate(columns)])
@@ -137,7 +178,7 @@ class Linear(Map):
         return 1
 
 
-def _read_weights(given: Any) -> tuple[tuple[complex, ...], ...]:
+def _read_weights(given: object) -> tuple[tuple[complex, ...], ...]:
     """Rows of Python numbers, which a plan can hold."""
     rows = [_items(row) for row in _items(given)]
     if not 0 < sum([len(row) for row in rows]) <= _MAX_WEIGHTS:
@@ -145,8 +186,8 @@ def _read_weights(given: Any) -> tuple[tuple[complex, ...], ...]:
     return tuple([tuple([_read_weight(weight) for weight in row]) for row in rows])
 
 
-def _items(given: Any) -> Any:
-    if getattr(given, "requires_grad", False) or "Tracer" in type(given).__name__:
+def _items(given: object) -> Sequence[object]:
+    if getattr(given, "requires_grad", False) or is_jax_tracer(given):
         raise TypeError("Linear's weights are constants, so they cannot be traced or learned")
     items = as_plain(given)
     if not isinstance(items, (list, tuple)):
