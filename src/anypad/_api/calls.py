@@ -1,4 +1,14 @@
-"""Runs a call: by the direct entry if that takes it, and else as it was planned the first time."""
+"""Runs a call: by the direct entry if that takes it, and else as it was planned the first time.
+
+A call tries these ways in turn:
+
+1. The direct entry, in C++, takes usual arguments whose modes only copy.
+2. An array with no signature, such as one that is traced or has labels, is planned each time.
+3. NumPy's own computed modes run with no plan, until the call has come often enough to repay one.
+4. Any other call is prepared once, and kept under the array's signature and the arguments. The
+   values of fills and factors are no part of that key, since `0.0 == -0.0`, and a tensor would keep
+   its graph alive. `WithOperands` takes those anew each time.
+"""
 
 import sys
 from collections.abc import Callable, Hashable
@@ -11,7 +21,7 @@ from anypad._api import direct, unplanned
 from anypad._api.operands import KINDS, WithOperands
 from anypad._api.requests import Arguments, Reader, plan_call, prepare
 from anypad._backends import recognise
-from anypad._backends.base import Backend
+from anypad._backends.base import Backend, PreparedOpen, ResultT
 from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
 from anypad._symbolic import is_compiling
@@ -28,18 +38,30 @@ class _Entries(dict[type, _native.Direct | None]):
         elif torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
             from anypad._api.direct_tensors import tensors
 
-            library = tensors(run, remembered)
+            library = tensors(dispatch, remembered)
         entry = direct.entry_of(library) if library and _settings.engine != "portable" else None
         self[kind] = entry
         return entry
 
 
+_KIND = 0  # A signature's first item, which `out` must share with `x`.
 _MAX_CALLS = 1024
 _calls: dict[Hashable, Any] = {}
 _entries = _Entries()
+_MISSING = object()
 
 
-def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) -> Any:
+def dispatch(
+    read: Reader,
+    x: Array,
+    sizes: object,
+    mode: object = "constant",
+    value: object = None,
+    options: object = None,
+    out: Array | None = None,
+) -> Any:
+    """Runs the call that `read` makes of these arguments. `requests.py` says what they are."""
+    arguments = sizes, mode, value, options
     torch = sys.modules.get("torch")  # This is `is_compiling`, whose call would add a tenth.
     is_eager = torch is None or not torch.compiler.is_dynamo_compiling()
     if is_eager and (entry := _entries[type(x)]) is not None:
@@ -49,14 +71,15 @@ def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) ->
 
     given, (backend, x) = x, recognise(x)
     if is_eager and x is not given and type(x) is np.ndarray:  # It was a list.
-        return run(read, x, arguments, out)
-    signature: Any = backend.signature(x)
+        return dispatch(read, x, sizes, mode, value, options, out)
+    signature = backend.signature(x)
     if out is not None and signature is not None:
-        target: Any = backend.signature(out) if type(out) is type(x) else None
-        signature = signature + target[1:] if target and target[0] == signature[0] else None
+        target = backend.signature(out) if type(out) is type(x) else None
+        signature = (signature, target) if target and target[_KIND] == signature[_KIND] else None
     if signature is None or (parts := _native.split(arguments, KINDS)) is None:
         return _run_uncached(read, backend, x, arguments, out)
-    key, operands = (read, signature, parts[0]), parts[1]
+    description, operands = parts
+    key = read, signature, description
     call = _calls.get(key, 0)
     if type(call) is int:  # It counts the times that the call has been made with no plan.
         if is_eager and out is None:
@@ -69,6 +92,12 @@ def run(read: Reader, x: Any, arguments: Arguments, out: Array | None = None) ->
     return call(x, out, arguments, operands) if operands else call(x, out)
 
 
+def run(read: Reader, x: Array, arguments: Arguments, out: Array | None = None) -> Any:
+    """`dispatch`, for a caller that passes on the arguments of another call."""
+    sizes, mode, value, options = arguments
+    return dispatch(read, x, sizes, mode, value, options, out)
+
+
 def _run_uncached(
     read: Reader, backend: Backend, x: Array, arguments: Arguments, out: Array | None
 ) -> Any:
@@ -77,10 +106,10 @@ def _run_uncached(
 
         return labelled.run(run, read, backend, x, arguments, out)
     if out is None:
-        if backend.breaks_graph():
-            return backend.eagerly(run)(read, x, arguments)
+        if backend.compiler.breaks_graph():
+            return backend.compiler.eagerly(run)(read, x, arguments)
         define_operators()
-        found = backend.shortcut(x, plan_call, read, arguments)
+        found = backend.compiler.shortcut(x, plan_call, read, arguments)
         if found is not None:
             return found
     return prepare(read, backend, x, arguments, out)(x, out)
@@ -91,8 +120,10 @@ def planned(read: Reader, backend: Backend, x: Array, arguments: Arguments) -> t
     signature, parts = backend.plan_signature(x), _native.split(arguments, KINDS)
     if signature is None or parts is None:
         return prepare(read, backend, x, arguments, None)(x, None)  # type: ignore[no-any-return]
-    key, operands = (read, backend, signature, parts[0]), parts[1]
-    call = remembered(key, WithOperands if operands else prepare, read, backend, x, arguments, None)
+    description, operands = parts
+    key = read, backend, signature, description
+    make: Callable[..., PreparedOpen] = WithOperands if operands else prepare
+    call = remembered(key, make, read, backend, x, arguments, None)
     return call(x, None, arguments, operands) if operands else call(x, None)  # type: ignore[no-any-return]
 
 
@@ -102,16 +133,17 @@ def define_operators() -> None:
         import anypad._api.operators  # noqa: F401
 
 
-def _keep(key: Hashable, entry: Any) -> Any:
+def _keep(key: Hashable, entry: ResultT) -> ResultT:
     if len(_calls) >= _MAX_CALLS:  # Emptying it costs less than keeping track of what is old.
         _calls.clear()
     _calls[key] = entry
     return entry
 
 
-def remembered(key: Hashable, make: Callable[..., Any], *arguments: Any) -> Any:
-    found = _calls.get(key, _calls)
-    return _keep(key, make(*arguments)) if found is _calls else found
+def remembered(key: Hashable, make: Callable[..., ResultT], *arguments: object) -> ResultT:
+    """What `make` gave for this key. It is kept among the calls, and forgotten with them."""
+    found: ResultT = _calls.get(key, _MISSING)
+    return _keep(key, make(*arguments)) if found is _MISSING else found
 
 
 def forget() -> None:

@@ -46,7 +46,7 @@ class Kernel:
         return fixed.get(self.padding, (span // 2, span - span // 2))
 
     def at(self, size: int) -> "Kernel":
-        """The same kernel with its rule worked out, which the three methods below need."""
+        """The same kernel with its rule worked out, which `widths`, `cells` and `windows` need."""
         return replace(self, padding=self.pair(size))
 
     @property
@@ -87,11 +87,11 @@ class Kernel:
         return maximum(steps + starts_on_data, (room - self.stride + 1) // self.stride + 1)  # type: ignore[no-any-return]
 
 
-def is_sequence(argument: Any) -> bool:
+def is_sequence(argument: object) -> bool:
     return isinstance(as_plain(argument), (list, tuple))
 
 
-def per_axis(argument: Any, rank: int, what: str) -> list[Any]:
+def per_axis(argument: object, rank: int, what: str) -> list[Any]:
     """As in PyTorch, one entry serves every axis."""
     items = list(as_plain(argument)) if is_sequence(argument) else [argument]
     if len(items) not in (1, rank):
@@ -171,7 +171,7 @@ def conv_padding(
     *,
     stride: Integers = 1,
     dilation: Integers = 1,
-) -> Any:
+) -> Pair | tuple[Pair, ...]:
     """The padding that a rule such as "same" gives a convolution or a pool.
 
     >>> conv_padding(6, 3, "same", stride=2)
@@ -228,7 +228,7 @@ def conv_output_size(
     *,
     stride: Integers = 1,
     dilation: Integers = 1,
-) -> Any:
+) -> int | Shape:
     """The length of the output of a convolution or a pool.
 
     >>> conv_output_size(28, 5, "valid")

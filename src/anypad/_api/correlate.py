@@ -69,15 +69,15 @@ def correlate(
         TypeError: If `x` holds integers, or is real while the kernel is complex.
     """
     backend, x = recognise(x)
-    if backend.breaks_graph():
+    if backend.compiler.breaks_graph():
         options = {"axes": axes, "padding": padding, "dilation": dilation, "separable": separable}
-        return backend.eagerly(correlate)(x, kernel, mode, value=value, out=out, **options)
+        return backend.compiler.eagerly(correlate)(x, kernel, mode, value=value, out=out, **options)
     kernels = _as_kernels(kernel, separable)
     if backend.has_labels:
         from anypad._backends.xarray.kernels import aligned_kernels
 
         kernels, axes = aligned_kernels(x, kernels, axes)
-    weights = [backend.adopt_kernel(each, x) for each in kernels]
+    weights = [backend.filters.adopt_kernel(each, x) for each in kernels]
     if separable and any(each.cells.ndim != 1 for each in weights):
         shapes = [tuple(each.cells.shape) for each in weights]
         raise ValueError(f"{_SEPARABLE}, as in [k, k], but their shapes are {shapes}")
@@ -88,18 +88,19 @@ def correlate_with(
     x: Array,
     weights: Sequence[Weights],
     mode: Modes,
-    value: Any,
+    value: object,
     axes: Axes,
-    padding: Any,
+    padding: Padding,
     dilation: Integers,
     out: Array | None = None,
 ) -> Array:
     """`correlate`, with kernels that a backend has adopted."""
     sizes = padding, dilation, [each.cells.shape for each in weights]
-    return calls.run(read_correlation, x, (sizes, mode, value, axes), out)(weights)
+    with_kernels = calls.dispatch(read_correlation, x, sizes, mode, value, axes, out)
+    return with_kernels(weights)
 
 
-def _as_kernels(kernel: Any, separable: bool) -> list[Any]:
+def _as_kernels(kernel: Array, separable: bool) -> list[Array]:
     check_flag(separable, "separable")
     if not separable:
         return [kernel]
@@ -137,7 +138,7 @@ def read_correlation(subject: Subject, arguments: Arguments) -> Request:
     return Request("pad", subject.shape, pairs, modes, filter=filter)
 
 
-def _fixed(size: Any) -> int:
+def _fixed(size: int) -> int:
     """A tracer must fix a kernel's shape, since each tap may be an operation."""
     return fixed(size) if is_symbolic(size) else operator.index(size)
 

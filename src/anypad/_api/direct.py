@@ -62,34 +62,43 @@ _COPYING = (
 )
 
 
-class _Arguments(NamedTuple):
+class _Cycle(NamedTuple):
+    """A mode that copies. The entry reads it by position."""
+
+    mode: str | Copying  # Its name, if it has one of its own.
+    shortest_axis: int
+    runs: Sequence[tuple[int, ...]]  # Each at length 0, and how its source and its length grow.
+
+
+class _ArgumentTables(NamedTuple):
     """What the direct entry needs to read a call's arguments."""
 
-    kinds: dict[Any, int]  # By a mode's name or type.
-    cycles: list[tuple[Any, int, Sequence[tuple[int, ...]]]]
+    kinds: dict[str | type, int]  # By a mode's name or type.
+    cycles: list[_Cycle]
     forms: dict[Reader, int] = FORMS
     sides: type = Sides
     array: type = np.ndarray
     integer: type = np.integer
 
 
-def _describe_arguments() -> _Arguments:
-    def described(mode: Copying) -> tuple[Any, int, Sequence[tuple[int, ...]]]:
+def _describe_arguments() -> _ArgumentTables:
+    def described(mode: Copying) -> _Cycle:
         """A cycle's runs are linear in the axis's length, so two lengths tell them all."""
         runs = zip(mode.cycle(0), mode.cycle(1), strict=True)
         growing = [(*a, b.source - a.source, b.length - a.length) for a, b in runs]
-        return mode.name if resolve(mode.name) is mode else mode, mode.shortest_axis, growing
+        given = mode.name if resolve(mode.name) is mode else mode
+        return _Cycle(given, mode.shortest_axis, growing)
 
-    kinds: dict[Any, int] = {type(mode): number for number, mode in enumerate(_COPYING)}
+    kinds: dict[str | type, int] = {type(mode): number for number, mode in enumerate(_COPYING)}
     for name in [*ALIASES, *[mode.name for mode in _COPYING]]:
         if type(resolve(name)) in kinds:
             kinds[name] = kinds[type(resolve(name))]
     kinds |= {"constant": _TAKES_VALUE, "zeros": _ZEROS, copying.Constant: _HAS_VALUE}
     kinds |= dict.fromkeys([Circular, Reflect, Symmetric], _SIMPLIFIES)
-    return _Arguments(kinds, [*map(described, _COPYING)])
+    return _ArgumentTables(kinds, [*map(described, _COPYING)])
 
 
-class Cells(dict[Any, tuple[int, int] | None]):
+class CellFormats(dict[Any, tuple[int, int] | None]):
     """Each dtype's item size, and the format of its sums or -1. None if it cannot move as bytes."""
 
     def __init__(self, describe: Callable[[Any], DType]) -> None:
@@ -106,10 +115,10 @@ class Cells(dict[Any, tuple[int, int] | None]):
 class Library(NamedTuple):
     """What the direct entry needs of one type of array."""
 
-    dtypes: Cells
-    allocate: Any  # It takes an array, a shape and strides. For NumPy it is the C API.
+    dtypes: CellFormats
+    allocate: object  # It takes an array, a shape and strides. For NumPy it is the C API.
     start_writing: Callable[[Array, str], None]
-    fill_bytes: Callable[[Array, Any, int], bytes | None]
+    fill_bytes: Callable[[Array, object, int], bytes | None]
     team: Callable[[], Team]
     # The rest is for tensors. `access` gives back one whose memory may be used. For any other it
     # gives the shape, to have `take_over` called, or None.
@@ -139,7 +148,7 @@ def fill_bytes(
 
 def arrays() -> Library:
     return Library(
-        dtypes=Cells(describe_dtype),
+        dtypes=CellFormats(describe_dtype),
         allocate=C_API,
         start_writing=NUMPY.start_writing,
         fill_bytes=partial(fill_bytes, NUMPY, describe_dtype),

@@ -1,6 +1,13 @@
-"""The steps of a call on a NumPy array as text, for people who read or change the core."""
+"""Prints the steps of a call on a NumPy array, for people who read or change the core.
 
-from collections.abc import Sequence
+Each is written as an assignment to slices of the extension, whose data starts at 0:
+
+    y[-1:5, -2:6] = x[3:4 | 0:4 | 0:1, (0) | 0:6]
+    y[-1:5, -2:0] = -1 * y[-1:5, 0:2 reversed] + 2 * fill2
+
+`|` separates the runs that one axis reads, and `...` says that they repeat. A fill is in
+parentheses, and `w(k)` is a weight that changes with the distance from the edge.
+"""
 
 import numpy as np
 
@@ -28,8 +35,17 @@ from anypad._toolkit import DType, HostToolkit
 from anypad._types import Box, Widths
 
 
-def format_steps(actions: Sequence[Action]) -> str:
-    """One line for each action, written as an assignment to slices of the extension."""
+def steps_of(x: np.ndarray, widths: Widths, mode: Modes, *, adjoint: bool = False) -> str:
+    """What `pad`, or `pad_adjoint`, hands to the engine, one line for each action."""
+    kit, engine = NUMPY.toolkit(x), NUMPY.engine(x)
+    read = requests.read_adjoint if adjoint else requests.read_pad
+    request = read(requests.Subject(x.shape, NUMPY.dimensions(x), kit), (widths, mode, None, None))
+    plan = requests.plan_of(request, kit)
+    fills = fills_of(NUMPY, x, plan, request.modes, kit)
+    operands = distinct_fills(fills)
+    actions = actions_of(request.action, plan, fills, operands, kit, engine, x.strides)
+    if actions is None:
+        return steps_of(kit.for_sums(x), widths, mode, adjoint=True)
     return "\n".join(map(_line, actions))
 
 
@@ -67,12 +83,6 @@ def _weights(step: Step) -> list[str]:
     return [f"{values[0]:g}" if len(values) == 1 else "w(k)" for values in map(np.unique, weights)]
 
 
-def _name(buffer: Buffer) -> str:
-    if buffer.number == ZERO:
-        return "0"
-    return buffer.role if buffer.role in ("x", "y") else f"{buffer.role}{buffer.number}"
-
-
 def _slices(read: Read, box: Box) -> str:
     if not any(read.buffer.box):
         return _name(read.buffer)
@@ -91,24 +101,19 @@ def _segment(segment: Segment) -> str:
     if segment.fill is not None:
         return f"({_name(segment.fill)})"
     runs = segment.runs()
-    repeats = sum(run.length for run in runs) < segment.span[1] - segment.span[0]
-    return " | ".join(map(_run, runs)) + " ..." * repeats
+    start, stop = segment.span
+    repeats = sum(run.length for run in runs) < stop - start
+    text = " | ".join(map(_run, runs))
+    return f"{text} ..." if repeats else text
 
 
 def _run(run: Run) -> str:
     start, stop = run.span()
-    return f"{start}:{stop}" + " reversed" * (run.step < 0 and run.length > 1)
+    is_reversed = run.step < 0 and run.length > 1
+    return f"{start}:{stop} reversed" if is_reversed else f"{start}:{stop}"
 
 
-def steps_of(x: np.ndarray, widths: Widths, mode: Modes, *, adjoint: bool = False) -> str:
-    """What `pad`, or `pad_adjoint`, hands to the engine."""
-    kit, engine = NUMPY.toolkit(x), NUMPY.engine(x)
-    read = requests.read_adjoint if adjoint else requests.read_pad
-    request = read(requests.Subject(x.shape, NUMPY.dimensions(x), kit), (widths, mode, None, None))
-    plan = requests.plan_of(request, kit)
-    fills = fills_of(NUMPY, x, plan, request.modes, kit)
-    operands = distinct_fills(fills)
-    actions = actions_of(request.action, plan, fills, operands, kit, engine, x.strides)
-    if actions is None:
-        return steps_of(kit.for_sums(x), widths, mode, adjoint=True)
-    return format_steps(actions)
+def _name(buffer: Buffer) -> str:
+    if buffer.number == ZERO:
+        return "0"
+    return buffer.role if buffer.role in ("x", "y") else f"{buffer.role}{buffer.number}"

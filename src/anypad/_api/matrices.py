@@ -58,9 +58,9 @@ def pad_matrix(
         ValueError: If a mode is not linear, or `pad` would refuse the arguments.
     """
     engine, zeros = _engine(), _zeros(shape, [value, *all_sides(mode)])
-    job = _linear_job(requests.read_pad, zeros, (widths, mode, value, axes))
+    part = _linear_part(requests.read_pad, zeros, (widths, mode, value, axes))
     b = pad(zeros, widths, mode, value=value, axes=axes).ravel()
-    return engine.pad_matrix(NUMPY.toolkit(zeros), job.plan, job.factors), b
+    return engine.pad_matrix(NUMPY.toolkit(zeros), part.plan, part.factors), b
 
 
 def correlate_matrix(
@@ -101,9 +101,9 @@ def correlate_matrix(
     zeros = _zeros(shape, [kernel, value, *all_sides(mode)])
     kit = NUMPY.toolkit(zeros)
     weights, sizes = host_weights(kernel, kit.info).cells, (padding, dilation, [kernel.shape])
-    job = _linear_job(read_correlation, zeros, (sizes, mode, value, axes))
+    part = _linear_part(read_correlation, zeros, (sizes, mode, value, axes))
     b = correlate(zeros, weights, mode, value=value, axes=axes, padding=padding, dilation=dilation)
-    return engine.correlation_matrix(kit, job.plan, job.factors, job.filter, weights), b.ravel()
+    return engine.correlation_matrix(kit, part.plan, part.factors, part.filter, weights), b.ravel()
 
 
 def _engine() -> ModuleType:
@@ -115,7 +115,7 @@ def _engine() -> ModuleType:
     return sparse
 
 
-def _zeros(shape: Any, arguments: Sequence[Any]) -> np.ndarray:
+def _zeros(shape: int | Sequence[int], arguments: Sequence[object]) -> np.ndarray:
     """The field whose result is `b`. It takes no memory."""
     lengths = as_plain(shape)
     lengths = lengths if isinstance(lengths, (list, tuple)) else [lengths]
@@ -133,13 +133,15 @@ def _is_complex(argument: Any) -> bool:
     return bool(np.iscomplexobj(argument.magnitude if is_pint(argument) else argument))
 
 
-class _LinearJob(NamedTuple):
+class _LinearPart(NamedTuple):
     plan: Plan
     factors: Fills
     filter: Filter | None
 
 
-def _linear_job(read: requests.Reader, x: np.ndarray, arguments: requests.Arguments) -> _LinearJob:
+def _linear_part(
+    read: requests.Reader, x: np.ndarray, arguments: requests.Arguments
+) -> _LinearPart:
     kit = NUMPY.toolkit(x)
     request = requests.request_of(read, NUMPY, x, kit, arguments)
     plan = requests.plan_of(request, kit)
@@ -147,4 +149,4 @@ def _linear_job(read: requests.Reader, x: np.ndarray, arguments: requests.Argume
         if not border.mode.is_linear:
             raise ValueError(f"mode {border.mode.name!r} is not linear, so it has no matrix")
     fills = fills_of(NUMPY, x, plan, request.modes, kit)
-    return _LinearJob(plan, factors_of(plan, fills), request.filter)
+    return _LinearPart(plan, factors_of(plan, fills), request.filter)

@@ -1,7 +1,8 @@
-"""Calls with operands. They are prepared once, and take new values each time."""
+"""Calls with operands. They are prepared once, with stand-ins, and take new values each time."""
+
+from __future__ import annotations  # So that defining an inner function evaluates none.
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -27,15 +28,19 @@ from anypad._types import Array
 _UNKNOWN, _NUMBER, _INTEGER, _HAS_LIST = range(4)  # As in csrc/arguments.cpp.
 
 
-class _Kinds(dict[type, Any]):
+def _record(operand_fields: object, *, holds_modes: bool) -> tuple[object, bool]:
+    return operand_fields, holds_modes  # csrc/arguments.cpp takes only a plain tuple.
+
+
+class _Kinds(dict[type, object]):
     """Tells `_native.split` what to make of a type that is not one of Python's own."""
 
-    def __missing__(self, kind: type) -> Any:
-        found: Any = _UNKNOWN
+    def __missing__(self, kind: type) -> object:
+        found: object = _UNKNOWN
         if issubclass(kind, Mode):
-            found = kind.operand_fields(), False
+            found = _record(kind.operand_fields(), holds_modes=False)
         elif kind is Sides:
-            found = {}, True
+            found = _record({}, holds_modes=True)
         elif kind is np.ndarray:
             found = _HAS_LIST
         elif issubclass(kind, (np.number, np.bool_)) and not issubclass(kind, np.timedelta64):
@@ -55,18 +60,24 @@ class WithOperands:
     ) -> None:
         self.read, self.backend, self.kit = read, backend, backend.toolkit(x)
         self.calls: dict[Hashable, PreparedOpen] = {}
+        _, modes, _, _ = arguments
+        parts = _native.split(arguments, KINDS)
+        assert parts is not None
+        _, operands = parts
         # The mode and the field of each operand that is not a fill.
         self.factors = {
             index: (side.without_operands(), field)
-            for index, operand in enumerate(_native.split(arguments, KINDS)[1])  # type: ignore[index]
-            for side in all_sides(arguments[1])
+            for index, operand in enumerate(operands)
+            for side in all_sides(modes)
             if isinstance(side, Mode)
             for field, own in side.possible_operands.items()
             if own is operand and not side.is_fill(field)
         }
         self.smallest_usual = max(SMALLEST_USUAL, smallest_factor(self.kit.info))
 
-    def __call__(self, x: Array, out: Array | None, arguments: Arguments, given: list[Any]) -> Any:
+    def __call__(
+        self, x: Array, out: Array | None, arguments: Arguments, given: list[object]
+    ) -> object:
         try:
             operands, layouts = self._checked(x, given)
             if self.factors:
@@ -84,7 +95,9 @@ class WithOperands:
             return prepare(self.read, self.backend, x, arguments, out)(x, out)
         return call(x, out, *operands)
 
-    def _checked(self, x: Array, given: list[Any]) -> tuple[list[Any], tuple[Hashable, ...]]:
+    def _checked(
+        self, x: Array, given: list[object]
+    ) -> tuple[list[Array | complex], tuple[Hashable, ...]]:
         """Each operand as a number or as a copy in the array's dtype, and the copies' layouts."""
         kit, backend, operands = self.kit, self.backend, []
         layouts: tuple[Hashable, ...] = ()
@@ -93,8 +106,8 @@ class WithOperands:
                 operands.append(read_number(operand, kit.info))
                 continue
 
-            def read(fill: Any) -> Any:
-                return read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
+            def read(fill: object) -> Array | complex:
+                return read_fill(fill, kit, lambda array: backend.fills.adopt(array, x, kit))
 
             mode, field = self.factors.get(index, (None, ""))
             if mode and type(operand) is complex and field in mode.coefficient_fields:
@@ -102,16 +115,17 @@ class WithOperands:
             found = read_factor(mode, field, operand, read) if mode else read(operand)
             operands.append(found)
             if not is_number(found):
-                layouts += index, backend.signature(found)
-                if layouts[-1] is None or backend.is_tracked(found):
-                    raise TypeError
+                signature = backend.signature(found)
+                if signature is None or backend.is_tracked(found):
+                    raise TypeError("a prepared call cannot take this operand")
+                layouts += index, signature
                 if mode and field == mode.factor_field:
                     check_factor(mode, found, kit.info)
                 elif mode:
                     check_digits(mode, field, operand, kit.info)
         return operands, layouts
 
-    def _check_magnitudes(self, arguments: Arguments, operands: list[Any]) -> None:
+    def _check_magnitudes(self, arguments: Arguments, operands: list[Array | complex]) -> None:
         """Raises for a number that the dtype cannot divide by. A usual one takes no time."""
         for index in self.factors:
             number = operands[index]
@@ -127,11 +141,11 @@ class WithOperands:
                         check_divisor(side, {}, self.kit.info)
 
 
-def _with_operands(arguments: Arguments, old: Sequence[Any], new: Sequence[Any]) -> Arguments:
-    def replaced(item: Any) -> Any:
+def _with_operands(arguments: Arguments, old: Sequence[object], new: Sequence[object]) -> Arguments:
+    def replaced(item: object) -> object:
         return next((b for a, b in zip(old, new, strict=True) if a is item), item)
 
-    def filled(mode: Any) -> Any:
+    def filled(mode: object) -> object:
         if isinstance(mode, Mode):
             return mode.with_operands({f: replaced(x) for f, x in mode.possible_operands.items()})
         return mode if mode is None or isinstance(mode, str) else replaced(mode)

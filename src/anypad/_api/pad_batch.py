@@ -14,7 +14,6 @@ from anypad._api.requests import read_pad
 from anypad._backends import recognise
 from anypad._backends.arrays import from_list
 from anypad._backends.base import Backend
-from anypad._backends.mutable import MutableBackend
 from anypad._backends.once import fills_of
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
@@ -25,7 +24,7 @@ from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.names import Modes, Sides
 from anypad._spec.planning import check_size, make_plan
 from anypad._symbolic import holds_now, maximum
-from anypad._toolkit import is_number
+from anypad._toolkit import Toolkit, is_number
 from anypad._types import Array, ArrayT, Axes, PlainData
 
 
@@ -90,8 +89,9 @@ def pad_batch(
     )
     padded_shape = tuple(targets.get(axis, length) for axis, length in enumerate(largest))
     check_size((len(items), *padded_shape), kit)
-    for slack in [] if crop else unchecked_room(kit, largest, named, size):
-        items[0] = kit.require(items[0], slack)
+    if not crop:
+        for slack in unchecked_room(kit, largest, named, size):
+            items[0] = kit.require(items[0], slack)
 
     starts: list[Sequence[int]] = [
         [split(target - length, side, crop=crop)[0] for length in sizes]
@@ -106,47 +106,52 @@ def pad_batch(
         or min(lengths[axis]) < targets[axis]
         for axis in (named if isinstance(mode, Mapping) else [])
     }
-    widest = {axis: (0, int(is_padded.get(axis, True))) for axis in named}
+    widest = {axis: (0, 1 if is_padded.get(axis, True) else 0) for axis in named}
     modes = read_modes(dimensions, widest, mode, value, by_dict=False)
     if dimensions.names and len(largest) > 1:
         are_whole = [a for a in named if axes is None and min(lengths[a]) == targets[a]]
-        backend.check_labels(items, [a for a in range(len(largest)) if a not in named] + are_whole)
-    fill = None if dimensions.names or kit.info.kind == "other" else _only_fill(modes)
-    batch = None
-    if fill is not None:
-        fill = read_number(fill, kit.info)
-        batch = backend.gather(items, slots, modes, fill)
-    if batch is None and fill is not None and not any(m.reads_data for m in _sides(modes)):
-        batch = backend.place(items, slots, fill)
-    elif batch is None and backend.in_memory() and all(map(backend.signature, items)):
-        batch = _pad_into_slots(backend, items, slots, named, modes)
+        unnamed = [axis for axis in range(len(largest)) if axis not in named]
+        backend.labels.check_same(items, unnamed + are_whole)
+    batch = None if dimensions.names else _stack_unplanned(backend, kit, items, slots, modes)
     if batch is None:
         calls.define_operators()
         plans, fills = [], []
         for index, (x, shape) in enumerate(zip(items, shapes, strict=True)):
             pairs = slots.widths(index, named)
-            own = backend.decided(x, shape, pairs, modes)
+            own = backend.labels.decided(x, shape, pairs, modes)
             plans.append(make_plan(shape, pairs, own, kit))
             fills.append(fills_of(backend, x, plans[-1], own, kit))
-        batch = backend.stack(items, plans, fills)
-    return batch, backend.mask(items, slots, named)
+        batch = backend.batches.stack(items, plans, fills)
+    return batch, backend.batches.mask(items, slots, named)
+
+
+def _stack_unplanned(
+    backend: Backend, kit: Toolkit, items: list[Array], slots: Slots, modes: dict[int, SideModes]
+) -> Array | None:
+    """The batch, by the quickest way that makes no plan for each item. None if there is none."""
+    fill = None if kit.info.kind == "other" else _only_fill(modes)
+    if fill is not None:
+        fill = read_number(fill, kit.info)
+        batch = backend.batches.gather(items, slots, modes, fill)
+        if batch is not None:
+            return batch
+        if not any(mode.reads_data for mode in _sides(modes)):
+            return backend.batches.place(items, slots, fill)
+    return _pad_into_slots(backend, items, slots, modes)
 
 
 def _pad_into_slots(
-    backend: Backend,
-    items: list[Array],
-    slots: Slots,
-    named: list[int],
-    modes: dict[int, SideModes],
+    backend: Backend, items: list[Array], slots: Slots, modes: dict[int, SideModes]
 ) -> Array | None:
-    """Pads each item into the batch with a cached call. None if gradients are needed."""
-    memory, every = backend.in_memory(), _sides(modes)
-    is_plain = all(is_number(operand) for side in every for operand in side.operands.values())
-    if not (isinstance(memory, MutableBackend) and is_plain) or any(map(backend.is_tracked, items)):
+    """Pads each item into the batch with a cached call."""
+    operands = [operand for mode in _sides(modes) for operand in mode.operands.values()]
+    if not (all(map(backend.signature, items)) and all(map(is_number, operands))):
         return None
-    batch, sides = memory.new_batch(items, slots.shape), {a: Sides(*modes[a]) for a in named}
-    for index, x in enumerate(items):
-        calls.run(read_pad, x, (slots.widths(index, named), sides, None, None), batch[index, ...])
+    batch = backend.batches.empty(items, slots.shape)
+    if batch is not None:
+        named, sides = [*modes], {axis: Sides(*pair) for axis, pair in modes.items()}
+        for index, x in enumerate(items):
+            calls.dispatch(read_pad, x, slots.widths(index, named), sides, out=batch[index, ...])
     return batch
 
 
@@ -198,10 +203,10 @@ def _read_items(arrays: Iterable[Array]) -> tuple[Backend, list[Array]]:
         if backend.device(x) != device:
             raise ValueError(f"item {index} is on {x.device}, but item 0 is on {device}")
         items.append(x)
-    return backend, backend.unify(items)
+    return backend, backend.batches.unify(items)
 
 
-def _as_one_dtype(lists: list[Any]) -> list[np.ndarray]:
+def _as_one_dtype(lists: list[PlainData]) -> list[np.ndarray]:
     """Lists have no dtype of their own, so they get the one that they would have together."""
     arrays = [from_list(item) for item in lists]
     dtype = np.result_type(*({x.dtype for x in arrays if x.size} or {np.dtype(float)}))

@@ -62,8 +62,8 @@ def pad_to(
     """
     if size is None and multiple_of is None:
         raise ValueError("pad_to needs size, multiple_of or both")
-    arguments = (size, multiple_of), mode, value, (side, axes, crop)
-    return calls.run(_read_pad_to, x, arguments)  # type: ignore[no-any-return]
+    sizes, options = (size, multiple_of), (side, axes, crop)
+    return calls.dispatch(_read_pad_to, x, sizes, mode, value, options)  # type: ignore[no-any-return]
 
 
 @direct.reads(direct.Form.PAD_TO)
@@ -84,7 +84,8 @@ def _read_pad_to(subject: Subject, arguments: Arguments) -> Request:
         return x
 
     reported = dict(zip(names, named, strict=True))
-    return Request("pad", shape, pairs, modes, reported, check_room if slacks else None)
+    prelude = check_room if slacks else None
+    return Request("pad", shape, pairs, modes, reported=reported, prelude=prelude)
 
 
 def widths_up_to(
@@ -110,7 +111,7 @@ def unchecked_room(kit: Toolkit, shape: Shape, named: list[int], size: Sizes) ->
     ]
 
 
-def _per_axis(given: Sizes, named: list[int], what: str, *, has_axes: bool) -> list[Any]:
+def _per_axis(given: Sizes, named: list[int], what: str, *, has_axes: bool) -> list[int | None]:
     is_one = given is not None and not isinstance(as_plain(given), (list, tuple, dict))
     if is_one and not has_axes and len(named) > 1:
         raise AdvisedError(

@@ -56,14 +56,14 @@ def pad(
         TypeError: If `x` is not an array, or its dtype does not suit the mode, as integers do not
             suit a wall.
     """
-    return calls.run(requests.read_pad, x, (widths, mode, value, axes), out)
+    return calls.dispatch(requests.read_pad, x, widths, mode, value, axes, out)
 
 
 def pad_in_layer(
     x: ArrayT, widths: Widths, mode: Modes = "constant", *, value: Any = None, axes: Axes = None
 ) -> ArrayT:
     """`pad`, which leaves a MetaTensor's affine alone, as the rest of a model's layers do."""
-    return calls.run(requests.read_layer_pad, x, (widths, mode, value, axes))
+    return calls.dispatch(requests.read_layer_pad, x, widths, mode, value, axes)
 
 
 def pad_adjoint(
@@ -75,8 +75,7 @@ def pad_adjoint(
     array([2., 3., 2.])
 
     This is the gradient of `pad` with respect to its input. With complex weights it is the
-    conjugate
-    transpose.
+    conjugate transpose.
 
     Args:
         y: An array of the padded shape, such as the gradient of a loss with respect to `pad`'s
@@ -93,12 +92,12 @@ def pad_adjoint(
             maximum).
         TypeError: If `y` is masked, or its dtype cannot hold the sums.
     """
-    return calls.run(requests.read_adjoint, y, (widths, mode, None, axes))
+    return calls.dispatch(requests.read_adjoint, y, widths, mode, options=axes)
 
 
 def adjoint_in_layer(y: ArrayT, widths: Widths, mode: Modes, *, axes: Axes) -> ArrayT:
     """The transpose of `pad_in_layer`."""
-    return calls.run(requests.read_layer_adjoint, y, (widths, mode, None, axes))
+    return calls.dispatch(requests.read_layer_adjoint, y, widths, mode, options=axes)
 
 
 def unpad(y: ArrayT | PlainData, widths: Widths, *, axes: Axes = None) -> ArrayT:
@@ -118,7 +117,7 @@ def unpad(y: ArrayT | PlainData, widths: Widths, *, axes: Axes = None) -> ArrayT
     Raises:
         ValueError: If a width is negative, or the widths exceed `y`.
     """
-    return calls.run(requests.read_unpad, y, (widths, "constant", None, axes))
+    return calls.dispatch(requests.read_unpad, y, widths, options=axes)
 
 
 def fill_halo(
@@ -150,7 +149,7 @@ def fill_halo(
     """
     if isinstance(y, (list, tuple)):
         raise TypeError("fill_halo writes in place, so it needs an array, but got a list")
-    return calls.run(requests.read_halo, y, (widths, mode, value, axes))
+    return calls.dispatch(requests.read_halo, y, widths, mode, value, axes)
 
 
 def pad_with_constant(
@@ -232,7 +231,7 @@ def pad_with_circular(x: ArrayT | PlainData, paddings: Sequence[Sequence[int]]) 
     return pad(x, _pairs(paddings), "circular")
 
 
-def _pairs(paddings: Any) -> list[Any]:
+def _pairs(paddings: object) -> list[Sequence[int]]:
     pairs = [as_plain(pair) for pair in as_list(paddings)]
     if not all(isinstance(pair, (list, tuple)) and len(pair) == 2 for pair in pairs):
         raise ValueError(

@@ -5,19 +5,19 @@ always four: the integers that are sizes, the mode, the value, and all other opt
 passes the operands on as they are, so that what is prepared from it serves other values of them.
 """
 
+from __future__ import annotations  # So that defining an inner function evaluates none.
+
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from anypad._backends import recognise
-from anypad._backends.base import Backend, PreparedOpen
+from anypad._backends.base import Backend, PlannedCall, PreparedOpen
 from anypad._backends.once import check_coefficients, fills_of
 from anypad._spec.arguments import Dimensions, SideModes, read_modes, read_widths
 from anypad._spec.fills import (
-    Fills,
     Job,
     coefficients_of,
-    distinct_fills,
     factors_of,
     operand_index,
 )
@@ -29,6 +29,8 @@ from anypad._symbolic import holds_now
 from anypad._toolkit import DType, Toolkit, is_number
 from anypad._types import Array, AxisName, Pair, Shape
 
+# (sizes, mode, value, options). It is a plain tuple, since making a named one would add a quarter
+# to the time of a small pad. Each reader unpacks it into the names of its function's arguments.
 Arguments: TypeAlias = tuple[Any, Any, Any, Any]
 
 
@@ -55,7 +57,7 @@ class Request:
 
 
 Reader: TypeAlias = Callable[[Subject, Arguments], Request]
-Dispatch: TypeAlias = Callable[..., Any]  # It is `calls.run`, for the modules that `calls` imports.
+Dispatch: TypeAlias = Callable[..., Any]  # A way into `calls`, for the modules that it imports.
 
 
 def _read(subject: Subject, arguments: Arguments) -> tuple[dict[int, Pair], dict[int, SideModes]]:
@@ -144,10 +146,12 @@ def request_of(
     request = read(Subject(backend.shape(x), dimensions, kit), arguments)
     if not dimensions.names or request.action == "unpad":
         return request
-    return replace(request, modes=backend.decided(x, request.shape, request.pairs, request.modes))
+    return replace(
+        request, modes=backend.labels.decided(x, request.shape, request.pairs, request.modes)
+    )
 
 
-def plan_call(x: Array, read: Reader, arguments: Arguments) -> tuple[str, Plan, Fills] | None:
+def plan_call(x: Array, read: Reader, arguments: Arguments) -> PlannedCall | None:
     """The action, plan and fills of a call that is one pad or one adjoint, and else None."""
     backend, x = recognise(x)
     kit = backend.toolkit(x)
@@ -157,7 +161,9 @@ def plan_call(x: Array, read: Reader, arguments: Arguments) -> tuple[str, Plan, 
         return None
     plan = plan_of(request, kit)
     fills = fills_of(backend, x, plan, request.modes, kit)
-    return request.action, plan, fills if request.action == "pad" else factors_of(plan, fills)
+    if request.action != "pad":
+        fills = factors_of(plan, fills)
+    return PlannedCall(request.action, plan, fills)
 
 
 def prepare(
@@ -166,7 +172,7 @@ def prepare(
     x: Array,
     arguments: Arguments,
     out: Array,
-    operands: Sequence[Any] = (),
+    operands: Sequence[Array | complex] = (),
 ) -> PreparedOpen:
     """Checks everything, and returns a call for arrays with the signatures of `x` and `out`.
 
@@ -175,59 +181,61 @@ def prepare(
     kit = backend.toolkit(x)
     request = request_of(read, backend, x, kit, arguments)
     plan, action, prelude = plan_of(request, kit), request.action, request.prelude
-    backend = backend if request.moves_affine else backend.without_affine()
+    if not request.moves_affine:
+        backend = backend.labels.without_affine()
     if action == "unpad":
-        return lambda y, _: backend.unpad(y, plan)
+        return lambda y, _: backend.pads.unpad(y, plan)
     fills = fills_of(backend, x, plan, request.modes, kit, operands)
-    fills = factors_of(plan, fills) if action == "pad_adjoint" else fills
-    if action == "plan":
-        return _with_operands(_planned, Job(plan, fills, operands), kit.info)
-    x = x if prelude is None else prelude(x)
-    if (filter := request.filter) is not None:
-        check_size(filter.result_shape(plan), kit)
-        return _with_operands(
-            lambda job: _awaiting_kernels(backend.prepare_filter(x, job, filter, out)),
-            Job(plan, fills, operands),
-            kit.info,
-        )
-    if operands:
-        pad = _with_operands(
-            lambda job: backend.prepare_open(action, x, job, out),
-            Job(plan, fills, operands),
-            kit.info,
-        )
+    if action == "pad_adjoint":
+        fills = factors_of(plan, fills)
+    if prelude is not None:
+        x = prelude(x)
+    if request.filter is not None:
+        check_size(request.filter.result_shape(plan), kit)
+    if operands or request.filter is not None or action == "plan":
+        job = Job.of(plan, fills)
+        call = _prepare_open(request, backend, x, job, out)
+        if operands:
+            call = _checking_walls(job, call, kit.info)
+        call = _taking(operands, job, call)
     else:
-        pad = backend.prepare(action, x, plan, fills, out)
-    if prelude is None and request.reported is None:
-        return pad
-    widths = {name: request.pairs[axis] for name, axis in (request.reported or {}).items()}
-
-    def call(x: Array, out: Array, *values: Any) -> Any:
-        y = pad(x if prelude is None else prelude(x), out, *values)
-        return y if request.reported is None else (y, dict(widths))
-
-    return call
+        call = backend.pads.prepare(action, x, plan, fills, out)
+    return call if prelude is None and request.reported is None else _with_extras(request, call)
 
 
-def _planned(job: Job) -> PreparedOpen:
-    plan, filled = job.plan, job.filler()
-    return lambda _, out, *operands: (plan, filled(operands))
-
-
-def _awaiting_kernels(call: PreparedOpen) -> PreparedOpen:
-    return lambda x, out, *operands: lambda weights: call(x, out, weights, *operands)
-
-
-def _with_operands(
-    prepare_open: Callable[[Job], PreparedOpen], job: Job, dtype: DType
+def _prepare_open(
+    request: Request, backend: Backend, x: Array, job: Job, out: Array | None
 ) -> PreparedOpen:
-    """The job may not use all of its operands, and a reader may have made others from options."""
-    used = distinct_fills(job.fills)
-    fixed = [fill for fill in used if not any(fill is operand for operand in job.operands)]
-    places = [operand_index(fill, [*job.operands, *fixed]) for fill in used]
-    own = job._replace(operands=used)
-    call = _checking_walls(own, prepare_open(own), dtype) if job.operands else prepare_open(own)
-    if places == [*range(len(job.operands))] and not fixed:
+    """A call that takes the job's own operands."""
+    if request.action == "plan":
+        plan, filled = job.plan, job.filler()
+        return lambda _, out, *operands: (plan, filled(operands))
+    if request.filter is None:
+        return backend.pads.prepare_open(request.action, x, job, out)
+    correlate = backend.filters.prepare(x, job, request.filter, out)
+    return lambda x, out, *operands: lambda weights: correlate(x, out, weights, *operands)
+
+
+def _with_extras(request: Request, call: PreparedOpen) -> PreparedOpen:
+    """Adds the request's prelude before a call, and its reported widths after."""
+    prelude, reported = request.prelude, request.reported
+    widths = {name: request.pairs[axis] for name, axis in (reported or {}).items()}
+
+    def extended(x: Array, out: Array | None, *operands: Array | complex) -> object:
+        y = call(x if prelude is None else prelude(x), out, *operands)
+        return y if reported is None else (y, dict(widths))
+
+    return extended
+
+
+def _taking(given: Sequence[Array | complex], job: Job, call: PreparedOpen) -> PreparedOpen:
+    """Turns a call that takes the job's operands into one that takes those of the arguments.
+
+    The job may not use all of those, and a reader may have made others from options.
+    """
+    fixed = [fill for fill in job.operands if not any(fill is operand for operand in given)]
+    places = [operand_index(fill, [*given, *fixed]) for fill in job.operands]
+    if places == [*range(len(given))] and not fixed:
         return call
     return lambda x, out, *values: call(x, out, *[[*values, *fixed][i] for i in places])
 
@@ -241,7 +249,7 @@ def _checking_walls(job: Job, call: PreparedOpen, dtype: DType) -> PreparedOpen:
             places = {field: operand_index(each, job.operands) for field, each in given.items()}
             walls[border.mode, border.width, *places.values()] = border, places
 
-    def checked(x: Array, out: Array, *values: Any) -> Any:
+    def checked(x: Array, out: Array | None, *values: Array | complex) -> object:
         for border, places in walls.values():
             check_coefficients(border, {field: values[i] for field, i in places.items()}, dtype)
         return call(x, out, *values)

@@ -7,7 +7,7 @@ but for a mean, which the native engine adds in another order. So its size alone
 
 import contextlib
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,6 @@ from anypad._spec.modes.names import resolve
 from anypad._spec.modes.reductions import LinearRamp, Statistic
 from anypad._spec.modes.weighted import Antireflect
 from anypad._toolkit import Toolkit, is_number, resized
-from anypad._types import Array
 
 BYTES_BEFORE_PLAN = 1 << 24
 TIMES_BEFORE_PLAN = 16
@@ -31,27 +30,29 @@ _MODES = Constant, LinearRamp, Statistic, Antireflect
 _PIECE_CELLS = 8192
 
 
-class Side(NamedTuple):
+class _Side(NamedTuple):
     width: int
     mode: Mode
-    fill: Any
+    fill: complex | None
 
 
 def run(
-    entry: _native.Direct | None, read: Reader, x: Array, arguments: Arguments, times: int
-) -> Any:
+    entry: _native.Direct | None, read: Reader, x: object, arguments: Arguments, times: int
+) -> object:
     """The result of a call that has been made `times` before, or None if it is to be planned."""
     form = FORMS.get(read)
     if entry is None or type(x) is not np.ndarray or form not in (Form.PAD, Form.PAD_TO):
         return None
-    box = entry.sides(form, x.shape, arguments) if arguments[2] is None else None
+    _, _, value, _ = arguments
+    box = entry.sides(form, x.shape, arguments) if value is None else None
     kit = numpy_toolkit(x.dtype, x.ndim)
     if box is None or kit.info.kind not in ("float", "integer"):
         return None
+    sides, widths = box
     try:
         axes = [
             (_side(kit, size, before, first), _side(kit, size, after, last))
-            for size, (before, after, first, last) in zip(x.shape, box[0], strict=True)
+            for size, (before, after, first, last) in zip(x.shape, sides, strict=True)
         ]
     except (TypeError, ValueError):
         return None
@@ -59,17 +60,17 @@ def run(
         first.width + size + last.width for size, (first, last) in zip(x.shape, axes, strict=True)
     ]
     size = math.prod(shape) * x.itemsize
-    if any(width and mode.name == "mean" for sides in axes for width, mode, _ in sides):
+    if any(width and mode.name == "mean" for pair in axes for width, mode, _ in pair):
         repays_plan = size > _MAX_MEAN_BYTES
     else:
         repays_plan = times >= TIMES_BEFORE_PLAN or (times + 1) * size > BYTES_BEFORE_PLAN
     if repays_plan:
         return None
     y = _padded(kit, x, axes, shape)
-    return (y, box[1]) if form == Form.PAD_TO else y
+    return (y, widths) if form == Form.PAD_TO else y
 
 
-def _side(kit: Toolkit, size: int, width: int, given: Any) -> Side:
+def _side(kit: Toolkit, size: int, width: int, given: str | Mode) -> _Side:
     """Raises for a side that needs the planner."""
     mode = resolve(given)
     fill = mode.fill
@@ -78,10 +79,12 @@ def _side(kit: Toolkit, size: int, width: int, given: Any) -> Side:
         is_known = width < size and kit.info.is_inexact
     if width < 0 or not is_known:
         raise ValueError
-    return Side(width, mode, None if fill is None else read_number(fill, kit.info))
+    return _Side(width, mode, None if fill is None else read_number(fill, kit.info))
 
 
-def _padded(kit: Toolkit, x: Array, axes: list[tuple[Side, Side]], shape: list[int]) -> Array:
+def _padded(
+    kit: Toolkit, x: np.ndarray, axes: list[tuple[_Side, _Side]], shape: list[int]
+) -> np.ndarray:
     if x.flags.c_contiguous and (x.ndim < 4 or x.shape[1] > 1):
         y = np.empty(shape, x.dtype)
     else:
@@ -102,7 +105,7 @@ def _padded(kit: Toolkit, x: Array, axes: list[tuple[Side, Side]], shape: list[i
     return y
 
 
-def _write_borders(kit: Toolkit, lines: Array, axis: int, first: Side, last: Side) -> None:
+def _write_borders(kit: Toolkit, lines: np.ndarray, axis: int, first: _Side, last: _Side) -> None:
     lead, size, summary = (slice(None),) * axis, lines.shape[axis] - first.width - last.width, None
     mirrored = lines[(*lead, slice(None, None, -1))]  # Its first side is the last of `lines`.
     for side, view in [(first, lines), (last, mirrored)]:
@@ -121,7 +124,7 @@ def _write_borders(kit: Toolkit, lines: Array, axis: int, first: Side, last: Sid
             _write_computed(kit, view, axis, side)
 
 
-def _write_computed(kit: Toolkit, lines: Array, axis: int, side: Side) -> None:
+def _write_computed(kit: Toolkit, lines: np.ndarray, axis: int, side: _Side) -> None:
     """Writes the first border in pieces, so that temporaries stay small beside the result."""
     (width, mode, fill), lead = side, (slice(None),) * axis
     edge = lines[(*lead, slice(width, width + 1))]

@@ -80,13 +80,13 @@ def window(
         ValueError: If a size is negative, or the box lies further out than its mode reaches. A
             wall, a pole or a face reaches one axis length past the edge.
     """
-    arguments = (start, size), mode, value, axes
     if type(x) is np.memmap:
         x = np.asarray(x)
     elif type(x) is not np.ndarray and (found := recognise_stored(x)):
         backend, stored = found
+        arguments = (start, size), mode, value, axes
         return prepare(_read_window, backend, stored, arguments, out)(stored, out)
-    return calls.run(_read_window, x, arguments, out)
+    return calls.dispatch(_read_window, x, (start, size), mode, value, axes, out)
 
 
 @direct.reads(direct.Form.WINDOW)

@@ -1,7 +1,6 @@
 """One backend per array library. A library's backend is imported when its first array arrives."""
 
 import functools
-from typing import Any
 
 import array_api_compat
 import numpy as np
@@ -14,7 +13,7 @@ from anypad._spec.fills import is_pint
 from anypad._types import Array
 
 
-def recognise(x: Any) -> tuple[Backend, Array]:
+def recognise(x: Array) -> tuple[Backend, Array]:
     """The backend for `x`, and `x` as its array. It may have labels."""
     if type(x) is np.ndarray:
         return NUMPY, x
@@ -30,7 +29,7 @@ def recognise(x: Any) -> tuple[Backend, Array]:
     return recognise_array(x)
 
 
-def recognise_stored(x: Any) -> tuple[Backend, Array] | None:
+def recognise_stored(x: Array) -> tuple[Backend, Array] | None:
     """Like `recognise`, for an array in a store, which is read only in part. None for any other."""
     if hasattr(x, "__torch_function__") or isinstance(x, (np.ndarray, np.generic)):
         return None

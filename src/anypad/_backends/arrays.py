@@ -1,7 +1,6 @@
 """Finds the backend of an array that has no labels."""
 
 import sys
-from typing import Any
 
 import array_api_compat
 import numpy as np
@@ -16,7 +15,7 @@ from anypad._spec.fills import as_plain_array, is_pint
 from anypad._types import Array
 
 
-def recognise_array(x: Any) -> tuple[Backend, Array]:
+def recognise_array(x: object) -> tuple[Backend, Array]:
     """The backend for `x`, and `x` as its array: lists and numbers become NumPy arrays."""
     if type(x) is np.ndarray:
         return NUMPY, x
@@ -66,7 +65,7 @@ def recognise_array(x: Any) -> tuple[Backend, Array]:
     )
 
 
-def from_list(x: Any) -> np.ndarray:
+def from_list(x: object) -> np.ndarray:
     """Converts a list or a number to an array, unless NumPy would drop its units or masks."""
     if isinstance(x, tuple) and len(x) == 2 and isinstance(x[1], dict):
         raise TypeError(
@@ -77,7 +76,7 @@ def from_list(x: Any) -> np.ndarray:
     return as_plain_array(x, "the list")
 
 
-def is_instance(x: Any, module: str, name: str) -> bool:
+def is_instance(x: object, module: str, name: str) -> bool:
     return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 

@@ -1,7 +1,22 @@
-"""`Backend`: the backend of any array-API library, and the base class of all others."""
+"""What anypad needs of an array library, with defaults that use only the array API.
+
+A `Backend` itself only reads an array: its shape, its dtype, its device and its cache key. Each
+other concern is a part of it, as in `backend.filters.prepare(...)`:
+
+| Part       | Concern                                                          |
+|------------|------------------------------------------------------------------|
+| `fills`    | Converts a fill to the library, the device and the dtype         |
+| `pads`     | Prepares a pad, an adjoint or a halo                             |
+| `filters`  | Converts a kernel, and prepares a correlation                    |
+| `batches`  | Stacks items, and makes their mask                               |
+| `labels`   | Follows what an array says of its place, such as its coordinates |
+| `compiler` | Deals with a compiler that is tracing the call                   |
+
+A library subclasses the parts in which it differs, and sets them in its backend's `__init__`.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import array_api_compat
 import numpy as np
@@ -25,46 +40,40 @@ from anypad._types import Array, Pair, Shape
 Prepared: TypeAlias = Callable[[Array, Array], Array]
 # One that leaves the values of its operands open. They follow `out`.
 PreparedOpen: TypeAlias = Callable[..., Array]
+# The cache key of an array: its kind, such as its dtype and device, its shape and its strides.
+Signature: TypeAlias = tuple[Hashable, ...]
+
+ResultT = TypeVar("ResultT")
+
+
+class PlannedCall(NamedTuple):
+    """A call that is one pad or one adjoint."""
+
+    action: str
+    plan: Plan
+    fills: Fills
 
 
 class Backend:
-    """Prepares and runs calls on one library's arrays. The defaults use only the array API."""
+    """One library's arrays."""
 
     has_labels = False  # True for xarray's types, whose data is padded by calls of its own.
 
-    def signature(self, x: Array) -> Hashable | None:
-        """The cache key of an array: all that a prepared call depends on.
+    def __init__(self) -> None:
+        self.fills = FillAdopter(self)
+        self.pads = Pads(self)
+        self.filters = Filters(self)
+        self.batches = Batches(self)
+        self.labels = Labels(self)
+        self.compiler = Compiler()
 
-        None forbids caching. It is a tuple of the array's kind, its shape and its strides.
-        """
+    def signature(self, x: Array) -> Signature | None:
+        """All that a prepared call depends on. None forbids caching."""
         return None
 
-    def shortcut(self, x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | None:
-        """The result of a call with no signature, if the backend has a quicker way to it.
-
-        `plan_call(x, *call)` plans it. The last item of `call` is the user's arguments.
-        """
-        return None
-
-    def breaks_graph(self) -> bool:
-        """True if a compiler is at work that cannot trace this backend, and may run it eagerly."""
-        return False
-
-    def eagerly(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        """Wraps a function so that a compiler that cannot trace this backend runs it eagerly."""
-        return function
-
-    def without_affine(self) -> "Backend":
-        """The backend for a call that leaves an array's place in the world as it is."""
-        return self
-
-    def in_memory(self) -> "Backend | None":
-        """The backend that writes the memory of an array with a signature, if any can."""
-        return None
-
-    def is_tracked(self, x: Array) -> bool:
-        """True if the library is recording what is done with `x`, for a backward pass."""
-        return False
+    def plan_signature(self, x: Array) -> Signature | None:
+        """Like `signature`, for a call that is only planned."""
+        return self.signature(x)
 
     def shape(self, x: Array) -> Shape:
         if None in x.shape:
@@ -74,26 +83,48 @@ class Backend:
     def dimensions(self, x: Array) -> Dimensions:
         return Dimensions(x.ndim)
 
-    def device(self, x: Array) -> Any:
+    def device(self, x: Array) -> object:
         return array_api_compat.device(x)
 
     def toolkit(self, x: Array) -> Toolkit:
         xp = array_api_compat.array_namespace(x)
         return Toolkit(xp, x.dtype, describe(xp, x.dtype), self.device(x), x.ndim)
 
-    def decided(
-        self, x: Array, shape: Shape, pairs: Mapping[int, Pair], modes: Mapping[int, SideModes]
-    ) -> Mapping[int, SideModes]:
-        """The modes, with what the array's labels decide. `shape` is the one before padding."""
-        return modes
+    def is_own(self, other: object, x: Array) -> bool:
+        """True if `other` is an array of the same library as `x`."""
+        return type(other) is type(x)
 
-    def aligned(
-        self, x: Array, plan: Plan, modes: Mapping[int, SideModes]
-    ) -> Mapping[int, SideModes]:
-        """The modes, with any labelled operands in the order of the array's labels."""
-        return modes
+    def is_tracked(self, x: Array) -> bool:
+        """True if the library is recording what is done with `x`, for a backward pass."""
+        return False
 
-    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
+    def overlaps(self, x: Array, out: Array) -> bool:
+        return x is out
+
+    def is_split(self, x: Array) -> bool:
+        """True if `x` lies in blocks, which `map_overlap` must not gather."""
+        return False
+
+    def map_blocks(self, stencil: Stencil, fields: Sequence[Field]) -> Results:
+        """Calls the stencil on each block of fields, of which at least one is split here."""
+        raise NotImplementedError
+
+    def eagerly(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        return self.compiler.eagerly(function)
+
+    def in_place_of(self, y: Array, x: Array) -> Array:
+        return self.labels.in_place_of(y, x)
+
+
+class Part:
+    """One concern of a backend. It reaches the others through `backend`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+
+class FillAdopter(Part):
+    def adopt(self, fill: Array, x: Array, kit: Toolkit) -> Array:
         """Converts a fill that is not a Python number to the library, device and dtype of `x`."""
         if is_host_data(fill):
             return self.from_host(read_values(fill, kit.info), kit)
@@ -101,21 +132,17 @@ class Backend:
         self.check_device(fill, x)
         if fill.dtype == kit.dtype:
             return kit.xp.astype(fill, kit.dtype)  # A copy, since it may lie in the output.
-        values = self.host_values(fill)
+        values, given = self.host_values(fill), self.backend.toolkit(fill).info
         if values is None:
-            check_kind(self.toolkit(fill).info, kit.info)
+            check_kind(given, kit.info)
         else:
             read_values(values, kit.info)
-        if kit.info.kind != "complex" and self.toolkit(fill).info.kind == "complex":
+        if given.kind == "complex" and kit.info.kind != "complex":
             fill = kit.xp.real(fill)
         return kit.xp.astype(fill, kit.dtype)
 
-    def is_own(self, fill: Array, x: Array) -> bool:
-        """True if `fill` is an array of the same library as `x`."""
-        return type(fill) is type(x)
-
     def check_library(self, fill: Array, x: Array) -> None:
-        if not self.is_own(fill, x):
+        if not self.backend.is_own(fill, x):
             raise TypeError(
                 f"the fill is a {type_name(fill)}, but the array is a {type_name(x)}. "
                 "Give a number, a NumPy array or an array of the same library"
@@ -142,33 +169,26 @@ class Backend:
         cells = kit.xp.asarray(values.tolist(), dtype=kit.dtype, device=kit.device)
         return kit.xp.reshape(cells, values.shape)  # `tolist` loses the axes after an empty one.
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
-        if out is not None:
-            raise self.immutable("out=", x)
-        kit = self.toolkit(x)
-        return lambda x, _: _unshared(kit, Functional(kit).pad(x, plan, fills), not plan.borders)
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
-        kit = self.toolkit(y)
+class Pads(Part):
+    """Prepares the actions "pad", "pad_adjoint" and "fill_halo", for given values of the fills.
 
-        def adjoint(y: Array, _: None) -> Array:
-            sums = Functional(kit).adjoint(y, plan, factors)
-            return kit.xp.astype(sums, kit.dtype, copy=True)
-
-        return adjoint
-
-    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Prepared:
-        raise self.immutable("fill_halo", y)
+    A library that cannot write in place overrides `prepare_pad` and `prepare_adjoint`.
+    """
 
     def prepare(
-        self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None
+        self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None = None
     ) -> Prepared:
+        if action == "fill_halo":
+            raise _immutable("fill_halo", x)
+        refuse_out(x, out)
         if action == "pad":
-            return self.prepare_pad(x, plan, fills, out)
-        prepare = self.prepare_halo if action == "fill_halo" else self.prepare_adjoint
-        return prepare(x, plan, fills)
+            return self.prepare_pad(x, plan, fills)
+        return self.prepare_adjoint(x, plan, fills)
 
-    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> PreparedOpen:
+    def prepare_open(
+        self, action: str, x: Array, job: Job, out: Array | None = None
+    ) -> PreparedOpen:
         """Like `prepare`, for any values of the job's operands, in arrays of the same layouts.
 
         By default each call is prepared again from the plan.
@@ -176,153 +196,223 @@ class Backend:
         plan, filled = job.plan, job.filler()
         return lambda x, out, *values: self.prepare(action, x, plan, filled(values), out)(x, out)
 
-    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills) -> Prepared:
+        kit = self.backend.toolkit(x)
+
+        def pad(x: Array, _: None) -> Array:
+            y = Functional(kit).pad(x, plan, fills)
+            return y if plan.borders else kit.xp.astype(y, kit.dtype, copy=True)  # It is a view.
+
+        return pad
+
+    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
+        kit = self.backend.toolkit(y)
+
+        def adjoint(y: Array, _: None) -> Array:
+            sums = Functional(kit).adjoint(y, plan, factors)
+            return kit.xp.astype(sums, kit.dtype, copy=True)
+
+        return adjoint
+
+    def pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None = None) -> Array:
+        """Prepares a pad, and runs it once."""
+        return self.prepare("pad", x, plan, fills, out)(x, out)
+
+    def unpad(self, y: Array, plan: Plan) -> Array:
+        return y[plan.interior]
+
+
+class OpenPads(Pads):
+    """For a library whose prepared calls take any values of the operands at no further cost."""
+
+    def prepare(
+        self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None = None
+    ) -> Prepared:
+        job = Job.of(plan, fills)
+        call, operands = self.prepare_open(action, x, job, out), job.operands
+        return (lambda x, out: call(x, out, *operands)) if operands else call
+
+    def prepare_open(
+        self, action: str, x: Array, job: Job, out: Array | None = None
+    ) -> PreparedOpen:
+        raise NotImplementedError
+
+
+class Filters(Part):
+    """Correlations. By default it pads, and then sums shifted views."""
+
+    def adopt_kernel(self, kernel: Array, x: Array) -> Weights:
         """Checks a kernel, and converts it to the precision of the sums."""
-        kit = self.toolkit(x)
+        backend = self.backend
+        kit = backend.toolkit(x)
         if is_host_data(kernel):
             return host_weights(kernel, kit.info)
         refuse_meanings(kernel)
-        if not self.is_own(kernel, x):
+        if not backend.is_own(kernel, x):
             raise TypeError(
                 f"the kernel is a {type_name(kernel)}, but x is a {type_name(x)}. "
                 "Give a list, a NumPy array or an array of the same library"
             )
-        name = weights_dtype(self.toolkit(kernel).info.kind == "complex", kit.info)
+        name = weights_dtype(backend.toolkit(kernel).info.kind == "complex", kit.info)
         return Weights(kit.cast(kernel, getattr(kit.xp, name)), self.known_weights(kernel))
 
-    def known_weights(self, kernel: Array) -> Any:
+    def known_weights(self, kernel: Array) -> Array | list[bool] | None:
         """A kernel of this library as `Weights.known` holds it."""
         if hasattr(kernel, "tolist"):
             return kernel
-        cells = self.toolkit(kernel).xp.reshape(kernel != 0, (-1,))
+        cells = self.backend.toolkit(kernel).xp.reshape(kernel != 0, (-1,))
         return [bool(cells[index]) for index in range(cells.shape[0])]
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
+    def prepare(self, x: Array, job: Job, filter: Filter, out: Array | None = None) -> PreparedOpen:
         """Prepares a correlation. The call takes the kernels between `out` and the operands."""
-        plan, kit = job.plan, self.toolkit(x)
+        backend, plan = self.backend, job.plan
+        in_passes = filter.needs_passes and not backend.toolkit(x).info.is_half
         # Each pass may pad its own axis if no border depends on what the other passes do.
-        is_late = (
-            filter.needs_passes
-            and not (job.operands or kit.info.is_half)
-            and all(map(has_table, plan.borders))
-        )
-        pad = None if is_late or not plan.borders else self.prepare_open("pad", x, job, None)
+        passes_pad = in_passes and not job.operands and all(map(has_table, plan.borders))
+        pads_first = bool(plan.borders) and not passes_pad
+        pad = backend.pads.prepare_open("pad", x, job) if pads_first else None
 
-        def correlate(x: Array, out: Array, weights: Sequence[Weights], *operands: Any) -> Array:
+        def correlate(x: Array, out: Array, weights: Sequence[Weights], *operands: Array) -> Array:
             y = x if pad is None else pad(x, None, *operands)
-            if not filter.needs_passes or kit.info.is_half:
+            if not in_passes:
                 return self.deliver(self.slide(y, filter, weights), x, out)
-            for own, kernel in zip(filter.passes(), weights, strict=True):
-                (axis,), axes = own.axes, Plan.whole(self.shape(y)).axes
-                step = Plan(resized(axes, axis, plan.axes[axis]) if is_late else axes)
-                one_pass = self.prepare_filter(y, Job.of(step, zero_fills(step)), own, None)
-                y = one_pass(y, None, [kernel])
+            for one_pass, kernel in zip(filter.passes(), weights, strict=True):
+                (axis,), axes = one_pass.axes, Plan.whole(backend.shape(y)).axes
+                own = Plan(resized(axes, axis, plan.axes[axis]) if passes_pad else axes)
+                y = self.prepare(y, Job.of(own, zero_fills(own)), one_pass)(y, None, [kernel])
             return self.deliver(y, x, out)
 
         return correlate
 
     def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
         """The valid correlation of an array, in the library's own operations."""
-        y = self.toolkit(padded).for_sums(padded)
-        for own, (cells, known) in zip(filter.passes(), weights, strict=True):
-            kit = self.toolkit(y)
-            if own.channels and is_host_data(cells):
-                cells = self.from_host(cells, kit)
-            y = filters.correlate(kit, y, own, Weights(cells, known))
+        y = self.backend.toolkit(padded).for_sums(padded)
+        for one_pass, (cells, known) in zip(filter.passes(), weights, strict=True):
+            kit = self.backend.toolkit(y)
+            if one_pass.channels and is_host_data(cells):
+                cells = self.backend.fills.from_host(cells, kit)
+            y = filters.correlate(kit, y, one_pass, Weights(cells, known))
         return kit.cast(y, padded.dtype)
 
     def deliver(self, y: Array, x: Array, out: Array | None) -> Array:
         """Copies what was computed from `x` to `out`, if that is given."""
         if out is None:
             return y
-        write = self.prepare_pad(y, Plan.whole(self.shape(y)), {}, out)
+        copy = self.backend.pads.prepare("pad", y, Plan.whole(self.backend.shape(y)), {}, out)
         self.check_apart(x, out)
-        return write(y, out)
-
-    def overlaps(self, x: Array, out: Array) -> bool:
-        return x is out
+        return copy(y, out)
 
     def check_apart(self, x: Array, out: Array) -> None:
-        if self.overlaps(x, out):
+        if self.backend.overlaps(x, out):
             raise ValueError(
                 "out overlaps x, and a window would read cells that are already written. Keep "
                 "two arrays, and swap them at each step"
             )
 
-    def unpad(self, y: Array, plan: Plan) -> Array:
-        return y[plan.interior]
 
-    def is_split(self, x: Array) -> bool:
-        """True if `x` lies in blocks, which `map_overlap` must not gather."""
-        return False
-
-    def plan_signature(self, x: Array) -> Hashable | None:
-        """Like `signature`, for a call that is only planned."""
-        return self.signature(x)
-
-    def map_blocks(self, stencil: Stencil, fields: Sequence[Field]) -> Results:
-        """Calls the stencil on each block of fields, of which at least one is split here."""
-        raise NotImplementedError
-
-    def in_place_of(self, y: Array, x: Array) -> Array:
-        """Gives what was computed from the padded `x` the place in the world that `x` has."""
-        return y
+class Batches(Part):
+    """`stack` always works. `place`, `gather` and `empty` are faster, where a library has them."""
 
     def unify(self, items: list[Array]) -> list[Array]:
         """Converts the items of a batch to match the first, such as to its unit."""
         return items
 
-    def check_labels(self, items: Sequence[Array], axes: Sequence[int]) -> None:
-        """Raises if the items of a batch have different labels along one of these axes."""
-
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         """The items, each padded to one shape, along a new first axis."""
-        return self.toolkit(items[0]).xp.stack(self.pad_each(items, plans, fills))
+        return self.backend.toolkit(items[0]).xp.stack(self.pad_each(items, plans, fills))
 
     def pad_each(
         self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]
     ) -> list[Array]:
         jobs = zip(items, plans, fills, strict=True)
-        return [self.prepare_pad(x, plan, fill, None)(x, None) for x, plan, fill in jobs]
+        return [self.backend.pads.pad(x, plan, own) for x, plan, own in jobs]
 
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
-        """A faster `stack` for one constant fill, with no plan per item. None if there is none."""
+        """A `stack` for one constant fill, with no plan per item."""
         return None
 
     def gather(
         self, items: Sequence[Array], slots: Slots, modes: dict[int, SideModes], fill: complex
     ) -> Array | None:
-        """A `stack` for modes that copy and one fill, whose operations do not grow with the batch.
+        """A `stack` for modes that copy and one fill, in a fixed number of operations."""
+        return None
 
-        None if there is none, or if it would be slower.
-        """
+    def empty(self, items: Sequence[Array], shape: Shape) -> Array | None:
+        """A new batch whose slots have this shape, and can each be the `out` of an item's pad."""
         return None
 
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
         """A batch's mask, in the library and on the device of its items."""
-        kit = self.toolkit(items[0])
+        kit = self.backend.toolkit(items[0])
         return kit.xp.asarray(slots.mask(named), device=kit.device)
 
-    def immutable(self, what: str, x: Array) -> TypeError:
-        """The error to raise when `what` would write in place to an immutable array."""
-        return TypeError(
-            f"{what} takes arrays of NumPy, PyTorch and CuPy, which can be written in place, "
-            f"but got a {type_name(x)}. Use the array that is returned"
-        )
+
+class Labels(Part):
+    """xarray's coordinates and MONAI's affine. By default an array has none."""
+
+    def decided(
+        self, x: Array, shape: Shape, pairs: Mapping[int, Pair], modes: Mapping[int, SideModes]
+    ) -> Mapping[int, SideModes]:
+        """The modes, with what the array's labels decide. `shape` is the one before padding."""
+        return modes
+
+    def aligned(
+        self, x: Array, plan: Plan, modes: Mapping[int, SideModes]
+    ) -> Mapping[int, SideModes]:
+        """The modes, with any labelled operands in the order of the array's labels."""
+        return modes
+
+    def check_same(self, items: Sequence[Array], axes: Sequence[int]) -> None:
+        """Raises if the items of a batch have different labels along one of these axes."""
+
+    def in_place_of(self, y: Array, x: Array) -> Array:
+        """Gives what was computed from the padded `x` the place in the world that `x` has."""
+        return y
+
+    def without_affine(self) -> Backend:
+        """The backend for a call that leaves an array's place in the world as it is."""
+        return self.backend
 
 
-def closed(call: PreparedOpen, operands: Sequence[Any]) -> Prepared:
-    return (lambda x, out: call(x, out, *operands)) if operands else call
+class Compiler:
+    """`torch.compile`, which traces anypad's own code. By default none is at work."""
+
+    def breaks_graph(self) -> bool:
+        """True if it cannot trace this backend, and may run it eagerly."""
+        return False
+
+    def eagerly(self, function: Callable[..., ResultT]) -> Callable[..., ResultT]:
+        """Wraps a function so that it is run eagerly, where it cannot be traced."""
+        return function
+
+    def shortcut(
+        self,
+        x: Array,
+        plan_call: Callable[..., PlannedCall | None],
+        read: object,
+        arguments: object,
+    ) -> Array | None:
+        """The result of a call, if `plan_call(x, read, arguments)` need not be traced for it."""
+        return None
 
 
-def is_host_data(value: Any) -> bool:
+def is_host_data(value: object) -> bool:
     """True for NumPy's own types, and for anything that is not an array, such as a list."""
     is_array = hasattr(value, "shape") and hasattr(value, "dtype")
     return not is_array or isinstance(value, (np.ndarray, np.generic))
 
 
-def _unshared(kit: Toolkit, result: Array, may_be_view: bool) -> Array:
-    return kit.xp.astype(result, kit.dtype, copy=True) if may_be_view else result
+def refuse_out(x: Array, out: Array | None) -> None:
+    """For a library whose arrays cannot be written."""
+    if out is not None:
+        raise _immutable("out=", x)
+
+
+def _immutable(what: str, x: Array) -> TypeError:
+    return TypeError(
+        f"{what} takes arrays of NumPy, PyTorch and CuPy, which can be written in place, "
+        f"but got a {type_name(x)}. Use the array that is returned"
+    )
 
 
 ARRAY_API = Backend()

@@ -17,6 +17,4 @@ def map_fields(stencil: Stencil, fields: Sequence[Field]) -> Results:
     for backend, field in pairs:
         if backend.is_split(field.array):
             return backend.map_blocks(stencil, fields)
-    return stencil(
-        [own.prepare_pad(x, plan, fills, None)(x, None) for own, (x, plan, fills) in pairs]
-    )
+    return stencil([backend.pads.pad(x, plan, fills) for backend, (x, plan, fills) in pairs])

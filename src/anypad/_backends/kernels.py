@@ -1,7 +1,5 @@
 """Checks the kernel of a correlation, by one rule for every library."""
 
-from typing import Any
-
 import numpy as np
 
 from anypad._checks import check_depth, type_name
@@ -26,7 +24,7 @@ def weights_dtype(is_complex: bool, data: DType) -> str:
     return f"complex{2 * bits}" if is_complex else f"float{bits}"
 
 
-def host_weights(kernel: Any, data: DType) -> Weights:
+def host_weights(kernel: object, data: DType) -> Weights:
     """A list or a NumPy array, as a copy in C order."""
     if type(kernel) is not np.ndarray:
         kernel = as_kernel(kernel)
@@ -38,7 +36,7 @@ def host_weights(kernel: Any, data: DType) -> Weights:
     return Weights(cells, cells)
 
 
-def holds(kernel: Any, kind: type) -> bool:
+def holds(kernel: object, kind: type) -> bool:
     """True for an array of that kind, or for a list with one in it, such as a learned weight."""
     check_depth(kernel, "the kernel")
     level = [kernel]
@@ -47,7 +45,7 @@ def holds(kernel: Any, kind: type) -> bool:
     return bool(level)
 
 
-def refuse_meanings(kernel: Any) -> None:
+def refuse_meanings(kernel: object) -> None:
     if has_own_arithmetic(kernel) or is_masked(kernel):
         raise TypeError(
             f"the kernel must be plain numbers, with no unit or mask, but it is a "
@@ -55,7 +53,7 @@ def refuse_meanings(kernel: Any) -> None:
         )
 
 
-def as_kernel(kernel: Any) -> np.ndarray:
+def as_kernel(kernel: object) -> np.ndarray:
     refuse_meanings(kernel)
     check_depth(kernel, "the kernel")
     try:

@@ -1,7 +1,6 @@
 """A correlation on arrays in the CPU's memory, which the native engine runs with no padded copy."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from anypad import _native, _settings
 from anypad._backends.mutable import MutableBackend
@@ -25,18 +24,21 @@ def takes(backend: MutableBackend, x: Array, job: Job, filter: Filter) -> bool:
     )
 
 
-def _runner(section: filters.Section) -> Callable[[Sequence[Any]], Callable[..., None]]:
-    """Gives the engine's function for a section, with the weights of the operands' walls."""
-    latest = None, _native.Correlation(section.code, _settings.isa).run
+class _SectionRunner:
+    """The engine's job for one section, with the weights that the operands give its walls."""
 
-    def with_walls(operands: Sequence[Any]) -> Callable[..., None]:
-        nonlocal latest
-        table, known = section.walls.table(operands) if section.walls else None, latest
-        if table is not None and table is not known[0]:
-            known = latest = table, _native.Correlation(section.code_for(table), _settings.isa).run  # type: ignore[assignment]
-        return known[1]
+    def __init__(self, section: filters.Section) -> None:
+        self.section = section
+        # One attribute, so that a thread never sees one table with the job of another.
+        self.latest: tuple[object, _native.Correlation]
+        self.latest = None, _native.Correlation(section.code, _settings.isa)
 
-    return with_walls
+    def for_operands(self, operands: Sequence[Array | complex]) -> _native.Correlation:
+        known_table, correlation = self.latest
+        if self.section.walls and (table := self.section.walls.table(operands)) is not known_table:
+            correlation = _native.Correlation(self.section.code_for(table), _settings.isa)
+            self.latest = table, correlation
+        return correlation
 
 
 class NativeFilter:
@@ -48,7 +50,8 @@ class NativeFilter:
         source, exporter = backend.layout(x), backend.exporter(x)
         assert exporter is not None
         result = source.like(filter.result_shape(job.plan)) if out is None else backend.layout(out)
-        self.backend, self.dtype, (self.export, self.team) = backend, x.dtype, exporter
+        self.backend, self.dtype = backend, x.dtype
+        self.export, self.team = exporter
         self.allocate = backend.layout_allocator(result)
 
         def slab(box: Box, layout: Layout) -> tuple[Callable[[Array], Array], Stage]:
@@ -60,23 +63,30 @@ class NativeFilter:
             return backend.layout_allocator(layout), write
 
         self.sections = [
-            (_runner(section), [slab(*each) for each in section.slabs])
+            (_SectionRunner(section), [slab(*each) for each in section.slabs])
             for section in filters.sections_of(job, filter, backend.toolkit(x).info, source, result)
         ]
 
     def result(
-        self, goal: int, x: Array, out: Array | None, weights: object, operands: Sequence[Any]
+        self,
+        goal: int,
+        x: Array,
+        out: Array | None,
+        weights: object,
+        operands: Sequence[Array | complex],
     ) -> Array:
         """`weights` is a buffer with the cells of each kernel in turn, in C order."""
         if out is None:
             out = self.allocate(x)
         else:
-            self.backend.check_apart(x, out)
+            self.backend.filters.check_apart(x, out)
             self.backend.start_writing(out, "out")
         self.run(goal, x, out, weights, operands)
         return out
 
-    def run(self, goal: int, x: Array, y: Array, weights: object, operands: Sequence[Any]) -> None:
+    def run(
+        self, goal: int, x: Array, y: Array, weights: object, operands: Sequence[Array | complex]
+    ) -> None:
         export, fill_bytes = self.export, self.backend.fill_bytes
         buffers = [export(x), export(y), weights]
         for each in operands:
@@ -84,6 +94,7 @@ class NativeFilter:
         for runner, slabs in self.sections:
             made = []
             for allocate, write in slabs:
-                write(x, slab := allocate(x), *operands)
+                slab = allocate(x)
+                write(x, slab, *operands)
                 made.append(export(slab))
-            runner(operands)(self.team, goal, *buffers, *made)
+            runner.for_operands(operands).run(self.team, goal, *buffers, *made)

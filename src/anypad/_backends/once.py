@@ -1,10 +1,11 @@
 """Reads and checks the operands of a job, and pads with no cache, as labels need."""
 
+from __future__ import annotations  # So that defining an inner function evaluates none.
+
 import functools
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def pad_once(
     kit, sides = backend.toolkit(x), {axis: Sides(*pair) for axis, pair in modes.items()}
     checked = read_modes(Dimensions(x.ndim), pairs, sides, None, by_dict=True)
     plan = make_plan(backend.shape(x), pairs, checked, kit)
-    return backend.prepare_pad(x, plan, fills_of(backend, x, plan, checked, kit), out)(x, out)
+    return backend.pads.pad(x, plan, fills_of(backend, x, plan, checked, kit), out)
 
 
 def fills_of(
@@ -44,14 +45,14 @@ def fills_of(
     plan: Plan,
     modes: Mapping[int, SideModes],
     kit: Toolkit,
-    checked: Sequence[Any] = (),
+    checked: Sequence[object] = (),
 ) -> Fills:
-    def read(fill: Any) -> Any:
+    def read(fill: object) -> Array | complex:
         if any(fill is operand for operand in checked):
             return fill
-        return read_fill(fill, kit, lambda array: backend.adopt_fill(array, x, kit))
+        return read_fill(fill, kit, lambda array: backend.fills.adopt(array, x, kit))
 
-    modes = backend.aligned(x, plan, modes)
+    modes = backend.labels.aligned(x, plan, modes)
     fills = read_fills(plan, modes, read, functools.partial(check_factor, dtype=kit.info))
     for wall in [border for border in plan.borders if border.mode.fill_per_level is not None]:
         axis_number, is_after = wall.key
@@ -60,15 +61,21 @@ def fills_of(
             check_digits(given, field, coefficient, kit.info)
         check_coefficients(wall, coefficients_of(wall, fills), kit.info)
         key = *wall.key, str(wall.mode.fill_field)
-        lengths = zip(plan.axes[::-1], shape_of(fills[key])[::-1], strict=False)
-        for axis, length in lengths:
-            # A length of 1 has other corners, so a program that was traced without it must fail.
-            is_earlier = axis.number < wall.axis and not all(
-                b.mode.only_copies for b in axis.borders
-            )
-            if is_earlier and not kit.can_branch(length) and holds_now(length > 1):
-                fills[key] = kit.require(fills[key], length - 2)
+        fills[key] = _pin_broadcasting(fills[key], wall, plan, kit)
     return fills
+
+
+def _pin_broadcasting(fill: Array | complex, wall: Border, plan: Plan, kit: Toolkit) -> Array:
+    """Makes a program that was traced with a long fill fail on one of length 1.
+
+    That has other corners, where an earlier axis computes its border.
+    """
+    for axis, length in zip(plan.axes[::-1], shape_of(fill)[::-1], strict=False):
+        computes = not all(border.mode.only_copies for border in axis.borders)
+        is_symbolic = axis.number < wall.axis and computes and not kit.can_branch(length)
+        if is_symbolic and holds_now(length > 1):
+            fill = kit.require(fill, length - 2)
+    return fill
 
 
 def check_factor(mode: Mode, factor: Array | complex, dtype: DType) -> None:
@@ -129,7 +136,9 @@ def check_divisor(wall: Wall, known: Mapping[str, Array], dtype: DType) -> None:
         )
 
 
-def check_coefficients(wall: Border, coefficients: Mapping[str, Any], dtype: DType) -> None:
+def check_coefficients(
+    wall: Border, coefficients: Mapping[str, Array | complex], dtype: DType
+) -> None:
     """Checks those that are operands, as far as their values are at hand."""
     if not wall.mode.coefficient_fields or is_compiling():
         return
@@ -164,4 +173,5 @@ def _host_values(operand: Array) -> Array | None:
         return _host_values(operand.data)
     if is_host_data(operand):
         return np.asarray(operand)
-    return recognise_array(operand)[0].host_values(operand)
+    backend, _ = recognise_array(operand)
+    return backend.fills.host_values(operand)

@@ -1,12 +1,22 @@
 """pint's quantities: the magnitude goes to its own library's backend, and the unit follows."""
 
+from __future__ import annotations  # So that defining an inner function evaluates none.
+
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from anypad._backends.base import Backend, Prepared, PreparedOpen
+from anypad._backends.base import (
+    Backend,
+    Batches,
+    FillAdopter,
+    Filters,
+    Pads,
+    Prepared,
+    PreparedOpen,
+)
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Field, Results, Stencil
 from anypad._checks import type_name
@@ -18,45 +28,53 @@ from anypad._types import Array, Shape
 
 
 class PintBackend(Backend):
-    def __init__(self, recognise: Callable[[Any], tuple[Backend, Array]]) -> None:
+    def __init__(self, recognise: Callable[[Array], tuple[Backend, Array]]) -> None:
+        super().__init__()
         self._recognise = recognise
+        self.fills = PintFills(self)
+        self.pads = PintPads(self)
+        self.filters = PintFilters(self)
+        self.batches = PintBatches(self)
 
-    def _inner(self, x: Array) -> Backend:
+    def inner(self, x: Array) -> Backend:
+        """The backend of the magnitude."""
         return self._recognise(x.magnitude)[0]
 
     def shape(self, x: Array) -> Shape:
-        return self._inner(x).shape(x.magnitude)
+        return self.inner(x).shape(x.magnitude)
 
-    def device(self, x: Array) -> Any:
-        return self._inner(x).device(x.magnitude)
+    def device(self, x: Array) -> object:
+        return self.inner(x).device(x.magnitude)
 
     def toolkit(self, x: Array) -> Toolkit:
-        return self._inner(x).toolkit(x.magnitude)
+        return self.inner(x).toolkit(x.magnitude)
 
-    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
-        def adopt(cells: Any) -> Array:
-            return self._inner(x).adopt_fill(cells, x.magnitude, kit)
+    def is_split(self, x: Array) -> bool:
+        return self.inner(x).is_split(x.magnitude)
+
+
+class PintFills(FillAdopter):
+    backend: PintBackend
+
+    def adopt(self, fill: Array, x: Array, kit: Toolkit) -> Array:
+        def adopt(cells: Array) -> Array:
+            return self.backend.inner(x).fills.adopt(cells, x.magnitude, kit)
 
         if not is_pint(fill):
             return adopt(fill)
         return read_fill(_in_unit_of(x, fill, "the fill"), kit, adopt)
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
-        return _into(x, out, partial(self._inner(x).prepare_pad, x.magnitude, plan, fills))
 
-    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
-        return self._inner(x).adopt_kernel(kernel, x.magnitude)
+class PintPads(Pads):
+    backend: PintBackend
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
-        if type(x)(0.0, x.units).to_base_units().magnitude != 0:
-            raise ValueError(
-                f"a weighted sum of {x.units} has no one unit, since that does not start at zero. "
-                "Convert x first, as with x.to_base_units()"
-            )
-        return _into(x, out, partial(self._inner(x).prepare_filter, x.magnitude, job, filter))
-
-    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Prepared:
-        fill_magnitude = self._inner(y).prepare_halo(y.magnitude, plan, fills)
+    def prepare(
+        self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None = None
+    ) -> Prepared:
+        prepare = partial(self.backend.inner(x).pads.prepare, action, x.magnitude, plan, fills)
+        if action != "fill_halo":
+            return _into(x, out, prepare)
+        fill_magnitude = prepare()
 
         def fill_halo(y: Array, _: None) -> Array:
             fill_magnitude(y.magnitude, None)
@@ -64,20 +82,34 @@ class PintBackend(Backend):
 
         return fill_halo
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
-        return _with_unit(self._inner(y).prepare_adjoint(y.magnitude, plan, factors))
-
     def unpad(self, y: Array, plan: Plan) -> Array:
-        return type(y)(self._inner(y).unpad(y.magnitude, plan), y.units)
+        return type(y)(self.backend.inner(y).pads.unpad(y.magnitude, plan), y.units)
 
-    def is_split(self, x: Array) -> bool:
-        return self._inner(x).is_split(x.magnitude)
+
+class PintFilters(Filters):
+    backend: PintBackend
+
+    def adopt_kernel(self, kernel: Array, x: Array) -> Weights:
+        return self.backend.inner(x).filters.adopt_kernel(kernel, x.magnitude)
+
+    def prepare(self, x: Array, job: Job, filter: Filter, out: Array | None = None) -> PreparedOpen:
+        if type(x)(0.0, x.units).to_base_units().magnitude != 0:
+            raise ValueError(
+                f"a weighted sum of {x.units} has no one unit, since that does not start at zero. "
+                "Convert x first, as with x.to_base_units()"
+            )
+        filters = self.backend.inner(x).filters
+        return _into(x, out, partial(filters.prepare, x.magnitude, job, filter))
+
+
+class PintBatches(Batches):
+    backend: PintBackend
 
     def unify(self, items: list[Array]) -> list[Array]:
-        first, unified = items[0], []
+        inner, first, unified = self.backend.inner, items[0], []
         for index, x in enumerate(items):
             cells = _in_unit_of(first, x, f"item {index}")
-            if self._inner(x) is not self._inner(first) or cells.dtype != first.dtype:
+            if inner(x) is not inner(first) or cells.dtype != first.dtype:
                 raise TypeError(
                     f"in {first.units}, item {index} is a {type_name(cells)} of {cells.dtype}, but "
                     f"item 0 is a {type_name(first.magnitude)} of {first.dtype}. Convert them first"
@@ -86,11 +118,13 @@ class PintBackend(Backend):
         return unified
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
-        batch = self._inner(items[0]).stack([x.magnitude for x in items], plans, fills)
+        batch = self.backend.inner(items[0]).batches.stack(
+            [x.magnitude for x in items], plans, fills
+        )
         return type(items[0])(batch, items[0].units)
 
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
-        return self._inner(items[0]).mask([x.magnitude for x in items], slots, named)
+        return self.backend.inner(items[0]).batches.mask([x.magnitude for x in items], slots, named)
 
 
 def as_array(x: Array) -> Array:
@@ -99,28 +133,25 @@ def as_array(x: Array) -> Array:
     return type(x)(np.asarray(x.magnitude), x.units) if is_number else x
 
 
-def _with_unit(call: PreparedOpen) -> PreparedOpen:
-    return lambda x, _, *others: type(x)(call(x.magnitude, None, *others), x.units)
-
-
 def _into(x: Array, out: Array | None, prepare: Callable[[Array], PreparedOpen]) -> PreparedOpen:
     """`prepare` takes the magnitude of `out`, or None, and gives a call on magnitudes."""
     if out is None:
-        return _with_unit(prepare(None))
+        make = prepare(None)
+        return lambda x, _, *others: type(x)(make(x.magnitude, None, *others), x.units)
     if not is_pint(out):
         raise TypeError(f"out is a {type_name(out)}, which cannot hold the unit of x, {x.units}")
     if out.units != x.units:
         raise ValueError(f"out has other units, {out.units}, than x, {x.units}. Convert x first")
     call = prepare(out.magnitude)
 
-    def write(x: Array, out: Array, *others: Any) -> Array:
+    def write(x: Array, out: Array, *others: Array | complex) -> Array:
         call(x.magnitude, out.magnitude, *others)
         return out
 
     return write
 
 
-def _in_unit_of(x: Array, other: Array, what: str) -> Any:
+def _in_unit_of(x: Array, other: Array, what: str) -> Array:
     """The magnitude of `other` in the unit of `x`."""
     own = type(x)(0.0, x.units)
     if other.units == (own - own).units:  # A slope in delta_degC, on a field in degC.
@@ -143,23 +174,30 @@ def map_magnitudes(
 ) -> Results:
     """Gives the function each block with its unit. A result has the unit that it returns."""
     given, function = [_unit_of(field.array) for field in fields], stencil.function
-    units: dict[Hashable, Any] = {}  # Dask tries the function at once, so these are known in time.
+    # Dask tries the function at once, so these are known in time.
+    units: dict[Hashable, _Unit | None] = {}
 
     def on_magnitudes(blocks: Sequence[Array]) -> Results:
         results = function([*map(_as_quantity, blocks, given)])
+        magnitudes = {}
         for name, y in results.items():
-            units.setdefault(name, _unit_of(y))
-        return {name: y.m_as(units[name][1]) if is_pint(y) else y for name, y in results.items()}
+            unit = units.setdefault(name, _unit_of(y))
+            magnitudes[name] = y.m_as(unit.units) if unit and is_pint(y) else y
+        return magnitudes
 
     plain = [f._replace(array=f.array.magnitude) if is_pint(f.array) else f for f in fields]
     results = map_fields(stencil._replace(function=on_magnitudes), plain)
     return {name: _as_quantity(y, units[name]) for name, y in results.items()}
 
 
-def _unit_of(x: Any) -> tuple[type, Any] | None:
-    """The class of a quantity, which belongs to a registry, and its unit."""
-    return (type(x), x.units) if is_pint(x) else None
+class _Unit(NamedTuple):
+    quantity: type  # The class, which belongs to a registry.
+    units: object
 
 
-def _as_quantity(cells: Array, unit: tuple[type, Any] | None) -> Array:
-    return cells if unit is None else unit[0](cells, unit[1])
+def _unit_of(x: Array) -> _Unit | None:
+    return _Unit(type(x), x.units) if is_pint(x) else None
+
+
+def _as_quantity(cells: Array, unit: _Unit | None) -> Array:
+    return cells if unit is None else unit.quantity(cells, unit.units)

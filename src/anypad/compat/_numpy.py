@@ -10,7 +10,7 @@ from anypad._api.padding import pad
 from anypad._api.unplanned import BYTES_BEFORE_PLAN
 from anypad._spec.modes.base import Interpolation, Mode
 from anypad._spec.modes.copying import REPLICATE, Constant
-from anypad._spec.modes.names import Sides, resolve
+from anypad._spec.modes.names import Modes, Sides, resolve
 from anypad._spec.modes.reductions import STATISTICS, Statistic
 from anypad._spec.modes.weighted import Antireflect
 from anypad._toolkit import Toolkit
@@ -51,7 +51,7 @@ class _NumpyStatistic(Statistic):
 class _Linspace(Interpolation):
     """NumPy's ramp takes any end, and the end's own type decides how it is rounded."""
 
-    end: Any
+    end: complex | np.number
 
     def interpolate(self, kit: Toolkit, edge: Array, width: int, k: Array, fill: Array) -> Array:
         dtype = np.result_type(self.end, edge, 1.0)
@@ -109,14 +109,14 @@ def numpy_pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any)
     return pad(x, widths, modes, out=np.empty(shape, x.dtype, order))
 
 
-def _only_copies(mode: Any, options: dict[str, Any]) -> bool:
+def _only_copies(mode: object, options: dict[str, object]) -> bool:
     """True if the direct entry takes it: it copies, or fills with one value."""
     if mode == "constant":
         return isinstance(options.get("constant_values", 0), (int, float, np.number))
     return mode in ("edge", "wrap", "reflect", "symmetric") and options.get("reflect_type") != "odd"
 
 
-def _read_modes(x: np.ndarray, mode: str, option: Any, *, is_odd: bool) -> Any:
+def _read_modes(x: np.ndarray, mode: str, option: Any, *, is_odd: bool) -> Modes | None:
     """anypad's mode for each axis, or None for a case that is left to NumPy."""
     if mode == "constant" and np.ndim(option) == 0:
         return _constant(_pairs(option, 1)[0][0], x.dtype)
@@ -140,7 +140,7 @@ def _read_modes(x: np.ndarray, mode: str, option: Any, *, is_odd: bool) -> Any:
     return [Sides(*[_NumpyStatistic(mode, length) for length in pair]) for pair in lengths]
 
 
-def _constant(value: Any, dtype: np.dtype) -> Mode:
+def _constant(value: object, dtype: np.dtype) -> Mode:
     """NumPy casts a constant as an assignment does."""
     cell = np.empty(1, dtype)
     cell[:] = value
@@ -163,7 +163,7 @@ def _read_widths(pad_width: Any, rank: int) -> list[list[int]]:
     return [[int(before), int(after)] for before, after in _pairs(widths, rank, as_sizes=True)]
 
 
-def _pairs(argument: Any, rank: int, *, as_sizes: bool = False) -> list[Any]:
+def _pairs(argument: object, rank: int, *, as_sizes: bool = False) -> list[Any]:
     """One pair per axis. A lone value or pair stays NumPy scalars, which cast freely."""
     if argument is None:
         return [(None, None)] * rank

@@ -43,13 +43,13 @@ def torch_pad(
         backend, input = recognise(input)
         is_scalar = backend.is_own(value, input) and value.ndim == 0
         if is_scalar and not getattr(value, "requires_grad", False):
-            seen = backend.host_values(value)
+            seen = backend.fills.host_values(value)
             value = value if seen is None else seen.item()
     # The value is an option, and no fill, because it is cast before it becomes one.
-    return calls.run(_read, input, (pad, mode, None, value))  # type: ignore[no-any-return]
+    return calls.dispatch(_read, input, pad, mode, options=value)  # type: ignore[no-any-return]
 
 
-def read_flat(pad: Any) -> list[Pair]:
+def read_flat(pad: object) -> list[Pair]:
     flat = as_plain(pad)
     if not isinstance(flat, (list, tuple)) or len(flat) % 2 != 0:
         raise ValueError(
@@ -99,7 +99,7 @@ def _read(subject: Subject, arguments: Arguments) -> Request:
     return Request("pad", tuple(shape), pairs, modes, prelude=prelude, moves_affine=False)
 
 
-def _cast(value: Any, dtype: DType) -> Any:
+def _cast(value: complex, dtype: DType) -> complex:
     """PyTorch takes the fill as a double, and drops what an integer cannot hold of its fraction."""
     if dtype.kind == "bool":
         return bool(value)

@@ -4,13 +4,22 @@ import copy
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import dask.array as da
 import numpy as np
 
 from anypad._backends import split_filters
-from anypad._backends.base import Backend, Prepared, PreparedOpen, is_host_data
+from anypad._backends.base import (
+    Backend,
+    Batches,
+    FillAdopter,
+    Filters,
+    Pads,
+    Prepared,
+    PreparedOpen,
+    is_host_data,
+    refuse_out,
+)
 from anypad._backends.dask import tasks
 from anypad._backends.dask.graph import chunk_length, is_masked, tidy, zeros
 from anypad._backends.dask.overlap import map_chunks
@@ -30,6 +39,13 @@ from anypad._types import Array, Shape
 
 
 class DaskBackend(Backend):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fills = DaskFills(self)
+        self.pads = DaskPads(self)
+        self.filters = DaskFilters(self)
+        self.batches = DaskBatches(self)
+
     def shape(self, x: Array) -> Shape:
         if any(math.isnan(size) for size in x.shape):
             raise ValueError(
@@ -41,21 +57,29 @@ class DaskBackend(Backend):
             raise TypeError(f"the chunks must be plain NumPy arrays, not {type_name(meta)}")
         return tuple(map(int, x.shape))
 
-    def device(self, x: Array) -> Any:
+    def device(self, x: Array) -> None:
         return None
 
     def toolkit(self, x: Array) -> Toolkit:
         return numpy_toolkit(x.dtype, x.ndim)
 
-    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
+    def is_split(self, x: Array) -> bool:
+        return True
+
+    def map_blocks(self, stencil: Stencil, fields: Sequence[Field]) -> Results:
+        return map_chunks(stencil, fields)
+
+
+class DaskFills(FillAdopter):
+    def adopt(self, fill: Array, x: Array, kit: Toolkit) -> Array:
         if is_host_data(fill):
-            return (MASKED if is_masked(x) else NUMPY).adopt_fill(fill, meta_of(x), kit)
+            return _of_chunks(x).fills.adopt(fill, meta_of(x), kit)
         self.check_library(fill, x)
-        self.shape(fill)
+        self.backend.shape(fill)  # It checks the chunks.
         if is_masked(fill) and not is_masked(x):
             raise ValueError(MASKED_FILL)
         if kit.info.kind != "other":
-            check_kind(self.toolkit(fill).info, kit.info)
+            check_kind(self.backend.toolkit(fill).info, kit.info)
         if fill.dtype == x.dtype:
             return fill
         # Its values are checked as on NumPy, when they are computed.
@@ -65,52 +89,34 @@ class DaskBackend(Backend):
     def host_values(self, fill: Array) -> np.ndarray | None:
         return None
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
-        if out is not None:
-            raise self.immutable("out=", x)
+
+class DaskPads(Pads):
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills) -> Prepared:
         return lambda x, _: _pad(x, plan, fills)
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
         if is_masked(y):
-            return MASKED.prepare_adjoint(y, plan, factors)
+            return MASKED.pads.prepare("pad_adjoint", y, plan, factors)  # It refuses.
+        return lambda y, _: _adjoint(y, plan, factors)
 
-        def adjoint(y: Array, _: None) -> Array:
-            kit = self.toolkit(y)
-            if 0 in plan.shape or 0 in plan.padded_shape:
-                # Dask's automatic chunks divide by the number of cells.
-                wanted = -1 if 0 in plan.shape else "auto"
-                return zeros(y, da.core.normalize_chunks(wanted, plan.shape, dtype=y.dtype))
-            is_long = kit.info.is_inexact and kit.info.bits < 64 and plan.has_long_sums
-            sums = tidy(
-                y.astype(kit.widest()) if is_long else y.astype("f4") if kit.info.is_half else y
-            )
-            wide = {key: f if is_number(f) else f.astype(sums.dtype) for key, f in factors.items()}
-            return copy.copy(OnDask(sums).adjoint(sums, plan, wide).astype(y.dtype))
 
-        return adjoint
-
-    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
+class DaskFilters(Filters):
+    def adopt_kernel(self, kernel: Array, x: Array) -> Weights:
         """Every task needs the whole kernel, so a lazy one is computed."""
-        return super().adopt_kernel(kernel.compute() if self.is_own(kernel, x) else kernel, x)
+        is_lazy = self.backend.is_own(kernel, x)
+        return super().adopt_kernel(kernel.compute() if is_lazy else kernel, x)
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
-        if out is not None:
-            raise self.immutable("out=", x)
-        of_chunks = MASKED if is_masked(x) else NUMPY
-        if not filter.channels:
-            return split_filters.prepare(self, of_chunks, x, job, filter)
+    def prepare(self, x: Array, job: Job, filter: Filter, out: Array | None = None) -> PreparedOpen:
+        refuse_out(x, out)
+        correlate = split_filters.prepare(self.backend, _of_chunks(x).filters, x, job, filter)
+        if all(x.numblocks[axis] == 1 for axis in filter.channels):
+            return correlate
         # A chunk does not know its place, so it must hold all the channels that have a kernel.
         chunks = {**dict.fromkeys(range(x.ndim), "auto"), **dict.fromkeys(filter.channels, -1)}
-        is_split = any(x.numblocks[axis] > 1 for axis in filter.channels)
-        correlate = split_filters.prepare(self, of_chunks, x, job, filter)
-        return lambda x, *others: correlate(x.rechunk(chunks) if is_split else x, *others)
+        return lambda x, *others: correlate(x.rechunk(chunks), *others)
 
-    def is_split(self, x: Array) -> bool:
-        return True
 
-    def map_blocks(self, stencil: Stencil, fields: Sequence[Field]) -> Results:
-        return map_chunks(stencil, fields)
-
+class DaskBatches(Batches):
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         return _stack(items, plans, fills, items[0].dtype.itemsize)
 
@@ -119,11 +125,28 @@ class DaskBackend(Backend):
         masks, plans = [], []
         for index, x in enumerate(items):
             chunks = tuple(sizes if axis in named else (1,) for axis, sizes in enumerate(x.chunks))
-            masks.append(da.ones(tuple(map(sum, chunks)), dtype=bool, chunks=chunks))
-            plans.append(
-                make_plan(masks[-1].shape, slots.widths(index, named), {}, self.toolkit(masks[-1]))
-            )
+            ones = da.ones(tuple(map(sum, chunks)), dtype=bool, chunks=chunks)
+            masks.append(ones)
+            plans.append(make_plan(ones.shape, slots.widths(index, named), {}, DASK.toolkit(ones)))
         return _stack(masks, plans, [zero_fills(plan) for plan in plans], items[0].dtype.itemsize)
+
+
+def _of_chunks(x: Array) -> Backend:
+    return MASKED if is_masked(x) else NUMPY
+
+
+def _adjoint(y: Array, plan: Plan, factors: Fills) -> Array:
+    if 0 in plan.shape or 0 in plan.padded_shape:
+        wanted = -1 if 0 in plan.shape else "auto"  # Dask's choice divides by the number of cells.
+        return zeros(y, da.core.normalize_chunks(wanted, plan.shape, dtype=y.dtype))
+    kit, sums = DASK.toolkit(y), y
+    if kit.info.is_inexact and kit.info.bits < 64 and plan.has_long_sums:
+        sums = y.astype(kit.widest())
+    elif kit.info.is_half:
+        sums = y.astype(np.float32)
+    sums = tidy(sums)
+    wide = {key: f if is_number(f) else f.astype(sums.dtype) for key, f in factors.items()}
+    return copy.copy(OnDask(sums).adjoint(sums, plan, wide).astype(y.dtype))
 
 
 def _pad(x: Array, plan: Plan, fills: Fills, usual: Sequence[int] = ()) -> Array:

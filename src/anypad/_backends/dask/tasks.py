@@ -34,11 +34,11 @@ class ChunkStep:
 class _Gathered(Held):
     """A buffer of which only some boxes are at hand."""
 
-    def __init__(self, buffer: Buffer, boxes: dict[tuple[int, Spans], Array]) -> None:
+    def __init__(self, buffer: Buffer, boxes: dict[tuple[int, Spans], np.ndarray]) -> None:
         super().__init__(None, buffer.box)
         self.number, self.boxes = buffer.number, boxes
 
-    def part(self, kit: Toolkit, box: Spans) -> Array:
+    def part(self, kit: Toolkit, box: Spans) -> np.ndarray:
         return self.boxes[self.number, without_broadcast(box, self.box)]
 
 
@@ -46,17 +46,17 @@ def without_broadcast(box: Spans, held: Spans) -> Spans:
     return tuple(None if whole is None else span for span, whole in zip(box, held, strict=True))
 
 
-def cut(chunk: Array, box: Box) -> Array:
+def cut(chunk: np.ndarray, box: Box) -> Array:
     """Copies a box out of a chunk. A view would keep the whole chunk in memory."""
     return chunk[as_index(box)].copy(order="K")
 
 
-def toolkit_of(chunk: Array) -> Toolkit:
+def toolkit_of(chunk: np.ndarray) -> Toolkit:
     is_masked = isinstance(chunk, np.ma.MaskedArray)
     return masked_toolkit(chunk.dtype, chunk.ndim) if is_masked else NUMPY.toolkit(chunk)
 
 
-def empty(shape: Sequence[int], like: Array, *others: Any) -> Array:
+def empty(shape: Sequence[int], like: np.ndarray, *others: object) -> np.ndarray:
     """A chunk with the dtype and the order of `like`. It is masked if any of the arrays is."""
     cells = np.empty_like(like, shape=shape, subok=False)
     masked = [array for array in (like, *others) if isinstance(array, np.ma.MaskedArray)]
@@ -64,18 +64,18 @@ def empty(shape: Sequence[int], like: Array, *others: Any) -> Array:
     return np.ma.MaskedArray(cells, False, fill_value=fill_value) if masked else cells
 
 
-def convert_fill(chunk: Array, dtype: np.dtype) -> Array:
+def convert_fill(chunk: np.ndarray, dtype: np.dtype) -> Array:
     like, backend = np.empty(0, dtype), MASKED if isinstance(chunk, np.ma.MaskedArray) else NUMPY
-    return backend.adopt_fill(np.asanyarray(chunk), like, NUMPY.toolkit(like))
+    return backend.fills.adopt(np.asanyarray(chunk), like, NUMPY.toolkit(like))
 
 
-def summarise(chunk: Array, mode: Reduction, axis: int) -> Array:
+def summarise(chunk: np.ndarray, mode: Reduction, axis: int) -> Array:
     if isinstance(chunk, np.ma.MaskedArray):
         return masked.summarised(toolkit_of(chunk), mode, chunk, axis)
     return mode.summarise(NUMPY.toolkit(chunk), chunk, axis).astype(chunk.dtype)
 
 
-def cells(piece: ChunkStep, like: Array, given: Sequence[Any]) -> Array:
+def cells(piece: ChunkStep, like: np.ndarray, given: Sequence[Any]) -> np.ndarray:
     """Computes the part of a step that lies in one chunk, from the slabs of its sources."""
     arrays = [slab for slabs in given if isinstance(slabs, list) for slab in slabs]
     y = empty(piece.step.shape, like, *arrays)
@@ -91,7 +91,7 @@ def cells(piece: ChunkStep, like: Array, given: Sequence[Any]) -> Array:
     return y
 
 
-def join(axis: int, *chunks: Array) -> Array:
+def join(axis: int, *chunks: np.ndarray) -> np.ndarray:
     lengths = [chunk.shape[axis] for chunk in chunks]
     largest = chunks[lengths.index(max(lengths))]
     joined = empty(resized(largest.shape, axis, sum(lengths)), largest, *chunks)
@@ -101,7 +101,7 @@ def join(axis: int, *chunks: Array) -> Array:
 
 
 def add(
-    chunk: Array, box: Spans, actions: Sequence[Transposed], gradients: Sequence[Array]
+    chunk: np.ndarray, box: Spans, actions: Sequence[Transposed], gradients: Sequence[np.ndarray]
 ) -> Array:
     """A chunk that holds `box`, plus the gradient that reaches it from some pieces of steps."""
     sums, kit = Sliced(chunk.copy(order="K"), box), NUMPY.toolkit(chunk)

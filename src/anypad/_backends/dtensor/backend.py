@@ -1,19 +1,33 @@
 """DTensors. A result has the placements of its input, so each rank makes only its own shard."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
 from anypad._backends import split_filters
-from anypad._backends.base import Backend, Prepared, PreparedOpen
+from anypad._backends.base import (
+    Backend,
+    Compiler,
+    Filters,
+    Prepared,
+    PreparedOpen,
+    ResultT,
+    Signature,
+)
 from anypad._backends.dtensor.exchange import fill_shard, pad_shard, sum_back
 from anypad._backends.dtensor.overlap import map_shards
 from anypad._backends.dtensor.shards import Shards, is_dtensor
 from anypad._backends.stencil import Field, Results, Stencil
 from anypad._backends.torch import private
-from anypad._backends.torch.backend import TORCH, TorchBackend, refuse_gradients
+from anypad._backends.torch.backend import (
+    TORCH,
+    TorchBackend,
+    TorchFills,
+    TorchFilters,
+    TorchPads,
+    refuse_gradients,
+)
 from anypad._backends.torch.eager import EAGER
 from anypad._backends.torch.toolkit import TorchToolkit, for_addition
 from anypad._checks import type_name
@@ -28,13 +42,39 @@ from anypad._types import Array
 
 
 class DTensorBackend(TorchBackend):
-    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
+    def __init__(self) -> None:
+        super().__init__()
+        self.fills = DTensorFills(self)
+        self.pads = DTensorPads(self)
+        self.filters = DTensorFilters(self)
+
+    def plan_signature(self, x: Array) -> Signature | None:
+        return x.dtype, x.device, x.shape
+
+    def is_split(self, x: Array) -> bool:
+        return True
+
+    def map_blocks(self, stencil: Stencil, fields: Sequence[Field]) -> Results:
+        return map_shards(stencil, fields)
+
+
+class DTensorFills(TorchFills):
+    def adopt(self, fill: Array, x: Array, kit: Toolkit) -> Array:
         """Converts a fill to a local tensor, since each rank holds the whole of it."""
         like = torch.empty((0,) * x.ndim, dtype=x.dtype, device=x.device)
         whole = fill.full_tensor() if is_dtensor(fill) else fill
-        return TORCH.adopt_fill(whole, like, TorchToolkit(like))
+        return TORCH.fills.adopt(whole, like, TorchToolkit(like))
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
+
+class DTensorPads(TorchPads):
+    def prepare(
+        self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None = None
+    ) -> Prepared:
+        if action == "pad_adjoint":
+            return lambda y, _: _pad_adjoint(y, plan, fills)
+        if action == "fill_halo":
+            refuse_gradients("fill_halo", [x, *fills.values()])
+            return lambda y, _: _fill_halo(y, plan, fills)
         if out is None:
             return lambda x, _: _pad(x, plan, fills)
         if not is_dtensor(out):
@@ -42,42 +82,6 @@ class DTensorBackend(TorchBackend):
         EAGER.check_out(x, plan, out)
         refuse_gradients("out=", [x, out, *fills.values()])
         return lambda x, out: out.copy_(_pad(x, plan, fills))
-
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
-        def pad_adjoint(y: Array, _: None) -> Array:
-            shards = Shards(y)
-            local = shards.local(y)
-            if shards.is_member:
-                local = adjoint(shards, local, plan, factors, _of_result(shards, plan).spans)
-            return shards.whole(local, plan.shape)
-
-        return pad_adjoint
-
-    def prepare_halo(self, y: Array, plan: Plan, fills: Fills) -> Prepared:
-        refuse_gradients("fill_halo", [y, *fills.values()])
-
-        def fill_halo(y: Array, _: None) -> Array:
-            shards = Shards(y)
-            if tuple(y.placements) != shards.placements:
-                raise ValueError(
-                    f"fill_halo writes in place, so it takes only Shard and Replicate, but the "
-                    f"placements are {y.placements}. Redistribute the tensor first"
-                )
-            local, blocks = shards.local(y), _of_result(shards, plan)
-            if shards.is_member:
-                EAGER.check_distinct_cells(local, "the array")
-                fill_shard(shards, local, plan, fills, blocks)
-            return y
-
-        return fill_halo
-
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
-        if not (filter.widens(job.plan) or any(map(Shards(x).is_split, filter.channels))):
-            return split_filters.prepare(self, TORCH, x, job, filter)
-        filled = job.filler()
-        return lambda x, out, weights, *operands: self.deliver(
-            _slide(_pad(x, job.plan, filled(operands)), filter, weights), x, out
-        )
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         """Crops the border.
@@ -91,14 +95,15 @@ class DTensorBackend(TorchBackend):
             y = y.narrow(axis.number, axis.before, axis.size)
         return y
 
-    def is_split(self, x: Array) -> bool:
-        return True
 
-    def plan_signature(self, x: Array) -> Hashable | None:
-        return x.dtype, x.device, x.shape
-
-    def map_blocks(self, stencil: Stencil, fields: Sequence[Field]) -> Results:
-        return map_shards(stencil, fields)
+class DTensorFilters(TorchFilters):
+    def prepare(self, x: Array, job: Job, filter: Filter, out: Array | None = None) -> PreparedOpen:
+        if not (filter.widens(job.plan) or any(map(Shards(x).is_split, filter.channels))):
+            return split_filters.prepare(self.backend, TORCH.filters, x, job, filter)
+        filled = job.filler()
+        return lambda x, out, weights, *operands: self.deliver(
+            _slide(_pad(x, job.plan, filled(operands)), filter, weights), x, out
+        )
 
 
 def _slide(padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
@@ -106,7 +111,7 @@ def _slide(padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
     kit = TorchToolkit(padded)
     kernels = [torch.as_tensor(cells, device=padded.device) for cells, _ in weights]
     replicated = [w._replace(cells=kit.adopt(k)) for w, k in zip(weights, kernels, strict=True)]
-    return Backend.slide(TORCH, padded, filter, replicated)
+    return Filters.slide(TORCH.filters, padded, filter, replicated)
 
 
 def _of_result(shards: Shards, plan: Plan) -> Blocks:
@@ -122,6 +127,28 @@ def _pad(x: Array, plan: Plan, fills: Fills) -> Array:
         wanted = _of_result(shards, plan).spans
         local = pad_shard(shards, local, plan, fills, wanted)
     return shards.whole(local, plan.padded_shape)
+
+
+def _pad_adjoint(y: Array, plan: Plan, factors: Fills) -> Array:
+    shards = Shards(y)
+    local = shards.local(y)
+    if shards.is_member:
+        local = adjoint(shards, local, plan, factors, _of_result(shards, plan).spans)
+    return shards.whole(local, plan.shape)
+
+
+def _fill_halo(y: Array, plan: Plan, fills: Fills) -> Array:
+    shards = Shards(y)
+    if tuple(y.placements) != shards.placements:
+        raise ValueError(
+            f"fill_halo writes in place, so it takes only Shard and Replicate, but the "
+            f"placements are {y.placements}. Redistribute the tensor first"
+        )
+    local, blocks = shards.local(y), _of_result(shards, plan)
+    if shards.is_member:
+        EAGER.check_distinct_cells(local, "the array")
+        fill_shard(shards, local, plan, fills, blocks)
+    return y
 
 
 def adjoint(shards: Shards, box: Array, plan: Plan, factors: Fills, wanted: Wanted) -> Array:
@@ -140,24 +167,30 @@ class TracedDTensorBackend(TorchBackend):
     DTensor's own operations, which gather it.
     """
 
-    def breaks_graph(self) -> bool:
-        return may_break_graph()
-
-    def shortcut(self, x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | None:
-        return None
-
-    def eagerly(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        return torch.compiler.disable(function)  # type: ignore[no-any-return]
-
-    def is_split(self, x: Array) -> bool:
-        return True
-
-    def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
-        return _slide(padded, filter, weights)
+    def __init__(self) -> None:
+        super().__init__()
+        self.filters = TracedDTensorFilters(self)
+        self.compiler = GraphBreaker()
 
     def shape(self, x: Array) -> tuple[int, ...]:
         warn_of_gathering(x)
         return super().shape(x)
+
+    def is_split(self, x: Array) -> bool:
+        return True
+
+
+class TracedDTensorFilters(TorchFilters):
+    def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
+        return _slide(padded, filter, weights)
+
+
+class GraphBreaker(Compiler):
+    def breaks_graph(self) -> bool:
+        return may_break_graph()
+
+    def eagerly(self, function: Callable[..., ResultT]) -> Callable[..., ResultT]:
+        return torch.compiler.disable(function)  # type: ignore[no-any-return]
 
 
 def may_break_graph() -> bool:

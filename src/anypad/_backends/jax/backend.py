@@ -1,9 +1,10 @@
 """JAX arrays: each call is compiled as one program, with its adjoint as the gradient."""
 
+from __future__ import annotations  # So that defining an inner function evaluates none.
+
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,17 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from anypad._backends import split_filters
-from anypad._backends.base import Backend, Prepared, PreparedOpen
+from anypad._backends.base import (
+    Backend,
+    Batches,
+    FillAdopter,
+    Filters,
+    Pads,
+    Prepared,
+    PreparedOpen,
+    Signature,
+    refuse_out,
+)
 from anypad._backends.jax import composed, filters, overlap, primitives, private
 from anypad._backends.jax.composed import StaticPad
 from anypad._backends.jax.shards import shards_of
@@ -31,20 +42,39 @@ _MAX_CUT_RATIO = 8  # How much larger than the result a part that is cut out fir
 
 
 class JaxBackend(Backend):
-    def signature(self, x: Array) -> Hashable | None:
+    def __init__(self) -> None:
+        super().__init__()
+        self.fills = JaxFills(self)
+        self.pads = JaxPads(self)
+        self.filters = JaxFilters(self)
+        self.batches = JaxBatches(self)
+
+    def signature(self, x: Array) -> Signature | None:
         is_static = all(isinstance(size, int) for size in x.shape)
         return (("jax", x.dtype), x.shape, ()) if is_static else None
 
-    def device(self, x: Array) -> Any:
+    def device(self, x: Array) -> None:
         """Always None: a tracer has no device, and a program runs where its operands are."""
-        return None
+        return
 
     def toolkit(self, x: Array) -> Toolkit:
         return toolkit_of(x)
 
-    def is_own(self, fill: Array, x: Array) -> bool:
-        return isinstance(fill, jax.Array)
+    def is_own(self, other: object, x: Array) -> bool:
+        return isinstance(other, jax.Array)
 
+    def is_split(self, x: Array) -> bool:
+        return self.signature(x) is not None and shards_of(x) is not None
+
+    def map_blocks(self, stencil: Stencil, fields: Sequence[Field]) -> Results:
+        converted = []
+        for array, plan, fills in fields:
+            x = overlap.as_jax_array(array)
+            converted.append(Field(x, *_as_arrays(plan, fills, x)))
+        return overlap.map_shards(stencil, converted)
+
+
+class JaxFills(FillAdopter):
     def check_device(self, fill: Array, x: Array) -> None:
         if _is_placed(fill) and _is_placed(x) and fill.devices() != x.devices():
             super().check_device(fill, x)
@@ -61,9 +91,9 @@ class JaxBackend(Backend):
         """
         return values.astype(kit.dtype)
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
-        if out is not None:
-            raise self.immutable("out=", x)
+
+class JaxPads(Pads):
+    def prepare_pad(self, x: Array, plan: Plan, fills: Fills) -> Prepared:
         if fills and toolkit_of(x).info.kind == "other":
             raise TypeError(
                 f"{x.dtype} has no constants to fill with. Use a mode that copies, such as 'edge'"
@@ -85,43 +115,8 @@ class JaxBackend(Backend):
         return cut_and_pad
 
     def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
-        job, operands = _job(*_as_arrays(plan, factors, y))
-        return lambda y, _: _run(_compiled_adjoint, job, y, *operands)
-
-    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
-        return super().adopt_kernel(jnp.asarray(kernel) if holds(kernel, jax.Array) else kernel, x)
-
-    def known_weights(self, kernel: Array) -> Any:
-        return None if _is_traced(kernel) else np.asarray(kernel)
-
-    def prepare_filter(
-        self, x: Array, job: spec.Job, filter: Filter, out: Array | None
-    ) -> PreparedOpen:
-        if out is not None:
-            raise self.immutable("out=", x)
-        if filter.needs_passes:
-            return super().prepare_filter(x, job, filter, out)
-        plan, filled, is_half = job.plan, job.filler(), toolkit_of(x).info.is_half
-
-        def correlate(x: Array, _: None, weights: Sequence[Weights], *values: Any) -> Array:
-            shards = shards_of(x) if self.is_split(x) else None
-            if (
-                shards
-                and split_filters.keeps_shape(job, filter)
-                and not any(map(shards.names, filter.channels))
-            ):
-                return split_filters.prepare(self, self, x, job, filter)(x, None, weights, *values)
-            padding, operands = _job(*_as_arrays(plan, filled(values), x))
-            if is_half or not filters.is_tabulated(padding, operands):
-                return self.slide(
-                    self.prepare_pad(x, plan, filled(values), None)(x, None), filter, weights
-                )
-            return _correlate(padding, filter, x, weights, operands)
-
-        return correlate
-
-    def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
-        return _correlate(StaticPad(Plan.whole(padded.shape)), filter, padded, weights, ())
+        static, operands = _static_pad(*_as_arrays(plan, factors, y))
+        return lambda y, _: _run(_compiled_adjoint, static, y, *operands)
 
     def unpad(self, y: Array, plan: Plan) -> Array:
         kit = toolkit_of(y)
@@ -130,16 +125,48 @@ class JaxBackend(Backend):
                 y = kit.part(y, axis.number, axis.before, axis.before + axis.size)
         return y
 
-    def is_split(self, x: Array) -> bool:
-        return self.signature(x) is not None and shards_of(x) is not None
 
-    def map_blocks(self, stencil: Stencil, fields: Sequence[Field]) -> Results:
-        arrays = [overlap.as_jax_array(field.array) for field in fields]
-        pairs = zip(arrays, fields, strict=True)
-        return overlap.map_shards(stencil, [Field(x, *_as_arrays(*f[1:], x)) for x, f in pairs])
+class JaxFilters(Filters):
+    def adopt_kernel(self, kernel: Array, x: Array) -> Weights:
+        return super().adopt_kernel(jnp.asarray(kernel) if holds(kernel, jax.Array) else kernel, x)
 
+    def known_weights(self, kernel: Array) -> np.ndarray | None:
+        return None if _is_traced(kernel) else np.asarray(kernel)
+
+    def prepare(
+        self, x: Array, job: spec.Job, filter: Filter, out: Array | None = None
+    ) -> PreparedOpen:
+        refuse_out(x, out)
+        if filter.needs_passes:
+            return super().prepare(x, job, filter)
+        backend, plan, filled = self.backend, job.plan, job.filler()
+        is_half = toolkit_of(x).info.is_half
+
+        def correlate(
+            x: Array, _: None, weights: Sequence[Weights], *values: Array | complex
+        ) -> Array:
+            shards = shards_of(x) if backend.is_split(x) else None
+            if (
+                shards
+                and split_filters.keeps_shape(job, filter)
+                and not any(map(shards.names, filter.channels))
+            ):
+                on_shards = split_filters.prepare(backend, self, x, job, filter)
+                return on_shards(x, None, weights, *values)
+            padding, operands = _static_pad(*_as_arrays(plan, filled(values), x))
+            if is_half or not filters.is_tabulated(padding, operands):
+                return self.slide(backend.pads.pad(x, plan, filled(values)), filter, weights)
+            return _correlate(padding, filter, x, weights, operands)
+
+        return correlate
+
+    def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
+        return _correlate(StaticPad(Plan.whole(padded.shape)), filter, padded, weights, ())
+
+
+class JaxBatches(Batches):
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
-        if any(self.signature(x) is None for x in items):
+        if any(self.backend.signature(x) is None for x in items):
             return slots.traced_mask(toolkit_of(items[0]), named)
         devices = [*items[0].devices()] if _is_placed(items[0]) else []
         return jnp.asarray(slots.mask(named), device=devices[0] if len(devices) == 1 else None)
@@ -160,21 +187,21 @@ def _as_arrays(plan: Plan, fills: Fills, x: Array) -> tuple[Plan, Fills]:
     }
 
 
-def _job(plan: Plan, fills: Fills) -> tuple[StaticPad, tuple[Array, ...]]:
-    """The job and its operands. Equal fills share an operand, so that one copy writes them all."""
+def _static_pad(plan: Plan, fills: Fills) -> tuple[StaticPad, tuple[Array, ...]]:
+    """The pad and its operands. Equal fills share an operand, so that one copy writes them all."""
     names = {
         key: (fill.shape, fill.tobytes()) if isinstance(fill, np.ndarray) else id(fill)
         for key, fill in fills.items()
     }
     distinct = {name: fills[key] for key, name in names.items()}
-    job = StaticPad(plan, tuple((key, [*distinct].index(name)) for key, name in names.items()))
-    return job, (*distinct.values(),)
+    static = StaticPad(plan, tuple((key, [*distinct].index(name)) for key, name in names.items()))
+    return static, (*distinct.values(),)
 
 
 def _prepare(plan: Plan, fills: Fills) -> Callable[[Array], Array]:
-    job, operands = _job(plan, fills)
+    static, operands = _static_pad(plan, fills)
     pad = _compiled_affine if plan.is_linear and plan.has_real_weights else _compiled_composed
-    return lambda x: _run(pad, job, x, operands)
+    return lambda x: _run(pad, static, x, operands)
 
 
 def _correlate(
@@ -184,15 +211,18 @@ def _correlate(
     weights: Sequence[Weights],
     operands: Sequence[Array],
 ) -> Array:
-    job = filters.Filtering(padding, filter, tuple(each.nonzero() for each in weights))
-    return _run(filters.compiled, job, x, *[each.cells for each in weights], *operands)
+    static = filters.Filtering(padding, filter, tuple(each.nonzero() for each in weights))
+    return _run(filters.compiled, static, x, *[each.cells for each in weights], *operands)
 
 
 def _run(
-    program: Callable[..., Array], job: StaticPad | filters.Filtering, x: Array, *operands: Any
+    program: Callable[..., Array],
+    static: StaticPad | filters.Filtering,
+    x: Array,
+    *operands: Array | complex,
 ) -> Array:
     try:
-        return program(job, x, *operands)
+        return program(static, x, *operands)
     except Exception as error:
         if not private.is_sharding_error(error):
             raise
@@ -224,30 +254,35 @@ def _is_placed(x: Array) -> bool:
     return not _is_traced(x) and x.committed
 
 
-def _pad_composed(job: StaticPad, x: Array, operands: tuple[Array, ...]) -> Array:
-    return composed.differentiable_pad(job, x, *operands)
+def _pad_composed(static: StaticPad, x: Array, operands: tuple[Array, ...]) -> Array:
+    return composed.differentiable_pad(static, x, *operands)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _affine(job: StaticPad, x: Array, operands: tuple[Array, ...]) -> Array:
-    return primitives.pad(job, x, *operands)
+def _affine(static: StaticPad, x: Array, operands: tuple[Array, ...]) -> Array:
+    return primitives.pad(static, x, *operands)
 
 
-def _affine_jvp(job: StaticPad, primals: Any, tangents: Any) -> Any:
+def _affine_jvp(
+    static: StaticPad, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     """The JVP of an affine pad, written as the transpose of our adjoint.
 
     So reverse mode, which transposes it, runs our adjoint. That adds each border to the edge alone,
     where JAX's own gradient would add whole arrays.
     """
-    if not all(isinstance(tangent, SymbolicZero) for tangent in tangents[1]):
+    (x, _), (x_tangent, operand_tangents) = primals, tangents
+    if not all(isinstance(tangent, SymbolicZero) for tangent in operand_tangents):
         real = jax.tree.map(_instantiated, primals, tangents)
-        return jax.jvp(functools.partial(_pad_composed, job), primals, real)
-    y = _affine(job, *primals)
-    transpose = jax.linear_transpose(functools.partial(_compiled_adjoint, StaticPad(job.plan)), y)
-    return y, transpose(_instantiated(primals[0], tangents[0]))[0]
+        return jax.jvp(functools.partial(_pad_composed, static), primals, real)
+    y = _affine(static, *primals)
+    transpose = jax.linear_transpose(
+        functools.partial(_compiled_adjoint, StaticPad(static.plan)), y
+    )
+    return y, transpose(_instantiated(x, x_tangent))[0]
 
 
-def _instantiated(primal: Array, tangent: Any) -> Array:
+def _instantiated(primal: Array, tangent: Array | SymbolicZero) -> Array:
     return jnp.zeros_like(primal) if isinstance(tangent, SymbolicZero) else tangent
 
 

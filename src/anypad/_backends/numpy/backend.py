@@ -1,14 +1,20 @@
 """Plain NumPy arrays."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from anypad import _settings
 from anypad._backends import native_filters
-from anypad._backends.base import PreparedOpen, is_host_data
+from anypad._backends.base import (
+    FillAdopter,
+    Filters,
+    PreparedOpen,
+    Signature,
+    is_host_data,
+)
 from anypad._backends.mutable import Allocate, MutableBackend, transposing_allocator
 from anypad._backends.numpy.dtypes import describe_dtype, read_other
 from anypad._checks import type_name
@@ -37,46 +43,27 @@ def numpy_toolkit(dtype: np.dtype, rank: int) -> Toolkit:
 
 
 class NumpyBackend(MutableBackend):
-    def signature(self, x: Array) -> Hashable | None:
-        # Object arrays are not cached: a cached call would reuse one fill object for all equal
-        # ones.
+    def __init__(self) -> None:
+        super().__init__()
+        self.fills = NumpyFills(self)
+        self.filters = NumpyFilters(self)
+
+    def signature(self, x: Array) -> Signature | None:
+        # A cached call on objects would reuse one fill for all that equal it.
         dtype = x.dtype
         return None if dtype.hasobject else (dtype, x.shape, x.strides)
 
-    def in_memory(self) -> MutableBackend:
-        return self
-
-    def device(self, x: Array) -> Any:
+    def device(self, x: Array) -> None:
         return None
 
     def toolkit(self, x: Array) -> Toolkit:
         return numpy_toolkit(x.dtype, x.ndim)
 
-    def is_own(self, fill: Array, x: Array) -> bool:
-        return isinstance(fill, np.ndarray) and not isinstance(fill, np.ma.MaskedArray)
-
-    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
-        if type(fill) is np.ndarray and fill.dtype == kit.dtype:
-            return fill.copy()  # It may lie in the output.
-        if kit.info.kind == "other" and is_host_data(fill):
-            return read_other(fill, kit.dtype)
-        return super().adopt_fill(fill, x, kit)
-
-    def check_out(self, x: Array, plan: Plan, out: Array) -> None:
-        if has_own_arithmetic(out):
-            raise TypeError(
-                f"out is a {type_name(out)}, but x is a plain array. Give numpy.asarray(out)"
-            )
-        super().check_out(x, plan, out)
-
-    def from_host(self, values: np.ndarray, kit: Toolkit) -> Array:
-        return values.astype(kit.dtype)
+    def is_own(self, other: object, x: Array) -> bool:
+        return isinstance(other, np.ndarray) and not isinstance(other, np.ma.MaskedArray)
 
     def layout(self, x: Array) -> Layout:
         return Layout(x.shape, x.strides, x.itemsize)
-
-    def is_c_order(self, x: Array) -> bool:
-        return bool(x.flags.c_contiguous)
 
     def allocator(self, order: Shape) -> Allocate:
         if order == tuple(sorted(order)):
@@ -85,32 +72,62 @@ class NumpyBackend(MutableBackend):
             return lambda like, shape, _: np.empty(shape, like.dtype, "F")
         return transposing_allocator(np.empty, order)
 
+    def overlaps(self, x: Array, out: Array) -> bool:
+        return np.shares_memory(x, out)
+
+    def start_writing(self, y: Array, what: str) -> None:
+        if not y.flags.writeable:
+            raise ValueError(f"{what} is read-only. Copy it first")
+
     def exporter(self, x: Array) -> BufferExport | None:
         dtype = x.dtype
         if _settings.engine == "portable" or dtype.hasobject or dtype.itemsize == 0:
             return None
         return _NUMBERS if dtype.isnative and describe_dtype(dtype).kind != "other" else _BYTES
 
+    def is_c_order(self, x: Array) -> bool:
+        return bool(x.flags.c_contiguous)
+
     def fill_bytes(self, number: complex, dtype: Any) -> bytes:
         return bytes(dtype.itemsize) if is_zero(number) else np.array(number, dtype).tobytes()
 
-    def start_writing(self, y: Array, what: str) -> None:
-        if not y.flags.writeable:
-            raise ValueError(f"{what} is read-only. Copy it first")
+    def check_out(self, x: Array, plan: Plan, out: Array) -> None:
+        if has_own_arithmetic(out):
+            raise TypeError(
+                f"out is a {type_name(out)}, but x is a plain array. Give numpy.asarray(out)"
+            )
+        super().check_out(x, plan, out)
 
-    def overlaps(self, x: Array, out: Array) -> bool:
-        return np.shares_memory(x, out)
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
-        on_padded = super().prepare_filter
-        if not (x.dtype.isnative and native_filters.takes(self, x, job, filter)):
+class NumpyFills(FillAdopter):
+    def adopt(self, fill: Array, x: Array, kit: Toolkit) -> Array:
+        if type(fill) is np.ndarray and fill.dtype == kit.dtype:
+            return fill.copy()  # It may lie in the output.
+        if kit.info.kind == "other" and is_host_data(fill):
+            return read_other(fill, kit.dtype)
+        return super().adopt(fill, x, kit)
+
+    def from_host(self, values: np.ndarray, kit: Toolkit) -> Array:
+        return values.astype(kit.dtype)
+
+
+class NumpyFilters(Filters):
+    """The native engine reads the extension where its windows need it, with no padded copy."""
+
+    backend: MutableBackend
+
+    def prepare(self, x: Array, job: Job, filter: Filter, out: Array | None = None) -> PreparedOpen:
+        backend, on_padded = self.backend, super().prepare
+        if not (x.dtype.isnative and native_filters.takes(backend, x, job, filter)):
             return on_padded(x, job, filter, out)
         if out is not None:
-            self.check_out(x, filter.placed(job.plan), out)
-            self.check_distinct_cells(out, "out")
-        native = native_filters.NativeFilter(self, x, job, filter, out)
+            backend.check_out(x, filter.placed(job.plan), out)
+            backend.check_distinct_cells(out, "out")
+        native = native_filters.NativeFilter(backend, x, job, filter, out)
 
-        def correlate(x: Array, out: Array, weights: Sequence[Weights], *operands: Any) -> Array:
+        def correlate(
+            x: Array, out: Array, weights: Sequence[Weights], *operands: Array | complex
+        ) -> Array:
             goal = goal_of(weights)
             if goal is None:
                 return on_padded(x, job, filter, out)(x, out, weights, *operands)
@@ -121,16 +138,18 @@ class NumpyBackend(MutableBackend):
     def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
         wide = padded.astype(np.promote_types(padded.dtype, np.float32), copy=False)
         job, goal = Job.of(Plan.whole(wide.shape), {}), goal_of(weights)
-        if goal is None or not native_filters.takes(self, wide, job, filter):
+        if goal is None or not native_filters.takes(self.backend, wide, job, filter):
             with np.errstate(invalid="ignore", over="ignore"):  # The engine is silent too.
                 return super().slide(padded, filter, weights)
-        native = native_filters.NativeFilter(self, wide, job, filter, None)
+        native = native_filters.NativeFilter(self.backend, wide, job, filter, None)
         y = native.result(goal, wide, None, _joined(weights), ())
         return y.astype(padded.dtype, copy=False)
 
 
 def _joined(weights: Sequence[Weights]) -> Array:
-    return np.concatenate([each.cells for each in weights]) if weights[1:] else weights[0].cells
+    if len(weights) == 1:
+        return weights[0].cells
+    return np.concatenate([each.cells for each in weights])
 
 
 NUMPY = NumpyBackend()

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ def describe_dtype(dtype: np.dtype) -> DType:
     return replace(describe(np, dtype.newbyteorder("=")), name=str(dtype))
 
 
-def read_other(fill: Any, dtype: np.dtype) -> np.ndarray:
+def read_other(fill: object, dtype: np.dtype) -> np.ndarray:
     """Converts a fill to a dtype that is not numeric. Raises if that would change its value."""
     if isinstance(fill, np.ndarray) and fill.dtype == dtype:
         return fill.copy()
@@ -38,7 +37,7 @@ def read_other(fill: Any, dtype: np.dtype) -> np.ndarray:
     return converted
 
 
-def _is_kept(fill: Any, converted: np.ndarray) -> bool:
+def _is_kept(fill: object, converted: np.ndarray) -> bool:
     """True if converting `fill` to `converted` lost nothing."""
     dtype = converted.dtype
     if dtype.names:

@@ -4,15 +4,20 @@ Where every mode copies, the native engine pads the data and then the mask. Any 
 the portable engine, which carries the mask through each step.
 """
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.ma import getdata
 
-from anypad._backends.base import Backend, PreparedOpen
+from anypad._backends.base import (
+    Batches,
+    Filters,
+    OpenPads,
+    PreparedOpen,
+    Signature,
+)
 from anypad._backends.mutable import Allocate
-from anypad._backends.numpy.backend import NUMPY, NumpyBackend
+from anypad._backends.numpy.backend import NUMPY, NumpyBackend, NumpyFills
 from anypad._backends.numpy.dtypes import describe_dtype
 from anypad._backends.numpy.subclasses import (
     SUBCLASS,
@@ -24,7 +29,6 @@ from anypad._backends.numpy.subclasses import (
     with_attributes_of,
     wrapped,
 )
-from anypad._backends.slots import Slots
 from anypad._checks import type_name
 from anypad._engines.portable.masked import MaskedToolkit
 from anypad._spec.fills import Fills, Job, is_zero
@@ -40,7 +44,7 @@ class _MaskedCells(NumpyBackend):
     def toolkit(self, x: Array) -> Toolkit:
         return masked_toolkit(x.dtype, x.ndim)
 
-    def is_own(self, fill: Array, x: Array) -> bool:
+    def is_own(self, other: object, x: Array) -> bool:
         return True
 
     def exporter(self, x: Array) -> None:
@@ -58,58 +62,70 @@ def masked_toolkit(dtype: np.dtype, rank: int) -> Toolkit:
 class MaskedBackend(NumpyBackend):
     """The data goes to the backend for subclasses, since it may carry more, such as a unit."""
 
-    def signature(self, x: Array) -> Hashable | None:
+    def __init__(self) -> None:
+        super().__init__()
+        self.fills = MaskedFills(self)
+        self.pads = MaskedPads(self)
+        self.filters = MaskedFilters(self)
+        self.batches = MaskedBatches(self)
+
+    def signature(self, x: Array) -> Signature | None:
         if x.dtype.hasobject:
             return None
         mask = np.ma.getmask(x)
-        return (
-            (x.__class__, x.dtype),
-            x.shape,
-            x.strides,
-            None if mask is np.ma.nomask else mask.strides,
-        )
+        mask_strides = None if mask is np.ma.nomask else mask.strides
+        return (x.__class__, x.dtype), x.shape, x.strides, mask_strides
 
-    def in_memory(self) -> None:  # type: ignore[override]
-        return None
 
-    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
+class MaskedFills(NumpyFills):
+    def adopt(self, fill: Array, x: Array, kit: Toolkit) -> Array:
         if fill is np.ma.masked:
             return np.ma.MaskedArray(np.zeros((), x.dtype), True)
         if not isinstance(fill, np.ma.MaskedArray):
-            return SUBCLASS.adopt_fill(fill, getdata(x), kit)
+            return SUBCLASS.fills.adopt(fill, getdata(x), kit)
         cells = fill.filled(0) if describe_dtype(fill.dtype).kind != "other" else getdata(fill)
-        return np.ma.MaskedArray(SUBCLASS.adopt_fill(cells, getdata(x), kit), fill.mask.copy())
+        return np.ma.MaskedArray(SUBCLASS.fills.adopt(cells, getdata(x), kit), fill.mask.copy())
 
-    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> PreparedOpen:
+
+class MaskedPads(OpenPads):
+    def prepare_open(
+        self, action: str, x: Array, job: Job, out: Array | None = None
+    ) -> PreparedOpen:
         if action == "pad_adjoint":
             raise TypeError("pad_adjoint sums cells, so it cannot keep a mask. Use y.filled(0)")
         if action == "fill_halo":
             return self._open_halo(x, job)
         if out is not None and not isinstance(out, np.ma.MaskedArray):
             raise TypeError(f"out is a {type_name(out)}, but x is a masked array")
-        pad = (self._open_copied if job.plan.only_copies else self._open_computed)(x, job, out)
+        open_pad = self._open_copied if job.plan.only_copies else self._open_computed
+        pad = open_pad(x, job, out)
         if type(x) is np.ma.MaskedArray and job.plan.only_copies:
             return pad  # The backend for subclasses checks its data.
         moved = moved_lengths(x, job.plan)
 
-        def pad_subclass(x: Array, out: Array | None, *operands: Any) -> Array:
+        def pad_subclass(x: Array, out: Array | None, *operands: Array | complex) -> Array:
             refuse_values_per_cell(x, moved)
             return pad(x, out, *operands)
 
         return pad_subclass
 
+    def unpad(self, y: Array, plan: Plan) -> Array:
+        return SUBCLASS.pads.unpad(y, plan)
+
     def _open_copied(self, x: Array, job: Job, out: Array | None) -> PreparedOpen:
         target, crops = None if out is None else getdata(out), job.plan.crops
-        pad = SUBCLASS.prepare_open("pad", getdata(x), job.with_values(_data(job.operands)), target)
+        pad = SUBCLASS.pads.prepare_open(
+            "pad", getdata(x), job.with_values(_data(job.operands)), target
+        )
 
         def whole_mask(x: Array) -> Array:
             # Do not build a full mask for a crop: it may be far larger than the result.
             is_plain = x.mask is np.ma.nomask and crops
             return np.broadcast_to(x.mask, x.shape) if is_plain else np.ma.getmaskarray(x)
 
-        pad_mask = NUMPY.prepare_open("pad", whole_mask(x), _for_masks(job), None)
+        pad_mask = NUMPY.pads.prepare_open("pad", whole_mask(x), _for_masks(job), None)
 
-        def pad_masked(x: Array, out: Array | None, *operands: Any) -> Array:
+        def pad_masked(x: Array, out: Array | None, *operands: Array | complex) -> Array:
             mask = pad_mask(whole_mask(x), None, *_masks(operands))
             if out is None:
                 return _masked_like(x, pad(getdata(x), None, *_data(operands)), mask)
@@ -120,24 +136,13 @@ class MaskedBackend(NumpyBackend):
 
         return pad_masked
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
-        return Backend.prepare_filter(self, x, job, filter, out)
-
-    def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
-        """A window is masked if a tap that is not zero reads a masked cell."""
-        sums = NUMPY.slide(_plain(padded).filled(0), filter, weights)
-        taps = [(each.cells != 0).astype(np.float32) for each in weights]
-        holes = np.ma.getmaskarray(padded).astype(np.float32)
-        mask = NUMPY.slide(holes, filter, [Weights(each, each) for each in taps]) > 0
-        return _masked_like(padded, wrapped(getdata(padded), sums), mask)
-
     def _open_computed(self, x: Array, job: Job, out: Array | None) -> PreparedOpen:
         if out is not None:
             SUBCLASS.check_out(getdata(x), job.plan, getdata(out))
         plan = job.plan
-        pad = _CELLS.prepare_open("pad", _plain(x), job, None if out is None else _plain(out))
+        pad = _CELLS.pads.prepare_open("pad", _plain(x), job, None if out is None else _plain(out))
 
-        def pad_masked(x: Array, out: Array | None, *operands: Any) -> Array:
+        def pad_masked(x: Array, out: Array | None, *operands: Array | complex) -> Array:
             if out is None:
                 y = pad(_plain(x), None, *operands)
                 return _masked_like(x, wrapped(getdata(x), y.data), y.mask)
@@ -151,17 +156,17 @@ class MaskedBackend(NumpyBackend):
 
     def _open_halo(self, y: Array, job: Job) -> PreparedOpen:
         numbers = job.with_values(_data(job.operands))
-        fill_data = SUBCLASS.prepare_open("fill_halo", getdata(y), numbers, None)
+        fill_data = SUBCLASS.pads.prepare_open("fill_halo", getdata(y), numbers, None)
         has_mask = y.mask is not np.ma.nomask or len(_masks(job.operands)) > 0
         fill_mask = fill_cells = None
         if has_mask and job.plan.only_copies:
-            fill_mask = NUMPY.prepare_open(
+            fill_mask = NUMPY.pads.prepare_open(
                 "fill_halo", np.ma.getmaskarray(y), _for_masks(job), None
             )
         elif has_mask:
-            fill_cells = _CELLS.prepare_open("fill_halo", _plain(y), job, None)
+            fill_cells = _CELLS.pads.prepare_open("fill_halo", _plain(y), job, None)
 
-        def fill_halo(y: Array, _: None, *operands: Any) -> Array:
+        def fill_halo(y: Array, _: None, *operands: Array | complex) -> Array:
             self._check_both_writable(y, "the array")
             mask = _mask_of(y) if has_mask else None
             if fill_cells is not None:
@@ -176,40 +181,46 @@ class MaskedBackend(NumpyBackend):
 
     def _check_both_writable(self, y: Array, what: str) -> None:
         """Checks the data and the mask before either is written, so an error changes nothing."""
-        self.start_writing(getdata(y), what)
+        NUMPY.start_writing(getdata(y), what)
         if y.mask is not np.ma.nomask:
-            self.start_writing(y.mask, f"the mask of {what}")
-            self.check_distinct_cells(y.mask, f"the mask of {what}")
+            NUMPY.start_writing(y.mask, f"the mask of {what}")
+            NUMPY.check_distinct_cells(y.mask, f"the mask of {what}")
 
-    def unpad(self, y: Array, plan: Plan) -> Array:
-        return SUBCLASS.unpad(y, plan)
 
+class MaskedFilters(Filters):
+    def slide(self, padded: Array, filter: Filter, weights: Sequence[Weights]) -> Array:
+        """A window is masked if a tap that is not zero reads a masked cell."""
+        sums = NUMPY.filters.slide(_plain(padded).filled(0), filter, weights)
+        taps = [(each.cells != 0).astype(np.float32) for each in weights]
+        holes = np.ma.getmaskarray(padded).astype(np.float32)
+        mask = NUMPY.filters.slide(holes, filter, [Weights(each, each) for each in taps]) > 0
+        return _masked_like(padded, wrapped(getdata(padded), sums), mask)
+
+
+class MaskedBatches(Batches):
     def unify(self, items: list[Array]) -> list[Array]:
         pairs = [(x, getdata(x)) for x in items]
         if any(type(x) is not np.ma.MaskedArray for x in items):
             first, *others = [_masked_like(x, data.copy(), x.mask) for x, data in pairs]
             for index, x in enumerate(others, 1):
                 check_same_attributes(first, x, index)
-        unified = SUBCLASS.unify([data for _, data in pairs])
+        unified = SUBCLASS.batches.unify([data for _, data in pairs])
         return [
             x if new is old else _masked_like(x, new, x.mask)
             for (x, old), new in zip(pairs, unified, strict=True)
         ]
 
-    def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
-        return None
-
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         if not all(plan.only_copies for plan in plans):
-            batch = _CELLS.stack([*map(_plain, items)], plans, fills)
+            batch = _CELLS.batches.stack([*map(_plain, items)], plans, fills)
             refuse_rows_of_items(items, batch)
             data = as_batch_of([*map(getdata, items)], batch.data)
             return _masked_like(items[0], data, batch.mask)
         jobs = [*map(Job.of, plans, fills)]
         numbers = [job.filler()(_data(job.operands)) for job in jobs]
-        data = SUBCLASS.stack([getdata(x) for x in items], plans, numbers)
+        data = SUBCLASS.batches.stack([getdata(x) for x in items], plans, numbers)
         masks = [np.ma.getmaskarray(x) for x in items]
-        mask = NUMPY.stack(masks, plans, [_for_masks(job).fills for job in jobs])
+        mask = NUMPY.batches.stack(masks, plans, [_for_masks(job).fills for job in jobs])
         refuse_rows_of_items(items, data)
         return _masked_like(items[0], data, mask)
 
@@ -220,15 +231,15 @@ def _plain(x: Array) -> Array:
     return np.ma.MaskedArray(np.asarray(getdata(x)), x.mask)
 
 
-def _is_masked_array(operand: Any) -> bool:
+def _is_masked_array(operand: object) -> bool:
     return isinstance(operand, np.ma.MaskedArray)
 
 
-def _data(operands: Sequence[Any]) -> list[Any]:
+def _data(operands: Sequence[Array]) -> list[Array | complex]:
     return [each.data if _is_masked_array(each) else each for each in operands]
 
 
-def _masks(operands: Sequence[Any]) -> list[Array]:
+def _masks(operands: Sequence[Array | complex]) -> list[Array]:
     return [np.ma.getmaskarray(each) for each in operands if _is_masked_array(each)]
 
 

@@ -1,28 +1,32 @@
 """Arrays in a store, such as Zarr's and HDF5's, of which `window` reads only what it needs."""
 
 import math
-from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 
-from anypad._backends.base import Prepared
+from anypad._backends.base import (
+    FillAdopter,
+    Pads,
+    Prepared,
+    Signature,
+)
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._checks import type_name
 from anypad._layout import Layout
 from anypad._spec.fills import Fills, Job, has_own_arithmetic
 from anypad._spec.plan import Plan
+from anypad._toolkit import Toolkit
 from anypad._types import Array
 
 
-def is_stored(x: Any) -> bool:
+def is_stored(x: object) -> bool:
     return all(hasattr(x, name) for name in ("shape", "dtype", "__getitem__"))
 
 
 class Stored:
     """Wraps an array in a store. Each slice is one read, and its result is checked."""
 
-    def __init__(self, store: Any) -> None:
+    def __init__(self, store: Array) -> None:
         self.store, self.shape = store, tuple(map(int, store.shape))
         self.ndim = len(self.shape)
         try:
@@ -34,7 +38,7 @@ class Stored:
         if self.dtype.shape:
             raise TypeError(f"each cell of the {type_name(store)} is an array. Read it into memory")
 
-    def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         spans = [span.indices(n)[:2] for span, n in zip(index, self.shape, strict=False)]
         shape = tuple(stop - start for start, stop in spans)
         if math.prod(shape) == 0:
@@ -56,14 +60,23 @@ class Stored:
 
 
 class StoredBackend(NumpyBackend):
-    def signature(self, x: Array) -> Hashable | None:
+    def __init__(self) -> None:
+        super().__init__()
+        self.fills = StoredFills(self)
+        self.pads = StoredPads(self)
+
+    def signature(self, x: object) -> Signature | None:
         return None
 
-    def adopt_fill(self, fill: Any, x: Array, kit: Any) -> Array:
-        return NUMPY.adopt_fill(fill, _like(x), kit)
 
+class StoredFills(FillAdopter):
+    def adopt(self, fill: Array, x: Stored, kit: Toolkit) -> Array:
+        return NUMPY.fills.adopt(fill, _like(x), kit)
+
+
+class StoredPads(Pads):
     def prepare(
-        self, action: str, x: Array, plan: Plan, fills: Fills, out: Array | None
+        self, action: str, x: Stored, plan: Plan, fills: Fills, out: Array | None = None
     ) -> Prepared:
         """Only `window` takes a stored array, so the action is a pad."""
         like = _like(x)
@@ -79,7 +92,7 @@ class StoredBackend(NumpyBackend):
         job, layout = Job.of(plan, fills), Layout(out.shape, out.strides, out.itemsize)
         write = NUMPY.prepare_write(like, job, None, layout)
 
-        def read(x: Array, _: Array | None) -> Array:
+        def read(x: Stored, _: Array | None) -> Array:
             write(x, np.asarray(out), *job.operands)
             return out
 

@@ -11,13 +11,19 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from anypad._backends.base import PreparedOpen
-from anypad._backends.numpy.backend import NUMPY, NumpyBackend
+from anypad._backends.base import (
+    Batches,
+    Filters,
+    OpenPads,
+    PreparedOpen,
+    Signature,
+)
+from anypad._backends.numpy.backend import NUMPY, NumpyBackend, NumpyFills
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
 from anypad._spec.fills import Fills, Job, has_own_arithmetic
@@ -31,52 +37,15 @@ _CARRY_NOTHING = (np.ndarray, np.memmap, np.matrix, np.recarray)
 
 
 class SubclassBackend(NumpyBackend):
-    def signature(self, x: Array) -> Hashable | None:
+    def __init__(self) -> None:
+        super().__init__()
+        self.fills = SubclassFills(self)
+        self.pads = SubclassPads(self)
+        self.filters = SubclassFilters(self)
+        self.batches = SubclassBatches(self)
+
+    def signature(self, x: Array) -> Signature | None:
         return None if x.dtype.hasobject else ((x.__class__, x.dtype), x.shape, x.strides)
-
-    def in_memory(self) -> None:  # type: ignore[override]
-        return None
-
-    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
-        if has_own_arithmetic(fill) and has_own_arithmetic(x) and _may_convert(fill):
-            refuse_values_per_cell(fill)
-            fill = _in_terms_of(x, fill, "the fill")
-        return super().adopt_fill(fill, x, kit)
-
-    def prepare_open(self, action: str, x: Array, job: Job, out: Array | None) -> PreparedOpen:
-        """What an array carries is no part of its signature, so that is checked at each call."""
-        plain = functools.partial(NUMPY.prepare_open, action, np.asarray(x), job)
-        return self._wrapping(
-            plain, (lambda x, _: x) if action == "fill_halo" else wrapped, x, job.plan, out
-        )
-
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
-        plain = functools.partial(NUMPY.prepare_filter, np.asarray(x), job, filter)
-        return self._wrapping(plain, _wrapped_sums, x, filter.placed(job.plan), out)
-
-    def _wrapping(
-        self,
-        prepare: Callable[[Array], PreparedOpen],
-        finish: Callable[[Array, Array], Array],
-        x: Array,
-        plan: Plan,
-        out: Array | None,
-    ) -> PreparedOpen:
-        """`prepare` takes the plain `out`, and gives a call on plain arrays."""
-        refuse_values_per_cell(x)
-        if out is not None:
-            self.check_out(x, plan, out)
-        moved = moved_lengths(x, plan)
-        plain = prepare(_plain(out))
-
-        def call(x: Array, out: Array | None, *operands: Any) -> Array:
-            refuse_values_per_cell(x, moved)
-            if out is not None:
-                self.check_out(x, plan, out)
-            y = plain(np.asarray(x), _plain(out), *operands)
-            return finish(x, y) if out is None else out
-
-        return call
 
     def check_out(self, x: Array, plan: Plan, out: Array) -> None:
         if self.is_own(out, x):
@@ -96,24 +65,76 @@ class SubclassBackend(NumpyBackend):
                 )
         NUMPY.check_out(np.asarray(x), plan, np.asarray(out) if self.is_own(out, x) else out)
 
+
+class SubclassFills(NumpyFills):
+    def adopt(self, fill: Array, x: Array, kit: Toolkit) -> Array:
+        if has_own_arithmetic(fill) and has_own_arithmetic(x) and _may_convert(fill):
+            refuse_values_per_cell(fill)
+            fill = _in_terms_of(x, fill, "the fill")
+        return super().adopt(fill, x, kit)
+
+
+class SubclassPads(OpenPads):
+    def prepare_open(
+        self, action: str, x: Array, job: Job, out: Array | None = None
+    ) -> PreparedOpen:
+        plain = functools.partial(NUMPY.pads.prepare_open, action, np.asarray(x), job)
+        finish = (lambda x, _: x) if action == "fill_halo" else wrapped
+        return _wrapping(plain, finish, x, job.plan, out)
+
     def unpad(self, y: Array, plan: Plan) -> Array:
         return with_attributes_of(y, y[plan.interior], moved_lengths(y, plan))
 
+
+class SubclassFilters(Filters):
+    def prepare(self, x: Array, job: Job, filter: Filter, out: Array | None = None) -> PreparedOpen:
+        plain = functools.partial(NUMPY.filters.prepare, np.asarray(x), job, filter)
+        return _wrapping(plain, _wrapped_sums, x, filter.placed(job.plan), out)
+
+
+class SubclassBatches(Batches):
     def unify(self, items: list[Array]) -> list[Array]:
         return [_like_first(items[0], x, index) for index, x in enumerate(items)]
 
     def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
-        return as_batch_of(items, NUMPY.place([*map(np.asarray, items)], slots, fill))
+        return as_batch_of(items, NUMPY.batches.place([*map(np.asarray, items)], slots, fill))
 
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
-        return as_batch_of(items, NUMPY.stack([*map(np.asarray, items)], plans, fills))
+        return as_batch_of(items, NUMPY.batches.stack([*map(np.asarray, items)], plans, fills))
+
+
+def _wrapping(
+    prepare: Callable[[Array], PreparedOpen],
+    finish: Callable[[Array, Array], Array],
+    x: Array,
+    plan: Plan,
+    out: Array | None,
+) -> PreparedOpen:
+    """`prepare` takes the plain `out`, and gives a call on plain arrays.
+
+    What an array carries is no part of its signature, so that is checked at each call.
+    """
+    refuse_values_per_cell(x)
+    if out is not None:
+        SUBCLASS.check_out(x, plan, out)
+    moved = moved_lengths(x, plan)
+    plain = prepare(_plain(out))
+
+    def call(x: Array, out: Array | None, *operands: Array | complex) -> Array:
+        refuse_values_per_cell(x, moved)
+        if out is not None:
+            SUBCLASS.check_out(x, plan, out)
+        y = plain(np.asarray(x), _plain(out), *operands)
+        return finish(x, y) if out is None else out
+
+    return call
 
 
 def _plain(out: Array | None) -> Array | None:
     return None if out is None else np.asarray(out)
 
 
-def _may_convert(fill: Any) -> bool:
+def _may_convert(fill: object) -> bool:
     return isinstance(fill, np.ndarray) and not np.ma.is_masked(fill)
 
 

@@ -7,10 +7,11 @@ checkpoint fails if its two runs differ.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from anypad import _settings
 from anypad._backends.torch import builtin
@@ -19,22 +20,22 @@ from anypad._backends.torch.unconverted import unconverted
 from anypad._layout import stride_order
 from anypad._spec.arguments import SideModes
 from anypad._spec.fills import Job
-from anypad._spec.modes.base import Copying
+from anypad._spec.modes.base import Copying, Mode
 from anypad._spec.modes.copying import Constant
 from anypad._spec.modes.names import NAMED, Sides, resolve, sides_of
 from anypad._toolkit import is_number
-from anypad._types import Array, Pair, Shape
+from anypad._types import Pair, Shape
 
 _KERNEL_DTYPES = *builtin.DTYPES, torch.complex64, torch.complex128
 
 
 class Launch(NamedTuple):
-    run: Callable[..., Array]  # It takes the tensor, and the fill unless that is zero.
+    run: Callable[..., Tensor]  # It takes the tensor, and the fill unless that is zero.
     has_gradient: bool = False  # True if autograd follows it, as one of PyTorch's operations.
     keeps_order: bool = True
 
 
-def prepare_job(action: str, x: Array, job: Job) -> Launch | None:
+def prepare_job(action: str, x: Tensor, job: Job) -> Launch | None:
     """`prepare`, for a pad or an adjoint that the planner has read."""
     plan, fills = job.plan, [*job.fills.values()]
     is_copied = all(isinstance(b.mode, (Copying, Constant)) for b in plan.borders)
@@ -44,13 +45,20 @@ def prepare_job(action: str, x: Array, job: Job) -> Launch | None:
         return None
     if 0 in plan.shape or 0 in plan.padded_shape:
         return None
-    names = [m.name if m and NAMED.get(m.name) == m else m or "constant" for m in plan.sides]
+    names = [_by_name(mode) for mode in plan.sides]
     used = {name for name, mode in zip(names, plan.sides, strict=True) if mode} or {"constant"}
     modes = used.pop() if len(used) == 1 else tuple(map(Sides, names[::2], names[1::2]))
     return prepare(x, builtin.pairs_of(plan), modes, is_adjoint=action == "pad_adjoint")
 
 
-def prepare(x: Array, pairs: Sequence[Pair], modes: Any, *, is_adjoint: bool) -> Launch | None:
+def _by_name(mode: Mode | None) -> str | Mode:
+    """A side's mode as a user would give it. One that is not padded counts as constant."""
+    if mode is None:
+        return "constant"
+    return mode.name if NAMED.get(mode.name) == mode else mode
+
+
+def prepare(x: Tensor, pairs: Sequence[Pair], modes: object, *, is_adjoint: bool) -> Launch | None:
     """`modes` is one mode that copies, or `Sides` for each axis. None if no kernel does the job."""
     if is_adjoint and x.dtype not in builtin.FLOATS:
         return None
@@ -67,24 +75,25 @@ def prepare(x: Array, pairs: Sequence[Pair], modes: Any, *, is_adjoint: bool) ->
 
 
 def _by_pytorch(
-    x: Array, order: Shape, shape: Shape, pairs: Sequence[Pair], mode: Any, is_adjoint: bool
+    x: Tensor, order: Shape, shape: Shape, pairs: Sequence[Pair], mode: object, is_adjoint: bool
 ) -> Launch | None:
     """PyTorch's kernel, on the axes in the order of memory if it can take them so."""
     if order != tuple(range(len(order))):
-        moved = tuple(shape[axis] for axis in order), [pairs[axis] for axis in order]
-        inner = _in_c_order(x, *moved, mode, is_adjoint)
+        moved_shape = tuple(shape[axis] for axis in order)
+        inner = _in_c_order(x, moved_shape, [pairs[axis] for axis in order], mode, is_adjoint)
         if inner is not None:
             back = [order.index(axis) for axis in range(len(order))]
-            run = lambda x, *fill: inner.run(x.permute(order), *fill).permute(back)  # noqa: E731
-            return inner._replace(run=run)
+            return inner._replace(
+                run=lambda x, *fill: inner.run(x.permute(order), *fill).permute(back)
+            )
     own = _in_c_order(x, shape, pairs, mode, is_adjoint)
     return own and own._replace(keeps_order=order == tuple(range(len(order))))
 
 
 def _in_c_order(
-    x: Array, shape: Shape, pairs: Sequence[Pair], mode: Any, is_adjoint: bool
+    x: Tensor, shape: Shape, pairs: Sequence[Pair], mode: object, is_adjoint: bool
 ) -> Launch | None:
-    first = next((axis for axis, pair in enumerate(pairs) if pair[0] or pair[1]), len(pairs) - 1)
+    first = next((axis for axis, pair in enumerate(pairs) if any(pair)), len(pairs) - 1)
     if mode == "constant":
         if builtin.crops_too_much(shape, pairs) or x.dtype == torch.complex32:
             return None
@@ -102,18 +111,20 @@ def _in_c_order(
     if is_adjoint:
         return Launch(lambda y: builtin.adjoint_by_kernel(y, kernel, shape))
     if len(shape) - len(kernel.widths) // 2 in (1, 2):
-        return Launch(lambda x: unconverted(F.pad, x, kernel.widths, mode), may_add)
-    job = kernel.name, kernel.widths, kernel.planes
-    return Launch(lambda x: builtin.pad_by_kernel(x, *job), may_add)
+        return Launch(lambda x: unconverted(F.pad, x, kernel.widths, mode), has_gradient=may_add)
+    return Launch(
+        lambda x: builtin.pad_by_kernel(x, kernel.name, kernel.widths, kernel.planes),
+        has_gradient=may_add,
+    )
 
 
-def _sides(mode: Any) -> SideModes:
+def _sides(mode: object) -> SideModes:
     before, after = sides_of(mode)
     return resolve(before), resolve(after)
 
 
 def _by_triton(
-    x: Array, order: Shape, shape: Shape, pairs: Sequence[Pair], modes: Any, is_adjoint: bool
+    x: Tensor, order: Shape, shape: Shape, pairs: Sequence[Pair], modes: object, is_adjoint: bool
 ) -> Launch | None:
     triton = triton_for(x)
     if triton is None:
@@ -127,9 +138,12 @@ def _by_triton(
         return None
     strides = [stride // given.itemsize for stride in result.strides]
 
-    def run(x: Array, *fill: complex) -> Array:
+    def run(x: Tensor, *fill: complex) -> Tensor:
         y = x.new_empty_strided(shape, strides)
-        write(*((y, x) if is_adjoint else (x, y)), *fill)
+        if is_adjoint:
+            write(y, x, *fill)
+        else:
+            write(x, y, *fill)
         return y
 
     return Launch(run)

@@ -1,11 +1,14 @@
 """PyTorch's own pad operations, and the jobs that they do exactly as ours do."""
 
+# Prepared calls and PyTorch's operators are not typed.
+# mypy: warn-return-any=False
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from anypad._backends.torch.toolkit import is_static
 from anypad._backends.torch.unconverted import unconverted
@@ -13,7 +16,7 @@ from anypad._layout import dense_strides, stride_order
 from anypad._spec.modes.base import Copying
 from anypad._spec.plan import Border, Plan
 from anypad._symbolic import minimum
-from anypad._types import Array, Pair, Shape
+from anypad._types import Pair, Shape
 
 FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 DTYPES = *FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
@@ -41,7 +44,7 @@ def crops_too_much(shape: Shape, pairs: Sequence[Pair]) -> bool:
     )
 
 
-def constant_widths(plan: Plan, fills: Sequence[Any]) -> list[int] | None:
+def constant_widths(plan: Plan, fills: Sequence[object]) -> list[int] | None:
     """The widths for `torch.constant_pad_nd`. None unless one fill serves every border."""
     if not (fills and plan.only_fills and all(fill is fills[0] for fill in fills)):
         return None
@@ -60,7 +63,7 @@ def keeps_order(shape: Shape, strides: Shape) -> bool:
     return is_channels_last and strides == dense_strides(shape, order, 1) and shape[1] > 1
 
 
-def is_quicker(x: Array, widths: Shape, padded_cells: int) -> bool:
+def is_quicker(x: Tensor, widths: Shape, padded_cells: int) -> bool:
     """True if PyTorch's constant pad and its gradient are quicker than ours, in the same layout.
 
     With nothing to fill it clones, which may change the stride of an axis of length 1.
@@ -72,27 +75,28 @@ def is_quicker(x: Array, widths: Shape, padded_cells: int) -> bool:
     return is_c_order or keeps_order(tuple(x.shape), x.stride())
 
 
-def rounded(fill: complex, dtype: torch.dtype) -> Any:
+def rounded(fill: complex, dtype: torch.dtype) -> complex:
     """PyTorch would refuse a fill that lies just beyond the largest float, and rounds to it."""
     if isinstance(fill, int) or not _LARGEST_HALF <= abs(fill) < math.inf:
         return fill
     return torch.tensor(fill, dtype=dtype, device="cpu").item()
 
 
-def pad_constant(widths: Sequence[int], x: Array, fill: complex = 0) -> Array:
+def pad_constant(widths: Sequence[int], x: Tensor, fill: complex = 0) -> Tensor:
     return unconverted(torch.constant_pad_nd, x, widths, fill and rounded(fill, x.dtype))
 
 
 @dataclass(frozen=True)
-class Kernel:
+class PadKernel:
     """A call of PyTorch's reflection or replication pad, on the last one to three axes."""
 
-    name: str
+    mode: str
+    name: str  # Of ATen's operator.
     widths: list[int]
     planes: Shape  # The other axes, as a batch and channels.
 
 
-def kernel_of(plan: Plan, dtype: torch.dtype) -> Kernel | None:
+def kernel_of(plan: Plan, dtype: torch.dtype) -> PadKernel | None:
     """PyTorch's kernel that does exactly this job, or None."""
     names = [_name_of(border) for border in plan.borders]
     if not names or plan.crops or dtype not in DTYPES or any(name != names[0] for name in names):
@@ -100,11 +104,13 @@ def kernel_of(plan: Plan, dtype: torch.dtype) -> Kernel | None:
     return kernel_for(plan.shape, pairs_of(plan), names[0], plan.borders[0].axis)
 
 
-def kernel_for(shape: Shape, pairs: Sequence[Pair], mode: Any, first_padded: int) -> Kernel | None:
+def kernel_for(
+    shape: Shape, pairs: Sequence[Pair], mode: object, first_padded: int
+) -> PadKernel | None:
     """The kernel of a mode's name, for widths that it takes."""
     # An image or a volume is taken as it is, so that channels-last needs no copy.
     first = min(first_padded, 2) if len(shape) <= 5 else first_padded
-    if mode not in _KERNELS or len(shape) - first > 3:
+    if not isinstance(mode, str) or mode not in _KERNELS or len(shape) - first > 3:
         return None
     planes = math.prod(shape[:first][:1]), math.prod(shape[1:first])
     padded = [before + size + after for size, (before, after) in zip(shape, pairs, strict=True)]
@@ -112,16 +118,17 @@ def kernel_for(shape: Shape, pairs: Sequence[Pair], mode: Any, first_padded: int
         max(planes) > _MAX_PLANES or not 0 < math.prod(padded) <= _MAX_CELLS
     ):
         return None
-    return Kernel(f"{_KERNELS[mode]}_pad{len(shape) - first}d", flat_widths(pairs[first:]), planes)
+    name = f"{_KERNELS[mode]}_pad{len(shape) - first}d"
+    return PadKernel(mode, name, flat_widths(pairs[first:]), planes)
 
 
-def pad_by_kernel(x: Array, name: str, widths: list[int], planes: Shape) -> Array:
+def pad_by_kernel(x: Tensor, name: str, widths: list[int], planes: Shape) -> Tensor:
     first = x.ndim - len(widths) // 2
     y = unconverted(getattr(torch.ops.aten, name), x.reshape(*planes, *x.shape[first:]), widths)
     return y.reshape(*x.shape[:first], *y.shape[2:])
 
 
-def adjoint_by_kernel(y: Array, kernel: Kernel, shape: Shape) -> Array:
+def adjoint_by_kernel(y: Tensor, kernel: PadKernel, shape: Shape) -> Tensor:
     first = y.ndim - len(kernel.widths) // 2
     like = y.new_empty(*kernel.planes, *shape[first:])  # Only its shape is read.
     backward = getattr(torch.ops.aten, f"{kernel.name}_backward")

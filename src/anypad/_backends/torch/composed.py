@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from anypad._backends.torch import exported
 from anypad._backends.torch.builtin import CHANNELS_LAST
@@ -12,13 +13,12 @@ from anypad._engines.portable.functional import Functional
 from anypad._layout import stride_order
 from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
-from anypad._types import Array
 
 
-def pad(x: Array, plan: Plan, fills: Fills) -> Array:
+def pad(x: Tensor, plan: Plan, fills: Fills) -> Tensor:
     pads = exported.pads_of(x, plan, fills) if exported.is_exporting() else None
     if pads is not None:
-        return _run(x, plan, lambda: exported.pad(x, pads), False)
+        return _run(x, plan, lambda: exported.pad(x, pads), may_be_view=False)
     kit, data = TorchToolkit(x), x
     operands = [x, *fills.values()]
     if kit.info.is_half and (is_transforming() or any(needs_gradient(t) for t in operands)):
@@ -28,12 +28,12 @@ def pad(x: Array, plan: Plan, fills: Fills) -> Array:
     return _run(x, plan, lambda: Functional(TorchToolkit(data)).pad(data, plan, fills), is_view)
 
 
-def adjoint(y: Array, plan: Plan, factors: Fills) -> Array:
+def adjoint(y: Tensor, plan: Plan, factors: Fills) -> Tensor:
     kit = TorchToolkit(y)
-    return _run(y, plan, lambda: Functional(kit).adjoint(y, plan, factors), True)
+    return _run(y, plan, lambda: Functional(kit).adjoint(y, plan, factors), may_be_view=True)
 
 
-def _run(x: Array, plan: Plan, compute: Callable[[], Array], may_be_view: bool) -> Array:
+def _run(x: Tensor, plan: Plan, compute: Callable[[], Tensor], may_be_view: bool) -> Tensor:
     """Runs `compute`, and returns a new tensor with the dtype and the stride order of `x`."""
     try:
         if plan.grid is None:
@@ -50,8 +50,8 @@ def _run(x: Array, plan: Plan, compute: Callable[[], Array], may_be_view: bool) 
         raise
 
 
-def _in_order_of(x: Array, result: Array, copy: bool) -> Array:
-    def dense(array: Array, form: torch.memory_format = torch.contiguous_format) -> Array:
+def _in_order_of(x: Tensor, result: Tensor, copy: bool) -> Tensor:
+    def dense(array: Tensor, form: torch.memory_format = torch.contiguous_format) -> Tensor:
         # Unlike `contiguous`, `clone` does not ask a tracer whether a slice is the whole.
         return array.clone(memory_format=form) if copy else array.contiguous(memory_format=form)
 

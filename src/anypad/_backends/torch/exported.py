@@ -6,15 +6,17 @@ the program may refuse those sizes too, or cannot meet them.
 
 import math
 import sys
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from anypad._backends.torch import builtin, private
 from anypad._backends.torch.toolkit import TorchToolkit, is_static
 from anypad._backends.torch.unconverted import unconverted
 from anypad._spec.fills import Fills
+from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import CIRCULAR, REFLECT, REPLICATE, ZEROS
 from anypad._spec.plan import Axis, Plan
 from anypad._symbolic import holds_now
@@ -22,6 +24,14 @@ from anypad._toolkit import is_number
 from anypad._types import Array
 
 _DTYPES = *builtin.FLOATS, torch.uint8, torch.int8, torch.int32, torch.int64  # ONNX Runtime's.
+
+
+class TorchPad(NamedTuple):
+    """One call of PyTorch's pad, on consecutive padded axes that share a mode and a fill."""
+
+    mode: str
+    fill: complex
+    axes: list[Axis]
 
 
 def is_exporting() -> bool:
@@ -35,33 +45,33 @@ def _is_for_onnx() -> bool:
     return onnx is not None and onnx.is_in_onnx_export()
 
 
-def pads_of(x: Array, plan: Plan, fills: Fills) -> list[tuple[str, Any, list[Axis]]] | None:
-    """The job as PyTorch's pads, each a mode, a fill and axes. None if one is beyond those."""
+def pads_of(x: Tensor, plan: Plan, fills: Fills) -> list[TorchPad] | None:
+    """The job as PyTorch's pads. None if one is beyond those."""
     if x.dtype not in _DTYPES or plan.crops or not plan.borders:
         return None
-    pads: list[tuple[str, Any, list[Axis]]] = []
+    pads: list[TorchPad] = []
     for axis in [axis for axis in plan.axes if axis.borders]:
         mode = axis.borders[0].mode
-        own = [fill for key, fill in fills.items() if key[0] == axis.number] or [0]
+        own = [fill for (number, _, _), fill in fills.items() if number == axis.number] or [0]
         if not all([_is_literal(fill, x.dtype) and fill is own[0] for fill in own]):  # noqa: C419
             return None
         if mode != axis.borders[-1].mode or not _has_mode(mode, axis, x.ndim):
             return None
-        if pads and pads[-1][0] == mode.name and pads[-1][1] is own[0]:
-            pads[-1][2].append(axis)
+        if pads and pads[-1].mode == mode.name and pads[-1].fill is own[0]:
+            pads[-1].axes.append(axis)
         else:
-            pads.append((mode.name, own[0], [axis]))
+            pads.append(TorchPad(mode.name, own[0], [axis]))
     return pads
 
 
-def _is_literal(fill: Any, dtype: torch.dtype) -> bool:
+def _is_literal(fill: Array, dtype: torch.dtype) -> bool:
     """PyTorch refuses a fill that only rounds to the largest float."""
     if not is_number(fill) or (torch.compiler.is_dynamo_compiling() and not is_static(fill)):
         return False
     return not (dtype.is_floating_point and torch.finfo(dtype).max < abs(fill) < math.inf)
 
 
-def _has_mode(mode: Any, axis: Axis, rank: int) -> bool:
+def _has_mode(mode: Mode, axis: Axis, rank: int) -> bool:
     if not is_static(axis.before, axis.after):
         return False
     if mode == ZEROS:
@@ -72,7 +82,7 @@ def _has_mode(mode: Any, axis: Axis, rank: int) -> bool:
         return True
     if mode == CIRCULAR and axis.number < 2 and private.is_jit_tracing():
         return False  # That exporter takes the first two axes for a batch and channels.
-    shortest = max(axis.before, axis.after) + (mode == REFLECT)
+    shortest = max(axis.before, axis.after) + (1 if mode == REFLECT else 0)
     if is_static(axis.size) or private.is_jit_tracing():
         return holds_now(axis.size >= shortest)
     if private.is_provable(axis.size >= shortest):
@@ -81,7 +91,7 @@ def _has_mode(mode: Any, axis: Axis, rank: int) -> bool:
     return may_refuse and (private.example_size(axis.size) or 0) >= shortest  # None if by data.
 
 
-def pad(x: Array, pads: list[tuple[str, Any, list[Axis]]]) -> Array:
+def pad(x: Tensor, pads: list[TorchPad]) -> Tensor:
     for name, fill, axes in pads:
         pairs = [(0, 0)] * x.ndim
         for axis in axes:

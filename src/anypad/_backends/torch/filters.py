@@ -1,11 +1,15 @@
 """Correlations on tensors: their kernels, and the native engine with both of its gradients."""
 
+# Prepared calls and PyTorch's operators are not typed.
+# mypy: warn-return-any=False
+
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from anypad._backends.base import Backend, PreparedOpen
@@ -26,7 +30,7 @@ _MAX_LAYOUTS = 8
 _Part = TypeVar("_Part")
 
 
-def adopt(kernel: Any, x: Array) -> Weights:
+def adopt(kernel: Any, x: Tensor) -> Weights:
     """A tensor, or a list with some in it. Under Dynamo it takes any kernel, and knows a list."""
     known = _numbers(kernel) if isinstance(kernel, (list, tuple)) or is_number(kernel) else None
     if known is None and isinstance(kernel, (list, tuple)):
@@ -44,7 +48,7 @@ def adopt(kernel: Any, x: Array) -> Weights:
     return Weights(kernel if is_ready else kernel.to(x.device, dtype), kernel if is_known else None)
 
 
-def _numbers(kernel: Any) -> list[complex] | None:
+def _numbers(kernel: Array) -> list[complex] | None:
     if not isinstance(kernel, (list, tuple)):
         return [kernel] if is_number(kernel) else None
     rows = [_numbers(row) for row in kernel]
@@ -52,12 +56,12 @@ def _numbers(kernel: Any) -> list[complex] | None:
 
 
 def are_tracked(weights: Sequence[Weights]) -> bool:
-    return any(isinstance(w.cells, torch.Tensor) and needs_gradient(w.cells) for w in weights)
+    return any(isinstance(w.cells, Tensor) and needs_gradient(w.cells) for w in weights)
 
 
 def is_one_call(weights: Sequence[Weights]) -> bool:
     """True if one call of the engine takes these kernels, now or from a compiled program."""
-    tensors = [each.cells for each in weights if isinstance(each.cells, torch.Tensor)]
+    tensors = [each.cells for each in weights if isinstance(each.cells, Tensor)]
     if torch.compiler.is_dynamo_compiling():
         if not all(is_ordinary(each) and not each.is_complex() for each in tensors):
             return False
@@ -77,34 +81,40 @@ class Correlator:
         self.backend, self.job, self.filter = backend, job, filter
         self.prepared: dict[Hashable, Any] = {}
 
-    def __call__(self, x: Array, out: Array, weights: Sequence[Weights], *operands: Any) -> Array:
+    def __call__(
+        self, x: Tensor, out: Tensor | None, weights: Sequence[Weights], *operands: Array | complex
+    ) -> Tensor:
         if not (needs_gradient(x) or are_tracked(weights)):
             return self.result(x, out, weights, operands)
         kernels = [torch.as_tensor(each.cells, device="cpu") for each in weights]
         return _tracked(self, [each.known for each in weights], operands, x, *kernels)
 
     def result(
-        self, x: Array, out: Array, weights: Sequence[Weights], operands: Sequence[Any]
-    ) -> Array:
+        self,
+        x: Tensor,
+        out: Tensor | None,
+        weights: Sequence[Weights],
+        operands: Sequence[Array | complex],
+    ) -> Tensor:
         cells = weights[0].cells
         if len(weights) > 1:
             cells = torch.cat([torch.as_tensor(each.cells, device="cpu") for each in weights])
-        if isinstance(cells, torch.Tensor):  # `out` may hold the kernel.
+        if isinstance(cells, Tensor):  # `out` may hold the kernel.
             cells = to_dlpack(cells.contiguous() if out is None else cells.flatten().clone())
         goal = goal_of(weights)
         assert goal is not None
         return self._native(x, out).result(goal, x, out, cells, operands)
 
     def input_gradient(
-        self, gradient: Array, weights: Sequence[Weights], operands: Sequence[Any]
-    ) -> Array:
+        self, gradient: Tensor, weights: Sequence[Weights], operands: Sequence[Array | complex]
+    ) -> Tensor:
         backend, filter, plan = self.backend, self.filter, self.job.plan
 
         def prepare_transpose() -> tuple[PreparedOpen, bool]:
             pairs, modes, is_padded = filter.transposed(plan)
             back = make_plan(tuple(gradient.shape), pairs, modes, TorchToolkit(gradient))
             job = Job.of(back, zero_fills(back))
-            return backend.prepare_filter(gradient, job, filter, None), is_padded
+            return backend.filters.prepare(gradient, job, filter), is_padded
 
         transpose, is_padded = self._once("transpose", gradient, prepare_transpose)
         sums = transpose(gradient, None, [*map(_transposed, filter.passes(), weights)])
@@ -114,28 +124,31 @@ class Correlator:
             return sums
         back = Job.of(plan, factors_of(plan, self.job.fills))
         factors = [operands[operand_index(factor, self.job.operands)] for factor in back.operands]
-        prepare = partial(
-            backend.prepare_open, "pad_adjoint", sums, back.with_values(factors), None
-        )
+        prepare = partial(backend.pads.prepare_open, "pad_adjoint", sums, back.with_values(factors))
         return self._once("adjoint", sums, prepare)(sums, None, *factors)
 
-    def weight_gradient(self, x: Array, gradient: Array, operands: Sequence[Any]) -> Array:
+    def weight_gradient(
+        self, x: Tensor, gradient: Tensor, operands: Sequence[Array | complex]
+    ) -> Tensor:
         if not is_plain(x, gradient) or needs_gradient(x) or needs_gradient(gradient):
             job = self.job.with_values(operands)
-            padded = self.backend.prepare_pad(x, job.plan, job.fills, None)(x, None)
+            padded = self.backend.pads.pad(x, job.plan, job.fills)
             return filters.weight_gradient(TorchToolkit(x), padded, gradient, self.filter)
         sums = np.zeros(self.filter.shapes[0])
         self._native(x, gradient).run(Goal.WEIGHT_GRADIENT, x, gradient, sums, operands)
         return torch.from_numpy(sums).to(x.dtype.to_real())
 
-    def _native(self, x: Array, y: Array | None) -> NativeFilter:
+    def _native(self, x: Tensor, y: Tensor | None) -> NativeFilter:
         key = x.stride(), None if y is None else y.stride()
         native: NativeFilter | None = self.prepared.get(key)
         return native or self._keep(key, NativeFilter(EAGER, x, self.job, self.filter, y))
 
-    def _once(self, part: str, y: Array, prepare: Callable[[], Any]) -> Any:
-        key = part, self.backend.signature(y)
-        return prepare() if key[1] is None else self.prepared.get(key) or self._keep(key, prepare())
+    def _once(self, name: str, y: Tensor, prepare: Callable[[], _Part]) -> _Part:
+        signature = self.backend.signature(y)
+        if signature is None:
+            return prepare()
+        known: _Part | None = self.prepared.get((name, signature))
+        return known or self._keep((name, signature), prepare())
 
     def _keep(self, key: Hashable, prepared: _Part) -> _Part:
         if len(self.prepared) >= _MAX_LAYOUTS:
@@ -155,26 +168,30 @@ class _Correlation(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        job: Correlator,
-        known: list[Any],
-        operands: Sequence[Any],
-        x: Array,
-        *kernels: Array,
-    ) -> Array:
-        ctx.job, ctx.known, ctx.operands = job, known, operands
+        correlator: Correlator,
+        known: list[object],
+        operands: Sequence[Array | complex],
+        x: Tensor,
+        *kernels: Tensor,
+    ) -> Tensor:
+        ctx.correlator, ctx.known, ctx.operands = correlator, known, operands
         # A layer's kernel is never known, so a layer saves alike whether or not it is frozen.
-        is_learned = ctx.needs_input_grad[4] or known[0] is None
+        _, _, _, _, kernel_is_tracked, *_ = ctx.needs_input_grad
+        is_learned = kernel_is_tracked or known[0] is None
         ctx.save_for_backward(x if is_learned else None, *kernels)
-        return job.result(x, None, [*map(Weights, kernels, known)], operands)
+        return correlator.result(x, None, [*map(Weights, kernels, known)], operands)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Array) -> tuple[Array | None, ...]:
-        (x, *kernels), job, to_x, to_kernel = ctx.saved_tensors, ctx.job, None, None
-        if ctx.needs_input_grad[3]:
-            to_x = job.input_gradient(gradient, [*map(Weights, kernels, ctx.known)], ctx.operands)
-        if ctx.needs_input_grad[4]:
-            to_kernel = job.weight_gradient(x, gradient, ctx.operands)
-        return None, None, None, to_x, to_kernel, *[None] * len(kernels[1:])
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, *kernels = ctx.saved_tensors
+        _, _, _, x_is_tracked, kernel_is_tracked, *others = ctx.needs_input_grad
+        to_x = to_kernel = None
+        if x_is_tracked:
+            weights = [*map(Weights, kernels, ctx.known)]
+            to_x = ctx.correlator.input_gradient(gradient, weights, ctx.operands)
+        if kernel_is_tracked:
+            to_kernel = ctx.correlator.weight_gradient(x, gradient, ctx.operands)
+        return None, None, None, to_x, to_kernel, *[None for _ in others]
 
 
-_tracked: Callable[..., Array] = _Correlation.apply
+_tracked: Callable[..., Tensor] = _Correlation.apply

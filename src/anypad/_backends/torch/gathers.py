@@ -6,11 +6,12 @@ changes. A small job is one gather. A larger one copies its data plainly, and ga
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from anypad._backends.base import PreparedOpen
 from anypad._backends.numpy.backend import NUMPY
@@ -22,7 +23,7 @@ from anypad._spec.fills import Job, zero_fills
 from anypad._spec.modes.base import Copying, Mode, period_of
 from anypad._spec.plan import Plan, whole_axis
 from anypad._toolkit import is_number, resized
-from anypad._types import Array, Shape
+from anypad._types import Shape
 
 MAX_WHOLE_CELLS = 1 << 16  # Of the largest result that is one gather.
 # Beyond these a job is bound by bandwidth and not by launches, and its index would be large.
@@ -30,17 +31,19 @@ _MAX_BLOCK_CELLS = 1 << 25
 _MAX_BORDER_CELLS = 1 << 20
 _MAX_CROP = 4  # A window's cost must follow its own size, and not the array's.
 _DTYPES = *DTYPES, torch.bool, torch.complex64, torch.complex128
-_captured: dict[int, Any] = {}
+_FILLED, _COPIED = -1, -2  # In place of the number of a cell that is not gathered.
+_captured: dict[int, object] = {}
+_Kept = TypeVar("_Kept")
 
 
 @functools.lru_cache(64)
-def _recent(make: Callable[..., Any], *arguments: Any) -> Any:
+def _recent(make: Callable[..., _Kept], *arguments: Hashable) -> _Kept:
     return make(*arguments)
 
 
-def _kept(make: Callable[..., Any], device: torch.device, *arguments: Any) -> Any:
+def _kept(make: Callable[..., _Kept], device: torch.device, *arguments: Hashable) -> _Kept:
     """What `make` puts on a device. A CUDA graph holds only addresses, so its own stay for good."""
-    found = _recent(make, device, *arguments)
+    found: _Kept = _recent(make, device, *arguments)
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         _captured[id(found)] = found
     return found
@@ -49,12 +52,12 @@ def _kept(make: Callable[..., Any], device: torch.device, *arguments: Any) -> An
 class _Index(NamedTuple):
     """Cells of one block, by their numbers. `targets` is None if the sources cover the result."""
 
-    sources: Array
-    targets: Array | None
-    filled: Array | None
+    sources: Tensor
+    targets: Tensor | None
+    filled: Tensor | None
 
 
-def prepare(action: str, x: Array, job: Job) -> PreparedOpen | None:
+def prepare(action: str, x: Tensor, job: Job) -> PreparedOpen | None:
     """A pad or an adjoint that only copies, with one fill at most. None for any other job."""
     plan, fills = job.plan, [*job.fills.values()]
     is_adjoint = action == "pad_adjoint"
@@ -67,9 +70,8 @@ def prepare(action: str, x: Array, job: Job) -> PreparedOpen | None:
     changed |= {number for border in plan.borders for number in border.mode.other_axes}
     places = sorted(map(order.index, changed))
     block = order[places[0] : places[-1] + 1]
-    cells, padded = [
-        math.prod(shape[a] for a in block) for shape in (plan.shape, plan.padded_shape)
-    ]
+    cells = math.prod(plan.shape[a] for a in block)
+    padded = math.prod(plan.padded_shape[a] for a in block)
     inner_cells = math.prod(plan.axes[a].inner[1] - plan.axes[a].inner[0] for a in block)
     is_whole = math.prod(plan.padded_shape) <= MAX_WHOLE_CELLS
     if max(cells, padded) > _MAX_BLOCK_CELLS or padded - inner_cells > _MAX_BORDER_CELLS:
@@ -90,17 +92,23 @@ def _index_of(
     plan: Plan, order: Shape, block: Shape, is_whole: bool, device: torch.device
 ) -> _Index:
     one = Plan(tuple(a if a.number in block else whole_axis(a.number, 1) for a in plan.axes))
-    numbers = np.arange(1, math.prod(one.shape) + 1, dtype=np.int32)
+    numbers = np.arange(1, math.prod(one.shape) + 1, dtype=np.int32)  # So that 0 is the fill.
     numbers = numbers.reshape([one.shape[a] for a in order]).transpose(np.argsort(order))
-    sources = NUMPY.prepare_pad(numbers, one, zero_fills(one), None)(numbers, None) - 1
+    sources = NUMPY.pads.pad(numbers, one, zero_fills(one)) - 1
     if not is_whole:
-        sources[_data_in(one)[1]] = -2
+        _, data = _data_in(one)
+        sources[data] = _COPIED
     sources = sources.transpose(order).ravel()
-    filled, targets = np.flatnonzero(sources == -1), np.flatnonzero(sources >= 0)
+    filled, targets = np.flatnonzero(sources == _FILLED), np.flatnonzero(sources >= 0)
     covers = is_whole and not len(filled)
-    found = sources[targets], None if covers else targets, filled if len(filled) else None
+
+    def on_device(numbers: np.ndarray) -> Tensor:
+        return torch.tensor(numbers, dtype=torch.int64, device=device)
+
     return _Index(
-        *[a if a is None else torch.tensor(a, dtype=torch.int64, device=device) for a in found]
+        sources=on_device(sources[targets]),
+        targets=None if covers else on_device(targets),
+        filled=on_device(filled) if len(filled) else None,
     )
 
 
@@ -131,7 +139,7 @@ class _Gather:
         self.source, self.target = [tuple(box[a] for a in order) for box in _data_in(plan)]
         self.crops = plan.crops
 
-    def pad(self, x: Array, _: None, fill: complex = 0) -> Array:
+    def pad(self, x: Tensor, _: None, fill: complex = 0) -> Tensor:
         index = _kept(self.make_index, x.device)
         x = x if self.order is None else x.permute(self.order)
         cells = x.reshape(self.view).index_select(1, index.sources)
@@ -145,7 +153,7 @@ class _Gather:
             y.view(self.view).index_fill_(1, index.filled, rounded(fill, x.dtype))
         return self._result(y)
 
-    def adjoint(self, y: Array, _: None) -> Array:
+    def adjoint(self, y: Tensor, _: None) -> Tensor:
         """It adds in a fixed order if PyTorch is told to be deterministic."""
         index = _kept(self.make_index, y.device)
         y = y if self.order is None else y.permute(self.order)
@@ -158,12 +166,12 @@ class _Gather:
         x.view(self.view).index_add_(1, index.sources, cells.to(wide))
         return self._result(x.to(y.dtype))
 
-    def _result(self, y: Array) -> Array:
+    def _result(self, y: Tensor) -> Tensor:
         """It is detached, since autograd forbids writing to a view that a custom node returns."""
         return (y if self.order is None else y.permute(self.back)).detach()
 
 
-def _bounds(device: torch.device, starts: tuple[Shape, ...], lengths: tuple[Shape, ...]) -> Array:
+def _bounds(device: torch.device, starts: tuple[Shape, ...], lengths: tuple[Shape, ...]) -> Tensor:
     """Each item's start, length and stride on each axis, and its place among all the cells."""
     sizes = np.array(lengths)
     cells = np.cumprod(sizes[::-1], 0)[::-1]
@@ -173,29 +181,38 @@ def _bounds(device: torch.device, starts: tuple[Shape, ...], lengths: tuple[Shap
         return torch.tensor(table, device=device)
 
 
-def _positions(slots: Slots, rank: int, device: torch.device) -> list[tuple[Array, ...]]:
-    """For each of the first `rank` axes, each cell's position in its item, and its bounds."""
+class _BatchAxis(NamedTuple):
+    """One axis of all the items. Each tensor broadcasts against the batch."""
+
+    positions: Tensor  # Of each cell in its item.
+    sizes: Tensor
+    strides: Tensor
+    offsets: Tensor  # Of each item among all the cells.
+
+
+def _batch_axes(slots: Slots, rank: int, device: torch.device) -> list[_BatchAxis]:
+    """The first `rank` axes of the items."""
     key = [tuple(map(tuple, each[:rank])) for each in (slots.starts, slots.lengths)]
     table, found = _kept(_bounds, device, *key).view(4, rank, slots.items, *[1] * rank), []
     for axis, length in enumerate(slots.shape[:rank]):
-        start, *others = table[:, axis]
+        starts, sizes, strides, offsets = table[:, axis]
         line = torch.arange(length, device=device).view(resized((1,) * rank, axis, length))
-        found.append((line - start, *others))
+        found.append(_BatchAxis(line - starts, sizes, strides, offsets))
     return found
 
 
-def mask(slots: Slots, named: Sequence[int], device: torch.device) -> Array:
+def mask(slots: Slots, named: Sequence[int], device: torch.device) -> Tensor:
     rank = max(named, default=-1) + 1
     found = torch.ones((slots.items, *[1] * rank), dtype=torch.bool, device=device)
-    for axis, (positions, sizes, *_) in enumerate(_positions(slots, rank, device) if rank else []):
-        if axis in named:
-            found = found & (positions >= 0) & (positions < sizes)
+    for number, axis in enumerate(_batch_axes(slots, rank, device) if rank else []):
+        if number in named:
+            found = found & (axis.positions >= 0) & (axis.positions < axis.sizes)
     return found.view(*found.shape, *[1] * (len(slots.shape) - rank))
 
 
 def stack(
-    items: Sequence[Array], slots: Slots, modes: dict[int, SideModes], fill: complex
-) -> Array | None:
+    items: Sequence[Tensor], slots: Slots, modes: dict[int, SideModes], fill: complex
+) -> Tensor | None:
     """A batch as one gather from all the items' cells, which autograd follows.
 
     Each mode copies or is the fill. None if an item is too short for one, as the planner will say.
@@ -207,9 +224,8 @@ def stack(
     if any(min(slots.lengths[axis]) < length for axis, length in shortest.items()):
         return None
     index, is_filled = None, None
-    for axis, (positions, sizes, strides, offsets) in enumerate(
-        _positions(slots, rank, first.device)
-    ):
+    axes = _batch_axes(slots, rank, first.device)
+    for axis, (positions, sizes, strides, offsets) in enumerate(axes):
         sources = positions
         for is_after, mode in zip((False, True), modes.get(axis, ()), strict=False):
             starts, lengths = slots.starts[axis], slots.lengths[axis]
@@ -232,17 +248,18 @@ def stack(
     return batch.masked_fill(is_filled, rounded(fill, first.dtype))
 
 
-def _depths(mode: Mode, sizes: Array, beyond: Array) -> Array:
+def _depths(mode: Mode, sizes: Tensor, beyond: Tensor) -> Tensor:
     """The depth that each cell reads, from how far it lies beyond the first of the border.
 
     A fill reads each cell in turn, so that the zeros of its gradient do not all meet in one.
     """
     if not isinstance(mode, Copying):
         return beyond % sizes
-    cycle = mode.cycle(sizes)
+    cycle = mode.cycle(sizes)  # type: ignore[arg-type]
     phase, depths = beyond % period_of(cycle), None
     for run in cycle:
         own = run.source + run.step * phase
         depths = own if depths is None else torch.where(phase >= 0, own, depths)
         phase = phase - run.length if run is not cycle[-1] else phase
+    assert depths is not None
     return depths

@@ -7,16 +7,24 @@ a call that takes the border off again puts the list back.
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from monai.data import MetaTensor, list_data_collate
 from monai.utils import TraceKeys
 
-from anypad._backends.base import Backend, Prepared, PreparedOpen
+from anypad._backends.base import (
+    Backend,
+    Batches,
+    Compiler,
+    Labels,
+    Prepared,
+    PreparedOpen,
+    Signature,
+)
 from anypad._backends.slots import Slots
-from anypad._backends.torch.backend import TORCH, TorchBackend
+from anypad._backends.torch.backend import TORCH, TorchBackend, TorchFills, TorchFilters, TorchPads
 from anypad._spec.fills import Fills, Job
 from anypad._spec.filters import Filter, Weights
 from anypad._spec.plan import Axis, Plan
@@ -26,56 +34,71 @@ from anypad._types import Array, Shape
 # MONAI quotes this name in its error. The entry has no id, since a loader may reset ids to one that
 # every transform matches.
 _ENTRY_NAME = "anypad.pad (undo it with anypad.unpad first)"
+_Entry: TypeAlias = Mapping[str, Any]
 
 
 class _Placement(NamedTuple):
     """What a result records of where it lies, and of how it came there."""
 
     affine: torch.Tensor
-    operations: list[Any]
+    operations: list[_Entry] | list[list[_Entry]]  # A batch has a list for each item.
 
 
 class MetaTensorBackend(TorchBackend):
-    def signature(self, x: Array) -> Hashable | None:
+    def __init__(self) -> None:
+        super().__init__()
+        self.fills = MetaTensorFills(self)
+        self.pads = MetaTensorPads(self)
+        self.filters = MetaTensorFilters(self)
+        self.batches = MetaTensorBatches(self)
+        self.labels = MetaTensorLabels(self)
+        self.compiler = Compiler()
+
+    def signature(self, x: MetaTensor) -> Signature | None:
         return None
 
-    def shortcut(self, x: Array, plan_call: Callable[..., Any], *call: Any) -> Array | None:
-        return None
+
+class MetaTensorLabels(Labels):
+    def in_place_of(self, y: MetaTensor, x: MetaTensor) -> Array:
+        placement = _Placement(x.affine.clone(), x.applied_operations)
+        return _placed(y, y, placement) if isinstance(y, MetaTensor) else y
 
     def without_affine(self) -> Backend:
         return TORCH
 
-    def adopt_fill(self, fill: Any, x: Array, kit: Toolkit) -> Array:
-        return TORCH.adopt_fill(_plain(fill), _plain(x), kit)
 
-    def prepare_pad(self, x: Array, plan: Plan, fills: Fills, out: Array | None) -> Prepared:
-        placement = _moved(x, plan, -1)
-        return _placing(TORCH.prepare_pad(_plain(x), plan, fills, _plain(out)), placement)
+class MetaTensorFills(TorchFills):
+    def adopt(self, fill: Array, x: MetaTensor, kit: Toolkit) -> Array:
+        return TORCH.fills.adopt(_plain(fill), _plain(x), kit)
 
-    def prepare_adjoint(self, y: Array, plan: Plan, factors: Fills) -> Prepared:
-        placement = _moved(y, plan, 1)
-        adjoint = TORCH.prepare_adjoint(_plain(y), plan, factors)
-        return lambda y, _: _placed(adjoint(_plain(y), None).as_subclass(type(y)), y, placement)
 
-    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
-        return TORCH.adopt_kernel(_plain(kernel), _plain(x))
+class MetaTensorPads(TorchPads):
+    def prepare(
+        self, action: str, x: MetaTensor, plan: Plan, fills: Fills, out: Array | None = None
+    ) -> Prepared:
+        if action == "fill_halo":
+            return super().prepare(action, x, plan, fills)
+        placement = _moved(x, plan, -1 if action == "pad" else 1)
+        return _placing(TORCH.pads.prepare(action, _plain(x), plan, fills, _plain(out)), placement)
 
-    def prepare_filter(self, x: Array, job: Job, filter: Filter, out: Array | None) -> PreparedOpen:
-        placement = _moved(x, filter.placed(job.plan), -1)
-        correlate = TORCH.prepare_filter(_plain(x), job, filter, _plain(out))
-        return _placing(correlate, placement)
-
-    def unpad(self, y: Array, plan: Plan) -> Array:
-        x = TORCH.unpad(_plain(y), plan).as_subclass(type(y))
+    def unpad(self, y: MetaTensor, plan: Plan) -> Array:
+        x = TORCH.pads.unpad(_plain(y), plan).as_subclass(type(y))
         return _placed(x, y, _moved(y, plan, 1))
 
-    def in_place_of(self, y: Array, x: Array) -> Array:
-        placement = _Placement(x.affine.clone(), x.applied_operations)
-        return _placed(y, y, placement) if isinstance(y, MetaTensor) else y
 
-    def place(self, items: Sequence[Array], slots: Slots, fill: complex) -> Array | None:
-        return None
+class MetaTensorFilters(TorchFilters):
+    def adopt_kernel(self, kernel: Array, x: MetaTensor) -> Weights:
+        return TORCH.filters.adopt_kernel(_plain(kernel), _plain(x))
 
+    def prepare(
+        self, x: MetaTensor, job: Job, filter: Filter, out: Array | None = None
+    ) -> PreparedOpen:
+        placement = _moved(x, filter.placed(job.plan), -1)
+        correlate = TORCH.filters.prepare(_plain(x), job, filter, _plain(out))
+        return _placing(correlate, placement)
+
+
+class MetaTensorBatches(Batches):
     def stack(self, items: Sequence[Array], plans: Sequence[Plan], fills: Sequence[Fills]) -> Array:
         """Collates the items as MONAI's loader does, so that each keeps its own metadata."""
         if any(x.is_batch for x in items):
@@ -83,15 +106,15 @@ class MetaTensorBackend(TorchBackend):
         return list_data_collate(self.pad_each(items, plans, fills))
 
     def mask(self, items: Sequence[Array], slots: Slots, named: list[int]) -> Array:
-        return TORCH.mask([*map(_plain, items)], slots, named)
+        return TORCH.batches.mask([*map(_plain, items)], slots, named)
 
 
-def _plain(x: Any) -> Any:
+def _plain(x: Array) -> Array:
     return x.as_tensor() if isinstance(x, MetaTensor) else x
 
 
 def _placing(call: PreparedOpen, placement: _Placement) -> PreparedOpen:
-    def placed(x: Array, out: Array | None, *others: Any) -> Array:
+    def placed(x: MetaTensor, out: Array | None, *others: Array | complex) -> Array:
         y = call(_plain(x), _plain(out), *others)
         if out is None:
             return _placed(y.as_subclass(type(x)), x, placement)
@@ -100,7 +123,7 @@ def _placing(call: PreparedOpen, placement: _Placement) -> PreparedOpen:
     return placed
 
 
-def _placed(y: Any, source: Any, placement: _Placement) -> Array:
+def _placed(y: MetaTensor, source: MetaTensor, placement: _Placement) -> Array:
     y.copy_meta_from(source)
     y.meta = {**source.meta, "affine": placement.affine}
     y.applied_operations = [*placement.operations]
@@ -118,7 +141,7 @@ def _moved(x: MetaTensor, plan: Plan, direction: int) -> _Placement:
     return _Placement(affine, _recorded(operations, added))
 
 
-def _recorded(operations: list[Any], added: list[int]) -> list[Any]:
+def _recorded(operations: list[_Entry], added: list[int]) -> list[_Entry]:
     """The list of operations after a pad. The widths come last axis first, as PyTorch's do."""
     if operations and operations[-1].get(TraceKeys.CLASS_NAME) == _ENTRY_NAME:
         last = operations[-1][TraceKeys.EXTRA_INFO]
@@ -130,7 +153,7 @@ def _recorded(operations: list[Any], added: list[int]) -> list[Any]:
     return [{TraceKeys.CLASS_NAME: _ENTRY_NAME, TraceKeys.EXTRA_INFO: details}]
 
 
-def _moved_affine(x: Any, plan: Plan, direction: int) -> torch.Tensor:
+def _moved_affine(x: MetaTensor, plan: Plan, direction: int) -> torch.Tensor:
     """The affine of `x`, with its origin moved by `direction` times the widths before the data."""
     if x.has_pending_operations:
         raise ValueError("the MetaTensor has pending operations. Run apply_pending on it first")
@@ -145,10 +168,10 @@ def _moved_affine(x: Any, plan: Plan, direction: int) -> torch.Tensor:
     return affine  # type: ignore[no-any-return]
 
 
-def _spatial_axes(x: Any, plan: Plan) -> Sequence[Axis]:
+def _spatial_axes(x: MetaTensor, plan: Plan) -> Sequence[Axis]:
     """The last `spatial_ndim` axes. Raises if the tensor or the call casts doubt on that."""
-    axes, columns = plan.axes[x.is_batch :], x.affine.shape[-1] - 1
-    shape = tuple(x.shape[x.is_batch :])
+    first = 1 if x.is_batch else 0
+    axes, shape, columns = plan.axes[first:], tuple(x.shape[first:]), x.affine.shape[-1] - 1
     count = min(getattr(x, "spatial_ndim", len(axes) - 1), columns, len(axes))
     if count == len(axes) and shape[:1] == (1,):  # A slice, which kept its channel.
         count -= 1
@@ -169,7 +192,7 @@ def _spatial_axes(x: Any, plan: Plan) -> Sequence[Axis]:
     return spatial
 
 
-def _shape_on_disk(x: Any) -> Shape:
+def _shape_on_disk(x: MetaTensor) -> Shape:
     """The spatial shape that a reader recorded, or ()."""
     shape = x.meta.get("spatial_shape", ())
     return tuple(map(int, shape[0] if x.is_batch and len(shape) else shape))

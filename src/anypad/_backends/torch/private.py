@@ -23,7 +23,7 @@ from torch.utils import _pytree
 from anypad._symbolic import fixed
 
 
-def _find(path: str, stand_in: Any = None) -> Any:
+def _find(path: str, stand_in: object = None) -> Any:
     """The object at a dotted path below `torch`."""
     try:
         return functools.reduce(getattr, path.split("."), torch)
@@ -31,11 +31,11 @@ def _find(path: str, stand_in: Any = None) -> Any:
         return stand_in
 
 
-def _yes(*_: Any) -> bool:
+def _yes(*_: object) -> bool:
     return True
 
 
-def _no(*_: Any) -> bool:
+def _no(*_: object) -> bool:
     return False
 
 
@@ -108,7 +108,7 @@ def is_ordinary(x: torch.Tensor) -> bool:
     return type(x) in _PLAIN_TYPES and not is_transforming() and not may_have_tangents()
 
 
-def run_while_compiling(function: Callable[..., Any]) -> None:
+def run_while_compiling(function: Callable[..., object]) -> None:
     """Does what `torch.compiler.assume_constant_result` does, but without importing Dynamo.
 
     That import takes a second.
@@ -137,7 +137,7 @@ def as_constant(number: float) -> float | None:
     return shapes.guard_scalar(number) if hasattr(shapes, "guard_scalar") else number
 
 
-def is_decidable(condition: Any) -> bool:
+def is_decidable(condition: bool) -> bool:
     """False if a condition on sizes depends on data, so that no guard can settle it."""
     shapes = torch.fx.experimental.symbolic_shapes  # Dynamo has imported it.
     if not hasattr(shapes, "guard_or_true"):
@@ -145,7 +145,7 @@ def is_decidable(condition: Any) -> bool:
     return bool(shapes.guard_or_true(condition) == shapes.guard_or_false(condition))
 
 
-def is_provable(condition: Any) -> bool:
+def is_provable(condition: bool) -> bool:
     """True if a condition on symbolic sizes holds at every size. It adds no guard."""
     shapes = torch.fx.experimental.symbolic_shapes  # Whatever made the sizes has imported it.
     return hasattr(shapes, "statically_known_true") and shapes.statically_known_true(condition)
@@ -250,7 +250,7 @@ def function_modes() -> list[Any]:
     return [*map(function_mode_at, range(count_function_modes()))]
 
 
-def set_function_modes(modes: Sequence[Any]) -> None:
+def set_function_modes(modes: Sequence[object]) -> None:
     """Replaces this thread's stack of `TorchFunctionMode`s. The innermost comes last."""
     for _ in range(count_function_modes()):
         torch._C._pop_torch_function_stack()
@@ -258,7 +258,7 @@ def set_function_modes(modes: Sequence[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def repeated_function(frame: FrameType) -> tuple[Any, str] | None:
+def repeated_function(frame: FrameType) -> tuple[object, str] | None:
     """If `frame` runs a checkpoint, the object and attribute that hold the function to recompute.
 
     PyTorch's reentrant checkpoint keeps it in `ctx.run_function`, and so do its many copies.
@@ -299,7 +299,7 @@ def schema_of(overload: Any) -> Any:
     return overload._schema
 
 
-def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
+def hide_from_dynamo(*functions: Callable[..., object]) -> None:
     """Keeps Dynamo from compiling these functions when eager code calls them, and all below.
 
     `torch.compiler.disable` would import Dynamo.
@@ -317,7 +317,7 @@ def example_size(size: Any) -> int:
     return size if isinstance(size, int) else fixed(size)
 
 
-def at_compile_time(callback: Callable[[Any], None], argument: Any) -> None:
+def at_compile_time(callback: Callable[[Any], None], argument: object) -> None:
     """Under Dynamo, calls `callback` once, while it compiles. See `compile_time_argument`."""
     sys.modules["torch._dynamo.comptime"].comptime(callback)
 
@@ -361,7 +361,7 @@ def dispatch_mode_class() -> Any:
     return importlib.import_module("torch.utils._python_dispatch").TorchDispatchMode
 
 
-def allowing_lengths_of_one() -> AbstractContextManager[Any]:
+def allowing_lengths_of_one() -> AbstractContextManager[object]:
     """A context in which `torch.export` allows for a derived length being 1."""
     config = _find("fx.experimental._config")
     if torch.compiler.is_dynamo_compiling() or not hasattr(config, "backed_size_oblivious"):
@@ -373,7 +373,7 @@ def without_dispatch_modes() -> Any:
     return importlib.import_module("torch.utils._python_dispatch")._disable_current_modes()
 
 
-def without_function_modes() -> Any:
+def without_function_modes() -> AbstractContextManager[object]:
     return torch._C.DisableTorchFunction()
 
 
@@ -389,7 +389,9 @@ class Wrapper(torch.Tensor):
 
     __torch_function__: Any = _find("_C._disabled_torch_function_impl")
 
-    def __new__(cls, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    def __new__(
+        cls, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> Any:
         return cls._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
 
     def take_layout(self, other: "Wrapper") -> None:
@@ -397,7 +399,7 @@ class Wrapper(torch.Tensor):
             self.data = other
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: object, *_: object, **__: object) -> Any:  # type: ignore[override]
         raise RuntimeError(
             f"{func} got a tensor that has no values. Under run_batch or stream, a model must run "
             "in the thread that calls it"

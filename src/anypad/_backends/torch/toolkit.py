@@ -1,5 +1,6 @@
 """Array-API operations on tensors, in forms that torch.compile and torch.export can trace."""
 
+from collections.abc import Callable
 from typing import Any
 
 import array_api_compat.torch as xp
@@ -76,7 +77,7 @@ class _Namespace:
         return _Namespace._unsigned(torch.amax, x, axis, keepdims)
 
     @staticmethod
-    def _unsigned(reduce: Any, x: Array, axis: int, keepdims: bool) -> Array:
+    def _unsigned(reduce: Callable[..., Array], x: Array, axis: int, keepdims: bool) -> Array:
         # With the top bit flipped, signed order is unsigned order.
         signed = _SIGNED[x.itemsize]
         top = torch.iinfo(signed).min
@@ -160,11 +161,8 @@ class TorchToolkit(Toolkit):
         if isinstance(fill, complex) and self.info.bits >= 32:
             # Build it from its parts: a traced program writes a number as a Python literal, and
             # 1-0j loses the negative zero.
-            shape, dtype = (
-                (1,) * self.rank,
-                torch.float32 if self.info.bits == 32 else torch.float64,
-            )
-            real = torch.full(shape, fill.real, dtype=dtype, device=self.device)
+            dtype = torch.float32 if self.info.bits == 32 else torch.float64
+            real = torch.full((1,) * self.rank, fill.real, dtype=dtype, device=self.device)
             return self.adopt(torch.complex(real, torch.full_like(real, fill.imag)))
         if isinstance(fill, float) and torch.compiler.is_dynamo_compiling() and not is_static(fill):  # type: ignore[arg-type]
             # Multiply by one, so that a symbolic float stays an input. `full` would drop a zero's

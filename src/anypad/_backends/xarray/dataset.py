@@ -4,11 +4,14 @@ import contextlib
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import xarray as xr
 
-from anypad._backends.base import Backend
+from anypad._backends.base import (
+    Backend,
+    Filters,
+)
 from anypad._backends.kernels import as_kernel
 from anypad._backends.xarray.fields import for_field
 from anypad._backends.xarray.globe import Globe
@@ -20,23 +23,28 @@ from anypad._spec.modes.base import Mode
 from anypad._spec.modes.copying import MISSING
 from anypad._spec.modes.pole import Fold, NorthFold, Pole
 from anypad._spec.named import Names, Padding, Paddings, check_operand_names, undone, with_modes
-from anypad._types import Array
 
 
 class DatasetBackend(Backend):
     has_labels = True
 
-    def refuse(self, x: Array = None) -> NoReturn:
+    def __init__(self) -> None:
+        super().__init__()
+        self.filters = DatasetFilters(self)
+
+    def refuse(self, x: xr.Dataset | None = None) -> NoReturn:
         raise TypeError(
             "only pad, pad_adjoint, unpad, pad_to, window, correlate and map_overlap take a "
             "Dataset, and without out=. Give one of its DataArrays"
         )
 
-    def adopt_kernel(self, kernel: Any, x: Array) -> Weights:
+    shape = dimensions = device = toolkit = refuse
+
+
+class DatasetFilters(Filters):
+    def adopt_kernel(self, kernel: object, x: xr.Dataset) -> Weights:
         """Each variable adopts it in turn."""
         return Weights(as_kernel(kernel))
-
-    shape = dimensions = device = toolkit = refuse
 
 
 DATASET = DatasetBackend()
@@ -110,7 +118,9 @@ class DatasetPadding:
         x = self._x.variables[name]
         if name in self._own:
             paddings = self._on_grid(self._own[name], x.dims)
-        elif (paddings := self._by_dimensions.get(x.dims)) is None:  # type: ignore[assignment]
+        elif x.dims in self._by_dimensions:
+            paddings = self._by_dimensions[x.dims]
+        else:
             paddings = self._by_dimensions[x.dims] = self._on_grid(self._given, x.dims)
         return with_modes(paddings, lambda mode: for_field(mode, name, x.attrs))
 
@@ -120,14 +130,17 @@ class DatasetPadding:
             for name, padding in paddings.items()
             if name in dimensions
         }
-        for name, padding in turned.items() if paddings is self._given else ():
-            self._check_one_row(name, padding)
+        if paddings is self._given:
+            for name, padding in turned.items():
+                self._check_one_row(name, padding)
         return {**paddings, **self._globe.decided(turned)}
 
     def _check_one_row(self, dimension: Hashable, padding: Padding) -> None:
         """One fold cannot serve two grids that are staggered along y, since their points differ."""
         folds = [m.without_operands() for _, m in padding.borders if isinstance(m, NorthFold)]
-        for name, other in self._given.items() if folds else ():
+        if not folds:
+            return
+        for name, other in self._given.items():
             is_same = folds[0] in [mode.without_operands() for _, mode in other.borders]
             if is_same and name != dimension and name in self._sharing:
                 raise ValueError(
@@ -180,7 +193,7 @@ class DatasetPadding:
 
 def _mapped_grids(x: xr.Dataset) -> dict[Hashable, Names]:
     """The dimensions of a variable that uses each grid mapping."""
-    grids: dict[Hashable, Any] = {}
+    grids: dict[Hashable, Names] = {}
     for variable in x.variables.values():
         names = variable.attrs.get("grid_mapping", variable.encoding.get("grid_mapping"))
         if variable.ndim > 1 and isinstance(names, str):
