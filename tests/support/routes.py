@@ -7,7 +7,7 @@ import numpy as np
 from libraries import assert_same
 
 from anypad import _native
-from anypad._api import calls, direct, operands
+from anypad._api import calls, direct
 
 
 def always_planned():
@@ -19,7 +19,7 @@ def always_planned():
 def plans():
     """A context that lists the calls which the planner reads."""
     spy = mock.Mock(wraps=calls.prepare)
-    with mock.patch.object(calls, "prepare", spy), mock.patch.object(operands, "prepare", spy):
+    with mock.patch.object(calls, "prepare", spy):
         yield spy.call_args_list
 
 

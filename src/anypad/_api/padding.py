@@ -8,7 +8,15 @@ from __future__ import annotations  # So that `help` shows the aliases' names.
 from collections.abc import Sequence
 from typing import Any
 
-from anypad._api import calls, requests
+from anypad._api.calls import dispatch
+from anypad._api.requests import (
+    read_adjoint,
+    read_halo,
+    read_layer_adjoint,
+    read_layer_pad,
+    read_pad,
+    read_unpad,
+)
 from anypad._checks import as_plain
 from anypad._spec.arguments import as_list
 from anypad._spec.modes.names import Modes
@@ -56,14 +64,14 @@ def pad(
         TypeError: If `x` is not an array, or its dtype does not suit the mode, as integers do not
             suit a wall.
     """
-    return calls.dispatch(requests.read_pad, x, widths, mode, value, axes, out)
+    return dispatch(read_pad, x, widths, mode, value, axes, out)
 
 
 def pad_in_layer(
     x: ArrayT, widths: Widths, mode: Modes = "constant", *, value: Any = None, axes: Axes = None
 ) -> ArrayT:
     """`pad`, which leaves a MetaTensor's affine alone, as the rest of a model's layers do."""
-    return calls.dispatch(requests.read_layer_pad, x, widths, mode, value, axes)
+    return dispatch(read_layer_pad, x, widths, mode, value, axes)
 
 
 def pad_adjoint(
@@ -92,12 +100,12 @@ def pad_adjoint(
             maximum).
         TypeError: If `y` is masked, or its dtype cannot hold the sums.
     """
-    return calls.dispatch(requests.read_adjoint, y, widths, mode, options=axes)
+    return dispatch(read_adjoint, y, widths, mode, options=axes)
 
 
 def adjoint_in_layer(y: ArrayT, widths: Widths, mode: Modes, *, axes: Axes) -> ArrayT:
     """The transpose of `pad_in_layer`."""
-    return calls.dispatch(requests.read_layer_adjoint, y, widths, mode, options=axes)
+    return dispatch(read_layer_adjoint, y, widths, mode, options=axes)
 
 
 def unpad(y: ArrayT | PlainData, widths: Widths, *, axes: Axes = None) -> ArrayT:
@@ -117,7 +125,7 @@ def unpad(y: ArrayT | PlainData, widths: Widths, *, axes: Axes = None) -> ArrayT
     Raises:
         ValueError: If a width is negative, or the widths exceed `y`.
     """
-    return calls.dispatch(requests.read_unpad, y, widths, options=axes)
+    return dispatch(read_unpad, y, widths, options=axes)
 
 
 def fill_halo(
@@ -149,7 +157,7 @@ def fill_halo(
     """
     if isinstance(y, (list, tuple)):
         raise TypeError("fill_halo writes in place, so it needs an array, but got a list")
-    return calls.dispatch(requests.read_halo, y, widths, mode, value, axes)
+    return dispatch(read_halo, y, widths, mode, value, axes)
 
 
 def pad_with_constant(

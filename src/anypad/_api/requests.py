@@ -15,12 +15,7 @@ from anypad._backends import recognise
 from anypad._backends.base import Backend, PlannedCall, PreparedOpen
 from anypad._backends.once import check_coefficients, fills_of
 from anypad._spec.arguments import Dimensions, SideModes, read_modes, read_widths
-from anypad._spec.fills import (
-    Job,
-    coefficients_of,
-    factors_of,
-    operand_index,
-)
+from anypad._spec.fills import Job, coefficients_of, factors_of, operand_index
 from anypad._spec.filters import Filter
 from anypad._spec.modes.base import Mode
 from anypad._spec.plan import Border, Plan

@@ -7,12 +7,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from anypad._backends.base import (
-    Backend,
-    Batches,
-    OpenPads,
-    PreparedOpen,
-)
+from anypad._backends.base import Backend, Batches, OpenPads, PreparedOpen
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
 from anypad._engines.base import Engine, Stage, actions_of, memory_of

@@ -5,11 +5,7 @@ from __future__ import annotations  # So that defining an inner function evaluat
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from anypad._backends.base import (
-    Backend,
-    Filters,
-    PreparedOpen,
-)
+from anypad._backends.base import Backend, Filters, PreparedOpen
 from anypad._backends.stencil import Field, Results, Stencil
 from anypad._spec.fills import Job, zero_fills
 from anypad._spec.filters import Filter, Weights

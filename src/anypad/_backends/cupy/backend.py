@@ -3,10 +3,7 @@
 import cupy
 import numpy as np
 
-from anypad._backends.base import (
-    FillAdopter,
-    Signature,
-)
+from anypad._backends.base import FillAdopter, Signature
 from anypad._backends.mutable import Allocate, MutableBackend, transposing_allocator
 from anypad._layout import Layout, overlap
 from anypad._toolkit import Toolkit

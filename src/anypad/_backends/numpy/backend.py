@@ -8,13 +8,7 @@ import numpy as np
 
 from anypad import _settings
 from anypad._backends import native_filters
-from anypad._backends.base import (
-    FillAdopter,
-    Filters,
-    PreparedOpen,
-    Signature,
-    is_host_data,
-)
+from anypad._backends.base import FillAdopter, Filters, PreparedOpen, Signature, is_host_data
 from anypad._backends.mutable import Allocate, MutableBackend, transposing_allocator
 from anypad._backends.numpy.dtypes import describe_dtype, read_other
 from anypad._checks import type_name

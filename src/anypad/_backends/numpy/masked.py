@@ -9,13 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.ma import getdata
 
-from anypad._backends.base import (
-    Batches,
-    Filters,
-    OpenPads,
-    PreparedOpen,
-    Signature,
-)
+from anypad._backends.base import Batches, Filters, OpenPads, PreparedOpen, Signature
 from anypad._backends.mutable import Allocate
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend, NumpyFills
 from anypad._backends.numpy.dtypes import describe_dtype

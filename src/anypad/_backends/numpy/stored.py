@@ -4,12 +4,7 @@ import math
 
 import numpy as np
 
-from anypad._backends.base import (
-    FillAdopter,
-    Pads,
-    Prepared,
-    Signature,
-)
+from anypad._backends.base import FillAdopter, Pads, Prepared, Signature
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend
 from anypad._checks import type_name
 from anypad._layout import Layout

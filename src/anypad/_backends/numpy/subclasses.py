@@ -16,13 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from anypad._backends.base import (
-    Batches,
-    Filters,
-    OpenPads,
-    PreparedOpen,
-    Signature,
-)
+from anypad._backends.base import Batches, Filters, OpenPads, PreparedOpen, Signature
 from anypad._backends.numpy.backend import NUMPY, NumpyBackend, NumpyFills
 from anypad._backends.slots import Slots
 from anypad._checks import type_name

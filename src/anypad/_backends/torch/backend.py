@@ -40,11 +40,7 @@ from anypad._backends.kernels import holds
 from anypad._backends.slots import Slots
 from anypad._backends.torch import accelerated, builtin, compiled, composed, filters, gathers
 from anypad._backends.torch.eager import EAGER
-from anypad._backends.torch.private import (
-    is_plain,
-    is_untraced,
-    may_have_tangents,
-)
+from anypad._backends.torch.private import is_plain, is_untraced, may_have_tangents
 from anypad._backends.torch.toolkit import (
     TorchToolkit,
     for_addition,
@@ -61,7 +57,7 @@ from anypad._types import Array, Shape
 
 # A trace sets this, to see each pad as one operation. The observer is called with x, the plan,
 # the fills, and a function that does the pad.
-PADDING_OBSERVER: ContextVar[Callable[..., Tensor] | None] = ContextVar("observer", default=None)
+PADDING_OBSERVER: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
 _Map: TypeAlias = Callable[[Tensor], Tensor]
 
 
@@ -382,7 +378,7 @@ def _is_launched(items: Sequence[Tensor]) -> bool:
     return is_accelerated(items[0]) and _settings.engine != "portable" and is_plain(*items)
 
 
-def _traced_fill(fill: Any, kit: Toolkit) -> Tensor:
+def _traced_fill(fill: Array, kit: Toolkit) -> Tensor:
     """Converts host data to a tensor, in operations that Dynamo can trace.
 
     Of an array, only the dtype is checked.

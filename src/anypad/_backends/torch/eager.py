@@ -11,9 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from anypad import _native, _settings
-from anypad._backends.base import (
-    PreparedOpen,
-)
+from anypad._backends.base import PreparedOpen
 from anypad._backends.mutable import Allocate, MutableBackend, MutablePads
 from anypad._backends.torch import gathers
 from anypad._backends.torch.toolkit import TorchToolkit, is_accelerated

@@ -8,10 +8,7 @@ from typing import NoReturn
 
 import xarray as xr
 
-from anypad._backends.base import (
-    Backend,
-    Filters,
-)
+from anypad._backends.base import Backend, Filters
 from anypad._backends.kernels import as_kernel
 from anypad._backends.xarray.fields import for_field
 from anypad._backends.xarray.globe import Globe
