@@ -189,6 +189,12 @@ def noted(note):
     return x
 
 
+@CALLS
+def test_a_quantity_keeps_other_attributes_too(call):
+    y = call(noted("calm"))
+    assert (y.unit, y.note) == (u.m, "calm")
+
+
 @pytest.mark.parametrize(
     "make",
     [

@@ -30,7 +30,7 @@ _MODES = Constant, LinearRamp, Statistic, Antireflect
 _PIECE_CELLS = 8192
 
 
-class _Side(NamedTuple):
+class _UnplannedSide(NamedTuple):
     width: int
     mode: Mode
     fill: complex | None
@@ -70,7 +70,7 @@ def run(
     return (y, widths) if form == Form.PAD_TO else y
 
 
-def _side(kit: Toolkit, size: int, width: int, given: str | Mode) -> _Side:
+def _side(kit: Toolkit, size: int, width: int, given: str | Mode) -> _UnplannedSide:
     """Raises for a side that needs the planner."""
     mode = resolve(given)
     fill = mode.fill
@@ -79,11 +79,11 @@ def _side(kit: Toolkit, size: int, width: int, given: str | Mode) -> _Side:
         is_known = width < size and kit.info.is_inexact
     if width < 0 or not is_known:
         raise ValueError
-    return _Side(width, mode, None if fill is None else read_number(fill, kit.info))
+    return _UnplannedSide(width, mode, None if fill is None else read_number(fill, kit.info))
 
 
 def _padded(
-    kit: Toolkit, x: np.ndarray, axes: list[tuple[_Side, _Side]], shape: list[int]
+    kit: Toolkit, x: np.ndarray, axes: list[tuple[_UnplannedSide, _UnplannedSide]], shape: list[int]
 ) -> np.ndarray:
     if x.flags.c_contiguous and (x.ndim < 4 or x.shape[1] > 1):
         y = np.empty(shape, x.dtype)
@@ -105,7 +105,9 @@ def _padded(
     return y
 
 
-def _write_borders(kit: Toolkit, lines: np.ndarray, axis: int, first: _Side, last: _Side) -> None:
+def _write_borders(
+    kit: Toolkit, lines: np.ndarray, axis: int, first: _UnplannedSide, last: _UnplannedSide
+) -> None:
     lead, size, summary = (slice(None),) * axis, lines.shape[axis] - first.width - last.width, None
     mirrored = lines[(*lead, slice(None, None, -1))]  # Its first side is the last of `lines`.
     for side, view in [(first, lines), (last, mirrored)]:
@@ -124,7 +126,7 @@ def _write_borders(kit: Toolkit, lines: np.ndarray, axis: int, first: _Side, las
             _write_computed(kit, view, axis, side)
 
 
-def _write_computed(kit: Toolkit, lines: np.ndarray, axis: int, side: _Side) -> None:
+def _write_computed(kit: Toolkit, lines: np.ndarray, axis: int, side: _UnplannedSide) -> None:
     """Writes the first border in pieces, so that temporaries stay small beside the result."""
     (width, mode, fill), lead = side, (slice(None),) * axis
     edge = lines[(*lead, slice(width, width + 1))]

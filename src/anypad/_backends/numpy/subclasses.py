@@ -220,7 +220,13 @@ def wrapped(x: np.ndarray, cells: np.ndarray) -> Array:
 
 def _wrapped_sums(x: Array, cells: np.ndarray) -> Array:
     """The subclass says what a multiple of it is: a latitude's is only an angle."""
-    return wrapped(x[(slice(0),) * x.ndim] * 1.0 if has_own_arithmetic(x) else x, cells)
+    if not has_own_arithmetic(x):
+        return wrapped(x, cells)
+    sums = wrapped(x[(slice(0),) * x.ndim] * 1.0, cells)
+    for name, value in _carried(x).items():
+        if not (_is_managed(x, name) or hasattr(sums, name)):
+            setattr(sums, name, value)
+    return sums
 
 
 def _in_terms_of(x: Array, other: Array, what: str) -> np.ndarray:
