@@ -138,7 +138,8 @@ class FaceBorder:
 
     def band(self, box: Box, sides: _Borders) -> list[Step]:
         """The steps of one band: one for each run of faces whose neighbours are oriented alike."""
-        down, right = [0 if side is None else side.outward for side in sides]
+        down = 0 if sides.of_rows is None else sides.of_rows.outward
+        right = 0 if sides.of_columns is None else sides.of_columns.outward
         groups: list[list[Region]] = []
         for position in range(*box[self.face_axis]):
             region = self.grid.region(self.seams, position % self.faces, (down, right))

@@ -43,7 +43,7 @@ from anypad._types import Box, Numeric
 FORMATS = ("float16", "bfloat16", "float32", "float64")
 _COPY, _ADJOINT_SUM, _WEIGHTED_SUM, _RAMP, _MEAN, _AFFINE, _SLICES = range(7)
 
-# A copy gets shuffle tables once it has written this many rows, in one run or in several.
+# A copy gets shuffle recipes once it has written this many rows, in one call or in several.
 ROWS_BEFORE_TABLES = 4096
 
 _MIN_SLICE_BYTES = 32 << 10  # A smaller slice costs more to start than it saves.

@@ -51,7 +51,7 @@ class WallWeights:
         """The same array as at the last call, if the coefficients are the same."""
         used, (known, table) = self._used(operands), self._latest
         if used != known:
-            conditions: list[float] = []
+            conditions: list[Numeric] = []
             for wall, places in self._walls:
                 conditions += wall.condition({name: operands[i] for name, i in places.items()})
             both = self._matrix.dot(conditions)

@@ -165,9 +165,9 @@ class Mode(Pytree):
     @classmethod
     def operand_fields(cls) -> dict[str, Choices]:
         """The fields that may hold an operand, each with the values that select a variant."""
-        fields: dict[str, Choices] = {cls.fill_field: ()} if cls.fill_field else {}
-        fields = {**fields, **cls.coefficient_fields}
-        return {**fields, cls.factor_field: (*SIGNS, None)} if cls.factor_field else fields
+        fill: dict[str, Choices] = {cls.fill_field: ()} if cls.fill_field else {}
+        factor: dict[str, Choices] = {cls.factor_field: (*SIGNS, None)} if cls.factor_field else {}
+        return {**fill, **cls.coefficient_fields, **factor}
 
     @property
     def operands(self) -> dict[str, Any]:

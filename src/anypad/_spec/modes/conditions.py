@@ -31,9 +31,9 @@ from anypad._types import Array, Numeric
 class Condition(NamedTuple):
     """`level * u + slope * du/dn = fill * (the wall's fill)`, where n counts cells outwards."""
 
-    level: Array
-    slope: Array
-    fill: Array
+    level: Numeric
+    slope: Numeric
+    fill: Numeric
 
 
 class Fractions(NamedTuple):
