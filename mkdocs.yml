@@ -20,22 +20,23 @@ validation:
 
 nav:
   - Home: index.md
-  - Jobs:
+  - Arrays and files:
       - Pad an array: arrays.md
       - Run a solver: solvers.md
       - Filter an array: filters.md
-      - Make a model seamless: models.md
-      - Tile a large image: tiles.md
-      - Batch mixed sizes: batches.md
-      - Stream a model: streams.md
       - Use a sphere: spheres.md
       - Split a field: shards.md
       - Pad a file: command-line.md
+  - Models:
+      - Seamless models: models.md
+      - Tiles: tiles.md
+      - Batches: batches.md
+      - Streams: streams.md
+      - Layers: convolutions.md
+      - The audit: audit.md
   - Topics:
       - modes.md
       - labels.md
-      - convolutions.md
-      - audit.md
       - Moving from other libraries: migrating.md
       - backends.md
       - compilers.md

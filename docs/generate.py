@@ -46,11 +46,16 @@ def table_of_modes() -> str:
 
 
 def table_of_names() -> str:
+    """A row for each function, and one for all the classes of a module."""
     lines = ["| Name | What it is |", "|---|---|"]
+    classes_are = {anypad: "[Modes](modes.md)", anypad.nn: "[Layers](convolutions.md)"}
     for module in (anypad, anypad.nn, anypad.compat, anypad.audit):
-        for name in sorted(module.__all__, key=lambda n: (n[0].isupper(), n[:3] != "pad")):
+        functions = [name for name in module.__all__ if name.islower()]
+        for name in sorted(functions, key=lambda name: not name.startswith("pad")):
             summary = getattr(module, name).__doc__.splitlines()[0].removesuffix(".")
             lines.append(f"| `{module.__name__}.{name}` | {summary} |")
+        if classes := [f"`{name}`" for name in module.__all__ if not name.islower()]:
+            lines.append(f"| {classes_are[module]} in `{module.__name__}` | {', '.join(classes)} |")
     return "\n".join(lines) + "\n"
 
 

@@ -61,7 +61,13 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
 
     if uri == "api.md":  # Each name in its index leads to its entry.
         markdown = re.sub(r"(?m)^\| `(anypad[\w.]+)` ", r"| [`\1`][\1] ", markdown)
+        markdown = re.sub(r"(?m)( in `(anypad[\w.]*)` \|)(.*)", _with_links, markdown)
     return re.sub(r"(?<=\]\()(?!http)[\w./-]+(?=[#)])", on_site, markdown)
+
+
+def _with_links(row: re.Match[str]) -> str:
+    start, module, names = row.groups()
+    return start + re.sub(r"`(\w+)`", rf"[`\1`][{module}.\1]", names)
 
 
 class ForReaders(griffe.Extension):
