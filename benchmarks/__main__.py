@@ -7,11 +7,21 @@ import importlib.metadata
 import anypad
 from anypad import _settings
 
-# Each suite's module. Those after the default ones need minutes, gigabytes or a GPU.
-DEFAULT = {
+# Each suite's module. The manual has the tables of the first group, which runs by default.
+HEADLINE = {
     "core": "core",
-    "one_thread": "core",
     "first_calls": "first_calls",
+    "filters": "filters",
+    "compiled": "compiled",
+    "convolutions": "convolutions",
+    "functional": "models",
+    "tiles": "models",
+    "mixed_sizes": "mixed_sizes",
+    "streams": "streams",
+    "shards": "on_shards",
+}
+FURTHER = {
+    "one_thread": "core",
     "beyond": "beyond",
     "wrapped": "beyond",
     "constant": "beyond",
@@ -20,37 +30,29 @@ DEFAULT = {
     "sweep": "sweep",
     "scaling": "sweep",
     "modes": "boundaries",
-    "spheres": "on_spheres",
     "batches": "boundaries",
-    "convolutions": "convolutions",
-    "jitted": "compiled",
-    "filters": "filters",
-    "tensor_filters": "filters",
-}
-SUITES = {
-    **DEFAULT,
+    "spheres": "on_spheres",
     "matrices": "matrices",
-    "compiled": "compiled",
+    "filter_modes": "filters",
+    "tensor_filters": "filters",
     "compiled_filters": "filters",
+    "compiled_sweep": "compiled",
     "networks": "compiled",
-    "functional": "models",
-    "tiles": "models",
-    "mixed_sizes": "mixed_sizes",
-    "streams": "streams",
     "zarr": "on_dask",
     "files": "on_dask",
-    "shards": "on_shards",
-    "gpu_tensors": "on_gpu",
-    "gpu_arrays": "on_gpu",
 }
+ON_GPU = {"gpu_tensors": "on_gpu", "gpu_arrays": "on_gpu"}
+SUITES = HEADLINE | FURTHER | ON_GPU
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", choices=[*SUITES, []], help="the usual ones by default"
+        "suites", nargs="*", choices=[*SUITES, "all", []], help="by default, those of the manual"
     )
-    chosen = parser.parse_args().suites or DEFAULT
+    chosen = parser.parse_args().suites or [*HEADLINE]
+    if "all" in chosen:
+        chosen = [*HEADLINE, *FURTHER]
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("numpy", "torch", "jax")]
     print(f"{anypad.get_num_threads()} threads, {_settings.isa} kernels, {', '.join(versions)}")
     for suite in chosen:

@@ -119,6 +119,15 @@ def takes(job: Job, after: str) -> bool:
     return after == "forward" or job.x.dtype.kind in "fc"
 
 
+def compiled() -> None:
+    header("Reflect and circular, compiled", "Program", "`jax.jit`", "`torch.compile`")
+    for after in ("forward", "backward", "stencil"):
+        jobs = [*case_jobs("reflect", "circular")]
+        row(
+            after, *[summary(measure(job, after) for job in jobs) for measure in (on_jax, on_torch)]
+        )
+
+
 def table(title: str, measure: Callable[[Job, str], float]) -> None:
     header(title, "Program", "Seven cases", "Random jobs", "Worst job", "Constant, seven cases")
     for after in ("forward", "backward", "stencil", "pointwise", "convolution"):
@@ -131,11 +140,8 @@ def table(title: str, measure: Callable[[Job, str], float]) -> None:
         row(after, *cells, summary(constant.values()))
 
 
-def jitted() -> None:
+def compiled_sweep() -> None:
     table("Under `jax.jit`: speed against `jax.numpy.pad`", on_jax)
-
-
-def compiled() -> None:
     table("Under `torch.compile`: speed against `F.pad`", on_torch)
 
 

@@ -39,10 +39,13 @@ def name_of(kernel: np.ndarray) -> str:
 def filters() -> None:
     beside_scipy()
     beside_opencv()
-    beside_a_copy()
     beside_numba()
     beside_an_fft()
     at_new_sizes()
+
+
+def filter_modes() -> None:
+    beside_a_copy()
     memory()
 
 

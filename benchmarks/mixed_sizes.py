@@ -10,9 +10,9 @@ import torch
 
 from anypad import pad_batch
 from anypad.nn import run_batch
-from benchmarks.timing import duration, header, row, seconds, times
+from benchmarks.timing import duration, header, row, seconds, spread
 
-ITEMS, ROUNDS, RATE = 16, 7, 16_000
+ITEMS, ROUNDS, RATE = 16, 5, 16_000
 _random = random.Random(0)
 
 
@@ -36,10 +36,6 @@ def _step(way: str, model: torch.nn.Module, items: list[torch.Tensor], *, trains
         results = WAYS[way](model, items)
         if trains:
             sum(result[0].square().mean() for result in results).backward()
-
-
-def _spread(ratios: list[float]) -> str:
-    return f"{times(statistics.median(ratios))} ({times(min(ratios))} to {times(max(ratios))})"
 
 
 def mixed_sizes() -> None:
@@ -68,4 +64,4 @@ def mixed_sizes() -> None:
                 found[way].append(seconds(partial(_step, way, model, items, trains=trains), 1))
         ours, *peers = found.values()
         ratios = [[a / b for a, b in zip(ours, peer, strict=True)] for peer in peers]
-        row(name, sizes, duration(statistics.median(ours)), *map(_spread, ratios))
+        row(name, sizes, duration(statistics.median(ours)), *map(spread, ratios))

@@ -138,7 +138,7 @@ def tiles() -> None:
         *("Input", "From and to", "Time", "Over the model's own", "Peak memory"),
     )
     context = multiprocessing.get_context("spawn")
-    for size, is_stored in [(2048, False), (8192, False), (8192, True), (16384, True)]:
+    for size, is_stored in [(2048, False), (8192, False), (8192, True)]:
         with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
             total, inside, peak = pool.submit(_tiled_run, size, is_stored).result()
         place = "Zarr" if is_stored else "Tensors"

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anypad.nn import stream
-from benchmarks.timing import duration, header, race, row, seconds, times
+from benchmarks.timing import duration, header, race, row, seconds, spread
 
 Push = Callable[[Tensor], Tensor]
 RUNS = 5
@@ -98,10 +98,6 @@ def _cases() -> Iterator[tuple[str, str, Any, Any, tuple[int, int], int, int]]:
     yield "Mimi's decoder", "half a frame", mimi, mimi_by_hand, (512, 1), 8, 960
 
 
-def _spread(ratios: list[float]) -> str:
-    return f"{times(statistics.median(ratios))} ({times(min(ratios))} to {times(max(ratios))})"
-
-
 @torch.inference_mode()
 def streams() -> None:
     cases = [*_cases()]
@@ -122,7 +118,7 @@ def streams() -> None:
             name,
             chunk,
             duration(statistics.median(r["stream"] for r in runs)),
-            *map(_spread, ratios),
+            *map(spread, ratios),
         )
 
     columns = "Model", "First push", "Flush", "Chunks of new lengths, over the hand-written cache's"
@@ -138,7 +134,7 @@ def streams() -> None:
             ratios.append(ours / theirs)
             flushes.append(seconds(s.flush, 1))
             s.push(x)
-        row(name, duration(first), duration(statistics.median(flushes)), _spread(ratios))
+        row(name, duration(first), duration(statistics.median(flushes)), spread(ratios))
 
 
 def _each(push: Push, chunks: list[Tensor]) -> None:

@@ -70,6 +70,10 @@ def summary(ratios: Iterable[float]) -> str:
     return f"{times(mean)} ({times(min(values))} to {times(max(values))})"
 
 
+def spread(ratios: Sequence[float]) -> str:
+    return f"{times(statistics.median(ratios))} ({times(min(ratios))} to {times(max(ratios))})"
+
+
 def header(title: str, *columns: str) -> None:
     print(f"\n### {title}\n")
     row(*columns)
