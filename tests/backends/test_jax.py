@@ -123,6 +123,42 @@ def test_single_precision_is_enough():
         assert pad(jnp.array([2.0, 4.0]), 1, "linear_ramp").tolist() == [0, 2, 4, 0]
 
 
+def extremes(dtype, length):
+    """Two lines near the ends of an integer dtype's range, and one that spans it."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    random = np.random.default_rng(0)
+    ranges = [(low, low + 99), (high - 99, high), (low, high)]
+    return np.stack([random.integers(*each, length, dtype, endpoint=True) for each in ranges])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int8", "uint16"])
+@pytest.mark.parametrize("mode", ["mean", "median"])
+def test_statistics_of_integers_are_exact_in_32_bits(mode, dtype):
+    for x in extremes(dtype, 6), extremes(dtype, 70_001):
+        with jax.enable_x64(False):
+            y = pad(jnp.asarray(x), {1: (1, 2)}, mode)
+        assert_same(y, np.pad(x, [(0, 0), (1, 2)], mode))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int8"])
+@pytest.mark.parametrize("width", [7, 70_001])
+def test_ramps_of_integers_are_exact_in_32_bits(dtype, width):
+    x, end = extremes(dtype, 2), np.iinfo(dtype).max // 3
+    k = np.arange(1, width + 1)
+    expected = ((width - k) * x[:, -1:].astype(np.int64) + k * end) // width
+    with jax.enable_x64(False):
+        y = jax.vmap(lambda line: pad(line, (0, width), LinearRamp(end)))(jnp.asarray(x))
+    assert_same(np.asarray(y)[:, 2:], expected.astype(dtype))
+
+
+def test_an_exported_mean_of_integers_is_exact_in_32_bits():
+    with jax.enable_x64(False):
+        shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("3, n"), np.int32)
+        exported = jax.export.export(jax.jit(lambda x: pad(x, {1: 1}, "mean")))(shape)
+        x = extremes("int32", 6)
+        assert_same(exported.call(x), np.pad(x, [(0, 0), (1, 1)], "mean"))
+
+
 def test_random_keys_are_copied():
     keys = jax.random.split(jax.random.key(0), 2)
     assert (pad(keys, (1, 0), "circular") == keys[np.array([1, 0, 1])]).all()

@@ -186,7 +186,7 @@ def test_an_input_that_is_kept_anyway_is_saved_in_place_of_its_copy(mode, paddin
     ],
 )
 def test_zeros_that_pytorch_can_add_make_no_copy(layer, monkeypatch):
-    monkeypatch.delattr(anypad._api.calls, "run")
+    monkeypatch.delattr(anypad._api.calls, "_entries")
     assert layer(torch.ones(1, 1, 7, 5)).ndim == 4
 
 

@@ -90,7 +90,7 @@ def test_no_engine_or_backend_knows_a_single_mode():
     And two files ask whether a mode is one of PyTorch's own.
     """
     rules = {f"anypad._backends.xarray.{name}" for name in ("dataset", "fields", "globe", "labels")}
-    rules |= {"anypad._backends.packed", "anypad._backends.once"}
+    rules |= {"anypad._backends.packed", "anypad._backends.operands"}
     rules |= {f"anypad._backends.torch.{name}" for name in ("accelerated", "exported")}
     known = {
         module

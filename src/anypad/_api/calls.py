@@ -23,7 +23,7 @@ from anypad._api import direct, unplanned
 from anypad._api.requests import Arguments, Reader, plan_call, prepare
 from anypad._backends import recognise
 from anypad._backends.base import Backend, PreparedOpen, ResultT
-from anypad._backends.once import (
+from anypad._backends.operands import (
     LARGEST_USUAL,
     SMALLEST_USUAL,
     check_digits,

@@ -12,7 +12,7 @@ from typing import Any
 
 from anypad._api import calls
 from anypad._api.convolution_sizes import RULES, Integers, Padding, read_windows
-from anypad._api.requests import Arguments, Request, Subject
+from anypad._api.requests import Arguments, ArrayInfo, Request
 from anypad._backends import recognise
 from anypad._checks import check_flag
 from anypad._spec.arguments import named_axes, read_modes
@@ -112,30 +112,30 @@ def _as_kernels(kernel: Array, separable: bool) -> list[Array]:
     raise ValueError(f"{_SEPARABLE}, as in [k, k], but got {found}")
 
 
-def read_correlation(subject: Subject, arguments: Arguments) -> Request:
+def read_correlation(array: ArrayInfo, arguments: Arguments) -> Request:
     (padding, dilation, given), mode, value, axes = arguments
     shapes = tuple([tuple([_fixed(length) for length in shape]) for shape in given])
     if isinstance(mode, str) and mode in RULES:  # NumPy's and SciPy's signal functions call it so.
         raise ValueError(
             f"mode is what lies beyond the data. For that shape, give padding={mode!r}"
         )
-    named = _filtered_axes(subject, shapes, axes)
-    filter = Filter(len(subject.shape), tuple(named), (), shapes)
+    named = _filtered_axes(array, shapes, axes)
+    filter = Filter(len(array.shape), tuple(named), (), shapes)
     windows = read_windows(len(named), filter.taps, padding, 1, dilation)
     filter = replace(filter, dilations=tuple([_fixed(w.dilation) for w in windows]))
     for axis, length in filter.channels.items():
-        if holds_now(subject.shape[axis] != length) and holds_now(subject.shape[axis] != 1):
+        if holds_now(array.shape[axis] != length) and holds_now(array.shape[axis] != 1):
             raise ValueError(
                 f"the kernel has shape {shapes[0]}, whose leading axes do not broadcast against "
                 f"the other axes of x: it has {length} kernels for axis {axis}, of length "
-                f"{subject.shape[axis]}"
+                f"{array.shape[axis]}"
             )
     pairs = {}
     for axis, window in zip(named, windows, strict=True):
-        window.output_size(subject.shape[axis], axis)  # It raises if no window fits.
-        pairs[axis] = window.pair(subject.shape[axis])
-    modes = read_modes(subject.dimensions, pairs, mode, value, by_dict=False)
-    return Request("pad", subject.shape, pairs, modes, filter=filter)
+        window.output_size(array.shape[axis], axis)  # It raises if no window fits.
+        pairs[axis] = window.pair(array.shape[axis])
+    modes = read_modes(array.dimensions, pairs, mode, value, by_dict=False)
+    return Request("pad", array.shape, pairs, modes, filter=filter)
 
 
 def _fixed(size: int) -> int:
@@ -143,18 +143,18 @@ def _fixed(size: int) -> int:
     return fixed(size) if is_symbolic(size) else operator.index(size)
 
 
-def _filtered_axes(subject: Subject, shapes: tuple[Shape, ...], axes: Axes) -> list[int]:
-    rank, count = len(subject.shape), max(len(shapes), len(shapes[0]))
+def _filtered_axes(array: ArrayInfo, shapes: tuple[Shape, ...], axes: Axes) -> list[int]:
+    rank, count = len(array.shape), max(len(shapes), len(shapes[0]))
     what = f"the kernel has shape {shapes[0]}" if len(shapes) == 1 else f"there are {count} kernels"
     for shape in shapes:
         if not shape or 0 in shape:
             cause = "is empty" if shape else "is a single number"
             raise ValueError(f"the kernel {cause}, with shape {shape}. It needs a tap on each axis")
     if count > rank:
-        raise ValueError(f"{what}, but x has only {rank} axes, with shape {subject.shape}")
+        raise ValueError(f"{what}, but x has only {rank} axes, with shape {array.shape}")
     if axes is None:
         return list(range(rank - count, rank))
-    named = named_axes(subject.dimensions, axes)
+    named = named_axes(array.dimensions, axes)
     if not named or len(named) > count or (len(shapes) > 1 and len(named) != count):
         raise ValueError(
             f"{what}, but axes names {len(named)}. Name one axis for each that the kernel slides "

@@ -19,7 +19,7 @@ from anypad._backends.numpy.backend import NUMPY
 from anypad._backends.numpy.dtypes import describe_dtype
 from anypad._backends.numpy.private import C_API
 from anypad._engines.native import programs
-from anypad._engines.native.teams import Team, array_team
+from anypad._engines.native.engine import Team, array_team
 from anypad._spec.fills import read_number
 from anypad._spec.modes import copying
 from anypad._spec.modes.base import Copying

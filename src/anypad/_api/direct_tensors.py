@@ -21,7 +21,7 @@ from anypad._api.requests import Dispatch, read_adjoint, read_pad
 from anypad._backends.torch import accelerated, builtin, private, toolkit
 from anypad._backends.torch.backend import TORCH, track
 from anypad._backends.torch.eager import EAGER
-from anypad._engines.native.teams import tensor_team
+from anypad._engines.native.engine import tensor_team
 from anypad._spec.fills import read_number
 from anypad._types import Pair, Shape
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from anypad._api import requests
 from anypad._backends.numpy.backend import NUMPY
-from anypad._backends.once import fills_of
+from anypad._backends.operands import fills_of
 from anypad._engines.base import actions_of
 from anypad._spec.fills import distinct_fills
 from anypad._spec.modes.base import Run
@@ -39,7 +39,9 @@ def steps_of(x: np.ndarray, widths: Widths, mode: Modes, *, adjoint: bool = Fals
     """What `pad`, or `pad_adjoint`, hands to the engine, one line for each action."""
     kit, engine = NUMPY.toolkit(x), NUMPY.engine(x)
     read = requests.read_adjoint if adjoint else requests.read_pad
-    request = read(requests.Subject(x.shape, NUMPY.dimensions(x), kit), (widths, mode, None, None))
+    request = read(
+        requests.ArrayInfo(x.shape, NUMPY.dimensions(x), kit), (widths, mode, None, None)
+    )
     plan = requests.plan_of(request, kit)
     fills = fills_of(NUMPY, x, plan, request.modes, kit)
     operands = distinct_fills(fills)

@@ -14,10 +14,10 @@ import xarray as xr
 
 from anypad._api.requests import (
     Arguments,
+    ArrayInfo,
     Dispatch,
     Reader,
     Request,
-    Subject,
     prepare,
     read_adjoint,
     read_pad,
@@ -172,7 +172,7 @@ def _read(
 ) -> tuple[Request, Paddings]:
     def in_order(names: Names) -> tuple[Request, Paddings]:
         shape = tuple(x.sizes[name] for name in names)
-        request = read(Subject(shape, Dimensions(len(names), names), _ANY_DTYPE), arguments)
+        request = read(ArrayInfo(shape, Dimensions(len(names), names), _ANY_DTYPE), arguments)
         return request, by_name(names, request.shape, request.pairs, request.modes)
 
     # Its dimensions have no order, so the arguments must mean the same in another.
@@ -247,7 +247,7 @@ def _filtered_field(
         array = recognise(_with_added(as_data_array(x, field), added))[1]
         own = replace(filter, rank=array.ndim, axes=array.get_axis_num(names))
         request = Request("pad", array.shape, pairs, modes, filter=own)
-        kernels = [backend.adopt_kernel(each.cells, array) for each in weights]
+        kernels = [backend.filters.adopt_kernel(each.cells, array) for each in weights]
         return _without_added(carry_out(request, backend, array)(kernels), added)
 
 
@@ -272,7 +272,7 @@ def _with_added(array: xr.DataArray, added: Names) -> xr.DataArray:
     """Puts in front the dimensions that a fold needs, as `for_variable` lists them."""
     if not added:
         return array
-    expanded = array.expand_dims(dict.fromkeys(added, 2))
+    expanded = array.expand_dims(dict.fromkeys(added, 1))
     expanded.encoding = array.encoding
     return expanded
 

@@ -14,7 +14,7 @@ from anypad._api.correlate import correlate, read_correlation
 from anypad._api.padding import pad
 from anypad._backends.kernels import as_kernel, host_weights
 from anypad._backends.numpy.backend import NUMPY
-from anypad._backends.once import fills_of
+from anypad._backends.operands import fills_of
 from anypad._checks import as_integer, as_plain
 from anypad._spec.fills import Fills, factors_of, is_pint
 from anypad._spec.filters import Filter

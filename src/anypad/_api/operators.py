@@ -15,7 +15,7 @@ from torch import Tensor
 
 from anypad._api import calls
 from anypad._api.requests import plan_of, read_adjoint, read_pad, request_of
-from anypad._backends.once import fills_of
+from anypad._backends.operands import fills_of
 from anypad._backends.torch import private
 from anypad._backends.torch.backend import TORCH
 from anypad._backends.torch.filters import Correlator

@@ -163,14 +163,14 @@ def _map(stencil: Stencil, fields: Sequence[UnplannedField]) -> Results:
     backends = [_backend_of(field.array) for field in fields]
     for backend, field in zip(backends, fields, strict=True):
         if backend.is_split(field.array):
-            return backend.eagerly(_map_split)(stencil, fields)
+            return backend.compiler.eagerly(_map_split)(stencil, fields)
     blocks = []
     for field in fields:
         with naming(field.name):
             blocks.append(calls.run(read_overlap, field.array, field.arguments))
     results = stencil(blocks)
     for backend, field in zip(backends, fields, strict=True):
-        results = {name: backend.in_place_of(y, field.array) for name, y in results.items()}
+        results = {name: backend.labels.in_place_of(y, field.array) for name, y in results.items()}
     return results
 
 

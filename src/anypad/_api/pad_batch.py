@@ -14,7 +14,7 @@ from anypad._api.requests import read_pad
 from anypad._backends import recognise
 from anypad._backends.arrays import from_list
 from anypad._backends.base import Backend
-from anypad._backends.once import fills_of
+from anypad._backends.operands import fills_of
 from anypad._backends.slots import Slots
 from anypad._checks import type_name
 from anypad._spec.arguments import SideModes, named_axes, read_modes

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from anypad._api import calls, direct
-from anypad._api.requests import Arguments, Request, Subject
+from anypad._api.requests import Arguments, ArrayInfo, Request
 from anypad._checks import AdvisedError, as_integer, as_plain, as_positive, check_flag
 from anypad._spec.arguments import as_list, named_axes, per_named_axis, read_modes
 from anypad._spec.modes.names import Modes
@@ -67,14 +67,14 @@ def pad_to(
 
 
 @direct.reads(direct.Form.PAD_TO)
-def _read_pad_to(subject: Subject, arguments: Arguments) -> Request:
+def _read_pad_to(array: ArrayInfo, arguments: Arguments) -> Request:
     (size, multiple_of), mode, value, (side, axes, crop) = arguments
-    shape, kit, named = subject.shape, subject.kit, named_axes(subject.dimensions, axes)
+    shape, kit, named = array.shape, array.kit, named_axes(array.dimensions, axes)
     widths = widths_up_to(
         shape, named, size, multiple_of, side, has_axes=axes is not None, crop=crop
     )
     pairs = dict(zip(named, widths, strict=True))
-    modes = read_modes(subject.dimensions, pairs, mode, value, by_dict=False)
+    modes = read_modes(array.dimensions, pairs, mode, value, by_dict=False)
     names = [axis - len(shape) for axis in named] if axes is None else as_list(axes)
     slacks = [] if crop else unchecked_room(kit, shape, named, size)
 

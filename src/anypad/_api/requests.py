@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias
 
 from anypad._backends import recognise
 from anypad._backends.base import Backend, PlannedCall, PreparedOpen
-from anypad._backends.once import check_coefficients, fills_of
+from anypad._backends.operands import check_coefficients, fills_of
 from anypad._spec.arguments import Dimensions, SideModes, read_modes, read_widths
 from anypad._spec.fills import Job, coefficients_of, factors_of, operand_index
 from anypad._spec.filters import Filter
@@ -30,7 +30,7 @@ Arguments: TypeAlias = tuple[Any, Any, Any, Any]
 
 
 @dataclass(frozen=True)
-class Subject:
+class ArrayInfo:
     """What a reader knows of the array."""
 
     shape: Shape
@@ -51,15 +51,15 @@ class Request:
     filter: Filter | None = None
 
 
-Reader: TypeAlias = Callable[[Subject, Arguments], Request]
+Reader: TypeAlias = Callable[[ArrayInfo, Arguments], Request]
 Dispatch: TypeAlias = Callable[..., Any]  # A way into `calls`, for the modules that it imports.
 
 
-def _read(subject: Subject, arguments: Arguments) -> tuple[dict[int, Pair], dict[int, SideModes]]:
+def _read(array: ArrayInfo, arguments: Arguments) -> tuple[dict[int, Pair], dict[int, SideModes]]:
     widths, mode, value, axes = arguments
-    pairs = read_widths(subject.dimensions, widths, axes)
+    pairs = read_widths(array.dimensions, widths, axes)
     by_dict = isinstance(widths, Mapping)
-    return pairs, read_modes(subject.dimensions, pairs, mode, value, by_dict=by_dict)
+    return pairs, read_modes(array.dimensions, pairs, mode, value, by_dict=by_dict)
 
 
 def refuse_crops(pairs: Mapping[int, Pair], function: str) -> None:
@@ -71,49 +71,49 @@ def refuse_crops(pairs: Mapping[int, Pair], function: str) -> None:
             )
 
 
-def read_pad(subject: Subject, arguments: Arguments) -> Request:
-    return Request("pad", subject.shape, *_read(subject, arguments))
+def read_pad(array: ArrayInfo, arguments: Arguments) -> Request:
+    return Request("pad", array.shape, *_read(array, arguments))
 
 
-def read_layer_pad(subject: Subject, arguments: Arguments) -> Request:
-    return Request("pad", subject.shape, *_read(subject, arguments), moves_affine=False)
+def read_layer_pad(array: ArrayInfo, arguments: Arguments) -> Request:
+    return Request("pad", array.shape, *_read(array, arguments), moves_affine=False)
 
 
-def read_adjoint(subject: Subject, arguments: Arguments) -> Request:
-    pairs, modes = _read(subject, arguments)
+def read_adjoint(array: ArrayInfo, arguments: Arguments) -> Request:
+    pairs, modes = _read(array, arguments)
     linear = {axis: (_linear(before), _linear(after)) for axis, (before, after) in modes.items()}
-    return Request("pad_adjoint", unpadded_shape(subject.shape, pairs), pairs, linear)
+    return Request("pad_adjoint", unpadded_shape(array.shape, pairs), pairs, linear)
 
 
-def read_layer_adjoint(subject: Subject, arguments: Arguments) -> Request:
-    return replace(read_adjoint(subject, arguments), moves_affine=False)
+def read_layer_adjoint(array: ArrayInfo, arguments: Arguments) -> Request:
+    return replace(read_adjoint(array, arguments), moves_affine=False)
 
 
 def _linear(mode: Mode) -> Mode:
     return mode.without_fills().simplified()
 
 
-def read_halo(subject: Subject, arguments: Arguments) -> Request:
-    pairs, modes = _read(subject, arguments)
+def read_halo(array: ArrayInfo, arguments: Arguments) -> Request:
+    pairs, modes = _read(array, arguments)
     refuse_crops(pairs, "fill_halo")
-    return Request("fill_halo", unpadded_shape(subject.shape, pairs), pairs, modes)
+    return Request("fill_halo", unpadded_shape(array.shape, pairs), pairs, modes)
 
 
-def read_overlap(subject: Subject, arguments: Arguments) -> Request:
-    pairs, modes = _read(subject, arguments)
+def read_overlap(array: ArrayInfo, arguments: Arguments) -> Request:
+    pairs, modes = _read(array, arguments)
     refuse_crops(pairs, "map_overlap")
-    return Request("pad", subject.shape, pairs, modes)
+    return Request("pad", array.shape, pairs, modes)
 
 
-def read_field(subject: Subject, arguments: Arguments) -> Request:
+def read_field(array: ArrayInfo, arguments: Arguments) -> Request:
     """The call returns the plan and fills of an array's halo, for blocks to share."""
-    return replace(read_overlap(subject, arguments), action="plan")
+    return replace(read_overlap(array, arguments), action="plan")
 
 
-def read_unpad(subject: Subject, arguments: Arguments) -> Request:
-    pairs, modes = _read(subject, arguments)
+def read_unpad(array: ArrayInfo, arguments: Arguments) -> Request:
+    pairs, modes = _read(array, arguments)
     refuse_crops(pairs, "unpad")
-    return Request("unpad", unpadded_shape(subject.shape, pairs), pairs, modes)
+    return Request("unpad", unpadded_shape(array.shape, pairs), pairs, modes)
 
 
 def plan_of(request: Request, kit: Toolkit) -> Plan:
@@ -138,7 +138,7 @@ def request_of(
     read: Reader, backend: Backend, x: Array, kit: Toolkit, arguments: Arguments
 ) -> Request:
     dimensions = backend.dimensions(x)
-    request = read(Subject(backend.shape(x), dimensions, kit), arguments)
+    request = read(ArrayInfo(backend.shape(x), dimensions, kit), arguments)
     if not dimensions.names or request.action == "unpad":
         return request
     return replace(

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anypad._api import calls, direct
-from anypad._api.requests import Arguments, Request, Subject, prepare
+from anypad._api.requests import Arguments, ArrayInfo, Request, prepare
 from anypad._backends import recognise_stored
 from anypad._checks import as_integer
 from anypad._spec.arguments import named_axes, per_named_axis, read_modes
@@ -90,14 +90,14 @@ def window(
 
 
 @direct.reads(direct.Form.WINDOW)
-def _read_window(subject: Subject, arguments: Arguments) -> Request:
+def _read_window(array: ArrayInfo, arguments: Arguments) -> Request:
     (start, size), mode, value, axes = arguments
-    named, pairs = named_axes(subject.dimensions, axes), {}
+    named, pairs = named_axes(array.dimensions, axes), {}
     starts, sizes = per_named_axis(start, named, "start"), per_named_axis(size, named, "size")
     for axis, first, length in zip(named, starts, sizes, strict=True):
         first, length = as_integer(first, "start"), as_integer(length, "size")
         if holds_now(length < 0):
             raise ValueError(f"size cannot be negative, but got {length} for axis {axis}")
-        pairs[axis] = -first, first + length - subject.shape[axis]
-    modes = read_modes(subject.dimensions, pairs, mode, value, by_dict=False)
-    return Request("pad", subject.shape, pairs, modes)
+        pairs[axis] = -first, first + length - array.shape[axis]
+    modes = read_modes(array.dimensions, pairs, mode, value, by_dict=False)
+    return Request("pad", array.shape, pairs, modes)

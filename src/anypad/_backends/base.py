@@ -109,12 +109,6 @@ class Backend:
         """Calls the stencil on each block of fields, of which at least one is split here."""
         raise NotImplementedError
 
-    def eagerly(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        return self.compiler.eagerly(function)
-
-    def in_place_of(self, y: Array, x: Array) -> Array:
-        return self.labels.in_place_of(y, x)
-
 
 class Part:
     """One concern of a backend. It reaches the others through `backend`."""

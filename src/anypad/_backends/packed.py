@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from anypad._backends.arrays import recognise_array
-from anypad._backends.once import pad_once
+from anypad._backends.operands import pad_once
 from anypad._packing import Packing
 from anypad._spec.modes.base import Mode, Reduction
 from anypad._spec.modes.copying import Constant, is_missing

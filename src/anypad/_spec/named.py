@@ -155,7 +155,7 @@ def for_variable(paddings: Paddings, names: Names) -> VariablePadding:
     """Restates a job for a variable that has these dimensions.
 
     A variable with no longitude is the same at every longitude. So a fold gives it a longitude axis
-    of length 2, which is dropped again afterwards.
+    of length 1, which is dropped again afterwards.
     """
     if absent := _lacking(paddings, names):
         raise ValueError(

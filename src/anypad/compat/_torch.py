@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anypad._api import calls, direct
-from anypad._api.requests import Arguments, Request, Subject
+from anypad._api.requests import Arguments, ArrayInfo, Request
 from anypad._backends import recognise
 from anypad._checks import as_integer, as_plain
 from anypad._spec.arguments import read_modes
@@ -61,18 +61,18 @@ def read_flat(pad: object) -> list[Pair]:
 
 
 @direct.reads(direct.Form.TORCH_PAD)
-def _read(subject: Subject, arguments: Arguments) -> Request:
+def _read(array: ArrayInfo, arguments: Arguments) -> Request:
     pad, mode, _, value = arguments
-    shape, given, kit = list(subject.shape), read_flat(pad), subject.kit
+    shape, given, kit = list(array.shape), read_flat(pad), array.kit
     if len(given) > len(shape):
         raise ValueError(f"pad {pad} covers {len(given)} axes, but the input has {len(shape)}")
     pairs = {len(shape) - 1 - i: pair for i, pair in enumerate(given)}
     if is_bare_number(value):
         # PyTorch lets a zero pass with any mode.
         value = None if mode != "constant" and value == 0 else _cast(value, kit.info)
-    elif value is None and subject.dimensions.names and mode == "constant":
+    elif value is None and array.dimensions.names and mode == "constant":
         value = 0  # PyTorch's default, where anypad's for labelled data is missing.
-    modes = read_modes(subject.dimensions, pairs, mode, value, by_dict=False)
+    modes = read_modes(array.dimensions, pairs, mode, value, by_dict=False)
 
     # PyTorch's circular crops first, and wraps what is left.
     kept = []

@@ -86,7 +86,7 @@ class _Inbox:
 
     def send(self, output: int, gradient: Tensor) -> Tensor | None:
         """Takes an addend of one output's gradient. Returns what autograd is to pass on."""
-        key = _backward_pass(), output
+        key = private.backward_pass(), output
         if key in self._sums:
             self._sums[key].add_(gradient)
             return None
@@ -95,7 +95,7 @@ class _Inbox:
 
     def check(self, gradients: Sequence[Tensor | None]) -> None:
         for output, gradient in enumerate(gradients):
-            sent = self._sums.pop((_backward_pass(), output), None)
+            sent = self._sums.pop((private.backward_pass(), output), None)
             if gradient is not None and gradient is not sent:
                 raise RuntimeError(
                     "a tensor that map_overlap's function made from a weight got a gradient from "
@@ -103,11 +103,6 @@ class _Inbox:
                     "that once for each. Make the tensor before the call. If it depends on the "
                     "block, return it as a result"
                 )
-
-
-def _backward_pass() -> int:
-    """A number that tells the running backward pass from all others."""
-    return torch._C._current_graph_task_id()
 
 
 def _inbox_of(node: Node | None, shards: Shards) -> _Inbox | None:

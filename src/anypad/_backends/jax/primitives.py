@@ -21,7 +21,7 @@ from anypad import _native, _settings
 from anypad._backends.jax import composed, private
 from anypad._backends.jax.composed import StaticPad
 from anypad._backends.jax.toolkit import toolkit_of
-from anypad._engines.native.whole import dense_program
+from anypad._engines.native.engine import dense_program
 from anypad._types import Array, Shape
 
 # Compiled programs may be stored, so change this name whenever the native program format changes.

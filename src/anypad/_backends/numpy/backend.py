@@ -12,9 +12,8 @@ from anypad._backends.base import FillAdopter, Filters, PreparedOpen, Signature,
 from anypad._backends.mutable import Allocate, MutableBackend, transposing_allocator
 from anypad._backends.numpy.dtypes import describe_dtype, read_other
 from anypad._checks import type_name
-from anypad._engines.native.engine import BufferExport
+from anypad._engines.native.engine import BufferExport, array_team
 from anypad._engines.native.filters import goal_of
-from anypad._engines.native.teams import array_team
 from anypad._layout import Layout
 from anypad._spec.fills import Job, has_own_arithmetic, is_zero
 from anypad._spec.filters import Filter, Weights

@@ -16,8 +16,7 @@ from anypad._backends.mutable import Allocate, MutableBackend, MutablePads
 from anypad._backends.torch import gathers
 from anypad._backends.torch.toolkit import TorchToolkit, is_accelerated
 from anypad._engines.base import Engine
-from anypad._engines.native.engine import BufferExport
-from anypad._engines.native.teams import tensor_team
+from anypad._engines.native.engine import BufferExport, tensor_team
 from anypad._layout import Layout, overlap
 from anypad._spec.fills import Job
 from anypad._toolkit import Toolkit, is_number

@@ -214,6 +214,11 @@ run_while_compiling(must_be_one_graph)
 # These names have no fallback, so each is looked up only when it is called.
 
 
+def backward_pass() -> int:
+    """A number that tells the running backward pass from all others."""
+    return torch._C._current_graph_task_id()
+
+
 def next_node_number() -> int:
     """The sequence number that this thread's next autograd node will get."""
     return torch._C._autograd._get_sequence_nr()
@@ -426,3 +431,6 @@ def has_backward_hooks(layer: nn.Module) -> bool:
 
 def decomposition_of(overload: Any) -> Callable[..., Any] | None:
     return importlib.import_module("torch._decomp").decomposition_table.get(overload)  # type: ignore[no-any-return]
+
+
+write_count = operator.attrgetter("_version")  # How often a tensor has been written to.

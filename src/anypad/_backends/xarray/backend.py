@@ -94,9 +94,6 @@ class XarrayBackend(Backend):
         x.attrs = without_ranges(x.attrs)
         return x
 
-    def adopt_kernel(self, kernel: Array, x: xr.DataArray) -> Weights:
-        return self.filters.adopt_kernel(kernel, x)
-
 
 class XarrayLabels(Labels):
     backend: XarrayBackend

@@ -18,7 +18,7 @@ import xarray as xr
 
 from anypad._backends.arrays import recognise_array
 from anypad._backends.numpy.stored import STORED, Stored
-from anypad._backends.once import pad_once
+from anypad._backends.operands import pad_once
 from anypad._backends.xarray import encoding, globe, series
 from anypad._backends.xarray.axes import Variables, kind_of, role_of
 from anypad._backends.xarray.encoding import FIRST_DTYPE, for_any_shape, relabelled, restored
@@ -177,7 +177,7 @@ def carried(labels: xr.Variable, paddings: Paddings) -> xr.Variable:
     source = labels.astype(_with_missing(labels)) if is_widened else labels
     added, pairs, modes = for_variable(own, labels.dims)
     if added:
-        source = source.set_dims(dict.fromkeys(added, 2) | dict(source.sizes))
+        source = source.set_dims(dict.fromkeys(added, 1) | dict(source.sizes))
     backend, cells = (STORED, Stored(source)) if is_unread(source) else recognise_array(source.data)
     moved = pad_once(backend, cells, pairs, modes)
     return restored(relabelled(labels, moved[(0,) * len(added)], notes_dtype=is_widened))

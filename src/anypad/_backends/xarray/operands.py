@@ -9,7 +9,7 @@ import xarray as xr
 from anypad._backends.xarray.labels import continued
 from anypad._backends.xarray.series import rounding
 from anypad._spec.arguments import SideModes
-from anypad._spec.fill_shapes import fitting_spans
+from anypad._spec.fills import fitting_spans
 from anypad._spec.modes.base import Mode
 from anypad._spec.named import Padding, paddings_of
 from anypad._spec.plan import Border, Plan

@@ -68,7 +68,7 @@ def pad_variable(
         return Constant(mode.fill.read(dtype)) if is_typed else mode
 
     added, pairs, modes = for_variable(with_modes(paddings, with_fill), x.dims)
-    cells = x.set_dims(dict.fromkeys(added, 2) | dict(x.sizes)).data if added else x.data
+    cells = x.set_dims(dict.fromkeys(added, 1) | dict(x.sizes)).data if added else x.data
     numbered = {axis: Padding(cells.shape[axis], pairs[axis], modes[axis]) for axis in pairs}
     used, packing = used_modes(numbered), old.packing()
     if not packing.markers and any(map(is_missing, used)):

@@ -1,5 +1,6 @@
 """The boundaries that summarise the edge: ramps and statistics, computed as NumPy does."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -33,6 +34,8 @@ class LinearRamp(Interpolation):
         return "linear_ramp"
 
     def interpolate(self, kit: Toolkit, edge: Array, width: int, k: Array, fill: Array) -> Array:
+        if not (kit.info.is_inexact or kit.has_float64()):
+            return _integer_ramp(kit, edge, width, k, fill)
         xp, wide = kit.xp, kit.widest()
         end = kit.cast(fill, wide)
         inward = kit.cast(width - kit.cast(k, kit.widest(real=True)), wide)
@@ -100,6 +103,8 @@ class Statistic(Reduction):
             cells = _ranked(kit, cells, axis, (count - 1) // 2, count // 2)
         if kit.info.is_inexact:
             return self.mean(kit, kit.for_sums(cells), axis)
+        if not kit.has_float64():
+            return _integer_mean(kit, cells, axis)
         return xp.round(xp.mean(kit.cast(cells, kit.widest()), axis=axis, keepdims=True))
 
     def mean(self, kit: Toolkit, cells: Array, axis: int) -> Array:
@@ -129,3 +134,56 @@ def _ranked(kit: Toolkit, cells: Array, axis: int, first: int, last: int) -> Arr
         return chosen
     has_nan = xp.any(xp.isnan(cells), axis=axis, keepdims=True)
     return xp.where(has_nan, xp.full_like(chosen, xp.nan), chosen)
+
+
+def _integer_mean(kit: Toolkit, cells: Array, axis: int) -> Array:
+    """The exact mean, rounded half to even."""
+    division = _LongDivision(kit, cells.shape[axis])
+    floor, remainder = division.average(
+        lambda digits: kit.xp.sum(digits, axis=axis, keepdims=True, dtype=digits.dtype), [cells]
+    )
+    is_odd = floor & 1
+    return floor + kit.cast(2 * remainder + is_odd > division.count, floor.dtype)
+
+
+def _integer_ramp(kit: Toolkit, edge: Array, width: int, k: Array, end: Array) -> Array:
+    """The floor of the exact ramp, which is a weighted mean of its two ends."""
+    division = _LongDivision(kit, width)
+    outward = kit.cast(k, division.dtype)
+    inward = division.count - outward
+    floor, _ = division.average(lambda a, b: inward * a + outward * b, [edge, end])
+    return floor
+
+
+class _LongDivision:
+    """Averages integers exactly, where there is no float64. Float32 would round above 2^24.
+
+    Their sum may not fit any dtype. So each is cut into digits, which are small enough that the sum
+    of `count` of them fits 32 bits, and the sums are divided from the highest digit down.
+    """
+
+    def __init__(self, kit: Toolkit, count: int) -> None:
+        as_array = kit.arange(count, count + 1)  # The count may be symbolic.
+        self.kit = kit
+        self.dtype = kit.xp.int64 if as_array.dtype == kit.xp.int64 else kit.xp.uint32
+        self.count = kit.cast(as_array, self.dtype)
+        self.digit_bits = max(1, 32 - count.bit_length()) if kit.is_static(count) else 1
+
+    def average(self, total: Callable[..., Array], arrays: Sequence[Array]) -> tuple[Array, Array]:
+        """The floor of `total(*arrays) / count`, and the remainder.
+
+        `total` must be a sum whose weights add up to `count`. The floor is right once it is cast
+        to the toolkit's dtype.
+        """
+        kit, count, bits = self.kit, self.count, self.kit.info.bits
+        lowest = kit.cast(kit.as_array(int(kit.info.low)), self.dtype)
+        unsigned = [kit.cast(array, self.dtype) - lowest for array in arrays]
+        floor = remainder = kit.xp.zeros_like(count)
+        for top in range(bits, 0, -self.digit_bits):
+            size = min(self.digit_bits, top)
+            digits = total(*[(array >> (top - size)) & (2**size - 1) for array in unsigned])
+            carried = remainder << size
+            rest = carried % count + digits % count  # Reduced first, since their sum may overflow.
+            floor = (floor << size) + carried // count + digits // count + rest // count
+            remainder = rest % count
+        return floor + lowest, remainder

@@ -21,12 +21,12 @@ from torch import Tensor
 
 from anypad._api.convolution_sizes import Kernel
 from anypad._api.padding import pad
-from anypad._api.requests import Subject, plan_of, read_pad
+from anypad._api.requests import ArrayInfo, plan_of, read_pad
 from anypad._api.windows import window
 from anypad._backends.dtensor import backend as dtensors
 from anypad._backends.dtensor.exchange import pad_shard
 from anypad._backends.dtensor.shards import Shards, is_dtensor, member_shards
-from anypad._backends.once import fills_of
+from anypad._backends.operands import fills_of
 from anypad._spec.fills import Fills, factors_of
 from anypad._spec.modes.names import Sides
 from anypad._spec.plan import Plan
@@ -55,7 +55,7 @@ def on_shards(
     if not torch.compiler.is_compiling():
         return sharded(call)
     if dtensors.may_break_graph():
-        return dtensors.backend_of_dtensors().eagerly(sharded)(call)  # type: ignore[no-any-return]
+        return dtensors.backend_of_dtensors().compiler.eagerly(sharded)(call)
     from torch.distributed.tensor import Replicate
 
     x = _input_of(call)
@@ -147,7 +147,7 @@ def _plan_and_fills(
     """The plan and fills that pad a tensor of this shape, with the dtype and device of `x`."""
     backend = dtensors.backend_of_dtensors()
     kit, arguments = backend.toolkit(x), (pairs, modes, None, spatial_axes(len(pairs)))
-    request = read_pad(Subject(shape, backend.dimensions(x), kit), arguments)
+    request = read_pad(ArrayInfo(shape, backend.dimensions(x), kit), arguments)
     plan = plan_of(request, kit)
     return plan, fills_of(backend, x, plan, request.modes, kit)
 

@@ -1,13 +1,13 @@
 """Runs a model on a clip that arrives in chunks, and gives the answer of the whole clip."""
 
 import contextlib
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from anypad._backends.torch.private import write_count
 from anypad._checks import as_integer
 from anypad._toolkit import resized
 from anypad.nn._clients.streaming.plan import StreamPlan, UnlikeEndingError
@@ -23,7 +23,6 @@ _CHANGED = (
     "clip. Call reset() to start another clip. To go on changing the model, stream a "
     "copy.deepcopy of it"
 )
-_write_count = operator.attrgetter("_version")
 
 
 def stream(
@@ -82,13 +81,13 @@ class _Weights:
         own = [x for x in plan.recordings.original.parameters() if x.layout == torch.strided]
         watched = [*self._read, *[x for x in own if storage_of(x) in storages]]
         self._counted = [x for x in watched if not x.is_inference()]
-        self._counts, self._samples = [*map(_write_count, self._counted)], self._sampled()
+        self._counts, self._samples = [*map(write_count, self._counted)], self._sampled()
 
     def __deepcopy__(self, memo: object) -> "_Weights":
         return self
 
     def were_written(self) -> bool:
-        return [*map(_write_count, self._counted)] != self._counts
+        return [*map(write_count, self._counted)] != self._counts
 
     def have_changed(self) -> bool:
         return self.were_written() or self._sampled() != self._samples
