@@ -1,4 +1,4 @@
-"""Reads the arguments of a `map_overlap` on a dict of fields, which lie on one grid."""
+"""The fields of a `map_overlap`: reads their arguments, and hands them to their blocks' library."""
 
 import contextlib
 import numbers
@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from anypad._api.requests import Arguments, refuse_crops
 from anypad._backends import recognise
-from anypad._backends.stencil import Results, check_lengths, grid_shape
+from anypad._backends.arrays import recognise_array
+from anypad._backends.pint import map_magnitudes
+from anypad._backends.stencil import Field, Results, Stencil, check_lengths, grid_shape
 from anypad._spec.arguments import (
     Dimensions,
     mode_of_variable,
@@ -16,11 +18,24 @@ from anypad._spec.arguments import (
     read_widths,
     value_of_variable,
 )
+from anypad._spec.fills import is_pint
 from anypad._spec.modes.base import Mode
 from anypad._spec.modes.names import Sides, all_sides
 from anypad._spec.named import check_operand_names, operands_for
 from anypad._symbolic import holds_now
 from anypad._types import Array, Pair
+
+
+def map_fields(stencil: Stencil, fields: Sequence[Field]) -> Results:
+    """The fields have no labels. If none is split, each is one block."""
+    if any(is_pint(field.array) for field in fields):
+        return map_magnitudes(map_fields, stencil, fields)
+    backends = [recognise_array(field.array)[0] for field in fields]
+    pairs = [*zip(backends, fields, strict=True)]
+    for backend, field in pairs:
+        if backend.is_split(field.array):
+            return backend.map_blocks(stencil, fields)
+    return stencil([backend.pads.pad(x, plan, fills) for backend, (x, plan, fills) in pairs])
 
 
 @dataclass(frozen=True)

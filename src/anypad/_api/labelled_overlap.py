@@ -7,11 +7,10 @@ import numpy as np
 import xarray as xr
 
 from anypad._api import requests
-from anypad._api.fields import OnArray, OnDict, read_array
+from anypad._api.fields import OnArray, OnDict, map_fields, read_array
 from anypad._api.labelled import as_data_array, carry_out, read_dataset
 from anypad._api.requests import Arguments, Request, read_field
 from anypad._backends import recognise
-from anypad._backends.blocks import map_fields
 from anypad._backends.stencil import Field, Stencil
 from anypad._backends.xarray.backend import XarrayBackend, without_labels
 from anypad._backends.xarray.dataset import DatasetPadding, fields_of, naming

@@ -14,6 +14,7 @@ from anypad._api.fields import (
     OnDict,
     UnplannedField,
     WithNumbers,
+    map_fields,
     naming,
     read_array,
     read_dict,
@@ -22,7 +23,6 @@ from anypad._api.requests import read_field, read_overlap
 from anypad._backends import recognise
 from anypad._backends.arrays import is_instance
 from anypad._backends.base import Backend
-from anypad._backends.blocks import map_fields
 from anypad._backends.stencil import Field, Results, Stencil
 from anypad._checks import check_depth, check_flag, type_name
 from anypad._spec.modes.names import Modes

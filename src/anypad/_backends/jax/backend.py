@@ -24,9 +24,8 @@ from anypad._backends.base import (
     refuse_out,
 )
 from anypad._backends.jax import composed, filters, overlap, primitives, private
-from anypad._backends.jax.composed import StaticPad
+from anypad._backends.jax.composed import StaticPad, toolkit_of
 from anypad._backends.jax.overlap import shards_of
-from anypad._backends.jax.toolkit import toolkit_of
 from anypad._backends.kernels import holds
 from anypad._backends.slots import Slots
 from anypad._backends.stencil import Field, Results, Stencil

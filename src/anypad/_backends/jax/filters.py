@@ -15,9 +15,8 @@ from jax.interpreters import ad, batching, mlir
 
 from anypad import _native
 from anypad._backends.jax import composed, primitives, private
-from anypad._backends.jax.composed import StaticPad
+from anypad._backends.jax.composed import StaticPad, toolkit_of
 from anypad._backends.jax.primitives import AbstractOperand, shaped
-from anypad._backends.jax.toolkit import toolkit_of
 from anypad._engines.native import filters as native
 from anypad._engines.portable import filters as portable
 from anypad._layout import Layout

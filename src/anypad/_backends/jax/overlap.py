@@ -24,7 +24,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from anypad._backends.jax import private
-from anypad._backends.jax.toolkit import toolkit_of
+from anypad._backends.jax.composed import toolkit_of
 from anypad._backends.stencil import Field, Results, Stencil, check_lengths, grid_shape
 from anypad._checks import type_name
 from anypad._engines.portable.blocks import Part, cut, parts_of, pieces_of

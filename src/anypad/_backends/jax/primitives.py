@@ -19,8 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from anypad import _native, _settings
 from anypad._backends.jax import composed, private
-from anypad._backends.jax.composed import StaticPad
-from anypad._backends.jax.toolkit import toolkit_of
+from anypad._backends.jax.composed import StaticPad, toolkit_of
 from anypad._engines.native.engine import dense_program
 from anypad._types import Array, Shape
 

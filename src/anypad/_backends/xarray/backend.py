@@ -25,10 +25,9 @@ from anypad._backends.slots import Slots
 from anypad._backends.stencil import Field, Results, Stencil
 from anypad._backends.xarray.batches import BATCH, check_same_labels, stacked
 from anypad._backends.xarray.encoding import padded_variable, unpack_unless_held, without_ranges
-from anypad._backends.xarray.fields import declared_packing, for_field, with_fill
+from anypad._backends.xarray.fields import aligned, declared_packing, for_field, with_fill
 from anypad._backends.xarray.globe import Globe
 from anypad._backends.xarray.labels import padded_labels
-from anypad._backends.xarray.operands import aligned
 from anypad._backends.xarray.positions import Positions
 from anypad._checks import type_name
 from anypad._packing import Packing
