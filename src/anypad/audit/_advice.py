@@ -2,18 +2,16 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from anypad._types import Shape
-from anypad.audit._geometry import geometry_of
 from anypad.audit._layers import Layer, fault, wrapping_axes
 from anypad.audit._paths import foveation
-from anypad.audit._trace import LayerTrace
+from anypad.audit._trace import LayerTrace, geometry_of
 from anypad.nn._clients.conversion.convert import convert
-from anypad.nn._model.subject import Subject
+from anypad.nn._model.subject import ModelCopy
 
 _FAINT = 0.5  # A cell with less than this share of the usual paths is under-used.
 _SPHERES = ("pole", "north_fold")
@@ -75,7 +73,9 @@ def on_other_branches(last: Layer, aside: Sequence[str]) -> str:
     )
 
 
-def on_borders(subject: Subject, layers: Sequence[Layer], paths: np.ndarray, stride: Shape) -> str:
+def on_borders(
+    subject: ModelCopy, layers: Sequence[Layer], paths: np.ndarray, stride: Shape
+) -> str:
     """Advice on cells near the border that have few paths to the output.
 
     It converts the subject's model in place, to see whether the suggested mode would help.
@@ -128,7 +128,7 @@ def _faint_share(paths: np.ndarray, stride: Shape) -> float:
     return float((paths < _FAINT * middle * (1 - 1e-9)).mean())
 
 
-def _gentler_mode(layers: Sequence[Layer], rank: int) -> Any:
+def _gentler_mode(layers: Sequence[Layer], rank: int) -> str | tuple[str | None, ...] | None:
     """The mode to suggest: "symmetric" on each axis that can take it, or None if none can.
 
     An axis that wraps or crosses a pole keeps its mode. So does a causal one, where a mirror would
@@ -143,10 +143,14 @@ def _gentler_mode(layers: Sequence[Layer], rank: int) -> Any:
             if is_causal or any(sphere in name for sphere in _SPHERES):
                 kept.add(axis)
     modes = tuple(None if axis in kept else "symmetric" for axis in range(-rank, 0))
-    return "symmetric" if all(modes) else modes if any(modes) else None
+    if all(modes):
+        return "symmetric"
+    return modes if any(modes) else None
 
 
-def _faint_share_after(subject: Subject, mode: Any, stride: Shape) -> float:
+def _faint_share_after(
+    subject: ModelCopy, mode: str | tuple[str | None, ...], stride: Shape
+) -> float:
     try:
         convert(subject.model, mode)
         trace = subject.run(LayerTrace)

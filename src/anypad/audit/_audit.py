@@ -1,4 +1,4 @@
-"""`audit`: traces a model, counts its paths, searches for even sizes and words the advice."""
+"""`audit`, which puts a report together from the other modules here, and `find_seam`."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from anypad._checks import as_positive
+from anypad._checks import as_integer, as_positive
 from anypad._spec.arguments import as_list
 from anypad._types import Shape
 from anypad.audit import _advice
-from anypad.audit._geometry import geometry_of
 from anypad.audit._layers import in_model, wrapping_axes
 from anypad.audit._paths import foveation
 from anypad.audit._report import Report
 from anypad.audit._sizes import SizeSearch, smallest_size
-from anypad.audit._trace import LayerTrace
+from anypad.audit._trace import LayerTrace, geometry_of
+from anypad.nn._clients.conversion.checking import Probe
 from anypad.nn._model.subject import (
-    Subject,
+    ModelCopy,
     check_further_arguments,
     check_model,
     first_trace,
@@ -89,11 +89,19 @@ def audit(
     elif paths is not None:
         notes.append(_advice.on_borders(subject, layers, paths, geometry.stride))
         notes.append(_advice.on_strides(paths, geometry.stride))
-    found = paths, unfollowed, geometry.stride, geometry.reach
-    return Report(subject.size, layers, sizes, *found, [*filter(None, notes)])
+    return Report(
+        input_size=subject.size,
+        layers=layers,
+        even_sizes=sizes,
+        foveation=paths,
+        unfollowed=unfollowed,
+        stride=geometry.stride,
+        reach=geometry.reach,
+        _notes=[note for note in notes if note],
+    )
 
 
-def _too_small(subject: Subject, error: EmptyOutputError) -> ValueError:
+def _too_small(subject: ModelCopy, error: EmptyOutputError) -> ValueError:
     subject.find_space(subject.trace.graph)
     smallest = smallest_size(subject, subject.size)
     remedy = (
@@ -114,3 +122,44 @@ def _read_shape(input_shape: Any) -> Shape:
     if len(shape) < 2:
         raise ValueError(f"input_shape must be (batch, channels, *spatial), but got {shape}")
     return shape
+
+
+def find_seam(
+    model: nn.Module,
+    x: torch.Tensor,
+    *,
+    axis: int = -1,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> str | None:
+    """Name the first module whose output does not roll with the input, or return None.
+
+    >>> wraps = torch.nn.Conv2d(3, 3, 3, padding=1, padding_mode="circular")
+    >>> model = torch.nn.Sequential(wraps, torch.nn.MaxPool2d(3, 2, 1))
+    >>> find_seam(model, torch.randn(1, 3, 8, 8))
+    '1'
+
+    The model is run in evaluation mode on `x`, and on `x` rolled by its total stride. A seam that
+    a module's own code makes shows in the first child that it calls afterwards, or else in itself.
+
+    Args:
+        model: The module to test. It is left as it was.
+        x: Its first argument. Random values show a seam best.
+        axis: The axis of `x` that should wrap.
+        args: Its further positional arguments, which are not rolled.
+        kwargs: Its keyword arguments, which are not rolled.
+
+    Returns:
+        A name from `model.named_modules()`, or the class's name for the model itself.
+
+    Raises:
+        ValueError: If the roll would not change `x`, so that no seam could show.
+    """
+    check_model(model)
+    check_further_arguments(args, kwargs)
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"x must be a tensor, but got a {type(x).__name__}")
+    if not -x.ndim <= (axis := as_integer(axis, "axis")) < x.ndim:
+        raise ValueError(f"axis is {axis}, but x has {x.ndim} axes")
+    name = Probe(model, (x, *args), kwargs).first_seam(axis % x.ndim, rolls_others=False)
+    return None if name is None else name or type(model).__name__

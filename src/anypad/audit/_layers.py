@@ -8,14 +8,17 @@ from anypad import _migrations
 from anypad._spec.modes.grids import FaceGrid
 from anypad._spec.modes.names import resolve
 from anypad._types import Pair, Shape
-from anypad.nn._layers.boundary import is_partial, is_plain, is_zeros
+from anypad.nn._layers.boundary import Side, is_partial, is_plain, is_zeros
+from anypad.nn._layers.sliding import Sliding
 from anypad.nn._model.graph import Node
 from anypad.nn._model.items import Window
 
 
 class Margin(NamedTuple):
+    """The cells that one call adds on one side."""
+
     width: int
-    mode: Any
+    mode: Side
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def in_model(layer: Layer, wrapping: set[int]) -> Layer:
     return replace(layer, _wraps=tuple(wraps))
 
 
-def _mode_name(side: Any) -> str:
+def _mode_name(side: Side) -> str:
     if side is None:
         return "ignored"
     if is_partial(side):
@@ -84,47 +87,70 @@ def _mode_name(side: Any) -> str:
     return "zeros" if is_zeros(side) else resolve(side).name
 
 
-def _is_periodic(side: Any) -> bool:
+def _is_periodic(side: Side) -> bool:
     return not is_plain(side) and (resolve(side).is_periodic or isinstance(side, FaceGrid))
 
 
-def describe(node: Node) -> Layer:
+class _AxisFacts(NamedTuple):
+    """One spatial axis of a `Layer`."""
+
+    input_size: int
+    padding: Pair
+    consumed: Pair
+    stride: int
+    unread: int
+    wraps: bool
+    remainder: int
+    mode: str  # Empty if it has no padding.
+
+
+def describe(node: Node, what: Sliding) -> Layer:
     """A convolution or a pool as a `Layer`, with the pads that feed it."""
-    call, pads = node.what, [pad.reads[0].items for pad in node.feeding_pads()]
-    given, made = node.source.shape[-call.rank :], node.shape[-call.rank :]
+    blank = "zeros" if what.count_include_pad else None
+    sides = [[blank if side is None else side for side in pair] for pair in what.sides]
+    axes = [_facts(node, what, axis, sides[axis]) for axis in range(-what.rank, 0)]
+    used = {axis.mode for axis in axes if axis.mode} or {_mode_name(sides[0][0])}
+    return Layer(
+        name=node.name,
+        mode=used.pop() if len(used) == 1 else tuple(axis.mode or "none" for axis in axes),
+        input_size=tuple(axis.input_size for axis in axes),
+        output_size=node.shape[-what.rank :],
+        padding=tuple(axis.padding for axis in axes),
+        consumed=tuple(axis.consumed for axis in axes),
+        stride=tuple(axis.stride for axis in axes),
+        unread=tuple(axis.unread for axis in axes),
+        _wraps=tuple(axis.wraps for axis in axes),
+        _remainders=tuple(axis.remainder for axis in axes),
+    )
+
+
+def _facts(node: Node, what: Sliding, axis: int, sides: list[Side]) -> _AxisFacts:
+    """What a layer does along one axis, which is counted from the end."""
+    window, given, made = what.windows[axis], node.source.shape[axis], node.shape[axis]
     # A transposed convolution pads as the convolution that it is the transpose of.
-    is_transposed, blank = call.kind == "transposed", "zeros" if call.count_include_pad else None
+    is_transposed = what.kind == "transposed"
     wide, narrow = (made, given) if is_transposed else (given, made)
-    sides = [[blank if side is None else side for side in pair] for pair in call.sides]
-    axes = []
-    for axis, window in enumerate(call.windows):
-        own = tuple(map(Margin, window.pair(wide[axis]), sides[axis]))
-        items = [] if is_transposed else [pad[axis - call.rank] for pad in pads]
-        feeding = [
-            (*map(Margin, i.kernel.widths, i.sides),) for i in items if isinstance(i, Window)
-        ]
-        margins = [*feeding, own]
-        before, after = (sum(pair[side].width for pair in margins) for side in (0, 1))
-        added = sum(margin.width for pair in feeding for margin in pair)
-        end = wide[axis] + sum(window.pair(wide[axis]))
-        left = 0 if call.kind == "adaptive" else max(0, end - window.covered(narrow[axis]))
-        skipped = max(0, window.stride - window.span - 1)  # As between any two windows.
-        axes.append(
-            (
-                given[axis] - added,
-                (before, after),
-                (max(0, min(before, end - left)), max(0, after - left)),
-                window.stride,
-                0 if is_transposed or left - max(after, 0) <= skipped else left - max(after, 0),
-                any(m.width > 0 and _is_periodic(m.mode) for pair in margins for m in pair),
-                (wide[axis] - added) % window.stride,
-                _axis_mode(margins),
-            )
-        )
-    sizes, *fields, names = zip(*axes, strict=True)
-    used = {*filter(None, names)} or {_mode_name(sides[0][0])}
-    mode = used.pop() if len(used) == 1 else tuple(each or "none" for each in names)
-    return Layer(node.name, mode, sizes, made, *fields)
+
+    items = [] if is_transposed else [pad.reads[0].items[axis] for pad in node.feeding_pads()]
+    feeding = [tuple(map(Margin, i.kernel.widths, i.sides)) for i in items if isinstance(i, Window)]
+    margins = [*feeding, tuple(map(Margin, window.pair(wide), sides))]
+    before, after = (sum(pair[side].width for pair in margins) for side in (0, 1))
+    added = sum(margin.width for pair in feeding for margin in pair)
+
+    end = wide + sum(window.pair(wide))
+    left_over = 0 if what.kind == "adaptive" else max(0, end - window.covered(narrow))
+    unread = left_over - max(after, 0)
+    skipped = max(0, window.stride - window.span - 1)  # As between any two windows.
+    return _AxisFacts(
+        input_size=given - added,
+        padding=(before, after),
+        consumed=(max(0, min(before, end - left_over)), max(0, after - left_over)),
+        stride=window.stride,
+        unread=0 if is_transposed or unread <= skipped else unread,
+        wraps=any(m.width > 0 and _is_periodic(m.mode) for pair in margins for m in pair),
+        remainder=(wide - added) % window.stride,
+        mode=_axis_mode(margins),
+    )
 
 
 def _axis_mode(margins: Sequence[Sequence[Margin]]) -> str:

@@ -1,10 +1,11 @@
 """Draws a report."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from anypad.audit._layers import Layer
@@ -12,7 +13,7 @@ from anypad.audit._layers import Layer
 _MAX_BARS = 24
 
 
-def draw(foveation: np.ndarray | None, layers: Sequence[Layer], size: str) -> Any:
+def draw(foveation: np.ndarray | None, layers: Sequence[Layer], size: str) -> Figure:
     figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.6), layout="constrained")
     _draw_foveation(left, foveation)
     uneven = [layer for layer in layers if layer.uneven]
@@ -21,12 +22,12 @@ def draw(foveation: np.ndarray | None, layers: Sequence[Layer], size: str) -> An
     return figure
 
 
-def _say(axes: Any, text: str) -> None:
+def _say(axes: Axes, text: str) -> None:
     axes.text(0.5, 0.5, text, ha="center", transform=axes.transAxes)
     axes.set_axis_off()
 
 
-def _draw_foveation(axes: Any, foveation: np.ndarray | None) -> None:
+def _draw_foveation(axes: Axes, foveation: np.ndarray | None) -> None:
     axes.set_title("Foveation: paths from each input cell")
     if foveation is None:
         _say(axes, "The paths could not be counted.")
@@ -42,7 +43,7 @@ def _draw_foveation(axes: Any, foveation: np.ndarray | None) -> None:
         axes.figure.colorbar(image, ax=axes, label="Share of the most paths")
 
 
-def _draw_consumed(axes: Any, uneven: Sequence[Layer]) -> None:
+def _draw_consumed(axes: Axes, uneven: Sequence[Layer]) -> None:
     if not uneven:
         _say(axes, "Every layer consumes its padding evenly.")
         return

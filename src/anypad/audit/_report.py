@@ -65,7 +65,7 @@ class Report:
         """
         from anypad.audit._plot import draw
 
-        return draw(self.foveation, self.layers, spelled(self.input_size))  # type: ignore[no-any-return]
+        return draw(self.foveation, self.layers, spelled(self.input_size))
 
     def _advice(self) -> list[str]:
         advice = []
@@ -98,5 +98,5 @@ def _row(layer: Layer) -> tuple[str, ...]:
         mode if _pads(layer) else "-",
         *map(spelled, (layer.input_size, layer.output_size)),
         *map(_pairs, (layer.padding, layer.consumed)),
-        "uneven" * layer.uneven,
+        "uneven" if layer.uneven else "",
     )

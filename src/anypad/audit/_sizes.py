@@ -8,10 +8,9 @@ from fractions import Fraction
 
 from anypad._toolkit import resized
 from anypad._types import Shape
-from anypad.audit._geometry import Geometry, geometry_of
 from anypad.audit._layers import Layer, fault, in_model, wrapping_axes
-from anypad.audit._trace import LayerTrace, UnevenError
-from anypad.nn._model.subject import Subject
+from anypad.audit._trace import Geometry, LayerTrace, UnevenError, geometry_of
+from anypad.nn._model.subject import ModelCopy
 from anypad.nn._model.trace import EmptyOutputError
 
 _MAX_CELLS = 2**27
@@ -25,7 +24,7 @@ class SizeSearch:
     does where the total stride divides that size.
     """
 
-    def __init__(self, subject: Subject, layers: Sequence[Layer], geometry: Geometry) -> None:
+    def __init__(self, subject: ModelCopy, layers: Sequence[Layer], geometry: Geometry) -> None:
         self.subject, self.size, self.layers = subject, subject.size, layers
         self.wrapping, size = wrapping_axes(layers), subject.size
         self.multiple = tuple(-(-n // s) * s for n, s in zip(size, geometry.stride, strict=True))
@@ -50,8 +49,8 @@ class SizeSearch:
 
     def _excess(self, trace: LayerTrace) -> list[Fraction]:
         """For each axis, the output's extent in input cells, minus the input's length."""
-        tracks = [ends[0] for ends in geometry_of(trace.graph, self.subject.space).ends]
-        return [track.length * track.step - track.size for track in tracks]
+        footprints = [ends[0] for ends in geometry_of(trace.graph, self.subject.space).ends]
+        return [footprint.length * footprint.step - footprint.size for footprint in footprints]
 
     def _excess_at(self, size: Shape) -> list[Fraction] | None:
         try:
@@ -100,7 +99,7 @@ class SizeSearch:
         return self.keeps_size(trace, axis)
 
 
-def smallest_size(subject: Subject, size: Shape) -> Shape | None:
+def smallest_size(subject: ModelCopy, size: Shape) -> Shape | None:
     """The smallest input size at which no layer is empty, or None if there is none.
 
     If the rest of the model fails there, a slightly larger size at which it runs is preferred.

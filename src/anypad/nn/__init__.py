@@ -5,8 +5,14 @@ from anypad.nn._clients.batching.run import run_batch
 from anypad.nn._clients.conversion.convert import convert, revert
 from anypad.nn._clients.streaming.stream import stream
 from anypad.nn._clients.tiling.run import run_tiled
-from anypad.nn._layers.conv import Conv1d, Conv2d, Conv3d
-from anypad.nn._layers.conv_transpose import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from anypad.nn._layers.conv import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from anypad.nn._layers.pads import (
     CircularPad1d,
     CircularPad2d,

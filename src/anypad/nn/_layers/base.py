@@ -1,4 +1,7 @@
-"""The base classes of our layers: `Layer` for all, and `Windowed` for convolutions and pools."""
+"""The base classes of our layers: `Layer` for all, and `Windowed` for convolutions and pools.
+
+With them are the words in which messages name a module.
+"""
 
 import copy
 from collections.abc import Callable
@@ -7,37 +10,35 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from anypad._api.convolution_sizes import Kernel, Padding, read_padding, read_windows
+from anypad._api.convolution_sizes import (
+    AxisPadding,
+    Integers,
+    Kernel,
+    Padding,
+    read_padding,
+    read_windows,
+)
 from anypad._checks import check_nesting
 from anypad._spec.modes.names import all_sides, is_bare_number
 from anypad._spec.modes.pole import OddLongitudesError
-from anypad.nn._layers.boundary import per_side, register_fills, with_registered_fills
-from anypad.nn._layers.sliding import Call, run_whole
+from anypad.nn._layers.boundary import (
+    Side,
+    SidePair,
+    per_side,
+    register_fills,
+    with_registered_fills,
+)
+from anypad.nn._layers.sliding import Call, Result, Sliding, run_whole
 
 
-class Layer(nn.Module):
-    """What a layer needs in order to pass through PyTorch's tools that rewrite a model."""
+def label(name: str, module: nn.Module) -> str:
+    """Names a module in a message."""
+    return f"{name} ({type(module).__name__})" if name else type(module).__name__
 
-    def _record(self, method: str, input: Any, *others: Any) -> Any:
-        """Puts one call of a method into an FX graph, where PyTorch's own layers are leaves too.
 
-        The graph calls the method and not the module, because FX has traced the hooks already.
-        """
-        tracer = input.tracer
-        path = tracer.path_of_module(self) or "_as_submodule"
-        layer = tracer.create_proxy("get_attr", path, (), {})
-        return tracer.create_proxy("call_method", method, (layer, input, *others), {})
-
-    @property
-    def _as_submodule(self) -> "Layer":
-        """A shallow copy with the same parameters, since FX cannot name a graph's root."""
-        return copy.copy(self)
-
-    def __prepare_scriptable__(self) -> nn.Module:
-        raise TypeError(
-            f"torch.jit.script cannot compile anypad's {type(self).__name__}. Use torch.export, or "
-            "torch.jit.trace, whose result follows new sizes and may be part of a scripted model"
-        )
+def is_proxy(x: object) -> bool:
+    """True for what `torch.fx.symbolic_trace` passes in place of a tensor."""
+    return isinstance(x, torch.fx.Proxy)
 
 
 def in_network(error: OddLongitudesError, module: nn.Module) -> ValueError:
@@ -52,12 +53,30 @@ def in_network(error: OddLongitudesError, module: nn.Module) -> ValueError:
     )
 
 
-def label(name: str, module: nn.Module) -> str:
-    return f"{name} ({type(module).__name__})" if name else type(module).__name__
+class Layer(nn.Module):
+    """What a layer needs in order to pass through PyTorch's tools that rewrite a model."""
 
+    def _record(self, method: str, input: Any, *others: object) -> torch.Tensor:
+        """Puts one call of a method into an FX graph, where PyTorch's own layers are leaves too.
 
-def is_proxy(x: Any) -> bool:
-    return isinstance(x, torch.fx.Proxy)
+        The graph calls the method and not the module, because FX has traced the hooks already.
+        """
+        tracer = input.tracer
+        path = tracer.path_of_module(self) or "_as_submodule"
+        layer = tracer.create_proxy("get_attr", path, (), {})
+        y: torch.Tensor = tracer.create_proxy("call_method", method, (layer, input, *others), {})
+        return y
+
+    @property
+    def _as_submodule(self) -> "Layer":
+        """A shallow copy with the same parameters, since FX cannot name a graph's root."""
+        return copy.copy(self)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        raise TypeError(
+            f"torch.jit.script cannot compile anypad's {type(self).__name__}. Use torch.export, or "
+            "torch.jit.trace, whose result follows new sizes and may be part of a scripted model"
+        )
 
 
 class Windowed(Layer):
@@ -85,17 +104,19 @@ class Windowed(Layer):
             )
         super().__setattr__(name, value)
 
-    def _check_sides(self, sides: list[Any]) -> None:
+    def _check_sides(self, sides: list[Side]) -> None:
+        """Refuses the modes that this kind of layer cannot take."""
         raise NotImplementedError
 
-    def _windows(self, kernel_size: Any = None) -> list[Kernel]:
+    def _windows(self, kernel_size: Integers | None = None) -> list[Kernel]:
         kernel_size, dilation = kernel_size or self.kernel_size, getattr(self, "dilation", 1)
         return read_windows(self._rank, kernel_size, self.padding, self.stride, dilation)
 
-    def _sides(self) -> list[tuple[Any, Any]]:
+    def _sides(self) -> list[SidePair]:
         return per_side(with_registered_fills(self, self.padding_mode), self._rank)
 
-    def _slide(self, run: Callable[[Call], Any], call: Call) -> Any:
+    def _slide(self, run: Callable[[Call[Sliding]], Result], call: Call[Sliding]) -> Result:
+        """Carries out the layer's call with `run`, unless `convert` has more to do."""
         x = call.input
         if x.ndim not in (self._rank + 1, self._rank + 2):
             raise ValueError(
@@ -105,13 +126,14 @@ class Windowed(Layer):
         try:
             boundary = getattr(self, "_anypad_boundary", None)
             if boundary is not None and not boundary.leaves(call.what):
-                return boundary.run_layer(self, call, lambda: run_whole(run, call))
+                result: Result = boundary.run_layer(self, call, lambda: run_whole(run, call))
+                return result
             return run_whole(run, call)
         except OddLongitudesError as error:
             raise in_network(error, self) from None
 
 
-def _stored(padding: Padding, rank: int) -> Any:
+def _stored(padding: Padding, rank: int) -> AxisPadding | tuple[AxisPadding | int, ...]:
     """Normalises `padding`. Forms that PyTorch accepts are stored as its convolutions do."""
     entries = read_padding(padding, rank)
     if isinstance(padding, str):
@@ -119,7 +141,7 @@ def _stored(padding: Padding, rank: int) -> Any:
     return tuple(e[0] if isinstance(e, tuple) and e[0] == e[1] else e for e in entries)
 
 
-def _check_entries(mode: Any, rank: int) -> None:
+def _check_entries(mode: object, rank: int) -> None:
     check_nesting(mode, "padding_mode")
     if isinstance(mode, dict) or (isinstance(mode, (list, tuple)) and len(mode) != rank):
         raise ValueError(

@@ -5,7 +5,7 @@ A depthwise one is a `correlate` instead, where that is quicker.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -41,11 +41,16 @@ _SAVE_THEIR_RESULT = {  # The last two are the forms that work in place.
 }
 
 
-@dataclass(frozen=True)
-class _Job:
-    """Some pads, each as (pairs, modes), then a convolution that may add zeros of its own."""
+class _Pad(NamedTuple):
+    pairs: list[Pair]
+    modes: list[Sides]
 
-    pads: list[tuple[list[Pair], list[Sides]]]
+
+@dataclass(frozen=True)
+class _PaddedConvolution:
+    """Some pads, and then a convolution that may add zeros of its own."""
+
+    pads: list[_Pad]
     stride: list[int]
     padding: list[int]
     dilation: list[int]
@@ -54,7 +59,7 @@ class _Job:
     @property
     def is_replayable(self) -> bool:
         """True if the pads have adjoints, and no fill can change before the backward pass."""
-        modes = [resolve(side) for _, modes in self.pads for side in all_sides(modes)]
+        modes = [resolve(side) for pad in self.pads for side in all_sides(pad.modes)]
         return all(mode.is_linear and not has_arrays(mode) for mode in modes)
 
     def as_weight(self, weight: torch.Tensor) -> torch.Tensor:
@@ -72,6 +77,62 @@ class _Job:
         return CONVOLVE[len(self.stride) - 1](self.pad(x), weight, bias, *options)
 
 
+def convolve(call: Call[Sliding]) -> Any:
+    return slide(_convolve, call) if is_dtensor(call.input) else _convolve(call)
+
+
+def _convolve(call: Call[Sliding]) -> torch.Tensor:
+    what, x, weight, bias = call
+    sizes = what.sizes(x)
+    what.counts(sizes)  # It raises if the output would be empty.
+    windows = shortened(what.windows, sizes, what.sides)
+    pairs = [window.pair(size) for window, size in zip(windows, sizes, strict=True)]
+    present, modes, absent = what.edges(pairs)
+    if all(is_plain(side) for pair in what.sides for side in pair):
+        conv = _padded_convolution(what, windows, sizes, [], pairs)
+    else:
+        conv = _padded_convolution(what, windows, sizes, [_Pad(present, modes)], absent)
+        if what.may_change_input and not conv.pads and _must_copy(x, weight):
+            x = x.clone()
+    if is_unpadded(absent):
+        if _is_filter(conv, x, weight, bias) and _is_quicker_as_filter(x, weight):
+            return _run_as_filter(conv, x, weight, bias)
+        return _run(conv, x, weight, bias)
+    y = discount_absent(_run(conv, x, weight, None), windows, sizes, absent)
+    return add_bias(y, bias, what.rank)
+
+
+def _padded_convolution(
+    what: Sliding,
+    windows: Sequence[Kernel],
+    sizes: Sequence[int],
+    pads: list[_Pad],
+    zeros: list[Pair],
+) -> _PaddedConvolution:
+    """Leaves the `zeros` to PyTorch's convolution where it can add them itself."""
+    padding = [before for before, _ in zeros]
+    if not all(_fits_inside(*each) for each in zip(windows, sizes, zeros, strict=True)):
+        pads = [*pads, _Pad(zeros, [Sides("zeros", "zeros")] * what.rank)]
+        padding = [0] * what.rank
+    strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
+    pads = [pad for pad in pads if not is_unpadded(pad.pairs)]
+    return _PaddedConvolution(pads, strides, padding, dilations, what.groups)
+
+
+def _fits_inside(window: Kernel, size: int, zeros: Pair) -> bool:
+    """True if PyTorch's padding, the same on both sides, gives the same windows as these zeros."""
+    before, after = zeros
+    if not is_static(before, after):
+        return False
+    if before == after or not is_static(size):
+        return before == after
+    room = size + sum(window.pair(size)) - window.span - 1
+    return (room + before - after) // window.stride == room // window.stride
+
+
+# Saving memory for the backward pass.
+
+
 class _PadAgain(torch.autograd.Function):
     """A padded convolution that saves its input for the backward pass, and pads it again there.
 
@@ -80,24 +141,30 @@ class _PadAgain(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, job: _Job
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        conv: _PaddedConvolution,
     ) -> torch.Tensor:
-        ctx.job = job
+        ctx.conv = conv
         ctx.save_for_backward(x, weight)
-        return job.run(x, weight, bias)
+        return conv.run(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, weight), job = ctx.saved_tensors, ctx.job
-        rank, wanted = len(job.stride), ctx.needs_input_grad[:3]
-        geometry = job.stride, job.padding, job.dilation, False, [0] * rank, job.groups
+        (x, weight), conv = ctx.saved_tensors, ctx.conv
+        rank, wanted = len(conv.stride), ctx.needs_input_grad[:3]
+        geometry = conv.stride, conv.padding, conv.dilation, False, [0] * rank, conv.groups
         to_x, to_weight, to_bias = torch.ops.aten.convolution_backward(
-            upstream, job.pad(x), job.as_weight(weight), weight.shape[:1], *geometry, wanted
+            upstream, conv.pad(x), conv.as_weight(weight), weight.shape[:1], *geometry, wanted
         )
-        to_weight = to_weight.reshape(weight.shape) if wanted[1] else None
-        for pairs, modes in reversed(job.pads if wanted[0] else []):
-            to_x = pad_adjoint(to_x, pairs, modes, axes=spatial_axes(rank))
-        return to_x if wanted[0] else None, to_weight, to_bias if wanted[2] else None, None
+        wants_x, wants_weight, wants_bias = wanted
+        if wants_x:
+            for pairs, modes in reversed(conv.pads):
+                to_x = pad_adjoint(to_x, pairs, modes, axes=spatial_axes(rank))
+        to_weight = to_weight.reshape(weight.shape) if wants_weight else None
+        return to_x if wants_x else None, to_weight, to_bias if wants_bias else None, None
 
 
 _pad_again: Callable[..., torch.Tensor] = _PadAgain.apply
@@ -113,44 +180,49 @@ def _is_kept_for_backward(x: torch.Tensor) -> bool:
 
 
 def _run(
-    job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    conv: _PaddedConvolution, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """Runs a job, through `_PadAgain` where that is safe and saves memory."""
+    """Runs it through `_PadAgain` where that is safe and saves memory."""
     operands = [x, weight] if bias is None else [x, weight, bias]
-    saves_a_copy = job.pads and torch.is_grad_enabled() and is_untraced(*operands)
+    saves_a_copy = conv.pads and torch.is_grad_enabled() and is_untraced(*operands)
     if not (
-        saves_a_copy and _is_kept_for_backward(x) and x.is_floating_point() and job.is_replayable
+        saves_a_copy and _is_kept_for_backward(x) and x.is_floating_point() and conv.is_replayable
     ):
-        return job.run(x, weight, bias)
+        return conv.run(x, weight, bias)
     device = x.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         # Autocast is off in the backward pass, so the weight and bias are cast here. The input is
         # not: autocast casts it after padding, and that order matters in modes that compute.
         if x.dtype != torch.get_autocast_dtype(device) or weight.dtype == torch.float64:
-            return job.run(x, weight, bias)
+            return conv.run(x, weight, bias)
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     if x.ndim < weight.ndim:
-        return _pad_again(x[None], weight, bias, job)[0]
-    return _pad_again(x, weight, bias, job)
+        return _pad_again(x[None], weight, bias, conv)[0]
+    return _pad_again(x, weight, bias, conv)
 
 
-def _is_filter(job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+# Running a depthwise convolution as a filter.
+
+
+def _is_filter(
+    conv: _PaddedConvolution, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> bool:
     """True for a depthwise convolution that the native engine can run as a `correlate`."""
-    rank, tensors = len(job.stride), [x, weight] if bias is None else [x, weight, bias]
+    rank, tensors = len(conv.stride), [x, weight] if bias is None else [x, weight, bias]
     return (
-        len(job.pads) == 1
+        len(conv.pads) == 1
         and (compiled.is_compiling(x) or is_untraced(*tensors))
         and x.ndim == rank + 2
         and weight.shape[1] == 1
-        and job.stride == [1] * rank
-        and job.padding == [0] * rank
+        and conv.stride == [1] * rank
+        and conv.padding == [0] * rank
         and _settings.engine == "native"
         and not count_function_modes()  # One may be there to change the convolution.
-        and x.shape[1] == weight.shape[0] == job.groups
+        and x.shape[1] == weight.shape[0] == conv.groups
         and x.dtype in (torch.float32, torch.float64)
         and all(each.is_cpu and each.dtype == x.dtype for each in tensors)
         and not torch.is_autocast_enabled("cpu")
-        and job.is_replayable
+        and conv.is_replayable
     )
 
 
@@ -172,44 +244,16 @@ def _is_quicker_as_filter(x: torch.Tensor, weight: torch.Tensor) -> bool:
 
 
 def _run_as_filter(
-    job: _Job, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    conv: _PaddedConvolution, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    ((pairs, modes),), rank, kernels = job.pads, len(job.stride), weight[:, 0]
+    ((pairs, modes),), rank, kernels = conv.pads, len(conv.stride), weight[:, 0]
     x = x.clone() if _must_copy(x, weight) else x
     if not compiled.is_compiling(x) and is_observed():
         # A dispatch mode must see a convolution, and a checkpoint must see the same tensors saved.
-        return add_bias(_pad_again(x, kernels, None, job), bias, rank)
+        return add_bias(_pad_again(x, kernels, None, conv), bias, rank)
     axes, weights = spatial_axes(rank), [Weights(kernels)]
-    y: torch.Tensor = correlate_with(x, weights, modes, None, axes, pairs, job.dilation)
+    y: torch.Tensor = correlate_with(x, weights, modes, None, axes, pairs, conv.dilation)
     return y if bias is None else y.add_(bias.view(-1, *[1] * rank))
-
-
-def _fits_inside(window: Kernel, size: int, zeros: Pair) -> bool:
-    """True if PyTorch's padding, the same on both sides, gives the same windows as these zeros."""
-    before, after = zeros
-    if not is_static(before, after):
-        return False
-    if before == after or not is_static(size):
-        return before == after
-    room = size + sum(window.pair(size)) - window.span - 1
-    return (room + before - after) // window.stride == room // window.stride
-
-
-def _job(
-    call: Sliding,
-    windows: Sequence[Kernel],
-    sizes: Sequence[int],
-    pads: list[tuple[list[Pair], list[Sides]]],
-    zeros: list[Pair],
-) -> _Job:
-    """Builds a job, leaving the `zeros` to PyTorch's convolution where it can add them itself."""
-    padding = [before for before, _ in zeros]
-    if not all(_fits_inside(*each) for each in zip(windows, sizes, zeros, strict=True)):
-        pads = [*pads, (zeros, [Sides("zeros", "zeros")] * call.rank)]
-        padding = [0] * call.rank
-    strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
-    pads = [(pairs, modes) for pairs, modes in pads if not is_unpadded(pairs)]
-    return _Job(pads, strides, padding, dilations, call.groups)
 
 
 def _must_copy(x: torch.Tensor, weight: torch.Tensor) -> bool:
@@ -221,27 +265,3 @@ def _must_copy(x: torch.Tensor, weight: torch.Tensor) -> bool:
     if not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
         return False
     return not (is_untraced(x) and _is_kept_for_backward(x))
-
-
-def convolve(given: Call) -> Any:
-    return slide(_convolve, given) if is_dtensor(given.input) else _convolve(given)
-
-
-def _convolve(given: Call) -> torch.Tensor:
-    call, x, weight, bias = given
-    sizes = call.sizes(x)
-    call.counts(sizes)  # It raises if the output would be empty.
-    windows = shortened(call.windows, sizes, call.sides)
-    pairs = [window.pair(size) for window, size in zip(windows, sizes, strict=True)]
-    present, modes, absent = call.edges(pairs)
-    if all(is_plain(side) for pair in call.sides for side in pair):
-        job = _job(call, windows, sizes, [], pairs)
-    else:
-        job = _job(call, windows, sizes, [(present, modes)], absent)
-        if call.may_change_input and not job.pads and _must_copy(x, weight):
-            x = x.clone()
-    if is_unpadded(absent):
-        is_filter = _is_filter(job, x, weight, bias) and _is_quicker_as_filter(x, weight)
-        return (_run_as_filter if is_filter else _run)(job, x, weight, bias)
-    y = discount_absent(_run(job, x, weight, None), windows, sizes, absent)
-    return add_bias(y, bias, call.rank)

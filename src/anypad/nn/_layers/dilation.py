@@ -5,18 +5,17 @@ together, and still read the same values.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from anypad._api.convolution_sizes import Kernel
 from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.base import Copying, Mode, period_of
 from anypad._spec.modes.copying import REPLICATE, ZEROS
 from anypad._spec.modes.names import resolve
-from anypad.nn._layers.boundary import has_arrays, is_partial
+from anypad.nn._layers.boundary import SidePair, has_arrays, is_partial
 
 
 def shortened(
-    windows: list[Kernel], sizes: Sequence[int], sides: Sequence[tuple[Any, Any]]
+    windows: list[Kernel], sizes: Sequence[int], sides: Sequence[SidePair]
 ) -> list[Kernel]:
     """The windows with shorter dilations where possible. They give the same outputs as before."""
     axes = list(zip(windows, sizes, strict=True))

@@ -1,7 +1,5 @@
 """Carries out one call of a transposed convolution, and folds its border back in."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 
@@ -28,28 +26,28 @@ CONVOLVE_TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3
 SCALING_RULES = ("same", "same_lower", "centered", SAME_AFTER)  # They give `size * stride` cells.
 
 
-def convolve_and_fold(given: Call) -> Any:
-    if is_dtensor(given.input):
-        return on_shards(_fold_shards, _convolve_and_fold, given)
-    return _convolve_and_fold(given)
+def convolve_and_fold(call: Call[Sliding]) -> torch.Tensor:
+    if is_dtensor(call.input):
+        return on_shards(_fold_shards, _convolve_and_fold, call)
+    return _convolve_and_fold(call)
 
 
-def _fold_shards(given: Call) -> Any:
-    call, lengths = given.what, spread_lengths(given.what, given.input)
-    pairs = [window.pair(n) for window, n in zip(call.windows, lengths, strict=True)]
-    return fold(CONVOLVE_TRANSPOSED[call.rank - 1], given, lengths, pairs)
+def _fold_shards(call: Call[Sliding]) -> torch.Tensor:
+    what, lengths = call.what, spread_lengths(call.what, call.input)
+    pairs = [window.pair(n) for window, n in zip(what.windows, lengths, strict=True)]
+    return fold(CONVOLVE_TRANSPOSED[what.rank - 1], call, lengths, pairs)
 
 
-def _convolve_and_fold(given: Call) -> torch.Tensor:
-    call, x, weight, bias = given
-    windows, sizes, lengths = call.windows, call.sizes(x), spread_lengths(call, x)
-    if is_static(*lengths) and not any(per_axis(call.output_padding, call.rank, "output_padding")):
-        windows = shortened(windows, lengths, call.sides)
-    pairs, extras = _margins(call, windows, sizes, lengths, is_default=call.output_size is None)
+def _convolve_and_fold(call: Call[Sliding]) -> torch.Tensor:
+    what, x, weight, bias = call
+    windows, sizes, lengths = what.windows, what.sizes(x), spread_lengths(what, x)
+    if is_static(*lengths) and not any(per_axis(what.output_padding, what.rank, "output_padding")):
+        windows = shortened(windows, lengths, what.sides)
+    pairs, extras = _margins(what, windows, sizes, lengths, is_default=what.output_size is None)
     strides, dilations = [w.stride for w in windows], [w.dilation for w in windows]
-    convolve = CONVOLVE_TRANSPOSED[call.rank - 1]
+    convolve = CONVOLVE_TRANSPOSED[what.rank - 1]
 
-    if is_unpadded(pairs) or all(is_zeros(side) for pair in call.sides for side in pair):
+    if is_unpadded(pairs) or all(is_zeros(side) for pair in what.sides for side in pair):
         crops = [before for before, _ in pairs]
         kept = [
             extra + before - after for extra, (before, after) in zip(extras, pairs, strict=True)
@@ -57,24 +55,24 @@ def _convolve_and_fold(given: Call) -> torch.Tensor:
         if is_static(*crops, *kept) and all(
             0 <= cells < max(w.stride, w.dilation) for cells, w in zip(kept, windows, strict=True)
         ):
-            options = strides, crops, kept, call.groups, dilations
+            options = strides, crops, kept, what.groups, dilations
             return convolve(x, weight, bias, *options)
 
     if is_static(*extras):
-        padded = convolve(x, weight, None, strides, 0, extras, call.groups, dilations)
+        padded = convolve(x, weight, None, strides, 0, extras, what.groups, dilations)
     else:  # A tracer would fix output_padding as a constant.
-        padded = convolve(x, weight, None, strides, 0, 0, call.groups, dilations)
+        padded = convolve(x, weight, None, strides, 0, 0, what.groups, dilations)
         padded = pad_space(padded, [(0, extra) for extra in extras], "zeros")
-    y = adjoint_in_layer(padded, pairs, call.edges(pairs).modes, axes=spatial_axes(call.rank))
-    return add_bias(y, bias, call.rank)
+    y = adjoint_in_layer(padded, pairs, what.edges(pairs).modes, axes=spatial_axes(what.rank))
+    return add_bias(y, bias, what.rank)
 
 
 def _margins(
-    call: Sliding, windows: list[Kernel], sizes: list[int], lengths: list[int], *, is_default: bool
+    what: Sliding, windows: list[Kernel], sizes: list[int], lengths: list[int], *, is_default: bool
 ) -> tuple[list[Pair], list[int]]:
     """For each axis, the output's padding, and how many cells at its end no window reaches."""
     pairs, extras = [], []
-    given = per_axis(call.output_padding, call.rank, "output_padding")
+    given = per_axis(what.output_padding, what.rank, "output_padding")
     for window, size, n, extra in zip(windows, sizes, lengths, given, strict=True):
         if is_default and not is_static(size):
             # Neither result depends on the size, so a fixed size gives the tracer constants.
@@ -85,17 +83,17 @@ def _margins(
     return pairs, extras
 
 
-def spread_lengths(call: Sliding, x: torch.Tensor) -> list[int]:
+def spread_lengths(what: Sliding, x: torch.Tensor) -> list[int]:
     """The output's length on each spatial axis. A given `output_size` is checked."""
-    windows, sizes, output_size = call.windows, call.sizes(x), call.output_size
+    windows, sizes, output_size = what.windows, what.sizes(x), what.output_size
     if output_size is None:
-        extras = per_axis(call.output_padding, call.rank, "output_padding")
+        extras = per_axis(what.output_padding, what.rank, "output_padding")
         return [_length(*each) for each in zip(windows, sizes, extras, strict=True)]
-    if len(output_size) not in (call.rank, x.ndim):
+    if len(output_size) not in (what.rank, x.ndim):
         raise ValueError(
-            f"output_size must have {call.rank} or {x.ndim} entries, but got {output_size}"
+            f"output_size must have {what.rank} or {x.ndim} entries, but got {output_size}"
         )
-    lengths = [as_integer(n, "output_size") for n in output_size[-call.rank :]]
+    lengths = [as_integer(n, "output_size") for n in output_size[-what.rank :]]
     for axis, (window, size, n) in enumerate(zip(windows, sizes, lengths, strict=True)):
         extra = n + sum(window.pair(n)) - window.covered(size)
         if holds_now(extra < 0) or holds_now(extra >= window.stride):

@@ -54,7 +54,7 @@ class Pad(Layer):
 
     def _pad(self, input: torch.Tensor) -> torch.Tensor:
         if is_proxy(input):
-            return self._record("_pad", input)  # type: ignore[no-any-return]
+            return self._record("_pad", input)
         if hasattr(self, "padding"):  # It was one of PyTorch's layers.
             input = in_pytorchs_layout(input)
         mode = with_registered_fills(self, self.mode)
@@ -92,7 +92,7 @@ class FlatPad(Layer):
 
     def _pad(self, input: torch.Tensor) -> torch.Tensor:
         if is_proxy(input):
-            return self._record("_pad", input)  # type: ignore[no-any-return]
+            return self._record("_pad", input)
         value = self.value if self._mode == "constant" else None
         return through_floats(lambda x: torch_pad(x, self.padding, self._mode, value), input)
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +11,10 @@ from anypad._api.convolution_sizes import Kernel
 from anypad._backends.dtensor.shards import is_dtensor
 from anypad._backends.torch.toolkit import can_branch, is_static
 from anypad._spec.modes.base import Copying, Cycle, Run
-from anypad._spec.modes.names import all_sides, resolve
+from anypad._spec.modes.names import Modes, all_sides, resolve
 from anypad._symbolic import minimum
 from anypad._types import Pair
+from anypad.nn._layers.boundary import Side
 from anypad.nn._layers.dilation import shortened
 from anypad.nn._layers.sharded import slide
 from anypad.nn._layers.sliding import (
@@ -27,18 +28,24 @@ from anypad.nn._layers.sliding import (
     through_floats,
 )
 
+Pooled: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]  # With indices, if wanted.
+
 _MAX: Any = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
 _AVERAGE: Any = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
 
 
-class _Job(NamedTuple):
+class _PaddedPool(NamedTuple):
+    """The pads that come before PyTorch's pool, and the arguments of that pool."""
+
     windows: list[Kernel]
     edges: Edges
     outside: list[Pair]  # The absent cells that PyTorch's pool cannot add by itself.
-    options: tuple[list[int], ...]  # The kernel_size, stride and padding for PyTorch's pool.
+    kernel_size: list[int]
+    stride: list[int]
+    padding: list[int]
     lengths: list[int] | None  # The output's lengths, if PyTorch's output may be longer.
 
-    def pad(self, x: torch.Tensor, absent_mode: Any) -> torch.Tensor:
+    def pad(self, x: torch.Tensor, absent_mode: Modes) -> torch.Tensor:
         x = pad_space(x, self.edges.present, self.edges.modes)
         return pad_space(x, self.outside, absent_mode)
 
@@ -52,25 +59,25 @@ class _Job(NamedTuple):
         return y
 
 
-def _job(call: Sliding, x: torch.Tensor) -> _Job:
-    windows, sizes = call.windows, call.sizes(x)
-    axes = list(zip(windows, sizes, strict=True))
-    lengths = call.counts(sizes)
-    if not (call.ceil_mode or call.return_indices):
-        windows = shortened(windows, sizes, call.sides)
-        axes = list(zip(windows, sizes, strict=True))
-    edges = call.edges(call.pairs(windows, sizes))
+def _padded_pool(what: Sliding, x: torch.Tensor) -> _PaddedPool:
+    windows, sizes = what.windows, what.sizes(x)
+    lengths = what.counts(sizes)
+    if not (what.ceil_mode or what.return_indices):
+        windows = shortened(windows, sizes, what.sides)
+    edges = what.edges(what.pairs(windows, sizes))
     fits_inside = all(
         is_static(before, after)
         and before == after <= window.kernel_size // 2
-        and (not before or _is_long_enough(size, window, call.rank))
-        for (window, size), (before, after) in zip(axes, edges.absent, strict=True)
+        and (not before or _is_long_enough(size, window, what.rank))
+        for window, size, (before, after) in zip(windows, sizes, edges.absent, strict=True)
     )
     inside = [before if fits_inside else 0 for before, _ in edges.absent]
-    outside = [(0, 0)] * call.rank if fits_inside else edges.absent
-    options = [w.kernel_size for w in windows], [w.stride for w in windows], inside
-    is_trimmed = call.ceil_mode and not is_unpadded([*edges.present, *outside])
-    return _Job(windows, edges, outside, options, lengths if is_trimmed else None)
+    outside = [(0, 0)] * what.rank if fits_inside else edges.absent
+    kernels, strides = [w.kernel_size for w in windows], [w.stride for w in windows]
+    is_trimmed = what.ceil_mode and not is_unpadded([*edges.present, *outside])
+    return _PaddedPool(
+        windows, edges, outside, kernels, strides, inside, lengths if is_trimmed else None
+    )
 
 
 def _is_long_enough(size: int, window: Kernel, rank: int) -> bool:
@@ -97,7 +104,7 @@ class _FirstTap(Copying):
         return (Run(count - 1, -1, count),)
 
 
-def check_indexable(sides: list[Any]) -> None:
+def check_indexable(sides: list[Side]) -> None:
     """Refuses a mode whose cells are not copies of input cells, since they have no index."""
     for mode in [resolve(side) for side in sides if side is not None]:
         if not mode.only_copies or mode.fills:
@@ -107,42 +114,57 @@ def check_indexable(sides: list[Any]) -> None:
             )
 
 
-def max_pool(given: Call) -> Any:
-    if given.what.return_indices:
-        check_indexable(all_sides(given.what.sides))
-    return slide(_max_pool, given) if is_dtensor(given.input) else _max_pool(given)
+def max_pool(call: Call[Sliding]) -> Pooled:
+    if call.what.return_indices:
+        check_indexable(all_sides(call.what.sides))
+    return slide(_max_pool, call) if is_dtensor(call.input) else _max_pool(call)
 
 
-def average_pool(given: Call) -> Any:
-    return slide(_average_pool, given) if is_dtensor(given.input) else _average_pool(given)
+def average_pool(call: Call[Sliding]) -> Any:
+    return slide(_average_pool, call) if is_dtensor(call.input) else _average_pool(call)
 
 
-def _max_pool(given: Call) -> Any:
-    call, x = given.what, given.input
-    job = _job(call, x)
-    dilations = [window.dilation for window in job.windows]
+def _max_pool(call: Call[Sliding]) -> Pooled:
+    what, x = call.what, call.input
+    pool = _padded_pool(what, x)
+    dilations = [window.dilation for window in pool.windows]
     lowest = -math.inf if x.is_floating_point() or x.is_quantized else torch.iinfo(x.dtype).min
-    pooled = _MAX[call.rank - 1](
-        job.pad(x, lowest), *job.options, dilations, call.ceil_mode, call.return_indices
+    pooled = _MAX[what.rank - 1](
+        pool.pad(x, lowest),
+        pool.kernel_size,
+        pool.stride,
+        pool.padding,
+        dilations,
+        what.ceil_mode,
+        what.return_indices,
     )
-    if not call.return_indices:
-        return job.trim(pooled)
-    y, indices = map(job.trim, pooled)
-    if is_unpadded([*job.edges.present, *job.outside]):
+    if not what.return_indices:
+        return pool.trim(pooled)
+    y, indices = map(pool.trim, pooled)
+    if is_unpadded([*pool.edges.present, *pool.outside]):
         return y, indices
-    sizes = call.sizes(x)
+    sizes = what.sizes(x)
     cells = torch.arange(math.prod(sizes), device=x.device).view(sizes)
-    sources = job.pad(cells, [_FirstTap(dilation) for dilation in dilations])
+    sources = pool.pad(cells, [_FirstTap(dilation) for dilation in dilations])
     return y, sources.flatten()[indices]
 
 
-def _average_pool(given: Call) -> torch.Tensor:
-    call, x = given.what, given.input
-    job = _job(call, x)
-    counting = [call.count_include_pad, *([] if call.divisor is None else [call.divisor])]
-    pool = _AVERAGE[call.rank - 1]
-    y = job.trim(pool(job.pad(x, "zeros"), *job.options, call.ceil_mode, *counting))
-    if call.count_include_pad or call.divisor is not None or is_unpadded(job.outside):
+def _average_pool(call: Call[Sliding]) -> torch.Tensor:
+    what, x = call.what, call.input
+    pool = _padded_pool(what, x)
+    counting = [what.count_include_pad, *([] if what.divisor is None else [what.divisor])]
+    average = _AVERAGE[what.rank - 1]
+    y = pool.trim(
+        average(
+            pool.pad(x, "zeros"),
+            pool.kernel_size,
+            pool.stride,
+            pool.padding,
+            what.ceil_mode,
+            *counting,
+        )
+    )
+    if what.count_include_pad or what.divisor is not None or is_unpadded(pool.outside):
         return y
-    sizes = call.sizes(x)
-    return through_floats(lambda y: discount_absent(y, job.windows, sizes, job.outside), y)
+    sizes = what.sizes(x)
+    return through_floats(lambda y: discount_absent(y, pool.windows, sizes, pool.outside), y)

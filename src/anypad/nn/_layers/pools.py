@@ -6,32 +6,34 @@ import torch
 from torch import nn
 
 from anypad._api.convolution_sizes import Integers, Padding
-from anypad._spec.modes.names import all_sides
+from anypad._spec.modes.names import Modes, all_sides
 from anypad.nn._layers.base import Windowed, is_proxy
-from anypad.nn._layers.boundary import check_modes
-from anypad.nn._layers.pooling import average_pool, check_indexable, max_pool
-from anypad.nn._layers.sliding import (
-    Call,
-    Kind,
-    Sliding,
-)
+from anypad.nn._layers.boundary import Side, check_modes
+from anypad.nn._layers.pooling import Pooled, average_pool, check_indexable, max_pool
+from anypad.nn._layers.sliding import Call, Kind, Sliding
 
 
 class _Pool(Windowed):
     ceil_mode: bool
     _pads_overhang = False
 
-    def _check_sides(self, sides: list[Any]) -> None:
+    def _check_sides(self, sides: list[Side]) -> None:
         check_modes([side for side in sides if side is not None])
 
     def _call(self, kind: Kind, **options: Any) -> Sliding:
-        ceiling = {"ceil_mode": self.ceil_mode, "pads_overhang": self._pads_overhang}
-        return Sliding(kind, self._windows(), self._sides(), **ceiling, **options)
+        return Sliding(
+            kind,
+            self._windows(),
+            self._sides(),
+            ceil_mode=self.ceil_mode,
+            pads_overhang=self._pads_overhang,
+            **options,
+        )
 
     def forward(self, input: torch.Tensor) -> Any:
         return self._pool(input)
 
-    def _pool(self, input: torch.Tensor) -> Any:
+    def _pool(self, input: torch.Tensor) -> Pooled:
         raise NotImplementedError
 
     def extra_repr(self) -> str:
@@ -51,22 +53,22 @@ class _MaxPool(_Pool):
         return_indices: bool = False,
         ceil_mode: bool = False,
         *,
-        padding_mode: Any = None,
+        padding_mode: Modes | None = None,
     ) -> None:
         super().__init__(kernel_size, stride, 0, dilation, return_indices, ceil_mode)
         self.padding, self.padding_mode = padding, padding_mode
-        self._windows()
+        self._windows()  # It refuses a bad size.
 
-    def _check_sides(self, sides: list[Any]) -> None:
+    def _check_sides(self, sides: list[Side]) -> None:
         super()._check_sides(sides)
         if self.return_indices:
             check_indexable(sides)
 
-    def _pool(self, input: torch.Tensor) -> Any:
+    def _pool(self, input: torch.Tensor) -> Pooled:
         if is_proxy(input):
             return self._record("_pool", input)
-        call = self._call("max", return_indices=self.return_indices)
-        return self._slide(max_pool, Call(call, input))
+        what = self._call("max", return_indices=self.return_indices)
+        return self._slide(max_pool, Call(what, input))
 
 
 class _AvgPool(_Pool):
@@ -81,24 +83,25 @@ class _AvgPool(_Pool):
         count_include_pad: bool = True,
         divisor_override: int | None = None,
         *,
-        padding_mode: Any = None,
+        padding_mode: Modes | None = None,
     ) -> None:
         divisor = [] if divisor_override is None else [divisor_override]
         super().__init__(kernel_size, stride, 0, ceil_mode, count_include_pad, *divisor)
         self.padding, self.padding_mode = padding, padding_mode
-        self._windows()
+        self._windows()  # It refuses a bad size.
         if not count_include_pad and all(side is not None for side in all_sides(padding_mode)):
             raise ValueError(
                 f"with padding_mode {padding_mode!r}, padded cells count as data. Leave out "
                 "count_include_pad=False, or padding_mode"
             )
 
-    def _pool(self, input: torch.Tensor) -> Any:
+    def _pool(self, input: torch.Tensor) -> Pooled:
         if is_proxy(input):
             return self._record("_pool", input)
         divisor = getattr(self, "divisor_override", None)
-        call = self._call("average", count_include_pad=self.count_include_pad, divisor=divisor)
-        return self._slide(average_pool, Call(call, input))
+        what = self._call("average", count_include_pad=self.count_include_pad, divisor=divisor)
+        y: torch.Tensor = self._slide(average_pool, Call(what, input))
+        return y
 
 
 class MaxPool1d(_MaxPool, nn.MaxPool1d):

@@ -1,7 +1,7 @@
-"""One call of a convolution or a pool: a window on each spatial axis, and a mode on each side.
+"""One call of a pad, a convolution or a pool, and the steps that all who carry one out share.
 
-Layers describe their calls in this way, and so do the rules of PyTorch's functions. One set of
-functions then carries out both.
+A `Call` is some tensors with a description of what to do. Layers describe their calls in this way,
+and so do the rules of PyTorch's functions. One set of functions then carries out both.
 
 A side either has a mode, whose cells count as data, or is *absent*: "partial" in a convolution,
 None in a pool. Absent cells are added last, so that no mode ever reads them.
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -21,10 +21,25 @@ from anypad._api.padding import pad_in_layer
 from anypad._backends.torch.private import is_jit_tracing
 from anypad._backends.torch.toolkit import is_static
 from anypad._backends.torch.unconverted import unconverted
-from anypad._spec.modes.names import Sides
+from anypad._spec.modes.names import Modes, Sides
 from anypad._symbolic import fixed
 from anypad._types import Pair
-from anypad.nn._layers.boundary import is_partial
+from anypad.nn._layers.boundary import Side, SidePair, as_sides, is_partial
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    from anypad.nn._layers.resizing import Resizing
+
+    What_co = TypeVar("What_co", bound="Description", covariant=True, default=Any)
+else:
+    from typing import TypeVar
+
+    What_co = TypeVar("What_co", covariant=True)
+
+Description: TypeAlias = "Sliding | Extending | Resizing"
+What = TypeVar("What", bound=Description)
+Result = TypeVar("Result")
 
 # A tracer sets this, to see each call whole. It gets the call and a function to run.
 CALL_OBSERVER: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
@@ -60,7 +75,7 @@ class Sliding:
 
     kind: Kind
     windows: list[Kernel]
-    sides: list[tuple[Any, Any]]
+    sides: list[SidePair]
     groups: int = 1
     output_padding: Any = 0
     ceil_mode: bool = False
@@ -87,7 +102,8 @@ class Sliding:
         return self.kind in SPREADS
 
     @property
-    def settings(self) -> Any:
+    def settings(self) -> int | None:
+        """What changes its values, and shows in no item."""
         return self.divisor
 
     @property
@@ -123,7 +139,7 @@ class Sliding:
         for (before, after), (first, last) in zip(pairs, self.sides, strict=True):
             lead, tail = is_absent(first), is_absent(last)
             edges.present.append((0 if lead else before, 0 if tail else after))
-            edges.modes.append(Sides("zeros" if lead else first, "zeros" if tail else last))
+            edges.modes.append(as_sides(("zeros" if lead else first, "zeros" if tail else last)))
             edges.absent.append((before if lead else 0, after if tail else 0))
         return edges
 
@@ -133,7 +149,7 @@ class Extending:
     """One call of a pad, along the last `rank` axes."""
 
     pairs: list[Pair]
-    sides: list[tuple[Any, Any]]
+    sides: Sequence[tuple[Any, Any]]
     function = "pad"
 
     @property
@@ -141,30 +157,35 @@ class Extending:
         return len(self.pairs)
 
     @property
-    def settings(self) -> Any:
+    def settings(self) -> list[str]:
         return [repr(side) for pair in self.sides for side in pair]
 
 
-class Call(NamedTuple):
-    what: Any  # A Sliding, an Extending or a Resizing.
+class Call(NamedTuple, Generic[What_co]):
+    """A `Description` of what to do, and the tensors to do it on."""
+
+    what: What_co
     input: torch.Tensor
-    weight: Any = None
+    weight: Any = None  # This and `bias` are for a convolution.
     bias: Any = None
 
-    def doing(self, what: Any) -> "Call":
+    def doing(self, what: What) -> "Call[What]":
         """Another call on the same tensors."""
         return Call(what, self.input, self.weight, self.bias)
 
 
-def run_whole(run: Callable[[Call], Any], call: Call) -> Any:
+def run_whole(run: Callable[[Call[What]], Result], call: Call[What]) -> Result:
     """Runs a call as one unit: the functions that `run` calls are neither converted nor listed."""
     observer = None if torch.compiler.is_dynamo_compiling() else CALL_OBSERVER.get()
     if observer is not None:
-        return unconverted(observer, call, lambda: run(call))
-    return unconverted(run, call)
+        result: Result = unconverted(observer, call, lambda: run(call))
+    else:
+        result = unconverted(run, call)
+    return result
 
 
 def kernel_of(weight: torch.Tensor, rank: int) -> list[int]:
+    """The lengths of a kernel, as constants even under `torch.jit.trace`."""
     lengths = list(weight.shape[-rank:])
     return [fixed(length) for length in lengths] if is_jit_tracing() else lengths
 
@@ -174,7 +195,7 @@ def overhangs(window: Kernel) -> bool:
     return window.kernel_size != window.stride
 
 
-def is_absent(side: Any) -> bool:
+def is_absent(side: Side) -> bool:
     return side is None or is_partial(side)
 
 
@@ -182,18 +203,51 @@ def is_unpadded(pairs: Sequence[Pair]) -> bool:
     return all(is_static(*pair) and pair[0] == 0 and pair[1] == 0 for pair in pairs)
 
 
+# Padding a tensor.
+
+
 def spatial_axes(rank: int) -> tuple[int, ...]:
     return tuple(range(-rank, 0))
 
 
-def pad_space(x: torch.Tensor, pairs: Sequence[Pair], mode: Any) -> torch.Tensor:
+def pad_space(x: torch.Tensor, pairs: Sequence[Pair], mode: Modes) -> torch.Tensor:
+    """Pads the last axes, one for each pair. With nothing to add, it makes no copy."""
     if is_unpadded(pairs):
         return x
     return through_floats(partial(pad_like_pytorch, pairs, mode), x)
 
 
-def pad_like_pytorch(pairs: Sequence[Pair], mode: Any, x: torch.Tensor) -> torch.Tensor:
+def pad_like_pytorch(pairs: Sequence[Pair], mode: Modes, x: torch.Tensor) -> torch.Tensor:
     return pad_in_layer(in_pytorchs_layout(x), pairs, mode, axes=spatial_axes(len(pairs)))
+
+
+def through_floats(pad: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """Calls `pad`, through floats if the tensor is quantized, since PyTorch's layers take those.
+
+    Copied cells keep their integers.
+    """
+    if not isinstance(x, torch.Tensor) or not x.is_quantized:
+        return pad(x)
+    return torch.quantize_per_tensor(pad(x.dequantize()), x.q_scale(), x.q_zero_point(), x.dtype)
+
+
+def in_pytorchs_layout(x: torch.Tensor) -> torch.Tensor:
+    """`x`, laid out so that a pad of it has the strides that PyTorch's operations would give.
+
+    Ours keep any order of axes. PyTorch's keep only channels last, and a model may rely on that.
+    """
+    if x.is_contiguous():
+        return x
+    strides = x.stride()
+    if x.ndim in (4, 5):
+        batch, channel, *space = strides
+        if channel < batch and _is_rising([channel, *reversed(space), batch]):  # Channels last.
+            return x
+    return x if _is_rising(strides[::-1]) else x.contiguous()
+
+
+def _is_rising(numbers: Sequence[int]) -> bool:
+    return all(a <= b for a, b in itertools.pairwise(numbers))
 
 
 def without(x: torch.Tensor, margins: Sequence[Pair]) -> torch.Tensor:
@@ -203,10 +257,15 @@ def without(x: torch.Tensor, margins: Sequence[Pair]) -> torch.Tensor:
     return x
 
 
-def pad_once(x: torch.Tensor, pairs: Sequence[Pair], mode: Any, margins: Sequence[Pair]) -> Any:
+def pad_once(
+    x: torch.Tensor, pairs: Sequence[Pair], mode: Modes, margins: Sequence[Pair]
+) -> torch.Tensor:
     """Pads a tensor whose `margins` are padding already, so that the mode applies to its data."""
     wider = [(a + c, b + d) for (a, b), (c, d) in zip(pairs, margins, strict=True)]
     return through_floats(partial(pad_like_pytorch, wider, mode), without(x, margins))
+
+
+# Finishing an output.
 
 
 def add_bias(y: torch.Tensor, bias: torch.Tensor | None, rank: int) -> torch.Tensor:
@@ -237,31 +296,3 @@ def _taps_before(position: int, starts: torch.Tensor, window: Kernel) -> torch.T
     """For each window, how many of its taps lie before a position."""
     room = (position + window.dilation - 1 - starts).clamp(min=0)
     return (room // window.dilation).clamp(max=window.kernel_size)
-
-
-def through_floats(pad: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
-    """Calls `pad`, through floats if the tensor is quantized, since PyTorch's layers take those.
-
-    Copied cells keep their integers.
-    """
-    if not isinstance(x, torch.Tensor) or not x.is_quantized:
-        return pad(x)
-    return torch.quantize_per_tensor(pad(x.dequantize()), x.q_scale(), x.q_zero_point(), x.dtype)
-
-
-def in_pytorchs_layout(x: torch.Tensor) -> torch.Tensor:
-    """`x`, laid out so that a pad of it has the strides that PyTorch's operations would give.
-
-    Ours keep any order of axes. PyTorch's keep only channels last, and a model may rely on that.
-    """
-    if x.is_contiguous():
-        return x
-    strides = x.stride()
-    order = [strides[1], *strides[:1:-1], strides[0]] if x.ndim in (4, 5) else []
-    if order and order[0] < order[-1] and _is_rising(order):
-        return x
-    return x if _is_rising(strides[::-1]) else x.contiguous()
-
-
-def _is_rising(numbers: Sequence[int]) -> bool:
-    return all(a <= b for a, b in itertools.pairwise(numbers))

@@ -3,21 +3,21 @@
 Each returns a `Call`, as anypad's layers do. `convert` changes it, and `items_of` describes it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from anypad._api.convolution_sizes import Kernel, per_axis, read_windows
+from anypad._api.convolution_sizes import Integers, Kernel, Padding, per_axis, read_windows
 from anypad._spec.modes.copying import Constant
 from anypad._types import Shape
 from anypad.compat._torch import read_flat
 from anypad.nn._layers.resizing import RADIUS, Resizing, resize
-from anypad.nn._layers.sliding import Call, Extending, Sliding, kernel_of
+from anypad.nn._layers.sliding import Call, Description, Extending, Kind, Sliding, kernel_of
 from anypad.nn._model.items import (
     AS_CHANNELS,
     ZERO_SIDES,
@@ -41,7 +41,13 @@ _MAX_DENOMINATOR = 64  # Of a scale factor.
 @border("conv{}d", "convolution", "_convolution")
 @border("conv_transpose{}d", given={"transposed": True})
 def _convolution(
-    input: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, **more: Any
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Integers,
+    padding: Padding,
+    dilation: Integers,
+    **more: Any,
 ) -> Call:
     rank = weight.ndim - 2
     windows = read_windows(rank, kernel_of(weight, rank), padding, stride, dilation)
@@ -55,7 +61,14 @@ def _convolution(
 @border("max_pool{}d_with_indices", given={"kind": "max", "has_indices": True})
 @border("avg_pool{}d", given={"kind": "average"})
 @operation("lp_pool{}d", level="call", given={"kind": "norm"})
-def _pool(input: Tensor, kind: Any, rank: int, kernel_size: Any, stride: Any, **more: Any) -> Call:
+def _pool(
+    input: Tensor,
+    kind: Kind,
+    rank: int,
+    kernel_size: Integers,
+    stride: Integers | None,
+    **more: Any,
+) -> Call:
     geometry = more.get("padding", 0), stride or kernel_size, more.get("dilation", 1)
     pool = Sliding(
         kind,
@@ -72,7 +85,9 @@ def _pool(input: Tensor, kind: Any, rank: int, kernel_size: Any, stride: Any, **
 @operation("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d", level="call")
 @operation("adaptive_max_pool{}d", level="call", given={"kind": "adaptive max"})
 @operation("adaptive_max_pool{}d_with_indices", level="call", given={"kind": "adaptive indices"})
-def _bins(input: Tensor, rank: int, output_size: Any, kind: str = "", **more: Any) -> Call:
+def _bins(
+    input: Tensor, rank: int, output_size: int | Sequence[int | None], kind: str = "", **more: Any
+) -> Call:
     # Only PyTorch's Python function can leave the indices out.
     has_indices = (bool(kind) and more.get("return_indices", True)) or kind == "adaptive indices"
     pool = Sliding("adaptive", read_windows(rank, 1, 0, 1, 1), [_ABSENT] * rank)
@@ -83,14 +98,19 @@ def _bins(input: Tensor, rank: int, output_size: Any, kind: str = "", **more: An
 @border("im2col", "nn.functional.unfold", given={"kind": "unfold"})
 @border("col2im", "nn.functional.fold", given={"kind": "fold"})
 def _blocks(
-    input: Tensor, kind: Any, kernel_size: Any, stride: Any, padding: Any, **more: Any
+    input: Tensor,
+    kind: Kind,
+    kernel_size: Integers,
+    stride: Integers,
+    padding: Padding,
+    **more: Any,
 ) -> Call:
     windows = read_windows(2, kernel_size, padding, stride, more["dilation"])
     sizes = per_axis(more["output_size"], 2, "output_size") if kind == "fold" else None
     return Call(Sliding(kind, windows, [ZERO_SIDES] * 2, output_size=sizes), input)
 
 
-def _blank_sound(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _blank_sound(function: Hashable, x: Tensor, *args: object, **kwargs: object) -> Tensor:
     """`istft` reads its window's values, to check them."""
     call = read_call(function, (x, *args), kwargs).what
     dtype = x.dtype if call.options["return_complex"] else x.dtype.to_real()
@@ -99,7 +119,7 @@ def _blank_sound(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 @border("stft", given={"kind": "stft"})
 @border("istft", given={"kind": "istft"}, on_meta=_blank_sound)
-def _frames(input: Tensor, kind: Any, n_fft: int, hop_length: Any, **more: Any) -> Call:
+def _frames(input: Tensor, kind: Kind, n_fft: int, hop_length: int | None, **more: Any) -> Call:
     width, side = n_fft // 2 if more.pop("center", False) else 0, more.pop("pad_mode", "zeros")
     window = Kernel(n_fft, hop_length or n_fft // 4, 1, (width, width))
     if kind == "istft":
@@ -112,16 +132,29 @@ def _frames(input: Tensor, kind: Any, n_fft: int, hop_length: Any, **more: Any) 
 @border("pad", "constant_pad_nd")
 @border("reflection_pad{}d", given={"mode": "reflect"})
 @border("replication_pad{}d", given={"mode": "replicate"})
-def _pad(input: Tensor, mode: str = "constant", value: Any = None, **more: Any) -> Call:
+def _pad(input: Tensor, mode: str = "constant", value: float | None = None, **more: Any) -> Call:
     pairs = read_flat(more["pad"] if "pad" in more else more["padding"])[::-1]
     side = Constant(value or 0) if mode == "constant" else mode
     return Call(Extending(pairs, [(side, side)] * len(pairs)), input)
 
 
 @border("nn.functional.interpolate")
-def _interpolate(input: Tensor, size: Any, scale_factor: Any, mode: str, **more: Any) -> Call:
-    flags = bool(more["align_corners"]), bool(more["recompute_scale_factor"]), more["antialias"]
-    return Call(Resizing(size, scale_factor, mode, *flags), input)
+def _interpolate(
+    input: Tensor,
+    size: Integers | None,
+    scale_factor: float | Sequence[float] | None,
+    mode: str,
+    **more: Any,
+) -> Call:
+    what = Resizing(
+        size,
+        scale_factor,
+        mode,
+        align_corners=bool(more["align_corners"]),
+        recompute_scale_factor=bool(more["recompute_scale_factor"]),
+        antialias=more["antialias"],
+    )
+    return Call(what, input)
 
 
 @border("upsample_nearest{}d", given={"mode": "nearest"})
@@ -132,15 +165,22 @@ def _interpolate(input: Tensor, size: Any, scale_factor: Any, mode: str, **more:
 @border("upsample_bicubic2d", given={"mode": "bicubic"})
 @border("_upsample_bilinear2d_aa", given={"mode": "bilinear", "antialias": True})
 @border("_upsample_bicubic2d_aa", given={"mode": "bicubic", "antialias": True})
-def _upsample(input: Tensor, mode: str, output_size: Any, **more: Any) -> Call:
-    flags = more.get("align_corners", False), False, more.get("antialias", False)
+def _upsample(input: Tensor, mode: str, output_size: Integers | None, **more: Any) -> Call:
+    what = Resizing(
+        output_size,
+        more.get("scale_factors"),
+        mode,
+        align_corners=more.get("align_corners", False),
+        recompute_scale_factor=False,
+        antialias=more.get("antialias", False),
+    )
     factors = [factor for name, factor in more.items() if name.startswith("scales")]
     if all(factors) and any(factor % 1 for factor in factors):  # These place the samples.
-        return Call(Resizing(None, factors, mode, *flags), input)
-    return Call(Resizing(output_size, more.get("scale_factors"), mode, *flags), input)
+        what = replace(what, size=None, scale_factor=factors)
+    return Call(what, input)
 
 
-class Geometry(NamedTuple):
+class CallItems(NamedTuple):
     """A call's items, and the shapes that they refer to: blocks are counted along two axes."""
 
     given: Shape
@@ -149,10 +189,10 @@ class Geometry(NamedTuple):
     replay: Callable[[Tensor], Tensor] | None  # See `Node`.
 
 
-def items_of(call: Call, made: Shape, nth: int = 0) -> Geometry:
+def items_of(call: Call[Description], made: Shape, nth: int = 0) -> CallItems:
     """What a call does to its input, for its `nth` output, which has the shape `made`."""
     what, given = call.what, tuple(call.input.shape)
-    replay: Any = None
+    replay: Callable[[Tensor], Tensor] | None = None
     if isinstance(what, Extending):
         items = _pad_items(what, len(given))
     elif isinstance(what, Resizing):
@@ -169,7 +209,7 @@ def items_of(call: Call, made: Shape, nth: int = 0) -> Geometry:
     if nth:
         reason = "gives indices, which would count from the start of each piece"
         items = [Mix(dim, reason) for dim in range(len(given) - len(items), len(given))]
-    return Geometry(given, (*map(Same, range(len(given) - len(items))), *items), made, replay)
+    return CallItems(given, (*map(Same, range(len(given) - len(items))), *items), made, replay)
 
 
 def _pad_items(pad: Extending, ndim: int) -> list[Item]:
@@ -182,22 +222,22 @@ def _pad_items(pad: Extending, ndim: int) -> list[Item]:
     return items
 
 
-def _sliding_items(call: Sliding, given: Shape, made: Shape) -> list[Item]:
-    first = len(given) - call.rank
-    if call.kind == "stft":
-        return [Window(len(given), call.windows[0], call.sides[0])]
-    if call.kind == "istft":
-        return [Mix(None, AS_CHANNELS), Spread(len(made) - 1, call.windows[0], call.sides[0])]
+def _sliding_items(what: Sliding, given: Shape, made: Shape) -> list[Item]:
+    first = len(given) - what.rank
+    if what.kind == "stft":
+        return [Window(len(given), what.windows[0], what.sides[0])]
+    if what.kind == "istft":
+        return [Mix(None, AS_CHANNELS), Spread(len(made) - 1, what.windows[0], what.sides[0])]
     items: list[Item] = []
-    if call.kind in ("convolution", "transposed", "unfold", "fold"):
-        items.append(Mix(first - 1, AS_CHANNELS, is_new=True, groups=call.groups))
-    pairs = call.pairs(call.windows, given[first:])
+    if what.kind in ("convolution", "transposed", "unfold", "fold"):
+        items.append(Mix(first - 1, AS_CHANNELS, is_new=True, groups=what.groups))
+    pairs = what.pairs(what.windows, given[first:])
     for dim, kernel, sides, pair in zip(
-        range(first, len(given)), call.windows, call.sides, pairs, strict=True
+        range(first, len(given)), what.windows, what.sides, pairs, strict=True
     ):
-        if call.spreads:
+        if what.spreads:
             items.append(Spread(dim, kernel.at(made[dim]), sides))
-        elif call.kind != "adaptive":
+        elif what.kind != "adaptive":
             kernel = replace(kernel, padding=pair)
             hangs = kernel.cells(0, made[dim])[1] > given[dim] + pair[1]
             sides = sides[0], None if hangs and not pair[1] else sides[1]
@@ -209,21 +249,23 @@ def _sliding_items(call: Sliding, given: Shape, made: Shape) -> list[Item]:
     return items
 
 
-def resampling(call: Resizing, dim: int, given: Shape, made: Shape) -> Resample:
+def resampling(what: Resizing, dim: int, given: Shape, made: Shape) -> Resample:
     """Where PyTorch's interpolation samples one axis."""
     size, length, axis = given[dim], made[dim], dim - 2
-    factor = None if call.scale_factor is None else Fraction(call.factors(len(given) - 2)[axis])
-    sides = call.sides[axis] if call.sides else _ABSENT
-    scale, is_aligned = Fraction(size, max(length, 1)), call.align_corners and sides[1] is None
+    factor = None if what.scale_factor is None else Fraction(what.factors(len(given) - 2)[axis])
+    sides = what.sides[axis] if what.sides else _ABSENT
+    scale, is_aligned = Fraction(size, max(length, 1)), what.align_corners and sides[1] is None
     if is_aligned:
         scale = Fraction(size - 1, max(length - 1, 1))
-    elif factor and not (call.recompute_scale_factor or sides[1] or call.mode == "area"):
+    elif factor and not (what.recompute_scale_factor or sides[1] or what.mode == "area"):
         scale = 1 / factor.limit_denominator(10**9)
-    offset = scale / 2 - (Fraction(1, 2) if call.mode in RADIUS else 0)
+    offset = scale / 2 - (Fraction(1, 2) if what.mode in RADIUS else 0)
     # With antialias, PyTorch aligns only the scale.
-    if call.mode in ("nearest", "area") or (is_aligned and not call.antialias):
+    if what.mode in ("nearest", "area") or (is_aligned and not what.antialias):
         offset = Fraction(0)
-    radius = RADIUS.get(call.mode, 0) * max(scale if call.antialias else 1, Fraction(1))
-    method: Any = "filter" if radius else "area" if call.mode == "area" else "nearest"
+    radius = RADIUS.get(what.mode, 0) * max(scale if what.antialias else 1, Fraction(1))
+    method: Literal["filter", "area", "nearest"] = (
+        "filter" if radius else "area" if what.mode == "area" else "nearest"
+    )
     ratio = factor and factor.limit_denominator(_MAX_DENOMINATOR)
     return Resample(dim, method, ratio, scale, offset, Fraction(radius), sides)

@@ -1,7 +1,7 @@
 """The tensors of one run, and how each reads those before it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from anypad._backends.torch.private import has_storage, tree_leaves
 from anypad._types import Shape
-from anypad.nn._layers.sliding import Extending
+from anypad.nn._layers.sliding import Description, Extending
 from anypad.nn._model.items import Read, Regroup, Same
 
 _MAX_NUMBERS = 64  # Up to this many, the values of a constant are looked at.
@@ -25,10 +25,11 @@ class Node:
     reads: list[Read] = field(default_factory=list)
     name: str = "a view"  # For messages.
     module: str = ""  # The name of the module that was running.
-    settings: Any = None  # The arguments that are no tensors and no sizes.
-    what: Any = None  # The description of a pad, a convolution, a pool or a resize.
-    replay: Any = None  # If it is linear, and items leave out how it lays its cells, its function.
-    key: Any = None  # It names the call in a later run, if a client can replace it.
+    settings: object = None  # The arguments that are no tensors and no sizes.
+    what: "Description | None" = None  # Of a pad, a convolution, a pool or a resize.
+    # Its function, if it is linear and its items leave out how it lays its cells.
+    replay: Callable[[torch.Tensor], torch.Tensor] | None = None
+    key: Hashable = None  # It names the call in a later run, if a client can replace it.
     is_constant: bool = True  # True if no argument of the model has any part in its values.
     is_copy: bool = False
     is_uniform: bool = False
@@ -51,11 +52,13 @@ class Node:
         """The pads that made its first operand, innermost first."""
         pads, node = list[Node](), self.source
         while node.reads and (node.is_copy or node.is_padding):
-            pads, node = [node, *pads] if node.is_padding else pads, node.source
+            if node.is_padding:
+                pads.insert(0, node)
+            node = node.source
         return pads
 
 
-class _Memory(NamedTuple):
+class _FirstView(NamedTuple):
     """The first tensor that was seen in a storage, which later views and writes refer to."""
 
     node: Node
@@ -63,11 +66,11 @@ class _Memory(NamedTuple):
     offset: int
 
 
-def tensors_in(tree: Any) -> list[torch.Tensor]:
+def tensors_in(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def inputs_in(arguments: Any) -> list[torch.Tensor]:
+def inputs_in(arguments: object) -> list[torch.Tensor]:
     """The tensors among a model's arguments, each once, in the order of a graph's `inputs`."""
     return [*{id(x): x for x in tensors_in(arguments)}.values()]
 
@@ -90,29 +93,33 @@ class Graph:
     def add(self, y: torch.Tensor, reads: Iterable[Read] = (), **fields: Any) -> Node:
         """Records a tensor that an operation has made."""
         node = self.append(Node(tuple(y.shape), y.dtype, list(reads), **fields))
-        memory = self._memories.setdefault(storage_of(y), _Memory(node, *_layout(y)))
+        memory = self._memories.setdefault(storage_of(y), _FirstView(node, *_strides_and_offset(y)))
         self._tensors[y] = node, memory
         return node
 
     def node(self, x: torch.Tensor) -> Node:
         """The present node of a tensor. One that the run has not made is a constant."""
-        (node, seen), memory = self._tensors.get(x, (None, None)), self._memories.get(storage_of(x))
+        node, seen = self._tensors.get(x, (None, None))
+        memory = self._memories.get(storage_of(x))
         if memory is None:
             is_readable = x.numel() <= _MAX_NUMBERS and not x.is_meta and _has_memory(x)
             return self.add(x, name="a constant", settings=repr(x.tolist() if is_readable else 0))
         if seen is memory:
             return node  # type: ignore[no-any-return]
-        base, (strides, offset) = memory.node, _layout(x)  # A write has changed it, or it is new.
+        base, (strides, offset) = (
+            memory.node,
+            _strides_and_offset(x),
+        )  # A write has changed it, or it is new.
         regroup = Regroup(memory.strides, strides, memory.offset - offset)
-        is_same = (base.shape, *memory[1:]) == (x.shape, strides, offset)
+        is_same = (base.shape, memory.strides, memory.offset) == (x.shape, strides, offset)
         items = tuple(Same(dim) if is_same else regroup for dim in range(len(base.shape)))
         return self.add(x, [Read(base, items)], is_copy=is_same)
 
     def write(self, y: torch.Tensor, part: Node) -> None:
         """Records that the write which made `part` also changes all other views of its memory."""
-        memory, (strides, offset) = self._memories[storage_of(y)], _layout(y)
+        memory, (strides, offset) = self._memories[storage_of(y)], _strides_and_offset(y)
         base, whole = memory.node, part
-        if (base.shape, *memory[1:]) != (part.shape, strides, offset):
+        if (base.shape, memory.strides, memory.offset) != (part.shape, strides, offset):
             regroup = Regroup(strides, memory.strides, offset - memory.offset)
             reads = [Read(part, (regroup,) * y.ndim)]
             if y.numel() < math.prod(base.shape):
@@ -139,8 +146,8 @@ def storage_of(x: torch.Tensor) -> Any:
     return x.untyped_storage() if _has_memory(x) else x
 
 
-def _layout(x: torch.Tensor) -> tuple[Shape, Any]:
-    return (x.stride(), x.storage_offset()) if _has_memory(x) else ((0,) * x.ndim, 0)
+def _strides_and_offset(x: torch.Tensor) -> tuple[Shape, int]:
+    return (x.stride(), int(x.storage_offset())) if _has_memory(x) else ((0,) * x.ndim, 0)
 
 
 def _has_memory(x: torch.Tensor) -> bool:

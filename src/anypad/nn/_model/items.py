@@ -4,6 +4,7 @@ Fields that follow from the input's size are left out of comparisons, so that an
 items on a tile and on the whole.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -125,7 +126,7 @@ def removing(x: torch.Tensor, axes: set[int], item: Item, *, keepdim: bool = Fal
     return Read(x, tuple(item if a in axes else Same(kept.index(a)) for a in range(x.ndim)))
 
 
-def axes_of(given: Any, ndim: int) -> set[int]:
+def axes_of(given: int | Sequence[int] | None, ndim: int) -> set[int]:
     """The axes that a `dim` argument names. As in PyTorch, None and an empty list mean all."""
     listed = [given] if isinstance(given, int) else given or range(ndim)
     return {axis % max(ndim, 1) for axis in listed}

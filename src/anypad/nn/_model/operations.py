@@ -30,6 +30,7 @@ from anypad.nn._model.table import RULES, Rule, functions_named, operation, sign
 
 Tensor = torch.Tensor
 Reads = list[Read]
+Dims = int | Sequence[int] | None
 move = partial(operation, family="move")
 
 # The functions that change the order of axes, and those that may give them another meaning.
@@ -69,7 +70,7 @@ def is_factory(overload: Any) -> bool:
     return bool(name.endswith("_like") or name.startswith("new_"))
 
 
-def is_random(overload: Any, arguments: Mapping[str, Any] | None = None) -> bool:
+def is_random(overload: Any, arguments: Mapping[str, object] | None = None) -> bool:
     """True if it draws random numbers. One with a switch for that is told only by `arguments`."""
     if getattr(overload, "__name__", "").startswith(_RANDOM):
         return True
@@ -79,24 +80,24 @@ def is_random(overload: Any, arguments: Mapping[str, Any] | None = None) -> bool
     return all((arguments or {}).get(name) for name in names)
 
 
-def unknown(y: Tensor, **arguments: Any) -> Reads:
+def unknown(y: Tensor, **arguments: object) -> Reads:
     """An operand of the output's shape is taken to keep its axes, with their cells mixed."""
     reason = "is an operation that anypad cannot follow"
-    return [
-        Read(x, tuple(Mix(a if x.shape == y.shape else None, reason, is_known=False) for a in axes))
-        for x in tensors_in(arguments)
-        for axes in [range(x.ndim)]
-    ]
+    reads = []
+    for x in tensors_in(arguments):
+        dims = [dim if x.shape == y.shape else None for dim in range(x.ndim)]
+        reads.append(Read(x, tuple(Mix(dim, reason, is_known=False) for dim in dims)))
+    return reads
 
 
-def _range(end: Any, start: Any = 0, step: Any = 1, **_: Any) -> Any:
+def _range(end: float, start: float = 0, step: float = 1, **_: object) -> np.ndarray:
     return start + step * np.arange(math.ceil((end - start) / step))
 
 
 @operation("zeros", "ones", "full", "empty", "scalar_tensor", "zero", is_uniform=True)
 @operation("arange", on_host=_range, is_ramp=True)
 @operation("linspace", on_host=lambda start, end, steps, **_: np.linspace(start, end, steps))
-def _nothing(**_: Any) -> Reads:
+def _nothing(**_: object) -> Reads:
     return []
 
 
@@ -107,7 +108,7 @@ def _nothing(**_: Any) -> Reads:
     is_copy=True,
     family="pointwise",
 )
-def _copy(y: Tensor, input: Tensor, **more: Any) -> Reads:
+def _copy(y: Tensor, input: Tensor, **more: object) -> Reads:
     return _pointwise(y, source=more.get("src", more.get("value", input)))
 
 
@@ -121,40 +122,44 @@ def _copy(y: Tensor, input: Tensor, **more: Any) -> Reads:
 )
 @move("expand")
 @operation("bernoulli", "normal", "poisson")
-def _pointwise(y: Tensor, out: Any = None, **arguments: Any) -> Reads:
+def _pointwise(y: Tensor, out: object = None, **arguments: object) -> Reads:
     return [read(x, shift=y.ndim - x.ndim) for x in tensors_in(arguments)]
 
 
 @operation("view_as_real", "embedding", "bucketize")
-def _cell_by_cell(input: Any = None, indices: Any = None, **_: Any) -> Reads:
+def _cell_by_cell(input: Tensor | None = None, indices: Tensor | None = None, **_: object) -> Reads:
     """The result may have one more axis, at the end."""
-    return [read(input if indices is None else indices)]
+    return [read(x) for x in tensors_in(input if indices is None else indices)]
 
 
 @operation("view_as_complex")
-def _without_the_last_axis(input: Tensor, **_: Any) -> Reads:
+def _without_the_last_axis(input: Tensor, **_: object) -> Reads:
     return [read(input, {-1: Mix()})]
 
 
 @move("view", "_unsafe_view", "_reshape_alias")
-def _view(y: Tensor, input: Tensor, **_: Any) -> Reads | None:
+def _view(y: Tensor, input: Tensor, **_: object) -> Reads | None:
     return [Read(input, reshaping(input.shape, y.shape))] if y.numel() == input.numel() else None
 
 
 @operation("unsqueeze", "stack")
-def _unsqueeze(y: Tensor, dim: int, input: Any = None, tensors: Any = (), **_: Any) -> Reads:
+def _unsqueeze(
+    y: Tensor, dim: int, input: Tensor | None = None, tensors: Sequence[Tensor] = (), **_: object
+) -> Reads:
     items = tuple(Same(axis) for axis in range(y.ndim) if axis != dim % y.ndim)
-    return [Read(x, items) for x in tensors or [input]]
+    return [Read(x, items) for x in tensors_in(tensors or input)]
 
 
 @operation("squeeze")
-def _squeeze(input: Tensor, dim: Any = None, **_: Any) -> Reads:
+def _squeeze(input: Tensor, dim: Dims = None, **_: object) -> Reads:
     axes = {axis for axis in axes_of(dim, input.ndim) if input.shape[axis : axis + 1] == (1,)}
     return [removing(input, axes, Mix(None, "takes the axis apart"))]
 
 
 @operation("permute", "transpose", "t")
-def _permute(input: Tensor, dims: Any = None, dim0: int = 0, dim1: int = -1, **_: Any) -> Reads:
+def _permute(
+    input: Tensor, dims: Sequence[int] | None = None, dim0: int = 0, dim1: int = -1, **_: object
+) -> Reads:
     order = [dim % input.ndim for dim in dims or range(input.ndim)]
     if dims is None and order:
         order[dim0], order[dim1] = order[dim1], order[dim0]
@@ -162,7 +167,7 @@ def _permute(input: Tensor, dims: Any = None, dim0: int = 0, dim1: int = -1, **_
 
 
 @move("select", "unbind", is_linear=True)
-def _select(nth: int, input: Tensor, dim: int, index: int = 0, **_: Any) -> Reads:
+def _select(nth: int, input: Tensor, dim: int, index: int = 0, **_: object) -> Reads:
     picked = Mix(None, "takes the axis apart", copies=True, start=index + nth)
     return [removing(input, {dim % input.ndim}, picked)]
 
@@ -175,7 +180,9 @@ def _part(x: Tensor, y: Tensor, dim: int, start: int, step: int = 1) -> Reads:
 
 
 @move("slice")
-def _slice(y: Tensor, input: Tensor, dim: int, start: Any, end: Any, step: int, **_: Any) -> Reads:
+def _slice(
+    y: Tensor, input: Tensor, dim: int, start: int | None, end: int | None, step: int, **_: object
+) -> Reads:
     return _part(input, y, dim, slice(start, end).indices(input.shape[dim])[0], step)
 
 
@@ -186,7 +193,7 @@ def _split(y: Tensor, nth: int, input: Tensor, dim: int, **more: Any) -> Reads:
 
 
 @move("cat")
-def _cat(y: Tensor, tensors: Sequence[Tensor], dim: int, **_: Any) -> Reads:
+def _cat(y: Tensor, tensors: Sequence[Tensor], dim: int, **_: object) -> Reads:
     reads, before = [], 0
     for x in [x for x in tensors if x.ndim == y.ndim]:  # PyTorch skips an empty vector.
         widths = before, y.shape[dim] - before - x.shape[dim]
@@ -197,7 +204,7 @@ def _cat(y: Tensor, tensors: Sequence[Tensor], dim: int, **_: Any) -> Reads:
 
 
 @move("repeat", is_linear=True)
-def _repeat(y: Tensor, input: Tensor, **_: Any) -> Reads:
+def _repeat(y: Tensor, input: Tensor, **_: object) -> Reads:
     shift, copies = y.ndim - input.ndim, {}
     for axis, (size, length) in enumerate(zip(input.shape, y.shape[shift:], strict=True)):
         if 1 < size < length:
@@ -206,7 +213,7 @@ def _repeat(y: Tensor, input: Tensor, **_: Any) -> Reads:
 
 
 @move("roll", is_linear=True)
-def _roll(input: Tensor, shifts: Any, dims: Any, **_: Any) -> Reads | None:
+def _roll(input: Tensor, shifts: Sequence[int], dims: Sequence[int], **_: object) -> Reads | None:
     windows: dict[int, Item] = {}
     for axis in axes_of(dims, input.ndim):
         shift = sum(n for n, dim in zip(shifts, dims, strict=False) if dim % input.ndim == axis)
@@ -215,25 +222,26 @@ def _roll(input: Tensor, shifts: Any, dims: Any, **_: Any) -> Reads | None:
 
 
 @move("flip")
-def _flip(input: Tensor, dims: Any, **_: Any) -> Reads:
+def _flip(input: Tensor, dims: Sequence[int], **_: object) -> Reads:
     return [read(input, {dim: Same(dim % input.ndim, is_reversed=True) for dim in dims})]
 
 
 @move("rot90")
-def _rot90(input: Tensor, k: int, dims: Any, **_: Any) -> Reads:
+def _rot90(input: Tensor, k: int, dims: Sequence[int], **_: object) -> Reads:
     a, b = (dim % input.ndim for dim in dims)
-    turned = Same(b if k % 2 else a, k % 4 in (2, 3)), Same(a if k % 2 else b, k % 4 in (1, 2))
-    return [read(input, {a: turned[0], b: turned[1]})]
+    first = Same(b if k % 2 else a, is_reversed=k % 4 in (2, 3))
+    second = Same(a if k % 2 else b, is_reversed=k % 4 in (1, 2))
+    return [read(input, {a: first, b: second})]
 
 
 @operation("unfold", is_linear=True)
-def _unfold(input: Tensor, dimension: int, size: int, step: int, **_: Any) -> Reads:
+def _unfold(input: Tensor, dimension: int, size: int, step: int, **_: object) -> Reads:
     window = Window(dimension % input.ndim, Kernel(size, step, 1, (0, 0)))
     return [read(input, {dimension: window})]
 
 
 @operation("glu")
-def _glu(y: Tensor, input: Tensor, dim: int, **_: Any) -> Reads:
+def _glu(y: Tensor, input: Tensor, dim: int, **_: object) -> Reads:
     return [read(input, {dim: Window(dim % y.ndim, Kernel(2, 1, y.shape[dim], (0, 0)))})]
 
 
@@ -249,22 +257,22 @@ def _shuffle(y: Tensor, input: Tensor, **more: Any) -> Reads:
 
 
 @operation("_softmax", "_log_softmax", "_safe_softmax")
-def _softmax(input: Tensor, dim: int, **_: Any) -> Reads:
+def _softmax(input: Tensor, dim: int, **_: object) -> Reads:
     return [read(input, {dim: Mix(dim % max(input.ndim, 1), neutral=-math.inf)})]
 
 
 @operation("multinomial")
-def _draw(input: Tensor, **_: Any) -> Reads:
+def _draw(input: Tensor, **_: object) -> Reads:
     return [read(input, {-1: Mix(neutral=0)})]
 
 
 @operation("tril", "triu")
-def _triangle(input: Tensor, **_: Any) -> Reads:
+def _triangle(input: Tensor, **_: object) -> Reads:
     return [read(input, {dim: Mix(input.ndim + dim, neutral=0) for dim in (-2, -1)})]
 
 
 @operation("sort", "topk")
-def _sort(input: Tensor, dim: int, **more: Any) -> Reads:
+def _sort(input: Tensor, dim: int, **more: object) -> Reads:
     last = -math.inf if more.get("descending") else math.nan
     neutral = last if more.get("stable") else None  # Or a further cell might win a tie.
     ordered = Mix(dim % max(input.ndim, 1), copies=True, is_known=False, neutral=neutral)
@@ -274,7 +282,7 @@ def _sort(input: Tensor, dim: int, **more: Any) -> Reads:
 @operation("gather", family="pick")
 @operation("index_select", is_linear=True, family="pick")
 @operation("channel_shuffle", given={"dim": 1}, is_linear=True)
-def _pick(y: Tensor, input: Tensor, dim: int, index: Any = None, **_: Any) -> Reads:
+def _pick(y: Tensor, input: Tensor, dim: int, index: Tensor | None = None, **_: object) -> Reads:
     dim %= max(y.ndim, 1)
     picked = [read(input, {dim: Mix(dim, copies=True, is_known=False)})]
     if index is None:
@@ -283,7 +291,7 @@ def _pick(y: Tensor, input: Tensor, dim: int, index: Any = None, **_: Any) -> Re
 
 
 @operation("index", is_linear=True, family="pick")
-def _index(y: Tensor, input: Tensor, indices: Sequence[Any], **_: Any) -> Reads | None:
+def _index(y: Tensor, input: Tensor, indices: Sequence[Tensor | None], **_: object) -> Reads | None:
     """Knows indices for adjacent axes. Their own axes take the place of those."""
     given, stop = tensors_in(indices), len(indices)
     start, rank = stop - len(given), y.ndim - input.ndim + len(given)
@@ -296,7 +304,9 @@ def _index(y: Tensor, input: Tensor, indices: Sequence[Any], **_: Any) -> Reads 
 
 
 @operation("scatter", "scatter_add", family="put")
-def _scatter(input: Tensor, dim: int, index: Tensor, src: Any = None, **_: Any) -> Reads | None:
+def _scatter(
+    input: Tensor, dim: int, index: Tensor, src: object = None, **_: object
+) -> Reads | None:
     dim %= max(input.ndim, 1)
     if resized(input.shape, dim, 1) != resized(index.shape, dim, 1):
         return None
@@ -305,26 +315,27 @@ def _scatter(input: Tensor, dim: int, index: Tensor, src: Any = None, **_: Any) 
 
 
 @operation("grid_sampler_2d", "grid_sampler_3d")
-def _sample(input: Tensor, grid: Tensor, **_: Any) -> Reads:
+def _sample(input: Tensor, grid: Tensor, **_: object) -> Reads:
     anywhere = dict.fromkeys(range(2, input.ndim), Mix(is_known=False))
     return [read(input, {**anywhere}), read(grid, {0: Same(0), -1: Mix()}, shift=1)]
 
 
 @operation("_fft_r2c", "_fft_c2c", "_fft_c2r")
-def _fourier(input: Tensor, dim: Any, **_: Any) -> Reads:
+def _fourier(input: Tensor, dim: Dims, **_: object) -> Reads:
     return [read(input, {axis: Mix(axis, is_new=True) for axis in axes_of(dim, input.ndim)})]
 
 
 @operation("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")
-def _running(input: Tensor, dim: int, **_: Any) -> Reads:
+def _running(input: Tensor, dim: int, **_: object) -> Reads:
     return [read(input, {dim: Scan(dim % max(input.ndim, 1))})]
 
 
-def _in_one_step(function: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+def _in_one_step(function: Callable[..., Any], x: Tensor, *args: object) -> object:
     """The meta kernel of a recurrent layer loops over time in Python."""
     if x.ndim < 3:  # A packed sequence.
         return function(x, *args)
-    time = int(args[-1] is True)  # That is `batch_first`.
+    batch_first = args[-1]
+    time = 1 if batch_first is True else 0
     y, *states = function(x.narrow(time, 0, 1), *args)
     return y.new_empty(resized(y.shape, time, x.shape[time])), *states
 
@@ -335,7 +346,7 @@ def _in_one_step(function: Callable[..., Any], x: Tensor, *args: Any) -> Any:
     on_meta=_in_one_step,
     family="recurrence",
 )
-def _recurrent(nth: int, input: Any = None, **more: Any) -> Reads | None:
+def _recurrent(nth: int, input: Tensor | None = None, **more: Any) -> Reads | None:
     if input is None:  # A packed sequence.
         return None
     time, batch = (1, 0) if more["batch_first"] else (0, 1)
@@ -352,7 +363,7 @@ def _recurrent(nth: int, input: Any = None, **more: Any) -> Reads | None:
 @operation("prod", "all", "_is_all_true", given={"neutral": 1})
 @operation("any", "_is_any_true", "nansum", given={"neutral": 0})
 @operation("median")
-def _reduction(input: Tensor, dim: Any = None, keepdim: bool = False, **more: Any) -> Reads:
+def _reduction(input: Tensor, dim: Dims = None, keepdim: bool = False, **more: Any) -> Reads:
     axes = axes_of(dim, input.ndim)
     # Over several axes, an index would count the further cells too.
     neutral = None if len(axes) > 1 and more["y"].dtype == torch.int64 else more.get("neutral")
@@ -360,19 +371,19 @@ def _reduction(input: Tensor, dim: Any = None, keepdim: bool = False, **more: An
 
 
 @operation("nn.functional.local_response_norm", level="whole")
-def _across_channels(input: Tensor, **_: Any) -> Reads:
+def _across_channels(input: Tensor, **_: object) -> Reads:
     return [read(input, {1: Reduce(1)})]
 
 
 @operation("mm", "bmm", "addmm", "baddbmm")
-def _product(y: Tensor, **arguments: Any) -> Reads:
+def _product(y: Tensor, **arguments: object) -> Reads:
     *terms, left, right = tensors_in({**arguments, "out": None})
     summed = Mix(None, _ATTENTION, neutral=0)
     return [*_pointwise(y, terms=terms), read(left, {-1: summed}), read(right, {-2: summed})]
 
 
 @operation("_cdist_forward", "_euclidean_dist")
-def _distances(y: Tensor, x1: Tensor, x2: Tensor, **_: Any) -> Reads:
+def _distances(y: Tensor, x1: Tensor, x2: Tensor, **_: object) -> Reads:
     rows = read(x1, {-1: Mix()}, shift=y.ndim - x1.ndim)
     return [rows, read(x2, {-2: Same(y.ndim - 1), -1: Mix()}, shift=y.ndim - x2.ndim)]
 
@@ -382,7 +393,7 @@ def _distances(y: Tensor, x1: Tensor, x2: Tensor, **_: Any) -> Reads:
     *[f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")],
     family="attention",
 )
-def _attention(nth: int, query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Reads | None:
+def _attention(nth: int, query: Tensor, key: Tensor, value: Tensor, **_: object) -> Reads | None:
     summed = Mix(None, _ATTENTION)
     keys = [read(x, {-2: summed, -1: summed}) for x in (key, value)]
     return None if nth else [read(query, {-1: summed}), *keys]

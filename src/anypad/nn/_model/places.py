@@ -5,12 +5,12 @@ forwards and backwards, so it does not matter what comes first, or whether the i
 """
 
 import collections
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from anypad._types import Shape
 from anypad.nn._layers.resizing import Resizing
-from anypad.nn._layers.sliding import Extending, Sliding
+from anypad.nn._layers.sliding import Sliding
 from anypad.nn._model.graph import Graph, Node
 from anypad.nn._model.items import Item, Mix, Read, Reduce, Regroup, Same
 
@@ -139,7 +139,8 @@ def _overlap(a: Place, b: Place) -> bool:
 
 
 def rank_of(node: Node) -> int:
-    return len(node.shape) - 2 if isinstance(node.what, Resizing) else int(node.what.rank)
+    assert node.what is not None
+    return len(node.shape) - 2 if isinstance(node.what, Resizing) else node.what.rank
 
 
 def _is_convolution(node: Node) -> bool:
@@ -147,6 +148,7 @@ def _is_convolution(node: Node) -> bool:
 
 
 def _slides(node: Node) -> bool:
+    assert isinstance(node.what, Sliding)
     return any(window.span or window.stride > 1 for window in node.what.windows)
 
 
@@ -191,15 +193,13 @@ def spatial_places(graph: Graph, *, rank: int = 0, dims: Sequence[int] = ()) -> 
     places.rank = max([rank, *map(rank_of, convolutions)])
     # With no convolution, pools and resizes stand in, and with none of those, pads.
     others = [node for node in calls if not node.is_constant]
-    kinds: list[Callable[[Node], bool]] = [
-        lambda node: not isinstance(node.what, Extending),
-        lambda node: not places.rank,
-    ]
     chosen = [node for node in convolutions if rank_of(node) == places.rank]
-    for is_wanted in kinds:
-        found = [] if chosen else [*filter(is_wanted, others)]
+    if not chosen:
+        found = [node for node in others if not node.is_padding]
         places.rank = places.rank or max(map(rank_of, found), default=0)
-        chosen += [node for node in found if rank_of(node) == places.rank]
+        if not places.rank:
+            found, places.rank = others, max(map(rank_of, others), default=0)
+        chosen = [node for node in found if rank_of(node) == places.rank]
 
     start = [(graph.inputs[0], dim, axis) for axis, dim in enumerate(dims, -len(dims))]
     places.spread(start, ahead=True, back=True)

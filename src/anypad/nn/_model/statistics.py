@@ -1,7 +1,7 @@
 """The rules of reductions and norms over whole axes, restated to be computed part by part."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 
 from anypad.nn._layers.sliding import Call, Sliding
 from anypad.nn._model.items import Mix, Read, Reduce, axes_of, read, removing
-from anypad.nn._model.table import operation
+from anypad.nn._model.table import Kwargs, operation
 
 Tensor = torch.Tensor
 statistic = partial(operation, level="call")
@@ -33,7 +33,7 @@ class Statistic(NamedTuple):
     normalises: bool = False
     keepdim: bool = True
     is_grouped: bool = False  # True if it also reduces over groups of channels.
-    settings: Any = None  # Whole numbers that change its values.
+    settings: object = None  # Whole numbers that change its values.
     extreme: str | None = None  # "amax" or "amin".
     power: float | None = None  # If set, the mean is of the magnitudes to this power.
     neutral: float | None = None  # Further cells of this value would not change it.
@@ -73,7 +73,7 @@ class Statistic(NamedTuple):
         return Summary(cells, p * a.value + q * b.value, variance)
 
 
-def _normalised(x: Tensor, axes: set[int], arguments: dict[str, Any], groups: int = 0) -> Statistic:
+def _normalised(x: Tensor, axes: set[int], arguments: Kwargs, groups: int = 0) -> Statistic:
     weight, bias, eps = (arguments[name] for name in ("weight", "bias", "eps"))
 
     def finish(summary: Summary) -> Tensor:
@@ -111,7 +111,7 @@ def _batch_norm(input: Tensor, training: bool, **more: Any) -> Statistic:
 
 
 @statistic("layer_norm")
-def _layer_norm(input: Tensor, normalized_shape: Any, **more: Any) -> Statistic:
+def _layer_norm(input: Tensor, normalized_shape: Sequence[int], **more: Any) -> Statistic:
     found = _normalised(input, set(range(input.ndim - len(normalized_shape), input.ndim)), more)
     is_plain = more["weight"] is None and more["bias"] is None
     return found if is_plain else found._replace(finish=None)
@@ -128,14 +128,16 @@ def _other_norm(input: Tensor, **more: Any) -> Statistic:
     return Statistic(input, axes, None, normalises=True, spans_batch=more.get("training", False))
 
 
-def _reduced(x: Tensor, arguments: dict[str, Any], formula: Callable[[Summary], Any]) -> Statistic:
+def _reduced(
+    x: Tensor, arguments: Kwargs, formula: Callable[[Summary], Tensor | tuple[Tensor, ...]]
+) -> Statistic:
     axes, keepdim = axes_of(arguments.get("dim"), x.ndim), arguments.get("keepdim", False)
 
     def shaped(y: Tensor) -> Tensor:
         y = y if keepdim else y.squeeze(sorted(axes))
         return y.to(x.device, arguments.get("dtype") or x.dtype, copy=True)
 
-    def finish(summary: Summary) -> Any:
+    def finish(summary: Summary) -> Tensor | tuple[Tensor, ...]:
         result = formula(summary)
         return tuple(map(shaped, result)) if isinstance(result, tuple) else shaped(result)
 
@@ -153,7 +155,7 @@ def _mean(input: Tensor, extreme: str | None = None, **more: Any) -> Statistic:
 
 @statistic("max", given={"extreme": "amax"})
 @statistic("min", given={"extreme": "amin"})
-def _extreme(input: Any = None, **more: Any) -> Statistic | None:
+def _extreme(input: object = None, **more: Any) -> Statistic | None:
     """With a `dim` it also gives indices, and with another tensor it is pointwise."""
     if "other" in more or not isinstance(input, Tensor):
         return None
@@ -172,7 +174,7 @@ def _sum(input: Tensor, **more: Any) -> Statistic:
 def _variance(input: Tensor, exponent: float, has_mean: bool = False, **more: Any) -> Statistic:
     lost = int(more.get("unbiased", True)) if more.get("correction") is None else more["correction"]
 
-    def formula(s: Summary) -> Any:
+    def formula(s: Summary) -> Tensor | tuple[Tensor, ...]:
         variance = s.variance * s.cells / ((s.cells - lost) * (s.cells > lost))
         is_flat = variance == 0  # PyTorch gives the root a gradient of 0 there.
         spread = (variance.masked_fill(is_flat, 1) ** exponent).masked_fill(is_flat, 0)
@@ -191,7 +193,7 @@ def _norm(input: Tensor, p: Any = 2, ord: Any = None, **more: Any) -> Statistic:
 
 
 @statistic("linalg.norm", "linalg_norm")
-def _any_norm(input: Tensor, ord: Any, **more: Any) -> Statistic:
+def _any_norm(input: Tensor, ord: float | str | None, **more: Any) -> Statistic:
     """Over two axes, any order but the default is that of a matrix."""
     found = _norm(input, ord, **more)
     is_of_cells = ord in (None, "fro") or len(found.axes) != 2
@@ -199,7 +201,9 @@ def _any_norm(input: Tensor, ord: Any, **more: Any) -> Statistic:
 
 
 @statistic("nn.functional.normalize")
-def _unit_norm(input: Tensor, p: float, dim: Any, eps: float, **_: Any) -> Statistic:
+def _unit_norm(
+    input: Tensor, p: float, dim: int | Sequence[int], eps: float, **_: object
+) -> Statistic:
     norm = _norm(input, p, dim=dim, keepdim=True)
     finish = norm.finish and (lambda s: input / norm.finish(s).clamp(min=eps))  # type: ignore[misc]
     return norm._replace(finish=finish, normalises=True)

@@ -1,4 +1,4 @@
-"""A copy of the model, which can be run at any size with no harm to the original."""
+"""The model that a client is given: its checks, and a copy that can be run with no harm to it."""
 
 import contextlib
 import copy
@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -22,9 +22,11 @@ from anypad._backends.torch.private import forward_hooks, map_tensors, tree_leav
 from anypad._types import Shape
 from anypad.nn._model.graph import Graph, inputs_in, tensors_in
 from anypad.nn._model.places import Places, spatial_places
+from anypad.nn._model.table import Args, Kwargs
 from anypad.nn._model.trace import EmptyOutputError, NeedsValuesError, Trace
-from anypad.nn._model.watching import Args, Kwargs
 
+_StandIn: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
+_Tree = TypeVar("_Tree")
 AnyTrace = TypeVar("AnyTrace", bound=Trace)
 
 IS_SUBJECT = "subject"  # In a deep copy's memo, it tells a `__deepcopy__` what the copy is for.
@@ -34,7 +36,7 @@ _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _SHARED = (int, float, str, type(None), torch.Tensor, np.ndarray)
 
 
-def check_model(model: Any) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but got a {type(model).__name__}")
 
@@ -44,7 +46,7 @@ def check_initialised(model: nn.Module) -> None:
         raise ValueError("the model has lazy layers. Call it once, so that they get their weights")
 
 
-def check_further_arguments(args: Any, kwargs: Any) -> None:
+def check_further_arguments(args: object, kwargs: object) -> None:
     if not isinstance(args, (tuple, list)):
         raise TypeError(
             f"args must be a tuple of the model's further arguments, as in args=(timestep,), but "
@@ -78,15 +80,15 @@ def first_weight(model: nn.Module) -> torch.Tensor | None:
     )
 
 
-def copy_of(model: nn.Module, stand_in: Callable[[Any], Any], *, keeps_hooks: bool) -> nn.Module:
+def copy_of(model: nn.Module, stand_in: _StandIn, *, keeps_hooks: bool) -> nn.Module:
     """A deep copy of a model, with `stand_in` of each tensor."""
-    memo: dict[Any, Any] = {IS_SUBJECT: True}
+    memo: dict[Any, object] = {IS_SUBJECT: True}
     if not keeps_hooks:
         memo |= {id(forward_hooks(module)): OrderedDict() for module in model.modules()}
-    return _copied(model, [vars(module) for module in model.modules()], stand_in, memo)  # type: ignore[no-any-return]
+    return _copied(model, [vars(module) for module in model.modules()], stand_in, memo)
 
 
-def _copied(tree: Any, held: Any, stand_in: Callable[[Any], Any], memo: dict[Any, Any]) -> Any:
+def _copied(tree: _Tree, held: object, stand_in: _StandIn, memo: dict[Any, object]) -> _Tree:
     """What a run may change, such as a cache, is copied. What cannot be copied is shared."""
     with _StandIns(stand_in):
         for leaf in tree_leaves(held):
@@ -110,10 +112,16 @@ def _copied(tree: Any, held: Any, stand_in: Callable[[Any], Any], memo: dict[Any
 class _StandIns(TorchFunctionMode):
     """Replaces each tensor that a deep copy meets. A `Parameter` copies itself with `clone`."""
 
-    def __init__(self, stand_in: Callable[[Any], Any]) -> None:
+    def __init__(self, stand_in: _StandIn) -> None:
         self._stand_in = stand_in
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         if func in (torch.Tensor.__deepcopy__, torch.Tensor.clone):
             if nn.parameter.is_lazy(args[0]):
                 return type(args[0])()
@@ -121,7 +129,7 @@ class _StandIns(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class Subject:
+class ModelCopy:
     """A copy of a model, with the arguments to run it on. A meta tensor stands for ones.
 
     Unless `with_values` is set, it is on the meta device: it takes no memory and computes nothing.
@@ -132,8 +140,8 @@ class Subject:
     def __init__(
         self,
         model: nn.Module,
-        args: Any,
-        kwargs: Any,
+        args: Args,
+        kwargs: Kwargs | None,
         *,
         method: str | None = None,
         with_values: bool = False,
@@ -145,18 +153,19 @@ class Subject:
         self._stand_in = partial(valued, device) if with_values else _without_values
         is_small = sum(math.prod(x.shape) for x in tensors_in((args, kwargs))) <= _MAX_CELLS
         self._device = device if is_small else None  # Constants may be as large as the inputs.
-        self._arguments, self._method = (tuple(args), dict(kwargs or {})), method
+        self._args, self._kwargs, self._method = tuple(args), dict(kwargs or {}), method
         with torch.inference_mode(False):
             self.model = copy_of(model, self._stand_in, keeps_hooks=keeps_hooks)
-        for module in [] if keeps_training else self.model.modules():
-            module.training = False
+        if not keeps_training:
+            for module in self.model.modules():
+                module.training = False
         self.trace: Any = None  # The latest, which may have failed.
         self.space: tuple[int, ...] = ()  # The spatial axes of the first argument.
         self._followers: list[dict[int, int]] = []  # For each tensor, the one that an axis follows.
 
     @property
     def shape(self) -> Shape:
-        return tuple(self._arguments[0][0].shape)
+        return tuple(self._args[0].shape)
 
     @property
     def size(self) -> Shape:
@@ -177,7 +186,8 @@ class Subject:
     def run(self, trace_of: Callable[[nn.Module], AnyTrace], size: Shape = ()) -> AnyTrace:
         """Traces the copy, on inputs of another spatial `size` if one is given."""
         with torch.inference_mode(False), repeatable(), warnings.catch_warnings(action="ignore"):
-            arguments = _copied(self._arguments, self._arguments, self._stand_in, {})
+            given = self._args, self._kwargs
+            arguments = _copied(given, given, self._stand_in, {})
             if size and size != self.size:
                 tensors = {}
                 for x, axes in zip(inputs_in(arguments), self._followers, strict=True):
@@ -188,8 +198,10 @@ class Subject:
                 arguments = map_tensors(lambda x: tensors[id(x)], arguments)
             self.trace = trace = trace_of(self.model)
             trace.device = self._device
-            method = self._method and partial(getattr(type(self.model), self._method), self.model)
-            trace.run(method or self.model, *arguments)
+            function: Callable[..., object] = self.model
+            if self._method is not None:
+                function = partial(getattr(type(self.model), self._method), self.model)
+            trace.run(function, *arguments)
         return trace
 
 
@@ -202,7 +214,7 @@ def first_trace(
     is_enough: Callable[[AnyTrace], bool] | None = None,
     is_faithful: Callable[[AnyTrace], bool] | None = None,
     method: str | None = None,
-) -> tuple[Subject, AnyTrace]:
+) -> tuple[ModelCopy, AnyTrace]:
     """Traces a copy of a model in the cheapest way that works, and that `is_enough`.
 
     That is on the meta device, with no forward hooks, in evaluation mode. But a model may read
@@ -222,7 +234,7 @@ def first_trace(
             continue
         if with_values and has_enough and not needs_values:
             break
-        subject = Subject(
+        subject = ModelCopy(
             model,
             args,
             kwargs,
@@ -267,6 +279,6 @@ def _without_values(x: torch.Tensor) -> torch.Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
-def valued(device: Any, x: torch.Tensor) -> torch.Tensor:
+def valued(device: torch.device | str, x: torch.Tensor) -> torch.Tensor:
     """A copy of a tensor, or ones in place of a meta tensor."""
     return torch.ones(x.shape, dtype=x.dtype, device=device) if x.is_meta else x.detach().clone()

@@ -14,7 +14,7 @@ A tensor that a rule leaves out is a weight. A rule that returns None does not k
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -25,6 +25,10 @@ from anypad._backends.torch.private import schema_of
 Describe = TypeVar("Describe", bound=Callable[..., Any])
 # What items do not say. A "move" is all in its items. A "pick" or a "put" has indices.
 Family: TypeAlias = Literal["pointwise", "move", "pick", "put", "attention", "recurrence"]
+
+# The arguments of a function that is not ours.
+Args: TypeAlias = Sequence[Any]
+Kwargs: TypeAlias = Mapping[str, Any]
 
 _SYNONYMS = {"self": "input", "x": "input", "A": "input", "axis": "dim", "keepdims": "keepdim"}
 _REQUIRED = inspect.Parameter.empty
@@ -61,11 +65,11 @@ class Spelling(NamedTuple):
 
 
 RULES: dict[str, Rule] = {}  # By ATen's name.
-SPELLINGS: dict[Any, Spelling] = {}  # Of the rules that are not of the level "aten".
+SPELLINGS: dict[Hashable, Spelling] = {}  # Of the rules that are not of the level "aten".
 
 
 def operation(
-    *names: str, given: dict[str, Any] | None = None, **traits: Any
+    *names: str, given: dict[str, object] | None = None, **traits: Any
 ) -> Callable[[Describe], Describe]:
     """Registers a rule. `given` has arguments that the names imply.
 
@@ -75,19 +79,27 @@ def operation(
 
     def register(describe: Describe) -> Describe:
         for pattern in names:
-            for ranked in [{"rank": rank} for rank in (1, 2, 3)] if "{}" in pattern else [{}]:
-                name = pattern.format(*ranked.values())
-                bound = functools.partial(describe, **ranked, **(given or {}))
-                rule = RULES[name] = Rule(name.rpartition(".")[2], bound, **traits)
-                for path in [] if rule.level == "aten" else _paths(name):
-                    if (function := at_path(path)) is not None:
-                        SPELLINGS.setdefault(function, Spelling(rule, _signatures(function), path))
+            if "{}" not in pattern:
+                _register(pattern, functools.partial(describe, **(given or {})), traits)
+                continue
+            for rank in (1, 2, 3):
+                bound = functools.partial(describe, rank=rank, **(given or {}))
+                _register(pattern.format(rank), bound, traits)
         return describe
 
     return register
 
 
+def _register(name: str, describe: Callable[..., object], traits: Kwargs) -> None:
+    rule = RULES[name] = Rule(name.rpartition(".")[2], describe, **traits)
+    if rule.level != "aten":
+        for path in _paths(name):
+            if (function := at_path(path)) is not None:
+                SPELLINGS.setdefault(function, Spelling(rule, _signatures(function), path))
+
+
 def at_path(path: str) -> Any:
+    """What lies at a dotted path within `torch`, or None."""
     found: Any = torch
     for name in path.split("."):
         found = getattr(found, name, None)
@@ -134,7 +146,7 @@ def _name(name: str) -> str:
     return _SYNONYMS.get(name, name)
 
 
-def bind(signatures: tuple[Signature, ...], args: Any, kwargs: Any) -> dict[str, Any] | None:
+def bind(signatures: tuple[Signature, ...], args: Args, kwargs: Kwargs) -> dict[str, Any] | None:
     """The arguments by name, for the first signature that they fit. None if there is none."""
     named = {_name(name): value for name, value in kwargs.items()}
     for names, defaults, types, positional in signatures:
@@ -149,7 +161,7 @@ def bind(signatures: tuple[Signature, ...], args: Any, kwargs: Any) -> dict[str,
     return None
 
 
-def _fits(argument: Any, kind: str) -> bool:
+def _fits(argument: object, kind: str) -> bool:
     """Tells `var(x, True)` from `var(x, 1)`, and `max(x, 1)` from `max(x, y)`."""
     if kind == "Tensor":
         return isinstance(argument, (torch.Tensor, torch.fx.Proxy))
@@ -158,7 +170,7 @@ def _fits(argument: Any, kind: str) -> bool:
     return "int" not in kind or not isinstance(argument, bool)
 
 
-def read_call(function: Any, args: Any, kwargs: Any) -> Any:
+def read_call(function: Hashable, args: Args, kwargs: Kwargs) -> Any:
     """The `Call` or `Statistic` that a function of the level "call" makes, or None."""
     rule, signatures, _ = SPELLINGS[function]
     bound = bind(signatures, args, kwargs)

@@ -1,4 +1,12 @@
-"""Runs a model once, and records each operation in a graph, as its rule describes it."""
+"""Runs a model once, and records each operation in a graph, as its rule describes it.
+
+Calls are seen at two depths. A function mode sees those that are best described whole, such as a
+convolution or a group norm. A dispatch mode sees all the others, once they have come down to ATen's
+operations. While a call is recorded whole, nothing inside it is.
+
+The model mostly runs on the meta device. Constants that it makes get real values all the same,
+since it may keep them in a cache that the real model reads.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,8 +35,16 @@ from anypad.nn._model.borders import items_of
 from anypad.nn._model.graph import Graph, Node, inputs_in, storage_of, tensors_in
 from anypad.nn._model.items import Mix, Read, reshaping
 from anypad.nn._model.statistics import statistic_of
-from anypad.nn._model.table import SPELLINGS, Rule, bind, signature_of
-from anypad.nn._model.watching import OWN_LAYER, Functions, Proceed, Watcher, hooked, runner
+from anypad.nn._model.table import SPELLINGS, Args, Kwargs, Rule, bind, signature_of
+from anypad.nn._model.watching import (
+    OWN_LAYER,
+    CallKey,
+    Functions,
+    Proceed,
+    Watcher,
+    hooked,
+    runner,
+)
 
 _FROM_PYTHON = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 _TO_PYTHON = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
@@ -56,19 +72,21 @@ class Exit(NamedTuple):
 
 
 class Trace(Watcher):
+    """One run of a model: its `graph`, its `result`, and what each module returned."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model, self.graph = model, Graph()
-        self.result: Any = None
+        self.result: object = None
         self.exits: list[Exit] = []
         self.random: list[str] = []  # The operations that draw random numbers.
         self._names = {id(module): name for name, module in model.named_modules()}
         self._modules = [model]
         # A model may keep a constant in a global cache. With a device here, that gets real values.
-        self.device: Any = None
+        self.device: torch.device | str | None = None
         self._voided = WeakIdKeyDictionary()  # Real memory that a meta tensor has been written to.
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def run(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
         graph = self.graph
         inputs = inputs_in((args, kwargs))
         graph.inputs = [graph.add(x, name="the input", is_constant=False) for x in inputs]
@@ -97,20 +115,20 @@ class Trace(Watcher):
     def _layer_name(self, module: nn.Module) -> str:
         return label(self.module, module)
 
-    def _on_enter(self, module: nn.Module, args: Any) -> None:
+    def _on_enter(self, module: nn.Module, args: Args) -> None:
         self._modules.append(module)
 
-    def _on_exit(self, module: nn.Module, args: Any, result: Any) -> None:
+    def _on_exit(self, module: nn.Module, args: Args, result: object) -> None:
         self.exits.append(Exit(self.module, [*map(self.graph.node, tensors_in(result))]))
         self._modules.pop()
 
-    def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Proceed) -> Any:
+    def _on_padding(self, x: torch.Tensor, plan: Plan, fills: Fills, run: Proceed) -> Any:
         if self._depth or is_transforming():
             return run()
-        call = Call(_extending(plan, fills), x)
+        call = Call(_described_pad(plan, fills), x)
         return self._record_call(self._name("pad"), call, [x, *fills.values()], run)
 
-    def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def _on_function(self, function: Any, args: Args, kwargs: Kwargs) -> object:
         spelling = None if self._depth or is_transforming() else SPELLINGS.get(function)
         if function is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
             args = args[0], tuple(map(_with_its_values, args[1]))
@@ -120,9 +138,11 @@ class Trace(Watcher):
             x = self.graph.node(args[0])
             self.graph.write(args[0], self.graph.add(args[0], [_as_weight(x)], name="numpy()"))
         if function is torch.ops.higher_order.cond:
-            is_true, operands = bool(args[0]), args[3]
+            condition, if_true, if_false, operands = args
+            is_true = bool(condition)
             with Functions(self._on_function):  # Both branches are traced.
-                return [branch(*operands) for branch in args[1:3]][not is_true]
+                first, second = if_true(*operands), if_false(*operands)
+            return first if is_true else second
         if function in _FROM_PYTHON and self.device and args and not tensors_in(args[-1]):
             is_meta = str(kwargs.get("device", getattr(args[0], "device", None))) == "meta"
             kwargs = {**kwargs, "device": self.device} if is_meta else kwargs
@@ -134,10 +154,11 @@ class Trace(Watcher):
         data = (args[1:] if function is torch.Tensor.new_tensor else args), kwargs
         if function in _FROM_PYTHON and not (self._depth or tensors_in(data)):
             # On the meta device, the result no longer shows its values.
-            self.graph.add(result, name="a constant", settings=_numbers(data))
+            for constant in tensors_in(result):
+                self.graph.add(constant, name="a constant", settings=_numbers(data))
         return result
 
-    def _on_call(self, rule: Rule, read: Proceed, arguments: Any, run: Proceed) -> Any:
+    def _on_call(self, rule: Rule, read: Proceed, arguments: object, run: Proceed) -> object:
         key, call = self._key(rule), read()
         if call is None or is_transforming():  # Under `vmap`, only ATen sees the real tensors.
             return run()
@@ -145,8 +166,8 @@ class Trace(Watcher):
         return self._record_call(self._name(name), call, arguments, run, key)
 
     def _record_call(
-        self, name: str, call: Any, arguments: Any, run: Proceed, key: Any = None
-    ) -> Any:
+        self, name: str, call: Any, arguments: object, run: Proceed, key: CallKey | None = None
+    ) -> object:
         """Records a `Call` or a `Statistic`."""
         graph, statistic, what = self.graph, statistic_of(call), getattr(call, "what", None)
         _check_room(name, what, call.input)
@@ -168,8 +189,8 @@ class Trace(Watcher):
                     reshaped = Read(x, reshaping(x.shape, given))
                     source = graph.append(Node(given, x.dtype, [reshaped], **fields))
             reads = [Read(source, items), *weights]
-            own = {"settings": settings, "key": key, "what": None if nth else what, **fields}
-            own["replay"] = replay
+            own: dict[str, Any] = {"settings": settings, "key": key, "what": None if nth else what}
+            own |= {"replay": replay, **fields}
             if made == y.shape:
                 node = graph.add(y, reads, **own)
             else:
@@ -181,7 +202,7 @@ class Trace(Watcher):
     def _on_node(self, node: Node) -> None:
         """Sees the node of each `Call` or `Statistic`, so that a subclass can end the run."""
 
-    def _on_operation(self, overload: Any, args: Any, kwargs: Any) -> Any:
+    def _on_operation(self, overload: Any, args: Args, kwargs: Kwargs) -> object:
         if isinstance(overload, HIGHER_ORDER_OPERATOR):
             name = f"{overload.name()} in {self.place}"
             run = partial(self.inside, partial(overload, *args, **kwargs))
@@ -205,7 +226,7 @@ class Trace(Watcher):
                 self.graph.node(y).replay = partial(_replay, overload, rest, kwargs, nth)
         return result
 
-    def _run_operation(self, overload: Any, args: Any, kwargs: Any) -> Any:
+    def _run_operation(self, overload: Any, args: Args, kwargs: Kwargs) -> object:
         """Runs an operation on the meta device if it reads any tensor that has no values."""
         tensors = tensors_in((args, kwargs))
         read = [] if operations.is_factory(overload) else tensors
@@ -231,7 +252,8 @@ class Trace(Watcher):
 
     def record(
         self, name: str, rule: Rule, bound: dict[str, Any], run: Proceed, *, is_write: bool = False
-    ) -> Any:
+    ) -> object:
+        """Runs an operation, and records each output as its rule describes it."""
         graph, tensors = self.graph, tensors_in(bound)
         if any(map(nn.parameter.is_lazy, tensors)):
             return run()
@@ -239,9 +261,8 @@ class Trace(Watcher):
         nodes = {id(x): graph.node(x) for x in tensors}
         result = run()
         # One such as `_foreach_add_` returns nothing.
-        for nth, y in enumerate(
-            tensors_in(bound.get("input") if is_write and result is None else result)
-        ):
+        outputs = bound.get("input") if is_write and result is None else result
+        for nth, y in enumerate(tensors_in(outputs)):
             arguments, sources = _as_they_were(bound, nodes)
             reads = rule.describe(y=y, nth=nth, **arguments)
             reads = operations.unknown(y, **arguments) if reads is None else reads
@@ -265,11 +286,11 @@ class Trace(Watcher):
         return result
 
 
-def _replay(overload: Any, rest: Any, kwargs: Any, nth: int, x: torch.Tensor) -> torch.Tensor:
+def _replay(overload: Any, rest: Args, kwargs: Kwargs, nth: int, x: torch.Tensor) -> torch.Tensor:
     return tensors_in(overload(x, *map_tensors(torch.Tensor.cpu, rest), **kwargs))[nth]
 
 
-def _as_they_were(bound: Any, nodes: dict[int, Node]) -> tuple[Any, dict[int, Node]]:
+def _as_they_were(bound: dict[str, Any], nodes: dict[int, Node]) -> tuple[Kwargs, dict[int, Node]]:
     """The arguments, with a stand-in for a tensor that was reshaped in place, and their nodes."""
     x = bound.get("input")
     if not isinstance(x, torch.Tensor) or x.shape == nodes[id(x)].shape:
@@ -278,7 +299,7 @@ def _as_they_were(bound: Any, nodes: dict[int, Node]) -> tuple[Any, dict[int, No
     return bound | {"input": old}, {id(old): nodes[id(x)]}
 
 
-def _with_its_values(index: Any) -> Any:
+def _with_its_values(index: object) -> object:
     """PyTorch would put a list of indices on the meta device."""
     is_listed = isinstance(index, list) and {*map(type, index)} == {int}
     return torch.tensor(index, device="cpu") if is_listed else index
@@ -288,13 +309,14 @@ def _as_weight(node: Node) -> Read:
     return Read(node, (Mix(None, "takes its weights from along the axis"),) * len(node.shape), True)
 
 
-def _numbers(tree: Any, kinds: Any = object) -> list[Any]:
+def _numbers(tree: object, kinds: type | tuple[type, ...] = object) -> list[int | str]:
+    """The leaves of these kinds that are no tensors, in a form that two runs can compare."""
     leaves = [each for each in tree_leaves(tree) if not isinstance(each, torch.Tensor)]
     found = [each for each in leaves if isinstance(each, kinds)]
     return [hash(each.tobytes()) if isinstance(each, np.ndarray) else repr(each) for each in found]
 
 
-def _extending(plan: Plan, fills: Fills) -> Extending:
+def _described_pad(plan: Plan, fills: Fills) -> Extending:
     """The description of a call of `anypad.pad`, from its first padded axis on."""
     modes = {
         border.key: Constant(fills[(*border.key, "value")])
@@ -307,14 +329,14 @@ def _extending(plan: Plan, fills: Fills) -> Extending:
     return Extending([(a.before, a.after) for a in axes], sides)
 
 
-def _check_room(name: str, call: Any, x: torch.Tensor) -> None:
-    if not isinstance(call, Sliding) or call.spreads or x.ndim < call.rank:
+def _check_room(name: str, what: object, x: torch.Tensor) -> None:
+    if not isinstance(what, Sliding) or what.spreads or x.ndim < what.rank:
         return
-    sizes = tuple(call.sizes(x))
+    sizes = tuple(what.sizes(x))
     try:
-        call.counts(sizes)
+        what.counts(sizes)
     except ValueError:
-        spans = tuple(window.span + 1 for window in call.windows)
+        spans = tuple(window.span + 1 for window in what.windows)
         raise EmptyOutputError(
             f"{name} gets {sizes} cells, but its window covers {spans}"
         ) from None
@@ -325,11 +347,15 @@ def writes(overload: Any) -> bool:
 
 
 class Operations(dispatch_mode_class()):  # type: ignore[misc]
+    """Has `handle(overload, args, kwargs)` run each of ATen's operations."""
+
     supports_higher_order_operators = True
 
-    def __init__(self, handle: Callable[..., Any]) -> None:
+    def __init__(self, handle: Callable[..., object]) -> None:
         super().__init__()
         self._handle = handle
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: object, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         return self._handle(func, args, kwargs or {})

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -15,13 +15,11 @@ from anypad._backends.torch.backend import PADDING_OBSERVER
 from anypad._backends.torch.private import map_tensors
 from anypad._spec.fills import Fills
 from anypad._spec.plan import Plan
-from anypad.nn._layers.sliding import CALL_OBSERVER, Call
-from anypad.nn._model.table import SPELLINGS, Rule, read_call
+from anypad.nn._layers.sliding import CALL_OBSERVER, Call, Result
+from anypad.nn._model.table import SPELLINGS, Args, Kwargs, Rule, read_call
 
+CallKey: TypeAlias = tuple[str, int]  # A rule's name, and which of its calls this is.
 Proceed: TypeAlias = Callable[[], Any]  # Runs a call as it was made.
-# The arguments of a function that is not ours.
-Args: TypeAlias = Sequence[Any]
-Kwargs: TypeAlias = Mapping[str, Any]
 
 # A frame with this code runs an `autograd.Function`.
 APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
@@ -44,25 +42,30 @@ class Watcher:
             stack.enter_context(Functions(self._on_function))
             yield
 
-    def inside(self, run: Proceed) -> Any:
+    def inside(self, run: Callable[[], Result]) -> Result:
+        """Runs something whose calls are not to be seen."""
         self._depth += 1
         try:
             return run()
         finally:
             self._depth -= 1
 
-    def _key(self, rule: Rule) -> Any:
+    def _key(self, rule: Rule) -> CallKey:
         """A key that identifies a call in every run."""
         self._counts[rule.name] += 1
         return rule.name, self._counts[rule.name]
 
-    def _on_padding(self, x: Any, plan: Plan, fills: Fills, run: Proceed) -> Any:
+    def _on_padding(
+        self, x: torch.Tensor, plan: Plan, fills: Fills, run: Callable[[], torch.Tensor]
+    ) -> torch.Tensor:
         return self.inside(run)
 
-    def _on_own_layer(self, call: Call, run: Proceed) -> Any:
-        return run() if self._depth else self._on_call(OWN_LAYER, lambda: call, call[1:], run)
+    def _on_own_layer(self, call: Call, run: Proceed) -> object:
+        if self._depth:
+            return run()
+        return self._on_call(OWN_LAYER, lambda: call, (call.input, call.weight, call.bias), run)
 
-    def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def _on_function(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         run, spelling = runner(function, args, kwargs), SPELLINGS.get(function)
         if spelling is None or spelling.rule.level != "call":
             return function(*args, **kwargs)
@@ -71,16 +74,17 @@ class Watcher:
         read = partial(read_call, function, args, kwargs)
         return self._on_call(spelling.rule, read, (args, kwargs), run)
 
-    def _on_call(self, rule: Rule, read: Proceed, arguments: Any, run: Proceed) -> Any:
+    def _on_call(self, rule: Rule, read: Proceed, arguments: object, run: Proceed) -> object:
+        """Runs or replaces a call. `read` gives its `Call` or `Statistic`, if it has one."""
         raise NotImplementedError
 
 
-def runner(function: Any, args: Any, kwargs: Any) -> Proceed:
+def runner(function: Callable[..., object], args: Args, kwargs: Kwargs) -> Proceed:
     """Runs a function, or on the meta device the stand-in that its rule may have."""
     if function not in SPELLINGS or not (args and getattr(args[0], "is_meta", False)):
         return partial(function, *args, **kwargs)
 
-    def run() -> Any:
+    def run() -> object:
         # Some functions check the devices of their weights. Whole numbers may be widths.
         given, named = map_tensors(
             lambda x: x.to("meta") if x.is_floating_point() else x, (args, kwargs)
@@ -92,11 +96,14 @@ def runner(function: Any, args: Any, kwargs: Any) -> Proceed:
 
 
 @contextlib.contextmanager
-def hooked(model: nn.Module, after: Any, before: Any = None) -> Iterator[None]:
+def hooked(
+    model: nn.Module, after: Callable[..., None], before: Callable[..., None] | None = None
+) -> Iterator[None]:
     """Gives each of a model's modules these hooks, around any of its own."""
     modules = {*model.modules()}
 
-    def for_these(hook: Any) -> Any:  # A copy that is made meanwhile gets the hooks too.
+    def for_these(hook: Callable[..., None]) -> Callable[..., None]:
+        # A copy that is made meanwhile gets the hooks too.
         return lambda module, *more: hook(module, *more) if module in modules else None
 
     with contextlib.ExitStack() as stack:
@@ -108,15 +115,19 @@ def hooked(model: nn.Module, after: Any, before: Any = None) -> Iterator[None]:
         yield
 
 
-def eagerly() -> Any:
+def eagerly() -> contextlib.AbstractContextManager[object]:
     """A context in which compiled parts run as plain Python. There are none without Dynamo."""
     is_loaded = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
 
 
 class Functions(TorchFunctionMode):
-    def __init__(self, handle: Callable[..., Any]) -> None:
+    """Has `handle(function, args, kwargs)` run each of PyTorch's functions."""
+
+    def __init__(self, handle: Callable[..., object]) -> None:
         self._handle = handle
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: object, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         return self._handle(func, args, kwargs or {})

@@ -22,10 +22,10 @@ from anypad.nn._clients.conversion.deciding import CallAxes
 from anypad.nn._clients.conversion.interception import THREAD, Invocation, present_invocation
 from anypad.nn._clients.conversion.learning import Answers
 from anypad.nn._clients.conversion.setting import Setting
-from anypad.nn._layers.boundary import closing, per_side
+from anypad.nn._layers.boundary import SidePair, closing, per_side
 from anypad.nn._layers.resizing import RADIUS, Resizing
 from anypad.nn._layers.sliding import Call, Extending, Sliding, is_unpadded
-from anypad.nn._model.items import ZERO_SIDES, SidePair
+from anypad.nn._model.items import ZERO_SIDES
 from anypad.nn._model.statistics import Statistic
 from anypad.nn._model.subject import IS_SUBJECT
 from anypad.nn._model.watching import Proceed
@@ -143,8 +143,12 @@ class Boundary:
                     call = call.doing(replace(what, sides=sides))
                 new = self._sides(axes, x)
                 return unconverted(lambda: self.rewritten(call, new, axes, pad_key, is_layer=True))
-        is_spread = isinstance(what, Sliding) and what.spreads
-        if is_spread and answers.layer_rank and self.setting.closes:
+        if (
+            isinstance(what, Sliding)
+            and what.spreads
+            and answers.layer_rank
+            and self.setting.closes
+        ):
             return unconverted(rewriting.spread, call, [(0, 0)] * what.rank)
         return own()
 

@@ -12,22 +12,33 @@ from torch import fx, nn
 from anypad._backends.torch.private import copy_buffer_tables
 from anypad._checks import check_flag
 from anypad._spec.arguments import as_list
-from anypad._spec.modes.names import AxisMode, all_sides
+from anypad._spec.modes.names import AxisMode, Modes, all_sides
 from anypad.nn._clients.conversion import graphs, layers
 from anypad.nn._clients.conversion.boundary import Boundary
 from anypad.nn._clients.conversion.checking import check_for
 from anypad.nn._clients.conversion.deciding import causal_axes
 from anypad.nn._clients.conversion.setting import Setting
-from anypad.nn._clients.conversion.subclasses import Origin, become, has_foreign_forward, origin_of
+from anypad.nn._clients.conversion.subclasses import (
+    Derivation,
+    become,
+    derivation_of,
+    has_foreign_forward,
+)
 from anypad.nn._layers.base import Layer, label
 from anypad.nn._layers.boundary import check_modes, is_partial, register_fills, tensors_of
 from anypad.nn._model.subject import check_further_arguments, matching
 
 Module = TypeVar("Module", bound=nn.Module)
 
-# The attributes that a conversion may set.
+# The attributes that a conversion may set on a layer, and those that it adds to any module.
 _CHANGED = (
-    *("padding_mode", "widths", "axes", "mode", "value", "_mode_before_convert", "_pads_overhang"),
+    "padding_mode",
+    "widths",
+    "axes",
+    "mode",
+    "value",
+    "_mode_before_convert",
+    "_pads_overhang",
 )
 _RECORDS = (
     "_anypad_original",
@@ -112,8 +123,7 @@ def revert(model: Module) -> Module:
     """
     _check_model(model)
     for name, module in model.named_modules():
-        record = vars(module).get("_anypad_original")
-        first = vars(module) if record is None else record[1]
+        _, first = vars(module).get("_anypad_original", (None, vars(module)))
         if "_name_in_model" in first or "_mode_before_convert" in first:
             raise ValueError(
                 f"{label(name, module)} was converted by an earlier release, which kept no record "
@@ -128,7 +138,7 @@ def revert(model: Module) -> Module:
     return model
 
 
-def _check_model(model: Any) -> None:
+def _check_model(model: object) -> None:
     if isinstance(model, type):
         raise TypeError(f"model is the class {model.__name__}. Build the model, and convert that")
     if not isinstance(model, nn.Module):
@@ -138,7 +148,7 @@ def _check_model(model: Any) -> None:
         )
 
 
-def _check_mode(mode: Any) -> None:
+def _check_mode(mode: Modes) -> None:
     sides = [side for side in all_sides(mode) if side is not None]
     check_modes([side for side in sides if not is_partial(side)])
     if isinstance(mode, Mapping) or mode is None or not all_sides(mode):
@@ -166,7 +176,8 @@ def _undone_on_failure(model: nn.Module) -> Iterator[None]:
         raise
 
 
-def _convert(model: nn.Module, mode: Any, skipped: set[nn.Module], functional: bool) -> None:
+def _convert(model: nn.Module, mode: Modes, skipped: set[nn.Module], functional: bool) -> None:
+    """Changes each module. `known` are the layers, and `intercepted` those with their own code."""
     modes = {module: _with_earlier(mode, module) for module in model.modules()}
     for module in [module for module in modes if module not in skipped]:
         _revert(module)
@@ -174,7 +185,9 @@ def _convert(model: nn.Module, mode: Any, skipped: set[nn.Module], functional: b
             graphs.move_into_modules(module)
     modules = {name: each for name, each in model.named_modules() if each not in skipped}
     known = {each for each in modules.values() if layers.is_layer(each, functional=functional)}
-    convolutions = [each for each in model.modules() if isinstance(each, (*layers.CONVOLUTIONS,))]
+    convolutions = [
+        each for each in model.modules() if isinstance(each, tuple(layers.CONVOLUTIONS))
+    ]
     highest = max(map(layers.rank_of, convolutions), default=0)
     rank = highest or max(map(layers.rank_of, model.modules()))
     for layer in known:
@@ -212,9 +225,10 @@ def _convert(model: nn.Module, mode: Any, skipped: set[nn.Module], functional: b
         if module in intercepted or module in known:
             _remember(module)
             vars(module).update(_anypad_modes=chain, _name_in_model=name)
-            vars(module).update({"_anypad_boundary": boundary} if functional else {})
+            if functional:
+                vars(module)["_anypad_boundary"] = boundary
     for module in intercepted:
-        become(module, origin_of(module)._replace(is_intercepted=True))
+        become(module, derivation_of(module)._replace(is_intercepted=True))
     inner = {each for module in intercepted for each in module.modules() if each is not module}
     for module in inner & (intercepted | known):
         vars(module)["_anypad_is_enclosed"] = True
@@ -224,12 +238,12 @@ def _convert(model: nn.Module, mode: Any, skipped: set[nn.Module], functional: b
 def _shield(modules: Iterable[nn.Module]) -> None:
     """Keeps their callers' boundary from these modules, by intercepting with none of their own."""
     for module in modules:
-        if _has_code(module) and not origin_of(module).is_intercepted:
+        if _has_code(module) and not derivation_of(module).is_intercepted:
             _remember(module)
-            become(module, origin_of(module)._replace(is_intercepted=True))
+            become(module, derivation_of(module)._replace(is_intercepted=True))
 
 
-def _with_earlier(mode: Any, module: nn.Module) -> tuple[Any, ...]:
+def _with_earlier(mode: Modes, module: nn.Module) -> tuple[Modes, ...]:
     """The mode, and those of earlier conversions, which stay on the axes that it leaves."""
     if not (isinstance(mode, (list, tuple)) or None in all_sides(mode)):
         return (mode,)
@@ -243,7 +257,7 @@ def _has_code(module: nn.Module) -> bool:
         return False
     if isinstance(module, Layer):
         return layers.has_own_forward(module)
-    base = origin_of(module).base
+    base = derivation_of(module).base
     if issubclass(base, (*layers.LAYERS, nn.Upsample, nn.Unfold, nn.Fold)):
         return True
     return not base.__module__.startswith(("torch.nn.", "torch._dynamo."))
@@ -261,11 +275,12 @@ def _check_reachable(module: nn.Module, *, is_root: bool) -> None:
 
 
 def _remember(module: nn.Module) -> None:
+    """Keeps what `revert` needs: the module's class and attributes before any conversion."""
     if "_anypad_original" in vars(module):
         return
     names = (*_CHANGED, *_RECORDS) if isinstance(module, (*layers.LAYERS, Layer)) else _RECORDS
     attributes = {name: getattr(module, name) for name in names if _holds(module, name)}
-    vars(module)["_anypad_original"] = tuple(origin_of(module)), attributes
+    vars(module)["_anypad_original"] = tuple(derivation_of(module)), attributes
 
 
 def _holds(module: nn.Module, name: str) -> bool:
@@ -276,11 +291,11 @@ def _revert(module: nn.Module) -> None:
     graphs.move_back(module)
     if (record := vars(module).get("_anypad_original")) is None:
         return
-    origin, attributes = record
+    derivation, attributes = record
     is_layer = isinstance(module, Layer)
     for name in (*_CHANGED, *_RECORDS) if is_layer else _RECORDS:
         vars(module).pop(name, None)
-    become(module, Origin(*origin))
+    become(module, Derivation(*derivation))
     for name, attribute in attributes.items():
         nn.Module.__setattr__(module, name, attribute)
     if is_layer:

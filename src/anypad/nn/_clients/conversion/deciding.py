@@ -44,6 +44,8 @@ class _Data(NamedTuple):
 
 
 class Decisions:
+    """The `CallAxes` of each call in one trace. `converted` are the calls that get a boundary."""
+
     def __init__(self, graph: Graph, places: Places, converted: Container[Node]) -> None:
         self._places = places
         calls = [node for node in graph.nodes if node.what is not None]
@@ -72,8 +74,11 @@ class Decisions:
             self._measure(node, is_converted=node in converted)
 
     def _measure(self, node: Node, *, is_converted: bool) -> None:
+        """Works out how much of each spatial axis of a node is data, from its operands."""
         for place, axis in self._places.of(node).items():
-            found, anew = [], (False, Fraction(place.length), frozenset[Node]())
+            whole = _Data(Fraction(place.length))
+            of_inputs: list[_Data] = []
+            of_constants: list[_Data] = []
             for source, items, _ in node.reads:
                 for old in [p for p, a in self._places.of(source).items() if a == axis]:
                     data, item = self._data[source, axis], items[old.dim]
@@ -86,13 +91,14 @@ class Decisions:
                         if not is_converted:
                             continue
                         makers |= {node}
-                    found.append((not source.is_constant, data.length * scale, makers))
-            _, length, makers = max(found, key=lambda each: each[:2], default=anew)
+                    found = of_constants if source.is_constant else of_inputs
+                    found.append(_Data(data.length * scale, makers))
+            length, makers = max(of_inputs or of_constants or [whole], key=lambda d: d.length)
             if length < place.length and length % 1:
                 self._rounding |= makers
                 self.unsettled |= makers if place.length > math.ceil(length) else set()
             is_whole = length >= place.length or length % 1
-            self._data[node, axis] = _Data(anew[1]) if is_whole else _Data(length, makers)
+            self._data[node, axis] = whole if is_whole else _Data(length, makers)
 
     def of(self, node: Node, setting: Setting) -> CallAxes:
         x, items = node.source, node.reads[0].items

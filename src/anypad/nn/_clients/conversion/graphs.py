@@ -7,7 +7,6 @@ more submodule comes first, and has the graph traced.
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 from torch import fx, nn
 
@@ -24,7 +23,7 @@ class _GraphCall(nn.Module):
         super().__init__()
         self.function = function  # A name, since ATen's operators cannot be pickled.
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         return at_path(self.function)(*args, **kwargs)
 
     def extra_repr(self) -> str:
@@ -38,14 +37,14 @@ class _GraphEntry(nn.Module):
         super().__init__()
         vars(self)["twin"] = twin  # No submodule, since it shares the graph's parameters.
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: object) -> object:
         invocation, attributes = present_invocation(self, None), vars(self)
         if invocation.record is not None:
             return attributes["twin"](*inputs) if invocation.entry.module is self else None
         return attributes["_anypad_boundary"].answers.learn_graph(invocation)
 
 
-def move_into_modules(module: Any) -> None:
+def move_into_modules(module: nn.Module) -> None:
     if not isinstance(module, fx.GraphModule):
         return
     for node in module.graph.nodes:
@@ -64,7 +63,7 @@ def move_into_modules(module: Any) -> None:
     module.recompile()
 
 
-def move_back(module: Any) -> None:
+def move_back(module: nn.Module) -> None:
     if not isinstance(module, fx.GraphModule):
         return
     for node in module.graph.find_nodes(op="call_module"):
@@ -78,7 +77,7 @@ def move_back(module: Any) -> None:
     module.recompile()
 
 
-def snapshot(module: Any) -> Callable[[], None]:
+def snapshot(module: nn.Module) -> Callable[[], None]:
     """A function that gives a graph module back its present graph and submodules."""
     if not isinstance(module, fx.GraphModule):
         return lambda: None

@@ -41,8 +41,8 @@ from anypad.nn._layers.sliding import Call
 from anypad.nn._model.graph import tensors_in
 from anypad.nn._model.operations import REORDERS, RESHAPES
 from anypad.nn._model.statistics import Statistic
-from anypad.nn._model.table import SPELLINGS, read_call
-from anypad.nn._model.watching import APPLY, Args, Kwargs, Proceed
+from anypad.nn._model.table import SPELLINGS, Args, Kwargs, read_call
+from anypad.nn._model.watching import APPLY, Proceed
 
 if TYPE_CHECKING:
     from anypad.nn._clients.conversion.boundary import Boundary

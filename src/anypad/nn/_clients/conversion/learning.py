@@ -27,14 +27,15 @@ from anypad.nn._clients.conversion.deciding import CallAxes, Decisions
 from anypad.nn._clients.conversion.interception import THREAD, Entry, Invocation
 from anypad.nn._clients.conversion.routes import Route, Scope
 from anypad.nn._clients.conversion.setting import Setting
-from anypad.nn._clients.conversion.subclasses import origin_of
+from anypad.nn._clients.conversion.subclasses import derivation_of
 from anypad.nn._layers.sliding import Call, Extending, Sliding, is_unpadded
 from anypad.nn._model.graph import Node
 from anypad.nn._model.places import spatial_places
 from anypad.nn._model.statistics import Statistic
 from anypad.nn._model.subject import first_trace, first_weight
+from anypad.nn._model.table import Args, Kwargs
 from anypad.nn._model.trace import NeedsValuesError, Trace
-from anypad.nn._model.watching import Args, Kwargs, Proceed
+from anypad.nn._model.watching import Proceed
 
 AS_IT_IS = CallAxes((), ())  # For a layer whose own modes are right.
 
@@ -311,7 +312,7 @@ def _stand_in_for(model: nn.Module) -> Callable[[Tensor], Tensor]:
 def _check_while_compiling(context: Any) -> None:
     answers, fields = private.compile_time_argument(context)
     entry = Entry(*fields)
-    if not (origin_of(entry.module).is_intercepted or THREAD.invocation):
+    if not (derivation_of(entry.module).is_intercepted or THREAD.invocation):
         return  # The layer is called by itself.
     if answers.has_border and _is_first_in_graph(context, entry):
         answers.is_unchecked = True

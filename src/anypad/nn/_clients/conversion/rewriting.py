@@ -11,11 +11,10 @@ import torch
 import torch.nn.functional as F
 
 from anypad._spec.modes.copying import Constant
-from anypad._spec.modes.names import Sides
 from anypad._symbolic import maximum
 from anypad._types import Pair
 from anypad.nn._clients.conversion.deciding import CallAxes
-from anypad.nn._layers.boundary import closing, is_partial, is_plain
+from anypad.nn._layers.boundary import Side, SidePair, as_sides, closing, is_partial, is_plain
 from anypad.nn._layers.convolving import convolve
 from anypad.nn._layers.folding import convolve_and_fold, spread_lengths
 from anypad.nn._layers.pooling import average_pool, max_pool
@@ -23,6 +22,7 @@ from anypad.nn._layers.resizing import Resizing, resize
 from anypad.nn._layers.sliding import (
     SPREADS,
     Call,
+    Extending,
     Sliding,
     is_unpadded,
     overhangs,
@@ -32,7 +32,7 @@ from anypad.nn._layers.sliding import (
     run_whole,
     without,
 )
-from anypad.nn._model.items import ZERO_SIDES, SidePair
+from anypad.nn._model.items import ZERO_SIDES
 
 
 def merged(kind: str, own: SidePair, new: SidePair) -> SidePair:
@@ -45,7 +45,7 @@ def merged(kind: str, own: SidePair, new: SidePair) -> SidePair:
     return _merged_side(kind, own[0], new[0]), _merged_side(kind, own[1], new[1])
 
 
-def _merged_side(kind: str, own: Any, new: Any) -> Any:
+def _merged_side(kind: str, own: Side, new: Side) -> Side:
     if new is None or not is_plain(new):
         return own if new is None else new
     if kind in ("max", "average"):
@@ -57,15 +57,15 @@ def _merged_side(kind: str, own: Any, new: Any) -> Any:
     return new if kind == "convolution" or not is_partial(new) else "zeros"
 
 
-def reads_border(call: Sliding) -> bool:
+def reads_border(what: Sliding) -> bool:
     """True if a convolution, a pool or their kin would give other values with another boundary."""
-    is_valid = all(window.padding in ("valid", (0, 0)) for window in call.windows)
-    if call.spreads:
-        return not is_valid or any(window.span >= window.stride for window in call.windows)
-    return not is_valid or (call.ceil_mode and any(overhangs(each) for each in call.windows))
+    is_valid = all(window.padding in ("valid", (0, 0)) for window in what.windows)
+    if what.spreads:
+        return not is_valid or any(window.span >= window.stride for window in what.windows)
+    return not is_valid or (what.ceil_mode and any(overhangs(each) for each in what.windows))
 
 
-def rewritten(call: Call, new: list[SidePair], axes: CallAxes) -> Any:
+def rewritten(call: Call[Sliding | Resizing], new: list[SidePair], axes: CallAxes) -> object:
     """Runs a window, a spread or a resize. `new` has the modes of each axis of its input."""
     what, margins = call.what, [*axes.margins]
     if isinstance(what, Resizing):
@@ -75,9 +75,9 @@ def rewritten(call: Call, new: list[SidePair], axes: CallAxes) -> Any:
     what = replace(what, sides=[merged(what.kind, *pair) for pair in pairs], pads_overhang=True)
     margins = margins[-what.rank :]
     if what.spreads:
-        return spread(Call(what, *call[1:]), margins)
+        return spread(call.doing(what), margins)
     if is_unpadded(margins):
-        return run_window(Call(what, *call[1:]))
+        return run_window(call.doing(what))
     windows, sizes = [], what.sizes(call.input)
     for window, size, count, (lead, tail) in zip(
         what.windows, sizes, what.counts(sizes), margins, strict=True
@@ -85,10 +85,14 @@ def rewritten(call: Call, new: list[SidePair], axes: CallAxes) -> Any:
         start, stop = window.at(size).cells(0, count)
         wider = replace(window, padding=(lead - start, maximum(stop - size + tail, 0)))
         windows.append(wider if lead or tail else window)
-    return run_window(Call(replace(what, windows=windows), without(call.input, margins), *call[2:]))
+    return run_window(
+        Call(replace(what, windows=windows), without(call.input, margins), call.weight, call.bias)
+    )
 
 
-def prepared_pad(call: Call, new: list[SidePair], axes: CallAxes) -> Callable[[Any], Any]:
+def prepared_pad(
+    call: Call[Extending], new: list[SidePair], axes: CallAxes
+) -> Callable[[torch.Tensor], torch.Tensor]:
     """A function that does a pad with the modes that `new` has for each axis of its input."""
     own = call.what
     # A grid of faces needs both of its axes, even if only one is padded.
@@ -106,31 +110,31 @@ def prepared_pad(call: Call, new: list[SidePair], axes: CallAxes) -> Callable[[A
 
 def as_entry(sides: SidePair) -> Any:
     """The modes of one axis as `pad` takes them."""
-    return sides[0] if _are_one(sides) else Sides(*sides)
+    return sides[0] if _are_one(sides) else as_sides(sides)
 
 
 def as_mode(entries: list[Any]) -> Any:
     return entries[0] if _are_one(entries) else tuple(entries)
 
 
-def _are_one(modes: Sequence[Any]) -> bool:
+def _are_one(modes: Sequence[object]) -> bool:
     """Only names are compared, since a fill may be an array."""
     return all(each is modes[0] or (isinstance(each, str) and each == modes[0]) for each in modes)
 
 
-def run_window(call: Call) -> Any:
+def run_window(call: Call[Sliding]) -> Any:
     """Runs a convolution, a pool, an `unfold` or an STFT, whose windows have their widths."""
     what = call.what
     if what.kind in _RUNNERS:
         return run_whole(_RUNNERS[what.kind], call)
-    edges = what.edges([window.padding for window in what.windows])
+    edges = what.edges([window.widths for window in what.windows])
     padded, first = pad_space(call.input, edges.present, edges.modes), what.windows[0]
     if what.kind == "stft":
         return torch.stft(padded, first.kernel_size, first.stride, center=False, **what.options)
     return F.unfold(padded, **{**what.blocks, "padding": 0})
 
 
-def spread(call: Call, margins: list[Pair]) -> Any:
+def spread(call: Call[Sliding], margins: list[Pair]) -> torch.Tensor:
     """Runs a transposed convolution, a `fold` or an inverse STFT.
 
     On an axis that closes, n inputs are one period of n * stride outputs. A transposed convolution
@@ -153,11 +157,11 @@ def spread(call: Call, margins: list[Pair]) -> Any:
         widths.append((lead, tail))
         crops.append((-lead * window.stride, -tail * window.stride))
         longer.append(length + (lead + tail) * window.stride)
-    x = pad_once(x, widths, [Sides(*sides) for sides in what.sides], margins)
+    x = pad_once(x, widths, [as_sides(sides) for sides in what.sides], margins)
     if what.kind == "transposed":
-        sides = [pair if closing(pair)[1] is None else ZERO_SIDES for pair in what.sides]
+        own = [pair if closing(pair)[1] is None else ZERO_SIDES for pair in what.sides]
         size = None if what.output_size is None else longer
-        plain = replace(what, sides=sides, output_size=size)
+        plain = replace(what, sides=own, output_size=size)
         y = run_whole(convolve_and_fold, Call(plain, x, call.weight, call.bias))
     elif what.kind == "fold":
         y = F.fold(x.flatten(-2), tuple(longer), **what.blocks)
@@ -168,13 +172,18 @@ def spread(call: Call, margins: list[Pair]) -> Any:
     return pad_space(y, crops, "zeros")
 
 
-def normalised(run: Callable[[Any], Any], x: Any, new: list[SidePair], axes: CallAxes) -> Any:
+def normalised(
+    run: Callable[[torch.Tensor], torch.Tensor],
+    x: torch.Tensor,
+    new: list[SidePair],
+    axes: CallAxes,
+) -> torch.Tensor:
     """Runs a norm with the statistics of one period, where margins repeat some of its cells."""
-    modes = [Sides(*merged("pad", ZERO_SIDES, pair)) for pair in new]
+    modes = [as_sides(merged("pad", ZERO_SIDES, pair)) for pair in new]
     return pad_space(run(without(x, axes.margins)), axes.margins, modes)
 
 
-_RUNNERS: dict[str, Callable[[Call], Any]] = {
+_RUNNERS: dict[str, Callable[[Call[Sliding]], object]] = {
     "convolution": convolve,
     "max": max_pool,
     "average": average_pool,

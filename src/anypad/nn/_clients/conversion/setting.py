@@ -6,15 +6,14 @@ from typing import Any
 import torch
 
 from anypad._spec.modes.base import Mode
-from anypad._spec.modes.names import sides_of
+from anypad._spec.modes.names import Modes, sides_of
 from anypad.nn._clients.conversion.routes import TracedRoutes
-from anypad.nn._layers.boundary import closing, per_side, tensor_operands
-from anypad.nn._model.items import SidePair
+from anypad.nn._layers.boundary import Side, SidePair, closing, per_side, tensor_operands
 
 
 @dataclass
 class Setting:
-    modes: tuple[Any, ...]  # The latest first. Each serves the sides that those before leave out.
+    modes: tuple[Modes, ...]  # The latest first. Each serves the sides that those before leave.
     name: str = "the model"
     is_root: bool = False  # True for the module that `convert` was given.
     model_rank: int = 0  # That of the model's highest convolution layers, or 0.
@@ -44,14 +43,15 @@ class Setting:
             return before, after
         for mode in self.modes:
             if isinstance(mode, (list, tuple)):
-                mode = mode[axis] if -axis <= len(mode) else None
-            elif axis in causal:
-                mode = None
-            first, last = sides_of(mode)
+                first, last = sides_of(mode[axis] if -axis <= len(mode) else None)
+            else:
+                first, last = sides_of(None if axis in causal else mode)
             before, after = first if before is None else before, last if after is None else after
         return before, after
 
-    def for_input(self, pair: SidePair, x: torch.Tensor, spatial: tuple[Any, ...] = ()) -> SidePair:
+    def for_input(
+        self, pair: SidePair, x: torch.Tensor, spatial: tuple[int | None, ...] = ()
+    ) -> SidePair:
         """Modes with their fills on the device of `x`, and the axes that they name in its order.
 
         `spatial` says which spatial axis each of its axes is.
@@ -64,7 +64,7 @@ class Setting:
                 raise self.refusal(f"its mode reads along axis {axis}, which this call lacks")
             return axis
 
-        def moved(side: Any) -> Any:
+        def moved(side: Side) -> Side:
             if not isinstance(side, Mode):
                 return side
             fills = {field: each.to(x.device) for field, each in tensor_operands(side).items()}

@@ -17,10 +17,9 @@ from anypad.nn._clients.conversion.deciding import CallAxes
 from anypad.nn._clients.conversion.interception import Invocation
 from anypad.nn._clients.conversion.rewriting import merged
 from anypad.nn._clients.conversion.setting import Setting
-from anypad.nn._layers.boundary import has_grid
+from anypad.nn._layers.boundary import SidePair, has_grid
 from anypad.nn._layers.folding import convolve_and_fold
 from anypad.nn._layers.sliding import Call, Extending, is_unpadded, run_whole
-from anypad.nn._model.items import SidePair
 from anypad.nn._model.statistics import Statistic
 from anypad.nn._model.table import SPELLINGS
 from anypad.nn._model.watching import Proceed

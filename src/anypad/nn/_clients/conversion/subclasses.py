@@ -12,7 +12,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -20,7 +20,7 @@ from torch.nn.utils import parametrize
 from anypad.nn._clients.conversion.interception import intercepted, intercepted_generator
 
 
-class Origin(NamedTuple):
+class Derivation(NamedTuple):
     """What a derived class is made from: the module's own class, and what `convert` adds."""
 
     base: type
@@ -28,14 +28,14 @@ class Origin(NamedTuple):
     is_intercepted: bool = False
 
 
-def origin_of(module: nn.Module) -> Origin:
+def derivation_of(module: nn.Module) -> Derivation:
     kind = parametrize.type_before_parametrizations(module)
-    return vars(kind).get("_anypad_origin") or Origin(kind)
+    return vars(kind).get("_anypad_derivation") or Derivation(kind)
 
 
-def become(module: nn.Module, origin: Origin) -> None:
-    """Gives a module, in place, the class with this origin."""
-    kind, names = _derived(origin), _bound_methods(module)
+def become(module: nn.Module, derivation: Derivation) -> None:
+    """Gives a module, in place, the class with this derivation."""
+    kind, names = _derived(derivation), _bound_methods(module)
     if parametrize.is_parametrized(module):
         # Its class was made for it alone, and holds a property for each parametrized tensor.
         kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
@@ -62,34 +62,36 @@ def _bound_methods(module: nn.Module) -> dict[str, str]:
 
 
 @functools.cache
-def _derived(origin: Origin) -> type:
-    base, layer, is_intercepted = origin
+def _derived(derivation: Derivation) -> type:
+    base, layer, is_intercepted = derivation
     if not is_intercepted and (layer is None or issubclass(layer, base)):
         return layer or base
-    bases: Any = (_derived(Origin(base, layer)),) if is_intercepted else (base, layer)
-    names: dict[str, Any] = {
+    bases = (_derived(Derivation(base, layer)),) if is_intercepted or not layer else (base, layer)
+    names: dict[str, object] = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
-        "__reduce_ex__": lambda self, _: (_blank_module, tuple(origin), self.__getstate__()),
-        "_anypad_origin": origin,
+        "__reduce_ex__": lambda self, _: (_blank_module, tuple(derivation), self.__getstate__()),
+        "_anypad_derivation": derivation,
     }
     if final := getattr(base, "cls_to_become", None):  # A lazy module's, after its first call.
-        names["cls_to_become"] = _derived(origin._replace(base=final))
+        names["cls_to_become"] = _derived(derivation._replace(base=final))
     if is_intercepted:
         for name, method in _methods(bases[0]).items():
-            is_generator = inspect.isgeneratorfunction(method)
-            names[name] = (intercepted_generator if is_generator else intercepted)(method, name)
+            if inspect.isgeneratorfunction(method):
+                names[name] = intercepted_generator(method, name)
+            else:
+                names[name] = intercepted(method, name)
         names["__prepare_scriptable__"] = _refuse_script
     return types.new_class(base.__name__, bases, exec_body=lambda body: body.update(names))
 
 
-def _blank_module(base: type, layer: type | None, is_intercepted: bool) -> Any:
+def _blank_module(base: type, layer: type | None, is_intercepted: bool) -> object:
     """An empty module of a derived class. Pickles call this, since they cannot name the class."""
-    return object.__new__(_derived(Origin(base, layer, is_intercepted)))
+    return object.__new__(_derived(Derivation(base, layer, is_intercepted)))
 
 
-def _methods(kind: type) -> dict[str, Callable[..., Any]]:
+def _methods(kind: type) -> dict[str, Callable[..., object]]:
     """`forward`, and the methods that a class adds to those of every module."""
     names = [name for name in dir(kind) if not (hasattr(nn.Module, name) or name.startswith("__"))]
     known = [each for each in kind.__mro__ if each.__module__.startswith(("anypad.", "torch.nn."))]

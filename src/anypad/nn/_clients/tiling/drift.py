@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from anypad._toolkit import resized
+from anypad.nn._layers.resizing import Resizing
 from anypad.nn._model.graph import Node
 from anypad.nn._model.items import Resample
 
@@ -26,24 +27,20 @@ def samples_of(resize: Node, dim: int) -> Samples:
 
     It interpolates combs of impulses, spaced so widely that each output reads one impulse at most.
     """
-    call, item, dtype = resize.what, resize.reads[0].items[dim], resize.dtype
-    assert isinstance(item, Resample)
+    what, item, dtype = resize.what, resize.reads[0].items[dim], resize.dtype
+    assert isinstance(what, Resizing) and isinstance(item, Resample)
     size, length = resize.source.shape[dim], resize.shape[dim]
-    rank, axis, scale, offset = (
-        len(resize.shape) - 2,
-        dim - 2,
-        float(item.scale),
-        float(item.offset),
-    )
+    rank, axis = len(resize.shape) - 2, dim - 2
+    scale, offset = float(item.scale), float(item.offset)
     taps = max(1, 2 * math.ceil(item.radius))
     gap = taps + 6
 
     teeth = torch.arange(gap, device="cpu")[:, None]
     combs = torch.arange(size, device="cpu") % gap == teeth
     # With antialias, PyTorch gives wrong values for an image that is one cell wide.
-    sizes = list(resized((2 if call.antialias else 1,) * rank, axis, size))
+    sizes = list(resized((2 if what.antialias else 1,) * rank, axis, size))
     combs = combs.view(1, gap, *resized((1,) * rank, axis, size)).expand(1, gap, *sizes)
-    along = call.along(sizes, [each == axis for each in range(rank)])
+    along = what.along(sizes, [each == axis for each in range(rank)])
     made = along.run(combs.to(torch.promote_types(dtype, torch.float32)).contiguous())
     weights = made.movedim(dim, 2).reshape(gap, length, -1)[..., 0]
 

@@ -1,8 +1,8 @@
 """Runs a model on one tile, replacing the calls whose results depend on the other tiles."""
 
 import contextlib
+from collections.abc import Hashable
 from numbers import Number
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +13,12 @@ from anypad.nn._clients.tiling.drift import Samples, sampled, samples_of
 from anypad.nn._clients.tiling.plan import TilePlan
 from anypad.nn._clients.tiling.stored import StoredCall, replacing
 from anypad.nn._clients.tiling.tiles import Tile, owned_part, part_of, put_owned
-from anypad.nn._layers.resizing import resize
+from anypad.nn._layers.resizing import Resizing, resize
 from anypad.nn._layers.sliding import Call
 from anypad.nn._model.graph import Node, inputs_in, tensors_in
 from anypad.nn._model.statistics import Statistic, Summary, statistic_of
 from anypad.nn._model.subject import copy_of
-from anypad.nn._model.table import Rule
+from anypad.nn._model.table import Args, Kwargs, Rule
 from anypad.nn._model.watching import Proceed, Watcher
 
 
@@ -29,22 +29,22 @@ class _Reached(BaseException):
 class TileRunner(Watcher):
     """Runs a model on tiles, with whole statistics, stored results and exact resizes."""
 
-    def __init__(self, model: nn.Module, plan: TilePlan, args: Any, kwargs: Any) -> None:
+    def __init__(self, model: nn.Module, plan: TilePlan, args: Args, kwargs: Kwargs) -> None:
         super().__init__()
         self._original, self._plan, self._further = model, plan, (args, kwargs)
         self._model = copy_of(model, lambda x: x, keeps_hooks=True) if plan.whole else model
         nodes = [*[stop for stop in plan.stops if isinstance(stop, Node)], *plan.resizings]
         self._nodes = {node.key: node for node in nodes}
         self._inputs = dict(zip(map(id, inputs_in(self._further)), plan.inputs[1:], strict=True))
-        self._summaries: dict[Any, Summary] = {}
-        self._samples: dict[tuple[Any, int], Samples] = {}
-        self._stored: list[Any] = []  # The result of each call of a module that runs whole.
+        self._summaries: dict[Hashable, Summary] = {}
+        self._samples: dict[tuple[Node, int], Samples] = {}
+        self._stored: list[object] = []  # The result of each call of a module that runs whole.
         self._tile: Tile = {}
         self._wanted: Node | StoredCall | None = None
-        self._arguments: Any = None  # Of the stored call that is wanted.
+        self._arguments: tuple[Args, Kwargs] | None = None  # Of the stored call that is wanted.
         self._turn = 0
 
-    def run(self, x: torch.Tensor, tile: Tile) -> Any:
+    def run(self, x: torch.Tensor, tile: Tile) -> object:
         self._tile, self._turn = tile, 0
         args, kwargs = map_tensors(lambda y: self._part(y, self._inputs[id(y)]), self._further)
         with contextlib.ExitStack() as stack:
@@ -67,27 +67,31 @@ class TileRunner(Watcher):
     def complete(self, stop: Node | StoredCall) -> None:
         """Runs a module whose input has been gathered from all the tiles."""
         if isinstance(stop, StoredCall):
+            assert self._arguments is not None
             (args, kwargs), self._arguments = self._arguments, None
             self._stored.append(self._original.get_submodule(stop.module).forward(*args, **kwargs))
 
     def _part(self, y: torch.Tensor, node: Node) -> torch.Tensor:
-        return part_of(y, self._tile, self._plan.layout(node))
+        return part_of(y, self._tile, self._plan.footprints(node))
 
     def _check(self, x: torch.Tensor, node: Node, name: str) -> None:
         if x.shape != self._plan.shape_in(self._tile, node):
             raise strayed(name)
 
-    def _on_stored(self, name: str, forward: Any, args: Any, kwargs: Any) -> Any:
+    def _on_stored(self, name: str, forward: object, args: Args, kwargs: Kwargs) -> object:
         call, turn = self._plan.calls[self._turn], self._turn
         self._turn += 1
         if call is not self._wanted:
             nodes = iter(call.outputs)
-            parts = lambda y: self._part(y, next(nodes))  # noqa: E731
-            return self.inside(lambda: map_tensors(parts, self._stored[turn]))
+
+            def part(y: torch.Tensor) -> torch.Tensor:
+                return self._part(y, next(nodes))
+
+            return self.inside(lambda: map_tensors(part, self._stored[turn]))
         if self._arguments is None:
             traced = iter(tree_leaves(call.arguments))
 
-            def whole(leaf: Any) -> Any:
+            def whole(leaf: object) -> object:
                 old = next(traced)  # A number may be a size.
                 if isinstance(leaf, torch.Tensor):
                     return leaf.new_empty(old.shape)
@@ -97,10 +101,10 @@ class TileRunner(Watcher):
         tensors = tensors_in(self._arguments), tensors_in((args, kwargs)), call.inputs
         for whole_input, x, node in zip(*tensors, strict=True):
             self._check(x, node, name)
-            put_owned(whole_input, x, self._tile, self._plan.layout(node))
+            put_owned(whole_input, x, self._tile, self._plan.footprints(node))
         raise _Reached
 
-    def _on_call(self, rule: Rule, read: Proceed, arguments: Any, run: Proceed) -> Any:
+    def _on_call(self, rule: Rule, read: Proceed, arguments: object, run: Proceed) -> object:
         if (node := self._nodes.get(self._key(rule))) is None:
             return self.inside(run)
         call = read()
@@ -109,31 +113,31 @@ class TileRunner(Watcher):
             return self.inside(lambda: self._summarised(node, statistic))
         return self.inside(lambda: self._resized(node, call))
 
-    def _summarised(self, node: Node, statistic: Statistic) -> Any:
+    def _summarised(self, node: Node, statistic: Statistic) -> object:
         assert statistic.finish is not None
         if node is not self._wanted:
             return statistic.finish(self._summaries[node.key])
-        layout = self._plan.layout(node.source)
-        part = owned_part(statistic.input, node.source.shape, self._tile, layout)
+        footprints = self._plan.footprints(node.source)
+        part = owned_part(statistic.input, node.source.shape, self._tile, footprints)
         if part.numel():
             new, old = statistic.summary(part), self._summaries.get(node.key)
             self._summaries[node.key] = new if old is None else statistic.merged(old, new)
         raise _Reached
 
-    def _resized(self, node: Node, call: Call) -> torch.Tensor:
-        x, drifting, made = call.input, self._plan.drifting(node), self._plan.layout(node)
-        dims = [track.dim for track in drifting.values()]
+    def _resized(self, node: Node, call: Call[Resizing]) -> torch.Tensor:
+        x, drifting, made = call.input, self._plan.drifting(node), self._plan.footprints(node)
+        dims = [footprint.dim for footprint in drifting.values()]
         rest = call.what.along(list(x.shape[2:]), [dim not in dims for dim in range(2, x.ndim)])
         if len(dims) < x.ndim - 2:
             x = resize(Call(rest, x)) if rest.sides else rest.run(x)
-        for axis, track in sorted(drifting.items(), reverse=True):
-            assert track.dim is not None
+        for axis, footprint in sorted(drifting.items(), reverse=True):
+            assert footprint.dim is not None
             if (node, axis) not in self._samples:
-                self._samples[node, axis] = samples_of(node, track.dim)
+                self._samples[node, axis] = samples_of(node, footprint.dim)
             cut = self._tile[axis]
             first = cut.offset(made[axis])
             cells = range(first, first + cut.length(made[axis]))
-            x = sampled(x, track.dim, self._samples[node, axis], cut.offset(track), cells)
+            x = sampled(x, footprint.dim, self._samples[node, axis], cut.offset(footprint), cells)
         return x
 
 

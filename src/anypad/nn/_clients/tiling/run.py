@@ -1,5 +1,6 @@
-"""The passes over the tiles, and the result that is put together from them."""
+"""`run_tiled`: its checks, its passes over the tiles, and the result that it puts together."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ from anypad.nn._clients.tiling import storage
 from anypad.nn._clients.tiling.passes import TileRunner, strayed
 from anypad.nn._clients.tiling.plan import TilePlan, refuse
 from anypad.nn._clients.tiling.stored import names_in
-from anypad.nn._clients.tiling.tiles import Layout, Tile, owned_part, shape_in
+from anypad.nn._clients.tiling.tiles import Footprints, Tile, owned_part, shape_in
 from anypad.nn._layers.base import label
 from anypad.nn._model.graph import tensors_in
 from anypad.nn._model.subject import check_further_arguments, check_model, first_weight
+from anypad.nn._model.table import Args, Kwargs
 from anypad.nn._model.trace import NeedsValuesError
 
 
@@ -62,52 +64,88 @@ def run_tiled(
         ValueError: If tiles would not give the model's result. The message names the layer, and
             nothing has been written.
     """
-
     check_model(model)
     check_flag(progress, "progress")
     check_further_arguments(args, kwargs)
+    _check_input(x)
+    sizes = [as_positive(size, "tile_size") for size in as_list(tile_size) or [0]]
+    _check_evaluating(model)
+    args, kwargs = tuple(args), dict(kwargs or {})
+    with torch.no_grad():
+        plan = _plan(model, x, args, kwargs, sizes, names_in(model, whole))
+        if plan is None:
+            return _run_whole(model, x, args, kwargs, out)
+        runner = TileRunner(model, plan, args, kwargs)
+        return _run_tiles(runner, plan, x, first_weight(model), out, progress=progress)
+
+
+def _check_input(x: Array) -> None:
     if not (getattr(x, "shape", ()) and hasattr(x, "dtype")):
         found = f"shape {tuple(x.shape)}" if hasattr(x, "shape") else f"a {type(x).__name__}"
         raise ValueError(f"x must be an array with at least one axis, but got {found}")
-    sizes = [as_positive(size, "tile_size") for size in as_list(tile_size) or [0]]
-    if training := [each for each in model.named_modules() if each[1].training]:
-        layers = [each for each in training if next(each[1].children(), None) is None]
-        raise ValueError(
-            f"{label(*(layers or training)[0])} is in training mode. Call model.eval()"
-        )
-    with torch.no_grad():
-        return run_tiles(model, x, (tuple(args), dict(kwargs or {})), sizes, whole, out, progress)
 
 
-def run_tiles(
-    model: nn.Module, x: Any, further: Any, tile_size: Any, whole: Any, out: Any, progress: bool
-) -> Any:
-    """`further` has the model's other positional and keyword arguments."""
-    from tqdm.auto import tqdm  # The layers do not need it.
+def _check_evaluating(model: nn.Module) -> None:
+    """Names a module that is in training mode, and a layer if there is one."""
+    training = {name: module for name, module in model.named_modules() if module.training}
+    layers = [name for name, module in training.items() if next(module.children(), None) is None]
+    if training:
+        name = (layers or [*training])[0]
+        raise ValueError(f"{label(name, training[name])} is in training mode. Call model.eval()")
 
-    like, device = first_weight(model), x.device if isinstance(x, torch.Tensor) else "cpu"
-    names, shape, sizes = names_in(model, whole), tuple(x.shape), as_list(tile_size)
-    if max(shape) <= min(sizes) or "" in names:
-        return _run_whole(model, x, further, out, device)
-    example = torch.empty(shape, dtype=storage.dtype_of(x, like), device="meta")
+
+def _plan(
+    model: nn.Module, x: Array, args: Args, kwargs: Kwargs, sizes: list[int], whole: list[str]
+) -> TilePlan | None:
+    """None if no axis needs cutting."""
+    shape = tuple(x.shape)
+    if max(shape) <= min(sizes) or "" in whole:
+        return None
+    example = torch.empty(shape, dtype=storage.dtype_of(x, first_weight(model)), device="meta")
     try:
-        plan = TilePlan(model, (example, *further[0]), further[1], tile_size, names)
+        plan = TilePlan(model, (example, *args), kwargs, sizes, whole)
     except NeedsValuesError as error:
         # With no trace, the input is taken to be (batch, channels, *spatial).
-        last = zip(shape[:1:-1], sizes[::-1] * len(shape), strict=False)
-        if len(shape) < 3 or any(size > wanted for size, wanted in last):
+        from_the_end = zip(reversed(shape[2:]), itertools.cycle(reversed(sizes)))
+        if len(shape) < 3 or any(size > wanted for size, wanted in from_the_end):
             module, place = error.args
             refuse(f"{place} reads a tensor's values, which a trace does not have", None, [module])
-        return _run_whole(model, x, further, out, device)
-    if plan.tiles == [{}]:
-        return _run_whole(model, x, further, out, device)
+        return None
+    return None if plan.tiles == [{}] else plan
+
+
+def _device_of(x: Array) -> torch.device:
+    return x.device if isinstance(x, torch.Tensor) else torch.device("cpu")
+
+
+def _run_whole(model: nn.Module, x: Array, args: Args, kwargs: Kwargs, out: Array | None) -> object:
+    result = model(storage.read(x, {}, first_weight(model)), *args, **kwargs)
+    if out is None:
+        return map_tensors(lambda y: y.to(_device_of(x)), result)
+    tensors = tensors_in(result)
+    storage.check_out(out, x, [tuple(y.shape) for y in tensors], [y.dtype for y in tensors])
+    storage.write(out, (slice(None),) * tensors[0].ndim, tensors[0])
+    return out
+
+
+def _run_tiles(
+    runner: TileRunner,
+    plan: TilePlan,
+    x: Array,
+    like: torch.Tensor | None,
+    out: Array | None,
+    *,
+    progress: bool,
+) -> object:
+    """Makes one pass over the tiles for each of the plan's stops, and one for the result."""
+    from tqdm.auto import tqdm  # The layers do not need it.
+
     shapes = [node.shape for node in plan.outputs]
     if out is not None:
         storage.check_out(out, x, shapes, [node.dtype for node in plan.outputs])
-
-    runner, results = TileRunner(model, plan, *further), [] if out is None else [out]
+    wholes = [] if out is None else [out]
     # If the outputs are all statistics, as a classifier's are, any tile gives them.
-    last_pass = plan.tiles if any(plan.layouts) else plan.tiles[:1]
+    last_pass = plan.tiles if any(plan.output_footprints) else plan.tiles[:1]
     total = len(plan.stops) * len(plan.tiles) + len(last_pass)
     with tqdm(total=total, unit="tile", disable=not progress) as bar:
         for stop in plan.stops:
@@ -117,31 +155,24 @@ def run_tiles(
             runner.complete(stop)
         for tile, cells in storage.read_each(x, last_pass, like):
             result = runner.run(cells, tile)
-            parts = list(zip(tensors_in(result), shapes, plan.layouts, strict=True))
-            results = results or [storage.empty_like(y, shape, device) for y, shape, _ in parts]
-            for each, part in zip(results, parts, strict=True):
-                _put(each, tile, *part)
+            parts = list(zip(tensors_in(result), shapes, plan.output_footprints, strict=True))
+            if not wholes:
+                wholes = [storage.empty_like(y, shape, _device_of(x)) for y, shape, _ in parts]
+            for whole, (y, shape, footprints) in zip(wholes, parts, strict=True):
+                _put(whole, tile, y, shape, footprints)
             bar.update()
-    return map_tensors(lambda _: results.pop(0), result) if out is None else out
+    return map_tensors(lambda _: wholes.pop(0), result) if out is None else out
 
 
-def _run_whole(model: nn.Module, x: Any, further: Any, out: Any, device: Any) -> Any:
-    result = model(storage.read(x, {}, first_weight(model)), *further[0], **further[1])
-    if out is None:
-        return map_tensors(lambda y: y.to(device), result)
-    tensors = tensors_in(result)
-    storage.check_out(out, x, [tuple(y.shape) for y in tensors], [y.dtype for y in tensors])
-    storage.write(out, (slice(None),) * tensors[0].ndim, tensors[0])
-    return out
-
-
-def _put(whole: Any, tile: Tile, y: torch.Tensor, shape: Shape, layout: Layout) -> None:
+def _put(whole: Array, tile: Tile, y: torch.Tensor, shape: Shape, footprints: Footprints) -> None:
     """Writes the cells that a tile owns, from its output `y`, into the whole result."""
-    if y.shape != shape_in(tile, shape, layout):
+    if y.shape != shape_in(tile, shape, footprints):
         raise strayed("its output")
-    cells = {track.dim: tile[axis].owned(track) for axis, track in layout.items()}
+    cells = {footprint.dim: tile[axis].owned(footprint) for axis, footprint in footprints.items()}
     box = [cells.get(dim, range(length)) for dim, length in enumerate(shape)]
     if all(box):
         storage.write(
-            whole, tuple(slice(r.start, r.stop) for r in box), owned_part(y, shape, tile, layout)
+            whole,
+            tuple(slice(r.start, r.stop) for r in box),
+            owned_part(y, shape, tile, footprints),
         )

@@ -3,21 +3,20 @@
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from anypad._api.padding import pad_in_layer
 from anypad._api.windows import window
-from anypad._types import Shape
+from anypad._types import Array, Shape
 from anypad.nn._clients.tiling.tiles import Tile
 
 _TILES_PER_READ = 4
 
 
 def read_each(
-    x: Any, tiles: Sequence[Tile], like: torch.Tensor | None
+    x: Array, tiles: Sequence[Tile], like: torch.Tensor | None
 ) -> Iterator[tuple[Tile, torch.Tensor]]:
     """Yields each tile with its cells.
 
@@ -34,7 +33,7 @@ def read_each(
                 yield tile, part if len(group) == 1 else part.clone()  # The model may change it.
 
 
-def read(x: Any, tile: Tile, like: torch.Tensor | None) -> torch.Tensor:
+def read(x: Array, tile: Tile, like: torch.Tensor | None) -> torch.Tensor:
     """Reads one tile as a new tensor on the device of `like`, which is a weight of the model.
 
     An input that is not a tensor also gets the dtype that `dtype_of` gives.
@@ -52,7 +51,7 @@ def read(x: Any, tile: Tile, like: torch.Tensor | None) -> torch.Tensor:
     return cells if like is None else cells.to(like.device, dtype_of(x, like))
 
 
-def dtype_of(x: Any, like: torch.Tensor | None) -> torch.dtype:
+def dtype_of(x: Array, like: torch.Tensor | None) -> torch.dtype:
     """The dtype of the tiles of `x`: its own if it is a tensor or complex, else that of `like`."""
     if isinstance(x, torch.Tensor):
         return x.dtype
@@ -61,7 +60,7 @@ def dtype_of(x: Any, like: torch.Tensor | None) -> torch.dtype:
     return torch.from_numpy(np.empty(0, np.dtype(x.dtype).newbyteorder("="))).dtype
 
 
-def empty_like(y: torch.Tensor, shape: Shape, device: Any) -> torch.Tensor:
+def empty_like(y: torch.Tensor, shape: Shape, device: torch.device) -> torch.Tensor:
     """A whole result for a tile's `y`, with what a subclass carries, such as MONAI's affine."""
     whole = y.new_empty(shape, device=device)
     if type(y) is not torch.Tensor and type(whole) is type(y):
@@ -69,13 +68,13 @@ def empty_like(y: torch.Tensor, shape: Shape, device: Any) -> torch.Tensor:
     return whole
 
 
-def write(out: Any, box: tuple[slice, ...], cells: torch.Tensor) -> None:
+def write(out: Array, box: tuple[slice, ...], cells: torch.Tensor) -> None:
     if not isinstance(out, torch.Tensor):
         cells = (cells.float() if cells.dtype == torch.bfloat16 else cells).cpu().numpy()  # type: ignore[assignment]
     out[box] = cells
 
 
-def check_out(out: Any, x: Any, shapes: list[Shape], dtypes: list[torch.dtype]) -> None:
+def check_out(out: Array, x: Array, shapes: list[Shape], dtypes: list[torch.dtype]) -> None:
     if len(shapes) != 1:
         raise ValueError(
             f"out takes one tensor, but the model returns {len(shapes)}. Wrap the model in a "
@@ -92,22 +91,22 @@ def check_out(out: Any, x: Any, shapes: list[Shape], dtypes: list[torch.dtype]) 
         raise ValueError("out cannot be x, because each tile reads its neighbours' cells")
 
 
-def _may_overlap(a: Any, b: Any) -> bool:
+def _may_overlap(a: Array, b: Array) -> bool:
     if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
         return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
     if a is b or (_place(a) is not None and _place(a) == _place(b)):
         return True
-    arrays = [_as_numpy(each) for each in (a, b)]
-    return all(each is not None for each in arrays) and np.may_share_memory(*arrays)
+    first, second = _as_numpy(a), _as_numpy(b)
+    return first is not None and second is not None and np.may_share_memory(first, second)
 
 
-def _as_numpy(x: Any) -> Any:
+def _as_numpy(x: object) -> np.ndarray | None:
     if isinstance(x, torch.Tensor):
         return x.detach().numpy() if x.is_cpu and x.dtype != torch.bfloat16 else None
     return x if isinstance(x, np.ndarray) else None
 
 
-def _place(x: Any) -> Any:
+def _place(x: Array) -> object:
     """Where an array is stored on disk, or None. It shows when two handles refer to one array."""
     if isinstance(x, np.memmap):
         return x.filename, x.offset

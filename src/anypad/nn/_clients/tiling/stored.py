@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from anypad.nn._model.graph import Node, tensors_in
 from anypad.nn._model.items import Mix, Read, read
 from anypad.nn._model.operations import unknown
 from anypad.nn._model.subject import first_weight, matching, valued
-from anypad.nn._model.table import Rule
+from anypad.nn._model.table import Args, Kwargs, Rule
 from anypad.nn._model.trace import NeedsValuesError, Trace
 
 
@@ -23,8 +23,8 @@ class StoredCall(NamedTuple):
     """One call of such a module, as a trace saw it."""
 
     module: str
-    arguments: Any
-    result: Any
+    arguments: tuple[Args, Kwargs]
+    result: object
     inputs: list[Node]
     outputs: list[Node]
 
@@ -43,19 +43,21 @@ def names_in(model: nn.Module, patterns: str | Iterable[str]) -> list[str]:
 
 
 class _Replaced:
-    def __init__(self, forward: Any, replacement: Callable[..., Any]) -> None:
+    def __init__(self, forward: Callable[..., object], replacement: Callable[..., object]) -> None:
         self._forward, self._replacement = forward, replacement
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self._replacement(self._forward, args, kwargs)
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         """A converted model may have itself traced meanwhile, and must be whole for that."""
         return copy.deepcopy(self._forward, memo)
 
 
 @contextlib.contextmanager
-def replacing(model: nn.Module, names: Iterable[str], call: Callable[..., Any]) -> Iterator[None]:
+def replacing(
+    model: nn.Module, names: Iterable[str], call: Callable[..., object]
+) -> Iterator[None]:
     """Has these modules run `call(name, forward, args, kwargs)` in place of their `forward`."""
     modules = {model.get_submodule(name): name for name in names}
     own = {module: vars(module).get("forward") for module in modules}
@@ -66,7 +68,8 @@ def replacing(model: nn.Module, names: Iterable[str], call: Callable[..., Any]) 
     finally:
         for module, forward in own.items():
             del vars(module)["forward"]
-            vars(module).update({} if forward is None else {"forward": forward})
+            if forward is not None:
+                vars(module)["forward"] = forward
 
 
 class StoringTrace(Trace):
@@ -77,7 +80,11 @@ class StoringTrace(Trace):
     """
 
     def __init__(
-        self, model: nn.Module, names: list[str], original: nn.Module, outputs: Any = None
+        self,
+        model: nn.Module,
+        names: list[str],
+        original: nn.Module,
+        outputs: Callable[[int], object] | None = None,
     ) -> None:
         super().__init__(model)
         self.calls: list[StoredCall] = []
@@ -85,11 +92,13 @@ class StoringTrace(Trace):
         self._stored, self._original, self._outputs = names, original, outputs
         self._is_inside = False
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def run(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
         with replacing(self.model, self._stored, self._store):
             super().run(function, args, kwargs)
 
-    def _store(self, name: str, forward: Any, args: Any, kwargs: Any) -> Any:
+    def _store(
+        self, name: str, forward: Callable[..., object], args: Args, kwargs: Kwargs
+    ) -> object:
         if self._is_inside:
             return forward(*args, **kwargs)
         graph, arguments = self.graph, map_tensors(lambda x: x, (args, kwargs))
@@ -112,14 +121,16 @@ class StoringTrace(Trace):
         self.calls.append(StoredCall(name, arguments, result, inputs, nodes))
         return result
 
-    def _traced(self, name: str, run: Callable[[], Any], arguments: Any) -> Any:
+    def _traced(
+        self, name: str, run: Callable[[], object], arguments: tuple[Args, Kwargs]
+    ) -> object:
         depth = len(self._modules)
         try:
             return run()
         except NeedsValuesError:
             del self._modules[depth:]
 
-        def on_ones() -> Any:
+        def on_ones() -> object:
             device = getattr(first_weight(self._original), "device", "cpu")
             args, kwargs = map_tensors(partial(valued, device), arguments)
             result = self._original.get_submodule(name).forward(*args, **kwargs)
@@ -129,7 +140,7 @@ class StoringTrace(Trace):
         return self.record(name, rule, {"all": arguments}, partial(self.inside, on_ones))
 
 
-def with_shapes(result: Any, shapes: list[Shape]) -> Any:
+def with_shapes(result: object, shapes: list[Shape]) -> object:
     """A traced result whose tensors have other shapes."""
     waiting = iter(shapes)
     return map_tensors(lambda y: y.new_empty(next(waiting)), result)
