@@ -74,17 +74,17 @@ def on_other_branches(last: Layer, aside: Sequence[str]) -> str:
 
 
 def on_borders(
-    subject: ModelCopy, layers: Sequence[Layer], paths: np.ndarray, stride: Shape
+    model_copy: ModelCopy, layers: Sequence[Layer], paths: np.ndarray, stride: Shape
 ) -> str:
     """Advice on cells near the border that have few paths to the output.
 
-    It converts the subject's model in place, to see whether the suggested mode would help.
+    It converts the copy in place, to see whether the suggested mode would help.
     """
     if not (faint := _faint_share(paths, stride)):
         return "No part of the input has under half the paths of its middle."
     finding = f"{_percent(faint)} of the input has under half the paths of its middle."
     mode = _gentler_mode(layers, paths.ndim)
-    if mode is not None and (better := _faint_share_after(subject, mode, stride)) < faint:
+    if mode is not None and (better := _faint_share_after(model_copy, mode, stride)) < faint:
         return (
             f"{finding} anypad.nn.convert(model, {mode!r}) brings that to "
             f"{_percent(better)}. If the border matters, do so, or use 'circular' on axes that "
@@ -149,12 +149,12 @@ def _gentler_mode(layers: Sequence[Layer], rank: int) -> str | tuple[str | None,
 
 
 def _faint_share_after(
-    subject: ModelCopy, mode: str | tuple[str | None, ...], stride: Shape
+    model_copy: ModelCopy, mode: str | tuple[str | None, ...], stride: Shape
 ) -> float:
     try:
-        convert(subject.model, mode)
-        trace = subject.run(LayerTrace)
+        convert(model_copy.model, mode)
+        trace = model_copy.run(LayerTrace)
     except Exception:  # The model does not take that mode.
         return 1
-    paths, _ = foveation(trace.graph, trace.ends[-1], geometry_of(trace.graph, subject.space))
+    paths, _ = foveation(trace.graph, trace.ends[-1], geometry_of(trace.graph, model_copy.space))
     return 1 if paths is None else _faint_share(paths, stride)

@@ -62,12 +62,12 @@ def audit(
     like = first_weight(model)
     x = torch.empty(_read_shape(input_shape), dtype=getattr(like, "dtype", None), device="meta")
     try:
-        subject, trace = first_trace(model, (x, *args), kwargs, LayerTrace)
+        model_copy, trace = first_trace(model, (x, *args), kwargs, LayerTrace)
     except EmptyOutputError as error:
-        raise _too_small(vars(error)["subject"], error) from None
-    subject.find_space(trace.graph)
+        raise _too_small(vars(error)["model_copy"], error) from None
+    model_copy.find_space(trace.graph)
     layers = [in_model(layer, wrapping_axes(trace.layers)) for layer in trace.layers]
-    geometry = geometry_of(trace.graph, subject.space)
+    geometry = geometry_of(trace.graph, model_copy.space)
 
     paths, unfollowed, aside = None, list[str](), []
     if layers:
@@ -80,17 +80,17 @@ def audit(
             f"the audit cannot follow {names}, so there is no foveation map", stacklevel=2
         )
 
-    search = SizeSearch(subject, layers, geometry)
+    search = SizeSearch(model_copy, layers, geometry)
     sizes = search.even_sizes(trace)
     multiple = None if search.keeps_size(trace) else search.multiple
-    notes: list[str | None] = [_advice.on_evenness(subject.size, layers, sizes, multiple)]
+    notes: list[str | None] = [_advice.on_evenness(model_copy.size, layers, sizes, multiple)]
     if paths is not None and aside:
         notes.append(_advice.on_other_branches(layers[-1], aside))
     elif paths is not None:
-        notes.append(_advice.on_borders(subject, layers, paths, geometry.stride))
+        notes.append(_advice.on_borders(model_copy, layers, paths, geometry.stride))
         notes.append(_advice.on_strides(paths, geometry.stride))
     return Report(
-        input_size=subject.size,
+        input_size=model_copy.size,
         layers=layers,
         even_sizes=sizes,
         foveation=paths,
@@ -101,13 +101,13 @@ def audit(
     )
 
 
-def _too_small(subject: ModelCopy, error: EmptyOutputError) -> ValueError:
-    subject.find_space(subject.trace.graph)
-    smallest = smallest_size(subject, subject.size)
+def _too_small(model_copy: ModelCopy, error: EmptyOutputError) -> ValueError:
+    model_copy.find_space(model_copy.trace.graph)
+    smallest = smallest_size(model_copy, model_copy.size)
     remedy = (
         f"The smallest input that works is {_advice.spelled(smallest)}" if smallest else "Pad it"
     )
-    size = _advice.spelled(subject.size)
+    size = _advice.spelled(model_copy.size)
     return ValueError(f"an input of {size} shrinks to nothing: {error}. {remedy}")
 
 

@@ -185,7 +185,7 @@ def _taps(kernel: Kernel, padded: int, count: int) -> tuple[Tensor, Tensor]:
     return cells[cells < padded], (cells < padded).nonzero()[:, 0]
 
 
-class _View(NamedTuple):
+class _StridedView(NamedTuple):
     shape: Shape
     strides: Shape
     offset: int
@@ -201,8 +201,8 @@ class _View(NamedTuple):
 
 def _regrouped(counts: Tensor, regroup: Regroup, shape: Shape) -> Tensor:
     """The counts of a view, laid on another view of the same memory."""
-    made = _View(counts.shape, regroup.made, max(0, -regroup.offset))
-    given = _View(shape, regroup.given, max(0, regroup.offset))
+    made = _StridedView(counts.shape, regroup.made, max(0, -regroup.offset))
+    given = _StridedView(shape, regroup.given, max(0, regroup.offset))
     memory = _zeros((max(made.last, given.last) + 1,))
     if 0 in made.strides:  # Several cells share one place, where their counts must add up.
         memory = _transposed(made.of, memory.shape, counts)

@@ -24,9 +24,9 @@ class SizeSearch:
     does where the total stride divides that size.
     """
 
-    def __init__(self, subject: ModelCopy, layers: Sequence[Layer], geometry: Geometry) -> None:
-        self.subject, self.size, self.layers = subject, subject.size, layers
-        self.wrapping, size = wrapping_axes(layers), subject.size
+    def __init__(self, model_copy: ModelCopy, layers: Sequence[Layer], geometry: Geometry) -> None:
+        self.model_copy, self.size, self.layers = model_copy, model_copy.size, layers
+        self.wrapping, size = wrapping_axes(layers), model_copy.size
         self.multiple = tuple(-(-n // s) * s for n, s in zip(size, geometry.stride, strict=True))
         self.usual_excess = self._excess_at(self.multiple) if geometry.is_dense else None
         # Evenness repeats with the network's total stride, so a search that passes it can stop.
@@ -49,12 +49,12 @@ class SizeSearch:
 
     def _excess(self, trace: LayerTrace) -> list[Fraction]:
         """For each axis, the output's extent in input cells, minus the input's length."""
-        footprints = [ends[0] for ends in geometry_of(trace.graph, self.subject.space).ends]
+        footprints = [ends[0] for ends in geometry_of(trace.graph, self.model_copy.space).ends]
         return [footprint.length * footprint.step - footprint.size for footprint in footprints]
 
     def _excess_at(self, size: Shape) -> list[Fraction] | None:
         try:
-            return self._excess(self.subject.run(LayerTrace, size))
+            return self._excess(self.model_copy.run(LayerTrace, size))
         except Exception:  # The model refuses this size, in its own way.
             return None
 
@@ -91,15 +91,17 @@ class SizeSearch:
             return -axis <= len(layer.stride) and fault(layer, axis) is not None
 
         try:
-            trace = self.subject.run(functools.partial(LayerTrace, is_uneven=is_uneven), size)
+            trace = self.model_copy.run(functools.partial(LayerTrace, is_uneven=is_uneven), size)
         except UnevenError:
             return False
         except Exception:  # The model refuses this size, in its own way.
-            return self.usual_excess is None and len(self.subject.trace.layers) >= len(self.layers)
+            return self.usual_excess is None and len(self.model_copy.trace.layers) >= len(
+                self.layers
+            )
         return self.keeps_size(trace, axis)
 
 
-def smallest_size(subject: ModelCopy, size: Shape) -> Shape | None:
+def smallest_size(model_copy: ModelCopy, size: Shape) -> Shape | None:
     """The smallest input size at which no layer is empty, or None if there is none.
 
     If the rest of the model fails there, a slightly larger size at which it runs is preferred.
@@ -107,7 +109,7 @@ def smallest_size(subject: ModelCopy, size: Shape) -> Shape | None:
 
     def failure(size: Shape) -> Exception | None:
         try:
-            subject.run(LayerTrace, size)
+            model_copy.run(LayerTrace, size)
         except Exception as error:
             return error
         return None

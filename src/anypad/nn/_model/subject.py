@@ -29,7 +29,7 @@ _StandIn: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
 _Tree = TypeVar("_Tree")
 AnyTrace = TypeVar("AnyTrace", bound=Trace)
 
-IS_SUBJECT = "subject"  # In a deep copy's memo, it tells a `__deepcopy__` what the copy is for.
+IS_FOR_TRACE = "for a trace"  # In a deep copy's memo, it tells `__deepcopy__` what the copy is for.
 _MAX_INTEGERS = 64  # Up to this many keep their values on the meta device: they may be widths.
 _MAX_CELLS = 2**24
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
@@ -82,7 +82,7 @@ def first_weight(model: nn.Module) -> torch.Tensor | None:
 
 def copy_of(model: nn.Module, stand_in: _StandIn, *, keeps_hooks: bool) -> nn.Module:
     """A deep copy of a model, with `stand_in` of each tensor."""
-    memo: dict[Any, object] = {IS_SUBJECT: True}
+    memo: dict[Any, object] = {IS_FOR_TRACE: True}
     if not keeps_hooks:
         memo |= {id(forward_hooks(module)): OrderedDict() for module in model.modules()}
     return _copied(model, [vars(module) for module in model.modules()], stand_in, memo)
@@ -221,7 +221,7 @@ def first_trace(
     values, or need its hooks, or make the call in question only in training. For a trace that also
     `is_faithful`, hooks and training are tried, but values are not worth their cost.
 
-    A failure gets its `subject` as an attribute.
+    A failure gets its `model_copy` as an attribute.
     """
     modules = [*model.modules()]
     has_hooks = any(forward_hooks(module) for module in modules)
@@ -234,7 +234,7 @@ def first_trace(
             continue
         if with_values and has_enough and not needs_values:
             break
-        subject = ModelCopy(
+        model_copy = ModelCopy(
             model,
             args,
             kwargs,
@@ -244,14 +244,14 @@ def first_trace(
             keeps_training=keeps_training,
         )
         try:
-            trace = subject.run(trace_of)
+            trace = model_copy.run(trace_of)
         except Exception as error:
             failure, needs_values = error, needs_values or isinstance(error, NeedsValuesError)
-            vars(error)["subject"] = subject
+            vars(error)["model_copy"] = model_copy
             if isinstance(error, EmptyOutputError):
                 break
         else:
-            found, has_enough = (subject, trace), is_enough is None or is_enough(trace)
+            found, has_enough = (model_copy, trace), is_enough is None or is_enough(trace)
             if has_enough and (is_faithful is None or is_faithful(trace)):
                 break
     if found is None:

@@ -27,7 +27,7 @@ from anypad.nn._layers.resizing import RADIUS, Resizing
 from anypad.nn._layers.sliding import Call, Extending, Sliding, is_unpadded
 from anypad.nn._model.items import ZERO_SIDES
 from anypad.nn._model.statistics import Statistic
-from anypad.nn._model.subject import IS_SUBJECT
+from anypad.nn._model.subject import IS_FOR_TRACE
 from anypad.nn._model.watching import Proceed
 
 _MAX_PREPARED = 64
@@ -50,7 +50,7 @@ class Boundary:
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "Boundary":
         """What a trace of a model's copy shows is for the model too."""
-        if memo.get(IS_SUBJECT):
+        if memo.get(IS_FOR_TRACE):
             return self
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(deepcopy(vars(self), memo))

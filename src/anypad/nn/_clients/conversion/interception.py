@@ -62,7 +62,7 @@ class Entry(NamedTuple):
     kwargs: Kwargs
 
 
-class Recorder(Protocol):
+class CallNoter(Protocol):
     """What a trace does with a call that may change: it notes it, and runs it unchanged."""
 
     def __call__(
@@ -73,7 +73,7 @@ class Recorder(Protocol):
 class Invocation:
     """The outermost call of a converted module, while it runs."""
 
-    def __init__(self, entry: Entry, record: Recorder | None = None) -> None:
+    def __init__(self, entry: Entry, record: CallNoter | None = None) -> None:
         self.entry = entry
         self.record = record  # Set in a trace.
         self.turns: dict[tuple[str, Hashable], int] = {}

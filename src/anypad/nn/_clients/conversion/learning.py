@@ -207,7 +207,7 @@ class Answers:
                 if is_known is None or not is_known():  # Another thread may have learned it.
                     thread.submit(contextvars.copy_context().run, trace, is_known, keys).result()
             except Exception as error:
-                is_the_models = _has_real_tensors() and hasattr(error, "subject")
+                is_the_models = _has_real_tensors() and hasattr(error, "model_copy")
                 if is_the_models and not isinstance(error, NeedsValuesError):
                     error.add_note(f"It arose in a trace, to find the axes of {self.setting.name}.")
                     raise
