@@ -655,3 +655,11 @@ def test_a_branch_that_no_trace_takes_is_sought_once_and_without_values():
     model = convert(Net(forward, conv(3, 1, 1)).eval(), "circular")
     assert_close(model(X), model(X))
     assert traces == ["meta"]
+
+
+def test_the_line_that_calls_a_model_is_no_part_of_its_route():
+    traces = []
+    model = nn.Sequential(conv(3, 1, 1), nn.Upsample(scale_factor=2, mode="bilinear"))
+    model[0].register_forward_pre_hook(lambda _, inputs: traces.append(inputs[0].is_meta))
+    first = convert(model, (None, "circular"))(X)
+    assert torch.equal(model(X), first) and sum(traces) == 1

@@ -5,72 +5,16 @@ PyTorch repeats the edge cell. So the input is padded, resized by the same ratio
 
 import math
 import operator
-from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from anypad._api.convolution_sizes import per_axis
 from anypad._backends.torch.toolkit import is_static
-from anypad._spec.arguments import as_list
 from anypad._spec.modes.names import Sides
 from anypad._types import Pair
-from anypad.nn._layers.boundary import SidePair
+from anypad.nn._layers.sliding import RADIUS as RADIUS
 from anypad.nn._layers.sliding import Call, pad_once, spatial_axes
-
-# How many cells a kernel reads on each side of a point.
-RADIUS = {"linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2, "lanczos": 3}
-
-
-@dataclass(frozen=True)
-class Resizing:
-    """One call of `interpolate`. `sides` has the modes that wrap or fold each axis, if any do."""
-
-    size: Any
-    scale_factor: Any
-    mode: str
-    align_corners: bool
-    recompute_scale_factor: bool
-    antialias: bool
-    sides: list[SidePair] | None = None
-    margins: list[Pair] | None = None  # The cells at each end that are padding already.
-    function = "interpolate"
-
-    @property
-    def may_move_samples(self) -> bool:
-        """True if wrapping may sample other positions than the call asks for."""
-        factors = [] if self.scale_factor is None else as_list(self.scale_factor)
-        return bool(self.sides) and (self.align_corners or any(f != int(f) for f in factors))
-
-    def factors(self, rank: int) -> list[Any]:
-        return per_axis(self.scale_factor, rank, "scale_factor")
-
-    def lengths(self, sizes: list[int]) -> list[int]:
-        if self.size is not None:
-            return per_axis(self.size, len(sizes), "size")
-        return [_scaled(*each) for each in zip(sizes, self.factors(len(sizes)), strict=True)]
-
-    def along(self, sizes: list[int], chosen: list[bool]) -> "Resizing":
-        """The same call on some axes alone."""
-
-        def merged(new: list[Any], old: list[int]) -> list[Any]:
-            return [a if is_new else b for a, b, is_new in zip(new, old, chosen, strict=True)]
-
-        if self.size is None and not self.recompute_scale_factor:
-            return replace(self, scale_factor=merged(self.factors(len(sizes)), [1] * len(sizes)))
-        return replace(self, size=merged(self.lengths(sizes), sizes), scale_factor=None)
-
-    def run(self, x: torch.Tensor) -> torch.Tensor:
-        """Runs PyTorch's own `interpolate`, which ignores `sides`."""
-        corners = self.align_corners if self.mode in RADIUS else None
-        recomputes = (self.recompute_scale_factor and self.size is None) or None
-        options = self.mode, corners, recomputes, self.antialias
-        return F.interpolate(x, self.size, self.scale_factor, *options)
-
-
-def _scaled(size: int, factor: float) -> int:
-    return size * int(factor) if factor == int(factor) else math.floor(size * factor)
+from anypad.nn._layers.sliding import Resizing as Resizing
 
 
 def _margin(what: Resizing, size: int, length: int, factor: float | None) -> Pair:

@@ -1,4 +1,4 @@
-"""One call of a pad, a convolution or a pool, and the steps that all who carry one out share.
+"""One call of a pad, a convolution, a pool or a resize, and the steps that they share.
 
 A `Call` is some tensors with a description of what to do. Layers describe their calls in this way,
 and so do the rules of PyTorch's functions. One set of functions then carries out both.
@@ -8,28 +8,31 @@ None in a pool. Absent cells are added last, so that no mode ever reads them.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias
 
 import torch
+import torch.nn.functional as F
 
-from anypad._api.convolution_sizes import Kernel
+from anypad._api.convolution_sizes import Kernel, per_axis
 from anypad._api.padding import pad_in_layer
 from anypad._backends.torch.private import is_jit_tracing
 from anypad._backends.torch.toolkit import is_static
 from anypad._backends.torch.unconverted import unconverted
+from anypad._spec.arguments import as_list
+from anypad._spec.fills import Fills
 from anypad._spec.modes.names import Modes, Sides
+from anypad._spec.plan import Plan
 from anypad._symbolic import fixed
 from anypad._types import Pair
 from anypad.nn._layers.boundary import Side, SidePair, as_sides, is_partial
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
-
-    from anypad.nn._layers.resizing import Resizing
 
     What_co = TypeVar("What_co", bound="Description", covariant=True, default=Any)
 else:
@@ -50,6 +53,8 @@ Kind: TypeAlias = Literal[
 ]  # fmt: skip
 
 SPREADS = "transposed", "fold", "istft"
+# How many cells a resize reads on each side of a point.
+RADIUS = {"linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2, "lanczos": 3}
 _FUNCTIONS = {
     "convolution": "conv{}d",
     "transposed": "conv_transpose{}d",
@@ -152,6 +157,19 @@ class Extending:
     sides: Sequence[tuple[Any, Any]]
     function = "pad"
 
+    @staticmethod
+    def of_plan(plan: Plan, fills: Fills, blank: Side = None) -> "Extending":
+        """A call of `anypad.pad`, on all its axes. A side with no border has the mode `blank`."""
+        modes: dict[tuple[int, bool], Side] = {}
+        for border in plan.borders:
+            own = {name: fill for (*key, name), fill in fills.items() if (*key,) == border.key}
+            modes[border.key] = border.mode.with_operands(own) if own else border.mode
+        sides = [
+            (modes.get((axis.number, False), blank), modes.get((axis.number, True), blank))
+            for axis in plan.axes
+        ]
+        return Extending([(axis.before, axis.after) for axis in plan.axes], sides)
+
     @property
     def rank(self) -> int:
         return len(self.pairs)
@@ -159,6 +177,56 @@ class Extending:
     @property
     def settings(self) -> list[str]:
         return [repr(side) for pair in self.sides for side in pair]
+
+
+@dataclass(frozen=True)
+class Resizing:
+    """One call of `interpolate`. `sides` has the modes that wrap or fold each axis, if any do."""
+
+    size: Any
+    scale_factor: Any
+    mode: str
+    align_corners: bool
+    recompute_scale_factor: bool
+    antialias: bool
+    sides: list[SidePair] | None = None
+    margins: list[Pair] | None = None  # The cells at each end that are padding already.
+    function = "interpolate"
+
+    @property
+    def may_move_samples(self) -> bool:
+        """True if wrapping may sample other positions than the call asks for."""
+        factors = [] if self.scale_factor is None else as_list(self.scale_factor)
+        return bool(self.sides) and (self.align_corners or any(f != int(f) for f in factors))
+
+    def factors(self, rank: int) -> list[Any]:
+        return per_axis(self.scale_factor, rank, "scale_factor")
+
+    def lengths(self, sizes: list[int]) -> list[int]:
+        if self.size is not None:
+            return per_axis(self.size, len(sizes), "size")
+        return [_scaled(*each) for each in zip(sizes, self.factors(len(sizes)), strict=True)]
+
+    def along(self, sizes: list[int], chosen: list[bool]) -> "Resizing":
+        """The same call on some axes alone."""
+
+        def merged(new: list[Any], old: list[int]) -> list[Any]:
+            return [a if is_new else b for a, b, is_new in zip(new, old, chosen, strict=True)]
+
+        if self.size is None and not self.recompute_scale_factor:
+            return replace(self, scale_factor=merged(self.factors(len(sizes)), [1] * len(sizes)))
+        return replace(self, size=merged(self.lengths(sizes), sizes), scale_factor=None)
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        """Runs PyTorch's own `interpolate`, which ignores `sides`."""
+        corners = self.align_corners if self.mode in RADIUS else None
+        recomputes = (self.recompute_scale_factor and self.size is None) or None
+        options = self.mode, corners, recomputes, self.antialias
+        return F.interpolate(x, self.size, self.scale_factor, *options)
+
+
+def _scaled(size: int, factor: float) -> int:
+    return size * int(factor) if factor == int(factor) else math.floor(size * factor)
 
 
 class Call(NamedTuple, Generic[What_co]):

@@ -16,8 +16,17 @@ from anypad._api.convolution_sizes import Integers, Kernel, Padding, per_axis, r
 from anypad._spec.modes.copying import Constant
 from anypad._types import Shape
 from anypad.compat._torch import read_flat
-from anypad.nn._layers.resizing import RADIUS, Resizing, resize
-from anypad.nn._layers.sliding import Call, Description, Extending, Kind, Sliding, kernel_of
+from anypad.nn._layers.resizing import resize
+from anypad.nn._layers.sliding import (
+    RADIUS,
+    Call,
+    Description,
+    Extending,
+    Kind,
+    Resizing,
+    Sliding,
+    kernel_of,
+)
 from anypad.nn._model.items import (
     AS_CHANNELS,
     ZERO_SIDES,

@@ -9,8 +9,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from anypad._types import Shape
-from anypad.nn._layers.resizing import Resizing
-from anypad.nn._layers.sliding import Sliding
+from anypad.nn._layers.sliding import Resizing, Sliding
 from anypad.nn._model.graph import Graph, Node
 from anypad.nn._model.items import Item, Mix, Read, Reduce, Regroup, Same
 

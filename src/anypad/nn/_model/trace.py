@@ -318,15 +318,10 @@ def _numbers(tree: object, kinds: type | tuple[type, ...] = object) -> list[int 
 
 def _described_pad(plan: Plan, fills: Fills) -> Extending:
     """The description of a call of `anypad.pad`, from its first padded axis on."""
-    modes = {
-        border.key: Constant(fills[(*border.key, "value")])
-        if isinstance(border.mode, Constant)
-        else border.mode
-        for border in plan.borders
-    }
-    axes = plan.axes[next((a.number for a in plan.axes if a.before or a.after), -1) :]
-    sides = [(modes.get((a.number, False)), modes.get((a.number, True))) for a in axes]
-    return Extending([(a.before, a.after) for a in axes], sides)
+    constants = [(*b.key, "value") for b in plan.borders if isinstance(b.mode, Constant)]
+    whole = Extending.of_plan(plan, {key: fills[key] for key in constants})
+    first = next((axis.number for axis in plan.axes if axis.before or axis.after), -1)
+    return Extending(whole.pairs[first:], whole.sides[first:])
 
 
 def _check_room(name: str, what: object, x: torch.Tensor) -> None:

@@ -23,8 +23,7 @@ from anypad.nn._clients.conversion.interception import THREAD, Invocation, prese
 from anypad.nn._clients.conversion.learning import Answers
 from anypad.nn._clients.conversion.setting import Setting
 from anypad.nn._layers.boundary import SidePair, closing, per_side
-from anypad.nn._layers.resizing import RADIUS, Resizing
-from anypad.nn._layers.sliding import Call, Extending, Sliding, is_unpadded
+from anypad.nn._layers.sliding import RADIUS, Call, Extending, Resizing, Sliding, is_unpadded
 from anypad.nn._model.items import ZERO_SIDES
 from anypad.nn._model.statistics import Statistic
 from anypad.nn._model.subject import IS_FOR_TRACE
@@ -55,6 +54,13 @@ class Boundary:
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(deepcopy(vars(self), memo))
         return twin
+
+    @property
+    def has_norms(self) -> bool:
+        return self.answers.has_norms
+
+    def kept_pad(self, key: Hashable) -> Callable[[Tensor], Tensor] | None:
+        return self.answers.prepared.get(key)
 
     # The calls of functions.
 
@@ -158,7 +164,7 @@ class Boundary:
             invocation.route.events.append(self.name)
         pad_key = invocation.pad_key(x)
         if pad_key is not None:
-            pad = self.answers.prepared.get(pad_key)
+            pad = self.kept_pad(pad_key)
             if pad is not None and invocation.is_on_traced_route():
                 return pad(x)
         assert self.own_pad is not None

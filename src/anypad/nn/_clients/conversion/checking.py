@@ -16,7 +16,7 @@ from anypad._spec.modes.names import Modes, resolve
 from anypad.nn._clients.conversion.setting import Setting
 from anypad.nn._layers.base import label
 from anypad.nn._layers.boundary import Side, is_plain
-from anypad.nn._layers.resizing import Resizing
+from anypad.nn._layers.sliding import Resizing
 from anypad.nn._model.footprints import Footprint, follow
 from anypad.nn._model.graph import Node, inputs_in, tensors_in
 from anypad.nn._model.places import spatial_places

@@ -11,12 +11,11 @@ So the way through `_Interceptor.__torch_function__` is kept short.
 import contextlib
 import functools
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Generator, Hashable, Sequence
 from functools import partial
 from types import FrameType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -36,17 +35,14 @@ from anypad._backends.torch.private import (
 from anypad._backends.torch.unconverted import Rewriter
 from anypad._spec.modes.pole import OddLongitudesError
 from anypad.nn._clients.conversion.routes import Reordering, Route, Scope, TracedRoutes
+from anypad.nn._clients.conversion.setting import Setting
 from anypad.nn._layers.base import in_network, is_proxy
-from anypad.nn._layers.sliding import Call
+from anypad.nn._layers.sliding import Call, Resizing, Sliding
 from anypad.nn._model.graph import tensors_in
 from anypad.nn._model.operations import REORDERS, RESHAPES
 from anypad.nn._model.statistics import Statistic
 from anypad.nn._model.table import SPELLINGS, Args, Kwargs, read_call
 from anypad.nn._model.watching import APPLY, Proceed
-
-if TYPE_CHECKING:
-    from anypad.nn._clients.conversion.boundary import Boundary
-    from anypad.nn._clients.conversion.learning import Answers
 
 _BORDERS = {function for function, spelling in SPELLINGS.items() if spelling.rule.has_border}
 _NORMS = {function for function in _BORDERS if SPELLINGS[function].rule.name.endswith("_norm")}
@@ -62,20 +58,12 @@ class Entry(NamedTuple):
     kwargs: Kwargs
 
 
-class CallNoter(Protocol):
-    """What a trace does with a call that may change: it notes it, and runs it unchanged."""
-
-    def __call__(
-        self, answers: "Answers", call: Call | Statistic, own: Proceed, *, is_layer: bool
-    ) -> object: ...
-
-
 class Invocation:
     """The outermost call of a converted module, while it runs."""
 
-    def __init__(self, entry: Entry, record: CallNoter | None = None) -> None:
+    def __init__(self, entry: Entry, record: Callable[..., object] | None = None) -> None:
         self.entry = entry
-        self.record = record  # Set in a trace.
+        self.record = record  # A trace sets it, to note each call and leave it unchanged.
         self.turns: dict[tuple[str, Hashable], int] = {}
         self.is_differentiated = True
         self.has_moved_axes = False  # True once a layer's last axes may be other ones.
@@ -109,7 +97,7 @@ class Invocation:
         return x.ndim, x.dtype, x.device, *arguments
 
     def keep_in_checkpoints(
-        self, frames: list[FrameType], boundary: "Boundary | None" = None
+        self, frames: list[FrameType], boundary: "_Handler | None" = None
     ) -> None:
         """Has the checkpoints in these frames recompute as a part of this invocation.
 
@@ -146,6 +134,29 @@ class Invocation:
                 )
 
 
+class _Handler(Protocol):
+    """What this module needs of a `Boundary`, whose own module imports this one."""
+
+    name: str
+    is_root: bool
+    setting: Setting
+
+    @property
+    def has_norms(self) -> bool: ...
+
+    def kept_pad(self, key: Hashable) -> Callable[[Tensor], Tensor] | None: ...
+
+    def may_change(self, what: Sliding | Resizing) -> bool: ...
+
+    def concerns(
+        self, call: Call | Statistic, invocation: Invocation, function: Hashable
+    ) -> bool: ...
+
+    def run_function(
+        self, call: Call | Statistic, invocation: Invocation, own: Proceed, pad_key: Hashable | None
+    ) -> object: ...
+
+
 class _Thread(threading.local):
     invocation: Invocation | None = None
     graph_scope: Scope = None  # That of the last FX graph to start, whose calls are invocations.
@@ -171,7 +182,7 @@ def _invocation_in(modes: list[TorchFunctionMode]) -> Invocation | None:
 class _Interceptor(Rewriter):
     """Hands each call that has a border to a boundary. With none, it leaves them as they are."""
 
-    def __init__(self, boundary: "Boundary | None", invocation: Invocation) -> None:
+    def __init__(self, boundary: "_Handler | None", invocation: Invocation) -> None:
         self.boundary, self.invocation = boundary, invocation
 
     def __torch_function__(
@@ -196,14 +207,14 @@ class _Interceptor(Rewriter):
             invocation.route.events.append(Reordering(function, arguments, _calling_line()))
 
     def _on_border(
-        self, boundary: "Boundary", function: Callable[..., object], args: Args, kwargs: Kwargs
+        self, boundary: "_Handler", function: Callable[..., object], args: Args, kwargs: Kwargs
     ) -> object:
         invocation = self.invocation
         if not is_dynamo_compiling():
             if invocation.route is not None:
                 invocation.route.events.append((boundary.name, function, _calling_line()))
             if invocation.record is None:
-                if function in _NORMS and not boundary.answers.has_norms:
+                if function in _NORMS and not boundary.has_norms:
                     return function(*args, **kwargs)
                 if function is F.pad and len(args) == 2:
                     return self._on_pad(boundary, *args, **kwargs)
@@ -211,7 +222,7 @@ class _Interceptor(Rewriter):
 
     def _on_pad(
         self,
-        boundary: "Boundary",
+        boundary: "_Handler",
         x: Tensor,
         widths: Sequence[int],
         mode: str = "constant",
@@ -223,7 +234,7 @@ class _Interceptor(Rewriter):
             if max(widths) <= 0:
                 return F.pad(x, widths, mode, value)
             key = invocation.pad_key(x, mode, value, *widths)
-            pad = boundary.answers.prepared.get(key)
+            pad = boundary.kept_pad(key)
             if pad is not None and invocation.is_on_traced_route() and self._may_change_call():
                 invocation.check_backward_pass(boundary.name)
                 return pad(x)
@@ -231,7 +242,7 @@ class _Interceptor(Rewriter):
 
     def _convert(
         self,
-        boundary: "Boundary",
+        boundary: "_Handler",
         function: Callable[..., object],
         args: Args,
         kwargs: Kwargs,
@@ -287,13 +298,16 @@ def _axes_among(arguments: Args) -> tuple[int | str, ...]:
 
 def _calling_line() -> int:
     """The line of the model's code that has called one of PyTorch's functions."""
-    frame = sys._getframe(3)  # Past this function, its caller and `__torch_function__`.
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch."):
+    frame, ours = inspect.currentframe(), globals()
+    while frame is not None and frame.f_globals is ours:
         frame = frame.f_back
-    return frame.f_lineno
+    # If the model is all PyTorch's code, this ends at a method's wrapper, and not at its caller.
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
+        frame = frame.f_back
+    return 0 if frame is None else frame.f_lineno
 
 
-def _check_symbolic(boundary: "Boundary", function: Hashable, args: Args, kwargs: Kwargs) -> None:
+def _check_symbolic(boundary: "_Handler", function: Hashable, args: Args, kwargs: Kwargs) -> None:
     """Refuses a call that `torch.fx.symbolic_trace` makes, unless the boundary would leave it."""
     name = SPELLINGS[function].rule.name
     if function in _NORMS:
@@ -327,7 +341,7 @@ class _Recomputing:
     """A checkpoint's function, which recomputes as a part of the invocation that it was in."""
 
     def __init__(self, function: Callable[..., object], invocation: Invocation) -> None:
-        self.boundary: Boundary | None = None
+        self.boundary: _Handler | None = None
         self._function, self._entry = function, invocation.entry
         self._turns = dict(invocation.turns)
 
@@ -360,7 +374,7 @@ def intercepted(method: Callable[..., object], name: str) -> Callable[..., objec
     """Wraps a method so that it runs with its module's boundary in force."""
 
     def wrapper(self: nn.Module, /, *args: object, **kwargs: object) -> object:
-        boundary: Boundary | None = getattr(self, "_anypad_boundary", None)
+        boundary: _Handler | None = getattr(self, "_anypad_boundary", None)
         if is_dynamo_compiling():  # Its stack is too short for another frame in each module.
             _show_pads()
             modes = function_modes()
@@ -426,7 +440,7 @@ def intercepted_generator(
     return steps
 
 
-def _begin(boundary: "Boundary | None", entry: Entry, modes: list[TorchFunctionMode]) -> None:
+def _begin(boundary: "_Handler | None", entry: Entry, modes: list[TorchFunctionMode]) -> None:
     """Puts a boundary in force, and starts an invocation unless the call is a part of one."""
     invocation = THREAD.invocation
     root = boundary if boundary is not None and boundary.is_root else None

@@ -18,11 +18,12 @@ from anypad.nn._layers.boundary import Side, SidePair, as_sides, closing, is_par
 from anypad.nn._layers.convolving import convolve
 from anypad.nn._layers.folding import convolve_and_fold, spread_lengths
 from anypad.nn._layers.pooling import average_pool, max_pool
-from anypad.nn._layers.resizing import Resizing, resize
+from anypad.nn._layers.resizing import resize
 from anypad.nn._layers.sliding import (
     SPREADS,
     Call,
     Extending,
+    Resizing,
     Sliding,
     is_unpadded,
     overhangs,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from anypad._toolkit import resized
-from anypad.nn._layers.resizing import Resizing
+from anypad.nn._layers.sliding import Resizing
 from anypad.nn._model.graph import Node
 from anypad.nn._model.items import Resample
 

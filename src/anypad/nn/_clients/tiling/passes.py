@@ -13,8 +13,8 @@ from anypad.nn._clients.tiling.drift import Samples, sampled, samples_of
 from anypad.nn._clients.tiling.plan import TilePlan
 from anypad.nn._clients.tiling.stored import StoredCall, replacing
 from anypad.nn._clients.tiling.tiles import Tile, owned_part, part_of, put_owned
-from anypad.nn._layers.resizing import Resizing, resize
-from anypad.nn._layers.sliding import Call
+from anypad.nn._layers.resizing import resize
+from anypad.nn._layers.sliding import Call, Resizing
 from anypad.nn._model.graph import Node, inputs_in, tensors_in
 from anypad.nn._model.statistics import Statistic, Summary, statistic_of
 from anypad.nn._model.subject import copy_of
