@@ -297,9 +297,6 @@ def forward_hooks(layer: nn.Module) -> Any:
     return layer._forward_hooks
 
 
-CHILDREN = operator.itemgetter("_modules")  # From a module's attributes, its dict of children.
-
-
 def schema_of(overload: Any) -> Any:
     return overload._schema
 

@@ -12,9 +12,7 @@ import torch.nn.functional as F
 from anypad._backends.torch.toolkit import is_static
 from anypad._spec.modes.names import Sides
 from anypad._types import Pair
-from anypad.nn._layers.sliding import RADIUS as RADIUS
-from anypad.nn._layers.sliding import Call, pad_once, spatial_axes
-from anypad.nn._layers.sliding import Resizing as Resizing
+from anypad.nn._layers.sliding import RADIUS, Call, Resizing, pad_once, spatial_axes
 
 
 def _margin(what: Resizing, size: int, length: int, factor: float | None) -> Pair:

@@ -27,7 +27,7 @@ from anypad.nn._model.operations import is_random
 from anypad.nn._model.recording.calls import InexactError
 from anypad.nn._model.recording.expansion import FILL_ARGUMENTS, Local
 from anypad.nn._model.recording.forms import key_of, rebuild
-from anypad.nn._model.statistics import Statistic
+from anypad.nn._model.statistics import StatisticCall
 
 _OPERANDS = "other", "exponent"  # The numbers in whose place PyTorch also takes a tensor.
 _MAX_FULLNESS = 0.85  # Of a batch whose rows are packed.
@@ -77,7 +77,7 @@ def _outputs(joint: Joint) -> list[Ragged]:
 
 def _described(joint: Joint) -> list[Ragged]:
     described = joint.first.described
-    if isinstance(described, Statistic):
+    if isinstance(described, StatisticCall):
         return statistics.summarise(joint, described)
     if isinstance(described, Call):
         return windows.slide(joint, described)

@@ -7,10 +7,10 @@ from torch import Tensor
 from anypad.nn._clients.batching.joint import Joint
 from anypad.nn._clients.batching.ragged import Ragged
 from anypad.nn._model.recording.calls import InexactError
-from anypad.nn._model.statistics import Statistic, Summary
+from anypad.nn._model.statistics import Moments, StatisticCall
 
 
-def summarise(joint: Joint, statistic: Statistic) -> list[Ragged]:
+def summarise(joint: Joint, statistic: StatisticCall) -> list[Ragged]:
     x = joint.ragged(statistic.input)
     joint.replace(statistic.input, x)
     others = [each for each in joint.leaves if isinstance(each, Ragged) and each is not x]
@@ -36,7 +36,7 @@ def summarise(joint: Joint, statistic: Statistic) -> list[Ragged]:
     return _from_moments(joint, statistic, x)
 
 
-def _from_moments(joint: Joint, statistic: Statistic, x: Ragged) -> list[Ragged]:
+def _from_moments(joint: Joint, statistic: StatisticCall, x: Ragged) -> list[Ragged]:
     """Finds each item's mean and variance, and has the rule finish from those."""
     axes, x = [axis + 1 for axis in sorted(statistic.axes)], x.filled(0)
     joint.replace(statistic.input, x)
@@ -44,7 +44,7 @@ def _from_moments(joint: Joint, statistic: Statistic, x: Ragged) -> list[Ragged]
     counts = np.array(x.shapes)[:, sorted(statistic.axes)].prod(1, keepdims=True)
     cells = x.along(0, counts, data.dtype)
     mean = data.sum(axes, keepdim=True) / cells
-    parts = [cells, mean, mean]  # The fields of a `Summary`. The last holds a place.
+    parts = [cells, mean, mean]  # The fields of a `Moments`. The last holds a place.
     if statistic.needs_variance:
         deviations = x.like(data - mean).filled(0).data
         squares = deviations.square() if torch.is_grad_enabled() else deviations.square_()
@@ -52,7 +52,7 @@ def _from_moments(joint: Joint, statistic: Statistic, x: Ragged) -> list[Ragged]
 
     def finish(*given: Tensor) -> list[Tensor]:
         own = joint.first.rule.describe(**joint.first.bound(given[len(parts) :]))
-        summary = Summary(*given[: len(parts)])
+        summary = Moments(*given[: len(parts)])
         result = own.finish(summary._replace(spare=None) if torch.is_grad_enabled() else summary)
         return [*result] if isinstance(result, tuple) else [result]
 
@@ -60,7 +60,7 @@ def _from_moments(joint: Joint, statistic: Statistic, x: Ragged) -> list[Ragged]
     return joint.results(joint.mapped(finish, *batches))
 
 
-def _over_all_items(joint: Joint, statistic: Statistic, x: Ragged) -> Ragged:
+def _over_all_items(joint: Joint, statistic: StatisticCall, x: Ragged) -> Ragged:
     """Lists the real cells of all items as one batch, for PyTorch's own batch norm."""
     if len(x.shapes) < joint.workspace.items:
         raise InexactError("takes statistics over the batch, but only some of the items reach it")

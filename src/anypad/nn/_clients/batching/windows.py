@@ -22,8 +22,7 @@ from anypad.compat._torch import torch_pad
 from anypad.nn._clients.batching.joint import Joint, UnlikeArgumentsError
 from anypad.nn._clients.batching.moves import reshaped
 from anypad.nn._clients.batching.ragged import Ragged, with_room
-from anypad.nn._layers.resizing import RADIUS, Resizing
-from anypad.nn._layers.sliding import Call, Extending, Sliding
+from anypad.nn._layers.sliding import RADIUS, Call, Extending, Resizing, Sliding
 from anypad.nn._model.borders import resampling
 from anypad.nn._model.recording.calls import InexactError
 

@@ -25,7 +25,7 @@ from anypad.nn._clients.conversion.setting import Setting
 from anypad.nn._layers.boundary import SidePair, closing, per_side
 from anypad.nn._layers.sliding import RADIUS, Call, Extending, Resizing, Sliding, is_unpadded
 from anypad.nn._model.items import ZERO_SIDES
-from anypad.nn._model.statistics import Statistic
+from anypad.nn._model.statistics import StatisticCall
 from anypad.nn._model.subject import IS_FOR_TRACE
 from anypad.nn._model.watching import Proceed
 
@@ -64,10 +64,12 @@ class Boundary:
 
     # The calls of functions.
 
-    def concerns(self, call: Call | Statistic, invocation: Invocation, function: Hashable) -> bool:
+    def concerns(
+        self, call: Call | StatisticCall, invocation: Invocation, function: Hashable
+    ) -> bool:
         """True if a function's call may change."""
         is_recorded = invocation.record is not None
-        if isinstance(call, Statistic):
+        if isinstance(call, StatisticCall):
             return self.answers.has_norms or (self.setting.closes and is_recorded)
         if isinstance(call.what, Extending):
             if is_recorded or is_dynamo_compiling():  # It may pad at another size.
@@ -83,7 +85,7 @@ class Boundary:
 
     def run_function(
         self,
-        call: Call | Statistic,
+        call: Call | StatisticCall,
         invocation: Invocation,
         own: Callable[..., Any],
         pad_key: Hashable | None,
@@ -92,7 +94,7 @@ class Boundary:
         x = call.input
         if invocation.record is not None:
             return invocation.record(self.answers, call, own, is_layer=False)
-        if isinstance(call, Statistic):
+        if isinstance(call, StatisticCall):
             axes = self.axes_of(call, invocation)
             if is_unpadded(axes.margins):
                 return own()
@@ -108,7 +110,7 @@ class Boundary:
             return own()
         return self.rewritten(call, new, axes, pad_key, is_layer=False)
 
-    def axes_of(self, call: Call | Statistic, invocation: Invocation) -> CallAxes:
+    def axes_of(self, call: Call | StatisticCall, invocation: Invocation) -> CallAxes:
         return self.answers.axes_of(call, invocation, is_layer=False)
 
     # The calls of layers.

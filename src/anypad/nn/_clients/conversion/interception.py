@@ -40,7 +40,7 @@ from anypad.nn._layers.base import in_network, is_proxy
 from anypad.nn._layers.sliding import Call, Resizing, Sliding
 from anypad.nn._model.graph import tensors_in
 from anypad.nn._model.operations import REORDERS, RESHAPES
-from anypad.nn._model.statistics import Statistic
+from anypad.nn._model.statistics import StatisticCall
 from anypad.nn._model.table import SPELLINGS, Args, Kwargs, read_call
 from anypad.nn._model.watching import APPLY, Proceed
 
@@ -149,11 +149,15 @@ class _Handler(Protocol):
     def may_change(self, what: Sliding | Resizing) -> bool: ...
 
     def concerns(
-        self, call: Call | Statistic, invocation: Invocation, function: Hashable
+        self, call: Call | StatisticCall, invocation: Invocation, function: Hashable
     ) -> bool: ...
 
     def run_function(
-        self, call: Call | Statistic, invocation: Invocation, own: Proceed, pad_key: Hashable | None
+        self,
+        call: Call | StatisticCall,
+        invocation: Invocation,
+        own: Proceed,
+        pad_key: Hashable | None,
     ) -> object: ...
 
 

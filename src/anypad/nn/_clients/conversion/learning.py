@@ -31,7 +31,7 @@ from anypad.nn._clients.conversion.subclasses import derivation_of
 from anypad.nn._layers.sliding import Call, Extending, Sliding, is_unpadded
 from anypad.nn._model.graph import Node
 from anypad.nn._model.places import spatial_places
-from anypad.nn._model.statistics import Statistic
+from anypad.nn._model.statistics import StatisticCall
 from anypad.nn._model.subject import first_trace, first_weight
 from anypad.nn._model.table import Args, Kwargs
 from anypad.nn._model.trace import NeedsValuesError, Trace
@@ -55,14 +55,14 @@ class _Keys(NamedTuple):
     exact: Hashable  # With its widths and its input's sizes.
 
 
-def _kind_of(call: Call | Statistic, is_layer: bool) -> str:
+def _kind_of(call: Call | StatisticCall, is_layer: bool) -> str:
     x, function, rank = call.input, "norm", 0
     if isinstance(call, Call):
         function, rank = call.what.function, getattr(call.what, "rank", 0)
     return f"{function}_{x.ndim}_{rank}_{int(x.dtype.is_floating_point)}_{int(is_layer)}"
 
 
-def _keys_of(call: Call | Statistic, is_layer: bool) -> _Keys:
+def _keys_of(call: Call | StatisticCall, is_layer: bool) -> _Keys:
     what, pairs = call.what if isinstance(call, Call) else None, []
     if isinstance(what, Extending):
         pairs = what.pairs
@@ -99,7 +99,7 @@ class Answers:
         return vars(self) | {"prepared": {}, "graph_scopes": set(), "traced_for": None}
 
     def axes_of(
-        self, call: Call | Statistic, invocation: Invocation, *, is_layer: bool
+        self, call: Call | StatisticCall, invocation: Invocation, *, is_layer: bool
     ) -> CallAxes:
         """The answer for a call, from a new trace if there is none yet."""
         if is_dynamo_compiling():
@@ -413,7 +413,7 @@ class _Lesson(Trace):
             raise _Enough
 
     def _note(
-        self, answers: Answers, call: Call | Statistic, own: Proceed, *, is_layer: bool
+        self, answers: Answers, call: Call | StatisticCall, own: Proceed, *, is_layer: bool
     ) -> object:
         keys, start, events = (
             _keys_of(call, is_layer),
@@ -422,7 +422,7 @@ class _Lesson(Trace):
         )
         result = own()
         node = next((each for each in self.graph.nodes[start:] if each.key or each.what), None)
-        is_norm = isinstance(call, Statistic)
+        is_norm = isinstance(call, StatisticCall)
         self._sites.append(_Site(answers, keys, node, call.input.ndim, events, is_layer, is_norm))
         return result
 

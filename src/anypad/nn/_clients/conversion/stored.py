@@ -20,7 +20,7 @@ from anypad.nn._clients.conversion.setting import Setting
 from anypad.nn._layers.boundary import SidePair, has_grid
 from anypad.nn._layers.folding import convolve_and_fold
 from anypad.nn._layers.sliding import Call, Extending, is_unpadded, run_whole
-from anypad.nn._model.statistics import Statistic
+from anypad.nn._model.statistics import StatisticCall
 from anypad.nn._model.table import SPELLINGS
 from anypad.nn._model.watching import Proceed
 
@@ -36,11 +36,13 @@ class _Boundary(Boundary):
             state = {"kernels": state["kernels"]}
         vars(self).update(state)
 
-    def concerns(self, call: Call | Statistic, invocation: Invocation, function: Hashable) -> bool:
+    def concerns(
+        self, call: Call | StatisticCall, invocation: Invocation, function: Hashable
+    ) -> bool:
         rule, _, path = SPELLINGS[function]
         is_packet = path == f"ops.aten.{rule.name}" or path == "constant_pad_nd"
         if (
-            isinstance(call, Statistic)
+            isinstance(call, StatisticCall)
             or is_packet
             or (rule.name.endswith(_UNSEEN) and rule.name != "unfold")
         ):
@@ -71,7 +73,7 @@ class _Boundary(Boundary):
         ]
         return run_whole(convolve_and_fold, call.doing(replace(what, sides=sides)))
 
-    def axes_of(self, call: Call | Statistic, invocation: Invocation) -> CallAxes:
+    def axes_of(self, call: Call | StatisticCall, invocation: Invocation) -> CallAxes:
         assert isinstance(call, Call)  # No norm concerns it.
         x, what = call.input, call.what
         rank = getattr(what, "rank", x.ndim - 2)

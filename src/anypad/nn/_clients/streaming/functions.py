@@ -18,8 +18,8 @@ from anypad.nn._clients.conversion.rewriting import run_window
 from anypad.nn._layers.boundary import is_zeros
 from anypad.nn._layers.convolving import CONVOLVE
 from anypad.nn._layers.folding import CONVOLVE_TRANSPOSED, convolve_and_fold
-from anypad.nn._layers.resizing import Resizing, resize
-from anypad.nn._layers.sliding import Call, Extending, Sliding, pad_space
+from anypad.nn._layers.resizing import resize
+from anypad.nn._layers.sliding import Call, Extending, Resizing, Sliding, pad_space
 from anypad.nn._model.items import SidePair
 from anypad.nn._model.recording.forms import Function
 

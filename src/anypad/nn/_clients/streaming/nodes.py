@@ -24,8 +24,7 @@ from anypad.nn._clients.streaming.functions import (
     with_pairs,
     with_shape,
 )
-from anypad.nn._layers.resizing import Resizing
-from anypad.nn._layers.sliding import Call, Extending, Sliding
+from anypad.nn._layers.sliding import Call, Extending, Resizing, Sliding
 from anypad.nn._model.borders import items_of
 from anypad.nn._model.items import ZERO_SIDES, Item, Regroup, Same, Spread, Window, reshaping
 from anypad.nn._model.operations import is_random
@@ -37,7 +36,7 @@ from anypad.nn._model.recording.expansion import (
     layout_of,
 )
 from anypad.nn._model.recording.forms import Form, Function, call_with, key_of, rebuild
-from anypad.nn._model.statistics import Statistic, statistic_of
+from anypad.nn._model.statistics import StatisticCall, statistic_of
 
 Items = tuple[Item, ...]  # One for each axis of an operand.
 
@@ -187,7 +186,7 @@ class NodeMaker:
             ordered = [by_blank[id(x)] for x in tensors if x is not None]
             ordered += [x for x in operands if x not in ordered]
             return self._border(described, ordered, layout, nth, function, settings)
-        if isinstance(described, Statistic):
+        if isinstance(described, StatisticCall):
             reads = [described.read(nth)]
         else:
             reads = described[nth] if described else []

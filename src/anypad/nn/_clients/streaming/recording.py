@@ -193,15 +193,7 @@ class _StreamRecorder(Recorder):
         if not self._can_keep_whole([*fills.values()]):
             return run()
         known = {key: self._paused(_evaluated, fill) for key, fill in fills.items()}
-        modes = {}
-        for border in plan.borders:
-            own = {name: fill for (*key, name), fill in known.items() if (*key,) == border.key}
-            modes[border.key] = border.mode.with_operands(own)
-        sides = [
-            (modes.get((axis.number, False), "zeros"), modes.get((axis.number, True), "zeros"))
-            for axis in plan.axes
-        ]
-        return self._own(Extending([(axis.before, axis.after) for axis in plan.axes], sides), x)
+        return self._own(Extending.of_plan(plan, known, "zeros"), x)
 
     def on_own_call(self, call: Call, run: Proceed) -> object:
         what = call.what

@@ -45,8 +45,7 @@ from anypad.nn._clients.streaming.stages import (
     refuse,
 )
 from anypad.nn._layers.boundary import has_zero_fill, is_plain, is_zeros
-from anypad.nn._layers.resizing import Resizing
-from anypad.nn._layers.sliding import Extending, Sliding, spatial_axes
+from anypad.nn._layers.sliding import Extending, Resizing, Sliding, spatial_axes
 from anypad.nn._model.items import Resample, SidePair, Spread, Window
 from anypad.nn._model.recording.forms import Function
 

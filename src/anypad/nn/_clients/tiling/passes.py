@@ -16,7 +16,7 @@ from anypad.nn._clients.tiling.tiles import Tile, owned_part, part_of, put_owned
 from anypad.nn._layers.resizing import resize
 from anypad.nn._layers.sliding import Call, Resizing
 from anypad.nn._model.graph import Node, inputs_in, tensors_in
-from anypad.nn._model.statistics import Statistic, Summary, statistic_of
+from anypad.nn._model.statistics import Moments, StatisticCall, statistic_of
 from anypad.nn._model.subject import copy_of
 from anypad.nn._model.table import Args, Kwargs, Rule
 from anypad.nn._model.watching import Proceed, Watcher
@@ -36,7 +36,7 @@ class TileRunner(Watcher):
         nodes = [*[stop for stop in plan.stops if isinstance(stop, Node)], *plan.resizings]
         self._nodes = {node.key: node for node in nodes}
         self._inputs = dict(zip(map(id, inputs_in(self._further)), plan.inputs[1:], strict=True))
-        self._summaries: dict[Hashable, Summary] = {}
+        self._summaries: dict[Hashable, Moments] = {}
         self._samples: dict[tuple[Node, int], Samples] = {}
         self._stored: list[object] = []  # The result of each call of a module that runs whole.
         self._tile: Tile = {}
@@ -113,7 +113,7 @@ class TileRunner(Watcher):
             return self.inside(lambda: self._summarised(node, statistic))
         return self.inside(lambda: self._resized(node, call))
 
-    def _summarised(self, node: Node, statistic: Statistic) -> object:
+    def _summarised(self, node: Node, statistic: StatisticCall) -> object:
         assert statistic.finish is not None
         if node is not self._wanted:
             return statistic.finish(self._summaries[node.key])

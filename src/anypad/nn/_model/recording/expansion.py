@@ -32,7 +32,7 @@ from anypad.nn._layers.sliding import Sliding
 from anypad.nn._model.items import dense_strides
 from anypad.nn._model.operations import rule_of, unknown
 from anypad.nn._model.recording.forms import Form, Function, call_with, flatten, key_of, rebuild
-from anypad.nn._model.statistics import Statistic
+from anypad.nn._model.statistics import StatisticCall
 from anypad.nn._model.table import SPELLINGS, Rule, Signature, bind, signature_of
 from anypad.nn._model.trace import NEEDS_VALUES, NeedsValuesError, Operations, writes
 
@@ -142,7 +142,7 @@ class Operation:
 
     @cached_property
     def described(self) -> Any:
-        """A `Call` or a `Statistic`, or else the `Read`s of each output. They refer to `blanks`."""
+        """A `Call` or a `StatisticCall`, or else the `Read`s of each output, on `blanks`."""
         with without_dispatch_modes():
             bound = self.bound(self.blanks)
             if self.rule.level == "call":
@@ -408,7 +408,7 @@ def _shape_after(operation: Operation, old: Shape, new: Shape) -> Shape | None:
     described = operation.described if operation.rule.level == "call" else None
     if described is None or described.input is not operation.blanks[0] or old in others:
         return None
-    if isinstance(described, Statistic):
+    if isinstance(described, StatisticCall):
         # A weight has the length of the channels, or of the axes that are reduced.
         may_have_weight = any(old[axis] in shape for shape in others for axis in changed)
         if described.is_grouped or may_have_weight or changed & described.axes:
