@@ -86,9 +86,8 @@ def test_a_photograph_from_a_camera(cli, target):
         "in.jpg", exif=exif, xmp=XMP, comment=b"hello", extra=iptc
     )
     warning = cli.ok("pad in.jpg", target, "--width 1,3").err.partition("not kept: ")[2]
-    assert (
-        warning == {"out.jpg": "", "out.png": "IPTC\n", "out.webp": "the comment, IPTC\n"}[target]
-    )
+    name = "IPTC or Photoshop's resources\n"
+    assert warning == {"out.jpg": "", "out.png": name, "out.webp": f"the comment, {name}"}[target]
     with Image.open(target) as image:
         found = image.getexif()
         assert (image.size, found.get_ifd(34665)) == (

@@ -154,3 +154,66 @@ def test_a_panorama_keeps_its_place_on_the_sphere(cli):
     Path("in.jpg").write_bytes(jpeg(GAINS, xmp=xmp.format(20, 32).encode()))
     assert cli.ok("pad in.jpg out.jpg --width 3:1,0").err == ""
     assert xmp.format(14, 40).encode() in Path("out.jpg").read_bytes()
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_tiff_keeps_the_types_and_the_offsets_of_exif(cli, order):
+    def directory(*entries):
+        packed = b"".join(struct.pack(f"{order}HHII", *entry) for entry in entries)
+        return struct.pack(f"{order}H", len(entries)) + packed + bytes(4)
+
+    block = (b"II*\0" if order == "<" else b"MM\0*") + struct.pack(f"{order}I", 8)
+    block += directory((270, 2, 6, 216), (305, 2, 6, 222), (316, 2, 6, 228), (34665, 4, 1, 62))
+    block += directory((37380, 10, 1, 208), (37500, 7, 8, 200))
+    block = block.ljust(200, b"\0") + b"my notes" + struct.pack(f"{order}ii", 2, 6)
+    block += b"a cat\0v1.23\0phone\0"
+    Path("in.jpg").write_bytes(jpeg(GAINS, exif=b"Exif\0\0" + block))
+    for source, target in ("in.jpg", "a.tif"), ("a.tif", "b.tif"):
+        assert cli.ok("pad", source, target, "--width 1").err == ""
+        written = Path(target).read_bytes()
+        assert written[200:208] == b"my notes"
+        assert struct.pack(f"{order}HHII", 37500, 7, 8, 200) in written
+        assert struct.pack(f"{order}HHI", 37380, 10, 1) in written
+        with tifffile.TiffFile(target) as file:
+            tags = file.pages.first.tags
+            assert [tags[code].value for code in (270, 305, 316)] == ["a cat", "v1.23", "phone"]
+            assert tags["ExifTag"].value["ExposureBiasValue"] == (2, 6)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_photoshops_paths_move_and_its_thumbnail_goes(cli, orientation):
+    def resource(number, data):
+        return b"8BIM" + struct.pack(">H4sI", number, b"\2my", len(data)) + data
+
+    def path(y, x):
+        return resource(2000, bytes(26) + struct.pack(">H6i", 1, *[y << 20, x << 20] * 3))
+
+    iptc = b"\x1c\2\x78\0\3cat"
+    data = b"Photoshop 3.0\0" + resource(1036, b"old face") + path(4, 8) + resource(1028, iptc)
+    extra = b"\xff\xed" + struct.pack(">H", len(data) + 2) + data
+    pixels = np.zeros((16, 16), "uint8")
+    Path("in.jpg").write_bytes(jpeg(pixels, extra=extra, exif=exif_with({274: orientation})))
+    y, x = (4, 8) if orientation == 1 else (8, 12)  # In sixteenths.
+    for name in "out.jpg", "out.tif":
+        assert cli.ok("pad in.jpg", name, "--width 16:0,0:16").err.endswith("kept: previews\n")
+        written = Path(name).read_bytes()
+        assert path(8 + y // 2, x // 2) + resource(1028, iptc) in written
+        assert b"old face" not in written
+    with Image.open("out.tif") as image:
+        assert image.tag_v2[33723] == iptc
+    cli.ok("pad out.tif back.jpg --width=-16:0,0:-16")
+    assert path(y, x) in Path("back.jpg").read_bytes()
+
+
+def test_a_resolution_that_no_format_holds_is_ignored(cli):
+    Path("in.jpg").write_bytes(jpeg(GAINS, exif=exif_with({282: 2**32 - 1, 296: 2})))
+    assert cli.ok("pad in.jpg out.png --width 1").err == ""
+
+
+def test_a_value_right_after_its_directory_survives_the_removal_of_a_tag(cli):
+    block = b"II*\0" + struct.pack("<IHHHIII", 8, 1, 34665, 4, 1, 26, 0)
+    block += struct.pack("<HHHIIHHIIII", 2, 33434, 5, 1, 52, 40965, 4, 1, 0, 1, 640)
+    Path("in.jpg").write_bytes(jpeg(GAINS, exif=b"Exif\0\0" + block))
+    cli.ok("pad in.jpg out.tif --width 1")
+    with tifffile.TiffFile("out.tif") as file:
+        assert file.pages.first.tags["ExifTag"].value == {"ExposureTime": (1, 640)}

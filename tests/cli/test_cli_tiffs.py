@@ -418,3 +418,51 @@ def test_a_scans_place_on_its_sheet_moves(cli):
     tifffile.imwrite("in.tif", STACK[0, 0, 0], resolution=(10, 4), extratags=place)
     assert cli.ok("pad in.tif out.tif --width 2,5").err == ""
     assert (tags("out.tif")["XPosition"], tags("out.tif")["YPosition"]) == (1.5, 1)
+
+
+def test_premultiplied_alpha_is_undone_only_for_another_format(cli):
+    pixels = np.array([[[10, 20, 51, 51], [1, 2, 3, 255], [0, 0, 0, 0]]], "uint8")
+    tifffile.imwrite("in.tif", pixels, photometric="rgb", extrasamples=["assocalpha"])
+    for name in "out.png", "out.tif":
+        assert cli.ok("pad in.tif", name, "--width 0:1").err == ""
+    assert tifffile.imread("out.tif")[:1, :3].tolist() == pixels.tolist()
+    with Image.open("out.png") as image:
+        assert np.asarray(image)[0, :3].tolist() == [[50, 100, 255, 51], [1, 2, 3, 255], [0] * 4]
+
+
+def test_a_fourth_sample_with_no_name_is_alpha(cli):
+    Image.new("RGBA", (3, 2), (1, 2, 3, 4)).save("in.tif")
+    extra_samples, page_number = b"\x52\1\3\0\1\0", b"\x29\1\3\0\1\0"
+    Path("in.tif").write_bytes(Path("in.tif").read_bytes().replace(extra_samples, page_number))
+    cli.ok("pad in.tif out.png --width 1")
+    with Image.open("out.png") as image:
+        assert image.getpixel((1, 1)) == (1, 2, 3, 4)
+
+
+@pytest.mark.parametrize("name", ["out.tif", "out.png"])
+def test_a_palette_of_one_bit_keeps_its_colours(cli, name):
+    red_and_blue = 0xFFFF, 0, 0, 0, 0, 0xFFFF
+    Image.fromarray(np.eye(2, dtype=bool)).save("in.tif", tiffinfo={320: red_and_blue})
+    with tifffile.TiffFile("in.tif", mode="r+") as file:
+        file.pages.first.tags["PhotometricInterpretation"].overwrite(3)
+    cli.ok("pad in.tif", name, "--width 0:1")
+    with Image.open(name) as image:
+        assert np.asarray(image.convert("RGB"))[0, :2].tolist() == [[0, 0, 255], [255, 0, 0]]
+
+
+def test_refusals_name_layers_and_a_palette_with_alpha(cli):
+    tifffile.imwrite("in.tif", np.ones((2, 3), "uint8"), extratags=[(37724, 7, 6, b"layers")])
+    assert "would lose Photoshop's layers" in cli.fails("pad in.tif out.tif --width 1")
+    Image.new("PA", (3, 2)).save("in.tif")
+    assert "a palette and an alpha channel" in cli.fails("pad in.tif out.tif --width 1")
+
+
+@pytest.mark.parametrize(
+    ("colour", "samples"),
+    [("white", [255] * 4), ("#ff000033", [51, 0, 0, 51]), ("transparent", [0] * 4)],
+)
+def test_a_colour_is_premultiplied_as_the_pixels_are(cli, colour, samples):
+    pixels = np.ones((2, 2, 4), "uint8")
+    tifffile.imwrite("in.tif", pixels, photometric="rgb", extrasamples=["assocalpha"])
+    cli.ok("pad in.tif out.tif --width 1 --value", colour)
+    assert tifffile.imread("out.tif")[0, 0].tolist() == samples

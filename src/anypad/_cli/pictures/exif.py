@@ -5,7 +5,9 @@ nothing in the block moves, and a library that writes the block again moves ever
 """
 
 import struct
-from typing import Self
+from collections.abc import Iterator
+from mmap import mmap
+from typing import NamedTuple, Self
 
 from PIL.ExifTags import IFD, Base
 
@@ -16,15 +18,27 @@ PREFIX = b"Exif\0\0"  # Before the TIFF header, in a JPEG.
 SHORT, LONG = 3, 4
 _FORMATS = {SHORT: "H", LONG: "I"}
 _ENTRY_BYTES = 12
+_TYPE_BYTES = dict(enumerate((1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8), 1))
+_MOST_BYTES = 60_000  # Before the end of a maker note, in a block that a JPEG can hold.
 _SUBJECT_AREA, _SUBJECT_LOCATION = 0x9214, 0xA214
+
+
+class Field(NamedTuple):
+    """A tag, with its values as they are stored."""
+
+    tag: int
+    kind: int
+    length: int
+    data: bytes
+    start: int = 0  # Of the data, in the block.
 
 
 class Directory:
     """One directory of tags in TIFF's layout. What a damaged one lacks counts as absent."""
 
-    def __init__(self, block: bytearray, start: int | None = None) -> None:
+    def __init__(self, block: bytearray | mmap, start: int | None = None) -> None:
         """`start` is its offset in the block. By default it is the first."""
-        self._block, self._order = block, "<" if block.startswith(b"II") else ">"
+        self._block, self._order = block, byte_order(block)
         self._start = self._number("I", 4) if start is None else start
 
     def _number(self, form: str, place: int) -> int:
@@ -44,6 +58,14 @@ class Directory:
         """The offset of each tag's entry, which has the tag, a type, a count and a value."""
         stop = min(self._end, len(self._block) - _ENTRY_BYTES + 1)
         return {self._number("H", at): at for at in range(self._start + 2, stop, _ENTRY_BYTES)}
+
+    def fields(self) -> Iterator[Field]:
+        for tag, entry in self.entries.items():
+            kind, count = self._number("H", entry + 2), self._number("I", entry + 4)
+            size = count * _TYPE_BYTES.get(kind, 0)
+            start = self._start_of_values(entry, size)
+            if size and start + size <= len(self._block):
+                yield Field(tag, kind, count, bytes(self._block[start : start + size]), start)
 
     def numbers(self, tag: int) -> list[int]:
         """The values of a tag that holds a few whole numbers."""
@@ -82,7 +104,8 @@ class Directory:
     def remove(self, tag: int) -> None:
         if (entry := self.entries.get(tag)) is not None:
             end, count = self._end + 4, self._number("H", self._start)
-            self._block[entry:end] = self._block[entry + _ENTRY_BYTES : end] + bytes(_ENTRY_BYTES)
+            # The freed bytes stay. Some cameras put a value where the next offset should be.
+            self._block[entry : end - _ENTRY_BYTES] = self._block[entry + _ENTRY_BYTES : end]
             struct.pack_into(self._order + "H", self._block, self._start, count - 1)
 
     def child(self, tag: int) -> Self:
@@ -96,6 +119,42 @@ class Directory:
         if start:
             self._block[self._end : self._end + 4] = bytes(4)
         return type(self)(self._block, start)
+
+
+def byte_order(block: bytes | bytearray | mmap) -> str:
+    return "<" if block[:2] == b"II" else ">"
+
+
+def extracted(tiff: mmap) -> bytes:
+    """The directories of EXIF in a TIFF file, as a block of their own.
+
+    The one on interoperability is about JPEG files, and is left out.
+    """
+    order, block, main = byte_order(tiff), bytearray(tiff[:8]), Directory(tiff)
+
+    def append(fields: list[Field]) -> int:
+        entries = [struct.pack(f"{order}H", len(fields))]
+        for tag, kind, count, data, start in fields:
+            if len(data) > 4:
+                if block[start : start + len(data)] != data:
+                    start = len(block)
+                    block.extend(data + bytes(len(data) % 2))
+                data = struct.pack(f"{order}I", start)
+            entries.append(struct.pack(f"{order}HHI4s", tag, kind, count, data))
+        start = len(block)
+        block.extend(b"".join(entries) + bytes(4))
+        return start
+
+    for note in main.child(IFD.Exif).fields():
+        end = note.start + len(note.data)
+        if note.tag == Base.MakerNote and note.start >= len(block) and end <= _MOST_BYTES:
+            block += bytes(note.start - len(block)) + note.data + bytes(end % 2)
+    pointers = []
+    for tag in IFD.Exif, IFD.GPSInfo:
+        if fields := [field for field in main.child(tag).fields() if field.tag != IFD.Interop]:
+            pointers.append(Field(tag, LONG, 1, struct.pack(f"{order}I", append(fields))))
+    struct.pack_into(f"{order}I", block, 4, append(pointers))
+    return bytes(block)
 
 
 def moved(picture: Picture) -> bytes | None:

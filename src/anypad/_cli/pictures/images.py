@@ -93,6 +93,8 @@ def pad(source: Path, target: Path, flags: Flags) -> None:
 def _pad_image(source: Path, target: Path, flags: Flags) -> None:
     with reading(source):
         picture = tiff_files.read(source) if _is_tiff(source) else pillow_files.read(source)
+    if not _is_tiff(target):
+        picture = picture.with_straight_alpha()
     if (flags.value or "").lower() == "transparent":
         picture = picture.with_alpha()
     packing = imagej.calibration(picture, flags) or Packing(picture.pixels.dtype)

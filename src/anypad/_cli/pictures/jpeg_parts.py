@@ -20,14 +20,14 @@ from anypad._backends.packed import pad_plain
 from anypad._checks import not_kept
 from anypad._cli import limits
 from anypad._cli.messages import lost
-from anypad._cli.pictures import exif, xmp
+from anypad._cli.pictures import exif, photoshop, xmp
 from anypad._cli.pictures.picture import Attachment, JpegDetails, Picture
 from anypad._spec.modes.copying import Constant
 from anypad._spec.named import with_modes
 
-_APP0, _APP2, _APP11, _APP15, _END = 0xE0, 0xE2, 0xEB, 0xEF, 0xD9
+_APP0, _APP2, _APP11, _APP13, _APP14, _APP15, _END = 0xE0, 0xE2, 0xEB, 0xED, 0xEE, 0xEF, 0xD9
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")  # Those that have a length, and the end.
-_WRITTEN_BY_PILLOW = b"JFIF", b"Exif", b"ICC_PROFILE", b"Adobe", b"http://ns.adobe.com/xap/"
+_WRITTEN_BY_PILLOW = b"JFIF", b"Exif", b"ICC_PROFILE", b"http://ns.adobe.com/xap/"
 _INDEX, _PHOTOSHOP = b"MPF\0", b"Photoshop 3.0\0"
 _INDEX_ENTRIES, _INDEX_ENTRY = 0xB002, "IIIxxxx"  # Each has attributes, a length and an offset.
 _PRIMARY = 0x20030000
@@ -82,12 +82,13 @@ def with_details(picture: Picture, file: bytes, image: JpegImageFile) -> Picture
             not_kept("the content credentials, which sign the old pixels")
         elif segment.marker == _APP11 and segment.data.startswith(b"JP"):
             lost("the layers of JPEG XT")
+        elif segment.data.startswith(_PHOTOSHOP):
+            resources.append(segment.data.removeprefix(_PHOTOSHOP))
+        elif segment.marker == _APP14 and segment.data.startswith(b"Adobe"):
+            continue  # It says how the old colours were encoded.
         elif not segment.data.startswith(_WRITTEN_BY_PILLOW):
             copied.append(segment.framed())
-            if segment.data.startswith(_PHOTOSHOP):
-                resources.append(segment.data.removeprefix(_PHOTOSHOP))
-            else:
-                names.append(f"JPEG's APP{segment.marker - _APP0}")
+            names.append(f"JPEG's APP{segment.marker - _APP0}")
     end = segments[-1].start if segments[-1].marker == _END else len(file)
     attachments = [*_attachments(file, end, index)]
     if any(each.kind is not None for each in attachments):
@@ -100,7 +101,7 @@ def with_details(picture: Picture, file: bytes, image: JpegImageFile) -> Picture
         jpeg=details,
         is_lossy=True,
         comment=image.info.get("comment") or None,
-        iptc=b"".join(resources) or None,
+        photoshop=b"".join(resources) or None,
         only_in_format=(*names,),
     )
 
@@ -127,7 +128,7 @@ def _attachments(file: bytes, start: int, index: _Segment | None) -> Iterator[At
 def _listed(index: _Segment) -> Iterator[tuple[int, int, int]]:
     """The place in the file, the length and the attributes of each image but the first."""
     block = index.data.removeprefix(_INDEX)
-    order = "<" if block.startswith(b"II") else ">"
+    order = exif.byte_order(block)
     entry = exif.Directory(bytearray(block)).entries.get(_INDEX_ENTRIES)
     if entry is not None:
         size, start = struct.unpack_from(f"{order}II", block, entry + 4)
@@ -135,6 +136,14 @@ def _listed(index: _Segment) -> Iterator[tuple[int, int, int]]:
         whole = entries[: len(entries) // 16 * 16]
         for kind, length, offset in struct.iter_unpack(order + _INDEX_ENTRY, whole[16:]):
             yield index.start + len(_INDEX) + offset, length, kind
+
+
+def other_segments(picture: Picture) -> bytes:
+    """Those that Pillow does not write: the copied ones, and Photoshop's."""
+    block, size = photoshop.moved(picture), 0xFFFF - 2 - len(_PHOTOSHOP)
+    parts = [_PHOTOSHOP + block[start : start + size] for start in range(0, len(block), size)]
+    copied = picture.jpeg.segments if picture.jpeg else b""
+    return copied + b"".join(_Segment(_APP13, 0, part).framed() for part in parts)
 
 
 def padded_attachments(picture: Picture) -> list[Attachment]:

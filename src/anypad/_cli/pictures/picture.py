@@ -37,7 +37,7 @@ _TITLES = {
     "exif": "EXIF",
     "xmp": "XMP",
     "comment": "the comment",
-    "iptc": "IPTC",
+    "photoshop": "IPTC or Photoshop's resources",
 }
 
 
@@ -122,6 +122,7 @@ class Picture(NamedTuple):
     stack: str = ""  # A letter for each axis before the rows, such as "tzc".
     is_negative: bool = False  # Zero is white, as in a scan.
     is_lossy: bool = False
+    premultiplied_mode: str = ""  # "LA" or "RGBA", if a TIFF's colours are multiplied by alpha.
 
     # Metadata that several formats hold.
     icc_profile: bytes | None = None
@@ -130,7 +131,7 @@ class Picture(NamedTuple):
     exif: bytes | None = None  # From its TIFF header on.
     xmp: bytes | None = None
     comment: bytes | None = None
-    iptc: bytes | None = None  # Among Photoshop's resources, as a JPEG has it.
+    photoshop: bytes | None = None  # Its resources, among which a JPEG has its IPTC.
 
     # Metadata that only the input's own format holds, and its names for a warning.
     png: PngDetails | None = None
@@ -219,6 +220,15 @@ class Picture(NamedTuple):
             pixels=np.dstack([self.pixels, alpha]), mode=f"{self.mode}A", tiff=tiff
         )
 
+    def with_straight_alpha(self) -> Self:
+        """Undoes a TIFF's premultiplied alpha, which no other format has."""
+        if not self.premultiplied_mode or self.pixels.dtype.kind != "u":
+            return self
+        full, alpha = 2**self.bits - 1, self.pixels[..., -1:]
+        pixels = self.pixels.copy()
+        pixels[..., :-1] = np.minimum(pixels[..., :-1] / np.maximum(alpha, 1) * full + 0.5, full)
+        return self._replace(pixels=pixels, mode=self.premultiplied_mode, premultiplied_mode="")
+
 
 class PaddedPicture(NamedTuple):
     picture: Picture
@@ -257,7 +267,9 @@ def pad_picture(picture: Picture, flags: Flags, source: Path, packing: Packing) 
 def _fill(picture: Picture, flags: Flags, source: Path, packing: Packing) -> Fill:
     """Reads --value, which for a picture may also be a colour or a word for a blank."""
     word = (flags.value or "").lower()
-    has_alpha = picture.mode.endswith("A") or picture.palette is not None
+    has_alpha = (picture.mode or picture.premultiplied_mode).endswith(
+        "A"
+    ) or picture.palette is not None
     if word == "transparent" and has_alpha and not packing.markers:
         return "#00000000"
     if word in BLANKS:
@@ -288,11 +300,14 @@ def _colour(picture: Picture, fill: Fill) -> object:
     if not isinstance(fill, str):
         return fill
     swatch = Image.new("RGBA", (1, 1), ImageColor.getrgb(fill))
-    if not picture.mode:
+    mode = picture.mode or picture.premultiplied_mode
+    if not mode:
         raise ValueError(
             f"a colour cannot be converted to these channels. Give {channels} numbers, or one"
         )
-    levels = np.asarray(swatch.convert(picture.mode))[0, 0] / 255
+    levels = np.asarray(swatch.convert(mode))[0, 0] / 255
+    if not picture.mode:
+        levels[:-1] *= levels[-1]
     levels = (1 - levels if picture.is_negative else levels) * full
     return levels if kind in "fc" else levels.round()
 

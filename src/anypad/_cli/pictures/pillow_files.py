@@ -82,7 +82,8 @@ def _with_resolution(picture: Picture, image: Image.Image, tags: Image.Exif) -> 
         dpi, aspect = None, image.info.get("jfif_density")
         aspect = aspect if aspect and len({*aspect}) > 1 else None
     return picture._replace(
-        dpi=dpi if dpi and all(dpi) else None, aspect=aspect if aspect and all(aspect) else None
+        dpi=dpi if dpi and all(0 < n * _INCHES_PER_METRE < 2**31 for n in dpi) else None,
+        aspect=aspect if aspect and all(aspect) else None,
     )
 
 
@@ -136,7 +137,7 @@ def write(path: Path, picture: Picture) -> None:
 
 
 def _as_png(picture: Picture) -> bytes:
-    picture.warn_of("iptc")
+    picture.warn_of("photoshop")
     options: dict[str, object] = {"dpi": picture.dpi, **_profile_and_exif(picture)}
     if picture.png and (key := picture.png.key) is not None and _fits_key(picture, key):
         picture = _with_key(picture, key)
@@ -168,21 +169,19 @@ def _with_key(picture: Picture, key: np.ndarray) -> Picture:
 
 def _as_jpeg(picture: Picture) -> bytes:
     options: dict[str, object] = {"dpi": picture.dpi, **_profile_and_exif(picture)}
+    options["extra"] = jpeg_parts.other_segments(picture)
     attachments = jpeg_parts.padded_attachments(picture)
     if picture.jpeg:
         pairs = zip(picture.jpeg.attachments, attachments, strict=True)
         options["xmp"] = xmp.moved(picture, {len(old.data): len(new.data) for old, new in pairs})
-        options |= picture.jpeg.options | {
-            "extra": picture.jpeg.segments,
-            "comment": picture.comment,
-        }
+        options |= picture.jpeg.options | {"comment": picture.comment}
     else:
         options |= {"xmp": xmp.moved(picture), "quality": _QUALITY}
     return jpeg_parts.assembled(_encoded(picture, "JPEG", options), attachments, picture)
 
 
 def _as_webp(picture: Picture) -> bytes:
-    picture.warn_of("dpi", "comment", "iptc")
+    picture.warn_of("dpi", "comment", "photoshop")
     _warn_of_aspect(picture)
     options: dict[str, object] = {"xmp": xmp.moved(picture), **_profile_and_exif(picture)}
     if picture.is_lossy:
@@ -193,7 +192,7 @@ def _as_webp(picture: Picture) -> bytes:
 
 
 def _as_bmp(picture: Picture) -> bytes:
-    picture.warn_of("icc_profile", "exif", "xmp", "comment", "iptc")
+    picture.warn_of("icc_profile", "exif", "xmp", "comment", "photoshop")
     _warn_of_aspect(picture)
     if picture.mode == "RGBA":
         encoded = bytearray(imagecodecs.bmp_encode(np.ascontiguousarray(picture.pixels)))

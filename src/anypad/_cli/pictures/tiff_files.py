@@ -13,7 +13,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC, RESUNIT, TiffFile, TiffPage, Tiff
 from anypad._checks import not_kept
 from anypad._cli import limits
 from anypad._cli.messages import lost
-from anypad._cli.pictures import imagej, ome, tiff_tags, xmp
+from anypad._cli.pictures import exif, imagej, ome, tiff_tags, xmp
 from anypad._cli.pictures.picture import Picture, TiffDetails, TiffTag
 from anypad._cli.readback import Sliceable
 from anypad._types import Shape
@@ -31,6 +31,10 @@ _CHANNELS = {
     "RGBA": (PHOTOMETRIC.RGB, _ALPHA),
     "CMYK": (PHOTOMETRIC.SEPARATED, ()),
     "YCbCr": (PHOTOMETRIC.YCBCR, ()),
+}
+_PREMULTIPLIED: dict[object, str] = {
+    (PHOTOMETRIC.MINISBLACK, (tifffile.EXTRASAMPLE.ASSOCALPHA,)): "LA",
+    (PHOTOMETRIC.RGB, (tifffile.EXTRASAMPLE.ASSOCALPHA,)): "RGBA",
 }
 _UNITS_PER_INCH: dict[int, float] = {RESUNIT.INCH: 1, RESUNIT.CENTIMETER: 2.54}
 # The lossless codecs that the output keeps, each with its largest compression ratio.
@@ -156,7 +160,11 @@ def _samples(path: Path, file: TiffFile, series: TiffPageSeries, orientation: in
     photometric = PHOTOMETRIC.RGB if becomes_rgb else page.photometric
     is_negative = photometric == PHOTOMETRIC.MINISWHITE
     has_corel_alpha = page.extrasamples == _COREL_ALPHA
-    extras = _ALPHA if has_corel_alpha else page.extrasamples
+    has_unnamed_alpha = photometric == PHOTOMETRIC.RGB and page.samplesperpixel == 4
+    extras = page.extrasamples or (_ALPHA if has_unnamed_alpha else ())
+    extras = _ALPHA if has_corel_alpha else extras
+    if photometric == PHOTOMETRIC.PALETTE and extras:
+        raise ValueError("it has both a palette and an alpha channel. Convert it to RGBA first")
     channels = PHOTOMETRIC.MINISBLACK if is_negative else photometric, extras
     mode = next((mode for mode in _CHANNELS if _CHANNELS[mode] == channels), "")
     keeps_predictor = is_lossless and page.compression != COMPRESSION.NONE
@@ -176,6 +184,7 @@ def _samples(path: Path, file: TiffFile, series: TiffPageSeries, orientation: in
     if mode == "P" and file.is_imagej:  # A lookup table, for samples that are measurements.
         mode, names = "L", ["the lookup table"]
     if mode == "P" and colours is not None:  # It has full length. Drop the unused end.
+        pixels = pixels.view(np.uint8) if pixels.dtype == bool else pixels
         used = max([int(pixels.max()), *np.flatnonzero(colours.any(0))]) + 1
         palette = np.insert(colours.T[:used], 3, 0xFFFF, axis=1)
     elif colours is not None:
@@ -188,6 +197,7 @@ def _samples(path: Path, file: TiffFile, series: TiffPageSeries, orientation: in
         palette,
         stack,
         is_negative,
+        premultiplied_mode=_PREMULTIPLIED.get((photometric, extras), ""),
         tiff=TiffDetails(options, stored_shape=stored_shape, has_corel_alpha=has_corel_alpha),
         format="TIFF",
         only_in_format=(*names,),
@@ -254,6 +264,7 @@ def _with_metadata(picture: Picture, file: TiffFile, series: TiffPageSeries) -> 
         aspect=aspect,
         exif=tiff_tags.exif_of(file),
         xmp=(packet.encode() if isinstance(packet, str) else packet) or None,
+        photoshop=tiff_tags.bytes_of(page, tiff_tags.PHOTOSHOP),
         tiff=details,
         only_in_format=(*picture.only_in_format, *names),
     )
@@ -270,9 +281,11 @@ def write(path: Path, picture: Picture) -> None:
     tags += tiff_tags.moved_position(picture, details)
     if packet := xmp.moved(picture):
         tags.append(TiffTag(tiff_tags.XMP, "B", None, packet))
-    exif = tiff_tags.ExifInTiff(picture, is_bigtiff=options["bigtiff"])
-    tags += exif.tags
+    byteorder, bigtiff = options.pop("byteorder"), options.pop("bigtiff")
+    camera = tiff_tags.ExifInTiff(picture, is_bigtiff=bigtiff)
+    tags += camera.tags + tiff_tags.of_photoshop(picture)
     options |= {"metadata": None, "iccprofile": picture.icc_profile}
+    options.setdefault("software", camera.software or False)
 
     if details.page_tags and details.imagej is None:
         # A plain text belongs to one page, and is among that page's tags.
@@ -282,38 +295,33 @@ def write(path: Path, picture: Picture) -> None:
         page_tags = [[*details.page_tags[old]] if old >= 0 else [] for old in picture.old_pages()]
         page_tags[0] = of_file + page_tags[0]
         planes = pixels.reshape(-1, *pixels.shape[len(picture.stack) :])
-        _write_each_page(path, planes, page_tags, options)
+        parts = [*zip(planes, page_tags, strict=True)]
     else:
         if details.page_tags:  # ImageJ reads its planes in a row, with no directories between.
             lost("the descriptions of the pages after the first")
-        options |= {"description": description.encode(), "extratags": [*details.tags, *tags]}
-        tifffile.imwrite(path, pixels, **options)
-    exif.append_to(path)
+        options["description"] = description.encode() or None
+        parts = [(pixels, [*details.tags, *tags])]
+    with tifffile.TiffWriter(path, byteorder=byteorder, bigtiff=bigtiff, ome=False) as writer:
+        writer.filehandle.write(camera.after_header)
+        for part, part_tags in parts:
+            writer.write(part, extratags=part_tags, **options)
+    camera.link(path)
     if details.has_corel_alpha:
         with TiffFile(path, mode="r+") as file:
             file.pages.first.tags["ExtraSamples"].overwrite(_COREL_ALPHA)
 
 
-def _write_each_page(
-    path: Path, planes: np.ndarray, page_tags: list[list[TiffTag]], options: dict[str, Any]
-) -> None:
-    byteorder, bigtiff = options.pop("byteorder"), options.pop("bigtiff")
-    with tifffile.TiffWriter(path, byteorder=byteorder, bigtiff=bigtiff, ome=False) as file:
-        for plane, tags in zip(planes, page_tags, strict=True):
-            file.write(plane, extratags=tags, **options)
-
-
 def _details_of_new_file(picture: Picture) -> TiffDetails:
     photometric, extras = _CHANNELS[picture.mode]
     options = {"photometric": photometric, "extrasamples": extras, "planarconfig": "contig"}
-    options |= {"compression": "zlib", "byteorder": "<", "bigtiff": False}
+    byteorder = exif.byte_order(picture.exif or b"II")
+    options |= {"compression": "zlib", "byteorder": byteorder, "bigtiff": False}
     if picture.aspect:
         options |= {"resolution": picture.aspect, "resolutionunit": RESUNIT.NONE}
     elif picture.dpi:
         options["resolution"] = picture.dpi
-    tags = [TiffTag(tiff_tags.PHOTOSHOP, "B", None, picture.iptc)] if picture.iptc else []
     comment = (picture.comment or b"").rstrip(b"\0").decode(errors="replace")
-    return TiffDetails(options, (*tags,), text=comment)
+    return TiffDetails(options, text=comment)
 
 
 def _options(picture: Picture, details: TiffDetails) -> dict[str, Any]:

@@ -1,22 +1,21 @@
 """The tags of a TIFF that describe its image. They are copied, unless a copy would be false.
 
 A tag's bytes are copied as they are, which would break one that points into the old file. An
-unknown tag of long integers may do that, so it counts as lost. EXIF's pointers are written anew.
+unknown tag of long integers may do that, so it counts as lost.
 """
 
+import mmap
 import struct
 from fractions import Fraction
 from pathlib import Path
 
-from PIL import Image
 from PIL.ExifTags import IFD, Base
-from PIL.TiffImagePlugin import ImageFileDirectory_v2
 from tifffile import DATATYPE, TiffFile, TiffPage, TiffPageSeries
 from tifffile import TiffTag as StoredTag
 
 from anypad._checks import not_kept
 from anypad._cli.messages import lost
-from anypad._cli.pictures import exif
+from anypad._cli.pictures import exif, photoshop
 from anypad._cli.pictures.picture import Picture, TiffDetails, TiffTag
 
 DESCRIPTION, XMP, PHOTOSHOP = 270, 700, 34377
@@ -26,18 +25,18 @@ OF_MAPS = {
 }
 _POSITION = 286, 287
 _EXIF_DIRECTORIES = IFD.Exif, IFD.GPSInfo
-_EXIF_TEXTS = Base.Make, Base.Model, Base.Artist, Base.Copyright, Base.DateTime
+_IPTC, _LAYERS = 33723, 37724
 # Tags that say how the samples are stored, or that have code of their own.
 _HANDLED = {
     *(*range(254, 260), 262, 266, DESCRIPTION, 273, 274, 277, 278, 279, 282, 283, 284, *_POSITION),
     *(288, 289, 292, 293, 296, 297, 305, 317, 320, 322, 323, 324, 325, 330, 338, 339, 347),
     *(*range(512, 522), 529, 530, 531, 532, XMP, 32995, 32996, 32997, 32998, *_EXIF_DIRECTORIES),
-    *(34675, 50674, 50838, 50839),
+    *(PHOTOSHOP, 34675, 50674, 50838, 50839),
 }
 _EXTREMES = 280, 281, 340, 341  # The least and the greatest sample.
 # Tags with offsets or sizes of the old file in them: MetaMorph's, Zeiss's, Photoshop's layers, and
 # the private data of DNG.
-_BOUND_TO_FILE = 400, 33628, 33629, 33630, 33631, 34412, 37724, IFD.Interop, 50740
+_BOUND_TO_FILE = 400, 33628, 33629, 33630, 33631, 34412, _LAYERS, IFD.Interop, 50740
 _FRACTIONS: dict[int, str] = {DATATYPE.RATIONAL: "I", DATATYPE.SRATIONAL: "i"}
 _OF_OFFSETS = DATATYPE.LONG, DATATYPE.LONG8
 
@@ -63,18 +62,23 @@ def copied(page: TiffPage) -> tuple[tuple[TiffTag, ...], list[str]]:
         elif _is_georeference(tag):
             lost("the georeference")
         elif is_pointer or (is_unknown and tag.dtype in _OF_OFFSETS):
-            lost(name)
+            lost("Photoshop's layers" if tag.code == _LAYERS else name)
         else:
-            tags.append(_copy_of(tag, page.parent.byteorder))
+            _, _, _, data, _ = tag.astuple()
+            tags.append(_raw_tag(tag.code, tag.dtype, tag.count, data, page.parent.byteorder))
             names.append(name)
     return (*tags,), names
 
 
-def _copy_of(tag: StoredTag, byteorder: str) -> TiffTag:
-    _, _, _, data, _ = tag.astuple()
-    if tag.dtype in _FRACTIONS:  # tifffile miscounts these if it is given their bytes.
-        data = struct.unpack(f"{byteorder}{2 * tag.count}{_FRACTIONS[tag.dtype]}", data)
-    return TiffTag(tag.code, tag.dtype, tag.count, data)
+def bytes_of(page: TiffPage, code: int) -> bytes | None:
+    return page.tags[code].astuple()[3] if code in page.tags else None
+
+
+def _raw_tag(code: int, kind: int, count: int, data: bytes, byteorder: str) -> TiffTag:
+    if kind in _FRACTIONS:  # tifffile miscounts these if it is given their bytes.
+        numbers = struct.unpack(f"{byteorder}{2 * count}{_FRACTIONS[kind]}", data)
+        return TiffTag(code, kind, count, numbers)
+    return TiffTag(code, kind, count, data)
 
 
 def of_each_page(series: TiffPageSeries) -> tuple[tuple[TiffTag, ...], ...]:
@@ -84,6 +88,8 @@ def of_each_page(series: TiffPageSeries) -> tuple[tuple[TiffTag, ...], ...]:
     for frame in series if len(series) > 1 else ():
         assert frame is not None
         page = frame.aspage()
+        if bytes_of(page, PHOTOSHOP) not in (None, bytes_of(first, PHOTOSHOP)):
+            lost("Photoshop's resources on the pages after the first")
         texts = [
             text for text in (page.description, page.description1) if text and text != of_stack
         ]
@@ -96,7 +102,8 @@ def check_none_lost(source: Path, target: Path) -> None:
     with TiffFile(source) as old, TiffFile(target) as new:
         for tag in old.pages.first.tags:
             is_gdals = tag.name in OF_MAPS or _is_georeference(tag)
-            if not (is_gdals or tag.code in _HANDLED or tag.code in new.pages.first.tags):
+            is_handled = tag.code in _HANDLED and tag.code != PHOTOSHOP
+            if not (is_gdals or is_handled or tag.code in new.pages.first.tags):
                 report = not_kept if tag.code in _EXTREMES else lost
                 report(f"TIFF's {tag.name}")
 
@@ -134,57 +141,53 @@ def exif_of(file: TiffFile) -> bytes | None:
     if file.is_bigtiff:
         lost("EXIF")
         return None
-    stored, block = Image.Exif(), Image.Exif()
-    with open(file.filehandle.path, "rb") as stream:
-        stored.load_from_fp(stream)
-        block.update(_directories(stored))
-    return block.tobytes().removeprefix(exif.PREFIX)
-
-
-def _directories(tags: Image.Exif) -> dict[int, dict[int, object]]:
-    """EXIF's own directories. The one on interoperability is about JPEG files, and is left out."""
-    return {
-        code: {tag: value for tag, value in tags.get_ifd(code).items() if tag != IFD.Interop}
-        for code in _EXIF_DIRECTORIES
-        if code in tags
-    }
+    with mmap.mmap(file.filehandle.fileno(), 0, access=mmap.ACCESS_READ) as stored:
+        return exif.extracted(stored)
 
 
 class ExifInTiff:
     """Puts a picture's EXIF into a TIFF.
 
-    tifffile writes no tag that points to a directory. So each is written under the code before its
-    own, which keeps the order, and is changed once its directory lies at the end of the file.
+    The block follows the file's header, so that every offset in it stays true. tifffile writes no
+    tag that points to a directory. So each is written under the code before its own, which keeps
+    the order, and is changed afterwards.
     """
 
     def __init__(self, picture: Picture, *, is_bigtiff: bool) -> None:
-        tags = Image.Exif()
         if is_bigtiff and picture.exif:
             lost("EXIF")
-        elif block := exif.moved(picture):
-            tags.load(block)
-        self._directories = _directories(tags)
-        texts = {code: tags[code] for code in _EXIF_TEXTS if isinstance(tags.get(code), str)}
-        self.tags = [
-            TiffTag(code, "s", None, text.encode("latin-1")) for code, text in texts.items()
-        ]
-        if isinstance(text := tags.get(DESCRIPTION), str):
-            self.tags.append(TiffTag(DESCRIPTION, "s", None, text.encode("latin-1")))
-        self.tags += [TiffTag(code - 1, exif.LONG, 1, 0) for code in self._directories]
+        block = bytearray(b"" if is_bigtiff else exif.moved(picture) or b"")
+        main = exif.Directory(block)
+        main.child(IFD.Exif).remove(IFD.Interop)  # It is about JPEG files.
+        self.after_header = bytes(block[8:]) + bytes(len(block) % 2)
+        self.tags: list[TiffTag] = []
+        self.software: bytes | None = None
+        self._pointers: list[int] = []
+        for code, kind, count, data, _ in main.fields():
+            if code in _EXIF_DIRECTORIES:
+                if len(data) == 4 and any(main.child(code).fields()):
+                    self._pointers.append(code)
+                    self.tags.append(TiffTag(code - 1, exif.LONG, 1, data))
+            elif code == Base.Software:
+                self.software = data.partition(b"\0")[0]
+            elif code == DESCRIPTION or code not in _HANDLED:
+                self.tags.append(_raw_tag(code, kind, count, data, exif.byte_order(block)))
 
-    def append_to(self, path: Path) -> None:
-        if not self._directories:
+    def link(self, path: Path) -> None:
+        if not self._pointers:
             return
         with TiffFile(path) as file:
             order, tags = file.byteorder, file.pages.first.tags
-            entries = {code: tags[code - 1].offset for code in self._directories}
+            entries = {code: tags[code - 1].offset for code in self._pointers}
         with path.open("r+b") as stream:
-            header = stream.read(8)
-            for code, values in self._directories.items():
-                directory = ImageFileDirectory_v2(header, group=code)
-                directory.update(values)
-                stream.write(bytes(stream.seek(0, 2) % 2))  # A directory starts on a word.
-                start = stream.tell()
-                stream.write(directory.tobytes(start))
-                stream.seek(entries[code])
-                stream.write(struct.pack(f"{order}HHII", code, exif.LONG, 1, start))
+            for code, entry in entries.items():
+                stream.seek(entry)
+                stream.write(struct.pack(f"{order}H", code))
+
+
+def of_photoshop(picture: Picture) -> list[TiffTag]:
+    """Photoshop's resources. A TIFF has a tag of its own for the IPTC that a JPEG has in them."""
+    resources = photoshop.moved(picture)
+    iptc = b"" if picture.tiff else photoshop.iptc_in(resources)
+    tags = TiffTag(PHOTOSHOP, "B", None, resources), TiffTag(_IPTC, DATATYPE.UNDEFINED, None, iptc)
+    return [tag for tag in tags if tag.value]
