@@ -3,8 +3,8 @@
 `pad` adds cells by width, `pad_to` up to a size, and `pad_batch` to a common shape. `fill_halo`
 refreshes a solver's ghost cells in place, `window` reads a box that may cross the edge, `correlate`
 filters with no padded copy, and `map_overlap` runs a stencil on chunks or shards. `anypad.nn` has
-PyTorch layers, `convert` and `run_tiled`, and `anypad.audit` reports what padding does to a
-network.
+PyTorch layers, converts a model, and runs one in tiles, in a batch or in a stream. `anypad.audit`
+reports what padding does to a network.
 """
 
 import importlib as _importlib

@@ -1,4 +1,8 @@
-"""PyTorch layers with any boundary."""
+"""PyTorch layers with any boundary, and models whose padding leaves no trace.
+
+`convert` gives a model another boundary. `run_tiled`, `run_batch` and `stream` give its answer in
+tiles, in a batch of mixed sizes, and chunk by chunk.
+"""
 
 from anypad import _migrations
 from anypad.nn._clients.batching.run import run_batch
