@@ -27,7 +27,7 @@ from anypad._types import Array, Shape
 from anypad.audit._trace import Geometry
 from anypad.nn._layers.boundary import Side, is_plain
 from anypad.nn._model.graph import Graph, Node
-from anypad.nn._model.items import Item, Mix, Read, Regroup, Resample, Same, Scan, Spread, Window
+from anypad.nn._model.items import Item, Mix, TensorRead, Regroup, Resample, Same, Scan, Spread, Window
 
 
 class _Counts(NamedTuple):
@@ -52,7 +52,7 @@ def _compact(cells: torch.Tensor) -> torch.Tensor:
     return cells
 
 
-def _is_followed(read: Read, geometry: Geometry) -> bool:
+def _is_followed(read: TensorRead, geometry: Geometry) -> bool:
     """False if an operation is unknown, or picks cells along a spatial axis."""
     unknown = {
         a for a, item in enumerate(read.items) if isinstance(item, Mix) and not item.is_known
@@ -105,7 +105,7 @@ def _zeros(shape: Shape) -> Tensor:
     return torch.zeros(shape, dtype=torch.float64, device="cpu")
 
 
-def _paths_to(read: Read, node: Node, counts: Tensor) -> Tensor:
+def _paths_to(read: TensorRead, node: Node, counts: Tensor) -> Tensor:
     """The counts of one operand of a node, given those of the node."""
     shape, items = read.source.shape, read.items
     if regroups := [item for item in items if isinstance(item, Regroup)]:

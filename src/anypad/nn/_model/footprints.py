@@ -18,7 +18,7 @@ from anypad._spec.modes.names import resolve
 from anypad._types import Pair, Shape, Span
 from anypad.nn._layers.boundary import Side, is_plain
 from anypad.nn._model.graph import Graph, Node
-from anypad.nn._model.items import Mix, Read, Reduce, Regroup, Resample, Same, Scan, Spread, Window
+from anypad.nn._model.items import Mix, TensorRead, Reduce, Regroup, Resample, Same, Scan, Spread, Window
 from anypad.nn._model.places import Place, Places, regrouped
 
 # For each length that an axis has had in some tensor, its `Footprint.step` there.
@@ -166,7 +166,7 @@ def follow(
     return footprints
 
 
-def _is_culprit(old: list[Footprint], reads: list[Read], node: Node, spacings: _Spacings) -> bool:
+def _is_culprit(old: list[Footprint], reads: list[TensorRead], node: Node, spacings: _Spacings) -> bool:
     """True if an operation would put an obstacle on footprints that had none yet."""
     clear = [
         replace(footprint, obstacle=None) if footprint.obstacle else footprint for footprint in old
@@ -216,7 +216,7 @@ def _after_storing(
     )
 
 
-def _moved(footprint: Footprint, read: Read, node: Node, spacings: _Spacings) -> Footprint:
+def _moved(footprint: Footprint, read: TensorRead, node: Node, spacings: _Spacings) -> Footprint:
     """What each kind of item does to a footprint."""
     if footprint.dim is None:
         return footprint

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from anypad._backends.torch.private import has_storage, tree_leaves
 from anypad._types import Shape
 from anypad.nn._layers.sliding import Description, Extending
-from anypad.nn._model.items import Read, Regroup, Same
+from anypad.nn._model.items import TensorRead, Regroup, Same
 
 _MAX_NUMBERS = 64  # Up to this many, the values of a constant are looked at.
 
@@ -22,7 +22,7 @@ class Node:
 
     shape: Shape
     dtype: torch.dtype
-    reads: list[Read] = field(default_factory=list)
+    reads: list[TensorRead] = field(default_factory=list)
     name: str = "a view"  # For messages.
     module: str = ""  # The name of the module that was running.
     settings: object = None  # The arguments that are no tensors and no sizes.
@@ -90,7 +90,7 @@ class Graph:
         self.nodes.append(node)
         return node
 
-    def add(self, y: torch.Tensor, reads: Iterable[Read] = (), **fields: Any) -> Node:
+    def add(self, y: torch.Tensor, reads: Iterable[TensorRead] = (), **fields: Any) -> Node:
         """Records a tensor that an operation has made."""
         node = self.append(Node(tuple(y.shape), y.dtype, list(reads), **fields))
         memory = self._memories.setdefault(storage_of(y), _FirstView(node, *_strides_and_offset(y)))
@@ -113,7 +113,7 @@ class Graph:
         regroup = Regroup(memory.strides, strides, memory.offset - offset)
         is_same = (base.shape, memory.strides, memory.offset) == (x.shape, strides, offset)
         items = tuple(Same(dim) if is_same else regroup for dim in range(len(base.shape)))
-        return self.add(x, [Read(base, items)], is_copy=is_same)
+        return self.add(x, [TensorRead(base, items)], is_copy=is_same)
 
     def write(self, y: torch.Tensor, part: Node) -> None:
         """Records that the write which made `part` also changes all other views of its memory."""
@@ -121,11 +121,11 @@ class Graph:
         base, whole = memory.node, part
         if (base.shape, memory.strides, memory.offset) != (part.shape, strides, offset):
             regroup = Regroup(strides, memory.strides, offset - memory.offset)
-            reads = [Read(part, (regroup,) * y.ndim)]
+            reads = [TensorRead(part, (regroup,) * y.ndim)]
             if y.numel() < math.prod(base.shape):
                 axes = enumerate(zip(base.shape, memory.strides, strict=True))
                 items = [Same(d, overwritten=_spacing(*a, part.shape, strides)) for d, a in axes]
-                reads.append(Read(base, tuple(items)))
+                reads.append(TensorRead(base, tuple(items)))
             whole = replace(part, shape=base.shape, reads=reads, is_copy=False, is_uniform=False)
             whole.what = whole.key = whole.replay = None
             self.append(whole)

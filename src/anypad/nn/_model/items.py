@@ -106,7 +106,7 @@ class Mix:
 Item: TypeAlias = Same | Window | Spread | Resample | Reduce | Scan | Regroup | Mix
 
 
-class Read(NamedTuple):
+class TensorRead(NamedTuple):
     """What an operation does to one operand: a tensor in a rule, and its node in a graph."""
 
     source: Any
@@ -114,16 +114,16 @@ class Read(NamedTuple):
     is_weight: bool = False
 
 
-def read(x: torch.Tensor, changes: dict[int, Item] | None = None, *, shift: int = 0) -> Read:
+def read(x: torch.Tensor, changes: dict[int, Item] | None = None, *, shift: int = 0) -> TensorRead:
     """The items in `changes`, by axis, and `Same` on all others, which move up by `shift`."""
     changed = {axis % x.ndim: item for axis, item in (changes or {}).items() if x.ndim}
-    return Read(x, tuple(changed.get(axis) or Same(axis + shift) for axis in range(x.ndim)))
+    return TensorRead(x, tuple(changed.get(axis) or Same(axis + shift) for axis in range(x.ndim)))
 
 
-def removing(x: torch.Tensor, axes: set[int], item: Item, *, keepdim: bool = False) -> Read:
+def removing(x: torch.Tensor, axes: set[int], item: Item, *, keepdim: bool = False) -> TensorRead:
     """`item` on these axes, which the output lacks, or with `keepdim` has at length 1."""
     kept = [axis for axis in range(x.ndim) if keepdim or axis not in axes]
-    return Read(x, tuple(item if a in axes else Same(kept.index(a)) for a in range(x.ndim)))
+    return TensorRead(x, tuple(item if a in axes else Same(kept.index(a)) for a in range(x.ndim)))
 
 
 def axes_of(given: int | Sequence[int] | None, ndim: int) -> set[int]:

@@ -15,7 +15,7 @@ from anypad.nn._model.items import (
     AS_CHANNELS,
     Item,
     Mix,
-    Read,
+    TensorRead,
     Reduce,
     Same,
     Scan,
@@ -29,7 +29,7 @@ from anypad.nn._model.items import (
 from anypad.nn._model.table import RULES, Rule, functions_named, operation, signature_of
 
 Tensor = torch.Tensor
-Reads = list[Read]
+Reads = list[TensorRead]
 Dims = int | Sequence[int] | None
 move = partial(operation, family="move")
 
@@ -86,7 +86,7 @@ def unknown(y: Tensor, **arguments: object) -> Reads:
     reads = []
     for x in tensors_in(arguments):
         dims = [dim if x.shape == y.shape else None for dim in range(x.ndim)]
-        reads.append(Read(x, tuple(Mix(dim, reason, is_known=False) for dim in dims)))
+        reads.append(TensorRead(x, tuple(Mix(dim, reason, is_known=False) for dim in dims)))
     return reads
 
 
@@ -139,7 +139,7 @@ def _without_the_last_axis(input: Tensor, **_: object) -> Reads:
 
 @move("view", "_unsafe_view", "_reshape_alias")
 def _view(y: Tensor, input: Tensor, **_: object) -> Reads | None:
-    return [Read(input, reshaping(input.shape, y.shape))] if y.numel() == input.numel() else None
+    return [TensorRead(input, reshaping(input.shape, y.shape))] if y.numel() == input.numel() else None
 
 
 @operation("unsqueeze", "stack")
@@ -147,7 +147,7 @@ def _unsqueeze(
     y: Tensor, dim: int, input: Tensor | None = None, tensors: Sequence[Tensor] = (), **_: object
 ) -> Reads:
     items = tuple(Same(axis) for axis in range(y.ndim) if axis != dim % y.ndim)
-    return [Read(x, items) for x in tensors_in(tensors or input)]
+    return [TensorRead(x, items) for x in tensors_in(tensors or input)]
 
 
 @operation("squeeze")
@@ -163,7 +163,7 @@ def _permute(
     order = [dim % input.ndim for dim in dims or range(input.ndim)]
     if dims is None and order:
         order[dim0], order[dim1] = order[dim1], order[dim0]
-    return [Read(input, tuple(Same(order.index(axis)) for axis in range(input.ndim)))]
+    return [TensorRead(input, tuple(Same(order.index(axis)) for axis in range(input.ndim)))]
 
 
 @move("select", "unbind", is_linear=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from anypad._types import Shape
 from anypad.nn._layers.sliding import Resizing, Sliding
 from anypad.nn._model.graph import Graph, Node
-from anypad.nn._model.items import Item, Mix, Read, Reduce, Regroup, Same
+from anypad.nn._model.items import Item, Mix, TensorRead, Reduce, Regroup, Same
 
 UNKNOWN = 0  # In place of a spatial axis: one may lie here, but an unknown operation hides it.
 
@@ -45,7 +45,7 @@ class Places:
 
     def __init__(self, graph: Graph) -> None:
         self._found: dict[Node, dict[Place, int]] = collections.defaultdict(dict)
-        self._readers: dict[Node, list[tuple[Node, Read]]] = collections.defaultdict(list)
+        self._readers: dict[Node, list[tuple[Node, TensorRead]]] = collections.defaultdict(list)
         for node in graph.nodes:
             for read in node.reads:
                 self._readers[read.source].append((node, read))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anypad.nn._layers.sliding import Call, Sliding
-from anypad.nn._model.items import Mix, Read, Reduce, axes_of, read, removing
+from anypad.nn._model.items import Mix, TensorRead, Reduce, axes_of, read, removing
 from anypad.nn._model.table import Kwargs, operation
 
 Tensor = torch.Tensor
@@ -41,12 +41,12 @@ class StatisticCall(NamedTuple):
     spans_batch: bool = False  # True for a batch norm in training.
     keeps_average: bool = False  # True if it updates running statistics.
 
-    def read(self, nth: int) -> Read:
+    def read(self, nth: int) -> TensorRead:
         can_merge = self.finish is not None
         if not self.normalises:
             return removing(self.input, self.axes, Reduce(None, can_merge), keepdim=self.keepdim)
         if nth:  # ATen's norms also return their statistics.
-            return Read(self.input, (Mix(),) * self.input.ndim)
+            return TensorRead(self.input, (Mix(),) * self.input.ndim)
         axes = self.axes | {1} if self.is_grouped else self.axes
         return read(self.input, {a: Reduce(a, can_merge and a in self.axes) for a in axes})
 

@@ -33,7 +33,7 @@ from anypad.nn._layers.sliding import Call, Extending, Sliding
 from anypad.nn._model import operations
 from anypad.nn._model.borders import items_of
 from anypad.nn._model.graph import Graph, Node, inputs_in, storage_of, tensors_in
-from anypad.nn._model.items import Mix, Read, reshaping
+from anypad.nn._model.items import Mix, TensorRead, reshaping
 from anypad.nn._model.statistics import statistic_of
 from anypad.nn._model.table import SPELLINGS, Args, Kwargs, Rule, bind, signature_of
 from anypad.nn._model.watching import (
@@ -186,16 +186,16 @@ class Trace(Watcher):
             else:
                 given, items, made, replay = items_of(call, made, nth)
                 if given != x.shape:
-                    reshaped = Read(x, reshaping(x.shape, given))
+                    reshaped = TensorRead(x, reshaping(x.shape, given))
                     source = graph.append(Node(given, x.dtype, [reshaped], **fields))
-            reads = [Read(source, items), *weights]
+            reads = [TensorRead(source, items), *weights]
             own: dict[str, Any] = {"settings": settings, "key": key, "what": None if nth else what}
             own |= {"replay": replay, **fields}
             if made == y.shape:
                 node = graph.add(y, reads, **own)
             else:
                 node = graph.append(Node(made, y.dtype, reads, **own))
-                graph.add(y, [Read(node, reshaping(made, y.shape))], **fields)
+                graph.add(y, [TensorRead(node, reshaping(made, y.shape))], **fields)
             self._on_node(node)
         return result
 
@@ -305,8 +305,8 @@ def _with_its_values(index: object) -> object:
     return torch.tensor(index, device="cpu") if is_listed else index
 
 
-def _as_weight(node: Node) -> Read:
-    return Read(node, (Mix(None, "takes its weights from along the axis"),) * len(node.shape), True)
+def _as_weight(node: Node) -> TensorRead:
+    return TensorRead(node, (Mix(None, "takes its weights from along the axis"),) * len(node.shape), True)
 
 
 def _numbers(tree: object, kinds: type | tuple[type, ...] = object) -> list[int | str]:

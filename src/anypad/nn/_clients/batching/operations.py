@@ -22,7 +22,7 @@ from anypad.nn._clients.batching.joint import Joint, UnlikeArgumentsError
 from anypad.nn._clients.batching.ragged import Ragged, stacked, view_of, with_room
 from anypad.nn._layers.sliding import Call
 from anypad.nn._model.graph import storage_of
-from anypad.nn._model.items import Item, Mix, Read, Reduce, Same, Scan, Spread, Window
+from anypad.nn._model.items import Item, Mix, TensorRead, Reduce, Same, Scan, Spread, Window
 from anypad.nn._model.operations import is_random
 from anypad.nn._model.recording.calls import InexactError
 from anypad.nn._model.recording.expansion import FILL_ARGUMENTS, Local
@@ -96,7 +96,7 @@ def _move(joint: Joint, nth: int) -> Ragged:
     joint.check_alike(
         "size", "start", "end", "step", "index", "split_size", "split_sizes", "shifts", "repeats"
     )
-    reads: list[list[Read]] = [each.described[nth] for each in joint.operations]
+    reads: list[list[TensorRead]] = [each.described[nth] for each in joint.operations]
     operands, shapes = [joint.ragged(r.source) for r in reads[0]], joint.shapes[nth]
     items = [[read.items for read in each] for each in reads]
     if any(isinstance(item, Mix) and item.start is None for each in items for item in each[0]):
@@ -135,10 +135,10 @@ def _by_items(joint: Joint) -> list[Ragged]:
     return joint.results(joint.packed(x) if is_product and is_sparse else joint.folded())
 
 
-def _prepare(joint: Joint) -> list[Read]:
+def _prepare(joint: Joint) -> list[TensorRead]:
     """Gives each operand's padding the value that it needs, and returns the first item's reads."""
     first = joint.first
-    reads: list[Read] = first.described[0]
+    reads: list[TensorRead] = first.described[0]
     listed = {first.place_of(read.source): read for read in reads}
     for place, x in enumerate(joint.leaves):
         if not isinstance(x, Ragged) or not x.varying:
@@ -199,7 +199,7 @@ def _neutral(joint: Joint, items: list[Item]) -> float | None:
     raise InexactError("mixes cells along an axis whose length differs, so it would read padding")
 
 
-def _check_indices(joint: Joint, reads: list[Read]) -> None:
+def _check_indices(joint: Joint, reads: list[TensorRead]) -> None:
     """Has each index count from its own item's end, and fail if it lies past that."""
     x = joint.ragged(reads[0].source)
     axes = [axis for axis, item in enumerate(reads[0].items) if isinstance(item, Mix)]
@@ -212,7 +212,7 @@ def _check_indices(joint: Joint, reads: list[Read]) -> None:
             joint.replace(read.source, index.like(cells).filled(0))
 
 
-def _make_room_for_padding(joint: Joint, reads: list[Read]) -> None:
+def _make_room_for_padding(joint: Joint, reads: list[TensorRead]) -> None:
     """Sends the padding of a scatter's indices to one more cell, which the result drops."""
     x, index = (joint.ragged(read.source) for read in reads[:2])
     axes = [axis for axis, item in enumerate(reads[0].items) if isinstance(item, Mix)]
@@ -226,7 +226,7 @@ def _make_room_for_padding(joint: Joint, reads: list[Read]) -> None:
     joint.replace(reads[1].source, index)
 
 
-def _can_fold(joint: Joint, reads: list[Read]) -> bool:
+def _can_fold(joint: Joint, reads: list[TensorRead]) -> bool:
     """True if the first axis of each batch, and of nothing shared, becomes that of the result."""
     listed = {joint.first.place_of(read.source): read.items for read in reads}
     rows = max(shape[0] for shape in joint.shapes[0]) if joint.shapes[0][0] else None

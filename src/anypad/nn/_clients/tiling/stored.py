@@ -12,7 +12,7 @@ from torch import nn
 from anypad._backends.torch.private import map_tensors
 from anypad._types import Shape
 from anypad.nn._model.graph import Node, tensors_in
-from anypad.nn._model.items import Mix, Read, read
+from anypad.nn._model.items import Mix, TensorRead, read
 from anypad.nn._model.operations import unknown
 from anypad.nn._model.subject import first_weight, matching, valued
 from anypad.nn._model.table import Args, Kwargs, Rule
@@ -114,7 +114,7 @@ class StoringTrace(Trace):
         self.inner.update(graph.nodes[start:])
 
         result = self.inside(lambda: map_tensors(torch.empty_like, result))
-        reads = [Read(node, (Mix(),) * len(node.shape)) for node in inputs]
+        reads = [TensorRead(node, (Mix(),) * len(node.shape)) for node in inputs]
         fields = {"name": name, "module": name, "is_stored": True}
         pairs = zip(tensors_in(result), inner, strict=True)
         nodes = [graph.add(y, [made, *reads], **fields) for y, made in pairs]
