@@ -27,7 +27,17 @@ from anypad._types import Array, Shape
 from anypad.audit._trace import Geometry
 from anypad.nn._layers.boundary import Side, is_plain
 from anypad.nn._model.graph import Graph, Node
-from anypad.nn._model.items import Item, Mix, TensorRead, Regroup, Resample, Same, Scan, Spread, Window
+from anypad.nn._model.items import (
+    Item,
+    Mix,
+    Regroup,
+    Resample,
+    Same,
+    Scan,
+    Spread,
+    TensorRead,
+    Window,
+)
 
 
 class _Counts(NamedTuple):

@@ -18,7 +18,17 @@ from anypad._spec.modes.names import resolve
 from anypad._types import Pair, Shape, Span
 from anypad.nn._layers.boundary import Side, is_plain
 from anypad.nn._model.graph import Graph, Node
-from anypad.nn._model.items import Mix, TensorRead, Reduce, Regroup, Resample, Same, Scan, Spread, Window
+from anypad.nn._model.items import (
+    Mix,
+    Reduce,
+    Regroup,
+    Resample,
+    Same,
+    Scan,
+    Spread,
+    TensorRead,
+    Window,
+)
 from anypad.nn._model.places import Place, Places, regrouped
 
 # For each length that an axis has had in some tensor, its `Footprint.step` there.
@@ -166,7 +176,9 @@ def follow(
     return footprints
 
 
-def _is_culprit(old: list[Footprint], reads: list[TensorRead], node: Node, spacings: _Spacings) -> bool:
+def _is_culprit(
+    old: list[Footprint], reads: list[TensorRead], node: Node, spacings: _Spacings
+) -> bool:
     """True if an operation would put an obstacle on footprints that had none yet."""
     clear = [
         replace(footprint, obstacle=None) if footprint.obstacle else footprint for footprint in old

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from anypad._backends.torch.private import has_storage, tree_leaves
 from anypad._types import Shape
 from anypad.nn._layers.sliding import Description, Extending
-from anypad.nn._model.items import TensorRead, Regroup, Same
+from anypad.nn._model.items import Regroup, Same, TensorRead
 
 _MAX_NUMBERS = 64  # Up to this many, the values of a constant are looked at.
 

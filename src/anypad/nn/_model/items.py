@@ -13,8 +13,7 @@ import torch
 
 from anypad._api.convolution_sizes import Kernel
 from anypad._types import Shape
-
-SidePair: TypeAlias = tuple[Any, Any]  # The modes before and after. None where there is none.
+from anypad.nn._layers.boundary import SidePair
 
 ZERO_SIDES = "zeros", "zeros"
 AS_CHANNELS = "takes the axis for its channels"  # A reason for a `Mix`.

@@ -15,11 +15,11 @@ from anypad.nn._model.items import (
     AS_CHANNELS,
     Item,
     Mix,
-    TensorRead,
     Reduce,
     Same,
     Scan,
     Spread,
+    TensorRead,
     Window,
     axes_of,
     read,
@@ -139,7 +139,9 @@ def _without_the_last_axis(input: Tensor, **_: object) -> Reads:
 
 @move("view", "_unsafe_view", "_reshape_alias")
 def _view(y: Tensor, input: Tensor, **_: object) -> Reads | None:
-    return [TensorRead(input, reshaping(input.shape, y.shape))] if y.numel() == input.numel() else None
+    return (
+        [TensorRead(input, reshaping(input.shape, y.shape))] if y.numel() == input.numel() else None
+    )
 
 
 @operation("unsqueeze", "stack")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from anypad._types import Shape
 from anypad.nn._layers.sliding import Resizing, Sliding
 from anypad.nn._model.graph import Graph, Node
-from anypad.nn._model.items import Item, Mix, TensorRead, Reduce, Regroup, Same
+from anypad.nn._model.items import Item, Mix, Reduce, Regroup, Same, TensorRead
 
 UNKNOWN = 0  # In place of a spatial axis: one may lie here, but an unknown operation hides it.
 

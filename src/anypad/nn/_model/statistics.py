@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from anypad.nn._layers.sliding import Call, Sliding
-from anypad.nn._model.items import Mix, TensorRead, Reduce, axes_of, read, removing
+from anypad.nn._model.items import Mix, Reduce, TensorRead, axes_of, read, removing
 from anypad.nn._model.table import Kwargs, operation
 
 Tensor = torch.Tensor

@@ -306,7 +306,9 @@ def _with_its_values(index: object) -> object:
 
 
 def _as_weight(node: Node) -> TensorRead:
-    return TensorRead(node, (Mix(None, "takes its weights from along the axis"),) * len(node.shape), True)
+    return TensorRead(
+        node, (Mix(None, "takes its weights from along the axis"),) * len(node.shape), True
+    )
 
 
 def _numbers(tree: object, kinds: type | tuple[type, ...] = object) -> list[int | str]:

@@ -22,7 +22,7 @@ from anypad.nn._clients.batching.joint import Joint, UnlikeArgumentsError
 from anypad.nn._clients.batching.ragged import Ragged, stacked, view_of, with_room
 from anypad.nn._layers.sliding import Call
 from anypad.nn._model.graph import storage_of
-from anypad.nn._model.items import Item, Mix, TensorRead, Reduce, Same, Scan, Spread, Window
+from anypad.nn._model.items import Item, Mix, Reduce, Same, Scan, Spread, TensorRead, Window
 from anypad.nn._model.operations import is_random
 from anypad.nn._model.recording.calls import InexactError
 from anypad.nn._model.recording.expansion import FILL_ARGUMENTS, Local

@@ -15,12 +15,11 @@ from anypad._spec.modes.base import Map, Mode, Reduction, cut
 from anypad._spec.modes.names import Sides
 from anypad._types import Pair, Shape
 from anypad.nn._clients.conversion.rewriting import run_window
-from anypad.nn._layers.boundary import is_zeros
+from anypad.nn._layers.boundary import Side, SidePair, as_sides, is_zeros
 from anypad.nn._layers.convolving import CONVOLVE
 from anypad.nn._layers.folding import CONVOLVE_TRANSPOSED, convolve_and_fold
 from anypad.nn._layers.resizing import resize
 from anypad.nn._layers.sliding import Call, Extending, Resizing, Sliding, pad_space
-from anypad.nn._model.items import SidePair
 from anypad.nn._model.recording.forms import Function
 
 Description: TypeAlias = Sliding | Extending | Resizing
@@ -69,7 +68,7 @@ def with_shape(method: Function, shape: Shape) -> Function:
 
 
 def modes_of(sides: Sequence[SidePair]) -> tuple[Sides, ...]:
-    return tuple(Sides(*pair) for pair in sides)
+    return tuple(map(as_sides, sides))
 
 
 def _is_pytorchs(what: Sliding) -> bool:
@@ -122,7 +121,7 @@ def with_pairs(what: Sliding, pairs: Sequence[Pair]) -> Sliding:
 def padded_sides(pairs: Sequence[Pair], sides: Sequence[SidePair]) -> list[SidePair]:
     """The sides, with "zeros" in place of each mode that has no cells to make."""
 
-    def used(side: object, width: int) -> object:
+    def used(side: Side, width: int) -> Side:
         return side if side is None or width > 0 else "zeros"
 
     return [

@@ -44,9 +44,9 @@ from anypad.nn._clients.streaming.stages import (
     function_at_length,
     refuse,
 )
-from anypad.nn._layers.boundary import has_zero_fill, is_plain, is_zeros
+from anypad.nn._layers.boundary import SidePair, has_zero_fill, is_plain, is_zeros
 from anypad.nn._layers.sliding import Extending, Resizing, Sliding, spatial_axes
-from anypad.nn._model.items import Resample, SidePair, Spread, Window
+from anypad.nn._model.items import Resample, Spread, Window
 from anypad.nn._model.recording.forms import Function
 
 _MAX_BLOCK = 16  # A resize must repeat after so many cells of its input or of its output.
