@@ -16,7 +16,7 @@ constexpr int kMaxDepth = 8;
 // option.
 enum class Role { kSizes, kModes, kOptions };
 
-// The values of `kinds`, as in _api/splitting.py. For a record type the value is a tuple instead.
+// The values of `kinds`, as in _api/calls.py. For a record type the value is a tuple instead.
 enum { kUnknown, kNumber, kInteger, kHasList };
 
 // True if a field's value is an operand. `choices` is null for a field that never holds one, and

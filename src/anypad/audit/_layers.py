@@ -27,7 +27,8 @@ class Layer:
 
     Attributes:
         name: The module's name, or the function's, as in `block.conv2d()`.
-        mode: The name of its boundary, or one per axis where they differ.
+        mode: The name of its boundary, or one per axis where they differ. A pool's own padding is
+            "ignored", unless it counts as zeros.
         input_size: The size of its input, before any padding.
         output_size: The size of its output.
         padding: Its (before, after) padding, with that of any explicit pad that feeds it.

@@ -5,7 +5,7 @@ A `HaloRoute` is one rank's part in the exchange of one field. It is worked out 
 
 A message's tag is a checksum of the job. So one from a rank that is on another job, or was given
 other arguments, never matches: the wait ends in the process group's timeout, and not in a wrong
-halo.
+halo. NCCL ignores tags, so only gloo gives that protection.
 """
 
 from __future__ import annotations  # Some builds lack `torch.distributed`'s classes.

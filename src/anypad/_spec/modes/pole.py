@@ -159,7 +159,7 @@ class NorthFold(Fold):
            [8, 7, 6, 5]])
 
     It lies after the data only, so give the south its own mode with `Sides`. The data must have no
-    halo columns.
+    halo columns. It is never changed, even where the fold makes two of its cells one point.
 
     Args:
         longitude_axis: The axis of the longitudes. In a layer it counts from the end, as in -1.
