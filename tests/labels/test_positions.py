@@ -136,6 +136,18 @@ def test_a_batch_has_one_projection(notes):
     assert pad_batch([item.drop_vars("spatial_ref") for item in items])[0].sizes["batch"] == 2
 
 
+@pytest.mark.parametrize("name", ["units", "calendar"])
+def test_a_batch_has_one_unit(name):
+    def item(own, of_labels):
+        time = xr.Variable("t", [0.0, 1.0], {name: of_labels})
+        return xr.DataArray([280.0, 290.0], {"t": time}, attrs={name: own})
+
+    for other in (item("b", "c"), item("a", "d")):
+        with pytest.raises(ValueError, match=f"differ in their {name}"):
+            pad_batch([item("a", "c"), other])
+    assert pad_batch([item("a", "c")] * 2)[0].attrs == {name: "a"}
+
+
 def test_a_single_row_continues_by_the_cell_size():
     x = mapped(raster(coords={"y": [495.0, 485, 475]}), GeoTransform="100 10 0 500 0 -10")
     assert pad(x[:1], {"y": 1}).y.values.tolist() == [505, 495, 485]

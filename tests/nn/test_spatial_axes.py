@@ -663,3 +663,75 @@ def test_the_line_that_calls_a_model_is_no_part_of_its_route():
     model[0].register_forward_pre_hook(lambda _, inputs: traces.append(inputs[0].is_meta))
     first = convert(model, (None, "circular"))(X)
     assert torch.equal(model(X), first) and sum(traces) == 1
+
+
+class InTwoParts(Net):
+    def second(self, x):
+        return self.layers[1](F.pad(x.mT, [1] * 4)).mT
+
+    def forward(self, x, call=lambda method, x: method(x)):
+        return call(self.second, self.layers[0](x))
+
+
+def test_a_method_keeps_the_axes_that_it_has_in_the_whole_model():
+    plain = InTwoParts(None, conv(3, 1, 1), conv(3))
+    model, expected = (
+        convert(copy.deepcopy(plain), (None, "circular")),
+        in_the_middle(plain, X, (3,)),
+    )
+    assert_close(model(X), expected)
+    assert_close(model.second(model.layers[0](X)), expected)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_so_does_a_method_that_a_checkpoint_repeats(use_reentrant):
+    plain = InTwoParts(None, conv(3, 1, 1), conv(3))
+    model = convert(copy.deepcopy(plain), (None, "circular"))
+    for length in (8, 8, 6):
+        x, twin = (X[..., :length].clone().requires_grad_() for _ in range(2))
+        model(x, partial(checkpoint, use_reentrant=use_reentrant)).square().sum().backward()
+        plain(twin.repeat(1, 1, 1, 3))[..., length : 2 * length].square().sum().backward()
+        assert_close(x.grad, twin.grad)
+
+
+@pytest.mark.parametrize("start", [False, True])
+def test_branches_may_not_number_the_axes_of_the_input_differently(start):
+    def forward(x, layer, is_turned):
+        return pooled(layer(x.mT)).mT if is_turned else pooled(layer(x))
+
+    model = convert(Net(forward, conv(3, 1, 1)), (None, "circular"))
+    first = model(X, start)
+    with pytest.raises(ValueError, match="in another order than an earlier one"):
+        model(X, not start)
+    assert_close(model(X, start), first)
+
+
+def test_blocks_that_undo_their_reordering_may_be_dropped_at_random():
+    def forward(x, *layers, kept):
+        is_real = threading.current_thread() is threading.main_thread()
+        for index in kept if is_real else (0, 1):
+            x = layers[index](x).permute(0, 2, 3, 1).tanh().permute(0, 3, 1, 2)
+        return x
+
+    layers = [conv(3, 1, 1) for _ in range(4)]
+    model = convert(
+        Net(lambda x, *rest: forward(x, *rest[:4], kept=rest[4]), *copy.deepcopy(layers)),
+        (None, "circular"),
+    )
+    for kept in [(0, 1), (0, 2, 3), (3, 1, 2)]:
+        expected = in_the_middle(lambda x, kept=kept: forward(x, *layers, kept=kept), X, (3,))
+        assert_close(model(X, kept), expected)
+
+
+def test_branches_are_traced_once_each_where_answers_depend_on_the_size():
+    traces = []
+
+    def forward(x, layer, is_taken):
+        traces.append(x.is_meta)
+        y = layer(F.pad(x, [1] * 4))[..., 1:-1, 1:-1]
+        return pooled(y) if is_taken else F.max_pool2d(y, 3, 1, 1)
+
+    model = convert(Net(forward, conv(3, 1, 1)), "circular")
+    for step in range(6):
+        model(X, step % 2)
+    assert sum(traces) == 2

@@ -219,6 +219,10 @@ def backward_pass() -> int:
     return torch._C._current_graph_task_id()
 
 
+def is_in_backward_pass() -> bool:
+    return backward_pass() != -1
+
+
 def next_node_number() -> int:
     """The sequence number that this thread's next autograd node will get."""
     return torch._C._autograd._get_sequence_nr()

@@ -47,6 +47,7 @@ def stacked(items: Sequence[xr.DataArray]) -> xr.DataArray:
                 f"the items differ in their {key}, so the same number would mean different things. "
                 "Decode them first, as with xarray.decode_cf"
             )
+    _check_one_unit("the items", [x.attrs for x in items])
     batch = xr.Variable.concat([x.variable for x in items], BATCH, combine_attrs="drop_conflicts")
     for key in [key for key in RANGES if not _is_shared(key, [x.attrs for x in items])]:
         batch.attrs.pop(key, None)
@@ -60,6 +61,7 @@ def _coordinate(key: Hashable, items: Sequence[xr.DataArray]) -> xr.Variable:
     given = [x[key].variable for x in items if key in x.coords]
     notes = [labels.attrs for labels in given]
     _check_one_projection(key, notes)
+    _check_one_unit(f"the items' labels {key!r}", notes)
     if given[0].ndim:  # A short item's labels may be missing just where a long one has them.
         fullest = max(given, key=lambda labels: int(labels.count()))
         is_shared = all(labels.equals(fullest) for labels in given) or all(
@@ -78,6 +80,16 @@ def _coordinate(key: Hashable, items: Sequence[xr.DataArray]) -> xr.Variable:
     each = [x[key].variable.to_base_variable() if key in x.coords else blank for x in items]
     joined: xr.Variable = xr.Variable.concat(each, BATCH, combine_attrs="drop_conflicts")
     return joined
+
+
+def _check_one_unit(what: str, notes: Sequence[Mapping[Hashable, object]]) -> None:
+    for name in "units", "calendar":
+        given = sorted({str(each[name]) for each in notes if name in each})
+        if len(given) > 1:
+            raise ValueError(
+                f"{what} differ in their {name}, {given[0]!r} and {given[1]!r}, so the same number "
+                "would mean different things. Convert them to one first"
+            )
 
 
 def _check_one_projection(key: Hashable, notes: Sequence[Mapping[Hashable, object]]) -> None:

@@ -203,12 +203,15 @@ class _Interceptor(Rewriter):
             args = [self._entering(argument) for argument in args]
         return func(*args, **kwargs) if kwargs else func(*args)
 
-    def _note_move(self, function: Hashable, args: Args, kwargs: Kwargs | None) -> None:
+    def _note_move(
+        self, function: Callable[..., object], args: Args, kwargs: Kwargs | None
+    ) -> None:
         invocation = self.invocation
         invocation.has_moved_axes = True
         if invocation.route is not None and function in REORDERS:
             arguments = _axes_among([*args, *kwargs.values()] if kwargs else args)
-            invocation.route.events.append(Reordering(function, arguments, _calling_line()))
+            ndim = args[0].ndim if args and isinstance(args[0], Tensor) else 0
+            invocation.route.events.append(Reordering(function, arguments, _calling_line(), ndim))
 
     def _on_border(
         self, boundary: "_Handler", function: Callable[..., object], args: Args, kwargs: Kwargs
@@ -451,8 +454,10 @@ def _begin(boundary: "_Handler | None", entry: Entry, modes: list[TorchFunctionM
     if invocation is None or (root is not None and _is_called_by_own_method(entry, invocation)):
         THREAD.invocation = invocation = Invocation(_as_it_is_now(entry))
         invocation.is_differentiated = torch.is_grad_enabled()
-        if root is not None:
-            invocation.route, invocation.traced = Route(), root.setting.traced
+        # In a backward pass it is a checkpoint, whose route the forward pass has checked.
+        if root is not None and not private.is_in_backward_pass():
+            invocation.route = Route(is_whole=entry.method in ("forward", "__call__"))
+            invocation.traced = root.setting.traced
     set_function_modes(_with(modes, _Interceptor(boundary, invocation)))
 
 

@@ -23,6 +23,7 @@ from torch.compiler import is_dynamo_compiling
 
 from anypad._backends.torch import private
 from anypad._backends.torch.private import example_size
+from anypad._backends.torch.unconverted import unconverted
 from anypad.nn._clients.conversion.deciding import CallAxes, Decisions
 from anypad.nn._clients.conversion.interception import THREAD, Entry, Invocation
 from anypad.nn._clients.conversion.routes import Route, Scope
@@ -41,6 +42,10 @@ AS_IT_IS = CallAxes((), ())  # For a layer whose own modes are right.
 
 _MAX_EXACT = 1024  # Calls that one module knows by their sizes.
 _MAX_ROUNDS = 4
+_ORDER_CHANGES = (
+    "the axes have different modes, and this branch of the model gives them to its first "
+    "convolution in another order than an earlier one did. Reorder them outside the model"
+)
 _LEARNING = threading.Lock()
 
 # The answers for some like calls, in their order. It has one entry if they all agree.
@@ -160,11 +165,10 @@ class Answers:
             self.try_to_learn(invocation, None, keys)
             if invocation.is_on_traced_route():
                 return
-        if route.nearest is None:
-            is_doubtful = route.reorders
-        else:  # A compiled part of the model notes no events, but its trace does.
-            is_doubtful = not (route.reorders_as(route.nearest) or private.has_compiled())
-        if is_doubtful and self.setting.tells_axes_apart:
+        # A compiled part of the model notes no events, but its trace does.
+        is_comparable = route.nearest is None or not private.has_compiled()
+        is_at_stake = self.setting.tells_axes_apart and is_comparable
+        if is_at_stake and not unconverted(route.reorders_as, route.nearest or Route()):
             raise ValueError(
                 f"convert cannot give {self.setting.name} its boundary: the axes have different "
                 "modes, and the model reorders axes in a way that a trace of it does not show, as "
@@ -227,7 +231,7 @@ class Answers:
         root = _root_setting(entry.module)
 
         def is_enough(lesson: _Lesson) -> bool:
-            lesson.teach(self.setting.model_rank, scope, root)
+            lesson.teach(self.setting.model_rank, scope, root, is_whole=entry.method == "forward")
             return is_known is None or is_known()
 
         def is_faithful(lesson: _Lesson) -> bool:
@@ -426,7 +430,7 @@ class _Lesson(Trace):
         self._sites.append(_Site(answers, keys, node, call.input.ndim, events, is_layer, is_norm))
         return result
 
-    def teach(self, model_rank: int, scope: Scope, root: Setting | None) -> None:
+    def teach(self, model_rank: int, scope: Scope, root: Setting | None, *, is_whole: bool) -> None:
         """Gives each module what this trace has shown. `root` is None for a part of a model."""
         graph, sites = self.graph, self._sites
         places = spatial_places(graph, rank=model_rank)
@@ -436,6 +440,12 @@ class _Lesson(Trace):
         decisions = Decisions(graph, places, {site.node for site in sites if site.node})
         # This fills `decisions.makers`, which is read below.
         decided = [_decided(site, decisions, places.rank, is_root=bool(root)) for site in sites]
+        if is_whole and root is not None and root.tells_axes_apart and graph.inputs:
+            x = graph.inputs[0]
+            order = sorted(places.axes(x).items())
+            kind = len(x.shape), *[dim for dim, _ in order]
+            if root.traced.input_orders.setdefault(kind, order) != order:
+                decided = [axes._replace(problem=_ORDER_CHANGES, is_exact=True) for axes in decided]
 
         in_order: dict[tuple[Answers, Hashable], list[CallAxes]] = collections.defaultdict(list)
         for site, axes in zip(sites, decided, strict=True):
@@ -446,12 +456,15 @@ class _Lesson(Trace):
             for key in site.keys:
                 in_order[site.answers, key].append(axes)
 
+        replaces_answers = False
         for site in {(site.answers, site.keys): site for site in sites}.values():
             found = {key: _as_turns(in_order[site.answers, key]) for key in site.keys}
+            earlier = site.answers.exact.get((scope, site.keys.exact))
+            replaces_answers |= earlier not in (None, found[site.keys.exact])
             # What a trace with no spatial axes shows holds for that part of the model alone.
             site.answers.keep(site, found, scope, is_general=places.rank > 0)
         if root is not None:
-            root.traced.add_trace(self.route, scope)
+            root.traced.add_trace(self.route, scope, replaces_answers=replaces_answers)
 
 
 def _as_turns(answers: list[CallAxes]) -> _Turns:
