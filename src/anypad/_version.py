@@ -1,3 +1,3 @@
 """The one place for the version. The build reads it from here."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

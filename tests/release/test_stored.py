@@ -1,15 +1,18 @@
 """What a release stored opens in every later one.
 
 Each file in stored/ was written by the release that it is named after, and is never changed.
-`python tests/release/test_stored.py` adds those that the installed version lacks.
+`PYTHONPATH=tests/support python tests/release/test_stored.py` adds those that the installed version
+lacks.
 """
 
+import copy
 import pickle
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+import styles
 import torch
 
 import anypad
@@ -17,7 +20,8 @@ from anypad import Constant, Dirichlet, LinearRamp, Neumann, Pole, Sides, Statis
 from anypad.audit import audit
 
 FOLDER = Path(__file__).with_name("stored")
-RELEASES = ["0.1.0", "0.2.0"]
+RELEASES = ["0.1.0", "0.2.0", "0.3.0"]
+UNREVERTIBLE = {"0.1.0", "0.2.0"}  # These kept no record of a model as it was.
 MODULES = [anypad, nn, compat, anypad.audit]
 
 
@@ -28,6 +32,9 @@ def modes():
         *(anypad.Robin(2, 3, 4, 0.5, on_grid=True), Dirichlet(1, on_grid=True)),
         *(anypad.Reflect(-1), anypad.Symmetric(-1), anypad.Circular(2.0, torch.ones(()))),
         Sides(0, anypad.NorthFold(-1, "T", "U", sign=-1)),
+        *(anypad.Linear([[3, -3, 1], [6, -8, 3]], 0.5), anypad.Extrapolate(2), Pole(-1)),
+        *(anypad.Circular(on_grid=True), Neumann(2, torch.tensor(0.5), degree=2)),
+        anypad.Robin(torch.tensor(2.0), 3, 4, degree=2),
     ]
 
 
@@ -49,6 +56,17 @@ def layers():
         nn.convert(plain, ("reflect", "circular"), functional=False),
         nn.convert(torch.nn.Upsample(None, 2, "bilinear"), (None, "circular")),
         nn.convert(torch.fx.symbolic_trace(shifted), ("circular", "circular")),
+        nn.ConvTranspose2d(2, 2, 4, 2, "causal"),
+    ]
+
+
+def models():
+    """Models whose own code pads, each with an input."""
+    image = torch.rand(1, 3, 8, 12)
+    return [
+        (styles.MixNet(), image),
+        (styles.EfficientViT(), image),
+        (styles.Vocos(), torch.rand(1, 4, 9)),
     ]
 
 
@@ -74,6 +92,7 @@ def calls():
         partial(anypad.window, x, -2, 5, anypad.Circular(offset=1)),
         partial(anypad.map_overlap, np.negative, x, 1, "edge"),
         *[partial(pad, faces, 1, grid, axes=(2, 3)) for grid in grids],
+        partial(anypad.correlate, x, [[1, 2], [3, 5]], [Dirichlet(1, degree=2), "circular"]),
     ]
 
 
@@ -121,8 +140,9 @@ def test_pickles_and_state_dicts_give_what_they_gave(release):
     stored = torch.load(FOLDER / f"{release}.pt", weights_only=False)
     found = results(stored["x"], stored["modes"], stored["layers"])
     torch.testing.assert_close(found, stored["results"])
-    with pytest.raises(ValueError, match="earlier release"):
-        nn.revert(stored["layers"][8])
+    if release in UNREVERTIBLE:
+        with pytest.raises(ValueError, match="earlier release"):
+            nn.revert(stored["layers"][8])
     rebuilt = layers()[: len(stored["states"])]
     for layer, state in zip(rebuilt, stored["states"], strict=True):
         layer.load_state_dict(state)
@@ -147,8 +167,20 @@ def test_a_model_keeps_the_axes_that_its_release_took_for_spatial():
         assert not torch.allclose(nn.convert(model, "circular")(x), expected)
 
 
+@pytest.mark.parametrize("release", sorted({*RELEASES} - UNREVERTIBLE))
+def test_a_converted_model_keeps_its_boundary_and_can_be_reverted(release):
+    for stored in torch.load(FOLDER / f"{release}-models.pt", weights_only=False):
+        for model in (stored["unused"], stored["used"]):
+            torch.testing.assert_close(model(stored["x"]), stored["circular"])
+            torch.testing.assert_close(nn.revert(model)(stored["x"]), stored["original"])
+
+
+def test_this_version_has_stored_its_files():
+    assert anypad.__version__ == RELEASES[-1]
+
+
 def test_what_is_pickled_today_is_not_migrated():
-    x, made = torch.rand(1, 2, 4, 6), [*layers(), nn.ConvTranspose2d(2, 2, 4, 2, "causal")]
+    x, made = torch.rand(1, 2, 4, 6), layers()
     twins = pickle.loads(pickle.dumps([modes(), made]))
     torch.testing.assert_close(results(x, *twins), results(x, modes(), made))
     report = audit(made[8], (1, 2, 8, 8))
@@ -159,6 +191,17 @@ def store_layers(file):
     contents = {"x": torch.rand(1, 2, 4, 6), "modes": modes(), "layers": layers()}
     contents["results"] = results(**contents)
     contents["states"] = [layer.state_dict() for layer in contents["layers"]]
+    torch.save(contents, file)
+
+
+@torch.no_grad()
+def store_models(file):
+    """A model learns its spatial axes at its first call, so each is stored before and after."""
+    contents = []
+    for model, x in models():
+        entry = {"x": x, "original": model.eval()(x)}
+        entry["unused"] = copy.deepcopy(nn.convert(model, "circular"))
+        contents.append(entry | {"circular": model(x), "used": model})
     torch.save(contents, file)
 
 
@@ -175,8 +218,9 @@ def store_objects(file):
 
 
 if __name__ == "__main__":
-    for suffix, store in [("pt", store_layers), ("pickle", store_objects)]:
-        path = FOLDER / f"{anypad.__version__}.{suffix}"
+    writers = {".pt": store_layers, "-models.pt": store_models, ".pickle": store_objects}
+    for ending, store in writers.items():
+        path = FOLDER / f"{anypad.__version__}{ending}"
         if not path.exists():
             with path.open("xb") as file:
                 store(file)
