@@ -146,6 +146,8 @@ def test_a_shortened_dilation_reads_the_same_values(monkeypatch, kind, geometry,
         total = dilation * (kernel_size - 1) + padding[1]
         padding = [(padding[0] % (total + 1), total - padding[0] % (total + 1))]
     mode = mode or {"Conv": "partial", "ConvTranspose": "zeros", "MaxPool": None}[kind]
+    if kind == "ConvTranspose" and padding == "causal" and mode != "wrap":
+        mode = "zeros"  # It takes no other.
     arguments = (
         [kernel_size, stride, padding]
         if kind == "MaxPool"
