@@ -17,7 +17,7 @@ _ROWS, _COLUMNS = ("row", "line_off"), ("col", "samp_off")  # In control points,
 
 
 class GeoreferenceNotKept(NotKept):
-    """The warning for a sound record that could not be moved. The command line refuses that."""
+    """The warning for a sound record on data that has no grid. The command line refuses that."""
 
 
 class Growth(NamedTuple):

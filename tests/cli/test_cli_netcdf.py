@@ -241,4 +241,4 @@ def test_a_variable_with_fewer_records_than_its_dimensions(cli, unlimited, dtype
 def test_a_georeference_whose_axes_are_not_known_is_refused(cli):
     with new_file(a=3, b=4) as file:
         file.createVariable("v", "f4", ("a", "b")).GeoTransform = "100 10 0 500 0 -10"
-    assert "would lose the GeoTransform of v" in cli.fails("pad in.nc out.nc --width 1")
+    assert "'GeoTransform' cannot be moved" in cli.fails("pad in.nc out.nc --width 1")

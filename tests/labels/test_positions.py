@@ -103,7 +103,7 @@ def test_extents():
     ("x", "key"),
     [
         (raster(GeoTransform="1 2 3 4 5"), "GeoTransform"),
-        (raster(("a", "b"), transform=[10, 0, 100, 0, -10, 500]), "transform"),
+        (raster(transform=[10, 0, 100, 0, -10, 500])[0], "transform"),
         (raster(geospatial_lat_min=3), "geospatial_lat_min"),
         (raster(("lat", "x"), {"lat": [1, 2, 9]}, geospatial_lat_min=1), "geospatial_lat_min"),
         (raster(("lat", "x"), {"lat": [1, 2, 3]}, geospatial_lat_min=-90), "geospatial_lat_min"),
@@ -113,6 +113,16 @@ def test_extents():
 def test_a_record_that_cannot_be_moved_is_dropped_and_named(x, key):
     with pytest.warns(UserWarning, match=f"not kept: {key}"):
         assert not pad(x, 1).attrs
+    assert pad(x.expand_dims("time"), {"time": 1}).attrs == x.attrs
+
+
+@pytest.mark.parametrize("key", ["transform", "spatial:transform"])
+def test_a_sound_georeference_is_refused_if_its_axes_are_unknown(key):
+    x = raster(("a", "b"), **{key: [10, 0, 100, 0, -10, 500]})
+    for data in (x, x.to_dataset(name="v")):
+        with pytest.raises(ValueError, match=f"{key}.*Name them 'y' and 'x'"):
+            pad(data, {"a": 2, "b": 2})
+    assert pad(x.rename(a="y", b="x"), 2).attrs[key] == [10, 0, 80, 0, -10, 520]
     assert pad(x.expand_dims("time"), {"time": 1}).attrs == x.attrs
 
 

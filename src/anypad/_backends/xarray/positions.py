@@ -1,6 +1,7 @@
 """Moves the attributes that say where the data lies: georeferences, and ACDD's extents.
 
-One that cannot be read, or that the labels cannot move, is dropped and named in a warning.
+One that cannot be read, or that the labels cannot move, is dropped and named in a warning. A sound
+georeference is refused if its y and x are unknown.
 """
 
 import contextlib
@@ -64,6 +65,7 @@ class Positions:
         if self._changes(("x", "y", None), dimensions):
             growth = self._growth(attributes, dimensions)
             if growth is None:
+                self._refuse_unknown_grid(attributes, dimensions)
                 changes |= dict.fromkeys(records)
             elif any(growth.rows + growth.columns):
                 changes |= {key: moved(key, attributes, growth) for key in records}
@@ -77,6 +79,18 @@ class Positions:
             else:
                 not_kept(title)
         return {key: changes.get(key, item) for key, item in attributes.items() if key not in lost}
+
+    def _refuse_unknown_grid(
+        self, attributes: Mapping[Hashable, object], dimensions: Iterable[Hashable]
+    ) -> None:
+        """A sound record may describe any two of these. It does not describe a single row."""
+        names = [name for name in dimensions if role_of(name, self._old) in ("x", "y", None)]
+        sound = [key for key in records_in(attributes) if is_readable(key, attributes)]
+        if sound and len(names) > 1:
+            raise ValueError(
+                f"the georeference {sound[0]!r} cannot be moved, since nothing says which of "
+                f"{names} are its y and x. Name them 'y' and 'x', or remove that attribute"
+            )
 
     def _changes(self, roles: tuple[str | None, ...], dimensions: Iterable[Hashable]) -> bool:
         return any(role_of(d, self._old) in roles for d in dimensions if d in self._widths)
